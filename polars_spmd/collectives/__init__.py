@@ -1,0 +1,1 @@
+"""Operation IDs, communicators and the transports under them."""

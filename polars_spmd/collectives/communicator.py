@@ -1,0 +1,292 @@
+"""The public collectives."""
+
+import hashlib
+import operator
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any, TypeVar
+
+import polars as pl
+
+from polars_spmd.collectives import partitioning, wire
+from polars_spmd.collectives.endpoint import Endpoint
+from polars_spmd.collectives.errors import CollectiveTimeoutError, ScopeError, SPMDError
+from polars_spmd.collectives.exchange import Exchange, swap
+from polars_spmd.collectives.failure import INTERRUPTIONS, capture, rebuild, verdict
+from polars_spmd.collectives.ids import OpID, Path, show
+from polars_spmd.collectives.operation import Operation
+from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.streams import Parcel
+from polars_spmd.collectives.receipt import receive
+from polars_spmd.collectives.signature import Signature
+
+T = TypeVar("T")
+
+# A shuffle partitions this much at a time, so that it never holds a second copy of its input.
+_SHUFFLE_BATCH_BYTES = 8 << 20
+
+
+class Communicator:
+    """A group of ranks, and the collectives among them. Get one from `world` or `run_threads`.
+
+    Every rank must make the same collective calls, in the same order within each scope. A call
+    returns on all ranks or raises on all ranks. Values may be DataFrames, arrays, or anything
+    small that pickles.
+    """
+
+    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+        self._endpoint = endpoint
+        self._timeout = timeout
+
+    @property
+    def rank(self) -> int:
+        return self._endpoint.rank
+
+    @property
+    def size(self) -> int:
+        return self._endpoint.size
+
+    def __repr__(self) -> str:
+        return f"<Communicator {self._endpoint.name}, rank {self.rank} of {self.size}>"
+
+    def barrier(self, *, op_id: OpID | None = None) -> None:
+        """Wait until every rank has called this."""
+        _run(self._operation("barrier", op_id), lambda operation: _meet(operation, "barrier"))
+
+    def allgather(self, x: T, *, op_id: OpID | None = None) -> list[T]:
+        """Every rank's `x`, in rank order."""
+
+        def body(operation: Operation) -> list[T]:
+            values = _share(operation, "allgather", x, range(self.size))
+            return [values[rank] for rank in range(self.size)]
+
+        return _run(self._operation("allgather", op_id), body)
+
+    def gather(self, x: T, root: int = 0, *, op_id: OpID | None = None) -> list[T] | None:
+        """Every rank's `x`, in rank order, on `root`; `None` on the other ranks."""
+
+        def body(operation: Operation) -> list[T] | None:
+            target = self._valid_rank(root, "root")
+            values = _share(operation, f"gather(root={target})", x, [target])
+            return [values[rank] for rank in range(self.size)] if self.rank == target else None
+
+        return _run(self._operation("gather", op_id), body)
+
+    def broadcast(self, x: T, root: int = 0, *, op_id: OpID | None = None) -> T:
+        """The `x` of `root`. What the other ranks pass is ignored."""
+
+        def body(operation: Operation) -> T:
+            source = self._valid_rank(root, "root")
+            value = x if self.rank == source else None
+            values = _share(operation, f"broadcast(root={source})", value, range(self.size))
+            result: T = values[source]
+            return result
+
+        return _run(self._operation("broadcast", op_id), body)
+
+    def shuffle(
+        self,
+        df: pl.DataFrame,
+        by: str | pl.Expr | Sequence[str | pl.Expr],
+        *,
+        op_id: OpID | None = None,
+    ) -> pl.DataFrame:
+        """This rank's rows, after all rows with equal keys have met on one rank.
+
+        The rows come in the order of the ranks they were on, and keep their order from there.
+        """
+        return _run(self._operation("shuffle", op_id), lambda op: _shuffle(op, df, by))
+
+    def send(self, x: object, dest: int) -> None:
+        """Send `x` as it is now, without waiting for the matching `recv`."""
+        endpoint = self._endpoint
+        scope, peer = self._current_scope(), self._valid_rank(dest, "dest")
+        if endpoint.channel.broken is not None:
+            raise rebuild(endpoint.channel.broken)
+        endpoint.driver.post(endpoint.channel.send, scope, peer, list(wire.encode(x)))
+
+    def recv(self, source: int) -> Any:
+        """The oldest value that `source` sent to this rank in the current scope."""
+        scope, peer = self._current_scope(), self._valid_rank(source, "source")
+        return receive(self._endpoint, scope, peer, self._timeout)
+
+    def split(
+        self, color: int | None, key: int = 0, *, op_id: OpID | None = None
+    ) -> "Communicator | None":
+        """A communicator for each `color`, its ranks ordered by `key` and then by their rank here.
+
+        A rank that passes `None` joins none, and gets `None`.
+        """
+        operation = self._operation("split", op_id)
+        endpoint = derive(self._endpoint, operation, "split", color, key)
+        return None if endpoint is None else Communicator(endpoint, self._timeout)
+
+    def close(self) -> None:
+        """Wait until every rank has called this, then free the communicator.
+
+        Work that is still pending then fails. Closing twice, or closing a communicator that has
+        already lost a rank, does nothing.
+        """
+        close_after(self, lambda: None)
+
+    def _operation(self, action: str, op_id: OpID | None) -> Operation:
+        return operation_at(self, self._endpoint.take(action, op_id))
+
+    def _current_scope(self) -> Path:
+        scope = self._endpoint.current().scope
+        if scope.is_closed or self._endpoint.tree.root.is_closed:
+            closed = f"scope {show(scope.path)}" if scope.path else "communicator"
+            raise ScopeError(f"the {closed} is closed")
+        return scope.path
+
+    def _valid_rank(self, rank: int, argument: str) -> int:
+        if not 0 <= operator.index(rank) < self.size:
+            raise ValueError(f"{argument} must be a rank from 0 to {self.size - 1}, not {rank}")
+        return operator.index(rank)
+
+
+def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
+    """Close `comm` once `wait` returns. The others hear at once that no more IDs will be taken."""
+    endpoint = comm._endpoint
+    if not endpoint.begin_closing():
+        return
+    driver, channel, root = endpoint.driver, endpoint.channel, endpoint.tree.root
+    # Not numbered in order: a rank that closes early must not pair with another's collective.
+    operation = operation_at(comm, endpoint.tree.take(root, "close"))
+    endpoint.tree.close(root)
+    driver.post(channel.leave_scope, root, None)
+    try:
+        wait()
+        _run(operation, lambda operation: _meet(operation, "close"))
+    except BaseException as error:
+        driver.post(channel.abandon, capture(error, comm.rank))
+        if isinstance(error, (CollectiveTimeoutError, *INTERRUPTIONS)):
+            raise
+    else:
+        driver.post(channel.dissolve, verdict(SPMDError, "the communicator was closed"))
+
+
+def endpoint_of(comm: Communicator) -> Endpoint:
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"expected a Communicator (for queries, engine.comm), not {comm!r}")
+    return comm._endpoint
+
+
+def operation_at(comm: Communicator, key: Path) -> Operation:
+    endpoint = comm._endpoint
+    return Operation(endpoint.driver, endpoint.channel, key, comm._timeout)
+
+
+def derive(
+    parent: Endpoint,
+    operation: Operation,
+    kind: str,
+    color: int | None = 0,
+    key: int = 0,
+    name: str | None = None,
+) -> Endpoint | None:
+    """Collectively make communicators out of the ranks of `parent`, one for each colour."""
+    driver = parent.driver
+    created: list[Channel] = []
+
+    def body(operation: Operation) -> Endpoint | None:
+        own_color = None if color is None else operator.index(color)
+        # Not brief: the end of the operation tells each rank that all others are attached.
+        choice = wire.dumps((own_color, operator.index(key)))
+        operation.enter(Signature(kind), Weight.STREAMING, choice)
+        choices = [pickle.loads(blob or b"") for blob in operation.wait_for_start()]
+        if own_color is None:
+            return None
+        ranks = sorted((k, rank) for rank, (c, k) in enumerate(choices) if c == own_color)
+        members = [parent.channel.link.members[rank] for _, rank in ranks]
+        full_name = name or f"{parent.name}{show(operation.key)}:{own_color}"
+        channel = Channel(driver.node, full_name, members)
+        created.append(channel)
+        driver.post(driver.node.attach, channel)
+        return Endpoint(driver, channel)
+
+    try:
+        return _run(operation, body)
+    except BaseException as error:
+        for channel in created:
+            driver.post(channel.abandon, capture(error, parent.rank))
+        raise
+
+
+def _run(operation: Operation, body: Callable[[Operation], T]) -> T:
+    """Run a collective's work on this rank so that all ranks share its outcome."""
+    try:
+        result = body(operation)
+    except BaseException as error:
+        operation.finish(error)
+        raise
+    operation.finish(None)
+    return result
+
+
+def _meet(operation: Operation, kind: str) -> None:
+    operation.enter(Signature(kind), Weight.BRIEF, None)
+    operation.wait_for_start()
+
+
+def _share(
+    operation: Operation, kind: str, value: Any, recipients: Sequence[int]
+) -> dict[int, Any]:
+    """Give `value` to `recipients`; on those, return every rank's. Small ones ride on `Enter`."""
+    peers = [rank for rank in recipients if rank != operation.rank]
+    parcels: Iterator[Parcel] = iter(())
+    inline: bytes | None = b""
+    if peers:
+        parcels = wire.encode(value)
+        first = next(parcels)
+        limit = operation.channel.link.settings.eager_bytes // operation.size
+        if first.size <= limit and first.tag != wire.Tag.LEADING_PIECE:
+            inline, peers = wire.to_inline(first), []
+        else:
+            inline, parcels = None, chain([first], parcels)
+    elif isinstance(value, pl.DataFrame):
+        wire.refuse_objects(value)
+
+    operation.enter(Signature(kind), Weight.STREAMING if peers else Weight.BRIEF, inline)
+    facts = operation.wait_for_start()
+    values = swap(operation, 0, parcels, peers) if None in facts else {}
+    if operation.rank in recipients:
+        for rank, blob in enumerate(facts):
+            if blob and rank != operation.rank:
+                values[rank] = wire.from_inline(blob)
+        values[operation.rank] = value
+    return values
+
+
+def _shuffle(
+    operation: Operation, df: pl.DataFrame, by: str | pl.Expr | Sequence[str | pl.Expr]
+) -> pl.DataFrame:
+    if not isinstance(df, pl.DataFrame):
+        raise TypeError(f"shuffle takes a DataFrame, not {type(df).__name__}")
+    wire.refuse_objects(df)
+    keys = df.select(by)
+    if keys.width == 0 or keys.height != df.height:
+        raise ValueError("`by` must give at least one key, with one value for each row")
+    lines = [f"by {key}" for key in ([by] if isinstance(by, str | pl.Expr) else by)]
+    lines += [f"key {name!r}: {dtype!r}" for name, dtype in keys.schema.items()]
+    lines += [f"column {name!r}: {dtype!r}" for name, dtype in df.schema.items()]
+    text = "\n".join(lines)
+    digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    operation.enter(Signature("shuffle", digest, lambda: text), Weight.STREAMING, None)
+    operation.wait_for_start()
+    if operation.size == 1:
+        return df.clone()
+
+    received: list[list[pl.DataFrame]] = [[] for _ in range(operation.size)]
+    exchange = Exchange(operation, 0, lambda source, part: received[source].append(part))
+    columns = [pl.nth(position) for position in range(keys.width)]
+    rank_of_row = partitioning.destination(columns, keys.dtypes, operation.size)
+    rows = max(1, df.height * _SHUFFLE_BATCH_BYTES // max(1, int(df.estimated_size())))
+    for offset in range(0, df.height, rows):
+        ranks = keys.slice(offset, rows).select(rank_of_row).to_series()
+        for rank, part in partitioning.split(df.slice(offset, rows), ranks, operation.size):
+            exchange.send(part, [rank])
+    exchange.finish()
+    return pl.concat(list(chain.from_iterable(received)) or [df.clear()], rechunk=False)

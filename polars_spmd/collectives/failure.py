@@ -1,0 +1,138 @@
+"""Turns an exception into a record that can travel, and back into an exception."""
+
+import asyncio
+import contextlib
+import importlib
+import pickle
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from polars_spmd.collectives.errors import QueryCancelledError, RemoteError, SPMDError
+
+INTERRUPTIONS = (KeyboardInterrupt, SystemExit, asyncio.CancelledError)
+
+_MAX_TEXT = 32_000
+_MAX_PICKLE = 256_000
+_MARK = "_spmd_failure"
+
+
+class Failure(msgspec.Struct, array_like=True, frozen=True):
+    """An error as every rank will raise it. The rank that failed has already settled its type."""
+
+    module: str
+    name: str
+    message: str
+    note: str = ""
+    # The exception pickled whole, or its `args` and attributes if that does not restore it.
+    state: bytes | None = None
+
+
+def verdict(error_type: type[SPMDError], message: str) -> Failure:
+    """A failure that the protocol itself found, so that no rank has a traceback for it."""
+    return Failure(error_type.__module__, error_type.__qualname__, _printable(message))
+
+
+def capture(error: BaseException, rank: int) -> Failure:
+    """Record `error`. One that came from another rank keeps that rank as its origin."""
+    known = origin_of(error)
+    if known is not None:
+        return known
+    error_type = type(error)
+    trace = _printable("".join(traceback.format_exception(error)).rstrip())
+    note = f"Raised on rank {rank}:\n{trace}"
+    message = _message_of(error)
+    if isinstance(error, INTERRUPTIONS):
+        stand_in = verdict(QueryCancelledError, f"rank {rank} was stopped by {error!r}")
+        return msgspec.structs.replace(stand_in, note=note)
+
+    module, name = _address_of(error_type)
+    if _find_type(module, name) is error_type:
+        attributes = {key: value for key, value in vars(error).items() if key != "__notes__"}
+        for state in (error, (error.args, attributes), None):
+            with contextlib.suppress(Exception):
+                pickled = None if state is None else pickle.dumps(state)
+                failure = Failure(module, name, message, note, pickled)
+                copy = _instantiate(error_type, failure)
+                faithful = state is None or _message_of(copy) == message
+                if type(copy) is error_type and faithful and len(pickled or b"") <= _MAX_PICKLE:
+                    return failure
+    return msgspec.structs.replace(verdict(RemoteError, f"{name}: {message}"), note=note)
+
+
+def rebuild(failure: Failure, original: BaseException | None = None) -> BaseException:
+    """The exception to raise. `original` is the one `failure` was captured from, if it is here."""
+    error_type = _find_type(failure.module, failure.name)
+    if original is not None and type(original) is error_type:
+        error = original
+    else:
+        error = _copy_of(error_type, failure)
+        error.__cause__ = original
+    if failure.note and failure.note not in getattr(error, "__notes__", ()):
+        error.add_note(failure.note)
+    vars(error)[_MARK] = failure
+    return error
+
+
+def origin_of(error: BaseException) -> Failure | None:
+    """The failure that `error` was rebuilt from, if any."""
+    failure: Failure | None = vars(error).get(_MARK)
+    return failure
+
+
+def _copy_of(error_type: type[BaseException] | None, failure: Failure) -> BaseException:
+    if error_type is not None:
+        for attempt in (failure, msgspec.structs.replace(failure, state=None)):
+            with contextlib.suppress(Exception):
+                return _instantiate(error_type, attempt)
+    return RemoteError(f"{failure.name}: {failure.message}")
+
+
+def _instantiate(error_type: type[BaseException], failure: Failure) -> BaseException:
+    state: Any = ((failure.message,), {}) if failure.state is None else pickle.loads(failure.state)
+    if isinstance(state, BaseException):
+        return state
+    # Bypasses `__init__`, whose parameters often are not the exception's `args`.
+    error = error_type.__new__(error_type)
+    error.args, attributes = state
+    vars(error).update(attributes)
+    return error
+
+
+def _address_of(error_type: type[BaseException]) -> tuple[str, str]:
+    # It claims to live in a module, `pyo3_runtime`, that does not exist.
+    if error_type is pl.exceptions.PanicException:
+        return "polars.exceptions", "PanicException"
+    return error_type.__module__, error_type.__qualname__
+
+
+def _find_type(module: str, name: str) -> type[BaseException] | None:
+    try:
+        found: object = importlib.import_module(module)
+        for part in name.split("."):
+            found = getattr(found, part)
+    except Exception:
+        return None
+    return found if isinstance(found, type) and issubclass(found, BaseException) else None
+
+
+def _message_of(error: BaseException) -> str:
+    return text_from(error.__str__)
+
+
+def text_from(source: Callable[[], str], limit: int = _MAX_TEXT) -> str:
+    """Text for a report, from code that may itself be broken."""
+    try:
+        return _printable(source(), limit)
+    except Exception as error:
+        return f"<no text: {type(error).__name__}>"
+
+
+def _printable(text: str, limit: int = _MAX_TEXT) -> str:
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    # File names can hold lone surrogates, which MessagePack refuses.
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,156 @@
+"""This process as a rank of an MPI job: joining it, leaving it, and ending it after a crash.
+
+Importing this module initialises MPI.
+"""
+
+import atexit
+import contextlib
+import os
+import threading
+import time
+from typing import NoReturn
+
+from mpi4py import MPI
+
+from polars_spmd.collectives.driver import Driver
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.failure import Failure, capture
+from polars_spmd.collectives.launcher_environment import launched_rank, launched_ranks
+from polars_spmd.collectives.protocol.node import Node
+from polars_spmd.collectives.protocol.settings import Settings
+from polars_spmd.collectives.transports.mpi import MPITransport
+from polars_spmd.collectives.uncaught import call_when_uncaught, flush_output
+from polars_spmd.collectives.waiting import wait_interruptibly
+
+
+def launched_world() -> MPI.Intracomm:
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise SPMDError("MPI is not running: it was finalised, or mpi4py.rc.initialize is off")
+    expected, joined = launched_ranks(), MPI.COMM_WORLD.Get_size()
+    rank = launched_rank() or 0
+    if expected not in (None, joined) or rank >= joined:
+        library = " ".join(MPI.Get_library_version().splitlines()[0].split())
+        raise SPMDError(
+            f"the launcher started {expected or f'at least {rank + 1}'} ranks, but MPI sees "
+            f"{joined}. mpi4py uses {library!r}: start the job with that library's own mpirun, "
+            "or point mpi4py at the launcher's library"
+        )
+    return MPI.COMM_WORLD
+
+
+def has_connected() -> bool:
+    return _job.is_installed
+
+
+def connect(comm: MPI.Intracomm, timeout: float | None, settings: Settings) -> Driver:
+    """Collective over `comm`."""
+    _job.install(settings)
+    transport = MPITransport(comm, timeout)
+    driver = Driver(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
+    _job.add(driver)
+    return driver
+
+
+class _Job:
+    """Makes sure that the job ends. MPI alone leaves the others waiting for a rank that quits."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._drivers: list[Driver] = []
+        self._grace = 0.0
+        self._pid: int | None = None
+        self._crash: BaseException | None = None
+        self._aborter: threading.Thread | None = None
+        self._has_left = False
+
+    @property
+    def is_installed(self) -> bool:
+        return self._pid is not None
+
+    def install(self, settings: Settings) -> None:
+        with self._lock:
+            if self.is_installed:
+                return
+            self._pid = os.getpid()
+        self._grace = settings.abort_grace
+        call_when_uncaught(self._on_crash)
+        atexit.register(self._leave)
+        # MPI deletes this attribute first when a program calls `MPI.Finalize` itself.
+        keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+        MPI.COMM_SELF.Set_attr(keyval, None)
+
+    def add(self, driver: Driver) -> None:
+        with self._lock:
+            self._drivers = [each for each in self._drivers if not each.join(0)] + [driver]
+
+    def end_if_a_rank_is_lost(self, node: Node) -> None:
+        """MPI can then never finalise. The program gets a moment to react."""
+        for rank, reason in node.lost.items():
+            self._abort_after_grace(f"RankLostError: rank {rank} {reason}")
+
+    def _on_crash(self, error: BaseException) -> None:
+        if self._has_left or MPI.COMM_WORLD.Get_size() == 1:
+            return
+        self._crash = error
+        # Not left to `atexit`, which waits for the program's other threads first.
+        self._depart()
+        self._abort_after_grace(f"uncaught {type(error).__name__}: {error}")
+
+    def _depart(self) -> None:
+        for driver in self._drivers:
+            failure: Failure | None = None
+            if self._crash is not None and not isinstance(self._crash, SystemExit):
+                failure = capture(self._crash, driver.node.rank)
+            driver.post(driver.node.depart, failure)
+
+    def _leave(self) -> None:
+        """Keep answering the other ranks until they have all ended too."""
+        if os.getpid() != self._pid or self._has_left:
+            return
+        self._has_left = True
+        flush_output()
+        self._depart()
+        try:
+            for driver in self._drivers:
+                wait_interruptibly(driver.join)
+        except KeyboardInterrupt:
+            _abort("interrupted while waiting for the other ranks to end")
+        for driver in self._drivers:
+            for rank, reason in driver.node.lost.items():
+                _abort(f"RankLostError: rank {rank} {reason}")
+        # Ranks that never joined through this package, or only for an engine's lifetime, may be
+        # waiting for this one inside MPI.
+        have_all_ended = any(
+            each.node.size == MPI.COMM_WORLD.Get_size() and not each.node.is_temporary
+            for each in self._drivers
+        )
+        if self._aborter is not None and self._drivers and not have_all_ended:
+            self._aborter.join()
+        elif self._crash is not None and not have_all_ended:
+            _abort(f"uncaught {type(self._crash).__name__}: {self._crash}")
+        self._drivers = []
+
+    def _abort_after_grace(self, cause: str) -> None:
+        def abort_unless_left() -> None:
+            time.sleep(self._grace)
+            if self._drivers:
+                _abort(cause)
+
+        with self._lock:
+            if self._aborter is None:
+                aborter = threading.Thread(target=abort_unless_left, name="spmd-abort", daemon=True)
+                aborter.start()
+                self._aborter = aborter
+
+
+def _abort(cause: str) -> NoReturn:
+    flush_output()
+    with contextlib.suppress(OSError):
+        text = f"polars-spmd: rank {MPI.COMM_WORLD.Get_rank()} is ending the job: {cause}\n"
+        os.write(2, text.encode(errors="backslashreplace"))
+    # The launcher drops output that it has not forwarded when the abort arrives.
+    time.sleep(0.1)
+    MPI.COMM_WORLD.Abort(1)
+
+
+_job = _Job()

@@ -1,0 +1,267 @@
+"""One rank's end of one communicator."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, assert_never
+
+import msgspec
+
+from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.collectives.failure import Failure, verdict
+from polars_spmd.collectives.ids import Path, is_within, show
+from polars_spmd.collectives.protocol import messages as m
+from polars_spmd.collectives.protocol.coordinator import Coordinator
+from polars_spmd.collectives.protocol.letters import ANY_LETTER, Letters, Recipient
+from polars_spmd.collectives.protocol.link import Host, Link
+from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
+from polars_spmd.collectives.protocol.streams import Parcel, Streams
+from polars_spmd.collectives.protocol.vigil import Vigil
+
+COORDINATOR = 0
+
+
+class Participant(Protocol):
+    """The caller's side of an operation. Its methods must neither block nor raise."""
+
+    def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
+        """All ranks have entered. If `is_over`, the operation has succeeded and nothing follows."""
+
+    def on_describe(self) -> None:
+        """Asks for a call of `Channel.describe`."""
+
+    def on_end(self, failure: Failure | None) -> None:
+        """The outcome, which is the same on every rank."""
+
+
+@dataclass(slots=True)
+class _Entry:
+    participant: Participant
+    kind: str
+    is_started: bool = False
+    is_done: bool = False
+    has_failed: bool = False
+
+
+class Channel:
+    """Enters operations, reports how they went here, and obeys the coordinator's outcome.
+
+    It keeps nothing about an operation before entering it or after its end.
+    """
+
+    def __init__(self, host: Host, name: str, members: Sequence[int]) -> None:
+        self.link = link = Link(host, name, members)
+        self.tree = ScopeTree()
+        self.streams = Streams(link)
+        self._vigil = Vigil(link)
+        self.letters = Letters(link, self.streams, self._vigil)
+        self._coordinator = Coordinator(link, self._vigil)
+        self._entries: dict[Path, _Entry] = {}
+        self._failed_scopes: dict[Path, Failure] = {}
+        # What others get for waiting on this rank after its program has ended.
+        self._departure: Failure | None = None
+        # What every call gets once the communicator is closed, abandoned, or has lost a rank.
+        self.broken: Failure | None = None
+
+    def enter(self, enter: m.Enter, participant: Participant) -> None:
+        if self.broken is not None:
+            self.tree.release(enter.key)
+            participant.on_end(self.broken)
+            return
+        if enter.failure is None and (failure := self._failure_at(enter.key)):
+            enter = msgspec.structs.replace(enter, failure=failure)
+        has_failed = enter.failure is not None
+        self._entries[enter.key] = _Entry(participant, enter.kind, has_failed=has_failed)
+        if not has_failed:
+            # A peer's data can overtake the coordinator's `Start`.
+            self.streams.allow(enter.key)
+        self.link.send(COORDINATOR, enter)
+
+    def describe(self, key: Path, text: str) -> None:
+        self.link.send(COORDINATOR, m.Description(key, text))
+
+    def done(self, key: Path) -> None:
+        entry = self._entries.get(key)
+        if entry is None:
+            return
+        entry.is_done = True
+        self._refuse_unheard(key)
+        if not entry.has_failed:
+            self.link.send(COORDINATOR, m.Done(key))
+
+    def fail(self, key: Path, failure: Failure) -> None:
+        """Propose a failure. The first one to reach the coordinator is the one that all get."""
+        entry = self._entries.get(key)
+        if entry is not None and not entry.has_failed:
+            entry.has_failed = True
+            self.streams.drop(key)
+            self.link.send(COORDINATOR, m.Fail(key, failure))
+
+    def send(self, scope: Path, peer: int, parcels: Sequence[Parcel]) -> None:
+        if self.broken is None:
+            self.letters.send(scope, peer, parcels)
+
+    def recv(self, scope: Path, peer: int, recipient: Recipient, timeout: float | None) -> None:
+        if failure := self.broken or self._failure_at(scope):
+            recipient.on_failure(failure)
+        else:
+            self.letters.request(scope, peer, recipient, timeout)
+
+    def leave_scope(self, scope: Scope, failure: Failure | None) -> None:
+        if failure is not None and self.broken is None and scope.path not in self._failed_scopes:
+            self._announce(m.ScopeFailed(scope.path, failure))
+            self._fail_scope(scope.path, failure)
+        self.tree.retire(scope)
+
+    def abandon(self, failure: Failure) -> None:
+        if self.broken is None:
+            self._announce(m.Abandon(failure))
+            self.dissolve(failure)
+
+    def depart(self, failure: Failure) -> None:
+        """This rank's program has ended. The channel goes on coordinating and answering."""
+        self._departure = failure
+        self._fail_within((), failure)
+
+    def dissolve(self, failure: Failure) -> None:
+        """End everything here, without telling anybody."""
+        if self.broken is not None:
+            return
+        self.broken = failure
+        self.link.host.forget(self.link.name)
+        for key in list(self._entries):
+            self._remove(key).on_end(failure)
+        self.letters.fail_within((), failure)
+        parts = self.letters, self.streams, self._coordinator, self._vigil, self._failed_scopes
+        for part in parts:
+            part.clear()
+
+    def receive(self, peer: int, message: m.ChannelMessage, payload: bytes) -> None:
+        match message:
+            case m.Data() | m.WantCredit():
+                self.streams.on_incoming(peer, message, payload)
+                self._refuse_unheard(message.key)
+            case m.Enter():
+                self._coordinator.on_enter(peer, message)
+            case m.Start():
+                self._on_start(message)
+            case m.Done():
+                self._coordinator.on_done(message)
+            case m.End():
+                self._remove(message.key).on_end(message.failure)
+            case m.Credit():
+                self.streams.on_credit(peer, message)
+            case m.Letter():
+                self.letters.on_letter(peer, message)
+            case m.Discard():
+                self.streams.drop(message.key)
+            case m.Fail():
+                self._coordinator.on_fail(message)
+            case m.Describe():
+                self._entries[message.key].participant.on_describe()
+            case m.Description():
+                self._coordinator.on_description(peer, message)
+            case m.Probe():
+                self._on_probe(peer, message)
+            case m.Absent() if message.key[-1] == ANY_LETTER:
+                self.letters.on_absent(peer, message)
+            case m.Absent():
+                self._coordinator.on_absent(peer, message)
+            case m.Skipped():
+                self.fail(message.key, message.failure)
+            case m.ScopeFailed():
+                self._relay(peer, message)
+                self._fail_scope(message.scope, message.failure)
+            case m.Abandon():
+                self._relay(peer, message)
+                self.dissolve(message.failure)
+            case _:
+                assert_never(message)
+
+    def tick(self, now: float) -> None:
+        self._vigil.tick(now)
+        self.letters.discard_unread(self.tree.is_past)
+        for scope in [scope for scope in self._failed_scopes if self.tree.is_past(scope)]:
+            del self._failed_scopes[scope]
+
+    def is_busy(self) -> bool:
+        """Whether a caller here waits for messages, or a transfer is under way."""
+        return bool(self._entries or self.streams) or self.letters.is_waiting()
+
+    def records_held(self) -> int:
+        own = len(self._entries) + len(self._failed_scopes) + len(self.tree.root.live)
+        return own + len(self._coordinator) + len(self.streams) + len(self.letters)
+
+    def activities(self) -> Iterator[str]:
+        for key, entry in self._entries.items():
+            verb = "running" if entry.is_started else "waiting in"
+            yield f"{verb} {entry.kind} {self.link.name}{show(key)}"
+        for title in self.letters.activities():
+            yield f"waiting in {title}"
+
+    def _on_start(self, start: m.Start) -> None:
+        entry = self._entries[start.key]
+        entry.is_started = True
+        if start.is_over:
+            self._remove(start.key)
+        entry.participant.on_start(start.facts, start.is_over)
+
+    def _refuse_unheard(self, key: Path) -> None:
+        """A rank that waits in an exchange which this one never opened would wait for ever."""
+        entry = self._entries.get(key)
+        if entry is not None and entry.is_done and (stream := self.streams.unheard(key)):
+            index, peer = stream
+            text = (
+                f"rank {self.link.rank} finished {self.link.name}{show(key)} without "
+                f"exchange {index}, which rank {peer} has started"
+            )
+            self.fail(key, verdict(CollectiveMismatchError, text))
+
+    def _remove(self, key: Path) -> Participant:
+        self.streams.drop(key)
+        self.tree.release(key)
+        return self._entries.pop(key).participant
+
+    def _on_probe(self, peer: int, probe: m.Probe) -> None:
+        for key in probe.keys:
+            if key in self._entries:
+                continue
+            if self._departure is not None:
+                self.link.send(peer, m.Absent(key, self._departure))
+            elif reason := self.tree.why_never(key):
+                if key[-1] == ANY_LETTER:
+                    missed = f"sent nothing more to rank {peer} in {self.link.name}{show(key[:-1])}"
+                else:
+                    missed = f"skipped the operation {self.link.name}{show(key)}"
+                text = f"rank {self.link.rank} {missed}: it {reason}"
+                self.link.send(peer, m.Absent(key, verdict(CollectiveMismatchError, text)))
+
+    def _announce(self, message: m.ScopeFailed | m.Abandon) -> None:
+        # Going through the coordinator keeps the news behind the outcomes it has already sent, so
+        # an operation that succeeded on this rank cannot fail on another.
+        if self.link.rank == COORDINATOR:
+            self._relay(COORDINATOR, message)
+        else:
+            self.link.send(COORDINATOR, message)
+
+    def _relay(self, origin: int, message: m.ScopeFailed | m.Abandon) -> None:
+        if self.link.rank == COORDINATOR:
+            for rank in range(self.link.size):
+                if rank not in (COORDINATOR, origin):
+                    self.link.send(rank, message)
+
+    def _fail_scope(self, scope: Path, failure: Failure) -> None:
+        self._failed_scopes.setdefault(scope, failure)
+        self._fail_within(scope, failure)
+
+    def _fail_within(self, scope: Path, failure: Failure) -> None:
+        for key in self._entries:
+            if is_within(key, scope):
+                self.fail(key, failure)
+        self.letters.fail_within(scope, failure)
+
+    def _failure_at(self, path: Path) -> Failure | None:
+        if self._failed_scopes:
+            for depth in range(len(path), 0, -1):
+                if failure := self._failed_scopes.get(path[:depth]):
+                    return failure
+        return self._departure

@@ -1,0 +1,194 @@
+"""Everything that ranks say to each other.
+
+An operation takes one or two round trips through rank 0 of its communicator, the coordinator:
+
+    Enter -> Start                                  small collectives, whose values ride along
+    Enter -> Start -> Data ... -> Done -> End       queries and large collectives
+
+`Fail` may replace `Done` at any time, and `End` then follows at once. Only `Data` needs credit.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+
+import msgspec
+
+from polars_spmd.collectives.failure import Failure
+from polars_spmd.collectives.ids import Path
+
+Buffer = bytes | memoryview
+Parts = Sequence[Buffer]
+
+
+class Weight(IntEnum):
+    """How much of the protocol an operation needs. The heaviest rank decides."""
+
+    BRIEF = 0  # Over when it starts.
+    STREAMING = 1  # Moves data after it starts, and ends by agreement.
+    QUERY = 2  # The same, and waits for admission.
+
+
+class _Message(msgspec.Struct, tag=True, array_like=True):
+    pass
+
+
+class Enter(_Message):
+    key: Path
+    kind: str
+    digest: str = ""
+    weight: Weight = Weight.BRIEF
+    facts: bytes | None = None
+    timeout: float | None = None
+    # Set when the operation failed on this rank before it could be entered.
+    failure: Failure | None = None
+
+
+class Start(_Message):
+    key: Path
+    facts: list[bytes | None]
+    is_over: bool
+
+
+class Done(_Message):
+    key: Path
+
+
+class Fail(_Message):
+    key: Path
+    failure: Failure
+
+
+class End(_Message):
+    key: Path
+    failure: Failure | None
+
+
+class Describe(_Message):
+    """Asks for the text behind a signature's digest."""
+
+    key: Path
+
+
+class Description(_Message):
+    key: Path
+    text: str
+
+
+class Probe(_Message):
+    """Asks a rank whether it can still enter these operations. Silence means that it can."""
+
+    keys: list[Path]
+
+
+class Absent(_Message):
+    """Answers a probe: the sender never will."""
+
+    key: Path
+    failure: Failure
+
+
+class Skipped(_Message):
+    """Tells a rank that has entered an operation that another one is absent from it."""
+
+    key: Path
+    failure: Failure
+
+
+class ScopeFailed(_Message):
+    scope: Path
+    failure: Failure
+
+
+class Abandon(_Message):
+    failure: Failure
+
+
+class Data(_Message):
+    """One frame of a stream. Its bytes travel beside the message."""
+
+    key: Path
+    index: int
+    # The parcel's tag if this frame completes one.
+    tag: int | None
+    ends_stream: bool
+
+
+class WantCredit(_Message):
+    key: Path
+    index: int
+
+
+class Credit(_Message):
+    key: Path
+    index: int
+    size: int
+
+
+class Letter(_Message):
+    """Announces a point-to-point value, which follows as a stream under `key`."""
+
+    key: Path
+
+
+class Discard(_Message):
+    """Tells its sender that a letter will never be read."""
+
+    key: Path
+
+
+class Ask(_Message):
+    """Asks a rank what it is doing."""
+
+    serial: int
+
+
+class Answer(_Message):
+    serial: int
+    activity: str
+
+
+class Heartbeat(_Message):
+    # Sent from outside an interpreter that cannot run: expect silence until it can.
+    is_stalled: bool = False
+
+
+class Lost(_Message):
+    rank: int
+    reason: str
+
+
+class Goodbye(_Message):
+    """Tells rank 0 that the sender will start nothing more."""
+
+
+class Dismiss(_Message):
+    """Every rank has said goodbye, so nobody needs an answer any more."""
+
+
+ChannelMessage = (
+    Enter
+    | Start
+    | Done
+    | Fail
+    | End
+    | Describe
+    | Description
+    | Probe
+    | Absent
+    | Skipped
+    | ScopeFailed
+    | Abandon
+    | Data
+    | WantCredit
+    | Credit
+    | Letter
+    | Discard
+)
+NodeMessage = Ask | Answer | Heartbeat | Lost | Goodbye | Dismiss
+Message = ChannelMessage | NodeMessage
+
+# The communicator's ID, which is empty for a `NodeMessage`, and the message.
+Envelope = tuple[str, Message]
+
+encode = msgspec.msgpack.encode
+decode = msgspec.msgpack.Decoder(Envelope).decode

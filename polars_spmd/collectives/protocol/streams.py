@@ -1,0 +1,208 @@
+"""Credit-based flow control: ordered streams of parcels, cut into bounded frames."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from polars_spmd.collectives.ids import Path
+from polars_spmd.collectives.protocol.link import Link
+from polars_spmd.collectives.protocol.messages import Buffer, Credit, Data, Parts, WantCredit
+
+
+class Parcel(NamedTuple):
+    """Bytes that arrive as one unit, with a tag that means something only to the receiver."""
+
+    tag: int
+    parts: Parts
+    size: int
+
+
+class Sink(Protocol):
+    """Takes what arrives on streams. It must neither block nor raise."""
+
+    def on_parcel(self, source: int, tag: int, payload: bytes) -> None: ...
+
+    def on_stream_end(self, source: int) -> None: ...
+
+
+class _Frame(NamedTuple):
+    header: Data
+    parts: Parts
+    size: int
+    on_sent: Callable[[], None] | None
+
+
+@dataclass(slots=True)
+class _Outflow:
+    credit: int
+    frames: deque[_Frame] = field(default_factory=deque)
+    has_asked: bool = False
+    is_granted: bool = False
+
+
+@dataclass(slots=True)
+class _Inflow:
+    sink: Sink | None = None
+    # What came before the sink did. The sender's eager allowance bounds it.
+    early: list[tuple[Data | WantCredit, bytes]] = field(default_factory=list)
+    fragments: list[bytes] = field(default_factory=list)
+    owed: int = 0
+    is_paused: bool = False
+
+
+@dataclass(slots=True)
+class _Flows:
+    """One operation's streams, by index and peer."""
+
+    outgoing: dict[tuple[int, int], _Outflow] = field(default_factory=dict)
+    incoming: dict[tuple[int, int], _Inflow] = field(default_factory=dict)
+
+
+class Streams:
+    """The streams of one channel.
+
+    A stream sends a small allowance unasked, so short ones need no round trip. For more it asks,
+    and gets credit only once the receiver has a sink for it. Each stream has credit of its own,
+    so one that nobody reads holds up no other.
+    """
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._flows: dict[Path, _Flows] = {}
+        settings = link.settings
+        share = settings.window_bytes // max(1, link.size - 1)
+        self._window = max(settings.min_window_bytes, share)
+
+    def __len__(self) -> int:
+        return len(self._flows)
+
+    def allow(self, key: Path) -> None:
+        self._flows[key] = _Flows()
+
+    def drop(self, key: Path) -> None:
+        """Free all buffers under `key`, and ignore whatever is still on its way."""
+        self._flows.pop(key, None)
+
+    def clear(self) -> None:
+        self._flows.clear()
+
+    def push(
+        self,
+        key: Path,
+        index: int,
+        peer: int,
+        parcel: Parcel | None,
+        ends_stream: bool = False,
+        on_sent: Callable[[], None] | None = None,
+    ) -> None:
+        """Queue a parcel, the end of the stream, or both. `on_sent` runs when it has left."""
+        flows = self._flows.get(key)
+        if flows is None:
+            return
+        outflow = flows.outgoing.get((index, peer))
+        if outflow is None:
+            outflow = flows.outgoing[index, peer] = _Outflow(self._link.settings.eager_bytes)
+        tag, parts, size = parcel or (None, (), 0)
+        limit = self._link.settings.max_frame_bytes
+        if size > limit:
+            *leading, parts = _cut(parts, limit)
+            size -= limit * len(leading)
+            fragment = Data(key, index, None, False)
+            outflow.frames.extend(_Frame(fragment, each, limit, None) for each in leading)
+        outflow.frames.append(_Frame(Data(key, index, tag, ends_stream), parts, size, on_sent))
+        self._pump(flows, peer, outflow)
+
+    def listen(self, key: Path, index: int, peer: int, sink: Sink) -> None:
+        if inflow := self._inflow(key, index, peer):
+            inflow.sink = sink
+            early, inflow.early = inflow.early, []
+            for message, payload in early:
+                self.on_incoming(peer, message, payload)
+
+    def unheard(self, key: Path) -> tuple[int, int] | None:
+        """The index and sender of a stream that has begun to arrive and has no sink."""
+        flows = self._flows.get(key)
+        incoming = flows.incoming.items() if flows else ()
+        return next((stream for stream, inflow in incoming if inflow.sink is None), None)
+
+    def on_incoming(self, peer: int, message: Data | WantCredit, payload: bytes) -> None:
+        key, index = message.key, message.index
+        inflow = self._inflow(key, index, peer)
+        if inflow is None:
+            return
+        if inflow.sink is None:
+            inflow.early.append((message, payload))
+            return
+        if isinstance(message, WantCredit):
+            self._link.send(peer, Credit(key, index, self._window))
+            return
+
+        inflow.owed += len(payload)
+        inflow.fragments.append(payload)
+        if message.tag is not None:
+            fragments, inflow.fragments = inflow.fragments, []
+            inflow.sink.on_parcel(peer, message.tag, b"".join(fragments))
+        if message.ends_stream:
+            del self._flows[key].incoming[index, peer]
+            inflow.sink.on_stream_end(peer)
+        else:
+            self._repay(key, index, peer, inflow)
+
+    def pause(self, key: Path, index: int, peer: int, is_paused: bool) -> None:
+        """Stop or go on renewing a stream's credit. What it has been granted still arrives."""
+        flows = self._flows.get(key)
+        if flows is not None and (inflow := flows.incoming.get((index, peer))):
+            inflow.is_paused = is_paused
+            self._repay(key, index, peer, inflow)
+
+    def _repay(self, key: Path, index: int, peer: int, inflow: _Inflow) -> None:
+        if inflow.owed * 4 >= self._window and not inflow.is_paused:
+            self._link.send(peer, Credit(key, index, inflow.owed))
+            inflow.owed = 0
+
+    def on_credit(self, peer: int, message: Credit) -> None:
+        flows = self._flows.get(message.key)
+        if flows is not None and (outflow := flows.outgoing.get((message.index, peer))):
+            outflow.credit += message.size
+            outflow.is_granted = outflow.has_asked
+            self._pump(flows, peer, outflow)
+
+    def _inflow(self, key: Path, index: int, peer: int) -> _Inflow | None:
+        flows = self._flows.get(key)
+        if flows is None:
+            return None
+        if (index, peer) not in flows.incoming:
+            flows.incoming[index, peer] = _Inflow()
+        return flows.incoming[index, peer]
+
+    def _pump(self, flows: _Flows, peer: int, outflow: _Outflow) -> None:
+        while outflow.frames:
+            header, parts, size, on_sent = outflow.frames[0]
+            # Granted credit may be overdrawn by one frame, so a frame can exceed the window.
+            if size > outflow.credit and not (outflow.is_granted and outflow.credit > 0):
+                if not outflow.has_asked:
+                    outflow.has_asked = True
+                    self._link.send(peer, WantCredit(header.key, header.index))
+                return
+            outflow.frames.popleft()
+            outflow.credit -= size
+            self._link.send(peer, header, parts)
+            if header.ends_stream:
+                del flows.outgoing[header.index, peer]
+            if on_sent is not None:
+                on_sent()
+
+
+def _cut(parts: Parts, limit: int) -> Iterator[Parts]:
+    """Regroup `parts`, without copying, into frames of `limit` bytes and a last one of the rest."""
+    frame: list[Buffer] = []
+    room = limit
+    for part in parts:
+        view = memoryview(part)
+        while len(view) > room:
+            yield [*frame, view[:room]]
+            frame, view, room = [], view[room:], limit
+        frame.append(view)
+        room -= len(view)
+    yield frame

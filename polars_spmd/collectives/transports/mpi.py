@@ -1,0 +1,194 @@
+"""Ranks that are MPI processes. Importing this module initialises MPI."""
+
+import io
+import struct
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from mpi4py import MPI
+
+from polars_spmd.collectives.errors import CollectiveTimeoutError, SPMDError
+from polars_spmd.collectives.transports.base import Packet, Transport
+from polars_spmd.collectives.transports.stall_timer import StallTimer
+
+# Every packet starts with one message under the first tag:
+#
+#     header length | number of segments | each segment's length | header | payload, if small
+#
+# A large payload follows in segments under the second tag. They are sent from the caller's own
+# buffers and received into one `bytes` object, so that this module copies neither end.
+_ENVELOPE_TAG = 0
+_SEGMENT_TAG = 1
+_PREFIX = struct.Struct("<QQ")
+_MAX_INLINE_BYTES = 16 << 10
+# Below the 2 GiB at which some MPI libraries refuse a message.
+_MAX_SEGMENT_BYTES = 1 << 30
+# An envelope without even a prefix: the last thing that a rank sends.
+_FAREWELL = b""
+_MAX_PACKETS_PER_POLL = 64
+
+
+class _Arrival(NamedTuple):
+    header: bytes
+    payload: bytes | io.BytesIO
+    requests: list[MPI.Request]
+    views: list[memoryview]
+
+
+class MPITransport(Transport):
+    """Works on its own duplicate of a communicator, and never blocks in MPI, which would spin."""
+
+    def __init__(self, comm: MPI.Intracomm, timeout: float | None) -> None:
+        if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+            raise SPMDError(
+                "MPI was initialised without support for threads; leave mpi4py.rc.thread_level "
+                "at 'multiple', and use an MPI library that provides it"
+            )
+        self._comm, request = comm.Idup()
+        started = time.monotonic()
+        while not request.Test():
+            waited = time.monotonic() - started
+            if timeout is not None and waited > timeout:
+                raise CollectiveTimeoutError(f"not all MPI ranks joined within {timeout:g} s")
+            time.sleep(min(0.005, waited / 16))
+        self.rank = self._comm.Get_rank()
+        self.size = self._comm.Get_size()
+        self._status = MPI.Status()
+        # mpi4py keeps a request's buffer alive for as long as the request is.
+        self._sends: list[MPI.Request] = []
+        self._arrivals: dict[int, deque[_Arrival]] = {}
+        self._farewells = 0
+        self._stall_timer: StallTimer | None = None
+        _keep_freed_buffers()
+
+    def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
+        if sum(map(len, parts)) <= _MAX_INLINE_BYTES:
+            self._start_send(_envelope(header, (), parts), rank, _ENVELOPE_TAG)
+            return
+        segments = list(_segments(parts))
+        self._start_send(_envelope(header, segments, ()), rank, _ENVELOPE_TAG)
+        for segment in segments:
+            self._start_send(segment, rank, _SEGMENT_TAG)
+
+    def poll(self) -> list[Packet]:
+        for _ in range(_MAX_PACKETS_PER_POLL):
+            # A probe that finds nothing makes progress, whose result only the next one sees.
+            message = self._probe() or self._probe()
+            if message is None:
+                break
+            self._accept(message)
+        if self._sends and MPI.Request.Testsome(self._sends):
+            self._sends = [request for request in self._sends if request]
+        return self._completed() if self._arrivals else []
+
+    def is_transferring(self) -> bool:
+        return bool(self._sends or self._arrivals)
+
+    def send_if_stalled(self, rank: int, header: bytes, delay: float) -> None:
+        if self._stall_timer is None:
+            self._stall_timer = StallTimer()
+        envelope = _envelope(header, (), ())
+        self._stall_timer.restart(
+            delay, lambda: self._comm.Send_init(envelope, rank, _ENVELOPE_TAG)
+        )
+
+    def close(self) -> None:
+        if self._stall_timer is not None:
+            self._stall_timer.close()
+        # MPI must not be finalised with messages under way, so read each peer's to the last.
+        for rank in range(self.size):
+            if rank != self.rank:
+                self._start_send(_FAREWELL, rank, _ENVELOPE_TAG)
+        while self._farewells < self.size - 1 or self.is_transferring():
+            self.poll()
+            time.sleep(0.0005)
+        self._comm.Free()
+
+    def _start_send(self, data: bytes | memoryview, rank: int, tag: int) -> None:
+        request = self._comm.Isend([data, MPI.BYTE], rank, tag)
+        if not request.Test():
+            self._sends.append(request)
+
+    def _probe(self) -> MPI.Message | None:
+        return self._comm.Improbe(MPI.ANY_SOURCE, _ENVELOPE_TAG, self._status)
+
+    def _accept(self, message: MPI.Message) -> None:
+        source = self._status.Get_source()
+        envelope = bytearray(self._status.Get_count(MPI.BYTE))
+        message.Recv([envelope, MPI.BYTE])
+        if envelope == _FAREWELL:
+            self._farewells += 1
+            return
+        header_size, segment_count = _PREFIX.unpack_from(envelope)
+        sizes = struct.unpack_from(f"<{segment_count}Q", envelope, _PREFIX.size)
+        start = _PREFIX.size + 8 * segment_count
+        header = bytes(envelope[start : start + header_size])
+        if sizes:
+            arrival = self._receive_segments(source, header, sizes)
+        else:
+            arrival = _Arrival(header, bytes(envelope[start + header_size :]), [], [])
+        self._arrivals.setdefault(source, deque()).append(arrival)
+
+    def _receive_segments(self, source: int, header: bytes, sizes: Sequence[int]) -> _Arrival:
+        # Polars reads only `bytes` without copying first, and this is the way to fill one in place.
+        payload = io.BytesIO(bytes(sum(sizes)))
+        whole = payload.getbuffer()
+        arrival = _Arrival(header, payload, [], [whole])
+        offset = 0
+        for size in sizes:
+            view = whole[offset : offset + size]
+            arrival.views.append(view)
+            arrival.requests.append(self._comm.Irecv([view, MPI.BYTE], source, _SEGMENT_TAG))
+            offset += size
+        return arrival
+
+    def _completed(self) -> list[Packet]:
+        packets = []
+        for source, arrivals in list(self._arrivals.items()):
+            while arrivals and (
+                not arrivals[0].requests or MPI.Request.Testall(arrivals[0].requests)
+            ):
+                header, payload, requests, views = arrivals.popleft()
+                if not isinstance(payload, bytes):
+                    # While any view is alive, `getvalue` copies.
+                    requests.clear()
+                    views.clear()
+                    payload = payload.getvalue()
+                packets.append(Packet(source, header, payload))
+            if not arrivals:
+                del self._arrivals[source]
+        return packets
+
+
+def _keep_freed_buffers() -> None:
+    """Keep glibc from returning each burst of buffers to the kernel, only to fault them in again.
+
+    It adapts to the largest block, up to 32 MiB, that was ever freed, and then keeps twice that.
+    The block's pages are never touched.
+    """
+    bytes(31 << 20)
+
+
+def _envelope(
+    header: bytes, segments: Sequence[bytes | memoryview], inline: Sequence[bytes | memoryview]
+) -> bytes:
+    sizes = struct.pack(f"<{len(segments)}Q", *map(len, segments))
+    return b"".join((_PREFIX.pack(len(header), len(segments)), sizes, header, *inline))
+
+
+def _segments(parts: Sequence[bytes | memoryview]) -> Iterator[bytes | memoryview]:
+    """Large parts as they are, and each run of small ones joined."""
+    small: list[bytes | memoryview] = []
+    for part in parts:
+        if len(part) <= _MAX_INLINE_BYTES:
+            small.append(part)
+            continue
+        if small:
+            yield b"".join(small)
+            small = []
+        for offset in range(0, len(part), _MAX_SEGMENT_BYTES):
+            yield memoryview(part)[offset : offset + _MAX_SEGMENT_BYTES]
+    if small:
+        yield b"".join(small)

@@ -1,0 +1,162 @@
+"""Values as bytes. Frames travel as Arrow IPC, written and read by Polars; the rest is pickled."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import IO, Any, Literal, cast
+
+import polars as pl
+
+from polars_spmd.collectives.dtypes import holds, with_strings_for
+from polars_spmd.collectives.protocol.streams import Parcel
+
+# A large frame is encoded piece by piece: that bounds the extra memory, overlaps encoding with
+# sending, and keeps each piece in the processor's cache.
+PIECE_BYTES = 2 << 20
+
+# The commonest types, known at a glance to hold no objects: the check runs for every batch.
+_PLAIN_TYPES = {pl.Int32, pl.Int64, pl.Float64, pl.Decimal, pl.String, pl.Date, pl.Datetime}
+
+_Compression = Literal["uncompressed", "lz4"]
+
+
+class Tag(IntEnum):
+    PICKLE = 0
+    FRAME = 1
+    LEADING_PIECE = 2  # More rows of the same frame follow.
+
+
+def encode(value: object) -> Iterator[Parcel]:
+    """At least one parcel. They share no memory that `value`'s owner could change."""
+    if not isinstance(value, pl.DataFrame):
+        chunks = _Chunks()
+        _Pickler(chunks, pickle.HIGHEST_PROTOCOL).dump(value)
+        yield chunks.parcel(Tag.PICKLE)
+        return
+    refuse_objects(value)
+    pieces = -(-int(value.estimated_size()) // PIECE_BYTES)
+    rows = max(1, -(-value.height // max(1, pieces)))
+    offset = 0
+    while offset + rows < value.height:
+        yield _write_frame(value.slice(offset, rows)).parcel(Tag.LEADING_PIECE)
+        offset += rows
+    yield _write_frame(value.slice(offset) if offset else value).parcel(Tag.FRAME)
+
+
+class Pickled:
+    """Stays bytes until the thread that wants the value asks: unpickling can run any code."""
+
+    def __init__(self, payload: bytes) -> None:
+        self._payload = payload
+
+    def load(self) -> Any:
+        return pickle.loads(self._payload)
+
+
+class Decoder:
+    """Turns one sender's parcels back into values."""
+
+    def __init__(self) -> None:
+        self._rows: pl.DataFrame | None = None
+
+    def feed(self, tag: int, payload: bytes) -> pl.DataFrame | Pickled | None:
+        """The value that this parcel completes, if it completes one."""
+        if tag == Tag.PICKLE:
+            return Pickled(payload)
+        frame = _read_frame(payload)
+        if self._rows is not None:
+            frame = self._rows.vstack(frame, in_place=True)
+        self._rows = frame if tag == Tag.LEADING_PIECE else None
+        return None if tag == Tag.LEADING_PIECE else frame
+
+
+def unwrap(value: pl.DataFrame | Pickled) -> Any:
+    return value.load() if isinstance(value, Pickled) else value
+
+
+def dumps(value: object) -> bytes:
+    """A value in one piece, for those small enough to travel inside a message."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def frame_bytes(frame: pl.DataFrame, compression: _Compression = "uncompressed") -> bytes:
+    """A frame in one piece, for `pl.read_ipc_stream`."""
+    refuse_objects(frame)
+    return b"".join(_write_frame(frame, compression).parts)
+
+
+def to_inline(parcel: Parcel) -> bytes:
+    return b"".join((bytes([parcel.tag]), *parcel.parts))
+
+
+def from_inline(data: bytes) -> Any:
+    return pickle.loads(data[1:]) if data[0] == Tag.PICKLE else _read_frame(data[1:])
+
+
+def refuse_objects(frame: pl.DataFrame) -> None:
+    """Polars would write their addresses, and read them back as Binary."""
+    for position, dtype in enumerate(frame.dtypes):
+        if type(dtype) not in _PLAIN_TYPES and holds(dtype, pl.Object):
+            raise TypeError(
+                f"column {frame.columns[position]!r} has dtype Object, which cannot be sent to "
+                "another rank; convert it to a Polars type or drop it"
+            )
+
+
+class _Chunks:
+    """A file that keeps what is written as it comes, many times faster than one that grows."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        # Pickle hands over an array's own memory, in whatever layout it has.
+        chunk = bytes(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+        self.parts.append(chunk)
+        return len(chunk)
+
+    def flush(self) -> None:
+        pass
+
+    def parcel(self, tag: Tag) -> Parcel:
+        return Parcel(tag.value, self.parts, sum(map(len, self.parts)))
+
+
+class _Pickler(pickle.Pickler):
+    """Gives frames inside other values the same encoding, and the same check, as bare ones."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, pl.DataFrame):
+            return _read_frame, (frame_bytes(value),)
+        if isinstance(value, pl.Series):
+            return pl.DataFrame.to_series, (value.to_frame(),)
+        return NotImplemented
+
+
+def _write_frame(frame: pl.DataFrame, compression: _Compression = "uncompressed") -> _Chunks:
+    chunks = _Chunks()
+    # Writing locks the frame and then waits for the interpreter lock, which deadlocks with another
+    # thread that so much as reads the same object's `dtypes`. A clone shares only the data.
+    _with_valid_codes(frame.clone()).write_ipc_stream(
+        cast(IO[bytes], chunks), compression=compression, compat_level=pl.CompatLevel.newest()
+    )
+    return chunks
+
+
+def _with_valid_codes(frame: pl.DataFrame) -> pl.DataFrame:
+    """`min` can leave a code that does not exist under an Enum's null, which readers refuse."""
+    for position, dtype in enumerate(frame.dtypes):
+        if holds(dtype, pl.Enum):
+            values = frame.to_series(position)
+            if dtype.is_nested() or values.has_nulls():
+                frame.replace_column(
+                    position, values.cast(with_strings_for(pl.Enum, dtype)).cast(dtype)
+                )
+    return frame
+
+
+def _read_frame(payload: bytes) -> pl.DataFrame:
+    return pl.read_ipc_stream(payload)

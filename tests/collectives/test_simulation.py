@@ -1,0 +1,57 @@
+from typing import get_args
+
+import pytest
+
+from polars_spmd.collectives.protocol.messages import Message
+from tests.collectives.simulation.network import Violation
+from tests.collectives.simulation.planted_bugs import one_pool_per_process, one_pool_per_query
+from tests.collectives.simulation.run import simulate
+
+
+@pytest.mark.parametrize("first_seed", range(0, 400, 100))
+def test_random_programs_keep_every_promise(first_seed):
+    for seed in range(first_seed, first_seed + 100):
+        simulate(seed)
+
+
+def first_misdelivery(bug):
+    """A seed whose program has no fault, yet gives one operation's message to another."""
+    for seed in range(100):
+        try:
+            simulate(seed, ids=bug, with_faults=False)
+        except Violation as violation:
+            if "reached the wrong operation" in str(violation):
+                return seed, violation
+    pytest.fail("the simulation did not notice the planted bug")
+
+
+@pytest.mark.parametrize("bug", [one_pool_per_process, one_pool_per_query])
+def test_a_planted_bug_misdelivers_where_scoped_ids_do_not(bug):
+    seed, violation = first_misdelivery(bug)
+    assert violation.__notes__ == [f"Replay: python -m tests.collectives.simulation {seed}"]
+    simulate(seed, with_faults=False)
+
+
+def test_a_failing_seed_replays_event_for_event():
+    seed, violation = first_misdelivery(one_pool_per_process)
+    runs = []
+    for _ in range(2):
+        events = []
+        with pytest.raises(Violation) as replayed:
+            simulate(seed, ids=one_pool_per_process, with_faults=False, trace=events.append)
+        assert str(replayed.value) == str(violation)
+        runs.append(events)
+    assert runs[0]
+    assert runs[0] == runs[1]
+
+
+def test_the_programs_use_every_message():
+    unseen = {message.__name__ for message in get_args(Message)}
+
+    def cross_off(event):
+        unseen.difference_update([name for name in unseen if f" {name}(" in event])
+
+    for seed in range(400):
+        if unseen:
+            simulate(seed, trace=cross_off)
+    assert not unseen
