@@ -1,0 +1,1 @@
+"""From a LazyFrame to fragments and exchanges, and their execution."""

@@ -1,0 +1,126 @@
+"""One serialised LazyFrame, and the ways to turn its nodes back into LazyFrames."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from polars_spmd.streaming.dsl.references import References
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+
+Node = dict[str, Any]
+Key = dict[str, int]
+
+_MAGIC = b"DSL_VERSION"
+_HEADER_BYTES = len(_MAGIC) + 4 + 64  # Then two version numbers and a hash of the format.
+
+
+class _PlanSlot(msgspec.Struct):
+    value: Node | None
+    version: int
+
+
+class _FrameSlot(msgspec.Struct):
+    value: msgspec.Raw  # One integer for each byte of the frame: far too slow to decode.
+    version: int
+
+
+class _Body(msgspec.Struct, forbid_unknown_fields=True):
+    root: Key
+    dataframes: list[_FrameSlot]
+    dsl_plans: list[_PlanSlot]
+
+
+_decode_body = msgspec.msgpack.Decoder(_Body).decode
+
+
+class Document:
+    """A plan's nodes and in-memory frames, each in a numbered slot."""
+
+    def __init__(self, frame: pl.LazyFrame, references: References) -> None:
+        self.references = references
+        self.encoded = references.serialize(frame)
+        try:
+            self._body = _decode_body(memoryview(self.encoded)[_HEADER_BYTES:])
+        except msgspec.DecodeError as error:
+            raise Unsupported("this Polars writes plans in an unknown format") from error
+        except RecursionError as error:
+            raise Unsupported("an expression is nested too deeply") from error
+
+    @property
+    def root(self) -> Node:
+        return self.node(self._body.root)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [slot.value for slot in self._body.dsl_plans if slot.value is not None]
+
+    def node(self, key_or_node: Mapping[str, Any]) -> Node:
+        """Most inputs are the key of a slot; those of a concat stand in place."""
+        if "idx" not in key_or_node:
+            return key_or_node  # type: ignore[return-value]
+        node: Node | None = self._body.dsl_plans[key_or_node["idx"]].value
+        assert node is not None
+        return node
+
+    def frame_bytes(self, key: Key) -> msgspec.Raw:
+        return self._body.dataframes[key["idx"]].value
+
+    def subplan(self, node: Node, swaps: Mapping[bytes, bytes] | None = None) -> pl.LazyFrame:
+        """`node` with everything under it; `swaps` exchanges the keys of Python objects."""
+        slots = [*self._body.dsl_plans, _PlanSlot(node, 1)]
+        encoded = self._encode(slots, self._body.dataframes)
+        for old, new in (swaps or {}).items():
+            encoded = encoded.replace(old, new)
+        return pl.LazyFrame.deserialize(encoded)
+
+    def _encode(self, slots: list[_PlanSlot], frames: list[_FrameSlot]) -> bytes:
+        body = _Body({"idx": len(slots) - 1, "version": 1}, frames, slots)
+        return self.encoded[:_HEADER_BYTES] + msgspec.msgpack.encode(body)
+
+
+class Assembly:
+    """Builds a plan of one node whose inputs are existing LazyFrames, copying no data."""
+
+    def __init__(self) -> None:
+        self._references = References()
+        self._slots = list(_blank()._body.dsl_plans)
+        self._frames = list(_blank()._body.dataframes)
+
+    def stand_in(self, frame: pl.LazyFrame) -> Node:
+        """A node that Polars replaces with `frame` when it resolves the plan."""
+        (fields,) = Document(_pipe(lambda *_: frame), self._references).root.values()
+        return {"PipeWithSchema": fields}
+
+    def add_node(self, node: Node) -> Key:
+        self._slots.append(_PlanSlot(node, 1))
+        return {"idx": len(self._slots) - 1, "version": 1}
+
+    def add_frame(self, encoded: msgspec.Raw) -> Key:
+        self._frames.append(_FrameSlot(encoded, 1))
+        return {"idx": len(self._frames) - 1, "version": 1}
+
+    def finish(self, root: Node) -> pl.LazyFrame:
+        self.add_node(root)
+        return pl.LazyFrame.deserialize(_blank()._encode(self._slots, self._frames))
+
+
+_NOTHING = pl.LazyFrame()
+
+
+def _pipe(function: Callable[..., pl.LazyFrame]) -> pl.LazyFrame:
+    return _NOTHING.pipe_with_schema(function)
+
+
+@functools.cache
+def _blank() -> Document:
+    """The slots that every stand-in refers to."""
+    return Document(_NOTHING, References())
+
+
+def call_pipe(callback: Callable[..., Any], frames: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+    """Call the function of a `pipe_with_schema` node as Polars does."""
+    schemas = [frame.collect_schema() for frame in frames]
+    return pl.LazyFrame._from_pyldf(callback(([frame._ldf for frame in frames], schemas)))

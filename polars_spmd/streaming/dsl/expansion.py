@@ -1,0 +1,136 @@
+"""Turns selectors into the columns they stand for, so that each expression is one column."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+
+# These take all the columns of a selector as inputs; every other function is repeated.
+_HORIZONTAL = frozenset(
+    """
+    ArrayExpr.Concat AsList AsStruct Boolean.AllHorizontal Boolean.AnyHorizontal Coalesce
+    ConcatExpr CumFoldHorizontal CumReduceHorizontal FoldHorizontal ListExpr.Concat MaxHorizontal
+    MeanHorizontal MinHorizontal ReduceHorizontal RowEncode StringExpr.ConcatHorizontal
+    SumHorizontal
+    """.split()  # noqa: SIM905
+)
+_TAKES_ALL_COLUMNS_FLAG = 1 << 2
+_MARK = "\0"
+
+
+def expand(
+    raws: Sequence[Any], table: pl.LazyFrame, keys: Sequence[Expression] | None = None
+) -> list[Expression]:
+    """Expand expressions over `table`, or in its groups if there are `keys`.
+
+    Polars has the last word: an expansion that it does not read as the original is refused.
+    """
+    originals = [Expression(raw) for raw in raws]
+    if any(b"OfExpr" in each.encoded and _hides_columns(each.raw) for each in originals):
+        raise Unsupported("a data type is taken from another expression")
+    if not any(_expands(node) for each in originals for node in each.walk()):
+        return originals
+
+    def evaluate(expressions: Sequence[pl.Expr]) -> pl.LazyFrame:
+        if keys is None:
+            return table.select(expressions)
+        return table.group_by([key.polars for key in keys]).agg(expressions)
+
+    expander = _Expander(table, evaluate)
+    expanded = []
+    for original in originals:
+        columns = expander.expand(original)
+        if columns != [original] and not _same(evaluate, original, columns):
+            raise Unsupported("a selector expands in an unknown way")
+        expanded += columns
+    return expanded
+
+
+def _hides_columns(raw: Any) -> bool:
+    """Whether a data type in it depends on a column. That of SQL's `SUM(1)` does not."""
+    if not isinstance(raw, dict):
+        return isinstance(raw, list) and any(map(_hides_columns, raw))
+    if "OfExpr" in raw:
+        nodes = Expression(raw["OfExpr"]).walk()
+        if any(not each.children and each.kind != "Literal" for each in nodes):
+            return True
+    return any(map(_hides_columns, raw.values()))
+
+
+def _same(
+    evaluate: Callable[[Sequence[pl.Expr]], pl.LazyFrame],
+    original: Expression,
+    columns: Sequence[Expression],
+) -> bool:
+    def spelled(expressions: Sequence[Expression]) -> str:
+        # Numbered, since the columns of a predicate or a key may all have one name.
+        numbers = itertools.count()
+        bare = (each.without_alias().polars for each in expressions)
+        named = [each.name.map(lambda _: f"{_MARK}{next(numbers)}") for each in bare]
+        text = evaluate(named).explain(optimized=False, engine="in-memory")
+        return "".join(part.lstrip("0123456789") for part in text.split(_MARK))
+
+    return spelled([original]) == spelled(columns)
+
+
+def selected_names(selector: Any, table: pl.LazyFrame) -> list[str]:
+    return table.select(Expression({"Selector": selector}).polars).collect_schema().names()
+
+
+def _expands(node: Expression) -> bool:
+    return node.kind in ("Selector", "KeepName") or node.operation == "StructExpr.SelectFields"
+
+
+def _is_horizontal(node: Expression) -> bool:
+    if node.kind == "AnonymousFunction":
+        return bool(node.fields["options"]["flags"] & _TAKES_ALL_COLUMNS_FLAG)
+    if node.operation == "FfiPlugin":
+        return bool(node.options["flags"]["flags"] & _TAKES_ALL_COLUMNS_FLAG)
+    return node.operation in _HORIZONTAL or node.operation.startswith("RowEncode")
+
+
+class _Expander:
+    def __init__(
+        self, table: pl.LazyFrame, evaluate: Callable[[Sequence[pl.Expr]], pl.LazyFrame]
+    ) -> None:
+        self._table = table
+        self._evaluate = evaluate
+
+    def expand(self, node: Expression) -> list[Expression]:
+        if node.kind == "Selector":
+            return self._columns(node)
+        evaluations = node.children[len(node.operands) :]
+        if any(each.kind == "Selector" for inner in evaluations for each in inner.walk()):
+            raise Unsupported("a selector stands inside a list or struct evaluation")
+        operands = [self.expand(operand) for operand in node.operands]
+        if _is_horizontal(node):
+            return [node.with_inputs([each for columns in operands for each in columns])]
+        if node.operation == "StructExpr.SelectFields":
+            return [field for struct in operands[0] for field in self._fields(node, struct)]
+        if node.kind == "KeepName":
+            return [self._with_root_name(each) for each in operands[0]]
+        count = next((len(columns) for columns in operands if len(columns) != 1), 1)
+        return [
+            node.with_children([columns[at if len(columns) > 1 else 0] for columns in operands])
+            for at in range(count)
+        ]
+
+    def _columns(self, selector: Expression) -> list[Expression]:
+        names = self._evaluate([selector.polars.name.suffix(_MARK)]).collect_schema()
+        return [Expression.column(name[:-1]) for name in names if name.endswith(_MARK)]
+
+    def _fields(self, selection: Expression, struct: Expression) -> list[Expression]:
+        names = self._table.select(selection.with_inputs([struct]).polars).collect_schema()
+        return [
+            Expression({"Function": {"input": [struct.raw], "function": function}})
+            for function in ({"StructExpr": {"FieldByName": name}} for name in names)
+        ]
+
+    def _with_root_name(self, expression: Expression) -> Expression:
+        """Settle `name.keep()` now, before the column that it is named after can be replaced."""
+        marked = expression.polars.name.keep().name.suffix(_MARK)
+        return expression.alias(self._evaluate([marked]).collect_schema().names()[-1][:-1])

@@ -1,0 +1,243 @@
+"""Expressions as trees. What a function does stays opaque; only its inputs are known."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from polars_spmd.streaming.caching import cached_property
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+
+_Path = tuple[str | int, ...]
+
+_LEAVES = frozenset({"Column", "Literal", "Len", "Selector", "Element", "Field"})
+
+# For each kind with named fields: those that hold expressions, and the rest.
+_FIELDS = {
+    "AnonymousFunction": ("input", "function options fmt_str"),
+    "BinaryExpr": ("left right", "op"),
+    "Cast": ("expr", "dtype options"),
+    "Eval": ("expr evaluation", "variant"),
+    "Explode": ("input", "options"),
+    "Filter": ("input by", ""),
+    "Function": ("input", "function"),
+    "Gather": ("expr idx", "returns_scalar null_on_oob"),
+    "Over": ("function partition_by order_by", "mapping may_reorder"),
+    "RenameAlias": ("expr", "function"),
+    "Rolling": ("function index_column", "period offset closed_window"),
+    "Slice": ("input offset length", ""),
+    "Sort": ("expr", "options"),
+    "SortBy": ("expr by", "sort_options"),
+    "StructEval": ("expr evaluation", ""),
+    "Ternary": ("predicate truthy falsy", ""),
+}
+_AGGREGATE_FIELDS = {"input", "propagate_nans", "allow_empty", "maintain_order", "include_nulls"}
+
+
+def variant(value: Any) -> tuple[str, Any]:
+    """The name and contents of a serialised Rust enum."""
+    if isinstance(value, str):
+        return value, None
+    ((name, contents),) = value.items()
+    return name, contents
+
+
+class Expression:
+    """An immutable expression that compares by value."""
+
+    def __init__(self, raw: Any) -> None:
+        self.raw = raw
+        self.kind, self.fields = variant(raw)
+
+    @staticmethod
+    def column(name: str) -> "Expression":
+        # Unlike `pl.col`, this never takes a name for a pattern.
+        return Expression({"Column": name})
+
+    @staticmethod
+    def of(expression: pl.Expr) -> "Expression":
+        """For expressions of our own; a user's may hold a UDF, which this would pickle."""
+        return Expression(msgspec.msgpack.decode(expression.meta.serialize()))
+
+    @staticmethod
+    def build(recipe: Callable[..., pl.Expr], *operands: "Expression") -> "Expression":
+        """What `recipe` makes of the operands; they are not serialised again."""
+        names = [f"__spmd_operand_{number}" for number in range(len(operands))]
+        outline = Expression.of(recipe(*map(pl.col, names)))
+        return outline.with_columns_replaced(dict(zip(names, operands, strict=True)))
+
+    @cached_property
+    def encoded(self) -> bytes:
+        return msgspec.msgpack.encode(self.raw)
+
+    @cached_property
+    def polars(self) -> pl.Expr:
+        return pl.Expr.deserialize(self.encoded)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expression) and self.encoded == other.encoded
+
+    def __hash__(self) -> int:
+        return hash(self.encoded)
+
+    def __str__(self) -> str:
+        return str(self.polars)
+
+    @cached_property
+    def _operation(self) -> tuple[str, Any]:
+        if self.kind == "Agg":
+            name, options = variant(self.fields)
+            return f"Agg.{name}", options
+        if self.kind == "BinaryExpr":
+            return self.fields["op"], None
+        if self.kind != "Function":
+            return self.kind, self.fields
+        name, options = variant(self.fields["function"])
+        is_enum = isinstance(options, str) or (isinstance(options, dict) and len(options) == 1)
+        if is_enum and (inner := variant(options))[0][0].isupper():
+            return f"{name}.{inner[0]}", inner[1]
+        return name, options
+
+    @property
+    def operation(self) -> str:
+        """Such as `Column`, `Plus`, `Agg.Sum`, `CumSum` or `Boolean.IsIn`."""
+        return self._operation[0]
+
+    @property
+    def options(self) -> Any:
+        return self._operation[1]
+
+    @cached_property
+    def _paths(self) -> list[_Path]:
+        if self.kind in _LEAVES:
+            return []
+        if self.kind == "KeepName":
+            return [(self.kind,)]
+        if self.kind == "Alias":
+            return [(self.kind, 0)]
+        if self.kind == "Agg":
+            return [_aggregate_input(self.fields)]
+        if self.kind not in _FIELDS:
+            raise Unsupported(f"the expression kind {self.kind} is unknown")
+        operands, others = (names.split() for names in _FIELDS[self.kind])
+        if not set(operands) <= self.fields.keys() <= {*operands, *others}:
+            raise Unsupported(f"the expression kind {self.kind} has unknown fields")
+        return [(self.kind, *path) for name in operands for path in _in(name, self.fields[name])]
+
+    @cached_property
+    def children(self) -> tuple["Expression", ...]:
+        return tuple(
+            Expression(functools.reduce(lambda raw, key: raw[key], path, self.raw))
+            for path in self._paths
+        )
+
+    @property
+    def operands(self) -> tuple["Expression", ...]:
+        """The children that are evaluated on the table, not on list elements or fields."""
+        return self.children[:1] if self.kind in ("Eval", "StructEval") else self.children
+
+    def with_children(self, children: Sequence["Expression"]) -> "Expression":
+        """Replace the leading children."""
+        if self.kind in ("Function", "AnonymousFunction"):
+            return self.with_inputs([*children, *self.children[len(children) :]])
+        raw = self.raw
+        for path, child in zip(self._paths, children, strict=False):
+            raw = _replaced(raw, path, child.raw)
+        rebuilt = Expression(raw)
+        rebuilt.children = (*children, *self.children[len(children) :])
+        return rebuilt
+
+    def with_inputs(self, inputs: Sequence["Expression"]) -> "Expression":
+        """Give a function any number of inputs."""
+        rebuilt = Expression({self.kind: {**self.fields, "input": [each.raw for each in inputs]}})
+        rebuilt.children = tuple(inputs)
+        return rebuilt
+
+    def walk(self) -> Iterator["Expression"]:
+        pending = [self]
+        while pending:
+            expression = pending.pop()
+            yield expression
+            pending.extend(reversed(expression.children))
+
+    @cached_property
+    def columns(self) -> frozenset[str]:
+        return frozenset(each.fields for each in self.walk() if each.kind == "Column")
+
+    @cached_property
+    def is_constant(self) -> bool:
+        """Whether it reads nothing of the table, not even its length."""
+        return not self.columns and all(each.kind != "Len" for each in self._on_table())
+
+    def _on_table(self) -> Iterator["Expression"]:
+        yield self
+        for operand in self.operands:
+            yield from operand._on_table()
+
+    @property
+    def column_name(self) -> str | None:
+        """The name of the column that this is, if it is nothing more."""
+        bare = self.without_alias()
+        return bare.fields if bare.kind == "Column" else None
+
+    def without_alias(self) -> "Expression":
+        if self.kind in ("Alias", "KeepName", "RenameAlias"):
+            return self.children[0].without_alias()
+        return self
+
+    def alias(self, name: str) -> "Expression":
+        aliased = Expression({"Alias": [self.raw, name]})
+        aliased.children = (self,)
+        return aliased
+
+    def with_columns_replaced(self, replacements: Mapping[str, "Expression"]) -> "Expression":
+        if self.kind == "Column":
+            return replacements.get(self.fields, self)
+        children = [child.with_columns_replaced(replacements) for child in self.children]
+        if all(new is old for new, old in zip(children, self.children, strict=True)):
+            return self
+        return self.with_children(children)
+
+    def with_columns_renamed(self, names: Mapping[str, str]) -> "Expression":
+        """Read other columns. Struct fields that are named after the old ones keep the names."""
+        moved = {old: names[old] for old in self.columns if names.get(old, old) != old}
+        if not moved:
+            return self
+        return self.with_columns_replaced(
+            {old: Expression.column(new).alias(old) for old, new in moved.items()}
+        )
+
+
+def _in(name: str, value: Any) -> list[_Path]:
+    if name == "order_by":
+        return [] if value is None else [(name, 0)]
+    if isinstance(value, list):
+        return [(name, position) for position in range(len(value))]
+    return [(name,)]
+
+
+def _aggregate_input(fields: Any) -> _Path:
+    name, contents = variant(fields)
+    if isinstance(contents, list):
+        return ("Agg", name, 0)
+    if isinstance(contents, dict) and "input" in contents:
+        if not contents.keys() <= _AGGREGATE_FIELDS:
+            raise Unsupported(f"the aggregation {name} has unknown fields")
+        return ("Agg", name, "input")
+    return ("Agg", name)
+
+
+def _replaced(raw: Any, path: _Path, value: Any) -> Any:
+    if not path:
+        return value
+    copy = raw.copy()
+    copy[path[0]] = _replaced(raw[path[0]], path[1:], value)
+    return copy
+
+
+def column(name: str) -> pl.Expr:
+    """`pl.col`, for a name that may look like a pattern."""
+    is_pattern = name == "*" or name.startswith("^")
+    return Expression.column(name).polars if is_pattern else pl.col(name)

@@ -1,0 +1,247 @@
+"""The steps of a query, as a graph in which equal subplans are one object."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from polars_spmd.streaming.caching import cached_property
+from polars_spmd.streaming.dsl.document import Assembly, Document, Node, call_pipe
+from polars_spmd.streaming.dsl.references import References, referenced
+from polars_spmd.streaming.dsl.set_order import settle_order
+from polars_spmd.streaming.dsl.sql.resolution import resolve_sql, table_behind
+from polars_spmd.streaming.dsl.sql.temporary_names import renumber_temporary_names
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.schemas import object_error
+
+
+@dataclass(frozen=True)
+class _Layout:
+    inputs: str = ""
+    others: str = ""
+    frame: str = ""
+
+    def knows(self, fields: Any) -> bool:
+        inputs = self.inputs.split()
+        known = {*inputs, *self.others.split(), self.frame}
+        return isinstance(fields, dict) and set(inputs) <= fields.keys() <= known
+
+
+# An unknown field may hold an input, so a node with one is never taken apart.
+_LAYOUTS = {
+    "Cache": _Layout("input", "id"),
+    "DataFrameScan": _Layout("", "schema", frame="df"),
+    "Distinct": _Layout("input", "options"),
+    "Filter": _Layout("input", "predicate"),
+    "Gather": _Layout("input idxs", "null_on_oob"),
+    "GroupBy": _Layout("input", "keys aggs predicates maintain_order options apply"),
+    "HConcat": _Layout("inputs", "options"),
+    "HStack": _Layout("input", "exprs options"),
+    "IR": _Layout("dsl", "version"),
+    "Join": _Layout("input_left input_right", "condition options"),
+    "MapFunction": _Layout("input", "function"),
+    "MatchToSchema": _Layout("input", "match_schema per_column extra_columns"),
+    "MergeSorted": _Layout("input_left input_right", "key maintain_order"),
+    "PipeWithSchema": _Layout("input", "callback"),
+    "Pivot": _Layout(
+        "input", "on index values agg maintain_order separator column_naming", frame="on_columns"
+    ),
+    "PythonScan": _Layout("", "options"),
+    "Scan": _Layout("", "sources unified_scan_args scan_type"),
+    "Select": _Layout("input", "expr options"),
+    "Sink": _Layout("input", "payload"),
+    "SinkMultiple": _Layout("inputs"),
+    "Slice": _Layout("input", "slice offset len"),
+    "Sort": _Layout("input", "by_column slice sort_options"),
+    "SQL": _Layout("relations catalog_tables", "query"),
+    "Union": _Layout("inputs", "args"),
+}
+
+
+_NO_SEED = msgspec.msgpack.encode("seed") + msgspec.msgpack.encode(None)
+
+
+class Step:
+    """One node of the user's plan. A step that is not `known` hides everything under it."""
+
+    reason = "the plan reader does not know this step, or one of its fields"
+
+    def __init__(self, document: Document, node: Node, inputs: Sequence["Step"]) -> None:
+        self.document = document
+        self.node = node
+        self.inputs = tuple(inputs)
+        ((self.kind, self._all_fields),) = node.items()
+        self._layout = _layout(node)
+        self.known = self._layout is not None
+        self.is_random: bool = any(each.is_random for each in inputs) or (
+            b"Random" in self.encoded_fields and _NO_SEED in self.encoded_fields
+        )
+
+    @cached_property
+    def fields(self) -> dict[str, Any]:
+        """Everything but the inputs and the in-memory frame."""
+        if self._layout is None:
+            return {}
+        hidden = {*self._layout.inputs.split(), self._layout.frame}
+        fields = {name: value for name, value in self._all_fields.items() if name not in hidden}
+        if self.kind == "SQL":
+            fields["tables"] = [name for name, _ in self._all_fields["relations"]]
+            fields["catalog_names"] = [names for *names, _ in self._all_fields["catalog_tables"]]
+        return fields
+
+    @cached_property
+    def encoded_fields(self) -> bytes:
+        return msgspec.msgpack.encode(self.fields)
+
+    @cached_property
+    def objects(self) -> dict[bytes, Any]:
+        """The UDFs, Python sources and callbacks of this step, by key."""
+        return referenced(self.encoded_fields if self.known else self.document.encoded)
+
+    @cached_property
+    def frame(self) -> pl.DataFrame | None:
+        """The in-memory frame that this step holds."""
+        if self._frame_bytes is None:
+            return None
+        assembly = Assembly()
+        fields = {"df": assembly.add_frame(self._frame_bytes), "schema": self._frame_schema}
+        return assembly.finish({"DataFrameScan": fields}).collect(engine="in-memory")
+
+    @property
+    def _frame_schema(self) -> Any:
+        return self._all_fields.get("schema", {"fields": {}, "metadata": None})
+
+    @property
+    def _frame_bytes(self) -> msgspec.Raw | None:
+        if self._layout is None or not self._layout.frame:
+            return None
+        return self.document.frame_bytes(self._all_fields[self._layout.frame])
+
+    def on(self, *frames: pl.LazyFrame, **changes: Any) -> pl.LazyFrame:
+        """This step, unchanged but for the fields in `changes`, reading from `frames`."""
+        assert self._layout is not None
+        assembly = Assembly()
+        stand_ins = map(assembly.stand_in, frames)
+
+        def replace(old: dict[str, Any]) -> Any:
+            return assembly.add_node(next(stand_ins)) if "idx" in old else next(stand_ins)
+
+        fields = {**self._all_fields, **changes}
+        for name in self._layout.inputs.split():
+            old = fields[name]
+            if self.kind == "SQL":
+                fields[name] = [[*names, replace(key)] for *names, key in old]
+            else:
+                fields[name] = list(map(replace, old)) if isinstance(old, list) else replace(old)
+        if self._frame_bytes is not None:
+            fields[self._layout.frame] = assembly.add_frame(self._frame_bytes)
+        return assembly.finish({self.kind: fields})
+
+    def subplan(self, swaps: Mapping[bytes, bytes] | None = None) -> pl.LazyFrame:
+        """This step with its own inputs; `swaps` exchanges the keys of Python objects."""
+        return self.document.subplan(self.node, swaps)
+
+    def identity(self) -> tuple[Any, ...]:
+        if not self.known:
+            return (id(self.node),)
+        frame = None if self._frame_bytes is None else hashlib.sha256(self._frame_bytes).digest()
+        return (self.kind, self.encoded_fields, frame, *map(id, self.inputs))
+
+
+class UnreadableStep(Step):
+    """A whole query that Polars cannot serialise, such as one that scans an open file."""
+
+    def __init__(self, frame: pl.LazyFrame, reason: str) -> None:
+        self.kind, self.inputs, self.known, self._layout = "the whole query", (), False, None
+        self.objects, self.is_random = {}, False
+        self.reason = reason
+        self._whole = frame
+
+    def subplan(self, swaps: Mapping[bytes, bytes] | None = None) -> pl.LazyFrame:
+        return self._whole
+
+
+def _layout(node: Node) -> _Layout | None:
+    ((kind, fields),) = node.items()
+    layout = _LAYOUTS.get(kind)
+    return layout if layout is not None and layout.knows(fields) else None
+
+
+def _input_nodes(document: Document, node: Node) -> Iterator[Node]:
+    ((kind, fields),) = node.items()
+    layout = _layout(node)
+    for name in layout.inputs.split() if layout else ():
+        value = fields[name]
+        if kind == "SQL":
+            value = [key for *_, key in value]
+        yield from map(document.node, value if isinstance(value, list) else [value])
+
+
+class StepReader:
+    """Reads LazyFrames into steps, which they share wherever they are equal."""
+
+    def __init__(self) -> None:
+        self._references = References()
+        self._by_identity: dict[tuple[Any, ...], Step] = {}
+        self._drawn: set[Step] = set()
+
+    def read(self, frame: pl.LazyFrame) -> Step:
+        try:
+            document = Document(frame, self._references)
+            renumber_temporary_names(document)
+        except pl.exceptions.ComputeError as error:
+            if "type Object" in str(error):
+                raise object_error("an in-memory column") from None
+            return UnreadableStep(
+                frame, "Polars cannot serialise it, as when it reads an open file"
+            )
+        except Unsupported as reason:
+            return UnreadableStep(frame, str(reason))
+        done: dict[int, Step] = {}
+        pending = [document.root]  # No recursion: a plan can be thousands of steps deep.
+        while pending:
+            node = pending[-1]
+            if _layout(node):
+                settle_order(document, node)
+            inputs = list(_input_nodes(document, node))
+            if unread := [each for each in inputs if id(each) not in done]:
+                pending.extend(reversed(unread))
+                continue
+            step = Step(document, node, [self._for_a_reader(done[id(each)]) for each in inputs])
+            done[id(pending.pop())] = self._shared(step)
+        return done[id(document.root)]
+
+    def _for_a_reader(self, step: Step) -> Step:
+        """As in Polars, each reader of random rows gets its own draw, unless they are cached."""
+        if not step.is_random:
+            return step
+        if step not in self._drawn:
+            self._drawn.add(step)
+            return step
+        return Step(step.document, step.node, [self._for_a_reader(each) for each in step.inputs])
+
+    def _shared(self, step: Step) -> Step:
+        if step.known and step.kind == "Cache" and step.inputs[0].is_random:
+            cached = self._by_identity.setdefault((step.encoded_fields,), step.inputs[0])
+            cached.is_random = False
+            return cached
+        if step.known and step.kind in ("Cache", "IR"):
+            self._drawn.discard(step.inputs[0])
+            return step.inputs[0]
+        identity = step.identity()
+        if identity not in self._by_identity:
+            self._by_identity[identity] = self._resolved(step)
+        return self._by_identity[identity]
+
+    def _resolved(self, step: Step) -> Step:
+        if step.known and step.kind == "PipeWithSchema":
+            (callback,) = step.objects.values()
+            if table := table_behind(callback):
+                return table
+            return self.read(call_pipe(callback, [each.subplan() for each in step.inputs]))
+        if step.known and step.kind == "SQL":
+            return resolve_sql(step, self)
+        return step

@@ -1,0 +1,38 @@
+"""The exchanges of a plan, numbered before it runs."""
+
+import enum
+from dataclasses import dataclass
+
+
+class Kind(enum.Enum):
+    ALL_GATHER = "all-gather"
+    GATHER = "gather"
+    SHUFFLE = "shuffle"
+    RANGE_SHUFFLE = "range shuffle"
+    SEND = "send"
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """`index` completes the operation ID. A run may find that it can skip the exchange."""
+
+    index: int
+    kind: Kind
+    purpose: str
+    # It only informs or refines a strategy, so `explain` gives it a word and not a line.
+    is_minor: bool = False
+
+
+class Exchanges:
+    """Numbers exchanges in the order of the plan, which is the same on every rank."""
+
+    def __init__(self) -> None:
+        self.declared: list[Exchange] = []
+
+    def add(self, kind: Kind, purpose: str) -> Exchange:
+        self.declared.append(Exchange(len(self.declared), kind, purpose))
+        return self.declared[-1]
+
+    def add_minor(self, purpose: str, kind: Kind = Kind.ALL_GATHER) -> Exchange:
+        self.declared.append(Exchange(len(self.declared), kind, purpose, is_minor=True))
+        return self.declared[-1]

@@ -1,0 +1,132 @@
+"""Runs a plan's operators on this rank, in the same order as on every other."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from polars_spmd.streaming.graph import count_readers
+from polars_spmd.streaming.lookahead import Lookahead
+from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.operators.join import Join
+from polars_spmd.streaming.operators.join_strategy import JoinRun
+from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.operators.rowwise import RowWise
+from polars_spmd.streaming.planner import Plan
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import row_bytes
+from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.survey import survey
+
+
+def execute(plan: Plan, runtime: Runtime) -> list[pl.DataFrame]:
+    """The rows of each of the plan's results.
+
+    An operator only extends its input's LazyFrame. Polars runs when an exchange needs rows, so
+    everything between two exchanges is one fragment, which Polars optimises as a whole.
+    """
+    survey(runtime, plan.survey, plan.results)
+    execution = _Execution(runtime, plan.runs())
+    shares = [execution.share_of(result) for result in plan.results]
+    return [runtime.materialize(share) for share in shares]
+
+
+class _Execution:
+    def __init__(self, runtime: Runtime, runs: dict[Operator, Run]) -> None:
+        self._runtime = runtime
+        self._runs = runs
+        self._readers = count_readers(runs)
+        self._readers_to_come = self._readers.copy()
+        self._lookahead = Lookahead(runtime, list(runs), self._readers)
+        self._shares: dict[Operator, Share] = {}
+
+    def share_of(self, result: Operator) -> Share:
+        # Each operator with its inputs that are done, by position. Plans are too deep to recurse.
+        path: list[tuple[Operator, dict[int, Share]]] = [(result, {})]
+        order = {result: self._input_order(result)}
+        while path:
+            self._runtime.check()
+            operator, inputs = path[-1]
+            if len(inputs) == len(operator.inputs):
+                path.pop()
+                share = self._run(operator, [inputs[at] for at in range(len(inputs))])
+                if operator.multiplies_rows or any(each.is_unbounded for each in inputs.values()):
+                    share = replace(share, is_unbounded=not operator.bounded)
+                self._shares[operator] = self._finished(operator, share, path)
+                continue
+            position = order[operator][len(inputs)]
+            source = operator.inputs[position]
+            if source in self._shares:
+                inputs[position] = self._input(operator, position, is_first=not inputs)
+            else:
+                path.append((source, {}))
+                order[source] = self._input_order(source)
+        return self._shares[result]
+
+    def _input_order(self, operator: Operator) -> Sequence[int]:
+        positions = range(len(operator.inputs))
+        return positions[::-1] if self._lookahead.first_input(operator) else positions
+
+    def _input(self, operator: Operator, position: int, *, is_first: bool) -> Share:
+        source = operator.inputs[position]
+        share = self._lookahead.filtered(operator, position, self._shares[source])
+        self._readers_to_come[source] -= 1
+        if not self._readers_to_come[source]:
+            del self._shares[source]
+        run = self._runs[operator]
+        if is_first and isinstance(operator, Join) and isinstance(run, JoinRun):
+            return self._lookahead.send_ahead(operator, run, position, share)
+        return share
+
+    def _finished(
+        self, operator: Operator, share: Share, path: Sequence[tuple[Operator, object]]
+    ) -> Share:
+        runtime = self._runtime
+        if self._may_run_long(operator, share, path):
+            # A check at the fragment's end alone would not stop an aggregation or a sort.
+            share = share.through(runtime.checked)
+        if self._readers[operator] > 1:
+            share = runtime.hold(share)
+        self._lookahead.note(operator, share)
+        return share
+
+    def _may_run_long(
+        self, operator: Operator, share: Share, path: Sequence[tuple[Operator, object]]
+    ) -> bool:
+        if not isinstance(operator, Source) or share.rows is not None:
+            return False
+        if not operator.repeatable:  # Only a table at rest has a known size.
+            return True
+        if share.estimated_rows < self._runtime.settings.stoppable_rows * self._runtime.size:
+            return False
+        # A check would keep a join's filters out of the scan. Joins place their own checks.
+        readers = (each for each, _ in reversed(path) if not isinstance(each, RowWise))
+        return not isinstance(next(readers, None), Join)
+
+    def _run(self, operator: Operator, inputs: Sequence[Share]) -> Share:
+        runtime, run = self._runtime, self._runs[operator]
+        if not inputs or not all(each.on_root for each in inputs):
+            return run(runtime, *inputs)
+        rows = operator.estimate_rows(*(each.estimated_rows for each in inputs))
+        if not operator.stays_on_root(runtime, rows) or self._are_large(operator, inputs):
+            return run(runtime, *inputs)
+        frames = (each.frame for each in inputs)
+        frame = operator.apply(*frames) if runtime.is_root else operator.empty
+        kept = math.prod(each.kept for each in inputs)
+        if isinstance(operator, RowWise):
+            kept *= operator.estimate_rows(1)
+        return Share(frame, rows, on_root=True).having_kept(kept)
+
+    def _are_large(self, operator: Operator, inputs: Sequence[Share]) -> bool:
+        """Whether the operator's run has to see to memory, and has more to gain than it costs."""
+        settings = self._runtime.settings
+        if settings.always_spill:
+            return True
+        rows = [each.most_rows for each in inputs]
+        if max(rows) < settings.spread_rows:
+            return False
+        widths = (row_bytes(source.schema) for source in operator.inputs)
+        return sum(map(math.prod, zip(rows, widths, strict=True))) > min(
+            settings.gather_bytes, settings.survey_bytes
+        )

@@ -1,0 +1,33 @@
+"""Walks over plans without recursion, since they can be thousands of nodes deep."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Protocol, Self, TypeVar
+
+
+class _Node(Protocol):
+    @property
+    def inputs(self) -> Sequence[Self]: ...
+
+
+N = TypeVar("N", bound=_Node)
+
+
+def inputs_first(roots: Iterable[N]) -> list[N]:
+    """Every node once, after its inputs, in an order that depends only on the plan's shape."""
+    order: list[N] = []
+    seen: set[N] = set()
+    pending = [(root, False) for root in reversed(list(roots))]
+    while pending:
+        node, inputs_done = pending.pop()
+        if inputs_done:
+            order.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending.extend((each, False) for each in reversed(node.inputs))
+    return order
+
+
+def count_readers(nodes: Iterable[N]) -> Counter[N]:
+    return Counter(each for node in nodes for each in node.inputs)

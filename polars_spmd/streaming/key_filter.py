@@ -1,0 +1,113 @@
+"""Drops rows that will find no partner in a join, as early as the join's other side is known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.caching import cached_property
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.exchanges import Exchange
+from polars_spmd.streaming.key_placement import place_by_hash
+from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.share import Share, are_placed_alike
+
+_KEEP = "__spmd_keep"
+_BIT = "__spmd_bit"
+# With one hash function, this lets one row in sixteen through by mistake.
+_BITS_PER_KEY = 16
+_MOST_BITS = (1 << 32) - 1
+
+
+def seen_as_filtered(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Polars 2 sends a join side's range and Bloom filter into the scan of the other side only
+    if it sees a filter on it. The real one has already run; this one keeps every row.
+    """
+    return rows.with_columns(pl.lit(True).alias(_KEEP)).filter(_KEEP).drop(_KEEP)
+
+
+class KeyFilter:
+    """The keys of a held table. They travel once, when a share first needs other ranks' keys."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        exchange: Exchange,
+        table: Share,
+        keys: Sequence[tuple[str, pl.DataType]],
+        *,
+        values: float,
+        width: float,
+        nulls_equal: bool,
+    ) -> None:
+        """Each key comes with the type in which it is compared.
+
+        Together they have about so many `values`, each of `width` bytes at most.
+        """
+        self._runtime = runtime
+        self._exchange = exchange
+        self._table = table
+        self._names = [name for name, _ in keys]
+        self._dtypes = [dtype for _, dtype in keys]
+        self._values = values
+        self._width = width
+        self._nulls_equal = nulls_equal
+
+    def applied_to(self, share: Share, names: Sequence[str], *, in_order: bool) -> Share:
+        """Collective. The share with every row whose `names` are among the keys, and few others."""
+        settings, frame = self._runtime.settings, share.frame
+        key_bytes = self._values * self._width
+        if are_placed_alike(share, names, self._table, self._names, self._dtypes):
+            if key_bytes > settings.gather_bytes * self._runtime.size:
+                return share
+            frame = self._matching(frame, names, self._own_keys, in_order=in_order)
+        elif self._values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
+            frame = self._matching(frame, names, self._all_keys, in_order=in_order)
+        elif self._bit_count <= settings.gather_bytes:  # A byte for each while it is built.
+            bits = self._bloom_filter
+            is_set = self._bit(names).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
+            frame = frame.filter(is_set)
+        return share.then(frame)
+
+    def _matching(
+        self, frame: pl.LazyFrame, names: Sequence[str], keys: pl.LazyFrame, *, in_order: bool
+    ) -> pl.LazyFrame:
+        return frame.join(
+            seen_as_filtered(keys),
+            left_on=[column(name) for name in names],
+            right_on=[column(name) for name in self._names],
+            how="semi",
+            nulls_equal=self._nulls_equal,
+            maintain_order="left" if in_order else "none",
+        )
+
+    @property
+    def _own_keys(self) -> pl.LazyFrame:
+        return self._table.frame.select(map(column, dict.fromkeys(self._names)))
+
+    @cached_property
+    def _all_keys(self) -> pl.LazyFrame:
+        return self._replicated(self._own_keys).lazy()
+
+    @property
+    def _bit_count(self) -> int:
+        return min(int(max(self._values, 1) * _BITS_PER_KEY), _MOST_BITS)
+
+    def _bit(self, names: Sequence[str]) -> pl.Expr:
+        return place_by_hash(list(zip(names, self._dtypes, strict=True)), self._bit_count)
+
+    @cached_property
+    def _bloom_filter(self) -> pl.Series:
+        # The positions of the set bits travel: each rank's own bits would be as long as all.
+        positions = self._replicated(self._table.frame.select(self._bit(self._names).alias(_BIT)))
+        bits = np.zeros(self._bit_count, dtype=bool)
+        for batch in self._runtime.batches(positions):
+            bits[batch[_BIT].to_numpy()] = True
+        return pl.Series(bits)
+
+    def _replicated(self, own: pl.LazyFrame) -> Table:
+        if self._values * 2 < self._table.estimated_rows:
+            own = own.unique()
+        return movement.replicate_held(self._runtime, self._exchange, self._table.then(own))

@@ -1,0 +1,1 @@
+"""Keeps a rank within `memory_limit`: the budget, spill files, and work in pieces."""

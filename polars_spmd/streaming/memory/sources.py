@@ -1,0 +1,33 @@
+"""Lets Polars read rows that are produced batch by batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.schemas import Schema
+
+# Gives the rows, any number of times, with the named columns in that order or else with all.
+Batches = Callable[[Sequence[str] | None], Iterator[pl.DataFrame]]
+
+
+def source_of(batches: Batches, schema: Schema, workspace: Workspace) -> pl.LazyFrame:
+    def read(
+        columns: list[str] | None, _predicate: object, limit: int | None, _batch_size: object
+    ) -> Iterator[pl.DataFrame]:
+        with workspace.noting_errors():
+            for batch in batches(columns):
+                yield batch if limit is None else batch.head(limit)
+                if limit is not None and (limit := limit - batch.height) <= 0:
+                    return
+
+    # Filters stop here. Polars would pickle one on its way into the source, with its UDFs.
+    return register_io_source(read, schema=schema).map_batches(
+        lambda batch: batch,
+        streamable=True,
+        predicate_pushdown=False,
+        projection_pushdown=True,
+        slice_pushdown=True,
+        validate_output_schema=False,
+    )

@@ -1,0 +1,100 @@
+"""Batches on a rank's own disk."""
+
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import IO, NamedTuple
+
+import polars as pl
+
+from polars_spmd.collectives import wire
+from polars_spmd.collectives.errors import QueryAborted, SPMDError
+from polars_spmd.streaming.memory.budget import Budget
+
+
+class Extent(NamedTuple):
+    """Where one batch lies, and which of its rows are meant."""
+
+    offset: int
+    length: int
+    height: int
+    bytes_in_memory: int
+    skip: int = 0
+
+    def slice(self, start: int, height: int) -> "Extent":
+        size = self.bytes_in_memory * height // self.height
+        return Extent(self.offset, self.length, height, size, self.skip + start)
+
+
+class SpillFile:
+    """Any thread may use it. The space is freed by `close`, or when nothing refers to the file."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._lock = threading.Lock()
+        self._end = 0
+        self._file = unnamed_file(budget.spill_dir)
+        budget.count_spill(files=1)
+        # Whoever keeps this function does not keep the file. It returns once the file is gone.
+        self.close = partial(_close, self._file, self._lock, budget)
+        weakref.finalize(self, self.close)
+
+    def write(self, batch: pl.DataFrame, bytes_in_memory: int) -> Extent:
+        # LZ4 shrinks typical tables to a third, and is faster than most disks.
+        data = memoryview(wire.frame_bytes(batch, compression="lz4"))
+        with self._lock, _explaining("write", self._budget.spill_dir):
+            self._check_open()
+            extent = Extent(self._end, len(data), batch.height, bytes_in_memory)
+            self._file.seek(self._end)
+            while data:
+                data = data[self._file.write(data) :]
+            self._end += extent.length
+        self._budget.count_spill(written=extent.length)
+        return extent
+
+    def read(self, extent: Extent, columns: list[int] | None = None) -> pl.DataFrame:
+        """`columns` are positions, in ascending order."""
+        parts, missing = [], extent.length
+        with self._lock, _explaining("read", self._budget.spill_dir):
+            self._check_open()
+            self._file.seek(extent.offset)
+            while missing and (part := self._file.read(missing)):
+                parts.append(part)
+                missing -= len(part)
+        rows = pl.read_ipc_stream(b"".join(parts), columns=columns)
+        return rows.slice(extent.skip, extent.height)
+
+    def _check_open(self) -> None:
+        if self._file.closed:
+            raise QueryAborted
+
+
+def unnamed_file(folder: str) -> IO[bytes]:
+    """No other user can open it, and not even a killed job leaves it behind."""
+    with _explaining("create", folder):
+        os.makedirs(folder, mode=0o700, exist_ok=True)
+        return tempfile.TemporaryFile(buffering=0, prefix="polars-spmd-", dir=folder)
+
+
+@contextmanager
+def _explaining(action: str, folder: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise SPMDError(
+            f"cannot {action} a spill file in {folder}: {error.strerror or error}. Make room "
+            "there, give SPMDEngine a spill_dir that is writable and has more space, or raise "
+            "memory_limit"
+        ) from None
+
+
+def _close(file: IO[bytes], lock: "threading.Lock", budget: Budget) -> None:
+    with lock:
+        if not file.closed:
+            with suppress(OSError):  # A late report of a failed write, which nobody will read.
+                file.close()
+            budget.count_spill(files=-1)

@@ -1,0 +1,181 @@
+"""A rank's computed rows, in memory or on disk, behind one interface."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from polars_spmd.collectives import wire
+from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.sizes import bytes_of
+from polars_spmd.streaming.memory.sources import source_of
+from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
+from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.schemas import Schema, empty_frame, frame_of, has_arrays, row_bytes
+
+_SMALLEST_USEFUL_CHUNK = 1024
+_LARGE_BATCH_BYTES = 32 << 20
+_TABLE = "_spmd_table"
+
+Positions = npt.NDArray[np.int64]
+
+
+class Table(Protocol):
+    @property
+    def rows(self) -> pl.DataFrame | None:
+        """The rows, if they are in memory."""
+
+    @property
+    def height(self) -> int: ...
+
+    @property
+    def bytes(self) -> int:
+        """What the rows take, or would take, in memory."""
+
+    def lazy(self) -> pl.LazyFrame: ...
+
+    def read(self) -> pl.DataFrame:
+        """All rows. The caller has made room for them."""
+
+    def slice(self, span: range) -> "Table": ...
+
+    def select(self, columns: Sequence[str]) -> "Table": ...
+
+    def batches(self, height: int) -> Iterator[pl.DataFrame]:
+        """The rows in order, in batches of 1 to `height`."""
+
+    def take(self, positions: Positions) -> pl.DataFrame:
+        """The rows at ascending `positions`."""
+
+
+class MemoryTable:
+    def __init__(self, rows: pl.DataFrame) -> None:
+        self.rows = rows
+        self.height = rows.height
+
+    @property
+    def bytes(self) -> int:
+        return bytes_of(self.rows)
+
+    def lazy(self) -> pl.LazyFrame:
+        return anchors.lazy(self.rows)
+
+    def read(self) -> pl.DataFrame:
+        return self.rows
+
+    def slice(self, span: range) -> Table:
+        return self._sharing(self.rows.slice(span.start, len(span)))
+
+    def select(self, columns: Sequence[str]) -> Table:
+        return self._sharing(_with_only(self.rows, columns))
+
+    def batches(self, height: int) -> Iterator[pl.DataFrame]:
+        return self.rows.iter_slices(height)
+
+    def take(self, positions: Positions) -> pl.DataFrame:
+        return frame_of(values.gather(positions) for values in self.rows)
+
+    def _sharing(self, rows: pl.DataFrame) -> Table:
+        lease = anchors.lease_of(self.rows)
+        return MemoryTable(rows if lease is None else anchors.charged(rows, lease))
+
+
+class SpilledTable:
+    rows = None
+
+    def __init__(
+        self,
+        file: SpillFile,
+        extents: Sequence[Extent],
+        schema: Schema,
+        workspace: Workspace,
+        columns: Sequence[str] | None = None,
+    ) -> None:
+        """`schema` is the file's, of which the table has the `columns`, or all."""
+        self._file = file
+        self._extents = extents
+        self._stored = schema
+        self._workspace = workspace
+        self._columns = columns
+        self._schema = schema if columns is None else {name: schema[name] for name in columns}
+        self.height = sum(extent.height for extent in extents)
+        stored_bytes = sum(extent.bytes_in_memory for extent in extents)
+        self.bytes = stored_bytes * row_bytes(self._schema) // row_bytes(schema)
+
+    def lazy(self) -> pl.LazyFrame:
+        def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:
+            return (self if columns is None else self.select(columns)).batches(self.height)
+
+        frame = source_of(batches, self._schema, self._workspace)
+        vars(frame)[_TABLE] = self
+        return frame
+
+    def read(self) -> pl.DataFrame:
+        return joined([self._read(extent) for extent in self._extents])
+
+    def slice(self, span: range) -> Table:
+        extents, start = [], 0
+        for extent in self._extents:
+            first, stop = max(span.start, start), min(span.stop, start + extent.height)
+            if first < stop:
+                extents.append(extent.slice(first - start, stop - first))
+            start += extent.height
+        if not extents:
+            return MemoryTable(empty_frame(self._schema))
+        return SpilledTable(self._file, extents, self._stored, self._workspace, self._columns)
+
+    def select(self, columns: Sequence[str]) -> Table:
+        return SpilledTable(self._file, self._extents, self._stored, self._workspace, columns)
+
+    def batches(self, height: int) -> Iterator[pl.DataFrame]:
+        pending: list[pl.DataFrame] = []
+        size, enough = 0, min(self._workspace.batch_bytes // 2, _LARGE_BATCH_BYTES)
+        for extent in self._extents:
+            pending.append(self._read(extent))
+            size += extent.bytes_in_memory
+            if size >= enough or extent is self._extents[-1]:
+                yield from joined(pending).iter_slices(height)
+                pending, size = [], 0
+
+    def take(self, positions: Positions) -> pl.DataFrame:
+        taken, start = [], 0
+        for extent in self._extents:
+            first, stop = positions.searchsorted([start, start + extent.height])
+            if first < stop:
+                rows = MemoryTable(self._read(extent)).take(positions[first:stop] - start)
+                # Written and read, they let go of the whole batch's strings.
+                taken.append(pl.read_ipc_stream(wire.frame_bytes(rows)))
+            start += extent.height
+        return joined(taken or [empty_frame(self._schema)])
+
+    def _read(self, extent: Extent) -> pl.DataFrame:
+        self._workspace.check()
+        if self._columns is None:
+            return self._file.read(extent)
+        if not self._columns:
+            return pl.DataFrame(height=extent.height)
+        wanted = [at for at, name in enumerate(self._stored) if name in self._schema]
+        return _with_only(self._file.read(extent, wanted), self._columns)
+
+
+def _with_only(rows: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
+    return frame_of(map(rows.get_column, columns)) if columns else pl.DataFrame(height=len(rows))
+
+
+def table_behind(frame: pl.LazyFrame) -> SpilledTable | None:
+    """The spilled table of which `frame` is the `lazy()`, with no step added since."""
+    return vars(frame).get(_TABLE)
+
+
+def joined(batches: Sequence[pl.DataFrame]) -> pl.DataFrame:
+    """One or more batches as one frame."""
+    if len(batches) == 1:
+        return batches[0]
+    if batches[0].width == 0:
+        return pl.DataFrame(height=sum(batch.height for batch in batches))
+    # Polars 1.44 panics when a join takes no rows from an Array column of several chunks.
+    is_affected = has_arrays(batches[0].dtypes)
+    are_tiny = sum(map(len, batches)) < _SMALLEST_USEFUL_CHUNK * len(batches)
+    return pl.concat(batches, rechunk=is_affected or are_tiny)

@@ -1,0 +1,125 @@
+"""One query's part of the budget and of the disk, and the rules for how much it may take."""
+
+import math
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from polars_spmd.collectives.errors import QueryAborted, SPMDError
+from polars_spmd.streaming.memory.budget import Budget, Lease
+from polars_spmd.streaming.memory.sizes import show_size
+from polars_spmd.streaming.memory.spill_file import SpillFile
+
+# All are fractions of the limit. What could go to disk stops short of it, and so leaves room for
+# what cannot: tables together take at most the first, and fill the budget up to the second.
+_ALL_TABLES = 0.5
+_FULL_FOR_TABLES = 0.875
+_FULL_FOR_STEPS = 0.75
+_LARGEST_PIECE = 0.4
+_SMALLEST_PIECE = 1 / 32
+_BATCH = 1 / 48
+# A table up to this size is never refused, whatever other queries hold.
+SMALL_TABLE = 1 / 8
+
+
+class Workspace:
+    def __init__(self, budget: Budget, *, always_spill: bool) -> None:
+        self.limit = budget.limit
+        self.spill_dir = budget.spill_dir
+        self.batch_bytes = int(budget.limit * _BATCH)
+        self.always_spill = always_spill
+        self._error: Exception | None = None
+        self._budget = budget
+        self._lock = threading.Lock()
+        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._closers: list[Callable[[], None]] = []
+        self._has_ended = False
+
+    def stop(self) -> None:
+        self._has_ended = True
+
+    def check(self) -> None:
+        if self._has_ended:
+            raise QueryAborted
+
+    @contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """For code that Polars calls, whose errors it may report as other types."""
+        try:
+            yield
+        except Exception as error:
+            self._error = self._error or error
+            raise
+
+    @contextmanager
+    def unwrapping_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            if self._error is None:
+                raise
+            raise self._error from None
+
+    def lease(self) -> Lease:
+        lease = Lease(self._budget)
+        with self._lock:
+            self._leases.add(lease)
+        return lease
+
+    def keeps(self, lease: Lease, size: int) -> bool:
+        """Grow the lease of a table that could go to disk instead."""
+        return not self.always_spill and lease.grow_table(
+            size, up_to=_FULL_FOR_TABLES, tables_up_to=_ALL_TABLES
+        )
+
+    def reserve(self, size: float) -> Lease | None:
+        """Room for a step to run in one go, if there is."""
+        if self.always_spill or size > self.limit:
+            return None
+        lease = self.lease()
+        return lease if lease.grow(int(size), up_to=_FULL_FOR_STEPS) else None
+
+    def reserve_piece(self) -> Lease:
+        """Room to work on one piece. There always is a little, or a query could not go on."""
+        lease = self.lease()
+        lease.grow_by_what_is_free(
+            int(self.limit * _SMALLEST_PIECE), int(self.limit * _LARGEST_PIECE)
+        )
+        return lease
+
+    def require(self, lease: Lease, size: int, what: str, remedy: str = "") -> None:
+        """Grow the lease of something that has no way to disk, or raise."""
+        needed = lease.bytes + size
+        if lease.grow(size, up_to=math.inf if needed <= self.limit * SMALL_TABLE else 1):
+            return
+        in_use = self.limit - self._budget.free - lease.bytes
+        others = f", of which {show_size(in_use)} is in use" if needed <= self.limit else ""
+        raise SPMDError(
+            f"{what} does not fit in memory: it needs at least {show_size(needed)} on this rank, "
+            f"and memory_limit is {show_size(self.limit)}{others}. "
+            f"Raise memory_limit{remedy and ', or '}{remedy}"
+        )
+
+    def spill_file(self) -> SpillFile:
+        with self._lock:
+            self.check()
+            file = SpillFile(self._budget)
+            self._closers.append(file.close)
+        return file
+
+    def remove_files(self) -> None:
+        """Any thread may call it, even while the query's own thread is still inside Polars."""
+        with self._lock:
+            self._has_ended = True
+        for close in self._closers:
+            close()
+
+    def close(self) -> None:
+        """What outlives the query, such as its result, is the caller's and no longer counts."""
+        self.remove_files()
+        self._error = None
+        with self._lock:
+            leases = list(self._leases)
+        for lease in leases:
+            lease.release()

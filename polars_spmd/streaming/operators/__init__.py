@@ -1,0 +1,1 @@
+"""The operators of a distributed plan, one file for each family."""

@@ -1,0 +1,135 @@
+"""What the optimiser and the executor ask of an operator. Every default is the safe one."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.exchanges import Exchanges
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import Schema, empty_frame, only, value_bytes
+from polars_spmd.streaming.share import Share
+
+# Called on every rank with the runtime and one share for each input.
+Run = Callable[..., Share]
+
+
+class Operator:
+    """A step of the plan. A new one needs `describe`, `apply` and `lower`."""
+
+    runs_on_root_as_is = True
+    # Whether one row can become any number of rows.
+    multiplies_rows = False
+
+    def __init__(self, inputs: Sequence["Operator"], schema: Schema) -> None:
+        self.inputs = list(inputs)
+        self.schema = schema
+        # Whether the shares in rank order must be in Polars' order. The optimiser clears it.
+        self.ordered = True
+        # Whether the table is small whatever the data, so that one rank is the place for it.
+        self.bounded: bool = bool(inputs) and all(each.bounded for each in inputs)
+        self._empty: tuple[Schema, pl.LazyFrame] | None = None
+
+    def stays_on_root(self, runtime: Runtime, estimated_rows: float) -> bool:
+        """Whether, with all inputs on rank 0, `apply` is called there instead of the run."""
+        return self.runs_on_root_as_is
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        """The operator on whole tables."""
+        raise NotImplementedError
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        """Declare the exchanges that a run may need, and return the run."""
+        raise NotImplementedError
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return max(input_rows, default=1)
+
+    def observe(self) -> Any:
+        """What this rank sees of the outside world, such as files; it goes to every rank."""
+        return None
+
+    def agree(self, observations: Sequence[Any]) -> None:
+        """Given all ranks' observations, raise if they conflict."""
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        """Stop producing what is not `needed`, where possible; return each input's columns."""
+        return [set(each.schema) for each in self.inputs]
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        """Filters on inputs, by position, that do the same as this row-wise one on the output."""
+        return []
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        """Whether Polars promises an order for the output, given whether it does for inputs."""
+        return True
+
+    def observes_order(self) -> list[bool]:
+        """For each input, whether its order matters; `self.ordered` is settled by then."""
+        return [True] * len(self.inputs)
+
+    @property
+    def empty(self) -> pl.LazyFrame:
+        """No rows, in the output's schema."""
+        if self._empty is None or self._empty[0] is not self.schema:
+            shared = next((each for each in self.inputs if each.schema is self.schema), None)
+            is_ready = shared is not None and shared._empty is not None
+            frame = shared.empty if shared and is_ready else empty_frame(self.schema).lazy()
+            self._empty = (self.schema, frame)
+        return self._empty[1]
+
+    def at_least_one(self, names: Iterable[str]) -> set[str]:
+        """`names`, or else the cheapest column: a table needs one to carry its row count."""
+        return set(names) or ({self.cheapest_column()} if self.schema else set())
+
+    def cheapest_column(self) -> str:
+        return min(self.schema, key=lambda name: value_bytes(self.schema[name]))
+
+    def keep_columns(self, names: Iterable[str], *, added: Iterable[str] = ()) -> set[str]:
+        """Narrow an operator that hands on its first input's columns; return those it reads."""
+        added = set(added)
+        read = self.inputs[0].at_least_one(set(names) - added)
+        if len(read) + len(added) != len(self.schema):
+            self.schema = only(self.schema, read | added)
+        return read
+
+
+def columns_of(expressions: Iterable[Expression]) -> set[str]:
+    return {name for expression in expressions for name in expression.columns}
+
+
+def named(expressions: dict[str, Expression]) -> list[pl.Expr]:
+    return [expression.polars.alias(name) for name, expression in expressions.items()]
+
+
+def listed(items: Iterable[object], limit: int = 8) -> str:
+    """For `explain`: a list that stays readable for a frame of thousands of columns."""
+    items = list(items)
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(" ".join(str(each).split()) for each in items[:limit]) + more
+
+
+class AddsColumns(Operator):
+    """An operator that keeps its first input's rows and adds `outputs` under new names."""
+
+    def __init__(
+        self, inputs: Sequence[Operator], outputs: dict[str, Expression], dtypes: Schema
+    ) -> None:
+        super().__init__(inputs, inputs[0].schema | dtypes)
+        self.outputs = outputs
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return frames[0].with_columns(named(self.outputs))
+
+    def keys_read(self) -> set[str]:
+        return set()
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        unused = self.outputs.keys() - needed
+        self.outputs = {name: each for name, each in self.outputs.items() if name in needed}
+        read = (needed | columns_of(self.outputs.values()) | self.keys_read()) - unused
+        return [self.keep_columns(read, added=self.outputs)]

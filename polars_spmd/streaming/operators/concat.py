@@ -1,0 +1,162 @@
+"""Tables one after another, and side by side."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.key_ranges import SortKey
+from polars_spmd.streaming.memory.sorting import sort_locally
+from polars_spmd.streaming.memory.stretches import Stretches
+from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import frame_of, only
+from polars_spmd.streaming.share import Share
+
+_PART = "__spmd_part"
+
+
+class Union(Operator):
+    """Tables of one schema, one after another."""
+
+    def __init__(self, inputs: Sequence[Operator], *, maintain_order: bool = True) -> None:
+        super().__init__(inputs, inputs[0].schema)
+        self._maintain_order = maintain_order
+
+    def describe(self) -> str:
+        return f"concat of {len(self.inputs)} tables"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return pl.concat(frames)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        if not self.ordered:
+            return lambda runtime, *shares: self._interleaved(shares, [s.frame for s in shares])
+        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+        placement = exchanges.add(Kind.SEND, "rows to the rank that their position belongs to")
+
+        def run(runtime: Runtime, *shares: Share) -> Share:
+            tagged = [
+                share.frame.with_columns(pl.lit(part, pl.UInt32).alias(_PART))
+                for part, share in enumerate(shares)
+            ]
+            share = runtime.hold(self._interleaved(shares, tagged))
+            own = np.zeros(len(shares), np.int64)
+            for batch in runtime.batches(runtime.table(share).select([_PART])):
+                own += np.bincount(batch.to_series().to_numpy(), minlength=len(shares))
+            heights = np.array(runtime.allgather(counts, own.tolist()))
+            # In the result, each part's rows from rank 0 come first, then those from rank 1.
+            ends = heights.T.cumsum().reshape(len(shares), runtime.size)[:, runtime.rank]
+            shifts, total, done = ends - own.cumsum(), int(heights.sum()), 0
+
+            def ranks_of(batch: pl.DataFrame) -> pl.Series:
+                nonlocal done
+                positions = shifts[batch[_PART].to_numpy()] + np.arange(done, done + len(batch))
+                done += len(batch)
+                return pl.Series(positions * runtime.size // total)
+
+            share = replace(share, estimated_rows=total)
+            share = movement.scatter(runtime, placement, share, ranks_of, in_order=True)
+            share = sort_locally(runtime, share, [SortKey(_PART)], stable=True)
+            return share.then(share.frame.drop(_PART))
+
+        return run
+
+    def _interleaved(self, shares: Sequence[Share], frames: Sequence[pl.LazyFrame]) -> Share:
+        return Share(self.apply(*frames), sum(share.estimated_rows for share in shares))
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return sum(input_rows)
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        self.schema = only(self.schema, needed)
+        return [needed] * len(self.inputs)
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(position, predicate) for position in range(len(self.inputs))]
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        return self._maintain_order
+
+    def observes_order(self) -> list[bool]:
+        return [self.ordered] * len(self.inputs)
+
+
+Heights = Literal["equal", "pad", "repeat single rows", "first"]
+
+
+class Zip(Operator):
+    """Tables side by side. `heights` says what becomes of one that is shorter than another.
+
+    With "first", single rows are repeated to the height of the first table.
+    """
+
+    runs_on_root_as_is = False
+
+    def __init__(self, inputs: Sequence[Operator], heights: Heights) -> None:
+        super().__init__(inputs, {n: t for source in inputs for n, t in source.schema.items()})
+        self._heights = heights
+
+    def describe(self) -> str:
+        return f"{len(self.inputs)} tables side by side"
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+        alignments = [
+            exchanges.add(Kind.SEND, f"rows of table {number} to where their neighbours are")
+            for number in range(len(self.inputs))
+        ]
+
+        def run(runtime: Runtime, *shares: Share) -> Share:
+            tables = movement.measure_all(runtime, counts, shares)
+            leader = tables[self._leader([table.total for table in tables])]
+            aligned, repeated = [], []
+            for table, alignment in zip(tables, alignments, strict=True):
+                if table.counts == leader.counts:
+                    aligned.append(table.table)
+                elif table.total == 1 != leader.total and self._heights != "pad":
+                    row = movement.replicate(runtime, alignment, table.share)
+                    repeated += [pl.lit(series).first() for series in row]
+                else:
+                    aligned.append(movement.fetch(runtime, alignment, table, leader.spans))
+
+            def zipped(span: range) -> pl.DataFrame:
+                columns = [
+                    each.extend_constant(None, len(span) - len(each))
+                    if len(each) < len(span)
+                    else each
+                    for table in aligned
+                    for each in table.slice(span).read()
+                ]
+                # As literals they are stored once. One may be the whole list behind SQL's `IN`.
+                whole = frame_of(columns).lazy().with_columns(repeated)
+                return whole.select(map(column, self.schema)).collect(engine="in-memory")
+
+            rows = Stretches(runtime, aligned).map(zipped)
+            return movement.received(rows, leader.total, on_root=leader.share.on_root)
+
+        return run
+
+    def _leader(self, totals: list[int]) -> int:
+        """The table whose height, and whose division among the ranks, the result has."""
+        if self._heights == "pad":
+            return totals.index(max(totals))
+        leader = 0
+        if self._heights == "repeat single rows":
+            leader = next((at for at, total in enumerate(totals) if total != 1), 0)
+        allowed = {totals[leader]} if self._heights == "equal" else {totals[leader], 1}
+        if not set(totals) <= allowed:
+            raise pl.exceptions.ShapeError(
+                f"cannot put columns of different lengths side by side: {totals}"
+            )
+        return leader
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        read = [source.at_least_one(needed & source.schema.keys()) for source in self.inputs]
+        self.schema = only(self.schema, set().union(*read))
+        return read

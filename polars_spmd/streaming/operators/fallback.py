@@ -1,0 +1,96 @@
+"""What runs unchanged on rank 0."""
+
+from collections.abc import Callable, Sequence
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.tables import table_behind
+from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import Schema, row_bytes
+from polars_spmd.streaming.share import Share
+
+
+class OnRoot(Operator):
+    """A step on tables that are small whatever the data, or that makes rows from nothing."""
+
+    runs_on_root_as_is = False
+
+    def __init__(
+        self,
+        inputs: Sequence[Operator],
+        schema: Schema,
+        label: str,
+        step: Callable[..., pl.LazyFrame],
+        *,
+        bounded: bool = False,
+    ) -> None:
+        super().__init__(inputs, schema)
+        self.bounded = bounded
+        self.label = label
+        self._step = step
+
+    def describe(self) -> str:
+        return f"{self.label} on rank 0"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self._step(*frames)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        gathers = [exchanges.add(Kind.GATHER, "all rows") for _ in self.inputs]
+        if not self.bounded:
+            count = exchanges.add(Kind.ALL_GATHER, "row count")
+            spread = exchanges.add(Kind.SEND, "the result to all ranks, if it is large")
+
+        def run(runtime: Runtime, *shares: Share) -> Share:
+            gathered = [
+                movement.gather(runtime, gather, share)
+                for gather, share in zip(gathers, shares, strict=True)
+            ]
+            frame = self._applied(runtime, gathered) if runtime.is_root else self.empty
+            result = Share(frame, 1 if self.bounded else float("inf"), on_root=True)
+            if self.bounded or runtime.size == 1:
+                return result
+            # So that one such step does not put all that follows on one rank too.
+            table = movement.measure(runtime, count, result)
+            if table.total < runtime.settings.spread_rows or not self.schema:
+                return table.share
+            return movement.spread(runtime, spread, table)
+
+        return run
+
+    def _applied(self, runtime: Runtime, shares: Sequence[Share]) -> pl.LazyFrame:
+        """Nothing is known about the step, so it gets room for its inputs and as much again."""
+        pairs = zip(shares, self.inputs, strict=True)
+        guess = sum(share.estimated_rows * row_bytes(source.schema) for share, source in pairs)
+        is_lazy = all(each.rows is None and table_behind(each.frame) is None for each in shares)
+        if is_lazy and guess <= runtime.settings.gather_bytes:
+            return self.apply(*(share.frame for share in shares))  # Polars optimises it whole.
+        tables = [runtime.table(share) for share in shares]
+        what = f"{self.label}, which runs on rank 0 alone,"
+        remedy = "give it fewer rows or columns"
+        inputs = [anchors.lazy(runtime.load(table, what, remedy)) for table in tables]
+        room = runtime.workspace.lease()
+        runtime.workspace.require(room, sum(table.bytes for table in tables), what, remedy)
+        return anchors.anchored(self.apply(*inputs), room)
+
+
+class Fallback(OnRoot):
+    """A step that has no distributed form, on tables of any size. The user is told."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Operator],
+        schema: Schema,
+        label: str,
+        step: Callable[..., pl.LazyFrame],
+        reason: str,
+    ) -> None:
+        super().__init__(inputs, schema, label, step)
+        self.reason = reason
+
+    def describe(self) -> str:
+        return f"FALLBACK {self.label} on rank 0: {self.reason}"

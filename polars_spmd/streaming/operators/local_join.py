@@ -1,0 +1,72 @@
+"""Joins the rows that one rank has, within the memory limit."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.key_filter import seen_as_filtered
+from polars_spmd.streaming.memory import anchors, pieces
+from polars_spmd.streaming.operators.keyed_steps import is_held, state_bytes
+from polars_spmd.streaming.operators.sides import LEFT, RIGHT, SIDE_NAMES
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import row_bytes
+from polars_spmd.streaming.share import Share
+
+if TYPE_CHECKING:
+    from polars_spmd.streaming.operators.join import Join
+
+POSITIONS = ("__spmd_left_position", "__spmd_right_position")
+# Polars holds the side that it builds a table from as it came, and again in partitions.
+_COPIES = 2
+
+
+def join_here(
+    runtime: Runtime,
+    join: "Join",
+    inputs: Sequence[Share],
+    small: int,
+    *,
+    is_selective: bool,
+    in_order: bool,
+) -> pl.LazyFrame:
+    """`is_selective` says that the small side's keys are worth sending into the other's scan.
+
+    The caller sees to `validate`, and without `in_order` to the order of the result.
+    """
+    shares = list(inputs)
+    if all(share.on_root for share in shares) and not runtime.is_root:
+        return join.empty
+    if not join.keys:
+        return join.apply(*(share.frame for share in shares))
+    is_free = join.how not in ("semi", "anti") and not join.order_sides
+    built = small if is_free else 1 - (join.order_sides or (LEFT,))[0]
+    width = row_bytes(join.inputs[built].schema)
+    shares[built], state = state_bytes(runtime, shares[built], width, _COPIES)
+    if not is_held(shares[built]) and _runs_long(runtime, shares[built]):
+        shares[built] = shares[built].then(runtime.stoppable(shares[built]))
+    apply = functools.partial(join.apply, is_checked=True)
+    if lease := runtime.workspace.reserve(state):
+        frames = [share.frame for share in shares]
+        build_side = f"force_{SIDE_NAMES[small]}" if is_free else "auto"
+        if is_selective:
+            frames[small] = seen_as_filtered(frames[small])
+            # Polars makes no filter for a side that is forced on it.
+            build_side = build_side.replace("force", "prefer")
+        return anchors.anchored(apply(*frames, build_side=build_side), lease)
+    sides = join.order_sides if in_order else ()
+    for side in sides:
+        shares[side] = movement.with_positions(runtime, shares[side], POSITIONS[side])
+    keys = [[(key.names[side], key.dtype) for key in join.keys] for side in (LEFT, RIGHT)]
+    frame = pieces.by_key(runtime, apply, shares, keys, math.inf)
+    if not sides:
+        return frame
+    result = Share(frame, max(share.estimated_rows for share in shares))
+    return movement.sorted_by_position(runtime, result, [POSITIONS[side] for side in sides]).frame
+
+
+def _runs_long(runtime: Runtime, share: Share) -> bool:
+    return share.estimated_rows >= runtime.settings.stoppable_rows * runtime.size

@@ -1,0 +1,128 @@
+"""Operators that depend on where a row stands in the whole table; ranks exchange counts."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.memory.stretches import Stretches
+from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.runtime import Runtime, stored
+from polars_spmd.streaming.schemas import index_type
+from polars_spmd.streaming.share import Share
+
+_LONGEST_BOUNDED_SLICE = 1 << 16
+_LONGEST_SLICE = (1 << 32) - 1  # What Polars writes for "to the end".
+
+
+class Slice(Operator):
+    def __init__(self, source: Operator, offset: int, length: int | None) -> None:
+        super().__init__([source], source.schema)
+        self.offset = offset
+        self.length = _LONGEST_SLICE if length is None else min(length, _LONGEST_SLICE)
+        self.bounded = source.bounded or self.length <= _LONGEST_BOUNDED_SLICE
+        # Left to Polars 1.44, counting the rows of a concat's slice would ignore the offset.
+        self.runs_on_root_as_is = offset == 0
+
+    @property
+    def is_head(self) -> bool:
+        """Whether no row behind `offset + length` matters."""
+        return self.offset >= 0 and self.offset + self.length < _LONGEST_SLICE
+
+    def describe(self) -> str:
+        return f"slice from {self.offset}, at most {self.length} rows"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return frames[0].slice(self.offset, self.length)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            # No rank needs more of its rows than would fill the slice alone.
+            reach = self.offset + self.length if self.offset >= 0 else -self.offset
+            if reach < _LONGEST_SLICE:
+                frame = share.frame
+                share = share.then(frame.head(reach) if self.offset >= 0 else frame.tail(reach))
+            table = movement.measure(runtime, counts, share)
+            start = self.offset if self.offset >= 0 else table.total + self.offset
+            held = table.spans[runtime.rank]
+            first, stop = max(start, held.start), min(start + self.length, held.stop)
+            own = table.table.slice(range(first - held.start, max(first, stop) - held.start))
+            return replace(stored(share, own), estimated_rows=self.estimate_rows(table.total))
+
+        return run
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return min(input_rows[0], self.length)
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        return [self.keep_columns(needed)]
+
+
+class RowIndex(Operator):
+    def __init__(self, source: Operator, name: str, offset: int = 0) -> None:
+        super().__init__([source], {name: index_type()} | source.schema)
+        self.name = name
+        self._offset = offset
+
+    def describe(self) -> str:
+        return f"row index {self.name}"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return frames[0].with_row_index(self.name, self._offset)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            table = movement.measure(runtime, counts, share)
+            first = self._offset + table.spans[runtime.rank].start
+            return table.share.then(table.share.frame.with_row_index(self.name, first))
+
+        return run
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        return [self.keep_columns(needed, added=[self.name])]
+
+
+class Reverse(Operator):
+    def __init__(self, source: Operator) -> None:
+        super().__init__([source], source.schema)
+
+    def describe(self) -> str:
+        return "reverse"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        # Polars' `reverse` forgets the type of a list column that has no rows, or only nulls.
+        backward = pl.int_range(pl.len(), dtype=pl.get_index_type()).reverse()
+        return frames[0].select(
+            column(name).gather(backward) if dtype.is_nested() else column(name).reverse()
+            for name, dtype in self.schema.items()
+        )
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        mirror = exchanges.add(Kind.SEND, "each share to the rank opposite")
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            opposite = pl.lit(runtime.size - 1 - runtime.rank, pl.UInt32)
+            share = movement.route(runtime, mirror, share, opposite, in_order=True)
+            if share.rows is not None:
+                return share.then(self.apply(share.frame))
+            table = runtime.table(share)
+
+            def mirrored(span: range) -> pl.DataFrame:
+                rows = table.slice(range(table.height - span.stop, table.height - span.start))
+                return runtime.collect(self.apply(rows.read().lazy()))
+
+            return stored(share, Stretches(runtime, [table]).map(mirrored))
+
+        return run
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        return [self.keep_columns(needed)]
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(0, predicate)]

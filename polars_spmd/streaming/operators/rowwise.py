@@ -1,0 +1,174 @@
+"""Operators that look at one row at a time, and so need no exchange."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import polars as pl
+
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.exchanges import Exchanges
+from polars_spmd.streaming.operators.base import Operator, Run, columns_of, listed, named
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import Schema, only
+from polars_spmd.streaming.share import Share
+
+
+class RowWise(Operator):
+    def copies(self) -> dict[str, str]:
+        """The output columns that are unchanged input columns, with the names they had."""
+        raise NotImplementedError
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        def run(runtime: Runtime, share: Share) -> Share:
+            result = share.through(self.apply).filtered_to(self.estimate_rows(1))
+            return result.with_keys_renamed(self.copies()) if share.placed_by else result
+
+        return run
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        copies = self.copies()
+        if not predicate.columns <= copies.keys():
+            return []
+        return [(0, predicate.with_columns_renamed(copies))]
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        return inputs_do[0]
+
+    def observes_order(self) -> list[bool]:
+        return [self.ordered]
+
+
+class Filter(RowWise):
+    # The fraction of the rows that pass: a guess, unless the survey has a better one.
+    keeps = 0.4
+
+    def __init__(self, source: Operator, conditions: Sequence[Expression]) -> None:
+        super().__init__([source], source.schema)
+        self.conditions = list(conditions)
+
+    def describe(self) -> str:
+        return f"filter {listed(self.conditions)}"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return frames[0].filter(*(condition.polars for condition in self.conditions))
+
+    def copies(self) -> dict[str, str]:
+        return {name: name for name in self.schema}
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(0, predicate)]
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return input_rows[0] * self.keeps
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        return [self.keep_columns(needed | columns_of(self.conditions))]
+
+    def cheapest_column(self) -> str:
+        return min(columns_of(self.conditions), default=None) or super().cheapest_column()
+
+
+class Project(RowWise):
+    """`select` and `with_columns`: one row out for each row in."""
+
+    def __init__(
+        self,
+        source: Operator,
+        schema: Schema,
+        computed: dict[str, Expression] | None = None,
+        renamed: dict[str, str] | None = None,
+    ) -> None:
+        """A column of `schema` that is neither computed nor renamed passes through."""
+        super().__init__([source], schema)
+        self.computed: dict[str, Expression] = {}
+        self.renamed = dict(renamed or {})
+        for name, expression in (computed or {}).items():
+            if expression.column_name is None:
+                self.computed[name] = expression
+            elif expression.column_name != name:
+                self.renamed[name] = expression.column_name
+
+    @staticmethod
+    def keeping(source: Operator, names: Iterable[str]) -> Operator:
+        schema = only(source.schema, names)
+        return source if len(schema) == len(source.schema) else Project(source, schema)
+
+    def describe(self) -> str:
+        made = {name: f"{name} = {each.without_alias()}" for name, each in self.computed.items()}
+        made |= {name: f"{name} = {old}" for name, old in self.renamed.items()}
+        return f"select {listed(made.get(name, name) for name in self.schema)}"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        (frame,) = frames
+        if not self.computed:
+            return frame.select(column(old).alias(new) for new, old in self.copies().items())
+        # Unlike `select`, this keeps the height when every expression is a literal.
+        renames = [column(old).alias(new) for new, old in self.renamed.items()]
+        frame = frame.with_columns(*named(self.computed), *renames)
+        names = list(self.inputs[0].schema | self.computed | self.renamed)
+        return frame if names == list(self.schema) else frame.select(map(column, self.schema))
+
+    def copies(self) -> dict[str, str]:
+        kept = (name for name in self.schema if name not in self.computed)
+        return {name: self.renamed.get(name, name) for name in kept}
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        if not self.computed.keys().isdisjoint(predicate.columns):
+            return []
+        return [(0, predicate.with_columns_renamed(self.renamed))]
+
+    @property
+    def changes_nothing(self) -> bool:
+        return not (self.computed or self.renamed) and [*self.schema] == [*self.inputs[0].schema]
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        if len(needed) < len(self.schema):
+            self.schema = only(self.schema, needed)
+            self.computed = {name: e for name, e in self.computed.items() if name in needed}
+            self.renamed = {name: old for name, old in self.renamed.items() if name in needed}
+        read = columns_of(self.computed.values()) | set(self.copies().values())
+        return [self.inputs[0].at_least_one(read)]
+
+    def cheapest_column(self) -> str:
+        below = self.inputs[0]
+        copies = {old: new for new, old in self.copies().items()}
+        if copies and not isinstance(below, Project):
+            return copies.get(below.cheapest_column()) or next(iter(copies.values()))
+        return next(iter(copies.values()), None) or super().cheapest_column()
+
+
+class EachRow(RowWise):
+    """A step such as `explode` or `unnest`, which makes each row's output from that row alone."""
+
+    def __init__(
+        self,
+        source: Operator,
+        schema: Schema,
+        label: str,
+        step: Callable[[pl.LazyFrame], pl.LazyFrame],
+        *,
+        reads: Collection[str] | None = None,
+    ) -> None:
+        """With `reads`, the step hands on every other column and works without them."""
+        super().__init__([source], schema)
+        self.bounded = False
+        self.multiplies_rows = any(
+            isinstance(t, pl.List | pl.Array) for t in source.schema.values()
+        )
+        self._label = label
+        self._step = step
+        self._reads = reads
+        self._untouched = set() if reads is None else source.schema.keys() - reads
+
+    def describe(self) -> str:
+        return self._label
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self._step(frames[0])
+
+    def copies(self) -> dict[str, str]:
+        return {name: name for name in self.schema if name in self._untouched}
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        dropped = self._untouched - needed
+        self.schema = only(self.schema, self.schema.keys() - dropped)
+        return [self.inputs[0].schema.keys() - dropped]

@@ -1,0 +1,73 @@
+"""Row-wise expressions that also read values of the whole table, as in `x - x.mean()`."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.operators.base import (
+    AddsColumns,
+    Operator,
+    Run,
+    columns_of,
+    listed,
+    named,
+)
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import Schema
+from polars_spmd.streaming.share import Share
+
+
+class WithScalars(AddsColumns):
+    """`outputs` read the columns of the one-row table `scalars` as if they were literals.
+
+    A cross join would do, but would copy the list behind an `is_in` into every row.
+    """
+
+    runs_on_root_as_is = False
+
+    def __init__(
+        self, source: Operator, scalars: Operator, outputs: dict[str, Expression], dtypes: Schema
+    ) -> None:
+        super().__init__([source, scalars], outputs, dtypes)
+
+    def describe(self) -> str:
+        return f"with values of the whole table {listed(self.outputs.values())}"
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        all_gather = exchanges.add(Kind.ALL_GATHER, "one row of values")
+
+        def run(runtime: Runtime, share: Share, scalars: Share) -> Share:
+            row = movement.replicate(runtime, all_gather, scalars)
+            dtypes = list(dict.fromkeys(row.dtypes))
+            literals = {each.name: _literal(each, dtypes.index(each.dtype)) for each in row}
+            outputs = {name: e.with_columns_replaced(literals) for name, e in self.outputs.items()}
+            return share.then(share.frame.with_columns(named(outputs)))
+
+        return run
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        scalars = self.inputs[1]
+        self.outputs = {name: each for name, each in self.outputs.items() if name in needed}
+        read = columns_of(self.outputs.values())
+        rows = self.keep_columns((needed | read) - scalars.schema.keys(), added=self.outputs)
+        return [rows, scalars.at_least_one(read & scalars.schema.keys())]
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(0, predicate)] if predicate.columns <= self.inputs[0].schema.keys() else []
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        return inputs_do[0]
+
+    def observes_order(self) -> list[bool]:
+        return [self.ordered, False]
+
+
+def _literal(value: pl.Series, type_number: int) -> Expression:
+    # Polars 1.44 takes Series of equal values for one subexpression, whatever their types.
+    if type_number:
+        value = pl.concat([value, value.clear(type_number)], rechunk=True)
+    # Through a Series, since a Python value would lose nanoseconds and exact types.
+    return Expression.of(pl.lit(value).first())

@@ -1,0 +1,158 @@
+"""Sort, top-k and rank: the operators that compare rows across ranks."""
+
+from collections.abc import Sequence
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.key_ranges import SortKey, sort_by
+from polars_spmd.streaming.memory.sorting import in_ranges
+from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run, listed
+from polars_spmd.streaming.operators.positional import Slice
+from polars_spmd.streaming.range_shuffle import RangeShuffle
+from polars_spmd.streaming.runtime import Runtime, stored
+from polars_spmd.streaming.schemas import Schema
+from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.store import Store
+
+_TIED_ROWS = "a set of rows that tie in rank()"
+
+
+class Sort(Operator):
+    def __init__(self, source: Operator, keys: Sequence[SortKey], *, stable: bool) -> None:
+        super().__init__([source], source.schema)
+        self.keys = list(keys)
+        self.stable = stable
+
+    def describe(self) -> str:
+        return f"sort by {listed(self.keys)}" + ("" if self.ordered else ": not observed, skipped")
+
+    def sorted(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        return sort_by(frame, self.keys, stable=self.stable)
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self.sorted(frames[0]) if self.ordered else frames[0]
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        if not self.ordered:
+            return lambda runtime, share: share
+        ranges = RangeShuffle(self.keys, self.schema, exchanges)
+        return lambda runtime, share: ranges.sort(runtime, share, stable=self.stable)
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        return [self.keep_columns(needed | {key.name for key in self.keys})]
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(0, predicate)]
+
+    def observes_order(self) -> list[bool]:
+        return [self.stable and self.ordered]
+
+
+class TopK(Sort):
+    """A sort and a short slice from its start: only each rank's best rows need to move."""
+
+    def __init__(self, sort: Sort, window: Slice) -> None:
+        super().__init__(sort.inputs[0], sort.keys, stable=sort.stable)
+        self.bounded = True
+        self._offset, self._length = window.offset, window.length
+
+    def describe(self) -> str:
+        return f"top {self._offset + self._length} by {listed(self.keys)}"
+
+    def sorted(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        if len(self.keys) > 1 or not pl.__version__.startswith("1."):
+            return super().sorted(frame)
+        # For a single key Polars 1.44 adds a filter that fails on a constant column with no rows,
+        # as an empty rank can have. A second key that breaks no ties prevents that.
+        (key,) = self.keys
+        return frame.sort(
+            [column(key.name), column(key.name).is_null()],
+            descending=key.descending,
+            nulls_last=key.nulls_last,
+            maintain_order=self.stable,
+        )
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self.sorted(frames[0]).slice(self._offset, self._length)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        best = self._offset + self._length
+        gather = exchanges.add(Kind.GATHER, f"each rank's best {best} rows")
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            candidates = Share(self.sorted(runtime.stoppable(share)).head(best), best)
+            gathered = movement.gather(runtime, gather, candidates)
+            return gathered.then(self.apply(gathered.frame))
+
+        return run
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return min(input_rows[0], self._length)
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return []
+
+    def observes_order(self) -> list[bool]:
+        return [self.stable]
+
+
+class Rank(AddsColumns):
+    """`rank` of one column: the rank within a range of values, plus what the ranges before hold."""
+
+    def __init__(
+        self,
+        source: Operator,
+        outputs: dict[str, Expression],
+        dtypes: Schema,
+        key: SortKey,
+        method: str,
+    ) -> None:
+        super().__init__([source], outputs, dtypes)
+        self._key = key
+        self._method = method
+
+    def describe(self) -> str:
+        return f"rank by {self._key}"
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        ranges = RangeShuffle([self._key], self.inputs[0].schema, exchanges)
+        counts = exchanges.add(Kind.ALL_GATHER, "how many values each range holds")
+        restore = exchanges.add(Kind.SEND, "rows back into their order") if self.ordered else None
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            share = ranges.run(
+                runtime, movement.with_positions(runtime, share) if restore else share
+            )
+            table = runtime.table(share)
+            room = None if table.rows is None else runtime.workspace.reserve(table.bytes)
+            pieces = [table] if room else in_ranges(runtime, table, [self._key], splits_ties=False)
+            own = [self._count(runtime, piece) for piece in pieces]
+            before = sum(runtime.allgather(counts, sum(own))[: runtime.rank])
+            ranked = Store(runtime.workspace)
+            for piece, count in zip(pieces, own, strict=True):
+                shifted = [pl.col(n) + pl.lit(before, self.schema[n]) for n in self.outputs]
+                rows = runtime.load(piece, _TIED_ROWS).lazy()
+                ranked.add(0, runtime.collect(self.apply(rows).with_columns(shifted)))
+                before += count
+            share = stored(share, ranked.take(like=self.empty))
+            return movement.restore_order(runtime, restore, share) if restore else share
+
+        return run
+
+    def _count(self, runtime: Runtime, piece: Table) -> int:
+        """How many ranks the piece's values use up."""
+        values = runtime.load(piece.select([self._key.name]), _TIED_ROWS).to_series().drop_nulls()
+        return values.n_unique() if self._method == "dense" else len(values)
+
+    def keys_read(self) -> set[str]:
+        return {self._key.name}
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        return inputs_do[0] or self._method == "ordinal"
+
+    def observes_order(self) -> list[bool]:
+        return [self.ordered or self._method == "ordinal"]

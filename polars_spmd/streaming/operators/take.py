@@ -1,0 +1,74 @@
+"""`gather`: the rows at given positions of a table."""
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.movement import POSITION
+from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import frame_of, only
+from polars_spmd.streaming.share import Share
+
+_INDEX = "__spmd_index"
+_POSITIONS = "the column of positions for gather"
+
+
+class Take(Operator):
+    """Each position travels to the rank that holds its row, and the row travels back."""
+
+    runs_on_root_as_is = False
+
+    def __init__(self, source: Operator, positions: Operator, *, null_beyond_end: bool) -> None:
+        """`positions` has one column, of integers; negative ones count from the end."""
+        super().__init__([source, positions], source.schema)
+        self.bounded = positions.bounded
+        self._null_beyond_end = null_beyond_end
+
+    def describe(self) -> str:
+        return "rows at given positions"
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+        requests = exchanges.add(Kind.SEND, "positions to the ranks that hold their rows")
+        replies = exchanges.add(Kind.SEND, "those rows back, in the order asked for")
+
+        def run(runtime: Runtime, share: Share, positions: Share) -> Share:
+            table = movement.measure(runtime, counts, share)
+            wanted = runtime.materialize(positions, _POSITIONS).to_series()
+            indexes = self._from_start(wanted, table.total)
+            asked = movement.with_positions(runtime, positions.holding(indexes.to_frame(_INDEX)))
+            ends = pl.lit(pl.Series([span.stop for span in table.spans], dtype=pl.Int64))
+            holder = ends.search_sorted(pl.col(_INDEX).fill_null(0), side="right")
+            holder = holder.clip(upper_bound=runtime.size - 1)
+            routed = movement.route(runtime, requests, asked, holder, in_order=False)
+            here = runtime.materialize(routed, _POSITIONS)
+            local = here[_INDEX] - table.spans[runtime.rank].start
+            source = table.table.rows
+            if source is None:
+                distinct = local.drop_nulls().unique().sort()
+                room = runtime.workspace.lease()
+                size = table.table.bytes * len(local) // table.table.height
+                runtime.workspace.require(room, 2 * size, "the rows that gather picks on one rank")
+                source = table.table.take(distinct.to_numpy())
+                local = local.rank("dense") - 1
+            rows = frame_of([*(series.gather(local) for series in source), here[POSITION]])
+            found = Share(rows.lazy(), positions.estimated_rows, rows=rows)
+            return movement.restore_order(runtime, replies, found)
+
+        return run
+
+    def _from_start(self, positions: pl.Series, total: int) -> pl.Series:
+        index = pl.col(_INDEX)
+        is_inside = index.is_between(-total, total, closed="left")
+        wide = positions.cast(pl.Int128).to_frame(_INDEX)
+        if not self._null_beyond_end and not wide.select(is_inside.all()).item():
+            raise pl.exceptions.OutOfBoundsError("gather indices are out of bounds")
+        return wide.select(pl.when(is_inside).then(index % total).cast(pl.Int64)).to_series()
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        self.schema = only(self.schema, needed)
+        return [needed, set(self.inputs[1].schema)]
+
+    def observes_order(self) -> list[bool]:
+        return [True, self.ordered]

@@ -1,0 +1,167 @@
+"""Windows in time without keys: each rank borrows the other ranks' rows near its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.memory.stretches import Stretches
+from polars_spmd.streaming.operators.base import (
+    AddsColumns,
+    Operator,
+    Run,
+    columns_of,
+    listed,
+    named,
+)
+from polars_spmd.streaming.range_shuffle import RangeShuffle, SortKey
+from polars_spmd.streaming.runtime import Runtime, stored
+from polars_spmd.streaming.schemas import Schema
+from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.store import Store
+
+_IS_OWN = "__spmd_is_own"
+_OPERANDS = "a rank's share of the columns that a window in time without keys reads"
+
+
+@dataclass(frozen=True)
+class _Extended:
+    rows: pl.DataFrame
+    own: range
+
+
+class _Borrowing:
+    """Extends each share by the rows whose index is within `reach` of one of its own."""
+
+    def __init__(self, index: str, reach: int, exchanges: Exchanges) -> None:
+        self._index = index
+        self._reach = reach
+        self._bounds = exchanges.add(Kind.ALL_GATHER, f"each rank's range of {index}")
+        self._borders = exchanges.add(Kind.SEND, "rows near another rank's range")
+
+    def run(self, runtime: Runtime, rows: pl.DataFrame) -> _Extended:
+        index = rows.get_column(self._index).to_physical().cast(pl.Int128)
+        bounds = runtime.allgather(self._bounds, (len(rows), index.min(), index.max()))
+        # With every rank's first and last row, Polars starts its windows where it would on the
+        # whole table, and notices if the table is not sorted.
+        positions = pl.int_range(len(rows), eager=True)
+        is_end = (positions == 0) | (positions == len(rows) - 1)
+        store = Store(runtime.workspace)
+        with runtime.sending(self._borders, store) as send:
+            for rank, (count, low, high) in enumerate(bounds):
+                if rank == runtime.rank:
+                    send(rows, [rank])
+                elif count and len(rows):
+                    wanted = is_end
+                    if low is not None:
+                        wanted |= (index >= low - self._reach) & (index <= high + self._reach)
+                    send(rows.filter(wanted), [rank])
+        before = sum(store.heights[rank] for rank in range(runtime.rank))
+        extended = runtime.load(store.take(like=rows.lazy()), _OPERANDS)
+        return _Extended(extended, range(before, before + len(rows)))
+
+
+class NearbyTimes(AddsColumns):
+    """`rolling_*_by` and `Expr.rolling`."""
+
+    def __init__(
+        self,
+        source: Operator,
+        outputs: dict[str, Expression],
+        dtypes: Schema,
+        index: str,
+        reach: int,
+    ) -> None:
+        super().__init__([source], outputs, dtypes)
+        self._index = index
+        self._reach = reach
+
+    def describe(self) -> str:
+        return f"with rows nearby in time {listed(self.outputs.values())}"
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        spans = exchanges.add(
+            Kind.ALL_GATHER, f"whether the ranks' ranges of {self._index} overlap"
+        )
+        ranges = RangeShuffle([SortKey(self._index)], self.schema, exchanges)
+        borrowing = _Borrowing(self._index, self._reach, exchanges)
+        restore = exchanges.add(Kind.SEND, "rows back into their order after a range shuffle")
+        operands = sorted(columns_of(self.outputs.values()))
+        # `Expr.rolling` has to see an unsorted index, to refuse it.
+        may_sort = all(each.kind != "Rolling" for each in self.outputs.values())
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            share = runtime.hold(share)
+            overlap = may_sort and self._ranges_overlap(runtime, spans, share)
+            if overlap:  # Every rank would have to borrow all rows.
+                share = ranges.run(runtime, movement.with_positions(runtime, share))
+            table = runtime.table(share)
+            extended = borrowing.run(runtime, runtime.load(table.select(operands), _OPERANDS))
+            values = runtime.collect(extended.rows.lazy().select(named(self.outputs)))
+
+            def with_values(span: range) -> pl.DataFrame:
+                own = values.slice(extended.own.start + span.start, len(span))
+                return table.slice(span).read().hstack(own)
+
+            share = stored(share, Stretches(runtime, [table]).map(with_values))
+            return movement.restore_order(runtime, restore, share) if overlap else share
+
+        return run
+
+    def _ranges_overlap(self, runtime: Runtime, exchange: Exchange, share: Share) -> bool:
+        column = runtime.load(runtime.table(share).select([self._index]), _OPERANDS)
+        index = column.to_series().to_physical().drop_nulls()
+        own = [index.min(), index.max()] if len(index) else []
+        ends = [end for each in runtime.allgather(exchange, own) for end in each]
+        return ends != sorted(ends)
+
+
+class TimeWindows(Operator):
+    """`rolling` and `group_by_dynamic`. A dynamic window belongs to the rank of its first row."""
+
+    def __init__(
+        self,
+        source: Operator,
+        schema: Schema,
+        label: str,
+        step: Callable[[pl.LazyFrame, str | None], pl.LazyFrame],
+        index: str,
+        reach: int,
+        *,
+        one_per_row: bool,
+    ) -> None:
+        """`step(rows, name)` also gives the value of that column in each window's first row."""
+        super().__init__([source], schema)
+        self._label = label
+        self._step = step
+        self._index = index
+        self._reach = reach
+        self._one_per_row = one_per_row
+
+    def describe(self) -> str:
+        return f"{self._label} on {self._index}"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self._step(frames[0], None)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        borrowing = _Borrowing(self._index, self._reach, exchanges)
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            extended = borrowing.run(runtime, runtime.materialize(share, _OPERANDS))
+            rows, own = extended.rows.lazy(), extended.own
+            if not own:
+                windows = self.empty
+            elif self._one_per_row:
+                windows = self.apply(rows).slice(own.start, len(own))
+            else:
+                is_own = pl.int_range(pl.len()).is_between(own.start, own.stop, closed="left")
+                marked = rows.with_columns(is_own.alias(_IS_OWN))
+                windows = self._step(marked, _IS_OWN).filter(_IS_OWN).drop(_IS_OWN)
+            # Computed now: a filter or slice that Polars moved into the windows would shift them.
+            return Share(windows, share.estimated_rows).holding(runtime.collect(windows))
+
+        return run

@@ -1,0 +1,228 @@
+"""What a running query can do on this rank: compute with Polars, and exchange with its peers."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.errors import QueryAborted
+from polars_spmd.collectives.query_scope import QueryScope
+from polars_spmd.streaming.exchanges import Exchange
+from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.intake import Intake
+from polars_spmd.streaming.memory.sizes import bytes_of
+from polars_spmd.streaming.memory.tables import MemoryTable, Table, table_behind
+from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.schemas import row_bytes, schema_of
+from polars_spmd.streaming.settings import Settings
+from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.store import Store
+
+ROOT = 0
+
+Send = Callable[[pl.DataFrame, Sequence[int]], None]
+
+
+_WHOLE_SHARE = "a table that one step of the query needs whole"
+_FEWER_ROWS = "use more ranks or fewer columns"
+# So few rows are one batch, whatever their size.
+_FEW_ROWS = 256
+
+
+def stored(share: Share, table: Table) -> Share:
+    """The share once `table` has its rows."""
+    return replace(share.then(table.lazy()), rows=table.rows)
+
+
+class Runtime:
+    def __init__(
+        self,
+        scope: QueryScope,
+        settings: Settings,
+        optimizations: pl.QueryOptFlags,
+        workspace: Workspace,
+    ) -> None:
+        self.rank = scope.rank
+        self.size = scope.size
+        self.settings = settings
+        self.workspace = workspace
+        self._scope = scope
+        self._optimizations = optimizations
+        self._stopped = threading.Event()
+        scope.on_failure(self._stopped.set)
+        scope.on_failure(workspace.stop)
+
+    @property
+    def is_root(self) -> bool:
+        return self.rank == ROOT
+
+    @property
+    def stopped(self) -> bool:
+        return self._stopped.is_set()
+
+    def check(self) -> None:
+        if self.stopped:
+            raise QueryAborted
+
+    def collect(self, frame: pl.LazyFrame) -> pl.DataFrame:
+        """Run a fragment in one go; for large ones use `materialize`, which can be stopped."""
+        self.check()
+        with self.workspace.unwrapping_errors():
+            return frame.collect(
+                engine=self.settings.local_engine, optimizations=self._optimizations
+            )
+
+    def materialize(
+        self, share: Share, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
+    ) -> pl.DataFrame:
+        """The share in memory, or an error about `what`. Where the disk will do, use `hold`."""
+        if share.rows is not None:
+            return share.rows
+        if (table := table_behind(share.frame)) is not None:
+            return self.load(table, what, remedy)
+        if self._is_small(share):
+            return self.collect(share.frame)
+        lease = self.workspace.lease()
+
+        def count(batch: pl.DataFrame) -> pl.DataFrame:
+            self.check()
+            with self.workspace.noting_errors():
+                self.workspace.require(lease, bytes_of(batch), what, remedy)
+            return batch
+
+        return anchors.charged(self.collect(_passing(share.frame, count)), lease)
+
+    def load(
+        self, table: Table, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
+    ) -> pl.DataFrame:
+        if table.rows is not None:
+            return table.rows
+        lease = self.workspace.lease()
+        self.workspace.require(lease, table.bytes, what, remedy)
+        return anchors.charged(table.read(), lease)
+
+    def hold(self, share: Share) -> Share:
+        """The share computed once: in memory, with `rows` set, if it fits, and else on disk."""
+        return share if share.rows is not None else stored(share, self.table(share))
+
+    def table(self, share: Share) -> Table:
+        """The rows that `hold` would hold. For a held share it computes nothing."""
+        if (table := _computed(share)) is not None:
+            return table
+        store = Store(self.workspace)
+        if self._streams(share):
+            self.stream(share, lambda batch: store.add(0, batch))
+        else:
+            store.add(0, self.collect(self.stoppable(share)))
+        return store.take(like=share.frame)
+
+    def _is_small(self, share: Share) -> bool:
+        return share.most_rows < self.settings.spread_rows
+
+    def _streams(self, share: Share) -> bool:
+        return not self._is_small(share) and self.settings.local_engine == "streaming"
+
+    def stoppable(self, share: Share) -> pl.LazyFrame:
+        """The share, passing through a check for failure batch by batch.
+
+        Polars has no way to stop a streaming query from outside.
+        """
+        return share.frame if self._is_small(share) else self.checked(share.frame)
+
+    def checked(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        return _passing(frame, self._unless_stopped)
+
+    def _unless_stopped(self, batch: pl.DataFrame) -> pl.DataFrame:
+        self.check()
+        return batch
+
+    def stream(
+        self, share: Share, consume: Callable[[pl.DataFrame], None], *, in_order: bool = True
+    ) -> None:
+        """Hand the share to `consume` in batches, as they are computed."""
+        table = _computed(share)
+        if table is None and not self._streams(share):
+            table = MemoryTable(self.collect(self.stoppable(share)))
+        if table is not None:
+            for batch in self.batches(table):
+                consume(batch)
+            return
+
+        errors: list[BaseException] = []
+
+        def take(batch: pl.DataFrame) -> bool:
+            try:
+                self.check()
+                consume(batch)
+            except BaseException as error:  # Polars would change its type.
+                errors.append(error)
+            return bool(errors)
+
+        with self.workspace.unwrapping_errors():
+            share.frame.sink_batches(
+                take,
+                chunk_size=self._batch_rows(row_bytes(schema_of(share.frame))),
+                maintain_order=in_order,
+                engine="streaming",
+                optimizations=self._optimizations,
+            )
+        if errors:
+            raise errors[0]
+
+    def batches(self, table: Table) -> Iterator[pl.DataFrame]:
+        is_few = table.height <= min(self.settings.batch_rows, _FEW_ROWS)
+        height = _FEW_ROWS if is_few else self._batch_rows(table.bytes // table.height)
+        for batch in table.batches(height):
+            self.check()
+            yield batch
+
+    def _batch_rows(self, width: int) -> int:
+        return max(1, min(self.settings.batch_rows, self.workspace.batch_bytes // max(width, 1)))
+
+    def allgather(self, exchange: Exchange, value: Any) -> list[Any]:
+        """Every rank's small value, in rank order."""
+        return self._scope.allgather(exchange.index, value)
+
+    @contextmanager
+    def sending(
+        self, exchange: Exchange, into: Store | Callable[[int, pl.DataFrame], None]
+    ) -> Iterator[Send]:
+        """Send frames inside the block; when it ends, all frames for this rank have arrived."""
+        if not isinstance(into, Store):
+            direct = self._scope.exchange(exchange.index, into)
+            yield direct.send
+            direct.finish()
+            return
+        intake = Intake(into, self.workspace, self._scope.fail)
+        stream = intake.exchange = self._scope.exchange(exchange.index, intake.deliver)
+
+        def send(batch: pl.DataFrame, ranks: Sequence[int]) -> None:
+            stream.send(batch, ranks)
+            intake.wait_for_disk()
+
+        try:
+            yield send
+            stream.finish()
+        except BaseException:
+            intake.abandon()
+            raise
+        intake.close()
+        self.check()
+
+
+def _computed(share: Share) -> Table | None:
+    return table_behind(share.frame) if share.rows is None else MemoryTable(share.rows)
+
+
+def _passing(frame: pl.LazyFrame, visit: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.LazyFrame:
+    return frame.map_batches(
+        visit,
+        streamable=True,
+        predicate_pushdown=True,
+        projection_pushdown=True,
+        slice_pushdown=True,
+        validate_output_schema=False,
+    )

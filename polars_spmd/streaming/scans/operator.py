@@ -1,0 +1,190 @@
+"""The operator that gives each rank its share of a scan."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.facts import Sample, Zone
+from polars_spmd.streaming.key_placement import belongs_to
+from polars_spmd.streaming.operators.base import Run, listed
+from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, sightings
+from polars_spmd.streaming.scans.ranges import rows_below
+from polars_spmd.streaming.scans.table import Format, Job, Part, Table
+from polars_spmd.streaming.secrets import redacted
+from polars_spmd.streaming.share import PlacedKey, Share
+
+# Rank 0 reads a head of up to this many rows alone, which touches nothing behind them.
+_SHORT_HEAD = 1 << 16
+_BYTES_PER_ROW = 32
+
+
+class FileScan(Source):
+    def __init__(self, table: Table, file_format: Format) -> None:
+        super().__init__([], table.schema)
+        self._table = table
+        self._format = file_format
+        self._files: Sequence[File] = ()
+        self._odd_rank: int | None = None
+
+    def describe(self) -> str:
+        sources = f"{self._format.name} {listed(self._table.names, 2)}"
+        head = "" if self._limit is None else f", first {self._limit} rows"
+        return f"scan {sources} by {self._format.cuts_at}{head}: {listed(self.schema)}"
+
+    @property
+    def _limit(self) -> int | None:
+        return min((n for n in (self._table.n_rows, self.row_limit) if n is not None), default=None)
+
+    @property
+    def _row_index(self) -> tuple[str, int] | None:
+        index = self._table.row_index
+        return index if index and index[0] in self.schema else None
+
+    @property
+    def _needs_positions(self) -> bool:
+        return self._limit is not None or self._row_index is not None
+
+    def observe(self) -> Any:
+        # A file that the filter rules out still counts towards the positions of later rows.
+        self._files = self._table.files(() if self._needs_positions else self.conditions)
+        first = redacted(self._files[0].path) if self._files else listed(self._table.names, 2)
+        return first, digest(self._table.schema), digest(sightings(self._files))
+
+    def agree(self, observations: Sequence[Any]) -> None:
+        root_first, root_schema, _ = observations[ROOT]
+        for rank, (first, schema, _) in enumerate(observations):
+            if schema != root_schema:
+                raise CollectiveMismatchError(
+                    f"the scan that starts with {first} on rank {rank} has other columns or types "
+                    f"than the one that starts with {root_first} on rank 0. {SAME_FILES}"
+                )
+        odd = (rank for rank, seen in enumerate(observations) if seen != observations[ROOT])
+        self._odd_rank = next(odd, None)
+
+    @property
+    def stored_bytes(self) -> float:
+        # Ranks that see other files have not agreed on any size.
+        return sum(file.weight for file in self._files) if self._odd_rank is None else 0
+
+    def sample(self, rows: int) -> Sample | None:
+        if self._odd_rank is not None or self._needs_positions or not self._files:
+            return None
+        return self._format.sample(self._files, self.conditions, rows)
+
+    def zones(self, name: str) -> Sequence[Zone]:
+        values = self._table.hive_values(name, self._files)
+        if values is None:
+            return self._format.zones(self._files, self.conditions, name)
+        if values.has_nulls():
+            return ()
+        pairs = zip(values.to_physical(), self._files, strict=True)
+        return [Zone(value, value, file.weight) for value, file in pairs]
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        rows = self.facts.rows if self.facts else self.stored_bytes / _BYTES_PER_ROW
+        return rows if self._limit is None else min(rows, self._limit)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        findings = exchanges.add_minor("facts about the files")
+        counts = exchanges.add(Kind.ALL_GATHER, "row counts") if self._needs_positions else None
+
+        def run(runtime: Runtime) -> Share:
+            if self._odd_rank is not None:
+                raise self._disagreement(runtime, findings, self._odd_rank)
+            limit = self._limit
+            is_short = limit is not None and limit <= _SHORT_HEAD and runtime.settings.spread_rows
+            if is_short or not self._files:
+                return self._on_root(runtime, limit or 0)
+            if self.facts and runtime.size == 1:
+                return self._on_root(runtime, self.facts.rows)
+            if self.placement:
+                return self._by_range(runtime, self.placement)
+            conditions = () if self._needs_positions or runtime.size == 1 else self.conditions
+            allgather = functools.partial(runtime.allgather, findings)
+            split = self._format.split(Job(runtime, self._files, conditions, limit, allgather))
+            rows = split.rows if limit is None else min(split.rows, limit)
+            if split.parts is None or not self.schema:
+                return self._on_root(runtime, rows)
+            if counts is not None:
+                return Share(self._positioned(runtime, counts, split.parts), rows)
+            share = Share(self._joined([part.frame for part in split.parts]), rows)
+            if self.ordered or (portions := split.portions) is None:
+                return share
+            return replace(share, unread=lambda at: self._joined([p.frame for p in portions(at)]))
+
+        return run
+
+    def _by_range(self, runtime: Runtime, key: PlacedKey) -> Share:
+        (name,) = key.names
+        whole = self._joined([self._table.of_files(self._files)])
+        assert self.facts is not None
+        assert key.bounds is not None
+        below = functools.partial(rows_below, whole, name, self.facts.zones[name])
+        is_last = runtime.rank == len(key.bounds)
+        start = below(key.bounds[runtime.rank - 1]) if runtime.rank else 0
+        stop = None if is_last else below(key.bounds[runtime.rank])
+        if start is None or (stop is None and not is_last):
+            own = whole.filter(belongs_to(runtime.rank, name, key))
+        else:
+            own = whole.slice(start, None if stop is None else stop - start)
+        return Share(own, self.estimate_rows(), placed_by=(key,))
+
+    def _disagreement(self, runtime: Runtime, exchange: Exchange, odd_rank: int) -> Exception:
+        """Only now do the lists of files travel, and only two of them."""
+        own = sightings(self._files) if runtime.rank in (ROOT, odd_rank) else None
+        seen = runtime.allgather(exchange, own)
+        return difference(odd_rank, seen[odd_rank], seen[ROOT])
+
+    def _on_root(self, runtime: Runtime, rows: float) -> Share:
+        frame = self._guarded(self.selected(self._table.scan)) if runtime.is_root else self.empty
+        return Share(frame, rows, on_root=True)
+
+    def _joined(self, parts: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        """The parts as one frame, without the row index."""
+        schema = self._table.schema
+        index = self._table.row_index[0] if self._table.row_index else None
+        names = [name for name in self.schema if name != index] or list(schema)[1:2]
+        if not parts:
+            return pl.LazyFrame(schema={name: schema[name] for name in names})
+        frames = [part.select(map(column, names)) for part in parts]
+        return self._guarded(frames[0] if len(frames) == 1 else pl.concat(frames))
+
+    def _guarded(self, scan: pl.LazyFrame) -> pl.LazyFrame:
+        """Polars 1.44 panics on a filter in a Parquet scan of 128-bit integers.
+
+        It may get filters here that it would not have moved so far itself.
+        """
+        is_wide = any(dtype in (pl.Int128, pl.UInt128) for dtype in self.schema.values())
+        if is_wide and pl.__version__.startswith("1."):
+            return scan.map_batches(
+                lambda rows: rows, streamable=True, predicate_pushdown=False, slice_pushdown=True
+            )
+        return scan
+
+    def _positioned(
+        self, runtime: Runtime, exchange: Exchange, parts: Sequence[Part]
+    ) -> pl.LazyFrame:
+        """Apply the limit and the row index. Counting first keeps the share out of memory."""
+        limit = self._limit
+        needs_count = limit is not None or runtime.rank < runtime.size - 1
+        counts = [part.count(runtime, limit) if needs_count else 0 for part in parts]
+        before = sum(runtime.allgather(exchange, sum(counts))[: runtime.rank])
+        frames = [part.frame for part in parts]
+        if limit is not None:
+            # Part by part, since Polars 1 miscounts the rows of the head of a concat.
+            starts = zip(frames, itertools.accumulate(counts, initial=before), strict=False)
+            frames = [frame.head(limit - start) for frame, start in starts if start < limit]
+        frame = self._joined(frames)
+        if self._row_index is not None:
+            name, offset = self._row_index
+            frame = frame.with_row_index(name, offset + before)
+        return self.selected(frame)

@@ -1,0 +1,124 @@
+"""Finds where the records of a text file end, by the rules that Polars splits its own chunks by.
+
+Each quote character opens or closes a quoted field, wherever it stands, unless it is in a
+comment. A line end inside a quoted field ends no record.
+"""
+
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Text = bytes | mmap.mmap
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_FIRST_WINDOW = 1 << 12
+_LARGEST_WINDOW = 1 << 20
+
+
+@dataclass(frozen=True)
+class Dialect:
+    eol: bytes = b"\n"
+    quote: bytes | None = None
+    comment: bytes | None = None
+    # Lines at the top in which quotes mean nothing, then records that are not data.
+    skipped_lines: int = 0
+    skipped_records: int = 0
+
+
+@dataclass(frozen=True)
+class _Lines:
+    starts: NDArray[np.intp]
+    ends: NDArray[np.intp]
+    # Whether each line ends inside a quoted field.
+    quoted: NDArray[np.bool_]
+    is_comment: NDArray[np.bool_]
+
+
+class Records:
+    """Methods take positions at the start of a line, and whether that is in a quoted field."""
+
+    def __init__(self, text: Text, dialect: Dialect) -> None:
+        self.text = text
+        self._bytes = np.frombuffer(text, np.uint8)
+        self._dialect = dialect
+
+    def line_start(self, position: int) -> int:
+        """The first one at or after any `position` above 0, or else the end of the text."""
+        return self.text.find(self._dialect.eol, position - 1) + 1 or len(self.text)
+
+    def record_start(self, position: int, quoted: bool) -> int:
+        """The first one at or after `position`, or else the end of the text."""
+        if not quoted:
+            return position
+        for lines in self._windows(position, quoted):
+            if not lines.quoted.all():
+                return int(lines.ends[lines.quoted.argmin()])
+        return len(self.text)
+
+    def quoting_at(self, start: int, stop: int) -> tuple[bool, bool]:
+        """Whether `stop` is in a quoted field if `start` is not, and if it is."""
+        quote, comment = self._dialect.quote, self._dialect.comment
+        outside, inside = False, True
+        while quote is not None and self.text.find(quote, start, stop) >= 0:
+            end = min(stop, self.line_start(start + _LARGEST_WINDOW))
+            if comment is not None and self.text.find(comment, start, end) >= 0:
+                after = {q: bool(self._lines(start, end, q).quoted[-1]) for q in {outside, inside}}
+                outside, inside = after[outside], after[inside]
+            elif np.count_nonzero(self._bytes[start:end] == quote[0]) % 2:
+                outside, inside = not outside, not inside
+            start = end
+        return outside, inside
+
+    def end_of_preamble(self, rows: int) -> int:
+        """A record start behind titles, comments, the header and at least `rows` rows of data."""
+        position = self._after_lines(self._dialect.skipped_lines)
+        if self.text[position : position + len(_BYTE_ORDER_MARK)] == _BYTE_ORDER_MARK:
+            position += len(_BYTE_ORDER_MARK)
+        missing = self._dialect.skipped_records + rows
+        for lines in self._windows(position, quoted=False):
+            # Polars counts blank lines in some places only. Never counting them errs late.
+            window = self._bytes[lines.starts[0] : lines.ends[-1]]
+            has_text = np.logical_or.reduceat(window > ord(" "), lines.starts - lines.starts[0])
+            ends = lines.ends[has_text & ~lines.quoted & ~lines.is_comment]
+            if missing <= len(ends):
+                return int(ends[missing - 1])
+            missing -= len(ends)
+        return len(self.text)
+
+    def _after_lines(self, count: int) -> int:
+        if not count:
+            return 0
+        for lines in self._windows(0, quoted=False):
+            if count <= len(lines.ends):
+                return int(lines.ends[count - 1])
+            count -= len(lines.ends)
+        return len(self.text)
+
+    def _windows(self, start: int, quoted: bool) -> Iterator[_Lines]:
+        width = _FIRST_WINDOW
+        while start < len(self.text):
+            lines = self._lines(start, self.line_start(start + width), quoted)
+            yield lines
+            start, quoted = int(lines.ends[-1]), bool(lines.quoted[-1])
+            width = min(2 * width, _LARGEST_WINDOW)
+
+    def _lines(self, start: int, stop: int, quoted: bool) -> _Lines:
+        dialect, window = self._dialect, self._bytes[start:stop]
+        ends = np.append(np.flatnonzero(window[:-1] == dialect.eol[0]) + 1, len(window))
+        starts = np.append(0, ends[:-1])
+        marked = np.full(len(ends), dialect.comment is not None)
+        for offset, byte in enumerate(dialect.comment or b""):
+            marked &= (starts + offset < ends) & (window.take(starts + offset, mode="clip") == byte)
+        if dialect.quote is None:
+            return _Lines(starts + start, ends + start, np.zeros(len(ends), np.bool_), marked)
+        quotes = np.searchsorted(np.flatnonzero(window == dialect.quote[0]), ends) + quoted
+        is_odd = np.diff(quotes, prepend=int(quoted)) % 2 == 1
+        # A marked line with an odd count ends unquoted either way: as a comment, or by closing
+        # the field that it is in. So counting starts afresh behind it.
+        uncounted = np.maximum.accumulate(np.where(marked & is_odd, quotes, 0))
+        ends_quoted = (quotes - uncounted) % 2 == 1
+        is_comment = marked & ~np.append(quoted, ends_quoted[:-1])
+        return _Lines(starts + start, ends + start, ends_quoted, is_comment)

@@ -1,0 +1,108 @@
+"""What splitting needs to know of a scan, and what a file format has to provide."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import polars as pl
+
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.facts import Sample, Zone
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.scans.files import File
+from polars_spmd.streaming.schemas import Schema
+
+
+class Table(Protocol):
+    """The user's scan, which the plan reader can point at any of its files."""
+
+    # As the user wrote it.
+    scan: pl.LazyFrame
+    schema: Schema
+    # The name of the column and its first value.
+    row_index: tuple[str, int] | None
+    n_rows: int | None
+    path_column: str | None
+    # For `explain`: the sources before they are expanded, without credentials.
+    names: Sequence[str]
+
+    def files(self, conditions: Sequence[Expression] = ()) -> Sequence[File]:
+        """In Polars' order, without those whose hive keys rule out the conditions."""
+
+    def hive_values(self, name: str, files: Sequence[File]) -> pl.Series | None:
+        """Each file's value of a column, if that is a hive key."""
+
+    def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
+        """All rows of some files, with the types of the whole scan but no row index."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """One run of a scan. All but `runtime.rank` is the same on every rank."""
+
+    runtime: Runtime
+    files: Sequence[File]
+    # Rows that fail these are dropped later, so they need not count as work.
+    conditions: Sequence[Expression]
+    # Only this many of the first rows are wanted.
+    limit: int | None
+    # Collective, and good for one call.
+    allgather: Callable[[Any], list[Any]]
+
+    @property
+    def splits_finely(self) -> bool:
+        return self.runtime.settings.spread_rows == 0
+
+    def is_tiny(self, rows: float) -> bool:
+        return rows < self.runtime.settings.spread_rows
+
+
+class Part(Protocol):
+    """Consecutive rows of a rank's share."""
+
+    @property
+    def frame(self) -> pl.LazyFrame: ...
+
+    def count(self, runtime: Runtime, limit: int | None) -> int:
+        """The number of rows; counting may stop once it has reached `limit`."""
+
+
+@dataclass(frozen=True)
+class ScanPart:
+    """A part that Polars scans by itself."""
+
+    frame: pl.LazyFrame
+
+    def count(self, runtime: Runtime, limit: int | None) -> int:
+        return count_rows(self.frame if limit is None else self.frame.head(limit))
+
+
+@dataclass(frozen=True)
+class Split:
+    # A guess, for the whole table.
+    rows: float
+    # This rank's; `None` if the table is too small to be worth spreading.
+    parts: Sequence[Part] | None = None
+    # The parts in any portions of the table, if a rank can find them without the others.
+    portions: Callable[[range], Sequence[Part]] | None = None
+
+
+class Format(Protocol):
+    name: str
+    # For `explain`: where shares begin and end.
+    cuts_at: str
+
+    def split(self, job: Job) -> Split:
+        """Collective."""
+
+    def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
+        """From among the rows that `conditions` do not let the scan skip."""
+
+    def zones(
+        self, files: Sequence[File], conditions: Sequence[Expression], name: str
+    ) -> Sequence[Zone]:
+        """None at all if the format has no statistics, or they show no order."""
+
+
+def count_rows(frame: pl.LazyFrame) -> int:
+    return int(frame.select(pl.len()).collect(engine="streaming").item())

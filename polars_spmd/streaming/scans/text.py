@@ -1,0 +1,220 @@
+"""CSV, NDJSON and lines. A share is whole files, and ranges of bytes of the files at its ends."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.facts import Sample, Zone
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.scans.cuts import Piece, own_pieces
+from polars_spmd.streaming.scans.files import File
+from polars_spmd.streaming.scans.records import Dialect, Records
+from polars_spmd.streaming.scans.table import Job, Part, ScanPart, Split, Table, count_rows
+from polars_spmd.streaming.schemas import Schema
+
+# How Polars recognises gzip, zstd and zlib.
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
+_SAMPLE_BYTES = 1 << 16
+_PREAMBLE_ROWS = (1, 4, 128, 1 << 14)
+_FIRST_BLOCK = 1 << 20
+_LARGEST_BLOCK = 1 << 24
+# A guess for files whose lines cannot be sampled.
+_ROWS_PER_BYTE = 1 / 16
+# To count rows Polars asks a source for its first column. With this one first, none is parsed.
+_UNPARSED = "__spmd_unparsed"
+
+
+class TextFormat:
+    cuts_at = "byte range, or by file if compressed or remote"
+
+    def __init__(
+        self, name: str, table: Table, dialect: Dialect, parse: Callable[[bytes], pl.LazyFrame]
+    ) -> None:
+        """`parse` reads the text of a whole file with the types of the whole scan."""
+        self.name = name
+        self._table = table
+        self._dialect = dialect
+        self._parse = parse
+
+    def split(self, job: Job) -> Split:
+        weights, rows = [file.weight for file in job.files], self._rows_in(job.files)
+        if job.is_tiny(rows) or job.runtime.size == 1:
+            return Split(rows)
+        opened = functools.cache(lambda at: self._open(job.files[at]))
+
+        def locate(at: int, fraction: float, _share: float) -> int | None:
+            if (text := opened(at)) is None:
+                return None if round(fraction) else 0
+            size = len(text.records.text)
+            position = text.records.line_start(max(int(size * fraction), text.preamble_end))
+            return position if position < size else None
+
+        pieces = own_pieces(job, weights, rows, locate)
+        starts_quoted, stops_quoted = self._quoting(job, pieces, opened)
+        parts: list[Part] = []
+        for piece in pieces:
+            if piece.is_whole:
+                parts.append(ScanPart(self._table.of_files([job.files[at] for at in piece.files])))
+                continue
+            text = opened(piece.files[0])
+            assert text is not None
+            records = text.records
+            start = records.record_start(piece.start, starts_quoted) if piece.start else 0
+            stop = len(records.text)
+            if piece.stop is not None:
+                stop = records.record_start(piece.stop, stops_quoted)
+            parts.append(_ByteRange(text, range(start, stop), self._table, job))
+        return Split(rows, parts)
+
+    def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
+        return Sample(self._table.of_files(files[:1]).head(rows), self._rows_in(files))
+
+    def zones(
+        self, files: Sequence[File], conditions: Sequence[Expression], name: str
+    ) -> Sequence[Zone]:
+        return ()
+
+    def _rows_in(self, files: Sequence[File]) -> float:
+        return sum(file.weight for file in files) * self._rows_per_byte(files[0])
+
+    def _rows_per_byte(self, file: File) -> float:
+        sample = file.contents()[:_SAMPLE_BYTES] if file.is_at_hand else b""
+        if not sample or sample.startswith(_COMPRESSED):
+            return _ROWS_PER_BYTE
+        return max(1, sample.count(self._dialect.eol)) / len(sample)
+
+    def _open(self, file: File) -> "_TextFile | None":
+        if not file.is_at_hand or (contents := file.contents())[:4].startswith(_COMPRESSED):
+            return None
+        return _TextFile(file, Records(contents, self._dialect), self._parse)
+
+    def _quoting(
+        self, job: Job, pieces: Sequence[Piece], opened: Callable[[int], "_TextFile | None"]
+    ) -> tuple[bool, bool]:
+        """Whether the lines at which this rank's share starts and stops are in quoted fields.
+
+        That depends on all the text before them. So each rank tells how its own bytes change
+        the state, for either state at their start, and no byte is looked at by two ranks.
+        """
+        if self._dialect.quote is None:
+            return False, False
+        change = (False, False) if pieces else (False, True)
+        if pieces and (last := pieces[-1]).stop is not None:
+            text = opened(last.files[0])
+            assert text is not None
+            change = text.records.quoting_at(last.start or text.preamble_end, last.stop)
+            if not last.start:  # A new file, whatever state the one before it ended in.
+                change = (change[0], change[0])
+        states = [False]
+        for theirs in job.allgather(change):
+            states.append(theirs[states[-1]])
+        return states[job.runtime.rank], states[job.runtime.rank + 1]
+
+
+class _TextFile:
+    """Polars parses any run of records behind a copy of the file's preamble.
+
+    It then treats the header, titles and the number of columns as it does for the whole file,
+    and never takes the first bytes of a record for a byte-order mark or for compression.
+    """
+
+    def __init__(
+        self, file: File, records: Records, parse: Callable[[bytes], pl.LazyFrame]
+    ) -> None:
+        self.path = file.path
+        self.records = records
+        self._parse = parse
+        self.preamble_end = self._find_preamble()
+
+    def _find_preamble(self) -> int:
+        """It has one row of data; more if there is no header and the first rows are short."""
+        for rows in _PREAMBLE_ROWS:
+            end = self.records.end_of_preamble(rows)
+            with contextlib.suppress(pl.exceptions.SchemaError):
+                self._parse(self.records.text[:end]).collect_schema()
+                break
+        return end
+
+    @functools.cached_property
+    def _preamble_rows(self) -> int:
+        return count_rows(self._parse(self.records.text[: self.preamble_end]))
+
+    def count(self, block: range) -> int:
+        return count_rows(self._scan(block)) - self._repeated_rows(block)
+
+    def read(self, block: range, names: Sequence[str]) -> pl.DataFrame:
+        try:
+            rows = self._scan(block).select(map(column, names)).collect(engine="streaming")
+        except pl.exceptions.PolarsError as error:
+            place = f"bytes {block.start} to {block.stop} of {self.path}"
+            raise type(error)(f"{error}\n\nThis is in {place}.") from None
+        # Not in the scan, where a slice miscounts behind a blank first line of NDJSON.
+        return rows.slice(self._repeated_rows(block))
+
+    def _repeated_rows(self, block: range) -> int:
+        return self._preamble_rows if block.start else 0
+
+    def _scan(self, block: range) -> pl.LazyFrame:
+        text = memoryview(self.records.text)
+        preamble = text[: self.preamble_end if block.start else 0]
+        return self._parse(b"".join([preamble, text[block.start : block.stop]]))
+
+    def blocks(self, span: range, first_width: int) -> Iterator[range]:
+        """Runs of whole records. They start small, in case only a few rows are wanted."""
+        start, width = span.start, first_width
+        while start < span.stop:
+            known = max(start, self.preamble_end)
+            line = min(span.stop, self.records.line_start(known + max(width, self.preamble_end)))
+            stop = self.records.record_start(line, self.records.quoting_at(known, line)[0])
+            yield range(start, stop)
+            start, width = stop, min(4 * width, _LARGEST_BLOCK)
+
+
+class _ByteRange:
+    """Polars cannot scan part of a file, so this feeds it one block after another."""
+
+    def __init__(self, text: _TextFile, span: range, table: Table, job: Job) -> None:
+        index = table.row_index[0] if table.row_index else None
+        self._text = text
+        self._span = span
+        self._first_width = 1 if job.splits_finely else _FIRST_BLOCK
+        self._path_column = table.path_column
+        self._schema: Schema = {_UNPARSED: pl.Null()}
+        self._schema |= {name: dtype for name, dtype in table.schema.items() if name != index}
+
+    @property
+    def frame(self) -> pl.LazyFrame:
+        return register_io_source(self._read, schema=self._schema)
+
+    def count(self, runtime: Runtime, limit: int | None) -> int:
+        total = 0
+        for block in self._text.blocks(self._span, self._first_width):
+            runtime.check()
+            total += self._text.count(block)
+            if limit is not None and total >= limit:
+                break
+        return total
+
+    def _read(
+        self, names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
+    ) -> Iterator[pl.DataFrame]:
+        for block in self._text.blocks(self._span, self._first_width):
+            rows = self._rows(block, list(self._schema) if names is None else names)
+            if limit is not None:
+                rows, limit = rows.head(limit), limit - rows.height
+            yield rows if predicate is None else rows.filter(predicate)
+            if limit is not None and limit <= 0:
+                return
+
+    def _rows(self, block: range, names: Sequence[str]) -> pl.DataFrame:
+        constants = {_UNPARSED: pl.lit(None), self._path_column: pl.lit(self._text.path)}
+        if parsed := [name for name in names if name not in constants]:
+            rows = self._text.read(block, parsed)
+        else:
+            rows = pl.DataFrame(height=self._text.count(block))
+        added = [constants[name].alias(name) for name in names if name in constants]
+        return rows.with_columns(added).select(map(column, names)) if added else rows

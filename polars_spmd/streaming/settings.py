@@ -1,0 +1,42 @@
+"""How a query runs. Every rank must have the same settings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+LocalEngine = Literal["streaming", "in-memory"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The first two come from the user; tests set the rest to reach the paths of large data."""
+
+    local_engine: LocalEngine = "streaming"
+    # The largest table that a join may all-gather. It follows from the lowest `memory_limit`.
+    gather_bytes: int = 1 << 30
+    # As if the budget were always spent: every store spills, and every step works in pieces.
+    always_spill: bool = False
+    # Rows of a batch on its way into an exchange.
+    batch_rows: int = 1 << 18
+    # A table with fewer rows stays on rank 0: spreading it would cost more than it saves.
+    spread_rows: int = 1 << 12
+    # A top-k of more rows than this is a full sort; up to here, each rank's best are merged.
+    top_k_rows: int = 1 << 16
+    # A source with this many rows for each rank is checked for failure batch by batch. A smaller
+    # one ends within seconds anyway, and is spared the call into Python.
+    stoppable_rows: int = 1 << 26
+    join_strategy: Literal["by size", "shuffle", "all-gather", "prune"] = "by size"
+    # Sources are sampled if one of them is stored in this many bytes.
+    survey_bytes: int = 1 << 22
+    sample_rows: int = 1 << 13
+    # A table is read by ranges of a key if no rank then reads more than this many even shares.
+    placement_slack: float = 1.2
+    # Joins change their order if their cost then falls to this fraction.
+    reordering_gain: float = 0.75
+    # More keys than this are sent ahead as a Bloom filter, not as they are.
+    exact_keys: int = 1 << 20
+    # A key with fewer rows on a rank is never hot.
+    hot_key_rows: int = 1 << 12
+    # A scan with fewer rows for each rank is over before taking another rank's would pay.
+    stealing_rows: int = 1 << 20
+    # An aggregation of fewer rows for each rank is not worth asking whether it will shrink them.
+    shrinking_rows: int = 1 << 16

@@ -1,0 +1,132 @@
+"""Streams a table into one sink on rank 0, which holds only a few batches at a time.
+
+An exchange takes whatever it is sent, so the pace is set here. Rank 0 asks the other ranks for
+batches in turn, with a frame of one row for each. A frame without rows means "that was all" when
+rank 0 receives it, and "no more" when it sends it.
+"""
+
+import contextlib
+import queue
+import threading
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.exchanges import Exchange
+from polars_spmd.streaming.runtime import ROOT, Runtime, Send
+from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.sinks.base import rows_of, run_sink
+from polars_spmd.streaming.sinks.targets import Attach
+
+BATCHES_IN_FLIGHT = 4
+# A rank computes this far ahead of its turn, so that the ranks do not work one after the other.
+RUN_AHEAD_BYTES = 512 << 20
+_SECONDS_BETWEEN_CHECKS = 0.05
+
+_MORE = pl.DataFrame({"more": [True]})
+_END = _MORE.clear()
+
+_Inbox = queue.SimpleQueue[pl.DataFrame]
+
+
+def write_on_root(runtime: Runtime, exchange: Exchange, share: Share, attach: Attach) -> None:
+    """Run the sink over the whole table, in order. Its input ends only when every rank's has."""
+    if runtime.size == 1 or share.on_root or not share.frame.collect_schema():
+        whole = share if runtime.size == 1 else movement.gather(runtime, exchange, share)
+        if runtime.is_root:
+            run_sink(runtime, attach(rows_of(runtime, whole)))
+        return
+    inboxes: list[_Inbox] = [queue.SimpleQueue() for _ in range(runtime.size)]
+    with runtime.sending(exchange, lambda source, frame: inboxes[source].put(frame)) as send:
+        if not runtime.is_root:
+            _Supplier(runtime, send, inboxes[ROOT]).supply(share)
+            return
+        collector = _Collector(runtime, send, inboxes)
+        others = register_io_source(collector.batches, schema=share.frame.collect_schema())
+        run_sink(runtime, attach(pl.concat([rows_of(runtime, share), others])))
+        collector.close()
+
+
+def _take(runtime: Runtime, inbox: _Inbox) -> pl.DataFrame:
+    while True:
+        runtime.check()
+        with contextlib.suppress(queue.Empty):
+            return inbox.get(timeout=_SECONDS_BETWEEN_CHECKS)
+
+
+class _Collector:
+    """Rank 0's side."""
+
+    def __init__(self, runtime: Runtime, send: Send, inboxes: list[_Inbox]) -> None:
+        self._runtime = runtime
+        self._send = send
+        self._inboxes = inboxes
+        # Polars may still be reading when a sink that has had enough returns.
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def batches(self, *_scan_options: Any) -> Iterator[pl.DataFrame]:
+        for rank in range(1, self._runtime.size):
+            self._ask(rank, BATCHES_IN_FLIGHT)
+            while (batch := _take(self._runtime, self._inboxes[rank])).height:
+                yield batch
+                self._ask(rank, 1)
+
+    def _ask(self, rank: int, batches: int) -> None:
+        with self._lock:
+            for _ in range(0 if self._is_closed else batches):
+                self._send(_MORE, [rank])
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            self._send(_END, range(1, self._runtime.size))
+
+
+class _NoMoreWanted(Exception):
+    pass
+
+
+class _Supplier:
+    """The side of every other rank."""
+
+    def __init__(self, runtime: Runtime, send: Send, requests: _Inbox) -> None:
+        self._runtime = runtime
+        self._send = send
+        self._requests = requests
+        self._ready: deque[tuple[pl.DataFrame, float]] = deque()
+        self._ready_bytes = 0.0
+        self._asked_for = 0
+        self._room = runtime.workspace.lease()
+        self._room.grow_by_what_is_free(0, min(RUN_AHEAD_BYTES, runtime.workspace.limit // 8))
+
+    def supply(self, share: Share) -> None:
+        with contextlib.suppress(_NoMoreWanted):
+            self._runtime.stream(share, self._add)
+            self._serve(until_bytes=0)
+        self._send(_END, [ROOT])
+
+    def _add(self, batch: pl.DataFrame) -> None:
+        if batch.height:
+            size = batch.estimated_size() + 1  # A column of nulls has no bytes.
+            self._ready.append((batch, size))
+            self._ready_bytes += size
+        self._serve(until_bytes=self._room.bytes)
+
+    def _serve(self, *, until_bytes: int) -> None:
+        """Send what has been asked for, and wait for requests while too much is held."""
+        while True:
+            while self._asked_for and self._ready:
+                batch, size = self._ready.popleft()
+                self._send(batch, [ROOT])
+                self._asked_for -= 1
+                self._ready_bytes -= size
+            if self._ready_bytes <= until_bytes and self._requests.empty():
+                return
+            if not _take(self._runtime, self._requests).height:
+                raise _NoMoreWanted
+            self._asked_for += 1

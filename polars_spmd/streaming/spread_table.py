@@ -1,0 +1,36 @@
+"""A table whose rows stay on the ranks that hold them."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import polars as pl
+from polars.io.plugins import register_io_source
+
+from polars_spmd.collectives.errors import SPMDError
+
+
+@dataclass(eq=False)
+class SpreadTable:
+    """This rank's part of the table. Its `id` names the table on every rank."""
+
+    id: Hashable
+    owner: object
+    rows: pl.DataFrame | pl.LazyFrame
+    schema: pl.Schema
+
+    def lazy(self) -> pl.LazyFrame:
+        """A LazyFrame that the plan reader recognises, and that no other engine can run."""
+        return register_io_source(self, schema=self.schema)
+
+    def __call__(self, *_scan_options: Any) -> Iterator[pl.DataFrame]:
+        raise SPMDError(
+            "this LazyFrame reads a table that is spread over several ranks, and another engine "
+            "would see only this rank's rows; pass engine= the SPMDEngine that made it"
+        )
+
+    def __reduce__(self) -> NoReturn:
+        raise SPMDError(
+            "a table that is spread over several ranks cannot be serialised; "
+            "collect it or write it to files first"
+        )
