@@ -1,0 +1,37 @@
+"""Run an unchanged Polars query across MPI ranks or threads."""
+
+from polars_spmd.collectives.communicator import Communicator
+from polars_spmd.collectives.errors import (
+    CollectiveMismatchError,
+    CollectiveTimeoutError,
+    FallbackError,
+    FallbackWarning,
+    QueryCancelledError,
+    RankLostError,
+    RemoteError,
+    ScopeError,
+    SPMDError,
+)
+from polars_spmd.collectives.ids import OpID
+from polars_spmd.collectives.launch import run_threads, world
+from polars_spmd.collectives.scopes import collective_id_scope, reserve_op_id
+from polars_spmd.engine.spmd_engine import SPMDEngine
+
+__all__ = [
+    "CollectiveMismatchError",
+    "CollectiveTimeoutError",
+    "Communicator",
+    "FallbackError",
+    "FallbackWarning",
+    "OpID",
+    "QueryCancelledError",
+    "RankLostError",
+    "RemoteError",
+    "SPMDEngine",
+    "SPMDError",
+    "ScopeError",
+    "collective_id_scope",
+    "reserve_op_id",
+    "run_threads",
+    "world",
+]

@@ -1,0 +1,1 @@
+"""The `pl.Engine` that users hand to Polars."""

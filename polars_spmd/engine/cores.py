@@ -1,0 +1,51 @@
+"""Divides a host's cores among the ranks on it."""
+
+import math
+import os
+import warnings
+from pathlib import Path
+
+import polars as pl
+
+from polars_spmd.collectives.launch import ranks_on_this_host
+
+_VARIABLE = "POLARS_MAX_THREADS"
+
+
+def share_cores() -> int | None:
+    """Size Polars' thread pool for this rank, unless the user has. Call it before Polars works."""
+    ranks = ranks_on_this_host()
+    if ranks == 1 or _VARIABLE in os.environ:
+        return None
+    # The launcher's cores are the job's. If it has pinned this rank to fewer, those count.
+    shared = min(_cores_of(os.getppid()), _cgroup_cores())
+    threads = max(1, min(_cores_of(0), int(shared // ranks)))
+    os.environ[_VARIABLE] = str(threads)
+    pl.Config.reload_env_vars()
+    return threads
+
+
+def warn_if_too_late(threads: int | None) -> None:
+    if threads is not None and pl.thread_pool_size() > threads:
+        warnings.warn(
+            f"Polars started {pl.thread_pool_size()} threads before polars_spmd was imported, but "
+            f"this rank's share of the host is {threads}; import polars_spmd before using Polars, "
+            f"or set {_VARIABLE}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def _cores_of(process: int) -> int:
+    try:
+        return len(os.sched_getaffinity(process))
+    except (AttributeError, OSError):  # Not Linux, or the parent has gone.
+        return os.cpu_count() or 1
+
+
+def _cgroup_cores() -> float:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    except (OSError, ValueError):  # No cgroup, or "max".
+        return math.inf

@@ -1,0 +1,31 @@
+"""Tells the user about the parts of a query that run on one rank."""
+
+import inspect
+import warnings
+from typing import Literal
+
+from polars_spmd.collectives.errors import FallbackError, FallbackWarning
+from polars_spmd.streaming.planner import Plan
+
+FallbackPolicy = Literal["warn", "raise", "silent"]
+
+
+def report_fallbacks(plan: Plan, policy: FallbackPolicy) -> None:
+    causes = (f"{each.label} cannot be distributed: {each.reason}" for each in plan.fallbacks)
+    for cause in dict.fromkeys(causes):
+        if policy == "raise":
+            raise FallbackError(
+                f"{cause}. Rewrite it, or allow rank 0 to run it with fallback='warn'"
+            )
+        if policy == "warn":
+            message = f"{cause}. Rank 0 runs it alone, on all its input"
+            warnings.warn(message, FallbackWarning, stacklevel=_levels_up_to_the_user())
+
+
+def _levels_up_to_the_user() -> int:
+    levels, frame = 0, inspect.currentframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("polars", "polars_spmd"):
+            break
+        levels, frame = levels + 1, frame.f_back
+    return levels

@@ -1,0 +1,264 @@
+"""One query on one rank, from taking its ID to the outcome that all ranks share."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import polars as pl
+
+from polars_spmd.collectives.communicator import Communicator
+from polars_spmd.collectives.errors import (
+    QueryAborted,
+    QueryCancelledError,
+    RankLostError,
+    SPMDError,
+)
+from polars_spmd.collectives.failure import INTERRUPTIONS, capture, rebuild
+from polars_spmd.collectives.query_scope import open_query_scope
+from polars_spmd.collectives.signature import Signature
+from polars_spmd.collectives.waiting import wait_interruptibly
+from polars_spmd.engine.affinity import inside_query
+from polars_spmd.engine.fallback_policy import FallbackPolicy, report_fallbacks
+from polars_spmd.engine.frame_orders import FrameOrders, refuse_swapped
+from polars_spmd.engine.threads import start_query_thread
+from polars_spmd.streaming.caching import cached_property
+from polars_spmd.streaming.dsl import fingerprint
+from polars_spmd.streaming.dsl.steps import Step, StepReader
+from polars_spmd.streaming.graph import inputs_first
+from polars_spmd.streaming.memory.budget import Budget
+from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.results import Result
+from polars_spmd.streaming.planner import Plan, plan_query
+from polars_spmd.streaming.reader.sink_steps import has_private_sink, read_root
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.secrets import redact_error
+from polars_spmd.streaming.settings import Settings
+from polars_spmd.streaming.sinks.commit import run_and_commit
+from polars_spmd.streaming.sinks.transaction import Transaction
+
+T = TypeVar("T")
+
+# Seconds. Polars stops at once for Ctrl-C, unless it is inside a UDF.
+_INTERRUPT_GRACE = 2.0
+
+
+@dataclass(frozen=True)
+class Request(Generic[T]):
+    """What the user asked for."""
+
+    call: str
+    frames: Sequence[pl.LazyFrame]
+    optimizations: pl.QueryOptFlags
+    finish: Callable[[Operator], Result]
+    # Makes the caller's value from the query's ID, its results and this rank's rows of them.
+    answer: Callable[[str, Sequence[Result], list[pl.DataFrame]], T]
+    # Whether two such calls with equal plans give values that can stand in for each other.
+    interchangeable: bool = True
+    read: Callable[[StepReader, pl.LazyFrame], Step] = read_root
+
+
+class Query(Generic[T]):
+    """Creating it takes the query's ID. Then call `run` or `submit`, once."""
+
+    def __init__(
+        self,
+        request: Request[T],
+        comm: Communicator,
+        settings: Settings,
+        fallback: FallbackPolicy,
+        frame_orders: FrameOrders,
+        budget: Budget,
+    ) -> None:
+        self._request = request
+        self._comm = comm
+        self._settings = settings
+        self._fallback = fallback
+        self._frame_orders = frame_orders
+        self._fingerprint: str | None = None
+        self._handled_by_caller = id(sys.exception())
+        self._has_entered = threading.Event()
+        self._worker: threading.Thread | None = None
+        self._output = Transaction()
+        self._workspace = Workspace(budget, always_spill=settings.always_spill)
+        # What every rank sees of the inputs, once the query is admitted.
+        self._observations: list[Any] | None = None
+        with inside_query():
+            self._scope = open_query_scope(comm, self._identify)
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        reader = StepReader()
+        return [self._request.read(reader, frame) for frame in self._request.frames]
+
+    def _identify(self) -> str | None:
+        if not self._request.interchangeable or not fingerprint.is_self_describing(self._steps):
+            return None
+        if has_private_sink(self._steps):
+            return None
+        description = fingerprint.describe(self._steps, frame_values=True)
+        self._fingerprint = fingerprint.digest(f"{self._request.call}\n{description}")
+        return self._fingerprint
+
+    def cancel(self) -> None:
+        self._scope.fail(QueryCancelledError("the query was cancelled"))
+
+    def interrupt(self) -> None:
+        """Cancel after Ctrl-C, which Polars raises again from every call until its work is over."""
+        self.cancel()
+        if self._worker is not None:
+            self._worker.join(_INTERRUPT_GRACE)
+
+    def run(self) -> T:
+        try:
+            self._enter(lambda: None)
+            return self._complete()
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+
+    def submit(self, planners: Executor) -> Future[T]:
+        """Run in the background. The query holds no thread while it waits for other ranks."""
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def complete() -> None:
+            try:
+                outcome.set_result(self._complete())
+            except BaseException as error:
+                # Its traceback would hold the future that holds it.
+                outcome.set_exception(error.with_traceback(None))
+
+        def start() -> None:
+            try:
+                self._start_thread(complete)
+            except RuntimeError as error:
+                self._fail(error)
+                outcome.set_exception(error)
+
+        try:
+            planners.submit(self._enter, start)
+        except RuntimeError:  # The pool shuts down when the main thread ends; others may go on.
+            self._enter(start)
+        return outcome
+
+    def _start_thread(self, work: Callable[[], None]) -> threading.Thread:
+        def stop() -> None:
+            self._scope.fail(RankLostError(f"rank {self._scope.rank} has exited"))
+
+        return start_query_thread(work, stop, f"query {self._scope.id}")
+
+    def _enter(self, then: Callable[[], None]) -> None:
+        """Plan, and ask to start. Calls `then` once the query is admitted or has failed."""
+
+        def on_entered(entry: Future[list[Any]]) -> None:
+            if entry.exception() is None:
+                self._observations = entry.result()
+            self._has_entered.set()
+            then()
+
+        try:
+            with inside_query():
+                self._check_tables()
+                self._plan = plan_query(self._steps, self._request.finish, self._settings)
+                report_fallbacks(self._plan, self._fallback)
+                description = fingerprint.describe(self._steps)
+                facts = self._plan.observe(), self._frame_orders.note(self._fingerprint, self._plan)
+            signature = Signature(
+                self._request.call, fingerprint.digest(description), lambda: description
+            )
+            self._scope.enter_async(signature, facts).add_done_callback(on_entered)
+        except BaseException as error:
+            self._fail(error)
+            self._has_entered.set()
+            then()
+            if isinstance(error, INTERRUPTIONS):
+                raise
+
+    def _check_tables(self) -> None:
+        tables = filter(None, map(fingerprint.spread_table, inputs_first(self._steps)))
+        if any(table.owner is not self._comm for table in tables):
+            raise SPMDError(
+                "this query reads a table that another engine has spread over its ranks; "
+                "run it with the engine whose partitioned() or execute() made the table"
+            )
+
+    def _complete(self) -> T:
+        answer: list[T] = []
+        try:
+            try:
+                wait_interruptibly(self._has_entered.wait)
+                if self._observations is not None:
+                    self._execute(self._observations, answer.append)
+            except BaseException as error:
+                with self._output.ending(has_voted_yes=False):
+                    self._scope.finish(error)
+                    raise
+            with self._output.ending(has_voted_yes=bool(answer)):
+                self._scope.finish(None if answer else QueryAborted())
+            return answer[0]
+        finally:
+            # A handle or a traceback can hold this query for long, and must hold no rows with it.
+            answer.clear()
+            self._workspace.remove_files()
+            for name in ("_request", "_steps", "_plan", "_observations"):
+                vars(self).pop(name, None)
+
+    def _execute(self, observations: list[Any], deliver: Callable[[T], None]) -> None:
+        """Work on another thread, so that a failure or Ctrl-C does not have to wait for Polars."""
+        is_over = threading.Event()
+        self._scope.on_failure(is_over.set)
+        self._worker = self._start_thread(
+            partial(self._compute, self._request, self._plan, observations, deliver, is_over)
+        )
+        wait_interruptibly(is_over.wait)
+
+    def _compute(
+        self,
+        request: Request[T],
+        plan: Plan,
+        observations: list[Any],
+        deliver: Callable[[T], None],
+        is_over: threading.Event,
+    ) -> None:
+        runtime = Runtime(self._scope, plan.settings, request.optimizations, self._workspace)
+        try:
+            with inside_query():
+                refuse_swapped([sighting for _, sighting in observations])
+                plan.agree([inputs for inputs, _ in observations])
+                rows = run_and_commit(plan, runtime, self._output)
+                answer = request.answer(self._scope.id, plan.results, rows)
+            if not runtime.stopped:
+                deliver(answer)
+        except BaseException as error:
+            if runtime.stopped:  # Then this is only Polars' report of being stopped.
+                _drop_tracebacks(error, self._handled_by_caller)
+            else:
+                self._fail(error)
+        finally:
+            self._workspace.close()
+            is_over.set()
+
+    def _fail(self, error: BaseException) -> None:
+        """Fail on all ranks. The traceback goes into a note, since its frames hold buffers."""
+        redact_error(error)
+        if not isinstance(error, INTERRUPTIONS):
+            error = rebuild(capture(error, self._scope.rank), error)
+            _drop_tracebacks(error, self._handled_by_caller)
+        self._scope.fail(error)
+
+
+def _drop_tracebacks(error: BaseException, unrelated: int) -> None:
+    """Of `error` and of its causes, up to the exception whose `id` is `unrelated`."""
+    seen = {unrelated, id(None)}
+    pending: list[Any] = [error]
+    while pending:
+        link = pending.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = None
+            pending += [link.__cause__, link.__context__]

@@ -1,0 +1,80 @@
+"""The methods by which Polars hands a sink to an engine."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.engine.affinity import is_local_work
+from polars_spmd.engine.query import Query, Request
+from polars_spmd.streaming.dsl.steps import Step, StepReader
+from polars_spmd.streaming.operators.results import Collect
+from polars_spmd.streaming.reader import sink_steps
+
+
+class SinkMethods(pl.Engine):
+    """Polars' own method checks and encodes the options, so none is named here."""
+
+    def _query(self, request: Request[Any]) -> Query[Any]:
+        raise NotImplementedError
+
+    def sink_parquet(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_parquet", lf, path, **options)
+
+    def sink_ipc(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_ipc", lf, path, **options)
+
+    def sink_csv(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_csv", lf, path, **options)
+
+    def sink_ndjson(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_ndjson", lf, path, **options)
+
+    def sink_batches(self, lf: pl.LazyFrame, function: Any, **options: Any) -> Any:
+        return self._sink("sink_batches", lf, function, **options)
+
+    def _sink(
+        self,
+        method: str,
+        lf: pl.LazyFrame,
+        target: Any,
+        *,
+        optimizations: pl.QueryOptFlags,
+        lazy: bool = False,
+        **options: Any,
+    ) -> pl.LazyFrame | None:
+        def attach(frame: pl.LazyFrame, *, lazy: bool = True) -> Any:
+            return getattr(frame, method)(target, lazy=lazy, engine="streaming", **options)
+
+        if lazy:  # Polars 2 builds a lazy sink without asking the engine.
+            return attach(lf)  # type: ignore[no-any-return]
+        if is_local_work(self, optimizations):
+            return attach(lf, lazy=False)  # type: ignore[no-any-return]
+
+        read: Callable[[StepReader, pl.LazyFrame], Step]
+        if method == "sink_batches" or isinstance(target, str | Path | pl.PartitionBy):
+            read = partial(sink_steps.read_with_sink, attach=attach)
+        else:
+            in_order = options["maintain_order"]
+            read = partial(sink_steps.read_with_file_object, attach=attach, in_order=in_order)
+        self._query(Request(method, [lf], optimizations, Collect, lambda *_: None, read=read)).run()
+        return None
+
+
+def refuse_delta_from_batches(ranks: int) -> None:
+    """Polars hands some Delta writes to deltalake as `collect_batches`, on every rank."""
+    frame = inspect.currentframe() if ranks > 1 else None
+    while frame is not None:
+        is_polars = frame.f_globals.get("__name__") == pl.LazyFrame.__module__
+        if is_polars and frame.f_code.co_name == "sink_delta":
+            raise SPMDError(
+                "Polars leaves this sink_delta to the deltalake package, so every rank would "
+                "write and commit all rows. Collect the result, and call write_delta on rank 0 "
+                "alone. (Polars 2 writes by itself unless the call merges, has "
+                "delta_write_options, or needs a cast.)"
+            )
+        frame = frame.f_back

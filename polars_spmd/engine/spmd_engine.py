@@ -1,0 +1,329 @@
+"""`SPMDEngine`: every rank runs the same script, and each query runs once across all of them."""
+
+import concurrent.futures
+import contextlib
+import functools
+import numbers
+import os
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, get_args
+
+import polars as pl
+from polars.lazyframe.query_result import QueryResult
+
+from polars_spmd.collectives.communicator import Communicator, close_after
+from polars_spmd.collectives.errors import CollectiveMismatchError, ScopeError, SPMDError
+from polars_spmd.collectives.launch import abandon, duplicate
+from polars_spmd.collectives.scopes import reserve_op_id, spend_op_id
+from polars_spmd.engine import cores, handles
+from polars_spmd.engine.affinity import is_local_work
+from polars_spmd.engine.fallback_policy import FallbackPolicy
+from polars_spmd.engine.frame_orders import FrameOrders
+from polars_spmd.engine.memory_options import agree_on_budget, read_options
+from polars_spmd.engine.query import Query, Request
+from polars_spmd.engine.sinks import SinkMethods, refuse_delta_from_batches
+from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.explain import explain
+from polars_spmd.streaming.operators.results import Batches, Collect, Keep
+from polars_spmd.streaming.planner import plan_query
+from polars_spmd.streaming.reader.sink_steps import read_root
+from polars_spmd.streaming.schemas import refuse_objects
+from polars_spmd.streaming.settings import LocalEngine, Settings
+from polars_spmd.streaming.spread_table import SpreadTable
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+T = TypeVar("T")
+
+# At import, because Polars fixes the size of its thread pool when it first works.
+_THREADS = cores.share_cores()
+_PLANNER_THREADS = 4
+_TIMEOUT = 1800.0
+
+
+class SPMDEngine(SinkMethods):
+    """Runs Polars queries across ranks: pass it as `engine=` to `collect` and its kin.
+
+    Creating and closing it are collective. Leaving its `with` block through an exception fails
+    the other ranks' pending work instead of waiting for it.
+
+    Args:
+        comm: A `Communicator` or an mpi4py communicator, which is duplicated and never closed.
+            `None` means the ranks that the launcher started, or one rank without a launcher.
+        local_engine: The Polars engine that runs each rank's share.
+        fallback: What to do about a step that has to run on one rank.
+        memory_limit: For this rank and all its running queries together: bytes, or text such as
+            `"4GiB"`. By default, a share of the host's or the cgroup's memory.
+        spill_dir: The folder for rows that do not fit. By default, the temporary folder.
+        timeout: Seconds to wait for a rank that has not entered a query, or `None`. Work in
+            progress never times out.
+    """
+
+    def __init__(
+        self,
+        comm: "Communicator | MPI.Intracomm | None" = None,
+        *,
+        local_engine: LocalEngine = "streaming",
+        fallback: FallbackPolicy = "warn",
+        memory_limit: int | str | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
+        timeout: float | None = _TIMEOUT,
+    ) -> None:
+        # Even with a wrong timeout this rank joins, so that the others hear of the mistake.
+        is_timeout_valid = timeout is None or (isinstance(timeout, numbers.Real) and timeout > 0)
+        self._comm = duplicate(comm, timeout=timeout if is_timeout_valid else _TIMEOUT)
+        self._fallback = fallback
+        self._frame_orders = FrameOrders()
+        self._planners = concurrent.futures.ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
+        self._background: set[concurrent.futures.Future[Any]] = set()
+        self._is_closed = False
+        try:
+            if not is_timeout_valid:
+                raise ValueError(
+                    f"timeout must be a positive number of seconds or None, not {timeout!r}"
+                )
+            self._agree_on_options(local_engine=local_engine, fallback=fallback)
+            options = self._comm.allgather(read_options(memory_limit, spill_dir))
+            self._budget, gather_bytes = agree_on_budget(options, self.rank)
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        self._settings = Settings(local_engine=local_engine, gather_bytes=gather_bytes)
+        cores.warn_if_too_late(_THREADS)
+
+    def _agree_on_options(self, **options: Any) -> None:
+        """Checked after they are exchanged, so that all ranks raise the same error."""
+        choices = {"local_engine": get_args(LocalEngine), "fallback": get_args(FallbackPolicy)}
+        given = self._comm.allgather({name: repr(value) for name, value in options.items()})
+        for rank, theirs in enumerate(given):
+            for name, value in theirs.items():
+                if value not in map(repr, choices[name]):
+                    raise ValueError(f"{name} must be one of {choices[name]}, not {value}")
+                if value != given[0][name]:
+                    raise CollectiveMismatchError(
+                        f"{name} is {given[0][name]} on rank 0 but {value} on rank {rank}; "
+                        "create the engine with the same options on all ranks"
+                    )
+
+    @property
+    def name(self) -> str:
+        return "spmd"
+
+    @property
+    def plan_engine(self) -> str:
+        return self._settings.local_engine
+
+    @property
+    def rank(self) -> int:
+        return self._comm.rank
+
+    @property
+    def size(self) -> int:
+        return self._comm.size
+
+    @property
+    def comm(self) -> Communicator:
+        """The engine's own communicator, on which its queries' scopes are opened."""
+        return self._comm
+
+    def __repr__(self) -> str:
+        return f"SPMDEngine(rank {self.rank} of {self.size})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        elif not self._is_closed:
+            self._abandon(error)
+
+    def close(self) -> None:
+        """Wait for this engine's background queries, then close it on all ranks."""
+        self._is_closed = True
+
+        def wait_for_background() -> None:
+            for outcome in self._background.copy():
+                handles.wait_for(outcome)
+
+        try:
+            close_after(self._comm, wait_for_background)
+        finally:
+            self._planners.shutdown(wait=False)
+
+    def _abandon(self, error: BaseException) -> None:
+        self._is_closed = True
+        abandon(self._comm, error)
+        self._planners.shutdown(wait=False)
+
+    def partitioned(self, data: Any) -> pl.LazyFrame:
+        """A LazyFrame of all ranks' `data` (DataFrame, LazyFrame or Arrow data), in rank order.
+
+        Every rank calls it, with the same columns and types. No data moves.
+        """
+        self._check_open()
+        op_id = spend_op_id(self._comm, "partitioned")
+        if not isinstance(data, pl.DataFrame | pl.LazyFrame):
+            if not any(hasattr(data, f"__arrow_c_{kind}__") for kind in ("stream", "array")):
+                raise TypeError(
+                    "partitioned() takes a DataFrame, a LazyFrame or Arrow data, "
+                    f"not {type(data).__name__}; wrap it in pl.DataFrame"
+                )
+            data = pl.DataFrame(data)
+        schema = data.collect_schema()
+        refuse_objects(schema)
+        return SpreadTable(str(op_id), self._comm, data.clone(), schema).lazy()
+
+    def explain(self, lf: pl.LazyFrame) -> str:
+        """The query's fragments, exchanges and fallbacks. One rank may call this alone."""
+        return explain(plan_query([read_root(StepReader(), _lazy(lf))], Collect, self._settings))
+
+    def collect_local(self, lf: pl.LazyFrame) -> pl.DataFrame:
+        """This rank's share of the result. The shares in rank order make up the whole."""
+        try:
+            frame = _lazy(lf)
+        except TypeError as error:
+            self._refuse(error)
+        request = Request(
+            "collect_local", [frame], pl.QueryOptFlags(), Keep, _only, interchangeable=False
+        )
+        return self._query(request).run()
+
+    # Polars calls the methods below when it is given this engine.
+
+    def collect(  # type: ignore[override]
+        self,
+        lf: pl.LazyFrame,
+        *,
+        optimizations: pl.QueryOptFlags,
+        background: bool = False,
+        post_opt_callback: Any = None,
+    ) -> pl.DataFrame | handles.BackgroundQuery:
+        if not background and is_local_work(self, optimizations):
+            return lf.collect(engine="in-memory", optimizations=optimizations)
+        request = Request("collect", [lf], optimizations, Collect, _only)
+        if background:
+            return handles.BackgroundQuery(self._start(request))
+        return self._query(request).run()
+
+    def collect_all(
+        self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags
+    ) -> list[pl.DataFrame]:
+        if is_local_work(self, optimizations):
+            return pl.collect_all(lfs, engine="in-memory", optimizations=optimizations)
+        return self._query(self._request_for_all(lfs, optimizations)).run()
+
+    def collect_async(
+        self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags, gevent: bool = False
+    ) -> Any:
+        return self._later(Request("collect", [lf], optimizations, Collect, _only), gevent)
+
+    def collect_all_async(
+        self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags, gevent: bool = False
+    ) -> Any:
+        return self._later(self._request_for_all(lfs, optimizations), gevent)
+
+    def collect_batches(
+        self,
+        lf: pl.LazyFrame,
+        *,
+        optimizations: pl.QueryOptFlags,
+        maintain_order: bool = True,
+        chunk_size: int | None = None,
+        lazy: bool = False,
+    ) -> Any:
+        refuse_delta_from_batches(self.size)
+        if is_local_work(self, optimizations):
+            return lf.collect_batches(
+                engine="streaming",
+                optimizations=optimizations,
+                maintain_order=maintain_order,
+                chunk_size=chunk_size,
+                lazy=lazy,
+            )
+        # `lazy` is not honoured: a rank that never read a batch would keep the others waiting.
+        if chunk_size is not None and chunk_size < 1:
+            self._refuse(ValueError(f"chunk_size must be at least 1, not {chunk_size}"))
+
+        def start(consume: Callable[[pl.DataFrame], None]) -> handles.Running:
+            finish = functools.partial(Batches, consume=consume)
+            # Read like any inner step, a sink is refused.
+            request = Request(
+                "collect_batches", [lf], optimizations, finish, _only, read=StepReader.read
+            )
+            return self._start(request)
+
+        return handles.BatchReader(lf, start, chunk_size)
+
+    def execute(self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags) -> QueryResult:
+        if is_local_work(self, optimizations):
+            return lf.execute(engine="in-memory", optimizations=optimizations)
+
+        def spread(
+            name: str, results: Sequence[Any], rows: list[pl.DataFrame]
+        ) -> handles.SpreadResult:
+            table = SpreadTable(name, self._comm, rows[0], rows[0].schema)
+            return handles.SpreadResult(table, results[0].head, results[0].total_rows)
+
+        request = Request("execute", [lf], optimizations, Keep, spread, interchangeable=False)
+        return self._query(request).run()
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise SPMDError("this engine is closed; run queries inside its `with` block")
+
+    def _refuse(self, error: Exception) -> NoReturn:
+        """Fail a query for its arguments. It takes its ID, or it would pair with the next one."""
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(ScopeError):  # Off the owner there is no order to keep.
+                stack.enter_context(reserve_op_id(self._comm))
+            raise error
+
+    def _request_for_all(
+        self, lfs: Iterable[pl.LazyFrame], optimizations: pl.QueryOptFlags
+    ) -> Request[list[pl.DataFrame]]:
+        try:
+            frames = [*lfs]
+        except Exception as error:
+            self._refuse(error)
+        return Request("collect_all", frames, optimizations, Collect, _all)
+
+    def _query(self, request: Request[T]) -> Query[T]:
+        self._check_open()
+        return Query(
+            request, self._comm, self._settings, self._fallback, self._frame_orders, self._budget
+        )
+
+    def _start(self, request: Request[Any]) -> handles.Running:
+        query = self._query(request)
+        outcome = query.submit(self._planners)
+        self._background.add(outcome)
+        outcome.add_done_callback(self._background.discard)
+        return handles.Running(outcome, query.cancel, query.interrupt)
+
+    def _later(self, request: Request[Any], gevent: bool) -> Any:
+        wrap = handles.gevent_result if gevent else handles.awaitable
+        return wrap(lambda: self._start(request))
+
+
+def _only(_name: str, _results: object, rows: list[pl.DataFrame]) -> pl.DataFrame:
+    return rows[0]
+
+
+def _all(_name: str, _results: object, rows: list[pl.DataFrame]) -> list[pl.DataFrame]:
+    return rows
+
+
+def _lazy(query: object) -> pl.LazyFrame:
+    if not isinstance(query, pl.LazyFrame):
+        raise TypeError(
+            f"expected a LazyFrame, not {type(query).__name__}; call .lazy() on a DataFrame"
+        )
+    return query

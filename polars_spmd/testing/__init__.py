@@ -1,0 +1,5 @@
+"""Test queries on several ranks. The pytest plugin loads itself; see docs/testing.md."""
+
+from polars_spmd.testing.comparison import assert_matches_polars
+
+__all__ = ["assert_matches_polars"]

@@ -1,0 +1,157 @@
+"""The pytest plugin: the `spmd` marker, and the fixtures `spmd_comm` and `spmd_engine`.
+
+Ranks are threads, unless a launcher started pytest: then they are its processes.
+"""
+
+import functools
+from collections.abc import Generator, Iterable
+from typing import Any, NoReturn
+
+import pytest
+
+from polars_spmd.collectives.communicator import Communicator
+from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.collectives.launch import duplicate, run_threads
+from polars_spmd.collectives.launcher_environment import is_launched
+from polars_spmd.testing.outcomes import Outcome, outcome_of, raise_verdict
+from polars_spmd.testing.supervision import Case, run_case
+
+_RANKS = "_spmd_ranks"
+# Seconds to wait for a process that is still in a fixture, or in a test that is not for ranks.
+_LATE_PROCESS = 1800.0
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "spmd(ranks=[1, 2, 3], timeout=60): run the test once for each number of ranks, on all "
+        "of them at once, and report it as hanging after `timeout` seconds",
+    )
+
+
+class _PerRank:
+    """Fixtures are set up once for all ranks, so this stands in until each rank calls the test."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __repr__(self) -> str:
+        return f"<each rank's {self._name}>"
+
+    def __getattr__(self, attribute: str) -> NoReturn:
+        raise AttributeError(
+            f"{self._name} exists only as an argument of the test itself, since fixtures are set "
+            f"up once for all ranks; let the fixture return a function that takes {self._name}"
+        )
+
+
+@pytest.fixture
+def spmd_comm() -> Any:
+    """This rank's `Communicator`, new for each test."""
+    return _PerRank("spmd_comm")
+
+
+@pytest.fixture
+def spmd_engine() -> Any:
+    """This rank's `SPMDEngine`, new for each test."""
+    return _PerRank("spmd_engine")
+
+
+@pytest.fixture
+def _spmd_ranks(request: pytest.FixtureRequest) -> int:
+    ranks: int = request.param
+    return ranks
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    has_fixture = not {"spmd_comm", "spmd_engine"}.isdisjoint(metafunc.fixturenames)
+    if has_fixture or metafunc.definition.get_closest_marker("spmd"):
+        counts, _ = _options(metafunc.definition)
+        metafunc.fixturenames.append(_RANKS)
+        metafunc.parametrize(_RANKS, counts, indirect=True, ids=lambda count: f"ranks{count}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
+    """A process whose fixture fails or skips never calls the test, so the others must not."""
+    __tracebackhide__ = True
+    ranks = _ranks_of(item)
+    if ranks is None or not is_launched():
+        return (yield)
+    control = _launched_ranks()
+    outcome, errors = Outcome(), {}
+    try:
+        yield
+    except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
+        outcome, errors = outcome_of(error, control.rank), {control.rank: error}
+    names, outcomes = zip(*control.allgather((item.nodeid, outcome)), strict=True)
+    for rank, name in enumerate(names):
+        if name != names[0]:
+            raise CollectiveMismatchError(
+                f"rank 0 is at {names[0]} but rank {rank} is at {name}; "
+                "all ranks must run the same tests in the same order"
+            )
+    raise_verdict(outcomes, errors)
+    if ranks > control.size:
+        pytest.skip(f"needs {ranks} ranks, and the launcher started {control.size}")
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+    __tracebackhide__ = True
+    ranks = _ranks_of(pyfuncitem)
+    if ranks is None:
+        return (yield)
+    function = pyfuncitem.obj
+    _, timeout = _options(pyfuncitem)
+    pyfuncitem.obj = lambda **arguments: _run(Case(function, arguments, ranks, timeout))
+    try:
+        return (yield)
+    finally:
+        pyfuncitem.obj = function
+
+
+def _run(case: Case) -> None:
+    __tracebackhide__ = True
+    if is_launched():
+        control = _launched_ranks()
+        results = {control.rank: run_case(case, control)}
+    else:
+        on_each = functools.partial(run_case, case)
+        results = dict(enumerate(run_threads(on_each, case.ranks, timeout=None)))
+    outcomes, _ = next(iter(results.values()))
+    raise_verdict(outcomes, {rank: error for rank, (_, error) in results.items() if error})
+
+
+@functools.cache
+def _launched_ranks() -> Communicator:
+    return duplicate(None, timeout=_LATE_PROCESS)
+
+
+def _ranks_of(item: pytest.Item) -> int | None:
+    ranks: int | None = item.callspec.params.get(_RANKS) if hasattr(item, "callspec") else None
+    return ranks
+
+
+def _options(test: pytest.Item) -> tuple[list[int], float | None]:
+    marker = test.get_closest_marker("spmd")
+    try:
+        return _valid_options(*marker.args, **marker.kwargs) if marker else _valid_options()
+    except (TypeError, ValueError):
+        pytest.fail(
+            f"{test.nodeid}: the spmd marker takes `ranks`, a positive number or a list of them, "
+            "and `timeout`, a positive number of seconds or None",
+            pytrace=False,
+        )
+
+
+def _valid_options(
+    ranks: int | Iterable[int] = (1, 2, 3), *, timeout: float | None = 60.0
+) -> tuple[list[int], float | None]:
+    counts = [ranks] if isinstance(ranks, int) else list(ranks)
+    if not counts or any(type(count) is not int or count < 1 for count in counts):
+        raise ValueError(ranks)
+    if timeout is not None and not timeout > 0:
+        raise ValueError(timeout)
+    return counts, timeout

@@ -1,0 +1,142 @@
+"""Runs a test's body on one rank, on a thread of its own so that a hang can be reported."""
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from polars_spmd.collectives.communicator import Communicator, endpoint_of
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.failure import Failure, capture, verdict
+from polars_spmd.collectives.ids import OpID
+from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.scopes import collective_id_scope, reserve_op_id
+from polars_spmd.engine.spmd_engine import SPMDEngine
+from polars_spmd.testing.outcomes import Outcome, outcome_of
+
+
+@dataclass(frozen=True)
+class Case:
+    function: Callable[..., Any]
+    arguments: dict[str, Any]
+    ranks: int
+    timeout: float | None
+
+
+def run_case(case: Case, control: Communicator) -> tuple[list[Outcome], BaseException | None]:
+    """Collective. The outcomes on the first `case.ranks` ranks, and this rank's exception."""
+    with collective_id_scope(control), reserve_op_id(control) as split_id:
+        run = _RankRun(case, control, split_id)
+        try:
+            outcomes = control.allgather(run.wait())
+        finally:
+            # Only now, so that every report shows the hang and not the unwinding from it.
+            run.abandon_communicators(verdict(SPMDError, "the test is over"))
+    return outcomes[: case.ranks], run.error
+
+
+class _RankRun:
+    def __init__(self, case: Case, control: Communicator, split_id: OpID) -> None:
+        self.error: BaseException | None = None
+        self._outcome = Outcome()
+        self._case = case
+        self._rank = control.rank
+        self._driver = endpoint_of(control).driver
+        self._comm_name: str | None = None
+        self._has_joined = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=(control, split_id), name=f"test-rank-{self._rank}", daemon=True
+        )
+        self._thread.start()
+
+    def wait(self) -> Outcome:
+        self._has_joined.wait()
+        self._thread.join(self._case.timeout)
+        if self._thread.is_alive() and self.error is None:
+            return Outcome("hung", self._report())
+        return self._outcome
+
+    def abandon_communicators(self, failure: Failure) -> None:
+        def abandon() -> None:
+            for channel in self._channels():
+                channel.abandon(failure)
+
+        self._driver.post(abandon)
+
+    def _run(self, control: Communicator, split_id: OpID) -> None:
+        with contextlib.suppress(BaseException), self._recording():
+            try:
+                # On this thread, which thereby owns the new communicator's root scope.
+                joined = control.split(0 if self._rank < self._case.ranks else None, op_id=split_id)
+            finally:
+                self._has_joined.set()
+            if joined is None:
+                return
+            self._comm_name = endpoint_of(joined).name
+            # No timeout of its own: the report on a hang says more than that error would.
+            comm = Communicator(endpoint_of(joined), None)
+            if inspect.iscoroutinefunction(self._case.function):
+                asyncio.run(self._call_async(comm))
+            else:
+                with self._arguments(comm) as arguments:
+                    self._case.function(**arguments)
+
+    async def _call_async(self, comm: Communicator) -> None:
+        with self._arguments(comm) as arguments:
+            await self._case.function(**arguments)
+
+    @contextlib.contextmanager
+    def _arguments(self, comm: Communicator) -> Iterator[dict[str, Any]]:
+        arguments = dict(self._case.arguments)
+        with contextlib.ExitStack() as stack:
+            if "spmd_comm" in arguments:
+                arguments["spmd_comm"] = comm
+            if "spmd_engine" in arguments:
+                # Scopes with names, because a coroutine's task does not own the root scope.
+                with collective_id_scope(comm, "spmd_engine"):
+                    arguments["spmd_engine"] = stack.enter_context(SPMDEngine(comm, timeout=None))
+            # Leaving the scope tells a rank that waits in one collective too many.
+            with collective_id_scope(comm, "test"), self._recording():
+                yield arguments
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Notes an exception before any other rank hears of it, so that the cause comes first."""
+        try:
+            yield
+        except BaseException as error:
+            if self.error is None:
+                self._outcome = outcome_of(error, self._rank)
+                self.error = error
+                self.abandon_communicators(capture(error, self._rank))
+            raise
+
+    def _channels(self) -> list[Channel]:
+        """The test's communicator and all made from it. Only for the driver's thread."""
+        channels = self._driver.node.channels.items()
+        return [each for name, each in channels if f"{name}/".startswith(f"{self._comm_name}/")]
+
+    def _report(self) -> str:
+        pending: Future[list[str]] = Future()
+        self._driver.post(
+            lambda: pending.set_result([text for c in self._channels() for text in c.activities()])
+        )
+        operations = "".join(f"\n  {text}" for text in pending.result()) or " none"
+        return (
+            f"has not finished after {self._case.timeout:g} s\n"
+            f"Pending operations:{operations}\nStack:\n{self._stack()}"
+        )
+
+    def _stack(self) -> str:
+        frame = sys._current_frames().get(self._thread.ident or 0)
+        entries = traceback.extract_stack(frame) if frame else []
+        harness = (threading.__file__, __file__)
+        shown = itertools.dropwhile(lambda entry: entry.filename in harness, entries)
+        return "".join(traceback.format_list(list(shown))).rstrip()
