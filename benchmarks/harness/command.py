@@ -1,0 +1,59 @@
+"""The command line that all comparisons share."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+
+from benchmarks.arguments import count, positive_number
+from benchmarks.harness.comparison import Contender, compare
+from benchmarks.harness.report import print_report
+from benchmarks.harness.results import Check
+from benchmarks.sides import python_for
+
+
+def comparison_parser(module: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
+    add = parser.add_argument
+    add("--scale", type=positive_number, default=1, help="scale factor (default: 1)")
+    add("--ranks", type=count, default=2, help="MPI ranks (default: 2)")
+    add("--rounds", type=count, default=3, help="turns of each side (default: 3)")
+    add("--variants", action="store_true", help="run the queries' other spellings instead")
+    add("--memory-limit", help="the engine's memory_limit, such as 1GiB (default: none given)")
+    add("--check-only", action="store_true", help="run each query once, and print no times")
+    add("--timeout", type=positive_number, default=600, help="seconds a query (default: 600)")
+    return parser
+
+
+def both_sides(
+    options: argparse.Namespace, worker: str, data: Path, check: Check
+) -> list[Contender]:
+    """Plain Polars and this engine, each running the module `worker`."""
+    program = ["-m", worker, f"--data={data}", f"--scale={options.scale}"]
+    if not options.check_only:
+        program.append(f"--warm-up={data}")
+    rounds = 1 if options.check_only else options.rounds
+    plain = [*python_for("plain", 1), *program]
+    spmd = [*python_for("spmd", options.ranks), *program]
+    ranks = f"{options.ranks} MPI rank(s)"
+    if options.memory_limit:
+        spmd.append(f"--memory-limit={options.memory_limit}")
+        ranks = f"memory_limit {options.memory_limit}, {ranks}"
+    return [
+        Contender("plain", "the streaming engine, 1 process", plain, check, rounds),
+        Contender("spmd", ranks, spmd, check, rounds, options.ranks),
+    ]
+
+
+def compare_and_report(
+    subject: str,
+    queries: Sequence[str],
+    contenders: Sequence[Contender],
+    options: argparse.Namespace,
+) -> int:
+    """Return the exit status, which a peer's failure does not affect."""
+    results = compare(queries, contenders, options.timeout)
+    title = f"{subject} at scale factor {options.scale:g}, Polars {pl.__version__}"
+    print_report(title, results, contenders, check_only=options.check_only)
+    return 0 if all(result.is_sound for result in results.values()) else 1

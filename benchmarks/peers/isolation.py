@@ -1,0 +1,43 @@
+"""Keeps peers from contacting other hosts, which Ray and Daft do unasked."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # A cluster that `ray.init` did not start would still report that statistics are off.
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    # Otherwise Ray replaces 127.0.0.1 with an address that faces outwards.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "DO_NOT_TRACK": "true",
+    "SCARF_NO_ANALYTICS": "true",
+    "DAFT_ANALYTICS_ENABLED": "0",
+    "SPARK_LOCAL_IP": "127.0.0.1",
+}
+_PROXIES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+
+
+@contextmanager
+def loopback_only() -> Iterator[list[str]]:
+    """Yield the words to put before a command."""
+    with tempfile.TemporaryDirectory() as home:
+        # Without this file Ray asks cloud metadata servers where it runs, whatever its settings.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        unset = [word for name in _PROXIES for word in ("-u", name)]
+        settings = [f"{name}={value}" for name, value in {**_SETTINGS, "HOME": home}.items()]
+        yield ["env", *unset, *settings, *_network_namespace()]
+
+
+def _network_namespace() -> list[str]:
+    """One whose only interface is the loopback, if this user can make one."""
+    for unshare in (["unshare", "--net"], ["unshare", "--net", "--map-root-user"]):
+        prefix = [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        with suppress(FileNotFoundError):
+            if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
+                return prefix
+    print("No network namespace can be made; only settings keep peers local.", file=sys.stderr)
+    return []

@@ -1,0 +1,102 @@
+"""The two sides of a comparison, plain Polars and this engine, each in processes of its own.
+
+A process cannot change the size of Polars' thread pool, and idle ranks still poll. So a side is
+started, measures and exits before the other one starts.
+"""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import polars as pl
+
+from benchmarks.folders import REPOSITORY
+from benchmarks.harness.outcomes import Cost
+from benchmarks.heap import HeapLog
+from benchmarks.processes import Family
+from benchmarks.programs import find_program
+from benchmarks.traffic import counting_bytes_sent
+
+T = TypeVar("T")
+
+Side = Literal["plain", "spmd"]
+SIDES: tuple[Side, ...] = ("plain", "spmd")
+
+
+def python_for(side: Side, ranks: int) -> list[str]:
+    """The command that starts a side's interpreters."""
+    launcher = [find_program("mpirun"), "-n", str(ranks)] if side == "spmd" else []
+    return [*launcher, sys.executable]
+
+
+def run_job(command: Sequence[str], heaps: HeapLog | None = None) -> int:
+    """Run a command that can import the benchmarks, and return its exit status."""
+    # Without this variable plain Polars takes all the cores, and the engine's ranks share them.
+    environment = {k: v for k, v in os.environ.items() if k != "POLARS_MAX_THREADS"}
+    with subprocess.Popen(
+        command, cwd=REPOSITORY, env=environment, stdin=subprocess.DEVNULL
+    ) as job:
+        family = Family(job.pid)
+        try:
+            if heaps is not None:
+                heaps.follow(job, family)
+            job.wait()
+        finally:
+            family.kill()  # What a crashed job leaves running would slow the next one.
+    return job.returncode
+
+
+def launch(side: Side, ranks: int, module: str, arguments: Sequence[str]) -> int:
+    """Run `python -m module` as one side, and return its exit status."""
+    return run_job([*python_for(side, ranks), "-m", module, *arguments])
+
+
+@dataclass(frozen=True)
+class Runner:
+    """What a launched process collects its queries with."""
+
+    engine: pl.Engine | Literal["streaming"]
+    rank: int
+    barrier: Callable[[], object]
+    # Leaves the result in memory where it was computed, and returns this process's share.
+    collect_local: Callable[[pl.LazyFrame], pl.DataFrame]
+    bytes_sent: Callable[[], int]
+
+    def collect(self, query: pl.LazyFrame) -> pl.DataFrame:
+        return query.collect(engine=self.engine)
+
+    def measured(self, run: Callable[[], T]) -> tuple[T, Cost]:
+        self.barrier()
+        sent, start = self.bytes_sent(), time.monotonic()
+        answer = run()
+        end = time.monotonic()
+        return answer, Cost(start, end, pl.thread_pool_size(), self.bytes_sent() - sent)
+
+    def timed(self, build: Callable[[], pl.LazyFrame]) -> tuple[pl.DataFrame, float]:
+        """Return the answer, and the seconds it took to build the plan and collect it."""
+        answer, cost = self.measured(lambda: self.collect(build()))
+        return answer, cost.seconds
+
+
+@contextmanager
+def open_runner(side: Side, memory_limit: str | None = None) -> Iterator[Runner]:
+    if side == "plain":
+        yield Runner(
+            "streaming",
+            rank=0,
+            barrier=lambda: None,
+            collect_local=lambda query: query.collect(engine="streaming"),
+            bytes_sent=lambda: 0,
+        )
+        return
+
+    import polars_spmd as spmd  # Only here, so that it cannot affect the plain side.
+
+    limit = {} if memory_limit is None else {"memory_limit": memory_limit}
+    with counting_bytes_sent() as sent, spmd.SPMDEngine(fallback="raise", **limit) as engine:
+        yield Runner(engine, engine.rank, engine.comm.barrier, engine.collect_local, sent)

@@ -1,0 +1,1 @@
+"""How evenly the ranks share work when one key is hot, or one rank is slow."""
