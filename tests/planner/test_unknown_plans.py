@@ -1,0 +1,53 @@
+"""A newer Polars is imitated by making the reader forget something that it knows."""
+
+from dataclasses import replace
+
+import polars as pl
+import pytest
+
+import polars_spmd as spmd
+from polars_spmd.streaming.dsl import expansion, expression, steps
+from polars_spmd.streaming.reader import projections
+from tests.ranks import check, cut
+
+c = pl.col
+TABLE = cut(pl.DataFrame({"a": [3, 1, 4, 1, 5, 9, 2], "b": range(7)}), 3, 0)
+
+
+def query(table):
+    total = pl.sum_horizontal(pl.all()).alias("total")
+    return table.select(total).with_columns(c("total").cast(pl.Int32)).sort("total").head(5)
+
+
+FORGETTING = {
+    "a step": lambda patch: patch.delitem(steps._LAYOUTS, "Sort"),
+    "a field of a step": lambda patch: patch.setitem(
+        steps._LAYOUTS, "Sort", replace(steps._LAYOUTS["Sort"], others="by_column sort_options")
+    ),
+    "an option": lambda patch: patch.setattr(projections, "_PROJECTION_OPTIONS", "run_parallel"),
+    "an expression": lambda patch: patch.delitem(expression._FIELDS, "Cast"),
+    "a field of an expression": lambda patch: patch.setitem(
+        expression._FIELDS, "Cast", ("expr", "dtype")
+    ),
+    "how a function expands selectors": lambda patch: patch.setattr(expansion, "_HORIZONTAL", ()),
+}
+
+
+@pytest.mark.parametrize("what", FORGETTING)
+def test_what_the_reader_does_not_know_falls_back(what, monkeypatch):
+    check(query, TABLE)
+    FORGETTING[what](monkeypatch)
+    with pytest.raises(spmd.FallbackError, match="know"):
+        check(query, TABLE)
+    check(query, TABLE, fallback="silent")
+
+
+def test_an_expression_too_deep_to_read_falls_back():
+    total = c("a")
+    for _ in range(600):
+        total = total + 1
+    check(lambda: pl.concat(TABLE).lazy().select(total), fallback="silent")
+
+
+def test_rows_without_columns_keep_their_count():
+    check(lambda t: t.drop("a", "b").select(pl.len()), TABLE, fallback="silent")

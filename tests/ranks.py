@@ -1,0 +1,73 @@
+"""Runs a query on thread ranks with each strategy forced, and compares it with plain Polars."""
+
+import math
+from dataclasses import replace
+
+import polars as pl
+from polars.testing import assert_frame_equal
+
+import polars_spmd as spmd
+
+# Small data would otherwise stay on rank 0 and take none of the paths that large data takes.
+_SURVEYED = {
+    "spread_rows": 0,
+    "survey_bytes": 0,
+    "sample_rows": 8,
+    "shrinking_rows": 0,
+    "reordering_gain": math.inf,
+}
+STRATEGIES = {
+    "shuffle": {"spread_rows": 0, "join_strategy": "shuffle", "batch_rows": 1, "top_k_rows": 0},
+    "all-gather": {"spread_rows": 0, "join_strategy": "all-gather"},
+    "prune": {"spread_rows": 0, "join_strategy": "prune"},
+    "bloom filter": {**_SURVEYED, "join_strategy": "prune", "exact_keys": 0},
+    "hot keys": {"spread_rows": 0, "join_strategy": "shuffle", "hot_key_rows": 2, "batch_rows": 4},
+    "surveyed": _SURVEYED,
+    "by range": {**_SURVEYED, "placement_slack": math.inf},
+    "stealing": {"spread_rows": 0, "stealing_rows": 0},
+    "spill": {"spread_rows": 0, "always_spill": True},
+    "by size": {"spread_rows": 0},
+    "unforced": {},
+}
+
+
+# These show only on files.
+ON_FILES = ("by range", "stealing")
+
+
+def forced_engine(comm, strategy="by size", settings=None, **options):
+    engine = spmd.SPMDEngine(comm, **{"fallback": "raise", **options})
+    engine._settings = replace(engine._settings, **STRATEGIES[strategy] | (settings or {}))
+    return engine
+
+
+def on_ranks(work, ranks=3, strategy="by size", settings=None, **options):
+    """The results of `work(engine)`, by rank."""
+
+    def run(comm):
+        with forced_engine(comm, strategy, settings, **options) as engine:
+            return work(engine)
+
+    return spmd.run_threads(run, ranks)
+
+
+def check(query, *tables, ordered=True, strategies=("shuffle", "all-gather"), **options):
+    """Compare `query(*lazy_tables)` with plain Polars. A table is a list of each rank's rows."""
+    expected = query(*(pl.concat(parts).lazy() for parts in tables)).collect()
+
+    def work(engine):
+        inputs = [engine.partitioned(parts[engine.rank]) for parts in tables]
+        return query(*inputs).collect(engine=engine)
+
+    for strategy in strategies:
+        first, *others = on_ranks(work, len(tables[0]) if tables else 3, strategy, **options)
+        assert_frame_equal(first, expected, check_row_order=ordered)
+        for other in others:
+            assert_frame_equal(other, first, check_exact=True)
+    return expected
+
+
+def cut(frame, *heights):
+    """Parts of `frame` with these heights, and one more with the rest."""
+    starts = [sum(heights[:rank]) for rank in range(len(heights) + 1)]
+    return [frame.slice(at, n) for at, n in zip(starts, [*heights, None], strict=True)]

@@ -1,0 +1,116 @@
+"""Each benchmark runs to its end on tiny data. Nothing here depends on how long that takes."""
+
+import sys
+
+import polars as pl
+import pytest
+
+from benchmarks import memory, shuffle
+from benchmarks.harness.command import both_sides, comparison_parser
+from benchmarks.harness.comparison import Contender, compare
+from benchmarks.harness.report import print_report
+from benchmarks.harness.results import check_shares
+from benchmarks.ranks import Ranks
+from benchmarks.skew import data as skew_data
+from benchmarks.skew import hot_key, slow_rank
+from benchmarks.workloads import data as workload_data
+from benchmarks.workloads.queries import WORKLOADS
+
+pytestmark = pytest.mark.timeout(120)
+
+TWO_RANKS = Ranks(2, timeout=90, memory_limit="1GiB")
+
+# Each query's name says what this contender does with it, unless it stands in for plain Polars.
+ERRATIC = """
+import os, time
+from benchmarks.harness.outcomes import Answer, Cost
+from benchmarks.harness.serving import serve, worker_options
+
+def run(name, folder):
+    if options.side == "plain" or name == "right":
+        return Answer("right", Cost(0, 2 if options.side == "plain" else 6, threads=1))
+    if name == "wrong":
+        return Answer("wrong", Cost(0, 1, threads=1))
+    if name == "crashes":
+        os._exit(3)
+    if name == "hangs":
+        time.sleep(60)
+    raise ValueError
+
+options = worker_options()
+serve(options, run)
+"""
+
+
+def test_workloads(tmp_path):
+    folder = workload_data.ensure_data(0.005, tmp_path)
+    options = comparison_parser("", None).parse_args(["--check-only"])
+    sides = both_sides(options, "benchmarks.workloads.worker", folder, check_shares)
+
+    results = compare([*WORKLOADS], sides, timeout=60)
+
+    for name, result in results.items():
+        assert result.problems == {}, name
+        assert result.expected.rows > 0
+        assert result.measured["spmd"].bytes_sent > result.measured["plain"].bytes_sent == 0
+    if sys.platform == "linux":
+        first = results["groups"].measured["spmd"]
+        assert first.heap > first.largest_heap > 0
+
+
+def test_a_peer_s_troubles_are_reported_and_left_out_of_its_mean(capsys):
+    def check(values, expected):
+        assert values == [expected]
+
+    command = [sys.executable, "-c", ERRATIC, "--data=.", "--scale=1"]
+    contenders = [Contender(name, "", command, check, rounds=1) for name in ("plain", "peer")]
+
+    results = compare(["wrong", "raises", "crashes", "hangs", "right"], contenders, timeout=2)
+    print_report("", results, contenders, check_only=False)
+
+    kinds = [problem.kind for result in results.values() for problem in result.problems.values()]
+    assert kinds == ["WRONG", "FAILED", "FAILED", "TIMEOUT"]
+    assert all(result.is_sound for result in results.values())
+    assert "peer / plain: geometric mean 3.00 over 1 " in capsys.readouterr().out
+
+
+def test_shuffle():
+    seen = TWO_RANKS.call(shuffle.measure, [1000, 1])
+    first, second = (rank["strings"] for rank in seen)
+
+    shuffle.check_shuffle([first, second])
+    with pytest.raises(AssertionError, match="different ranks"):
+        shuffle.check_shuffle([first, first, second, second])
+    with pytest.raises(AssertionError, match=r"rows, not|values differ"):
+        shuffle.check_shuffle([first])
+
+
+def test_memory(dataset, tmp_path):
+    TWO_RANKS.call(memory.write_sorted, [dataset, tmp_path])
+    assert memory.check_output(dataset, tmp_path) == pl.read_parquet(tmp_path).height
+
+    first, *_, last = sorted(tmp_path.iterdir())
+    rows = pl.read_parquet(first)
+    rows.with_columns(pl.col("o_comment").reverse()).write_parquet(first)
+    with pytest.raises(AssertionError, match="values differ"):
+        memory.check_output(dataset, tmp_path)
+
+    first.unlink()
+    rows.write_parquet(last.with_stem("later"))
+    with pytest.raises(AssertionError, match="not sorted"):
+        memory.check_output(dataset, tmp_path)
+
+
+def test_hot_key(tmp_path, monkeypatch, capsys):
+    folder = skew_data.ensure_data(0.005, tmp_path)
+    # Only in this process, which computes the answers to match.
+    monkeypatch.setitem(hot_key.QUERIES, "join_left", hot_key.QUERIES["join_full"])
+
+    assert not hot_key.report(TWO_RANKS, folder, [*hot_key.QUERIES])
+    wrong = [line for line in capsys.readouterr().out.splitlines() if "WRONG" in line]
+    assert [line.split()[0] for line in wrong] == ["join_left"]
+
+
+def test_slow_rank(tmp_path):
+    folder = skew_data.ensure_data(0.005, tmp_path)
+    assert slow_rank.report(TWO_RANKS, folder, ["slow_groups"], even_seconds=0.001)
