@@ -37,7 +37,7 @@ bench: $(READY)
 COMPILE := uv pip compile --universal --python-version 3.11 --no-header --no-annotate --quiet
 lock:
 	for line in 1 2; do \
-	  echo "polars==$$line.*" | $(COMPILE) pyproject.toml --extra mpich --group dev \
+	  echo "polars==$$line.*" | $(COMPILE) pyproject.toml --extra mpich --extra ray --group dev \
 	    --constraint - --output-file requirements/polars$$line.lock $(ARGS) || exit; \
 	done
 	for wanted in requirements/peers/*.in; do \
