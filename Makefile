@@ -5,7 +5,7 @@ VENV := .venv-polars$(POLARS)
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test lint bench lock
+.PHONY: setup demo test test-gpu lint bench lock
 
 setup: $(READY)
 
@@ -17,6 +17,18 @@ $(READY): requirements/polars$(POLARS).lock pyproject.toml
 
 test: $(READY)
 	$(VENV)/bin/pytest --numprocesses 2 $(ARGS)
+
+# cudf-polars holds Polars at 1.44, and is large. Most of its tests need no device.
+GPU_VENV := .venv-gpu
+$(GPU_VENV)/.ready: requirements/gpu.lock pyproject.toml
+	$(PYTHON) -m venv $(GPU_VENV)
+	$(GPU_VENV)/bin/pip install --quiet --no-deps --no-compile --requirement $<
+	$(GPU_VENV)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+test-gpu: export PATH := $(CURDIR)/$(GPU_VENV)/bin:$(PATH)
+test-gpu: $(GPU_VENV)/.ready
+	$(GPU_VENV)/bin/pytest --numprocesses 2 tests/gpu $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .
@@ -35,7 +47,11 @@ bench: $(READY)
 
 # Needs uv. Without --upgrade in ARGS, versions that are already locked stay.
 COMPILE := uv pip compile --universal --python-version 3.11 --no-header --no-annotate --quiet
+# CuPy asks for these large libraries, and loads them only for mathematics that nothing here does.
+UNUSED := $(addprefix --no-emit-package nvidia-,cublas cufft curand cusolver cusparse)
 lock:
+	$(COMPILE) pyproject.toml --extra gpu --extra mpich --group test $(UNUSED) \
+	  --output-file requirements/gpu.lock $(ARGS)
 	for line in 1 2; do \
 	  echo "polars==$$line.*" | $(COMPILE) pyproject.toml --extra mpich --extra ray --group dev \
 	    --constraint - --output-file requirements/polars$$line.lock $(ARGS) || exit; \
