@@ -10,9 +10,9 @@ from polars_spmd.streaming import movement
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.key_filter import KeyFilter
 from polars_spmd.streaming.key_placement import place_by_hash, rank_by_range
+from polars_spmd.streaming.memory.state import size_here
 from polars_spmd.streaming.memory.tables import MemoryTable
 from polars_spmd.streaming.operators.hot_keys import Dealer, HotKeys, Keys
-from polars_spmd.streaming.operators.keyed_steps import size_here
 from polars_spmd.streaming.operators.local_join import POSITIONS, join_here
 from polars_spmd.streaming.operators.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.operators.validation import check_keys

@@ -1,16 +1,15 @@
 """Joins the rows that one rank has, within the memory limit."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import polars as pl
 
-from polars_spmd.streaming import movement
 from polars_spmd.streaming.key_filter import seen_as_filtered
-from polars_spmd.streaming.memory import anchors, pieces
-from polars_spmd.streaming.operators.keyed_steps import is_held, state_bytes
+from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.state import is_held, state_bytes
+from polars_spmd.streaming.operators.keyed_steps import in_pieces
 from polars_spmd.streaming.operators.sides import LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import row_bytes
@@ -57,15 +56,9 @@ def join_here(
             # Polars makes no filter for a side that is forced on it.
             build_side = build_side.replace("force", "prefer")
         return anchors.anchored(apply(*frames, build_side=build_side), lease)
-    sides = join.order_sides if in_order else ()
-    for side in sides:
-        shares[side] = movement.with_positions(runtime, shares[side], POSITIONS[side])
     keys = [[(key.names[side], key.dtype) for key in join.keys] for side in (LEFT, RIGHT)]
-    frame = pieces.by_key(runtime, apply, shares, keys, math.inf)
-    if not sides:
-        return frame
-    result = Share(frame, max(share.estimated_rows for share in shares))
-    return movement.sorted_by_position(runtime, result, [POSITIONS[side] for side in sides]).frame
+    positions = {side: POSITIONS[side] for side in join.order_sides if in_order}
+    return in_pieces(runtime, apply, shares, keys, positions, streams_hot_keys=True)
 
 
 def _runs_long(runtime: Runtime, share: Share) -> bool:

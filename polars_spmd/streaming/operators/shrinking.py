@@ -10,7 +10,7 @@ from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchanges
 from polars_spmd.streaming.facts import KeyFacts
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
+from polars_spmd.streaming.operators.keyed_steps import InPlace, KeyedStep
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import row_bytes
 from polars_spmd.streaming.share import PORTIONS_PER_RANK, Share
@@ -41,11 +41,12 @@ class Shrinking:
     def __init__(self, operator: Operator, keys: Sequence[str], exchanges: Exchanges) -> None:
         self._dtypes = {name: operator.inputs[0].schema[name] for name in keys}
         self._width = row_bytes(operator.inputs[0].schema)
+        self._in_place = InPlace(operator, keys)
         self._counts = exchanges.add_minor("group counts")
         self._stealing = None if operator.observes_order()[0] else Stealing(exchanges)
 
     def run(
-        self, runtime: Runtime, share: Share, by_key: ByKey, step: KeyedStep, keys: KeyFacts | None
+        self, runtime: Runtime, share: Share, step: KeyedStep, keys: KeyFacts | None
     ) -> tuple[Share, bool]:
         """Collective. The share, and whether it has been through the step."""
         rows, size = share.estimated_rows, runtime.size
@@ -65,7 +66,7 @@ class Shrinking:
                 share, groups = self._counted(runtime, share)
             if groups > share.estimated_rows * _WORTH_IT:
                 return share, False
-        return replace(by_key.here(runtime, share, step), estimated_rows=groups), True
+        return replace(self._in_place.run(runtime, share, step), estimated_rows=groups), True
 
     def _counted(self, runtime: Runtime, share: Share) -> tuple[Share, float]:
         share = runtime.hold(share)

@@ -12,7 +12,7 @@ import polars as pl
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.memory import pieces
-from polars_spmd.streaming.operators.keyed_steps import state_bytes
+from polars_spmd.streaming.memory.state import state_bytes
 from polars_spmd.streaming.operators.sides import LEFT, RIGHT
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share

@@ -10,8 +10,10 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.movement import POSITION
+from polars_spmd.streaming.operators.aggregate import Aggregate, Aggregation
 from polars_spmd.streaming.operators.base import Operator, columns_of
-from polars_spmd.streaming.operators.grouped import Aggregate, Aggregation, Distinct, WholeGroups
+from polars_spmd.streaming.operators.distinct import Distinct
+from polars_spmd.streaming.operators.grouped import WholeGroups
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.temporal import TimeWindows
 from polars_spmd.streaming.reader import durations, probes

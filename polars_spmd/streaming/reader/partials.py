@@ -5,8 +5,8 @@ from collections.abc import Callable
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.operators.aggregate import Aggregation
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.grouped import Aggregation
 from polars_spmd.streaming.reader import probes
 from polars_spmd.streaming.reader.shapes import is_reduction, split
 

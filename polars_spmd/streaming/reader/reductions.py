@@ -7,10 +7,11 @@ import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
+from polars_spmd.streaming.operators.distinct import Distinct
 from polars_spmd.streaming.operators.fallback import OnRoot
-from polars_spmd.streaming.operators.grouped import Aggregate, Distinct
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.sort import Sort

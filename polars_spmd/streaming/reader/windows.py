@@ -9,7 +9,6 @@ import polars as pl
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.grouped import Window
 from polars_spmd.streaming.operators.neighbours import (
     FromFirstValue,
     NearbyRows,
@@ -20,6 +19,7 @@ from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Rank, Sort
 from polars_spmd.streaming.operators.temporal import NearbyTimes
+from polars_spmd.streaming.operators.window import Window
 from polars_spmd.streaming.range_shuffle import SortKey
 from polars_spmd.streaming.reader import durations, probes
 from polars_spmd.streaming.reader.partials import observes_order

@@ -1,0 +1,172 @@
+"""`group_by().agg()`, and reductions of a whole table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from polars_spmd.streaming import movement
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.movement import POSITION
+from polars_spmd.streaming.operators.base import (
+    Operator,
+    Run,
+    columns_of,
+    listed,
+    named,
+)
+from polars_spmd.streaming.operators.grouped import Grouping, groupable
+from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
+from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.operators.shrinking import Shrinking, can_steal, has_few_groups, reducing
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.schemas import Schema, only
+from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.stealing import Stealing
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    """An expression in a group, and if it decomposes, its two halves."""
+
+    expression: Expression
+    observes_order: bool
+    # Computed on each rank, by column name; then `combine` makes the value from those columns.
+    partials: dict[str, pl.Expr] | None = None
+    combine: pl.Expr | None = None
+
+
+class Aggregate(Grouping):
+    """`group_by().agg()`, or with no keys a reduction of the whole table to one row."""
+
+    def __init__(
+        self,
+        source: Operator,
+        keys: Sequence[str],
+        aggregations: dict[str, Aggregation],
+        schema: Schema,
+        *,
+        maintain_order: bool = False,
+    ) -> None:
+        super().__init__([source], schema)
+        self.keys = list(keys)
+        self.aggregations = aggregations
+        self.maintain_order = maintain_order
+        self.bounded = source.bounded or not keys
+
+    def describe(self) -> str:
+        values = listed(each.expression for each in self.aggregations.values())
+        return f"group by {listed(self.keys)}: {values}" if self.keys else f"aggregate {values}"
+
+    def _aggregate(self, frame: pl.LazyFrame, values: Sequence[pl.Expr]) -> pl.LazyFrame:
+        if not self.keys:
+            return frame.select(values)
+
+        def grouped(rows: pl.LazyFrame) -> pl.LazyFrame:
+            in_order = self.maintain_order and self.ordered
+            return rows.group_by(map(column, self.keys), maintain_order=in_order).agg(values)
+
+        if pl.__version__.startswith("1.") and self._filters_whole_groups():
+            # Now and then its streaming engine loses a group's value, and shifts the others.
+            return frame.map_batches(
+                lambda rows: grouped(rows.lazy()).collect(engine="in-memory"),
+                schema=grouped(frame).collect_schema(),
+                predicate_pushdown=False,
+                projection_pushdown=False,
+                slice_pushdown=False,
+            )
+        return grouped(groupable(frame, self.keys, self.schema))
+
+    def _filters_whole_groups(self) -> bool:
+        parts = (part for each in self.aggregations.values() for part in each.expression.walk())
+        return self._halves() is None and any(part.kind == "Filter" for part in parts)
+
+    def _values(self) -> list[pl.Expr]:
+        return named({name: each.expression for name, each in self.aggregations.items()})
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self._aggregate(frames[0], self._values())
+
+    def _halves(self) -> tuple[list[pl.Expr], list[pl.Expr]] | None:
+        partials: dict[str, pl.Expr] = {}
+        combined = []
+        for name, aggregation in self.aggregations.items():
+            if aggregation.partials is None or aggregation.combine is None:
+                return None
+            partials |= aggregation.partials
+            combined.append(aggregation.combine.alias(name))
+        return [partial.alias(name) for name, partial in partials.items()], combined
+
+    @property
+    def has_small_partials(self) -> bool:
+        return has_few_groups(self.key_facts) and self._halves() is not None
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        return self._lower_grouped(exchanges) if self.keys else self._lower_global(exchanges)
+
+    def _lower_global(self, exchanges: Exchanges) -> Run:
+        halves = self._halves()
+        assert halves is not None
+        partials, combined = halves
+        # Polars counts the rows of a bare scan without decoding any.
+        reads = columns_of(each.expression for each in self.aggregations.values())
+        counts_source = isinstance(self.inputs[0], Source) and not reads
+        stealing = None if counts_source or self.observes_order()[0] else Stealing(exchanges)
+        gather = exchanges.add(Kind.GATHER, "one row of partial results from each rank")
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            rows = share.frame if counts_source else runtime.stoppable(share)
+            if share.on_root:
+                return Share(self.apply(rows) if runtime.is_root else self.empty, 1, on_root=True)
+            if stealing and can_steal(runtime, share):
+                partial = stealing.run(runtime, share, lambda f: f.select(partials), runtime.size)
+            else:
+                partial = Share(rows.select(partials), runtime.size)
+            gathered = movement.gather(runtime, gather, partial)
+            result = gathered.frame.select(combined) if runtime.is_root else self.empty
+            return Share(result, 1, on_root=True)
+
+        return run
+
+    def _step(self, values: Sequence[pl.Expr], *, decomposes: bool) -> KeyedStep:
+        def apply(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
+            return self._aggregate(rows, [*values, *[pl.col(POSITION).min()] * with_position])
+
+        return reducing(KeyedStep(apply), self.key_facts) if decomposes else KeyedStep(apply)
+
+    def _lower_grouped(self, exchanges: Exchanges) -> Run:
+        halves = self._halves()
+        shrinking = Shrinking(self, self.keys, exchanges) if halves else None
+        what = "partial results" if halves else "whole groups"
+        by_key = ByKey(self, self.keys, exchanges, what)
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            values = self._values()
+            if halves and shrinking and not share.keeps_together(self.keys):
+                partial = self._step(halves[0], decomposes=True)
+                share, is_partial = shrinking.run(runtime, share, partial, self.key_facts)
+                values = halves[1] if is_partial else values
+            result = by_key.run(runtime, share, self._step(values, decomposes=bool(halves)))
+            return result.with_keys_renamed({name: name for name in self.keys})
+
+        return run
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return self.estimate_groups(input_rows[0]) if self.keys else 1
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        self.aggregations = {name: a for name, a in self.aggregations.items() if name in needed}
+        self.schema = only(self.schema, [*self.keys, *self.aggregations])
+        read = columns_of(each.expression for each in self.aggregations.values())
+        return [self.inputs[0].at_least_one(read | set(self.keys))]
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(0, predicate)] if self.keys and predicate.columns <= set(self.keys) else []
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        return self.maintain_order and inputs_do[0]
+
+    def observes_order(self) -> list[bool]:
+        within_groups = any(each.observes_order for each in self.aggregations.values())
+        return [within_groups or (self.maintain_order and self.ordered)]
