@@ -14,6 +14,7 @@ from polars_spmd.collectives.errors import (
 )
 from polars_spmd.collectives.ids import OpID
 from polars_spmd.collectives.launch import run_threads, world
+from polars_spmd.collectives.leases import lease_op_ids
 from polars_spmd.collectives.scopes import collective_id_scope, reserve_op_id
 from polars_spmd.engine.spmd_engine import SPMDEngine
 
@@ -31,6 +32,7 @@ __all__ = [
     "SPMDError",
     "ScopeError",
     "collective_id_scope",
+    "lease_op_ids",
     "reserve_op_id",
     "run_threads",
     "world",

@@ -2,7 +2,10 @@ from typing import get_args
 
 import pytest
 
+from polars_spmd.collectives.protocol.lease import lease_steps
+from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.messages import Message
+from tests.collectives.simulation import planted_bugs
 from tests.collectives.simulation.network import Violation
 from tests.collectives.simulation.planted_bugs import one_pool_per_process, one_pool_per_query
 from tests.collectives.simulation.run import simulate
@@ -45,8 +48,30 @@ def test_a_failing_seed_replays_event_for_event():
     assert runs[0] == runs[1]
 
 
-def test_the_programs_use_every_message():
+@pytest.mark.parametrize(
+    ("leases", "complaint"),
+    [
+        ((planted_bugs.PoolWithoutQueue, lease_steps), "overlaps the live lease"),
+        ((planted_bugs.PoolInOrderOfArrival, lease_steps), "a hang"),
+        ((LeasePool, planted_bugs.give_back_after_failure), "the IDs of the failed lease"),
+        ((LeasePool, planted_bugs.give_back_unconfirmed), "the IDs of the live lease"),
+    ],
+    ids=["no queue", "order of arrival", "returned after a failure", "returned unconfirmed"],
+)
+def test_a_planted_lease_bug_is_caught(leases, complaint):
+    for seed in range(400):
+        try:
+            simulate(seed, leases=leases)
+        except Violation as violation:
+            if complaint in str(violation):
+                simulate(seed)
+                return
+    pytest.fail("the simulation did not notice the planted bug")
+
+
+def test_the_programs_use_every_message_and_every_path_of_a_lease():
     unseen = {message.__name__ for message in get_args(Message)}
+    unseen |= {"LeaseWrapped", "LeaseRanOut", "LeaseFailed", "LeaseBesideAnotherCommunicators"}
 
     def cross_off(event):
         unseen.difference_update([name for name in unseen if f" {name}(" in event])

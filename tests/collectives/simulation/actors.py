@@ -66,9 +66,12 @@ class Caller:
     def facts_of(self, rank: int) -> bytes:
         return f"{self._uid} from {rank}".encode()
 
-    def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
+    def accept(self, facts: list[bytes | None]) -> None:
         expected = [self.facts_of(rank) for rank in range(self._channel.link.size)]
         require(facts == expected, f"facts {facts} reached the wrong operation, {self._uid}")
+
+    def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
+        self.accept(facts)
         self.started.set()
         if is_over:
             self.on_end(None)
@@ -86,3 +89,10 @@ class Caller:
         self.outcome = failure
         for signal in (*self.interruptible, self.ended):
             signal.set()
+
+
+class Collector(Caller):
+    """A participant that does not know the others' facts beforehand."""
+
+    def accept(self, facts: list[bytes | None]) -> None:
+        self.facts = facts

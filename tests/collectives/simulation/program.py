@@ -14,6 +14,8 @@ class Fault(Enum):
     OTHER_DIGEST = auto()
     SCOPE_INSTEAD = auto()
     LATE = auto()
+    # That of a lease, between its entry and its use:
+    INTERRUPTED = auto()
     # Those of a block:
     RAISE = auto()
     LEAVE_EARLY = auto()
@@ -53,6 +55,18 @@ class Block:
 
 
 @dataclass
+class Lease:
+    """Holds `count` IDs for `seconds`. Its faults are an operation's, and strike alike."""
+
+    uid: int
+    count: int
+    seconds: float
+    in_background: bool
+    fault: Fault = Fault.NONE
+    culprits: tuple[int, ...] = ()
+
+
+@dataclass
 class Concurrent:
     """Named scopes, self-describing queries and operations with reserved IDs, each on a thread."""
 
@@ -66,13 +80,14 @@ class Split:
     bodies: list[Block] = field(default_factory=list)
 
 
-Step = Operation | Letter | Block | Concurrent | Split
+Step = Operation | Lease | Letter | Block | Concurrent | Split
 
 
 class Generator:
     def __init__(self, rng: random.Random, with_faults: bool) -> None:
         self._rng = rng
         self._fault_rate = rng.choice([0.0, 0.1, 0.3]) if with_faults else 0.0
+        self._lease_rate = rng.choice([0.0, 0.0, 0.1, 0.4])
         self._uids = count()
 
     def program(self, size: int) -> Block:
@@ -80,6 +95,8 @@ class Generator:
 
     def _step(self, size: int, depth: int) -> Step:
         rng = self._rng
+        if rng.random() < self._lease_rate:
+            return self._lease(size)
         roll = rng.random() * (1.0 if depth < 3 else 0.6)
         if roll < 0.45:
             return self._operation(size, may_swap_for_scope=True)
@@ -108,6 +125,16 @@ class Generator:
             operation.fault = rng.choice(faults)
             operation.culprits = self._culprits(size)
         return operation
+
+    def _lease(self, size: int) -> Lease:
+        rng = self._rng
+        count, seconds = rng.choice([1, 2, 3, 5]), rng.choice([0.0, 0.05, 0.5])
+        lease = Lease(next(self._uids), count, seconds, in_background=rng.random() < 0.7)
+        if rng.random() < self._fault_rate:
+            faults = [Fault.BEFORE_ENTERING, Fault.INTERRUPTED, Fault.WHILE_RUNNING, Fault.LATE]
+            lease.fault = rng.choice(faults + [Fault.OTHER_KIND] * (size > 1))
+            lease.culprits = self._culprits(size)
+        return lease
 
     def _scope(self, size: int, depth: int, name: str | None) -> Block:
         block = self._block(size, depth, [Fault.RAISE, Fault.LEAVE_EARLY])

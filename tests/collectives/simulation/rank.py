@@ -11,12 +11,14 @@ from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 from tests.collectives.simulation.actors import Caller, Inbox, parcels
+from tests.collectives.simulation.leases import Tenant
 from tests.collectives.simulation.ledger import Ledger
 from tests.collectives.simulation.network import Network, Signal, Task, require
 from tests.collectives.simulation.program import (
     Block,
     Concurrent,
     Fault,
+    Lease,
     Letter,
     Operation,
     Split,
@@ -43,11 +45,17 @@ class Rank:
     """Each task returns the failure that it would raise, or `None`."""
 
     def __init__(
-        self, network: Network, ledger: Ledger, rank: int, new_tree: Callable[[], ScopeTree]
+        self,
+        network: Network,
+        ledger: Ledger,
+        rank: int,
+        new_tree: Callable[[], ScopeTree],
+        tenant: Tenant,
     ) -> None:
         self._network = network
         self._ledger = ledger
         self._new_tree = new_tree
+        self._tenant = tenant
         self._running: Counter[Channel] = Counter()
         self.node = network.nodes[rank]
         self.world = self._attach("world", list(range(self.node.size)))
@@ -84,8 +92,13 @@ class Rank:
             case Operation(fault=Fault.SCOPE_INSTEAD) if place.rank in step.culprits:
                 place.channel.leave_scope(place.channel.tree.open(place.scope), None)
                 return verdict(SPMDError, "opened a scope instead")
-            case Operation():
-                task = self._operation(place, step, place.channel.tree.take(place.scope))
+            case Operation() | Lease():
+                tree = place.channel.tree
+                if isinstance(step, Operation):
+                    task = self._operation(place, step, tree.take(place.scope))
+                else:
+                    scope = tree.open(place.scope)
+                    task = self._tenant.lease(place.channel, scope, step, place.is_exposed)
                 if not step.in_background:
                     return (yield from task)
                 place.background.append(self._spawn(task))

@@ -4,8 +4,11 @@ import math
 import random
 from collections.abc import Callable
 
+from polars_spmd.collectives.protocol.lease import lease_steps
+from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.scope_tree import ScopeTree
 from polars_spmd.collectives.protocol.settings import Settings
+from tests.collectives.simulation.leases import LeaseBook, LeaseScheme, Tenant
 from tests.collectives.simulation.ledger import Ledger
 from tests.collectives.simulation.network import Network, Violation, require
 from tests.collectives.simulation.program import Generator
@@ -22,12 +25,13 @@ def simulate(
     seed: int,
     *,
     ids: IdScheme = lambda: ScopeTree,
+    leases: LeaseScheme = (LeasePool, lease_steps),
     with_faults: bool = True,
     trace: Callable[[str], None] | None = None,
 ) -> None:
     """Raise `Violation`, with the seed in a note, if the protocol breaks a promise."""
     try:
-        _simulate(random.Random(seed), ids, with_faults, trace)
+        _simulate(random.Random(seed), ids, leases, with_faults, trace)
     except Exception as error:
         violation = error if isinstance(error, Violation) else Violation(f"crashed: {error!r}")
         violation.add_note(f"Replay: python -m tests.collectives.simulation {seed}")
@@ -35,7 +39,11 @@ def simulate(
 
 
 def _simulate(
-    rng: random.Random, ids: IdScheme, with_faults: bool, trace: Callable[[str], None] | None
+    rng: random.Random,
+    ids: IdScheme,
+    leases: LeaseScheme,
+    with_faults: bool,
+    trace: Callable[[str], None] | None,
 ) -> None:
     size = rng.choice([1, 2, 2, 3, 3, 3, 4, 5])
     settings = Settings(
@@ -50,7 +58,10 @@ def _simulate(
     network = Network(rng, size, settings, trace)
     ledger = Ledger(settings.max_running_queries)
     program = Generator(rng, with_faults).program(size)
-    ranks = [Rank(network, ledger, rank, ids()) for rank in range(size)]
+    # So few IDs that leases wrap around and run out.
+    book = LeaseBook(rng.choice([6, 12, 40]), trace)
+    tenants = [Tenant(network, ledger, book, leases) for _ in range(size)]
+    ranks = [Rank(network, ledger, rank, ids(), tenants[rank]) for rank in range(size)]
     running = set(range(size))
     for number, rank in enumerate(ranks):
         ended = network.spawn(number, rank.run(program))
@@ -66,6 +77,8 @@ def _simulate(
     require(has_ended, f"a hang: {[node.activity() for node in network.nodes]}")
     if network.frozen is None:
         _wind_down(network, ranks)
+        for tenant in tenants:
+            tenant.check_pool()
     else:
         others = [node for node in network.nodes if node.rank != network.frozen]
         network.run_until(lambda: all(node.lost for node in others), _PATIENCE)

@@ -1,0 +1,87 @@
+"""The life of a lease, as a series of steps that a thread or the simulation carries out."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+
+from msgspec.msgpack import decode, encode
+
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.protocol.lease_pool import LeasePool
+
+
+@dataclass(frozen=True, slots=True)
+class Meet:
+    """Run a brief operation, and answer with all ranks' facts."""
+
+    kind: str
+    facts: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
+class AwaitTurn:
+    """Pass a callback to `subscribe`, and wait until it is called."""
+
+    subscribe: Callable[[Callable[[], None]], None]
+
+
+@dataclass(frozen=True, slots=True)
+class Use:
+    """Run the program's block."""
+
+    ids: range
+
+
+Steps = Generator[Meet | AwaitTurn | Use, list[bytes], None]
+
+
+def lease_steps(pool: LeasePool, name: str, count: int) -> Steps:
+    """One rank's part in the lease called `name`. If a step fails, close the generator."""
+    kind = f"lease_op_ids(count={count})"
+    # A place in the queue holds up other leases, so it must not wait for a rank's program.
+    yield Meet(kind)
+    place = pool.join(name)
+    try:
+        offers = yield Meet(f"the queueing of {kind}", encode(place.ticket))
+        yield AwaitTurn(partial(pool.await_turn, place, max(map(decode, offers))))
+        states = yield Meet(f"the choice of {kind}", encode(pool.state()))
+        cursors, taken = zip(*map(decode, states), strict=True)
+        ids, cursor = _next_free(count, max(cursors), chain(*taken), pool.id_count)
+        pool.take(ids, cursor)
+    finally:
+        pool.leave(place)
+    # An abandoned communicator can fail the choice on some ranks only. Those have not set the IDs
+    # aside, so no rank may send under them yet.
+    yield Meet(f"the start of {kind}")
+    yield Use(ids)
+    # After a failure, messages under these IDs may still be on their way. So no `finally`.
+    yield Meet(f"the end of {kind}")
+    pool.give_back(ids)
+
+
+def _next_free(
+    count: int, cursor: int, taken: Iterable[tuple[int, int]], id_count: int
+) -> tuple[range, int]:
+    """The first free range from `cursor` on, wrapping around, and the cursor after it."""
+    gaps = list(_gaps(taken, id_count))
+    lap, offset = divmod(cursor, id_count)
+    for base, earliest in ((lap * id_count, offset), ((lap + 1) * id_count, 0)):
+        for gap in gaps:
+            start = max(gap.start, earliest)
+            if start + count <= gap.stop:
+                return range(start, start + count), base + start + count
+    raise SPMDError(
+        f"out of operation IDs: {count} in a row are needed, but of {id_count} only "
+        f"{sum(map(len, gaps))} are free on all ranks, and at most "
+        f"{max(map(len, gaps), default=0)} in a row. Lease fewer, or end other leases first. "
+        "The IDs of a lease that failed come back only when the ranks are restarted"
+    )
+
+
+def _gaps(taken: Iterable[tuple[int, int]], id_count: int) -> Iterator[range]:
+    free_from = 0
+    for start, stop in [*sorted(taken), (id_count, id_count)]:
+        if start > free_from:
+            yield range(free_from, start)
+        free_from = max(free_from, stop)
