@@ -1,7 +1,6 @@
 """Runs a rank's protocol against a real transport and a real clock."""
 
 import contextlib
-import logging
 import os
 import sys
 import sysconfig
@@ -13,14 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 from polars_spmd.collectives.failure import text_from
+from polars_spmd.collectives.logs import log_for
 from polars_spmd.collectives.protocol import messages
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.heartbeat import watcher_of
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.protocol.settings import Settings
 from polars_spmd.collectives.transports.base import Transport
-
-logger = logging.getLogger("polars_spmd")
 
 TICK = 0.02
 # Pauses of a transport that must be polled. A pause is a fraction of the time since anything
@@ -134,7 +132,9 @@ class Driver:
         try:
             self._loop()
         except BaseException as error:
-            logger.exception("the progress thread of rank %d has failed", self.node.rank)
+            log_for(self.node.rank).exception(
+                "the progress thread of rank %d has failed", self.node.rank
+            )
             with contextlib.suppress(Exception):
                 self.node.declare_lost(self.node.rank, f"failed to communicate: {error!r}")
                 self.node.flush()

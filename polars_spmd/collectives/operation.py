@@ -1,20 +1,19 @@
 """The blocking face of one operation, for threads other than the driver's."""
 
-import logging
 import threading
+import time
 from collections.abc import Callable
 from typing import NoReturn
 
 from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.errors import QueryAborted
 from polars_spmd.collectives.failure import INTERRUPTIONS, Failure, capture, rebuild, text_from
-from polars_spmd.collectives.ids import Path
+from polars_spmd.collectives.ids import Path, show
+from polars_spmd.collectives.logs import log_for
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.signature import Signature
 from polars_spmd.collectives.waiting import wait_interruptibly
-
-logger = logging.getLogger("polars_spmd")
 
 _MAX_DESCRIPTION = 8 << 20
 
@@ -45,6 +44,7 @@ class Operation:
         self.facts: list[bytes | None] | None = None
         self.is_aborted = False
         self.is_over = False
+        self.seconds_waited = 0.0
 
     def enter(
         self,
@@ -72,7 +72,9 @@ class Operation:
 
     def wait(self, is_ready: Callable[[], bool]) -> None:
         """Block until `is_ready`, which is called with `changed` held."""
+        began = time.monotonic()
         self._block(lambda: self.is_aborted or is_ready())
+        self.seconds_waited += time.monotonic() - began
         self.check()
 
     def check(self) -> None:
@@ -91,7 +93,7 @@ class Operation:
                 self.driver.queue(self.channel.fail, self.key, failure)
             callbacks = self._abort()
         self.driver.run_if_inline()
-        _run_all(callbacks)
+        self._run_all(callbacks)
 
     def call_on_failure(self, callback: Callable[[], None]) -> None:
         with self.changed:
@@ -136,7 +138,7 @@ class Operation:
                 callback, self._on_entered = self._on_entered, None
             self.changed.notify_all()
         if callback is not None:
-            _run_all([callback])
+            self._run_all([callback])
 
     def on_describe(self) -> None:
         describe = self._describe
@@ -157,7 +159,7 @@ class Operation:
                 callbacks.append(self._on_entered)
             self._on_entered, self._failure_callbacks, self._describe = None, [], str
             self.changed.notify_all()
-        _run_all(callbacks)
+        self._run_all(callbacks)
 
     def _queue_enter(self, enter: Enter) -> bool:
         # Queued with the lock held, so that a `fail` on another thread cannot overtake it.
@@ -192,10 +194,10 @@ class Operation:
         finally:
             del error
 
-
-def _run_all(callbacks: list[Callable[[], None]]) -> None:
-    for callback in callbacks:
-        try:
-            callback()
-        except Exception:
-            logger.exception("a callback of an operation has failed")
+    def _run_all(self, callbacks: list[Callable[[], None]]) -> None:
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                log = log_for(self.rank, self.channel.link.name + show(self.key))
+                log.exception("a callback of an operation has failed")

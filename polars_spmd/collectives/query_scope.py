@@ -51,6 +51,11 @@ class QueryScope:
         self._used_indexes: set[int] = set()
         self._has_entered = False
 
+    @property
+    def seconds_waited(self) -> float:
+        """For other ranks' data or credit, by all threads so far."""
+        return self._operation.seconds_waited
+
     def enter(self, signature: Signature, facts: Any) -> list[Any]:
         """Wait until all ranks have entered and rank 0 admits the query; return their `facts`."""
         try:

@@ -13,6 +13,7 @@ from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.coordinator import Coordinator
 from polars_spmd.collectives.protocol.letters import ANY_LETTER, Letters, Recipient
 from polars_spmd.collectives.protocol.link import Host, Link
+from polars_spmd.collectives.protocol.questions import Questions
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 from polars_spmd.collectives.protocol.streams import Parcel, Streams
 from polars_spmd.collectives.protocol.vigil import Vigil
@@ -54,6 +55,7 @@ class Channel:
         self.streams = Streams(link)
         self._vigil = Vigil(link)
         self.letters = Letters(link, self.streams, self._vigil)
+        self.questions = Questions(link)
         self._coordinator = Coordinator(link, self._vigil)
         self._entries: dict[Path, _Entry] = {}
         self._failed_scopes: dict[Path, Failure] = {}
@@ -131,6 +133,7 @@ class Channel:
         for key in list(self._entries):
             self._remove(key).on_end(failure)
         self.letters.fail_within((), failure)
+        self.questions.clear()
         parts = self.letters, self.streams, self._coordinator, self._vigil, self._failed_scopes
         for part in parts:
             part.clear()
@@ -154,6 +157,8 @@ class Channel:
                 self.letters.on_letter(peer, message)
             case m.Discard():
                 self.streams.drop(message.key)
+            case m.Question() | m.Reply():
+                self.questions.receive(peer, message, payload)
             case m.Fail():
                 self._coordinator.on_fail(message)
             case m.Describe():

@@ -136,6 +136,16 @@ class Discard(_Message):
     key: Path
 
 
+class Question(_Message):
+    """For a higher layer. Its bytes, like those of its `Reply`, travel beside the message."""
+
+    serial: int
+
+
+class Reply(_Message):
+    serial: int
+
+
 class Ask(_Message):
     """Asks a rank what it is doing."""
 
@@ -183,6 +193,8 @@ ChannelMessage = (
     | Credit
     | Letter
     | Discard
+    | Question
+    | Reply
 )
 NodeMessage = Ask | Answer | Heartbeat | Lost | Goodbye | Dismiss
 Message = ChannelMessage | NodeMessage

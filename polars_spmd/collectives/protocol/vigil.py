@@ -1,6 +1,5 @@
 """Keeps time for everything that waits for a rank to turn up."""
 
-import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -8,11 +7,10 @@ from dataclasses import dataclass
 
 from polars_spmd.collectives.errors import CollectiveTimeoutError
 from polars_spmd.collectives.failure import Failure, verdict
-from polars_spmd.collectives.ids import Path
+from polars_spmd.collectives.ids import Path, show
+from polars_spmd.collectives.logs import log_for
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import Probe
-
-logger = logging.getLogger("polars_spmd")
 
 
 @dataclass(eq=False, slots=True)
@@ -98,7 +96,8 @@ class Vigil:
         if late:
             self._next_log = now + self._link.settings.late_after
             others = f" (and {len(late) - 1} more operations)" if len(late) > 1 else ""
-            logger.warning("spent %s%s%s", _summary(late[0], now), others, table)
+            log = log_for(self._link.rank, self._link.name + show(late[0].key))
+            log.warning("spent %s%s%s", _summary(late[0], now), others, table)
 
 
 def _summary(wait: Wait, now: float) -> str:

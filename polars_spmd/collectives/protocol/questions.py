@@ -1,0 +1,42 @@
+"""Lets one rank ask the others something that their progress threads can answer.
+
+It takes no ID and involves no other rank's program, so it can neither mismatch nor wait for one.
+"""
+
+from collections.abc import Callable
+from itertools import count
+
+from polars_spmd.collectives.protocol.link import Link
+from polars_spmd.collectives.protocol.messages import Question, Reply
+
+
+class Questions:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._serials = count()
+        self._askers: dict[int, Callable[[int, bytes], None]] = {}
+        # Must neither block nor raise. A rank without one replies with no bytes.
+        self.answer: Callable[[bytes], bytes] | None = None
+
+    def ask(self, question: bytes, on_reply: Callable[[int, bytes], None]) -> None:
+        """Ask every other rank. Replies go to `on_reply` until it is withdrawn."""
+        serial = next(self._serials)
+        self._askers[serial] = on_reply
+        for rank in range(self._link.size):
+            if rank != self._link.rank:
+                self._link.send(rank, Question(serial), [question])
+
+    def withdraw(self, on_reply: Callable[[int, bytes], None]) -> None:
+        self._askers = {key: each for key, each in self._askers.items() if each is not on_reply}
+
+    def receive(self, peer: int, message: Question | Reply, payload: bytes) -> None:
+        if isinstance(message, Question):
+            self._link.send(
+                peer, Reply(message.serial), [self.answer(payload)] if self.answer else ()
+            )
+        elif on_reply := self._askers.get(message.serial):
+            on_reply(peer, payload)
+
+    def clear(self) -> None:
+        self._askers.clear()
+        self.answer = None
