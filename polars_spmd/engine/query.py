@@ -24,6 +24,7 @@ from polars_spmd.collectives.waiting import wait_interruptibly
 from polars_spmd.engine.affinity import inside_query
 from polars_spmd.engine.fallback_policy import FallbackPolicy, report_fallbacks
 from polars_spmd.engine.frame_orders import FrameOrders, refuse_swapped
+from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.threads import start_query_thread
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl import fingerprint
@@ -73,6 +74,7 @@ class Query(Generic[T]):
         fallback: FallbackPolicy,
         frame_orders: FrameOrders,
         budget: Budget,
+        history: History,
     ) -> None:
         self._request = request
         self._comm = comm
@@ -83,12 +85,14 @@ class Query(Generic[T]):
         self._handled_by_caller = id(sys.exception())
         self._has_entered = threading.Event()
         self._worker: threading.Thread | None = None
-        self._output = Transaction()
         self._workspace = Workspace(budget, always_spill=settings.always_spill)
         # What every rank sees of the inputs, once the query is admitted.
         self._observations: list[Any] | None = None
         with inside_query():
             self._scope = open_query_scope(comm, self._identify)
+        self._entry = history.begin(self._scope.id, request.call)
+        self._recorder = self._entry.recorder
+        self._output = Transaction(self._recorder.log)
 
     @cached_property
     def _steps(self) -> list[Step]:
@@ -115,8 +119,9 @@ class Query(Generic[T]):
 
     def run(self) -> T:
         try:
-            self._enter(lambda: None)
-            return self._complete()
+            with self._entry:
+                self._enter(lambda: None)
+                return self._complete()
         except KeyboardInterrupt:
             self.interrupt()
             raise
@@ -128,7 +133,9 @@ class Query(Generic[T]):
 
         def complete() -> None:
             try:
-                outcome.set_result(self._complete())
+                with self._entry:
+                    answer = self._complete()
+                outcome.set_result(answer)
             except BaseException as error:
                 # Its traceback would hold the future that holds it.
                 outcome.set_exception(error.with_traceback(None))
@@ -138,6 +145,7 @@ class Query(Generic[T]):
                 self._start_thread(complete)
             except RuntimeError as error:
                 self._fail(error)
+                self._entry.end(error)
                 outcome.set_exception(error)
 
         try:
@@ -157,6 +165,7 @@ class Query(Generic[T]):
 
         def on_entered(entry: Future[list[Any]]) -> None:
             if entry.exception() is None:
+                self._recorder.admit()
                 self._observations = entry.result()
             self._has_entered.set()
             then()
@@ -171,6 +180,7 @@ class Query(Generic[T]):
             signature = Signature(
                 self._request.call, fingerprint.digest(description), lambda: description
             )
+            self._recorder.wait_to_start()
             self._scope.enter_async(signature, facts).add_done_callback(on_entered)
         except BaseException as error:
             self._fail(error)
@@ -198,6 +208,7 @@ class Query(Generic[T]):
                 with self._output.ending(has_voted_yes=False):
                     self._scope.finish(error)
                     raise
+            self._recorder.wait_to_finish()
             with self._output.ending(has_voted_yes=bool(answer)):
                 self._scope.finish(None if answer else QueryAborted())
             return answer[0]
@@ -225,7 +236,10 @@ class Query(Generic[T]):
         deliver: Callable[[T], None],
         is_over: threading.Event,
     ) -> None:
-        runtime = Runtime(self._scope, plan.settings, request.optimizations, self._workspace)
+        self._recorder.run_on_this_thread()
+        runtime = Runtime(
+            self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
+        )
         try:
             with inside_query():
                 refuse_swapped([sighting for _, sighting in observations])

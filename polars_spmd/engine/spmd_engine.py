@@ -6,6 +6,7 @@ import functools
 import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, get_args
 
@@ -21,12 +22,16 @@ from polars_spmd.engine.affinity import is_local_work
 from polars_spmd.engine.fallback_policy import FallbackPolicy
 from polars_spmd.engine.frame_orders import FrameOrders
 from polars_spmd.engine.memory_options import agree_on_budget, read_options
+from polars_spmd.engine.profiling import all_ranks, plan_graph, trace
+from polars_spmd.engine.profiling.history import History
+from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
+from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.engine.query import Query, Request
 from polars_spmd.engine.sinks import SinkMethods, refuse_delta_from_batches
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.explain import explain
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep
-from polars_spmd.streaming.planner import plan_query
+from polars_spmd.streaming.planner import Plan, plan_query
 from polars_spmd.streaming.reader.sink_steps import read_root
 from polars_spmd.streaming.schemas import refuse_objects
 from polars_spmd.streaming.settings import LocalEngine, Settings
@@ -59,6 +64,8 @@ class SPMDEngine(SinkMethods):
         spill_dir: The folder for rows that do not fit. By default, the temporary folder.
         timeout: Seconds to wait for a rank that has not entered a query, or `None`. Work in
             progress never times out.
+        progress: Whether rank 0 shows on stderr how far long queries have come: as `"bars"`, as
+            `"lines"`, or with `True` as suits the place that stderr leads to.
     """
 
     def __init__(
@@ -70,6 +77,7 @@ class SPMDEngine(SinkMethods):
         memory_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
         timeout: float | None = _TIMEOUT,
+        progress: ProgressOption = True,
     ) -> None:
         # Even with a wrong timeout this rank joins, so that the others hear of the mistake.
         is_timeout_valid = timeout is None or (isinstance(timeout, numbers.Real) and timeout > 0)
@@ -79,11 +87,14 @@ class SPMDEngine(SinkMethods):
         self._planners = concurrent.futures.ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
         self._background: set[concurrent.futures.Future[Any]] = set()
         self._is_closed = False
+        self._history = History(self.rank, progress)
         try:
             if not is_timeout_valid:
                 raise ValueError(
                     f"timeout must be a positive number of seconds or None, not {timeout!r}"
                 )
+            check_progress(progress)
+            all_ranks.share_history(self._comm, self._history)
             self._agree_on_options(local_engine=local_engine, fallback=fallback)
             options = self._comm.allgather(read_options(memory_limit, spill_dir))
             self._budget, gather_bytes = agree_on_budget(options, self.rank)
@@ -157,11 +168,13 @@ class SPMDEngine(SinkMethods):
             close_after(self._comm, wait_for_background)
         finally:
             self._planners.shutdown(wait=False)
+            self._history.close()
 
     def _abandon(self, error: BaseException) -> None:
         self._is_closed = True
         abandon(self._comm, error)
         self._planners.shutdown(wait=False)
+        self._history.close()
 
     def partitioned(self, data: Any) -> pl.LazyFrame:
         """A LazyFrame of all ranks' `data` (DataFrame, LazyFrame or Arrow data), in rank order.
@@ -183,7 +196,46 @@ class SPMDEngine(SinkMethods):
 
     def explain(self, lf: pl.LazyFrame) -> str:
         """The query's fragments, exchanges and fallbacks. One rank may call this alone."""
-        return explain(plan_query([read_root(StepReader(), _lazy(lf))], Collect, self._settings))
+        return explain(self._plan(lf))
+
+    def show_graph(
+        self,
+        lf: pl.LazyFrame,
+        *,
+        show: bool = True,
+        output_path: str | Path | None = None,
+        raw_output: bool = False,
+        figsize: tuple[float, float] = (16.0, 12.0),
+    ) -> str | None:
+        """Draw what `explain` says. One rank may call this alone.
+
+        The arguments are those of `LazyFrame.show_graph`, which also needs Graphviz.
+        """
+        return plan_graph.show_graph(
+            self._plan(lf),
+            show=show,
+            output_path=output_path,
+            raw_output=raw_output,
+            figsize=figsize,
+        )
+
+    def profiles(self) -> pl.DataFrame:
+        """Where the time of recent queries went: a row for each query, rank and step.
+
+        One rank may call this alone. Rank 0 gets all ranks' rows, and any other rank its own.
+        """
+        return profile_table(all_ranks.recent_profiles(self._comm, self._history))
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write all ranks' recent queries as one timeline, in JSON that Perfetto opens.
+
+        Rank 0 writes it, and may call this alone. On any other rank it does nothing.
+        """
+        if self.rank == 0:
+            trace.write_trace(all_ranks.recent_profiles(self._comm, self._history), path)
+
+    def _plan(self, lf: pl.LazyFrame) -> Plan:
+        return plan_query([read_root(StepReader(), _lazy(lf))], Collect, self._settings)
 
     def collect_local(self, lf: pl.LazyFrame) -> pl.DataFrame:
         """This rank's share of the result. The shares in rank order make up the whole."""
@@ -298,7 +350,13 @@ class SPMDEngine(SinkMethods):
     def _query(self, request: Request[T]) -> Query[T]:
         self._check_open()
         return Query(
-            request, self._comm, self._settings, self._fallback, self._frame_orders, self._budget
+            request,
+            self._comm,
+            self._settings,
+            self._fallback,
+            self._frame_orders,
+            self._budget,
+            self._history,
         )
 
     def _start(self, request: Request[Any]) -> handles.Running:

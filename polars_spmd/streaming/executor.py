@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from polars_spmd.streaming.fragments import fragments_of
 from polars_spmd.streaming.graph import count_readers
 from polars_spmd.streaming.lookahead import Lookahead
 from polars_spmd.streaming.operators.base import Operator, Run
@@ -14,6 +15,7 @@ from polars_spmd.streaming.operators.join_strategy import JoinRun
 from polars_spmd.streaming.operators.memory import Source
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.planner import Plan
+from polars_spmd.streaming.recording.outline import Outline
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import row_bytes
 from polars_spmd.streaming.share import Share
@@ -26,14 +28,17 @@ def execute(plan: Plan, runtime: Runtime) -> list[pl.DataFrame]:
     An operator only extends its input's LazyFrame. Polars runs when an exchange needs rows, so
     everything between two exchanges is one fragment, which Polars optimises as a whole.
     """
+    planned = fragments_of(plan)
     survey(runtime, plan.survey, plan.results)
-    execution = _Execution(runtime, plan.runs())
+    runs = plan.runs()
+    execution = _Execution(runtime, runs, Outline(runtime, planned, runs))
     shares = [execution.share_of(result) for result in plan.results]
     return [runtime.materialize(share) for share in shares]
 
 
 class _Execution:
-    def __init__(self, runtime: Runtime, runs: dict[Operator, Run]) -> None:
+    def __init__(self, runtime: Runtime, runs: dict[Operator, Run], outline: Outline) -> None:
+        self._outline = outline
         self._runtime = runtime
         self._runs = runs
         self._readers = count_readers(runs)
@@ -50,7 +55,10 @@ class _Execution:
             operator, inputs = path[-1]
             if len(inputs) == len(operator.inputs):
                 path.pop()
-                share = self._run(operator, [inputs[at] for at in range(len(inputs))])
+                shares = [inputs[at] for at in range(len(inputs))]
+                self._outline.begin(operator, shares)
+                share = self._outline.end(operator, self._run(operator, shares))
+                del shares  # They may hold rows.
                 if operator.multiplies_rows or any(each.is_unbounded for each in inputs.values()):
                     share = replace(share, is_unbounded=not operator.bounded)
                 self._shares[operator] = self._finished(operator, share, path)
@@ -111,6 +119,8 @@ class _Execution:
         rows = operator.estimate_rows(*(each.estimated_rows for each in inputs))
         if not operator.stays_on_root(runtime, rows) or self._are_large(operator, inputs):
             return run(runtime, *inputs)
+        if runtime.size > 1:
+            runtime.recorder.note("on rank 0")
         frames = (each.frame for each in inputs)
         frame = operator.apply(*frames) if runtime.is_root else operator.empty
         kept = math.prod(each.kept for each in inputs)

@@ -16,6 +16,8 @@ from polars_spmd.streaming.memory.intake import Intake
 from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.memory.tables import MemoryTable, Table, table_behind
 from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.recording.recorder import Recorder
+from polars_spmd.streaming.recording.traffic import Traffic
 from polars_spmd.streaming.schemas import row_bytes, schema_of
 from polars_spmd.streaming.settings import Settings
 from polars_spmd.streaming.share import Share
@@ -34,7 +36,7 @@ _FEW_ROWS = 256
 
 def stored(share: Share, table: Table) -> Share:
     """The share once `table` has its rows."""
-    return replace(share.then(table.lazy()), rows=table.rows)
+    return replace(share.then(table.lazy()), rows=table.rows, fragment=None)
 
 
 class Runtime:
@@ -44,11 +46,14 @@ class Runtime:
         settings: Settings,
         optimizations: pl.QueryOptFlags,
         workspace: Workspace,
+        recorder: Recorder | None = None,
     ) -> None:
         self.rank = scope.rank
         self.size = scope.size
         self.settings = settings
         self.workspace = workspace
+        self.recorder = Recorder() if recorder is None else recorder
+        workspace.count_spill = self.recorder.count_spill
         self._scope = scope
         self._optimizations = optimizations
         self._stopped = threading.Event()
@@ -70,10 +75,17 @@ class Runtime:
     def collect(self, frame: pl.LazyFrame) -> pl.DataFrame:
         """Run a fragment in one go; for large ones use `materialize`, which can be stopped."""
         self.check()
-        with self.workspace.unwrapping_errors():
+        with self.recorder.computing(None), self.workspace.unwrapping_errors():
             return frame.collect(
                 engine=self.settings.local_engine, optimizations=self._optimizations
             )
+
+    def _output(self, share: Share, frame: pl.LazyFrame) -> pl.DataFrame:
+        """`collect` for a frame that gives the share's rows."""
+        with self.recorder.computing(share.fragment):
+            rows = self.collect(frame)
+            self.recorder.count_output(rows)
+        return rows
 
     def materialize(
         self, share: Share, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
@@ -84,7 +96,7 @@ class Runtime:
         if (table := table_behind(share.frame)) is not None:
             return self.load(table, what, remedy)
         if self._is_small(share):
-            return self.collect(share.frame)
+            return self._output(share, share.frame)
         lease = self.workspace.lease()
 
         def count(batch: pl.DataFrame) -> pl.DataFrame:
@@ -93,7 +105,7 @@ class Runtime:
                 self.workspace.require(lease, bytes_of(batch), what, remedy)
             return batch
 
-        return anchors.charged(self.collect(_passing(share.frame, count)), lease)
+        return anchors.charged(self._output(share, _passing(share.frame, count)), lease)
 
     def load(
         self, table: Table, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
@@ -116,7 +128,7 @@ class Runtime:
         if self._streams(share):
             self.stream(share, lambda batch: store.add(0, batch))
         else:
-            store.add(0, self.collect(self.stoppable(share)))
+            store.add(0, self._output(share, self.stoppable(share)))
         return store.take(like=share.frame)
 
     def _is_small(self, share: Share) -> bool:
@@ -145,7 +157,7 @@ class Runtime:
         """Hand the share to `consume` in batches, as they are computed."""
         table = _computed(share)
         if table is None and not self._streams(share):
-            table = MemoryTable(self.collect(self.stoppable(share)))
+            table = MemoryTable(self._output(share, self.stoppable(share)))
         if table is not None:
             for batch in self.batches(table):
                 consume(batch)
@@ -156,12 +168,13 @@ class Runtime:
         def take(batch: pl.DataFrame) -> bool:
             try:
                 self.check()
+                self.recorder.count_output(batch)
                 consume(batch)
             except BaseException as error:  # Polars would change its type.
                 errors.append(error)
             return bool(errors)
 
-        with self.workspace.unwrapping_errors():
+        with self.recorder.computing(share.fragment), self.workspace.unwrapping_errors():
             share.frame.sink_batches(
                 take,
                 chunk_size=self._batch_rows(row_bytes(schema_of(share.frame))),
@@ -184,17 +197,20 @@ class Runtime:
 
     def allgather(self, exchange: Exchange, value: Any) -> list[Any]:
         """Every rank's small value, in rank order."""
-        return self._scope.allgather(exchange.index, value)
+        with self.recorder.waiting(exchange):
+            return self._scope.allgather(exchange.index, value)
 
     @contextmanager
     def sending(
         self, exchange: Exchange, into: Store | Callable[[int, pl.DataFrame], None]
     ) -> Iterator[Send]:
         """Send frames inside the block; when it ends, all frames for this rank have arrived."""
+        traffic = Traffic(self.recorder, self._scope, exchange)
         if not isinstance(into, Store):
-            direct = self._scope.exchange(exchange.index, into)
-            yield direct.send
-            direct.finish()
+            direct = self._scope.exchange(exchange.index, traffic.receiving(into))
+            yield traffic.sending(direct.send)
+            with self.recorder.waiting(exchange):
+                direct.finish()
             return
         intake = Intake(into, self.workspace, self._scope.fail)
         stream = intake.exchange = self._scope.exchange(exchange.index, intake.deliver)
@@ -203,13 +219,15 @@ class Runtime:
             stream.send(batch, ranks)
             intake.wait_for_disk()
 
-        try:
-            yield send
-            stream.finish()
-        except BaseException:
-            intake.abandon()
-            raise
-        intake.close()
+        with traffic.filling(into):
+            try:
+                yield traffic.sending(send)
+                with self.recorder.waiting(exchange):
+                    stream.finish()
+            except BaseException:
+                intake.abandon()
+                raise
+            intake.close()
         self.check()
 
 

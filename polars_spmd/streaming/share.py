@@ -27,8 +27,8 @@ class PlacedKey:
 class Share:
     """The shares in rank order make up the table.
 
-    Everything but `frame`, `rows` and what `unread` returns is the same on all ranks, so it may
-    steer decisions.
+    Everything but `frame`, `rows`, `fragment` and what `unread` returns is the same on all ranks,
+    so it may steer decisions.
     """
 
     frame: pl.LazyFrame
@@ -46,6 +46,8 @@ class Share:
     is_unbounded: bool = False
     # While this is a scan with row-wise steps: `frame` for any portions of the whole table.
     unread: Callable[[range], pl.LazyFrame] | None = None
+    # For profiles alone: the fragment whose work `frame` has yet to do, if that is known.
+    fragment: int | None = None
 
     @property
     def most_rows(self) -> float:
@@ -62,7 +64,7 @@ class Share:
         return result if unread is None else replace(result, unread=lambda at: step(unread(at)))
 
     def holding(self, rows: pl.DataFrame) -> "Share":
-        return replace(self, frame=anchors.lazy(rows), rows=rows, unread=None)
+        return replace(self, frame=anchors.lazy(rows), rows=rows, unread=None, fragment=None)
 
     def unplaced(self) -> "Share":
         return replace(self, placed_by=())

@@ -31,6 +31,7 @@ class Store:
         self._empty: pl.DataFrame | None = None
         self.heights: Counter[int] = Counter()
         self.sizes: Counter[int] = Counter()
+        self.count_spill = workspace.count_spill
 
     def keep(self, slot: int, batch: pl.DataFrame) -> bool:
         """Add the batch if that takes no disk. Never blocks."""
@@ -73,6 +74,7 @@ class Store:
         for part in batch.iter_slices(height) if height < batch.height else [batch]:
             self._workspace.check()
             self._extents[slot].append(self._file.write(part, size * part.height // batch.height))
+            self.count_spill(self._extents[slot][-1].length)
         return size
 
     def table(self, like: pl.LazyFrame, slots: Iterable[int] | None = None) -> Table:

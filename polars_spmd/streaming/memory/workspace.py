@@ -29,6 +29,8 @@ class Workspace:
         self.spill_dir = budget.spill_dir
         self.batch_bytes = int(budget.limit * _BATCH)
         self.always_spill = always_spill
+        # Is told of the bytes that stores write to disk.
+        self.count_spill: Callable[[int], None] = lambda _: None
         self._error: Exception | None = None
         self._budget = budget
         self._lock = threading.Lock()

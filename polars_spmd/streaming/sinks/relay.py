@@ -43,7 +43,7 @@ def write_on_root(runtime: Runtime, exchange: Exchange, share: Share, attach: At
     inboxes: list[_Inbox] = [queue.SimpleQueue() for _ in range(runtime.size)]
     with runtime.sending(exchange, lambda source, frame: inboxes[source].put(frame)) as send:
         if not runtime.is_root:
-            _Supplier(runtime, send, inboxes[ROOT]).supply(share)
+            _Supplier(runtime, exchange, send, inboxes[ROOT]).supply(share)
             return
         collector = _Collector(runtime, send, inboxes)
         others = register_io_source(collector.batches, schema=share.frame.collect_schema())
@@ -94,8 +94,9 @@ class _NoMoreWanted(Exception):
 class _Supplier:
     """The side of every other rank."""
 
-    def __init__(self, runtime: Runtime, send: Send, requests: _Inbox) -> None:
+    def __init__(self, runtime: Runtime, exchange: Exchange, send: Send, requests: _Inbox) -> None:
         self._runtime = runtime
+        self._exchange = exchange
         self._send = send
         self._requests = requests
         self._ready: deque[tuple[pl.DataFrame, float]] = deque()
@@ -127,6 +128,8 @@ class _Supplier:
                 self._ready_bytes -= size
             if self._ready_bytes <= until_bytes and self._requests.empty():
                 return
-            if not _take(self._runtime, self._requests).height:
+            with self._runtime.recorder.waiting(self._exchange):
+                request = _take(self._runtime, self._requests)
+            if not request.height:
                 raise _NoMoreWanted
             self._asked_for += 1

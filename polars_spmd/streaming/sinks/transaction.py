@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import itertools
-import logging
 import os
 import shutil
 import stat
@@ -14,8 +13,7 @@ from pathlib import Path
 
 from polars_spmd.collectives.errors import QueryAborted
 from polars_spmd.collectives.failure import INTERRUPTIONS
-
-logger = logging.getLogger(__name__)
+from polars_spmd.collectives.logs import Log
 
 
 class Transaction:
@@ -25,7 +23,8 @@ class Transaction:
     for a worker that may be deep in Polars, and from then on the worker can change nothing.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, log: Log) -> None:
+        self._log = log
         self._lock = threading.Lock()
         self._is_closed = False
         self._has_ended = False
@@ -147,7 +146,7 @@ class Transaction:
                     self._undo.pop()
             except OSError:
                 # The query's own error must still be the one that every rank raises.
-                logger.exception("the output of a failed query could not be put back as it was")
+                self._log.exception("the output of a failed query could not be put back as it was")
                 return
             # Only the rank that made backups may remove them: another cannot know when.
             for staging in self._staging if self._backups else ():

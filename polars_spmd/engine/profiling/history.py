@@ -1,0 +1,118 @@
+"""One rank's records of its running and recent queries."""
+
+import logging
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Collection
+from types import FrameType
+
+from polars_spmd.collectives.errors import QueryCancelledError
+from polars_spmd.collectives.failure import INTERRUPTIONS, text_from
+from polars_spmd.engine.profiling.progress import Progress, ProgressOption, summary
+from polars_spmd.streaming.recording.recorder import Recorder
+from polars_spmd.streaming.recording.records import Profile, Status
+from polars_spmd.streaming.recording.text import displayable
+
+_RECENT_QUERIES = 100
+# In the units of `len(recorder)`, a few hundred bytes each. Only very large plans reach it.
+_MOST_ENTRIES = 50_000
+# Ranks may end overlapping queries in different orders, and must still have all that rank 0 has.
+_SLACK = 2
+
+
+class History:
+    def __init__(self, rank: int, progress: ProgressOption) -> None:
+        self._rank = rank
+        self._lock = threading.Lock()
+        self._running: dict[Recorder, None] = {}
+        self._ended: deque[tuple[Recorder, int]] = deque()
+        self._entries = 0
+        self._progress = Progress(progress, self.running, is_shown=rank == 0)
+
+    def begin(self, query: str, call: str) -> "Entry":
+        """On the thread that made the call."""
+        recorder = Recorder(query, call, _place_in_the_program(), self._rank)
+        with self._lock:
+            self._running[recorder] = None
+        recorder.log.debug("%s at %s has begun", call, recorder.location)
+        self._progress.watch()
+        return Entry(self, recorder)
+
+    def end(self, recorder: Recorder, error: BaseException | None) -> None:
+        recorder.end(*_outcome(error))
+        with self._lock:
+            del self._running[recorder]
+            entries = len(recorder)
+            self._ended.append((recorder, entries))
+            self._entries += entries
+            while len(self._ended) > _RECENT_QUERIES * _SLACK or (
+                self._entries > _MOST_ENTRIES * _SLACK and len(self._ended) > 1
+            ):
+                self._entries -= self._ended.popleft()[1]
+        self._progress.end(recorder.seconds, recorder.profile)
+        if recorder.log.isEnabledFor(logging.INFO):
+            recorder.log.info("%s", summary(recorder.profile()))
+
+    def running(self, older_than: float = 0.0) -> list[Profile]:
+        """The queries that began more than so many seconds ago and have not ended, oldest first."""
+        with self._lock:
+            recorders = list(self._running)
+        return [each.profile() for each in recorders if each.seconds >= older_than]
+
+    def recent(self) -> list[Profile]:
+        """Running queries too, in the order in which they began."""
+        with self._lock:
+            recorders, ended = list(self._running), list(self._ended)
+        entries = 0
+        for recorder, size in reversed(ended[-_RECENT_QUERIES:]):
+            if entries > _MOST_ENTRIES:
+                break
+            entries += size
+            recorders.append(recorder)
+        return sorted((each.profile() for each in recorders), key=lambda each: each.began)
+
+    def of(self, queries: Collection[str]) -> list[Profile]:
+        with self._lock:
+            recorders = [*(recorder for recorder, _ in self._ended), *self._running]
+        return [each.profile() for each in recorders if each.query in queries]
+
+    def close(self) -> None:
+        """Stop showing progress. The records stay."""
+        self._progress.close()
+
+
+class Entry:
+    """A query's place in the history. The query ends when the `with` block does."""
+
+    def __init__(self, history: History, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._history = history
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        self.end(error)
+
+    def end(self, error: BaseException | None) -> None:
+        self._history.end(self.recorder, error)
+
+
+def _outcome(error: BaseException | None) -> tuple[Status, str | None]:
+    if error is None:
+        return "done", None
+    first_line = text_from(error.__str__).partition("\n")[0]
+    text = displayable(f"{type(error).__name__}: {first_line}".removesuffix(": "))
+    is_cancelled = isinstance(error, (QueryCancelledError, *INTERRUPTIONS))
+    return "cancelled" if is_cancelled else "failed", text
+
+
+def _place_in_the_program() -> str:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("polars", "polars_spmd"):
+            return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "unknown"

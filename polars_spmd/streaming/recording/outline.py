@@ -1,0 +1,46 @@
+"""Tells a recorder what each operator that runs belongs to."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from polars_spmd.streaming.fragments import Fragment
+from polars_spmd.streaming.memory.tables import table_behind
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.fallback import Fallback
+from polars_spmd.streaming.recording.text import displayable
+from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.share import Share
+
+
+class Outline:
+    def __init__(
+        self, runtime: Runtime, planned: Sequence[Fragment], operators: Collection[Operator]
+    ) -> None:
+        """Of the `operators`, joins that the survey has reordered are not among the `planned`."""
+        self._runtime = runtime
+        self._recorder = runtime.recorder
+        self._numbers = {operator: each.number for each in planned for operator in each.operators}
+        self._reordered = [each for each in operators if each not in self._numbers]
+        self._numbers.update((each, at) for at, each in enumerate(self._reordered, len(planned)))
+        texts: dict[int, list[str]] = {}
+        for operator in operators:
+            texts.setdefault(self._numbers[operator], []).append(displayable(operator.describe()))
+        self._recorder.outline(
+            {number: displayable("; ".join(each)) for number, each in texts.items()},
+            {exchange.index: each.number for each in planned for exchange in each.exchanges},
+        )
+
+    def begin(self, operator: Operator, inputs: Sequence[Share]) -> None:
+        self._recorder.begin_operator(self._numbers[operator], [each.fragment for each in inputs])
+        if isinstance(operator, Fallback):
+            self._recorder.note("fallback")
+        elif operator in self._reordered:
+            self._recorder.note("reordered")
+
+    def end(self, operator: Operator, share: Share) -> Share:
+        """The operator's output, marked if Polars has yet to compute it."""
+        is_elsewhere = share.on_root and not self._runtime.is_root
+        is_lazy = share.rows is None and table_behind(share.frame) is None and not is_elsewhere
+        self._recorder.end_operator(is_lazy=is_lazy)
+        fragment = self._numbers[operator] if is_lazy else None
+        return share if share.fragment == fragment else replace(share, fragment=fragment)
