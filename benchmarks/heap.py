@@ -7,8 +7,10 @@ import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from benchmarks.processes import Family
+if TYPE_CHECKING:
+    from polars_spmd.engine.cli.processes import Family
 
 _SECONDS_BETWEEN_SAMPLES = 0.01
 _SAMPLES_BETWEEN_SEARCHES = 10
@@ -34,7 +36,7 @@ class HeapLog:
         self._times: list[float] = []
         self._samples: list[dict[int, int]] = []
 
-    def follow(self, job: subprocess.Popen[bytes], family: Family) -> None:
+    def follow(self, job: subprocess.Popen[bytes], family: "Family") -> None:
         """Take samples until the job ends."""
         while job.poll() is None:
             processes = family.members()

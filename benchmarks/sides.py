@@ -1,7 +1,8 @@
 """The two sides of a comparison, plain Polars and this engine, each in processes of its own.
 
 A process cannot change the size of Polars' thread pool, and idle ranks still poll. So a side is
-started, measures and exits before the other one starts.
+started, measures and exits before the other one starts. The plain side imports this module too, so
+it imports polars_spmd only inside functions.
 """
 
 import os
@@ -18,8 +19,6 @@ import polars as pl
 from benchmarks.folders import REPOSITORY
 from benchmarks.harness.outcomes import Cost
 from benchmarks.heap import HeapLog
-from benchmarks.processes import Family
-from benchmarks.programs import find_program
 from benchmarks.traffic import counting_bytes_sent
 
 T = TypeVar("T")
@@ -30,12 +29,16 @@ SIDES: tuple[Side, ...] = ("plain", "spmd")
 
 def python_for(side: Side, ranks: int) -> list[str]:
     """The command that starts a side's interpreters."""
-    launcher = [find_program("mpirun"), "-n", str(ranks)] if side == "spmd" else []
+    from polars_spmd.engine.cli.launcher import find_launcher
+
+    launcher = find_launcher().command(ranks) if side == "spmd" else []
     return [*launcher, sys.executable]
 
 
 def run_job(command: Sequence[str], heaps: HeapLog | None = None) -> int:
     """Run a command that can import the benchmarks, and return its exit status."""
+    from polars_spmd.engine.cli.processes import Family
+
     # Without this variable plain Polars takes all the cores, and the engine's ranks share them.
     environment = {k: v for k, v in os.environ.items() if k != "POLARS_MAX_THREADS"}
     with subprocess.Popen(
@@ -95,7 +98,7 @@ def open_runner(side: Side, memory_limit: str | None = None) -> Iterator[Runner]
         )
         return
 
-    import polars_spmd as spmd  # Only here, so that it cannot affect the plain side.
+    import polars_spmd as spmd
 
     limit = {} if memory_limit is None else {"memory_limit": memory_limit}
     with counting_bytes_sent() as sent, spmd.SPMDEngine(fallback="raise", **limit) as engine:

@@ -1,9 +1,7 @@
 """Runs Python under the environment's `mpirun`, and never leaves a process behind."""
 
-import contextlib
+import functools
 import os
-import shutil
-import signal
 import subprocess
 import sys
 import tempfile
@@ -11,15 +9,12 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from polars_spmd.engine.cli.launcher import find_launcher
+from polars_spmd.engine.cli.supervision import run_captured
+
 PROJECT = Path(__file__).resolve().parent.parent
 
-# Open MPI needs these to run in a container and on few cores. MPICH ignores them.
-_OPEN_MPI_SETTINGS = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-}
+_launcher = functools.cache(find_launcher)
 
 
 def run_script(
@@ -50,54 +45,25 @@ def run_python(
     The job can import `tests` and `benchmarks`. Raises `AssertionError`, with the job's output, if
     it outlasts `timeout` or, under `check`, ends with a non-zero status.
     """
-    command = [mpirun(), "-n", str(ranks), sys.executable, *map(str, arguments)]
-    path = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
-    environment = {**_OPEN_MPI_SETTINGS, **os.environ, "PYTHONPATH": path, **(env or {})}
-    # Files rather than pipes: a stopped rank would keep a pipe open, and its reader waiting.
-    with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
-        job = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=out, stderr=err, env=environment
-        )
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                job.wait(timeout)
-        finally:
-            has_hung = job.poll() is None
-            if has_hung:
-                _kill_with_descendants(job)
-        out.seek(0)
-        err.seek(0)
-        stdout, stderr = (stream.read().decode(errors="replace") for stream in (out, err))
-    if has_hung or (check and job.returncode != 0):
-        problem = f"ran for over {timeout:g} s" if has_hung else f"ended with {job.returncode}"
+    command = [*_launcher().command(ranks), sys.executable, *map(str, arguments)]
+    return run_command(command, timeout=timeout, env=env, check=check)
+
+
+def run_command(
+    command: Sequence[str | Path],
+    *,
+    timeout: float = 60.0,
+    env: Mapping[str, str] | None = None,
+    check: bool = True,
+) -> subprocess.CompletedProcess[str]:
+    """The same for a command that starts its ranks itself."""
+    status, stdout, stderr = run_captured([*map(str, command)], environment(env), timeout)
+    if status is None or (check and status != 0):
+        problem = f"ran for over {timeout:g} s" if status is None else f"ended with {status}"
         raise AssertionError(f"the job {problem}\n--- stdout\n{stdout}\n--- stderr\n{stderr}")
-    return subprocess.CompletedProcess(command, job.returncode, stdout, stderr)
+    return subprocess.CompletedProcess(command, status, stdout, stderr)
 
 
-def mpirun() -> str:
-    """The launcher beside this interpreter, even if its environment is not activated."""
-    found = shutil.which("mpirun", path=Path(sys.executable).parent) or shutil.which("mpirun")
-    if found is None:
-        raise FileNotFoundError("no mpirun; install the `mpich` extra")
-    return found
-
-
-def _kill_with_descendants(job: subprocess.Popen[bytes]) -> None:
-    # The launcher starts each rank in a session of its own, so its process group is not enough.
-    pids = [job.pid]
-    for pid in pids:
-        pids.extend(_children_of(pid))
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
-    job.wait()
-
-
-def _children_of(parent: int) -> list[int]:
-    children = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            # The fields after the command's name, which may itself hold spaces and brackets.
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == parent:
-                children.append(int(stat.parent.name))
-    return children
+def environment(additions: Mapping[str, str] | None = None) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [str(PROJECT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **(additions or {})}

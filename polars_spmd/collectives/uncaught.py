@@ -64,6 +64,8 @@ def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:
     The others wait for it inside MPI, where no message reaches them. Every launcher ends a job
     whose rank dies by a signal, but MPICH's ignores a mere exit status at that stage.
     """
+    if os.environ.get("_POLARS_SPMD_SUPERVISED") == str(os.getpid()):
+        return  # `polars-spmd run` sees to it, and keeps the exit status.
 
     def die() -> None:
         flush_output()

@@ -18,11 +18,16 @@ def share_cores() -> int | None:
     if ranks == 1 or _VARIABLE in os.environ:
         return None
     # The launcher's cores are the job's. If it has pinned this rank to fewer, those count.
-    shared = min(_cores_of(os.getppid()), _cgroup_cores())
-    threads = max(1, min(_cores_of(0), int(shared // ranks)))
+    shared = min(len(cpus_of(os.getppid())), _cgroup_cores())
+    threads = max(1, min(len(cpus_of(0)), int(shared // ranks)))
     os.environ[_VARIABLE] = str(threads)
     pl.Config.reload_env_vars()
     return threads
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, within its cgroup's quota."""
+    return max(1, int(min(len(cpus_of(0)), _cgroup_cores())))
 
 
 def warn_if_too_late(threads: int | None) -> None:
@@ -36,11 +41,11 @@ def warn_if_too_late(threads: int | None) -> None:
         )
 
 
-def _cores_of(process: int) -> int:
+def cpus_of(process: int) -> frozenset[int]:
     try:
-        return len(os.sched_getaffinity(process))
+        return frozenset(os.sched_getaffinity(process))
     except (AttributeError, OSError):  # Not Linux, or the parent has gone.
-        return os.cpu_count() or 1
+        return frozenset(range(os.cpu_count() or 1))
 
 
 def _cgroup_cores() -> float:

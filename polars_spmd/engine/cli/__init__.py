@@ -1,0 +1,77 @@
+"""The `polars-spmd` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from polars_spmd.engine.cli.doctor import examine
+from polars_spmd.engine.cli.errors import CommandError
+from polars_spmd.engine.cli.run import run_job
+
+__all__ = ["main"]
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Return the exit status."""
+    options = _parser().parse_args(arguments)
+    try:
+        if options.command == "doctor":
+            return examine()
+        return run_job(
+            options.program[1:] if options.program[:1] == ["--"] else options.program,
+            is_module=options.is_module,
+            ranks=options.ranks,
+            hosts=options.hosts,
+            threads=options.threads,
+            label=options.label,
+        )
+    except CommandError as error:
+        print(f"polars-spmd: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="polars-spmd", description="Run a Polars script on several ranks."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    add = commands.add_parser(
+        "run",
+        help="start a script on MPI ranks",
+        description="Start a script on MPI ranks, and return the job's exit status.",
+        usage="%(prog)s [options] (script | -m module) [arguments]",
+        allow_abbrev=False,
+    ).add_argument
+    add(
+        "-n",
+        "--ranks",
+        type=_count,
+        metavar="N",
+        help="how many in all (default: one for each of --hosts, or for each Slurm task)",
+    )
+    add("--hosts", metavar="A,B", help="reached with ssh; A:4,B:2 says how many ranks each gets")
+    add(
+        "--threads",
+        type=_count,
+        metavar="N",
+        help="for each rank (default: POLARS_MAX_THREADS, or the rank's share of its host)",
+    )
+    add("--label", action="store_true", help="start each line of output with its rank")
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    add(
+        "program",
+        nargs=argparse.REMAINDER,
+        metavar="script",
+        help="everything after it is passed to the script",
+    )
+    summary = "check this installation or, under a launcher, all hosts of the job"
+    commands.add_parser("doctor", help=summary, description=f"{summary.capitalize()}.")
+    return parser
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)

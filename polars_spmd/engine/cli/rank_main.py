@@ -1,0 +1,95 @@
+"""What each rank of `polars-spmd run` starts with. It then behaves like `python script.py`.
+
+It is run by its path and imports only the standard library, so that the script can still set
+variables before Polars loads, and so that it works on a host whose packages are broken.
+"""
+
+import atexit
+import contextlib
+import io
+import os
+import runpy
+import sys
+import time
+from collections.abc import Sequence
+from types import ModuleType, TracebackType
+
+# Launchers take a ":", and some options, for their own even after the program's name.
+_SHIELD = "+"
+# Tells `collectives/uncaught.py` which process needs no help to end the job.
+_SUPERVISED = "_POLARS_SPMD_SUPERVISED"
+
+
+def command(program: Sequence[str], is_module: bool = False) -> list[str]:
+    """For a launcher to start. `program` is a script or module and its arguments."""
+    kind = "module" if is_module else "script"
+    return [sys.executable, "-P", __file__, kind, *(_SHIELD + word for word in program)]
+
+
+def _main() -> None:
+    kind, *words = sys.argv[1:]
+    sys.argv[:] = [word.removeprefix(_SHIELD) for word in words]
+    for stream in (sys.stdout, sys.stderr):
+        # Output appears at once, but in whole lines, which another rank's cannot split.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
+    pid, status = os.getpid(), 0
+    os.environ[_SUPERVISED] = str(pid)
+
+    @atexit.register  # The first handler, so it runs after the script's own.
+    def after_the_script() -> None:
+        if status != 0 and os.getpid() == pid:
+            _release_the_others(status)
+
+    try:
+        _run(sys.argv[0], is_module=kind == "module")
+    except SystemExit as error:
+        status = error.code if isinstance(error.code, int) else int(error.code is not None)
+        # polars_spmd watches this function, but cannot see a `raise SystemExit`.
+        sys.exit(error.code)
+    except BaseException as error:
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        trace = _from_the_script(error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        raise SystemExit(status) from None
+
+
+def _run(name: str, is_module: bool) -> None:
+    # runpy's public functions take the module away again while the script's threads may still run.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    if is_module:
+        sys.path.insert(0, os.getcwd())
+        runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    else:
+        sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
+        main.__file__ = os.path.abspath(name)
+        with io.open_code(main.__file__) as file:
+            code = compile(file.read(), main.__file__, "exec")
+        exec(code, vars(main))
+
+
+def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
+    while trace is not None and trace.tb_frame.f_globals is globals():
+        trace = trace.tb_next
+    return trace
+
+
+def _release_the_others(status: int) -> None:
+    """They would wait for ever for a rank that has failed before it joined them."""
+    job, mpi = sys.modules.get("polars_spmd.collectives.mpi_job"), sys.modules.get("mpi4py.MPI")
+    if (job and job.has_connected()) or (mpi and mpi.Is_finalized()):
+        return
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    time.sleep(0.1)  # The launcher drops output that it has not forwarded when the abort arrives.
+    if mpi and mpi.Is_initialized():
+        mpi.COMM_WORLD.Abort(status)
+    elif "PMI_FD" in os.environ:
+        # Unlike Open MPI's launcher, MPICH's ignores the status, so send what `MPI_Abort` would.
+        with contextlib.suppress(OSError):
+            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={status}\n".encode())
+
+
+if __name__ == "__main__":
+    _main()

@@ -1,0 +1,68 @@
+"""`polars-spmd run`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from polars_spmd.collectives.launcher_environment import is_launched
+from polars_spmd.engine.cli import rank_main
+from polars_spmd.engine.cli.errors import CommandError
+from polars_spmd.engine.cli.launcher import find_launcher
+from polars_spmd.engine.cli.placement import place
+from polars_spmd.engine.cli.supervision import supervise
+from polars_spmd.engine.cores import usable_cores
+
+# These describe this host or login, and would mislead a rank on another.
+_LOCAL_VARIABLE = re.compile(r"_|HOSTNAME|DISPLAY|(OLD)?PWD|SHLVL|(SSH|SLURMD?|PMIX?)_.*")
+
+
+def run_job(
+    program: Sequence[str],
+    *,
+    is_module: bool,
+    ranks: int | None,
+    hosts: str | None,
+    threads: int | None,
+    label: bool,
+) -> int:
+    """`program` is a script or module and its arguments. Returns the job's exit status."""
+    if is_launched():
+        raise CommandError(
+            "this process is already one of several ranks, and each would start a job of its own. "
+            "Use `polars-spmd run` without mpirun or srun, or have those start `python job.py`"
+        )
+    _check_program(program, is_module)
+    placement = place(ranks, hosts)
+    environment = dict(os.environ)
+    if threads is None and placement.is_on_this_host and "POLARS_MAX_THREADS" not in environment:
+        # Elsewhere each rank works out its share when it imports this package.
+        threads = max(1, usable_cores() // placement.ranks)
+    if threads is not None:
+        environment["POLARS_MAX_THREADS"] = str(threads)
+        environment.setdefault("OMP_NUM_THREADS", str(threads))  # For NumPy and Arrow.
+    shared = [name for name in environment if _is_for_all_hosts(name)]
+    launch = find_launcher().command(
+        placement.ranks,
+        hosts=placement.hosts,
+        variables=() if placement.is_on_this_host else shared,
+        label=label,
+    )
+    return supervise([*launch, *rank_main.command(program, is_module)], environment)
+
+
+def _is_for_all_hosts(name: str) -> bool:
+    return name.isidentifier() and not _LOCAL_VARIABLE.fullmatch(name)
+
+
+def _check_program(program: Sequence[str], is_module: bool) -> None:
+    """Once here, instead of on every rank."""
+    if not program:
+        raise CommandError("name the script to run: polars-spmd run -n 4 job.py")
+    script = Path(program[0])
+    if is_module or (script / "__main__.py").is_file():
+        return
+    if re.fullmatch(r"python[\d.]*", script.name):
+        raise CommandError(f"leave out `{script}`, as in: polars-spmd run -n 4 job.py")
+    if not script.is_file():
+        raise CommandError(f"there is no script at {script.absolute()}")

@@ -1,0 +1,41 @@
+"""Marks the tests that start MPI ranks, so that `-m mpi` runs them under another MPI library."""
+
+import inspect
+import types
+
+import pytest
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "mpi: starts real MPI ranks")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.Function):
+            fixtures = item._fixtureinfo.name2fixturedefs.values()
+            functions = [item.function, *(each[-1].func for each in fixtures)]
+            if any(_reaches_the_launcher(function, set()) for function in functions):
+                item.add_marker("mpi")
+
+
+def _reaches_the_launcher(function, seen):
+    """Whether it names a function of `tests.mpi_launch`, directly or through the tests' helpers."""
+    function = inspect.unwrap(function)
+    if not inspect.isfunction(function) or function in seen:
+        return False
+    seen.add(function)
+    if function.__module__ == "tests.mpi_launch":
+        return True
+    named = (function.__globals__.get(name) for name in _names_in(function.__code__))
+    return function.__module__.startswith("tests.") and any(
+        _reaches_the_launcher(each, seen) for each in named if inspect.isfunction(each)
+    )
+
+
+def _names_in(code):
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names_in(constant)
