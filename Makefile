@@ -5,7 +5,7 @@ VENV := .venv-polars$(POLARS)
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-gpu lint bench lock
+.PHONY: setup demo test test-gpu test-openmpi test-install lint bench lock
 
 setup: $(READY)
 
@@ -30,6 +30,23 @@ test-gpu: export PATH := $(CURDIR)/$(GPU_VENV)/bin:$(PATH)
 test-gpu: $(GPU_VENV)/.ready
 	$(GPU_VENV)/bin/pytest --numprocesses 2 tests/gpu $(ARGS)
 
+# Polars 2 with Open MPI in place of MPICH. It keeps the PYTHON that it was first made with.
+OPENMPI_VENV := .venv-openmpi
+$(OPENMPI_VENV)/.ready: requirements/polars2.lock requirements/openmpi.lock pyproject.toml
+	test -e $(OPENMPI_VENV)/bin/python || $(PYTHON) -m venv $(OPENMPI_VENV)
+	grep -hv '^mpich==' $(filter %.lock,$^) > $(OPENMPI_VENV)/requirements.lock
+	$(OPENMPI_VENV)/bin/pip install --quiet --no-deps --requirement $(OPENMPI_VENV)/requirements.lock
+	$(OPENMPI_VENV)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+MARKS ?= mpi
+test-openmpi: export PATH := $(CURDIR)/$(OPENMPI_VENV)/bin:$(PATH)
+test-openmpi: $(OPENMPI_VENV)/.ready
+	$(OPENMPI_VENV)/bin/pytest --numprocesses 2 -m "$(MARKS)" $(ARGS)
+
+test-install:
+	tools/check_install.sh $(PYTHON)
+
 lint: $(READY)
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
@@ -38,7 +55,7 @@ lint: $(READY)
 
 demo: $(READY)
 	data=$$($(VENV)/bin/python -m benchmarks.tpch.data 0.1) && \
-	  $(VENV)/bin/mpirun -n 2 $(VENV)/bin/python examples/demo.py "$$data"
+	  $(VENV)/bin/polars-spmd run -n 2 examples/demo.py "$$data"
 
 SCALE ?= 1
 RANKS ?= 2
@@ -56,6 +73,7 @@ lock:
 	  echo "polars==$$line.*" | $(COMPILE) pyproject.toml --extra mpich --extra ray --group dev \
 	    --constraint - --output-file requirements/polars$$line.lock $(ARGS) || exit; \
 	done
+	echo openmpi | $(COMPILE) - --output-file requirements/openmpi.lock $(ARGS)
 	for wanted in requirements/peers/*.in; do \
 	  $(COMPILE) $$wanted --output-file $${wanted%.in}.lock $(ARGS) || exit; \
 	done

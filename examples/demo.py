@@ -1,6 +1,6 @@
 """Revenue by order priority, computed by all ranks together.
 
-`make demo` generates TPC-H data and runs: mpirun -n 2 python examples/demo.py DATA_FOLDER
+`make demo` generates TPC-H data and runs: polars-spmd run -n 2 examples/demo.py DATA_FOLDER
 """
 
 import sys
