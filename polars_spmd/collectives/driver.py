@@ -32,7 +32,6 @@ _MAX_IDLE_PAUSE = 0.01
 _REPLY_SPIN = 0.0003
 _TRANSFER_SPIN = 0.002
 
-_STALL_NOTICE = messages.encode(("", messages.Heartbeat(is_stalled=True)))
 _LIBRARY_FOLDERS = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
@@ -73,13 +72,16 @@ class Driver:
             clock=time.monotonic,
             locate=lambda: text_from(self._locate),
         )
+        # A notice that repeats is a heartbeat like any other.
+        notice = messages.Heartbeat(is_stalled=not transport.repeats_stall_notice)
+        self._stall_notice = messages.encode(("", notice))
         self.first_channel = Channel(self.node, first_channel, range(transport.size))
         self.node.attach(self.first_channel)
         # Not a `SimpleQueue`, whose `get` can block for ever when its timeout is very short.
         self._commands: deque[_Command] = deque()
-        # Held while there is no news. The progress thread sleeps by waiting for it.
-        self._quiet = threading.Lock()
+        self._doorbell = transport.doorbell()
         self._inline_lock = threading.Lock()
+        self._is_aborted = False
         self._next_tick = 0.0
         self._next_stall_check = 0.0
         self.is_inline = transport.size == 1
@@ -96,7 +98,7 @@ class Driver:
     def queue(self, function: Callable[..., object], *args: Any) -> None:
         """`post` for a caller that holds a lock. It calls `run_if_inline` after releasing it."""
         self._commands.append((function, args))
-        self._wake()
+        self._doorbell.ring()
 
     def post_soon(self, function: Callable[..., object], *args: Any) -> None:
         """`post` without waking the progress thread, for a call that can wait until it next runs.
@@ -128,6 +130,11 @@ class Driver:
         """Shut down without waiting for the other ranks."""
         self.post(self.node.shut_down)
 
+    def abort(self) -> None:
+        """`stop`, without even waiting for the other ranks to take what was sent."""
+        self._is_aborted = True
+        self.stop()
+
     def _serve(self) -> None:
         try:
             self._loop()
@@ -142,11 +149,13 @@ class Driver:
             self.node.shut_down()
             self.is_inline = True
             self.run_if_inline()
-        if not self.node.lost:
+        if self._is_aborted:
+            self._transport.abort()
+        if self._transport.survives_loss or not self.node.lost:
             self._transport.close()
 
     def _loop(self) -> None:
-        is_woken = self._transport.wake_on_arrival(self._wake)
+        is_woken = self._transport.wake_on_arrival(self._doorbell.ring)
         last_activity = time.monotonic()
         while not self.node.is_dismissed:
             is_active = self._run_commands() | self._receive()
@@ -155,19 +164,17 @@ class Driver:
             if is_active:
                 last_activity = now
             elif pause := TICK if is_woken else self._pause(now - last_activity):
-                self._quiet.acquire(timeout=pause)
+                self._doorbell.wait(pause)
             else:
                 os.sched_yield()
-
-    def _wake(self) -> None:
-        if self._quiet.locked():
-            with contextlib.suppress(RuntimeError):  # Another thread was quicker.
-                self._quiet.release()
 
     def _receive(self) -> bool:
         packets = self._transport.poll()
         for packet in packets:
             self.node.receive(*packet)
+            self.node.flush()
+        for loss in self._transport.take_losses():
+            self.node.declare_lost(loss.rank, loss.reason)
             self.node.flush()
         return bool(packets)
 
@@ -200,7 +207,7 @@ class Driver:
         if interval is not None and not self.is_inline and now >= self._next_stall_check:
             self._next_stall_check = now + interval
             watcher = watcher_of(self.node.rank, self.node.size)
-            self._transport.send_if_stalled(watcher, _STALL_NOTICE, 5 * interval)
+            self._transport.send_if_stalled(watcher, self._stall_notice, 5 * interval)
         if self._on_tick is not None:
             self._on_tick(self.node)
 

@@ -49,7 +49,7 @@ def run_threads(
     If a rank raises, so do the others' pending and later operations, and the first error is raised
     here. `timeout` is how many seconds an operation waits for a rank that has not entered it.
     """
-    return run_thread_ranks(fn, ranks, _valid_timeout(timeout), _settings)
+    return run_thread_ranks(fn, ranks, valid_timeout(timeout), _settings)
 
 
 def world(*, timeout: float | None = 1800.0) -> Communicator:
@@ -58,7 +58,7 @@ def world(*, timeout: float | None = 1800.0) -> Communicator:
     The first call is collective, and its thread and task own the root scope. Later calls give the
     same communicator until it is closed, each with the `timeout` that it asks for.
     """
-    return _launcher.world(_valid_timeout(timeout))
+    return _launcher.world(valid_timeout(timeout))
 
 
 def duplicate(
@@ -68,7 +68,7 @@ def duplicate(
 
     `None` means the launcher's ranks. The caller owns the new root scope.
     """
-    timeout = _valid_timeout(timeout)
+    timeout = valid_timeout(timeout)
     if comm is None:
         _launcher.claim_for_this_thread()
         return _launcher.new_communicator("job", timeout)
@@ -137,7 +137,7 @@ def _join_launched_ranks(timeout: float | None) -> Endpoint:
     mpi_job = _import_mpi_job()
     driver = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
     lobby = Endpoint(driver, driver.first_channel)
-    _compare_versions(lobby, timeout)
+    compare_versions(lobby, timeout)
     return lobby
 
 
@@ -153,7 +153,7 @@ def _adopt(comm: "MPI.Intracomm", timeout: float | None) -> Communicator:
     driver = mpi_job.connect(comm, timeout, _settings)
     lobby = Endpoint(driver, driver.first_channel)
     try:
-        _compare_versions(lobby, timeout)
+        compare_versions(lobby, timeout)
         name = Communicator(lobby, timeout).broadcast(proposal)
         return _copy(lobby, lobby.take("joining"), timeout, name)
     finally:
@@ -180,7 +180,7 @@ def _copy(
     return Communicator(endpoint, timeout)
 
 
-def _compare_versions(lobby: Endpoint, timeout: float | None) -> None:
+def compare_versions(lobby: Endpoint, timeout: float | None) -> None:
     """Hashes and serialised plans differ between versions, which would give wrong answers."""
     versions = Communicator(lobby, timeout).allgather(_versions())
     for rank, theirs in enumerate(versions):
@@ -200,7 +200,7 @@ def _versions() -> str:
     return f"polars {pl.__version__} with polars-spmd {own}"
 
 
-def _valid_timeout(timeout: float | None) -> float | None:
+def valid_timeout(timeout: float | None) -> float | None:
     if timeout is not None and not timeout > 0:
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
     return None if timeout is None or timeout > threading.TIMEOUT_MAX else float(timeout)

@@ -7,6 +7,7 @@ import pytest
 import polars_spmd as spmd
 from polars_spmd.collectives.transports.threads import connect_threads
 from tests.collectives.conformance import COLLECTIVE_CHECKS, RANKS, TRANSPORT_CHECKS
+from tests.collectives.tcp_ranks import run_on_tcp, tcp_transports
 from tests.mpi_launch import run_script
 
 # Processes are slow to start, so one job runs all checks and each test looks up its own.
@@ -29,19 +30,25 @@ MPI_JOB = """
 """
 
 
+@pytest.mark.parametrize("connect", [connect_threads, tcp_transports])
 @pytest.mark.parametrize("check", TRANSPORT_CHECKS)
-def test_thread_transport(check):
+def test_transport_in_one_process(check, connect):
     def run(transport):
         check(transport)
         transport.close()
 
     with ThreadPoolExecutor(RANKS) as pool:
-        list(pool.map(run, connect_threads(RANKS)))
+        list(pool.map(run, connect(RANKS)))
 
 
 @pytest.mark.parametrize("check", COLLECTIVE_CHECKS)
 def test_collectives_on_threads(check):
     spmd.run_threads(check, RANKS)
+
+
+@pytest.mark.parametrize("check", COLLECTIVE_CHECKS)
+def test_collectives_on_tcp(check):
+    run_on_tcp(check, RANKS)
 
 
 @pytest.fixture(scope="module")

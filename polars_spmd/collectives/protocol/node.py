@@ -52,6 +52,7 @@ class Node:
         self._serials = count()
         self._heartbeats = HeartbeatRing(self, size)
         self._goodbyes = 0
+        self._leaves_when_empty = False
         self.is_temporary = False
         self._departure: Failure | None = None
         self.lost: dict[int, str] = {}
@@ -79,6 +80,10 @@ class Node:
     def depart_when_unused(self) -> None:
         """Depart once only the first channel, which served to make the others, is left."""
         self.is_temporary = True
+
+    def leave_when_all_closed(self) -> None:
+        """Depart once no channel is left."""
+        self._leaves_when_empty = True
 
     def declare_lost(self, rank: int, reason: str) -> None:
         for peer in range(self.size):
@@ -113,6 +118,8 @@ class Node:
         for serial in [key for key, each in self._inquiries.items() if now >= each.deadline]:
             self._conclude(serial)
         if self.is_temporary and len(self.channels) <= 1:
+            self.depart(None)
+        if self._leaves_when_empty and not self.channels:
             self.depart(None)
         watched = self._heartbeats.watched
         if self._heartbeats.tick(now) and watched not in self.lost:

@@ -1,5 +1,7 @@
 """The contract between the protocol and whatever moves its bytes."""
 
+import contextlib
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -9,6 +11,30 @@ class Packet(NamedTuple):
     source: int
     header: bytes
     payload: bytes
+
+
+class Loss(NamedTuple):
+    rank: int
+    # Continues the words "rank 2".
+    reason: str
+    # False if it may be running still, and only out of reach.
+    is_dead: bool
+
+
+class Doorbell:
+    """Lets one thread sleep until there is news. A ring before the wait ends the wait at once."""
+
+    def __init__(self) -> None:
+        # Held while there is no news.
+        self._quiet = threading.Lock()
+
+    def ring(self) -> None:
+        if self._quiet.locked():
+            with contextlib.suppress(RuntimeError):  # Another thread was quicker.
+                self._quiet.release()
+
+    def wait(self, seconds: float) -> None:
+        self._quiet.acquire(timeout=seconds)
 
 
 class Transport(ABC):
@@ -23,6 +49,10 @@ class Transport(ABC):
 
     rank: int
     size: int
+    # Whether the other ranks can go on, and close, after one is lost.
+    survives_loss = False
+    # Whether `send_if_stalled` sends again after each further `delay`.
+    repeats_stall_notice = False
 
     @abstractmethod
     def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
@@ -35,6 +65,21 @@ class Transport(ABC):
     @abstractmethod
     def close(self) -> None:
         """Collective. Packets that have not been returned by `poll` are dropped."""
+
+    def abort(self) -> None:  # noqa: B027
+        """Make `close` wait for no other rank, if that is possible. Only `close` may follow."""
+
+    def take_losses(self) -> list[Loss]:
+        """The ranks from which nothing more will come, after all that `poll` has returned."""
+        return []
+
+    def cut_off(self, rank: int, header: bytes) -> None:
+        """Send a lost rank its last packet. Earlier ones may be dropped to make way for it."""
+        self.send(rank, header, ())
+
+    def doorbell(self) -> Doorbell:
+        """What the calling thread sleeps on. Any thread may ring it."""
+        return Doorbell()
 
     def wake_on_arrival(self, wake: Callable[[], None]) -> bool:
         """Have `wake` called when a packet arrives. False if this transport must be polled."""

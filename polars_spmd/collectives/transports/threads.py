@@ -7,6 +7,8 @@ from polars_spmd.collectives.transports.base import Packet, Transport
 
 
 class ThreadTransport(Transport):
+    survives_loss = True
+
     def __init__(self, rank: int, size: int, peers: Sequence["ThreadTransport"]) -> None:
         self.rank = rank
         self.size = size

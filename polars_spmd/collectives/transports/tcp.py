@@ -1,0 +1,246 @@
+"""Ranks that are processes with a TCP connection between each pair.
+
+The thread that calls the transport does all the reading and writing, and sleeps on the sockets.
+A connection is never made again, so there can be no gap in what arrives.
+"""
+
+import contextlib
+import os
+import selectors
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from polars_spmd.collectives.transports.base import Doorbell, Loss, Packet, Transport
+from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, Connection, frames_of
+from polars_spmd.collectives.transports.tcp_pulse import Pulse
+
+# Seconds between the end of one of a peer's connections and that of the other, if it has died.
+_DYING_TIME = 0.5
+# Seconds that `close` gives the peers to take what was sent to them.
+_LINGER = 3.0
+
+_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+@dataclass(slots=True)
+class _Peer:
+    main: Connection
+    # Nearly idle, so that it always has room for a notice, whatever is stuck in the other.
+    side: Connection
+    pulse: Pulse | None = None
+    complaint: str = "has died or disconnected"
+
+
+class TCPTransport(Transport):
+    """Owns its sockets. `server` only keeps the port: all who belong here are connected."""
+
+    survives_loss = True
+    repeats_stall_notice = True
+
+    def __init__(
+        self, rank: int, sockets: Mapping[int, Sequence[socket.socket]], server: socket.socket
+    ) -> None:
+        self.rank = rank
+        self.size = len(sockets) + 1
+        self._server = server
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(server, selectors.EVENT_READ)
+        self._bell = _SocketBell(self._selector)
+        self._peers: dict[int, _Peer] = {}
+        for peer, lanes in sockets.items():
+            main, side = (Connection(peer, sock) for sock in lanes)
+            self._peers[peer] = _Peer(main, side)
+            for each in (main, side):
+                self._selector.register(each.socket, selectors.EVENT_READ, each)
+                close_in_forks(each.socket)
+        # Peers with a connection that has ended, and when to stop waiting for the other to end.
+        self._failing: dict[int, float] = {}
+        self._is_closed = False
+        # See `_keep_freed_buffers` of the MPI transport.
+        bytes(31 << 20)
+
+    def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
+        peer = self._peers.get(rank)
+        if peer is not None and peer.main.is_open:
+            was_idle = not peer.main.unsent
+            peer.main.unsent.extend(frames_of(header, parts))
+            if was_idle:
+                self._write(peer.main, is_watched=False)
+
+    def poll(self) -> list[Packet]:
+        packets: list[Packet] = []
+        for key, events in self._bell.take_events():
+            if key.fileobj is self._server:
+                with contextlib.suppress(OSError):
+                    self._server.accept()[0].close()
+            elif key.data is not None and key.data.is_open:
+                if events & selectors.EVENT_WRITE:
+                    self._write(key.data, is_watched=True)
+                if events & selectors.EVENT_READ:
+                    self._read(key.data, packets)
+        return packets
+
+    def take_losses(self) -> list[Loss]:
+        losses = []
+        for rank, deadline in list(self._failing.items()):
+            peer = self._peers[rank]
+            is_dead = not peer.main.is_open and not peer.side.is_open
+            # Not the time now: this thread may have been held up since it last looked.
+            if is_dead or self._bell.last_look >= deadline:
+                losses.append(Loss(rank, peer.complaint, is_dead))
+                if is_dead:
+                    self._drop(rank)
+                else:
+                    del self._failing[rank]  # `cut_off` may still reach it.
+        return losses
+
+    def cut_off(self, rank: int, header: bytes) -> None:
+        if peer := self._peers.get(rank):
+            if peer.side.is_open or not peer.main.unsent:
+                with contextlib.suppress(OSError):
+                    way = peer.side if peer.side.is_open else peer.main
+                    way.socket.sendmsg(frames_of(header, ()))
+            self._drop(rank)
+
+    def close(self) -> None:
+        if self._is_closed:
+            return
+        # Closing a socket that has unread input would discard what the kernel has yet to send.
+        deadline = time.monotonic() + _LINGER
+        while (remaining := deadline - time.monotonic()) > 0:
+            mains = [peer.main for peer in self._peers.values() if peer.main.is_open]
+            if not mains:
+                break
+            for main in mains:
+                if not main.unsent:
+                    with contextlib.suppress(OSError):
+                        main.socket.shutdown(socket.SHUT_WR)
+            self._bell.wait(remaining)
+            self.poll()
+            for rank in [rank for rank, peer in self._peers.items() if not peer.main.is_open]:
+                self._drop(rank)
+        self.abort()
+
+    def abort(self) -> None:
+        """Close at once. To the peers, this rank has died."""
+        if not self._is_closed:
+            self._is_closed = True
+            for rank in list(self._peers):
+                self._drop(rank)
+            self._bell.close()
+            self._selector.close()
+            self._server.close()
+
+    def doorbell(self) -> Doorbell:
+        return self._bell
+
+    def wake_on_arrival(self, wake: Callable[[], None]) -> bool:
+        return True  # The doorbell waits on the sockets too.
+
+    def is_transferring(self) -> bool:
+        return any(peer.main.unsent for peer in self._peers.values())
+
+    def send_if_stalled(self, rank: int, header: bytes, delay: float) -> None:
+        # To every peer: if `rank` dies meanwhile, another takes over the watch.
+        for peer in self._peers.values():
+            if peer.side.is_open:
+                peer.pulse = peer.pulse or Pulse(peer.side.socket, b"".join(frames_of(header, ())))
+                peer.pulse.postpone(delay)
+
+    def _write(self, connection: Connection, is_watched: bool) -> None:
+        try:
+            connection.write()
+        except OSError:
+            # Reading finds the end too, after all that the peer had sent.
+            connection.unsent.clear()
+            with contextlib.suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RDWR)
+        if bool(connection.unsent) != is_watched:
+            events = selectors.EVENT_READ | (0 if is_watched else selectors.EVENT_WRITE)
+            self._selector.modify(connection.socket, events, connection)
+
+    def _read(self, connection: Connection, packets: list[Packet]) -> None:
+        rank = connection.peer
+        peer = self._peers[rank]
+        try:
+            connection.read(packets)
+        except (EOFError, OSError, BrokenFrame) as error:
+            if isinstance(error, BrokenFrame):
+                peer.complaint = f"sent a broken frame: {error}"
+            self._hang_up(peer, connection)
+        if not peer.main.is_open or not peer.side.is_open:
+            self._failing[rank] = time.monotonic() + _DYING_TIME
+
+    def _drop(self, rank: int) -> None:
+        peer = self._peers.pop(rank)
+        self._failing.pop(rank, None)
+        for connection in (peer.side, peer.main):
+            if connection.is_open:
+                self._hang_up(peer, connection)
+
+    def _hang_up(self, peer: _Peer, connection: Connection) -> None:
+        self._selector.unregister(connection.socket)
+        if connection is peer.side and peer.pulse is not None:
+            peer.pulse.close()
+        connection.close()
+
+
+class _SocketBell(Doorbell):
+    """Ends a wait on the sockets. Ringing costs a system call only if somebody is waiting."""
+
+    def __init__(self, selector: selectors.BaseSelector) -> None:
+        self._selector = selector
+        self._listening, self._ringing = socket.socketpair()
+        self._ringing.setblocking(False)
+        selector.register(self._listening, selectors.EVENT_READ)
+        self._events: list[tuple[selectors.SelectorKey, int]] = []
+        self.last_look = 0.0
+        self._is_rung = False
+        self._is_waiting = False
+        self._closing = threading.RLock()
+
+    def ring(self) -> None:
+        self._is_rung = True
+        if self._is_waiting:
+            with self._closing, contextlib.suppress(OSError):
+                self._ringing.send(b"!")
+
+    def wait(self, seconds: float) -> None:
+        self._is_waiting = True
+        if not self._is_rung:
+            self._events = self._select(seconds)
+        self._is_waiting = self._is_rung = False
+
+    def take_events(self) -> list[tuple[selectors.SelectorKey, int]]:
+        """What is ready. Asking again right after a wait would only add to the latency."""
+        events, self._events = self._events, []
+        return events or self._select(0)
+
+    def close(self) -> None:
+        with self._closing:
+            self._ringing.close()
+        self._listening.close()
+
+    def _select(self, seconds: float) -> list[tuple[selectors.SelectorKey, int]]:
+        self.last_look = time.monotonic()
+        events = self._selector.select(seconds)
+        if any(key.fileobj is self._listening for key, _ in events):
+            self._listening.recv(4096)
+        return events
+
+
+def close_in_forks(sock: socket.socket) -> None:
+    """A child's copy would keep the port taken, and hide this process's death from its peers."""
+    _open_sockets.add(sock)
+
+
+def _close_inherited_sockets() -> None:
+    for sock in list(_open_sockets):
+        sock.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited_sockets)
