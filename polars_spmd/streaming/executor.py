@@ -79,6 +79,8 @@ class _Execution:
     def _input(self, operator: Operator, position: int, *, is_first: bool) -> Share:
         source = operator.inputs[position]
         share = self._lookahead.filtered(operator, position, self._shares[source])
+        if share is not self._shares[source]:
+            self._outline.note(source, "filtered by a join's keys")
         self._readers_to_come[source] -= 1
         if not self._readers_to_come[source]:
             del self._shares[source]
@@ -119,8 +121,6 @@ class _Execution:
         rows = operator.estimate_rows(*(each.estimated_rows for each in inputs))
         if not operator.stays_on_root(runtime, rows) or self._are_large(operator, inputs):
             return run(runtime, *inputs)
-        if runtime.size > 1:
-            runtime.recorder.note("on rank 0")
         frames = (each.frame for each in inputs)
         frame = operator.apply(*frames) if runtime.is_root else operator.empty
         kept = math.prod(each.kept for each in inputs)

@@ -82,7 +82,11 @@ class Stealing:
 
                 def steal_from(victim: int) -> range:
                     request(_as_message(range(0)), [victim])
-                    return _next_grant(runtime, grants)
+                    with runtime.recorder.waiting(self._grants):
+                        stolen = _next_grant(runtime, grants)
+                    if stolen:
+                        runtime.recorder.note("took over part of a scan")
+                    return stolen
 
                 for portions in _work(runtime, backlog, least, steal_from):
                     part = share.then(share.unread(portions))

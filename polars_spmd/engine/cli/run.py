@@ -12,6 +12,7 @@ from polars_spmd.engine.cli.launcher import find_launcher
 from polars_spmd.engine.cli.placement import place
 from polars_spmd.engine.cli.supervision import supervise
 from polars_spmd.engine.cores import usable_cores
+from polars_spmd.engine.profiling.progress import TERMINAL_COLUMNS
 
 # These describe this host or login, and would mislead a rank on another.
 _LOCAL_VARIABLE = re.compile(r"_|HOSTNAME|DISPLAY|(OLD)?PWD|SHLVL|(SSH|SLURMD?|PMIX?)_.*")
@@ -41,6 +42,9 @@ def run_job(
     if threads is not None:
         environment["POLARS_MAX_THREADS"] = str(threads)
         environment.setdefault("OMP_NUM_THREADS", str(threads))  # For NumPy and Arrow.
+    environment.pop(TERMINAL_COLUMNS, None)
+    if os.isatty(2) and not label:  # The launcher would put a label in the midst of each bar.
+        environment[TERMINAL_COLUMNS] = str(os.get_terminal_size(2).columns)
     shared = [name for name in environment if _is_for_all_hosts(name)]
     launch = find_launcher().command(
         placement.ranks,

@@ -187,8 +187,8 @@ def _spill(profile: Profile) -> str:
 def _is_interactive() -> bool:
     if _is_notebook():
         return True
-    is_terminal = sys.stderr.isatty() or os.environ.get(TERMINAL_COLUMNS, "").isdecimal()
-    return is_terminal and os.environ.get("TERM") != "dumb"
+    is_passed_on = TERMINAL_COLUMNS in os.environ and sys.stderr is sys.__stderr__
+    return (is_passed_on or sys.stderr.isatty()) and os.environ.get("TERM") != "dumb"
 
 
 def _is_notebook() -> bool:

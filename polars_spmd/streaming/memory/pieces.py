@@ -75,6 +75,7 @@ def in_groups(
 
     A piece is in memory, unless it has a hot key and the caller `streams_hot_keys`.
     """
+    runtime.recorder.note("in pieces")
     room = runtime.workspace.reserve_piece()
     yield from _Divider(runtime, keys, streams_hot_keys, room.bytes).pieces(shares, level=1)
 

@@ -60,6 +60,7 @@ def in_ranges(
 
     Rows keep their order. Without `splits_ties`, the piece with a hot key may be too large.
     """
+    runtime.recorder.note("in pieces")
     room = runtime.workspace.reserve_piece()
     least = _FORCED_PIECES if runtime.workspace.always_spill else 1
     return list(_cut(runtime, table, keys, room.bytes, least, splits_ties=splits_ties))

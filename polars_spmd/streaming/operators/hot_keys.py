@@ -99,6 +99,7 @@ class HotKeys:
         left, right = map(_merged, zip(*runtime.allgather(self._keys, dealt), strict=True))
         if left is None and right is None:
             return list(shares)
+        runtime.recorder.note("hot keys spread")
         if self._how in ("semi", "anti"):
             left, right = _merged([left, right]), None
         elif left is not None and right is not None:

@@ -146,6 +146,7 @@ class JoinRun:
         return replace(key, names=key.names | twins)
 
     def _in_place(self, runtime: Runtime, shares: list[Share]) -> Share:
+        runtime.recorder.note("in place")
         small = self._smaller(shares)
         if self._join.keys and shares[small].kept < 1:
             self._measure(runtime, shares, small)
@@ -156,6 +157,7 @@ class JoinRun:
         return self._joined(runtime, shares, self._smaller(shares))
 
     def _gathered(self, runtime: Runtime, shares: list[Share], side: int) -> Share:
+        runtime.recorder.note(f"{SIDE_NAMES[side]} side all-gathered")
         if self._join.keys:
             table = movement.replicate_held(runtime, self._all_gather, shares[side])
         else:  # It has no key to be worked through by.
@@ -212,6 +214,7 @@ class JoinRun:
 
     def _pruned(self, runtime: Runtime, shares: Sequence[Share], side: int) -> Share:
         """A side without most of the rows that have no partner."""
+        runtime.recorder.note(f"{SIDE_NAMES[side]} side filtered by the other's keys")
         join, other = self._join, shares[1 - side]
         width: float = sum(map(value_bytes, self._dtypes))
         if not all(dtype.is_numeric() or dtype.is_temporal() for dtype in self._dtypes):
@@ -278,6 +281,7 @@ class JoinRun:
         self, runtime: Runtime, share: Share, side: int, layout: Layout, *, deals: bool
     ) -> tuple[Share, pl.DataFrame | None]:
         """One side in the layout, but for the rows of the hot keys that come with it."""
+        runtime.recorder.note(f"{SIDE_NAMES[side]} side shuffled")
         keys = self._keys_of(side, layout.positions)
         placed_by = tuple(PlacedKey(frozenset({n}), dtype, layout.bounds) for n, dtype in keys)
         if layout.bounds is None:

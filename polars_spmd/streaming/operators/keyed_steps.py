@@ -126,10 +126,13 @@ class ByKey:
             self._restore = exchanges.add(Kind.SEND, "rows back into their order")
 
     def run(self, runtime: Runtime, share: Share, step: KeyedStep) -> Share:
-        place = self._in_place.run if share.keeps_together(self._names) else self.shuffled
-        return place(runtime, share, step)
+        if not share.keeps_together(self._names):
+            return self.shuffled(runtime, share, step)
+        runtime.recorder.note("in place")
+        return self._in_place.run(runtime, share, step)
 
     def shuffled(self, runtime: Runtime, share: Share, step: KeyedStep) -> Share:
+        runtime.recorder.note("shuffled")
         ordered, keys = self._operator.ordered, self._in_place.keys
         if ordered:
             share = movement.with_positions(runtime, share)

@@ -57,6 +57,7 @@ class Shrinking:
         fits = not step.copies or state <= 4 * runtime.settings.gather_bytes
         if self._stealing and is_small and fits and can_steal(runtime, share):
             partial = self._stealing.run(runtime, share, lambda f: step.apply(f, False), groups)
+            runtime.recorder.note("reduced on each rank first")
             return partial.having_kept(share.kept), True
         # Were the rows of a hot key shuffled, one rank would get them all.
         has_hot_key = keys is not None and keys.hottest * size > 0.5
@@ -65,7 +66,9 @@ class Shrinking:
             if len(self._dtypes) > 1 or share.kept < 1:  # Then the guess may be far off.
                 share, groups = self._counted(runtime, share)
             if groups > share.estimated_rows * _WORTH_IT:
+                runtime.recorder.note("too many groups to reduce first")
                 return share, False
+        runtime.recorder.note("reduced on each rank first")
         return replace(self._in_place.run(runtime, share, step), estimated_rows=groups), True
 
     def _counted(self, runtime: Runtime, share: Share) -> tuple[Share, float]:

@@ -7,6 +7,7 @@ from polars_spmd.streaming.fragments import Fragment
 from polars_spmd.streaming.memory.tables import table_behind
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
+from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.recording.text import displayable
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
@@ -37,8 +38,16 @@ class Outline:
         elif operator in self._reordered:
             self._recorder.note("reordered")
 
+    def note(self, operator: Operator, strategy: str) -> None:
+        """For an operator that has run."""
+        self._recorder.note(strategy, self._numbers[operator])
+
     def end(self, operator: Operator, share: Share) -> Share:
         """The operator's output, marked if Polars has yet to compute it."""
+        if share.on_root and self._runtime.size > 1 and not isinstance(operator, Result):
+            self._recorder.note("on rank 0")
+        elif share.placed_by and not operator.inputs:
+            self._recorder.note("read by ranges of a key")
         is_elsewhere = share.on_root and not self._runtime.is_root
         is_lazy = share.rows is None and table_behind(share.frame) is None and not is_elsewhere
         self._recorder.end_operator(is_lazy=is_lazy)

@@ -110,7 +110,9 @@ class Recorder:
         assert step is not None
         assert step.fragment is not None
         step.rows = step.bytes = None  # What has been counted so far was not its output.
-        if not is_lazy:
+        if is_lazy:
+            self._computed.discard(step.fragment)
+        else:
             self._computed.add(step.fragment)
         for source in self._uncomputed:
             self._computed_with[source] = step.fragment
@@ -143,9 +145,9 @@ class Recorder:
     def count_spill(self, size: int) -> None:
         self._step.spilled_bytes += size
 
-    def note(self, strategy: str) -> None:
-        """A choice that the running operator has made."""
-        step = self._running or self._step
+    def note(self, strategy: str, fragment: int | None = None) -> None:
+        """A choice made at run time, by default for the operator that is running."""
+        step = (self._running or self._step) if fragment is None else self._fragments[fragment]
         if strategy not in step.strategy:
             step.strategy += (strategy,)
             self.log.debug("%s: %s", step.title, strategy)
