@@ -43,8 +43,7 @@ def share_of_a_core(action: Callable[[], object]) -> float:
     return (time.process_time() - cpu) / (time.perf_counter() - wall)
 
 
-def main() -> None:
-    comm = spmd.world()
+def measure(comm: spmd.Communicator) -> None:
     everyone, neighbour = list(range(comm.size)), [(comm.rank + 1) % comm.size]
     tiny = [pl.DataFrame({"a": [1]})]
     numbers = pl.select(a=pl.int_range(ROWS), b=pl.int_range(ROWS) / 3)
@@ -86,4 +85,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    measure(spmd.world())
