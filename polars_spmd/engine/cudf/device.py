@@ -1,0 +1,79 @@
+"""Gives this process its GPU.
+
+cudf-polars' streaming engine always works on the first visible device, from many threads. So a
+rank chooses by moving its own to the front of `CUDA_VISIBLE_DEVICES`. The others stay visible,
+because UCX copies directly only between devices that both processes see.
+"""
+
+import os
+from functools import cache
+
+from polars_spmd.collectives.errors import SPMDError
+
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
+_LOCAL_RANK = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
+
+
+def claim() -> None:
+    """Choose the device, once for the life of the process, and see that it works."""
+    try:
+        _move_own_device_first()
+        activate()
+    except SPMDError:
+        raise
+    except Exception as error:
+        raise SPMDError(
+            f"cudf_engine found no usable GPU ({type(error).__name__}: {error}). "
+            f"Check the NVIDIA driver and {_VISIBLE}, or use SPMDEngine to run on CPUs"
+        ) from error
+
+
+def activate() -> None:
+    """Give the calling thread a CUDA context, which UCX looks for when it starts."""
+    from cuda.bindings import runtime
+
+    (status,) = runtime.cudaFree(0)
+    if status != runtime.cudaError_t.cudaSuccess:
+        raise RuntimeError(status.name)
+
+
+@cache
+def _move_own_device_first() -> None:
+    values = (os.environ.get(name, "") for name in _LOCAL_RANK)
+    local_rank = next((int(value) for value in values if value.isdecimal()), 0)
+    if local_rank == 0:
+        return
+    devices = _visible_devices()
+    first = local_rank % len(devices) if devices else 0
+    if first == 0:
+        return
+    if _has_cuda_started():
+        raise SPMDError(
+            f"cudf_engine cannot move this rank to GPU {devices[first]}, as CUDA has already "
+            "started. Call cudf_engine() before anything else uses CUDA or MPI, or have the "
+            f"launcher give each rank one device in {_VISIBLE}"
+        )
+    os.environ[_VISIBLE] = ",".join(devices[first:] + devices[:first])
+
+
+def _visible_devices() -> list[str]:
+    if _VISIBLE in os.environ:
+        return [name.strip() for name in os.environ[_VISIBLE].split(",") if name.strip()]
+    # Not CUDA's own count: asking for it starts CUDA, which reads the variable only once.
+    import pynvml
+
+    pynvml.nvmlInit()
+    return [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
+def _has_cuda_started() -> bool:
+    from cuda.bindings import driver
+
+    status, _ = driver.cuDeviceGetCount()
+    return bool(status == driver.CUresult.CUDA_SUCCESS)
