@@ -3,23 +3,25 @@
 import hashlib
 import operator
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, TypeVar
 
 import polars as pl
 
 from polars_spmd.collectives import partitioning, wire
+from polars_spmd.collectives.arrays.reductions import reduce_scatter, reduce_to
+from polars_spmd.collectives.arrays.routes import Algorithm
 from polars_spmd.collectives.endpoint import Endpoint
 from polars_spmd.collectives.errors import CollectiveTimeoutError, ScopeError, SPMDError
-from polars_spmd.collectives.exchange import Exchange, swap
+from polars_spmd.collectives.exchange import Exchange
 from polars_spmd.collectives.failure import INTERRUPTIONS, capture, rebuild, verdict
 from polars_spmd.collectives.ids import OpID, Path, show
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.streams import Parcel
 from polars_spmd.collectives.receipt import receive
+from polars_spmd.collectives.sharing import share
 from polars_spmd.collectives.signature import Signature
 
 T = TypeVar("T")
@@ -55,11 +57,13 @@ class Communicator:
         """Wait until every rank has called this."""
         _run(self._operation("barrier", op_id), lambda operation: _meet(operation, "barrier"))
 
-    def allgather(self, x: T, *, op_id: OpID | None = None) -> list[T]:
-        """Every rank's `x`, in rank order."""
+    def allgather(
+        self, x: T, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
+    ) -> list[T]:
+        """Every rank's `x`, in rank order. `algorithm`, "ring" or "tree", is how arrays travel."""
 
         def body(operation: Operation) -> list[T]:
-            values = _share(operation, "allgather", x, range(self.size))
+            values = share(operation, "allgather", x, algorithm=algorithm)
             return [values[rank] for rank in range(self.size)]
 
         return _run(self._operation("allgather", op_id), body)
@@ -69,22 +73,74 @@ class Communicator:
 
         def body(operation: Operation) -> list[T] | None:
             target = self._valid_rank(root, "root")
-            values = _share(operation, f"gather(root={target})", x, [target])
+            values = share(operation, f"gather(root={target})", x, target=target)
             return [values[rank] for rank in range(self.size)] if self.rank == target else None
 
         return _run(self._operation("gather", op_id), body)
 
-    def broadcast(self, x: T, root: int = 0, *, op_id: OpID | None = None) -> T:
-        """The `x` of `root`. What the other ranks pass is ignored."""
+    def broadcast(
+        self, x: T, root: int = 0, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
+    ) -> T:
+        """The `x` of `root`. What the other ranks pass at most chooses the GPU for an array."""
 
         def body(operation: Operation) -> T:
             source = self._valid_rank(root, "root")
-            value = x if self.rank == source else None
-            values = _share(operation, f"broadcast(root={source})", value, range(self.size))
-            result: T = values[source]
+            kind = f"broadcast(root={source})"
+            result: T = share(operation, kind, x, source=source, algorithm=algorithm)[source]
             return result
 
         return _run(self._operation("broadcast", op_id), body)
+
+    def allreduce(
+        self,
+        a: T,
+        op: str = "sum",
+        *,
+        algorithm: Algorithm | None = None,
+        op_id: OpID | None = None,
+    ) -> T:
+        """The "sum", "prod", "min" or "max" of all ranks' `a`, element by element.
+
+        The result is a new array of the kind, dtype and device of `a`, with the same bits on every
+        rank. `algorithm` is "ring" or "tree", or `None` to choose by size and hosts.
+        """
+        result: T = _run(
+            self._operation("allreduce", op_id),
+            lambda operation: reduce_to(operation, a, op, None, algorithm),
+        )
+        return result
+
+    def reduce(
+        self,
+        a: T,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        algorithm: Algorithm | None = None,
+        op_id: OpID | None = None,
+    ) -> T | None:
+        """Like `allreduce` on `root`; `None` on the other ranks."""
+
+        def body(operation: Operation) -> Any:
+            return reduce_to(operation, a, op, self._valid_rank(root, "root"), algorithm)
+
+        result: T | None = _run(self._operation("reduce", op_id), body)
+        return result
+
+    def reducescatter(
+        self,
+        a: T,
+        op: str = "sum",
+        *,
+        algorithm: Algorithm | None = None,
+        op_id: OpID | None = None,
+    ) -> T:
+        """This rank's part of the reduced array: `numpy.array_split(whole, size)[rank]`."""
+        result: T = _run(
+            self._operation("reducescatter", op_id),
+            lambda operation: reduce_scatter(operation, a, op, algorithm),
+        )
+        return result
 
     def shuffle(
         self,
@@ -105,7 +161,7 @@ class Communicator:
         scope, peer = self._current_scope(), self._valid_rank(dest, "dest")
         if endpoint.channel.broken is not None:
             raise rebuild(endpoint.channel.broken)
-        endpoint.driver.post(endpoint.channel.send, scope, peer, list(wire.encode(x)))
+        endpoint.driver.post(endpoint.channel.send, scope, peer, wire.encode_letter(x))
 
     def recv(self, source: int) -> Any:
         """The oldest value that `source` sent to this rank in the current scope."""
@@ -229,35 +285,6 @@ def _run(operation: Operation, body: Callable[[Operation], T]) -> T:
 def _meet(operation: Operation, kind: str) -> None:
     operation.enter(Signature(kind), Weight.BRIEF, None)
     operation.wait_for_start()
-
-
-def _share(
-    operation: Operation, kind: str, value: Any, recipients: Sequence[int]
-) -> dict[int, Any]:
-    """Give `value` to `recipients`; on those, return every rank's. Small ones ride on `Enter`."""
-    peers = [rank for rank in recipients if rank != operation.rank]
-    parcels: Iterator[Parcel] = iter(())
-    inline: bytes | None = b""
-    if peers:
-        parcels = wire.encode(value)
-        first = next(parcels)
-        limit = operation.channel.link.settings.eager_bytes // operation.size
-        if first.size <= limit and first.tag != wire.Tag.LEADING_PIECE:
-            inline, peers = wire.to_inline(first), []
-        else:
-            inline, parcels = None, chain([first], parcels)
-    elif isinstance(value, pl.DataFrame):
-        wire.refuse_objects(value)
-
-    operation.enter(Signature(kind), Weight.STREAMING if peers else Weight.BRIEF, inline)
-    facts = operation.wait_for_start()
-    values = swap(operation, 0, parcels, peers) if None in facts else {}
-    if operation.rank in recipients:
-        for rank, blob in enumerate(facts):
-            if blob and rank != operation.rank:
-                values[rank] = wire.from_inline(blob)
-        values[operation.rank] = value
-    return values
 
 
 def _shuffle(

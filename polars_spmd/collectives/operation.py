@@ -41,6 +41,9 @@ class Operation:
         self._own: tuple[Failure, BaseException] | None = None
         self._outcome: Failure | None = None
         self._error: BaseException | None = None
+        # Gets the facts on the progress thread, even if the operation has already failed here. All
+        # ranks see their operations start in the same order. It must neither block nor raise.
+        self.before_start: Callable[[list[bytes | None]], None] | None = None
         self.facts: list[bytes | None] | None = None
         self.is_aborted = False
         self.is_over = False
@@ -129,6 +132,9 @@ class Operation:
         return self._error
 
     def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
+        before_start, self.before_start = self.before_start, None
+        if before_start is not None:
+            before_start(facts)
         with self.changed:
             self.facts = facts
             self.is_over = is_over
@@ -153,6 +159,7 @@ class Operation:
     def on_end(self, failure: Failure | None) -> None:
         with self.changed:
             self._outcome = failure
+            self.before_start = None
             self.is_over = True
             callbacks = [] if failure is None else self._abort()
             if self._on_entered is not None:

@@ -36,13 +36,20 @@ class _Receipt:
     def __init__(self) -> None:
         self._decoder = wire.Decoder()
         self.is_complete = threading.Event()
-        self.value: pl.DataFrame | wire.Pickled | None = None
+        self.value: pl.DataFrame | wire.Pickled | wire.ArrayAssembler | None = None
         self.failure: Failure | None = None
         self.error: BaseException | None = None
 
     def on_parcel(self, source: int, tag: int, payload: bytes) -> None:
+        if self.error is not None:
+            return
         try:
-            self.value = self._decoder.feed(tag, payload)
+            if isinstance(self.value, wire.ArrayAssembler):
+                self.value.feed(payload)
+            elif tag == wire.Tag.ARRAY:
+                self.value = wire.ArrayAssembler(payload)
+            else:
+                self.value = self._decoder.feed(tag, payload)
         except BaseException as error:
             self.error = error
 

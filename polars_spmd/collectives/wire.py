@@ -1,4 +1,4 @@
-"""Values as bytes. Frames travel as Arrow IPC, written and read by Polars; the rest is pickled."""
+"""Values as bytes. Frames travel as Arrow IPC, arrays as their memory, and the rest pickled."""
 
 import io
 import pickle
@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import IO, Any, Literal, cast
 
+import numpy as np
 import polars as pl
 
+from polars_spmd.collectives.arrays import packing
 from polars_spmd.collectives.dtypes import holds, with_strings_for
 from polars_spmd.collectives.protocol.streams import Parcel
 
@@ -25,6 +27,8 @@ class Tag(IntEnum):
     PICKLE = 0
     FRAME = 1
     LEADING_PIECE = 2  # More rows of the same frame follow.
+    ARRAY = 3  # An array's form.
+    ARRAY_PIECE = 4  # Some of its bytes.
 
 
 def encode(value: object) -> Iterator[Parcel]:
@@ -42,6 +46,36 @@ def encode(value: object) -> Iterator[Parcel]:
         yield _write_frame(value.slice(offset, rows)).parcel(Tag.LEADING_PIECE)
         offset += rows
     yield _write_frame(value.slice(offset) if offset else value).parcel(Tag.FRAME)
+
+
+def encode_letter(value: object) -> list[Parcel]:
+    """Like `encode`, for a value that has a stream to itself. An array is copied only once."""
+    form = packing.form_of(value)
+    if form is None:
+        return list(encode(value))
+    data = packing.pack(value, form).copy().data
+    pieces = (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
+    head = pickle.dumps(form)
+    return [
+        Parcel(Tag.ARRAY.value, [head], len(head)),
+        *(Parcel(Tag.ARRAY_PIECE.value, [piece], len(piece)) for piece in pieces),
+    ]
+
+
+class ArrayAssembler:
+    """Turns the parcels of `encode_letter` back into an array."""
+
+    def __init__(self, head: bytes) -> None:
+        self._form: packing.Form = pickle.loads(head)
+        self._data = np.empty(self._form.nbytes, np.uint8)
+        self._filled = 0
+
+    def feed(self, piece: bytes) -> None:
+        start, self._filled = self._filled, self._filled + len(piece)
+        self._data[start : self._filled] = np.frombuffer(piece, np.uint8)
+
+    def load(self) -> Any:
+        return packing.unpack(self._data, self._form)
 
 
 class Pickled:
@@ -71,8 +105,8 @@ class Decoder:
         return None if tag == Tag.LEADING_PIECE else frame
 
 
-def unwrap(value: pl.DataFrame | Pickled) -> Any:
-    return value.load() if isinstance(value, Pickled) else value
+def unwrap(value: pl.DataFrame | Pickled | ArrayAssembler) -> Any:
+    return value.load() if isinstance(value, Pickled | ArrayAssembler) else value
 
 
 def dumps(value: object) -> bytes:
@@ -126,13 +160,16 @@ class _Chunks:
 
 
 class _Pickler(pickle.Pickler):
-    """Gives frames inside other values the same encoding, and the same check, as bare ones."""
+    """Gives frames and arrays inside other values the encoding and the checks of bare ones."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, pl.DataFrame):
             return _read_frame, (frame_bytes(value),)
         if isinstance(value, pl.Series):
             return pl.DataFrame.to_series, (value.to_frame(),)
+        # Their own pickles name the sender's GPU, and a tensor's holds all that it is a view of.
+        if (form := packing.form_of(value)) and form.library != "numpy":
+            return packing.unpack_copy, (packing.pack(value, form).tobytes(), form)
         return NotImplemented
 
 
