@@ -10,6 +10,9 @@ _WORLD_SIZE = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM
 _RANK = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
 
+# Set by `polars-spmd run`, which looks for this tag on the message of a rank that ends the job.
+ABORT_TAG = "_POLARS_SPMD_ABORT_TAG"
+
 
 def launched_ranks() -> int | None:
     """How many ranks the launcher started; `None` if it does not say, or there is none."""

@@ -5,6 +5,7 @@ Importing this module initialises MPI.
 
 import atexit
 import contextlib
+import faulthandler
 import os
 import threading
 import time
@@ -15,12 +16,14 @@ from mpi4py import MPI
 from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.failure import Failure, capture
-from polars_spmd.collectives.launcher_environment import launched_rank, launched_ranks
+from polars_spmd.collectives.launcher_environment import ABORT_TAG, launched_rank, launched_ranks
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.protocol.settings import Settings
 from polars_spmd.collectives.transports.mpi import MPITransport
 from polars_spmd.collectives.uncaught import call_when_uncaught, flush_output
 from polars_spmd.collectives.waiting import wait_interruptibly
+
+_ABORT_PATIENCE = 10.0
 
 
 def launched_world() -> MPI.Intracomm:
@@ -146,7 +149,10 @@ class _Job:
 def _abort(cause: str) -> NoReturn:
     flush_output()
     with contextlib.suppress(OSError):
-        text = f"polars-spmd: rank {MPI.COMM_WORLD.Get_rank()} is ending the job: {cause}\n"
+        # On a host that is cut off, `Abort` waits for a launcher that it cannot reach.
+        faulthandler.dump_traceback_later(_ABORT_PATIENCE, file=2, exit=True)
+        tag, rank = os.environ.get(ABORT_TAG, "polars-spmd"), MPI.COMM_WORLD.Get_rank()
+        text = f"{tag}: rank {rank} is ending the job: {cause}\n"
         os.write(2, text.encode(errors="backslashreplace"))
     # The launcher drops output that it has not forwarded when the abort arrives.
     time.sleep(0.1)

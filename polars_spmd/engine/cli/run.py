@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from polars_spmd.collectives.launcher_environment import is_launched
+from polars_spmd.collectives.launcher_environment import ABORT_TAG, is_launched
 from polars_spmd.engine.cli import rank_main
 from polars_spmd.engine.cli.errors import CommandError
 from polars_spmd.engine.cli.launcher import find_launcher
@@ -45,12 +45,12 @@ def run_job(
     environment.pop(TERMINAL_COLUMNS, None)
     if os.isatty(2) and not label:  # The launcher would put a label in the midst of each bar.
         environment[TERMINAL_COLUMNS] = str(os.get_terminal_size(2).columns)
-    shared = [name for name in environment if _is_for_all_hosts(name)]
+    shared = []
+    if not placement.is_on_this_host:
+        environment[ABORT_TAG] = f"polars-spmd[{os.getpid()}]"
+        shared = [name for name in environment if _is_for_all_hosts(name)]
     launch = find_launcher().command(
-        placement.ranks,
-        hosts=placement.hosts,
-        variables=() if placement.is_on_this_host else shared,
-        label=label,
+        placement.ranks, hosts=placement.hosts, variables=shared, label=label
     )
     return supervise([*launch, *rank_main.command(program, is_module)], environment)
 

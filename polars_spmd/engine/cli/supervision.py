@@ -7,16 +7,20 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
+from polars_spmd.collectives.launcher_environment import ABORT_TAG
 from polars_spmd.engine.cli.processes import Family
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-# Seconds that ranks get to clean up. MPICH's launcher would wait for ever.
+# Seconds that a job gets to end by itself. A launcher may wait for ever.
 _GRACE = 10.0
-_POLL = 0.05
+# Seconds to wait for the end of the output, which an ssh to a lost host may hold open.
+_LAST_WORDS = 2.0
+_POLL = 0.02
 _PR_SET_PDEATHSIG = 1
 
 
@@ -28,16 +32,25 @@ class Ended(NamedTuple):
 
 
 def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Return the job's exit status, which is 128 plus the signal if one stopped it."""
+    """Return the job's exit status, which is 128 plus the signal if one stopped it.
+
+    With `ABORT_TAG` in the environment, it also ends a launcher that outlasts a rank's abort. Open
+    MPI's waits for every host to confirm, even for one that is cut off.
+    """
+    tag = environment.get(ABORT_TAG)
+    errors = subprocess.PIPE if tag else None
     with _recording_signals() as received:
-        job = subprocess.Popen(command, env=environment, preexec_fn=_end_with_parent)
-        while not received:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                status = job.wait(_POLL)
-                if not received:
-                    return status if status >= 0 else 128 - status
-        _stop(job, received)
+        job = subprocess.Popen(command, env=environment, stderr=errors, preexec_fn=_end_with_parent)
+        with _watching_errors(job, tag) as is_aborted:
+            while job.poll() is None and not received and not is_aborted.is_set():
+                time.sleep(_POLL)
+            if job.returncode is None:
+                _stop(job, received)
+    if received:
         return 128 + received[0]
+    if is_aborted.is_set() and job.returncode <= 0:
+        return 1
+    return job.returncode if job.returncode >= 0 else 128 - job.returncode
 
 
 def run_captured(command: Sequence[str], environment: Mapping[str, str], timeout: float) -> Ended:
@@ -65,10 +78,11 @@ def run_captured(command: Sequence[str], environment: Mapping[str, str], timeout
 def _stop(job: subprocess.Popen[bytes], received: list[int]) -> None:
     family = Family(job.pid)
     family.members()
-    if received[0] != signal.SIGINT:
-        job.terminate()
-    elif not _is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
-        job.send_signal(signal.SIGINT)
+    for number in received[:1]:
+        if number != signal.SIGINT:
+            job.terminate()
+        elif not _is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
+            job.send_signal(signal.SIGINT)
     deadline = time.monotonic() + _GRACE
     while job.poll() is None and time.monotonic() < deadline and signal.SIGINT not in received[1:]:
         time.sleep(_POLL)
@@ -77,6 +91,31 @@ def _stop(job: subprocess.Popen[bytes], received: list[int]) -> None:
     job.kill()
     job.wait()
     family.kill()
+
+
+@contextlib.contextmanager
+def _watching_errors(job: subprocess.Popen[bytes], tag: str | None) -> Iterator[threading.Event]:
+    """Passes on the job's standard error, and sets the event once `tag` has started a message."""
+    is_seen = threading.Event()
+
+    def relay(source: IO[bytes], wanted: bytes) -> None:
+        recent = b""
+        with source:
+            while chunk := os.read(source.fileno(), 1 << 16):
+                recent = recent[-len(wanted) :] + chunk
+                if wanted in recent:
+                    is_seen.set()
+                with contextlib.suppress(OSError):
+                    sys.stderr.buffer.write(chunk)
+                    sys.stderr.flush()
+
+    if job.stderr is None:
+        yield is_seen
+        return
+    thread = threading.Thread(target=relay, args=(job.stderr, f"{tag}: rank".encode()), daemon=True)
+    thread.start()
+    yield is_seen
+    thread.join(_LAST_WORDS)
 
 
 @contextlib.contextmanager
