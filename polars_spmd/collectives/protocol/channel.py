@@ -1,5 +1,6 @@
 """One rank's end of one communicator."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, assert_never
@@ -14,6 +15,7 @@ from polars_spmd.collectives.protocol.coordinator import Coordinator
 from polars_spmd.collectives.protocol.letters import ANY_LETTER, Letters, Recipient
 from polars_spmd.collectives.protocol.link import Host, Link
 from polars_spmd.collectives.protocol.questions import Questions
+from polars_spmd.collectives.protocol.relay import Relay
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 from polars_spmd.collectives.protocol.streams import Parcel, Streams
 from polars_spmd.collectives.protocol.vigil import Vigil
@@ -53,16 +55,21 @@ class Channel:
         self.link = link = Link(host, name, members)
         self.tree = ScopeTree()
         self.streams = Streams(link)
-        self._vigil = Vigil(link)
+        self._relay = Relay(link)
+        self._vigil = Vigil(link, self._relay)
         self.letters = Letters(link, self.streams, self._vigil)
         self.questions = Questions(link)
-        self._coordinator = Coordinator(link, self._vigil)
+        self._coordinator = Coordinator(link, self._relay, self._vigil)
+        # Takes the reports of this rank and its children.
+        self._head = self._coordinator if link.rank == COORDINATOR else self._relay
         self._entries: dict[Path, _Entry] = {}
         self._failed_scopes: dict[Path, Failure] = {}
         # What others get for waiting on this rank after its program has ended.
         self._departure: Failure | None = None
         # What every call gets once the communicator is closed, abandoned, or has lost a rank.
         self.broken: Failure | None = None
+        # Set while a broken channel still relays.
+        self._relays_until = math.inf
 
     def enter(self, enter: m.Enter, participant: Participant) -> None:
         if self.broken is not None:
@@ -76,7 +83,7 @@ class Channel:
         if not has_failed:
             # A peer's data can overtake the coordinator's `Start`.
             self.streams.allow(enter.key)
-        self.link.send(COORDINATOR, enter)
+        self._relay.report(enter)
 
     def describe(self, key: Path, text: str) -> None:
         self.link.send(COORDINATOR, m.Description(key, text))
@@ -88,7 +95,7 @@ class Channel:
         entry.is_done = True
         self._refuse_unheard(key)
         if not entry.has_failed:
-            self.link.send(COORDINATOR, m.Done(key))
+            self._relay.report(m.Done(key))
 
     def fail(self, key: Path, failure: Failure) -> None:
         """Propose a failure. The first one to reach the coordinator is the one that all get."""
@@ -96,7 +103,7 @@ class Channel:
         if entry is not None and not entry.has_failed:
             entry.has_failed = True
             self.streams.drop(key)
-            self.link.send(COORDINATOR, m.Fail(key, failure))
+            self._relay.report(m.Fail(key, failure))
 
     def send(self, scope: Path, peer: int, parcels: Sequence[Parcel]) -> None:
         if self.broken is None:
@@ -109,14 +116,28 @@ class Channel:
             self.letters.request(scope, peer, recipient, timeout)
 
     def leave_scope(self, scope: Scope, failure: Failure | None) -> None:
-        if failure is not None and self.broken is None and scope.path not in self._failed_scopes:
-            self._announce(m.ScopeFailed(scope.path, failure))
-            self._fail_scope(scope.path, failure)
+        if failure is not None and self.broken is None:
+            self._on_scope_failed(self.link.rank, m.ScopeFailed(scope.path, failure))
         self.tree.retire(scope)
 
     def abandon(self, failure: Failure) -> None:
-        if self.broken is None:
-            self._announce(m.Abandon(failure))
+        """End everything here at once, and on the other ranks when they hear of it.
+
+        The news goes up to the coordinator and down from there. That keeps it behind the outcomes
+        already sent, so an operation that succeeded on this rank cannot fail on another.
+        """
+        if self.broken is not None:
+            return
+        message = m.Abandon(failure)
+        if self.link.rank == COORDINATOR:
+            self._obey_abandon(message)
+            return
+        self._relay.on_abandon(message)
+        if self.link.hierarchy.children:
+            # Outcomes for the ranks below may still be on their way here.
+            self._relays_until = self.link.now() + self.link.settings.abandon_grace
+            self._break(failure)
+        else:
             self.dissolve(failure)
 
     def depart(self, failure: Failure) -> None:
@@ -126,29 +147,38 @@ class Channel:
 
     def dissolve(self, failure: Failure) -> None:
         """End everything here, without telling anybody."""
+        self.link.host.forget(self.link.name)
+        self._break(failure)
+
+    def _break(self, failure: Failure) -> None:
         if self.broken is not None:
             return
         self.broken = failure
-        self.link.host.forget(self.link.name)
         for key in list(self._entries):
             self._remove(key).on_end(failure)
         self.letters.fail_within((), failure)
         self.questions.clear()
-        parts = self.letters, self.streams, self._coordinator, self._vigil, self._failed_scopes
-        for part in parts:
+        self._failed_scopes.clear()
+        for part in self.letters, self.streams, self._head, self._vigil:
             part.clear()
 
     def receive(self, peer: int, message: m.ChannelMessage, payload: bytes) -> None:
+        if self.broken is not None and not isinstance(message, m.Relayed | m.Abandon):
+            return
         match message:
             case m.Data() | m.WantCredit():
                 self.streams.on_incoming(peer, message, payload)
                 self._refuse_unheard(message.key)
             case m.Enter():
-                self._coordinator.on_enter(peer, message)
+                self._head.on_entered(m.Entered(message, [(peer, peer + 1, message.facts)]))
+            case m.Entered():
+                self._head.on_entered(message)
+            case m.Relayed():
+                self._relay.send_down(message.ranks, message.order)
             case m.Start():
                 self._on_start(message)
             case m.Done():
-                self._coordinator.on_done(message)
+                self._head.on_done(message)
             case m.End():
                 self._remove(message.key).on_end(message.failure)
             case m.Credit():
@@ -160,7 +190,7 @@ class Channel:
             case m.Question() | m.Reply():
                 self.questions.receive(peer, message, payload)
             case m.Fail():
-                self._coordinator.on_fail(message)
+                self._head.on_fail(message)
             case m.Describe():
                 self._entries[message.key].participant.on_describe()
             case m.Description():
@@ -170,19 +200,23 @@ class Channel:
             case m.Absent() if message.key[-1] == ANY_LETTER:
                 self.letters.on_absent(peer, message)
             case m.Absent():
-                self._coordinator.on_absent(peer, message)
+                self._head.on_absent(message)
             case m.Skipped():
                 self.fail(message.key, message.failure)
             case m.ScopeFailed():
-                self._relay(peer, message)
-                self._fail_scope(message.scope, message.failure)
+                self._on_scope_failed(peer, message)
+            case m.Abandon() if self.link.rank != COORDINATOR and peer > self.link.rank:
+                self._relay.on_abandon(message)
             case m.Abandon():
-                self._relay(peer, message)
-                self.dissolve(message.failure)
+                self._obey_abandon(message)
             case _:
                 assert_never(message)
 
     def tick(self, now: float) -> None:
+        if self.broken is not None and now >= self._relays_until:
+            # No answer will come: the coordinator had already closed the channel, or never had it.
+            self.link.send(self.link.rank, m.Abandon(self.broken))
+        self._relay.tick(now)
         self._vigil.tick(now)
         self.letters.discard_unread(self.tree.is_past)
         for scope in [scope for scope in self._failed_scopes if self.tree.is_past(scope)]:
@@ -190,11 +224,11 @@ class Channel:
 
     def is_busy(self) -> bool:
         """Whether a caller here waits for messages, or a transfer is under way."""
-        return bool(self._entries or self.streams) or self.letters.is_waiting()
+        return bool(self._entries or self.streams or self._relay) or self.letters.is_waiting()
 
     def records_held(self) -> int:
         own = len(self._entries) + len(self._failed_scopes) + len(self.tree.root.live)
-        return own + len(self._coordinator) + len(self.streams) + len(self.letters)
+        return own + len(self._head) + len(self.streams) + len(self.letters)
 
     def activities(self) -> Iterator[str]:
         for key, entry in self._entries.items():
@@ -208,7 +242,10 @@ class Channel:
         entry.is_started = True
         if start.is_over:
             self._remove(start.key)
-        entry.participant.on_start(start.facts, start.is_over)
+        facts: list[bytes | None] = []
+        for first, stop, theirs in start.runs:
+            facts += [theirs] * (stop - first)
+        entry.participant.on_start(facts, start.is_over)
 
     def _refuse_unheard(self, key: Path) -> None:
         """A rank that waits in an exchange which this one never opened would wait for ever."""
@@ -217,7 +254,7 @@ class Channel:
             index, peer = stream
             text = (
                 f"rank {self.link.rank} finished {self.link.name}{show(key)} without "
-                f"exchange {index}, which rank {peer} has started"
+                f"exchange {max(index, ~index)}, which rank {peer} has started"
             )
             self.fail(key, verdict(CollectiveMismatchError, text))
 
@@ -228,35 +265,34 @@ class Channel:
 
     def _on_probe(self, peer: int, probe: m.Probe) -> None:
         for key in probe.keys:
-            if key in self._entries:
-                continue
-            if self._departure is not None:
-                self.link.send(peer, m.Absent(key, self._departure))
-            elif reason := self.tree.why_never(key):
+            if key not in self._entries and (failure := self._why_absent(key, peer)):
+                absent = m.Absent(key, self.link.rank, failure)
                 if key[-1] == ANY_LETTER:
-                    missed = f"sent nothing more to rank {peer} in {self.link.name}{show(key[:-1])}"
+                    self.link.send(peer, absent)
                 else:
-                    missed = f"skipped the operation {self.link.name}{show(key)}"
-                text = f"rank {self.link.rank} {missed}: it {reason}"
-                self.link.send(peer, m.Absent(key, verdict(CollectiveMismatchError, text)))
+                    self._relay.report(absent)
 
-    def _announce(self, message: m.ScopeFailed | m.Abandon) -> None:
-        # Going through the coordinator keeps the news behind the outcomes it has already sent, so
-        # an operation that succeeded on this rank cannot fail on another.
-        if self.link.rank == COORDINATOR:
-            self._relay(COORDINATOR, message)
+    def _why_absent(self, key: Path, peer: int) -> Failure | None:
+        if self._departure is not None or not (reason := self.tree.why_never(key)):
+            return self._departure
+        if key[-1] == ANY_LETTER:
+            missed = f"sent nothing more to rank {peer} in {self.link.name}{show(key[:-1])}"
         else:
-            self.link.send(COORDINATOR, message)
+            missed = f"skipped the operation {self.link.name}{show(key)}"
+        return verdict(CollectiveMismatchError, f"rank {self.link.rank} {missed}: it {reason}")
 
-    def _relay(self, origin: int, message: m.ScopeFailed | m.Abandon) -> None:
-        if self.link.rank == COORDINATOR:
-            for rank in range(self.link.size):
-                if rank not in (COORDINATOR, origin):
-                    self.link.send(rank, message)
+    def _obey_abandon(self, message: m.Abandon) -> None:
+        for child in self.link.hierarchy.children:
+            self.link.send(child, message)
+        self.dissolve(message.failure)
 
-    def _fail_scope(self, scope: Path, failure: Failure) -> None:
-        self._failed_scopes.setdefault(scope, failure)
-        self._fail_within(scope, failure)
+    def _on_scope_failed(self, source: int, message: m.ScopeFailed) -> None:
+        # It only makes ranks propose failures, so it cannot undo an outcome. And if the scope has
+        # failed before, all neighbours know that already.
+        if message.scope not in self._failed_scopes:
+            self._failed_scopes[message.scope] = message.failure
+            self._relay.spread(source, message)
+            self._fail_within(message.scope, message.failure)
 
     def _fail_within(self, scope: Path, failure: Failure) -> None:
         for key in self._entries:

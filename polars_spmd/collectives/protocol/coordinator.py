@@ -15,18 +15,27 @@ from polars_spmd.collectives.protocol.messages import (
     Done,
     End,
     Enter,
+    Entered,
     Fail,
+    Run,
     Skipped,
     Start,
     Weight,
 )
+from polars_spmd.collectives.protocol.relay import Relay, join_runs
 from polars_spmd.collectives.protocol.vigil import Vigil, Wait
 
 
 @dataclass(eq=False, slots=True)
 class _Meeting:
     wait: Wait
-    entered: dict[int, Enter] = field(default_factory=dict)
+    # The first rank that entered, with which the others are compared.
+    first_rank: int
+    first: Enter
+    runs: list[Run] = field(default_factory=list)
+    weight: Weight = Weight.BRIEF
+    is_skipped: bool = False
+    # Reports from rank 0 and its children, each of which speaks for its branch.
     done: int = 0
     # The two ranks whose digests differ, and their descriptions as they come in.
     dispute: dict[int, str | None] = field(default_factory=dict)
@@ -40,8 +49,9 @@ class Coordinator:
     coordinator works whether or not rank 0 itself has reached the operation.
     """
 
-    def __init__(self, link: Link, vigil: Vigil) -> None:
+    def __init__(self, link: Link, relay: Relay, vigil: Vigil) -> None:
         self._link = link
+        self._relay = relay
         self._vigil = vigil
         self._meetings: dict[Path, _Meeting] = {}
         self._queued: dict[Path, None] = {}
@@ -55,28 +65,29 @@ class Coordinator:
         self._queued.clear()
         self._running.clear()
 
-    def on_enter(self, rank: int, enter: Enter) -> None:
+    def on_entered(self, entered: Entered) -> None:
+        enter, rank = entered.enter, entered.runs[0][0]
         key, now = enter.key, self._link.now()
-        meeting = self._meetings.get(key) or self._convene(key, enter.kind, now)
-        meeting.wait.missing.discard(rank)
+        meeting = self._meetings.get(key) or self._convene(rank, enter, now)
+        for start, stop, _ in entered.runs:
+            meeting.wait.missing.difference_update(range(start, stop))
         meeting.wait.limit(now, enter.timeout)
         if meeting.failure is not None:
-            self._link.send(rank, End(key, meeting.failure))
+            self._relay.send_down(_ranks(entered.runs), End(key, meeting.failure))
             self._forget_if_settled(key, meeting)
             return
 
-        meeting.entered[rank] = enter
-        first_rank, first = next(iter(meeting.entered.items()))
+        meeting.runs += entered.runs
+        meeting.weight = max(meeting.weight, enter.weight)
         if enter.failure is not None:
             self._end(key, enter.failure)
-        elif enter.kind != first.kind:
-            self._mismatch(key, {first_rank: first.kind, rank: enter.kind})
-        elif enter.digest != first.digest and not meeting.dispute:
-            meeting.dispute = {first_rank: None, rank: None}
-            for party in meeting.dispute:
-                self._link.send(party, Describe(key))
-        elif len(meeting.entered) == self._link.size and not meeting.dispute:
-            if enter.weight is Weight.QUERY:
+        elif enter.kind != meeting.first.kind:
+            self._mismatch(key, {meeting.first_rank: meeting.first.kind, rank: enter.kind})
+        elif enter.digest != meeting.first.digest and not meeting.dispute:
+            meeting.dispute = {meeting.first_rank: None, rank: None}
+            self._relay.send_down(sorted(meeting.dispute), Describe(key))
+        elif not (meeting.wait.missing or meeting.is_skipped or meeting.dispute):
+            if meeting.weight is Weight.QUERY:
                 self._queued[key] = None
                 self._admit()
             else:
@@ -87,7 +98,7 @@ class Coordinator:
     def on_done(self, message: Done) -> None:
         if meeting := self._undecided(message.key):
             meeting.done += 1
-            if meeting.done == self._link.size:
+            if meeting.done > len(self._link.hierarchy.children):
                 self._end(message.key, None)
 
     def on_fail(self, message: Fail) -> None:
@@ -100,26 +111,29 @@ class Coordinator:
             if len(texts) == 2:
                 self._mismatch(message.key, texts)
 
-    def on_absent(self, rank: int, message: Absent) -> None:
+    def on_absent(self, message: Absent) -> None:
         meeting = self._meetings.get(message.key)
-        if meeting is None or rank not in meeting.wait.missing:
+        if meeting is None or message.rank not in meeting.wait.missing:
             return
-        meeting.wait.missing.remove(rank)
+        meeting.wait.missing.remove(message.rank)
         if meeting.failure is not None:
             self._forget_if_settled(message.key, meeting)
-            return
-        # The rank may have left its scope through an exception, which is the better report. The
-        # ranks that entered have been sent that exception already, so let one of them choose.
-        meeting.wait.expire = None
-        self._link.send(next(iter(meeting.entered)), Skipped(message.key, message.failure))
+        elif not meeting.is_skipped:
+            # The rank may have left its scope through an exception, which is the better report. The
+            # ranks that entered have been sent that exception already, so let one of them choose.
+            meeting.is_skipped = True
+            meeting.wait.expire = None
+            self._relay.send_down([meeting.first_rank], Skipped(message.key, message.failure))
 
-    def _convene(self, key: Path, kind: str, now: float) -> _Meeting:
+    def _convene(self, rank: int, enter: Enter, now: float) -> _Meeting:
+        key, everyone = enter.key, set(range(self._link.size))
+
         def title() -> str:
-            return f"{kind} {self._link.name}{show(key)}"
+            return f"{enter.kind} {self._link.name}{show(key)}"
 
-        wait = Wait(key, title, set(range(self._link.size)), partial(self._end, key), now)
+        wait = Wait(key, title, everyone, partial(self._end, key), now, is_relayed=True)
         self._vigil.begin(wait)
-        meeting = self._meetings[key] = _Meeting(wait)
+        meeting = self._meetings[key] = _Meeting(wait, rank, enter)
         return meeting
 
     def _undecided(self, key: Path) -> _Meeting | None:
@@ -134,12 +148,9 @@ class Coordinator:
             self._start(key)
 
     def _start(self, key: Path) -> None:
-        entered = self._meetings[key].entered
-        ranks = range(self._link.size)
-        is_over = all(enter.weight is Weight.BRIEF for enter in entered.values())
-        start = Start(key, [entered[rank].facts for rank in ranks], is_over)
-        for rank in ranks:
-            self._link.send(rank, start)
+        meeting = self._meetings[key]
+        is_over = meeting.weight is Weight.BRIEF
+        self._relay.send_down(None, Start(key, join_runs(meeting.runs), is_over))
         if is_over:
             del self._meetings[key]
 
@@ -147,9 +158,9 @@ class Coordinator:
         meeting = self._undecided(key)
         if meeting is None:
             return
-        for rank in meeting.entered:
-            self._link.send(rank, End(key, failure))
-        meeting.entered.clear()
+        has_all = not meeting.wait.missing and not meeting.is_skipped
+        self._relay.send_down(None if has_all else _ranks(meeting.runs), End(key, failure))
+        meeting.runs.clear()
         meeting.failure = failure
         meeting.wait.expire = None
         self._forget_if_settled(key, meeting)
@@ -170,6 +181,10 @@ class Coordinator:
         else:
             message += f", in a detail that their descriptions do not show:\n{text_a[:2000]}"
         self._end(key, verdict(CollectiveMismatchError, message))
+
+
+def _ranks(runs: list[Run]) -> list[int]:
+    return sorted(rank for start, stop, _ in runs for rank in range(start, stop))
 
 
 def _first_difference(text_a: str, text_b: str, width: int = 400) -> list[str]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from polars_spmd.collectives.protocol.hierarchy import Hierarchy
 from polars_spmd.collectives.protocol.messages import Message, Parts
 from polars_spmd.collectives.protocol.settings import Settings
 
@@ -32,6 +33,7 @@ class Link:
         self.rank = self.ranks_by_member[host.rank]
         self.size = len(members)
         self.settings = host.settings
+        self.hierarchy = Hierarchy(self.rank, self.size, self.settings.fan_out)
         self.now = host.clock
 
     def send(self, rank: int, message: Message, parts: Parts = ()) -> None:

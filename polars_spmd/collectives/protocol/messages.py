@@ -6,6 +6,9 @@ An operation takes one or two round trips through rank 0 of its communicator, th
     Enter -> Start -> Data ... -> Done -> End       queries and large collectives
 
 `Fail` may replace `Done` at any time, and `End` then follows at once. Only `Data` needs credit.
+
+Among many ranks, these trips follow the hierarchy: a rank with children merges their `Enter`s into
+an `Entered` and their `Done`s into one, and gets the coordinator's messages as `Relayed`.
 """
 
 from collections.abc import Sequence
@@ -18,6 +21,8 @@ from polars_spmd.collectives.ids import Path
 
 Buffer = bytes | memoryview
 Parts = Sequence[Buffer]
+# The ranks from the first number up to the second, and the facts with which each of them entered.
+Run = tuple[int, int, bytes | None]
 
 
 class Weight(IntEnum):
@@ -43,9 +48,16 @@ class Enter(_Message):
     failure: Failure | None = None
 
 
+class Entered(_Message):
+    """Some ranks have entered alike, but for their facts."""
+
+    enter: Enter
+    runs: list[Run]
+
+
 class Start(_Message):
     key: Path
-    facts: list[bytes | None]
+    runs: list[Run]
     is_over: bool
 
 
@@ -81,9 +93,10 @@ class Probe(_Message):
 
 
 class Absent(_Message):
-    """Answers a probe: the sender never will."""
+    """Answers a probe: `rank` never will."""
 
     key: Path
+    rank: int
     failure: Failure
 
 
@@ -92,6 +105,17 @@ class Skipped(_Message):
 
     key: Path
     failure: Failure
+
+
+# What the coordinator tells ranks.
+Order = Start | End | Describe | Probe | Skipped
+
+
+class Relayed(_Message):
+    """An order for `ranks` of the receiver's span in the hierarchy, or for all of it."""
+
+    ranks: list[int] | None
+    order: Order
 
 
 class ScopeFailed(_Message):
@@ -177,6 +201,8 @@ class Dismiss(_Message):
 
 ChannelMessage = (
     Enter
+    | Entered
+    | Relayed
     | Start
     | Done
     | Fail

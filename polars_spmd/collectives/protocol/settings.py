@@ -7,9 +7,15 @@ from dataclasses import dataclass
 class Settings:
     # Queries that run at once on a communicator. Each holds threads and memory.
     max_running_queries: int = 32
+    # The most children that a rank has in the hierarchy along which ranks agree.
+    fan_out: int = 16
+    # Seconds that a rank waits for those below it to enter, before it reports those that have.
+    hold: float = 0.02
 
     # What a stream may send before its receiver has granted credit.
     eager_bytes: int = 64 << 10
+    # What a rank may send along the hierarchy in one exchange, in place of opening streams.
+    rider_bytes: int = 8 << 10
     max_frame_bytes: int = 8 << 20
     # Credit for one stream, shared among its senders, and the least that a sender gets.
     window_bytes: int = 32 << 20
@@ -22,6 +28,8 @@ class Settings:
     late_after: float = 30.0
     # Seconds that ranks get to say what they are doing, for a report.
     report_grace: float = 1.0
+    # Seconds that a rank which has abandoned a communicator goes on relaying, at most.
+    abandon_grace: float = 10.0
 
     # Seconds of silence after which a rank is lost; `None` where ranks cannot be lost that way.
     lost_after: float | None = 45.0

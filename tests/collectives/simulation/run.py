@@ -45,9 +45,11 @@ def _simulate(
     with_faults: bool,
     trace: Callable[[str], None] | None,
 ) -> None:
-    size = rng.choice([1, 2, 2, 3, 3, 3, 4, 5])
+    size = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5, 6])
     settings = Settings(
         max_running_queries=rng.choice([1, 2, 32]),
+        # With 1, the hierarchy is a chain: as deep as that of a very large job.
+        fan_out=rng.choice([1, 2, 2, 16]),
         eager_bytes=rng.choice([0, 40, 1000]),
         max_frame_bytes=rng.choice([100, 1000]),
         window_bytes=rng.choice([60, 400]),
@@ -91,6 +93,10 @@ def _wind_down(network: Network, ranks: list[Rank]) -> None:
         return all(len(each.node.channels) == 1 and not each.world.records_held() for each in ranks)
 
     require(network.run_until(is_clean, _PATIENCE), "state of finished work was never freed")
+    replies: set[int] = set()
+    ranks[0].world.questions.ask(b"", lambda peer, _: replies.add(peer))
+    has_replies = network.run_until(lambda: len(replies) == len(ranks) - 1, _PATIENCE)
+    require(has_replies, "a question was never answered")
     for node in network.nodes:
         network.after(network.pause(), node.rank, lambda node=node: node.depart(None))
     is_dismissed = network.run_until(lambda: all(n.is_dismissed for n in network.nodes), _PATIENCE)
