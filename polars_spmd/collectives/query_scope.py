@@ -78,7 +78,9 @@ class QueryScope:
                 return
             try:
                 blobs = operation.facts or ()
-                result = [facts if blob is None else pickle.loads(blob) for blob in blobs]
+                # Most ranks see the same.
+                seen = {blob: pickle.loads(blob) for blob in set(blobs) if blob is not None}
+                result = [facts if blob is None else seen[blob] for blob in blobs]
             except (Exception, pl.exceptions.PanicException) as error:
                 operation.fail(error)
                 future.set_exception(error)
@@ -103,9 +105,11 @@ class QueryScope:
         received = swap(self._operation, index, wire.encode(value), peers)
         return [received.get(rank, value) for rank in range(self.size)]
 
-    def exchange(self, index: int, deliver: Callable[[int, pl.DataFrame], None]) -> Exchange:
+    def exchange(
+        self, index: int, deliver: Callable[[int, pl.DataFrame], None], room: int | None = None
+    ) -> Exchange:
         self._use(index)
-        return Exchange(self._operation, index, deliver)
+        return Exchange(self._operation, index, deliver, room)
 
     def fail(self, error: BaseException) -> None:
         """Fail the query on all ranks, unless it has already failed or ended. Never blocks."""

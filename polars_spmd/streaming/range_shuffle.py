@@ -18,12 +18,14 @@ from polars_spmd.streaming.memory.sorting import (
 from polars_spmd.streaming.memory.tables import MemoryTable, Table, joined
 from polars_spmd.streaming.operators.base import listed
 from polars_spmd.streaming.runtime import ROOT, Runtime, stored
-from polars_spmd.streaming.schemas import Schema, row_bytes
+from polars_spmd.streaming.schemas import Schema, only, row_bytes
 from polars_spmd.streaming.share import Share
 
 __all__ = ["RangeShuffle", "SortKey"]
 
 _SAMPLES_PER_RANK = 1024
+# Bytes of a sample's position and weight.
+_SAMPLE_OVERHEAD = 16
 # A sort of fewer rows than this many times `spread_rows` is quicker on one rank.
 _GATHERED_SORT = 12
 _GATHERED_BYTES = 32 << 20
@@ -82,6 +84,13 @@ class RangeShuffle:
         share = movement.scatter(runtime, self._ranges, share, ranks_of, in_order=True, into=store)
         return share, store.pieces if store else []
 
+    def _count_samples(self, runtime: Runtime, table: Table) -> int:
+        wanted = SAMPLES_PER_PIECE * count_pieces(runtime, table.height, table.bytes)
+        # Every rank holds the samples of all.
+        width = _SAMPLE_OVERHEAD + row_bytes(only(self._schema, [key.name for key in self._keys]))
+        affordable = runtime.settings.gather_bytes // runtime.size // width
+        return max(SAMPLES_PER_PIECE, min(max(wanted, _SAMPLES_PER_RANK), affordable))
+
     def _swap_samples(
         self, runtime: Runtime, table: Table, *, offers_rows: bool
     ) -> tuple[list[pl.DataFrame], list[pl.DataFrame] | None]:
@@ -90,10 +99,11 @@ class RangeShuffle:
         Rows go to rank 0 right behind the sample, which spares a small sort a round trip.
         """
         start = runtime.rank * movement.RANK_STRIDE
-        count = SAMPLES_PER_PIECE * count_pieces(runtime, table.height, table.bytes)
-        sample = sample_keys(table, self._keys, max(count, _SAMPLES_PER_RANK), start)
+        sample = sample_keys(table, self._keys, self._count_samples(runtime, table), start)
         received: list[list[pl.DataFrame]] = [[] for _ in range(runtime.size)]
-        with runtime.sending(self._samples, lambda rank, rows: received[rank].append(rows)) as send:
+        with runtime.sending(
+            self._samples, lambda rank, rows: received[rank].append(rows), may_wait=True
+        ) as send:
             send(sample, range(runtime.size))
             if offers_rows:
                 send(table.read(), [ROOT])

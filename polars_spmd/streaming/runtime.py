@@ -32,6 +32,7 @@ _WHOLE_SHARE = "a table that one step of the query needs whole"
 _FEWER_ROWS = "use more ranks or fewer columns"
 # So few rows are one batch, whatever their size.
 _FEW_ROWS = 256
+_RANKS_PER_BATCH = 16
 
 
 def stored(share: Share, table: Table) -> Share:
@@ -193,7 +194,9 @@ class Runtime:
             yield batch
 
     def _batch_rows(self, width: int) -> int:
-        return max(1, min(self.settings.batch_rows, self.workspace.batch_bytes // max(width, 1)))
+        # A shuffle cuts a batch into a frame for each rank, and those must not become tiny.
+        rows = self.settings.batch_rows * max(1, self.size // _RANKS_PER_BATCH)
+        return max(1, min(rows, self.workspace.batch_bytes // max(width, 1)))
 
     def allgather(self, exchange: Exchange, value: Any) -> list[Any]:
         """Every rank's small value, in rank order."""
@@ -202,26 +205,31 @@ class Runtime:
 
     @contextmanager
     def sending(
-        self, exchange: Exchange, into: Store | Callable[[int, pl.DataFrame], None]
+        self,
+        exchange: Exchange,
+        into: Store | Callable[[int, pl.DataFrame], None],
+        *,
+        may_wait: bool = False,
     ) -> Iterator[Send]:
-        """Send frames inside the block; when it ends, all frames for this rank have arrived."""
+        """Send frames inside the block; when it ends, all frames for this rank have arrived.
+
+        Small frames may leave only then, if they are for a store or a function that `may_wait`.
+        """
+        # The part of the lowest memory limit that tables leave free.
+        room = self.settings.gather_bytes
         traffic = Traffic(self.recorder, self._scope, exchange)
         if not isinstance(into, Store):
-            direct = self._scope.exchange(exchange.index, traffic.receiving(into))
+            deliver = traffic.receiving(into)
+            direct = self._scope.exchange(exchange.index, deliver, room if may_wait else None)
             yield traffic.sending(direct.send)
             with self.recorder.waiting(exchange):
                 direct.finish()
             return
         intake = Intake(into, self.workspace, self._scope.fail)
-        stream = intake.exchange = self._scope.exchange(exchange.index, intake.deliver)
-
-        def send(batch: pl.DataFrame, ranks: Sequence[int]) -> None:
-            stream.send(batch, ranks)
-            intake.wait_for_disk()
-
+        stream = intake.exchange = self._scope.exchange(exchange.index, intake.deliver, room)
         with traffic.filling(into):
             try:
-                yield traffic.sending(send)
+                yield traffic.sending(intake.send)
                 with self.recorder.waiting(exchange):
                     stream.finish()
             except BaseException:

@@ -78,9 +78,9 @@ def test_few_rows_are_sorted_on_rank_0(monkeypatch, heights, exchanges):
     rows, used, exchange = sales(21_000), set(), QueryScope.exchange
     parts = cut(rows, *heights)
 
-    def noted(scope, index, deliver):
+    def noted(scope, index, *rest):
         used.add(index)
-        return exchange(scope, index, deliver)
+        return exchange(scope, index, *rest)
 
     def work(engine):
         table = engine.partitioned(parts[engine.rank])

@@ -223,7 +223,8 @@ def test_senders_wait_for_a_slow_disk(slow_disk, monkeypatch):
     def noting_pause(streams, key, index, peer, inflow):
         repay(streams, key, index, peer, inflow)
         # The sender has spent all its credit, so nothing more can come.
-        if inflow.is_paused and inflow.owed >= window:
+        port = streams._port(key, index)
+        if port.is_paused and inflow.owed >= port.window:
             go.set()
 
     repay = Streams._repay

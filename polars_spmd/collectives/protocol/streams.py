@@ -34,6 +34,17 @@ class _Frame(NamedTuple):
 
 
 @dataclass(slots=True)
+class _Port:
+    """What this rank's streams under one index have in common."""
+
+    # Takes the streams of all senders, unless each has a sink of its own.
+    sink: Sink | None
+    # A sender's credit.
+    window: int
+    is_paused: bool = False
+
+
+@dataclass(slots=True)
 class _Outflow:
     credit: int
     frames: deque[_Frame] = field(default_factory=deque)
@@ -43,18 +54,18 @@ class _Outflow:
 
 @dataclass(slots=True)
 class _Inflow:
-    sink: Sink | None = None
+    sink: Sink | None
     # What came before the sink did. The sender's eager allowance bounds it.
     early: list[tuple[Data | WantCredit, bytes]] = field(default_factory=list)
     fragments: list[bytes] = field(default_factory=list)
     owed: int = 0
-    is_paused: bool = False
 
 
 @dataclass(slots=True)
 class _Flows:
     """One operation's streams, by index and peer."""
 
+    ports: dict[int, _Port] = field(default_factory=dict)
     outgoing: dict[tuple[int, int], _Outflow] = field(default_factory=dict)
     incoming: dict[tuple[int, int], _Inflow] = field(default_factory=dict)
 
@@ -72,7 +83,8 @@ class Streams:
         self._flows: dict[Path, _Flows] = {}
         settings = link.settings
         share = settings.window_bytes // max(1, link.size - 1)
-        self._window = max(settings.min_window_bytes, share)
+        self.window = max(settings.min_window_bytes, share)
+        self._unopened = _Port(None, self.window)
 
     def __len__(self) -> int:
         return len(self._flows)
@@ -87,6 +99,22 @@ class Streams:
     def clear(self) -> None:
         self._flows.clear()
 
+    def open(self, key: Path, index: int, sink: Sink, window: int | None = None) -> None:
+        """Give `sink` the streams of all senders. It costs nothing for those that send none.
+
+        A `window` must be the same on all ranks. It replaces the usual credit, and also bounds
+        each frame and the unasked allowance.
+        """
+        if flows := self._flows.get(key):
+            flows.ports[index] = _Port(sink, window or self.window)
+            for peer in [peer for each, peer in flows.incoming if each == index]:
+                self.listen(key, index, peer, sink)
+
+    def close(self, key: Path, index: int) -> None:
+        """All streams for the sink of `open` have ended."""
+        if flows := self._flows.get(key):
+            del flows.ports[index]
+
     def push(
         self,
         key: Path,
@@ -100,11 +128,13 @@ class Streams:
         flows = self._flows.get(key)
         if flows is None:
             return
+        allowance, limit = self._link.settings.eager_bytes, self._link.settings.max_frame_bytes
+        if port := flows.ports.get(index):
+            allowance, limit = min(allowance, port.window), min(limit, port.window)
         outflow = flows.outgoing.get((index, peer))
         if outflow is None:
-            outflow = flows.outgoing[index, peer] = _Outflow(self._link.settings.eager_bytes)
+            outflow = flows.outgoing[index, peer] = _Outflow(allowance)
         tag, parts, size = parcel or (None, (), 0)
-        limit = self._link.settings.max_frame_bytes
         if size > limit:
             *leading, parts = _cut(parts, limit)
             size -= limit * len(leading)
@@ -135,7 +165,7 @@ class Streams:
             inflow.early.append((message, payload))
             return
         if isinstance(message, WantCredit):
-            self._link.send(peer, Credit(key, index, self._window))
+            self._link.send(peer, Credit(key, index, self._port(key, index).window))
             return
 
         inflow.owed += len(payload)
@@ -149,15 +179,18 @@ class Streams:
         else:
             self._repay(key, index, peer, inflow)
 
-    def pause(self, key: Path, index: int, peer: int, is_paused: bool) -> None:
-        """Stop or go on renewing a stream's credit. What it has been granted still arrives."""
+    def pause(self, key: Path, index: int, is_paused: bool) -> None:
+        """Stop or go on renewing the credit of an open index. What was granted still arrives."""
         flows = self._flows.get(key)
-        if flows is not None and (inflow := flows.incoming.get((index, peer))):
-            inflow.is_paused = is_paused
-            self._repay(key, index, peer, inflow)
+        if flows is not None and (port := flows.ports.get(index)):
+            port.is_paused = is_paused
+            for (each, peer), inflow in flows.incoming.items():
+                if each == index:
+                    self._repay(key, index, peer, inflow)
 
     def _repay(self, key: Path, index: int, peer: int, inflow: _Inflow) -> None:
-        if inflow.owed * 4 >= self._window and not inflow.is_paused:
+        port = self._port(key, index)
+        if inflow.owed * 4 >= port.window and not port.is_paused:
             self._link.send(peer, Credit(key, index, inflow.owed))
             inflow.owed = 0
 
@@ -168,12 +201,15 @@ class Streams:
             outflow.is_granted = outflow.has_asked
             self._pump(flows, peer, outflow)
 
+    def _port(self, key: Path, index: int) -> _Port:
+        return self._flows[key].ports.get(index, self._unopened)
+
     def _inflow(self, key: Path, index: int, peer: int) -> _Inflow | None:
         flows = self._flows.get(key)
         if flows is None:
             return None
         if (index, peer) not in flows.incoming:
-            flows.incoming[index, peer] = _Inflow()
+            flows.incoming[index, peer] = _Inflow(self._port(key, index).sink)
         return flows.incoming[index, peer]
 
     def _pump(self, flows: _Flows, peer: int, outflow: _Outflow) -> None:

@@ -2,10 +2,11 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import polars as pl
 
+from polars_spmd.collectives.errors import QueryAborted
 from polars_spmd.collectives.exchange import Exchange
 from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.memory.workspace import Workspace
@@ -48,7 +49,16 @@ class Intake:
                 self._writer = writer
             self._set_pace()
 
-    def wait_for_disk(self) -> None:
+    def send(self, batch: pl.DataFrame, ranks: Sequence[int]) -> None:
+        """In parts so small that a receiver has room for one from every rank at once."""
+        if (exchange := self.exchange) is None:  # The disk has failed.
+            raise QueryAborted
+        height = max(1, batch.height * exchange.frame_bytes // max(1, bytes_of(batch)))
+        for part in batch.iter_slices(height) if height < batch.height else [batch]:
+            exchange.send(part, ranks)
+            self._wait_for_disk()
+
+    def _wait_for_disk(self) -> None:
         """Holds back this rank's own batches, as the exchange does those of other ranks."""
         if self._is_paused:
             with self._changed:

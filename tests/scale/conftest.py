@@ -1,0 +1,1 @@
+from tests.collectives.conftest import tune  # noqa: F401
