@@ -43,6 +43,14 @@ class Letter:
 
 
 @dataclass
+class Question:
+    """One rank asks all others, whatever their programs are doing."""
+
+    uid: int
+    asker: int
+
+
+@dataclass
 class Block:
     """The body of a scope or of a communicator. Its fault strikes before step `fault_at`."""
 
@@ -80,7 +88,7 @@ class Split:
     bodies: list[Block] = field(default_factory=list)
 
 
-Step = Operation | Lease | Letter | Block | Concurrent | Split
+Step = Operation | Lease | Letter | Question | Block | Concurrent | Split
 
 
 class Generator:
@@ -100,6 +108,8 @@ class Generator:
         roll = rng.random() * (1.0 if depth < 3 else 0.6)
         if roll < 0.45:
             return self._operation(size, may_swap_for_scope=True)
+        if roll < 0.47:
+            return Question(next(self._uids), rng.randrange(size))
         if roll < 0.6:
             sizes = self._sizes() or [0]
             return Letter(next(self._uids), rng.randrange(size), rng.randrange(size), sizes)

@@ -21,6 +21,7 @@ from tests.collectives.simulation.program import (
     Lease,
     Letter,
     Operation,
+    Question,
     Split,
     Step,
 )
@@ -68,6 +69,7 @@ class Rank:
     def _attach(self, name: str, members: list[int]) -> Channel:
         channel = Channel(self.node, name, members)
         channel.tree = self._new_tree()
+        channel.questions.answer = lambda question: b"%b from %d" % (question, channel.link.rank)
         self.node.attach(channel)
         return channel
 
@@ -104,6 +106,8 @@ class Rank:
                 place.background.append(self._spawn(task))
             case Letter():
                 return (yield from self._letter(place, step))
+            case Question() if place.rank == step.asker:
+                yield from self._ask(place.channel, step)
             case Block():
                 return (yield from self._scope(place, step))
             case Concurrent():
@@ -211,6 +215,20 @@ class Rank:
         must_fail = None if place.is_exposed else False
         self._ledger.ended(uid, channel.link.name, path, inbox.failure, must_fail)
         return inbox.failure
+
+    def _ask(self, channel: Channel, question: Question) -> Task:
+        silent = set(range(channel.link.size)) - {channel.link.rank}
+
+        def on_reply(peer: int, reply: bytes) -> None:
+            is_due = peer in silent and reply == b"%d from %d" % (question.uid, peer)
+            require(is_due, f"the reply {reply!r} reached the wrong question, {question.uid}")
+            silent.remove(peer)
+
+        channel.questions.ask(b"%d" % question.uid, on_reply)
+        # Ranks that have lost the communicator do not reply.
+        while silent and channel.broken is None:
+            yield 0.05
+        channel.questions.withdraw(on_reply)
 
     def _split(self, place: _Place, split: Split) -> Task:
         parent = place.channel
