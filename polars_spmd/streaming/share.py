@@ -54,9 +54,18 @@ class Share:
         """What the table would have if its filters, which a sample can misjudge, kept all rows."""
         return math.inf if self.is_unbounded else self.estimated_rows / self.kept
 
+    def _with(self, **changes: Any) -> "Share":
+        """`replace` at a fraction of its cost, for what happens to a share at every operator."""
+        copy = object.__new__(Share)
+        vars(copy).update(vars(self), **changes)
+        return copy
+
+    def of_fragment(self, fragment: int | None) -> "Share":
+        return self._with(fragment=fragment)
+
     def then(self, frame: pl.LazyFrame) -> "Share":
         """The share after a step that leaves rows where they are and keys as they are."""
-        return replace(self, frame=frame, rows=None, unread=None)
+        return self._with(frame=frame, rows=None, unread=None)
 
     def through(self, step: Callable[[pl.LazyFrame], pl.LazyFrame]) -> "Share":
         """`then`, for a step that looks at one row at a time."""
@@ -64,18 +73,18 @@ class Share:
         return result if unread is None else replace(result, unread=lambda at: step(unread(at)))
 
     def holding(self, rows: pl.DataFrame) -> "Share":
-        return replace(self, frame=anchors.lazy(rows), rows=rows, unread=None, fragment=None)
+        return self._with(frame=anchors.lazy(rows), rows=rows, unread=None, fragment=None)
 
     def unplaced(self) -> "Share":
         return replace(self, placed_by=())
 
     def filtered_to(self, fraction: float) -> "Share":
         """The guesses after a filter that keeps this fraction of the rows."""
-        fewer = replace(self, estimated_rows=self.estimated_rows * fraction)
+        fewer = self._with(estimated_rows=self.estimated_rows * fraction)
         return fewer.having_kept(self.kept * fraction)
 
     def having_kept(self, fraction: float) -> "Share":
-        return replace(self, kept=min(1.0, max(fraction, 1e-9)))
+        return self._with(kept=min(1.0, max(fraction, 1e-9)))
 
     def counted(self, total: int) -> "Share":
         """The share once the table's exact row count is known."""

@@ -10,6 +10,7 @@ from types import FrameType
 
 from polars_spmd.collectives.errors import QueryCancelledError
 from polars_spmd.collectives.failure import INTERRUPTIONS, text_from
+from polars_spmd.collectives.logs import logger
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption, summary
 from polars_spmd.streaming.recording.recorder import Recorder
 from polars_spmd.streaming.recording.records import Profile, Status
@@ -36,7 +37,8 @@ class History:
         recorder = Recorder(query, call, _place_in_the_program(), self._rank)
         with self._lock:
             self._running[recorder] = None
-        recorder.log.debug("%s at %s has begun", call, recorder.location)
+        if logger.isEnabledFor(logging.DEBUG):
+            recorder.log.debug("%s at %s has begun", call, recorder.location)
         self._progress.watch()
         return Entry(self, recorder)
 
@@ -52,7 +54,7 @@ class History:
             ):
                 self._entries -= self._ended.popleft()[1]
         self._progress.end(recorder.seconds, recorder.profile)
-        if recorder.log.isEnabledFor(logging.INFO):
+        if logger.isEnabledFor(logging.INFO):
             recorder.log.info("%s", summary(recorder.profile()))
 
     def running(self, older_than: float = 0.0) -> list[Profile]:

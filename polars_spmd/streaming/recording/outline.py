@@ -1,7 +1,8 @@
 """Tells a recorder what each operator that runs belongs to."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+
+import polars as pl
 
 from polars_spmd.streaming.fragments import Fragment
 from polars_spmd.streaming.memory.tables import table_behind
@@ -25,7 +26,7 @@ class Outline:
         self._numbers.update((each, at) for at, each in enumerate(self._reordered, len(planned)))
         texts: dict[int, list[str]] = {}
         for operator in operators:
-            texts.setdefault(self._numbers[operator], []).append(displayable(operator.describe()))
+            texts.setdefault(self._numbers[operator], []).append(_described(operator))
         self._recorder.outline(
             {number: displayable("; ".join(each)) for number, each in texts.items()},
             {exchange.index: each.number for each in planned for exchange in each.exchanges},
@@ -52,4 +53,11 @@ class Outline:
         is_lazy = share.rows is None and table_behind(share.frame) is None and not is_elsewhere
         self._recorder.end_operator(is_lazy=is_lazy)
         fragment = self._numbers[operator] if is_lazy else None
-        return share if share.fragment == fragment else replace(share, fragment=fragment)
+        return share if share.fragment == fragment else share.of_fragment(fragment)
+
+
+def _described(operator: Operator) -> str:
+    try:
+        return displayable(operator.describe())
+    except (Exception, pl.exceptions.PanicException):  # Polars can run what it cannot print.
+        return type(operator).__name__

@@ -1,5 +1,6 @@
 """Notes what one rank does for one query. It is always on, so it only notes, and adds up later."""
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from itertools import pairwise
 
 import polars as pl
 
-from polars_spmd.collectives.logs import log_for
+from polars_spmd.collectives.logs import log_for, logger
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.recording.records import Profile, Span, Status, Step, StepKind
@@ -150,7 +151,8 @@ class Recorder:
         step = (self._running or self._step) if fragment is None else self._fragments[fragment]
         if strategy not in step.strategy:
             step.strategy += (strategy,)
-            self.log.debug("%s: %s", step.title, strategy)
+            if logger.isEnabledFor(logging.DEBUG):
+                self.log.debug("%s: %s", step.title, strategy)
 
     # Exchanges.
 
@@ -240,7 +242,7 @@ class Recorder:
         return step
 
     def _begin_phase(self, kind: StepKind, *, is_waiting: bool) -> None:
-        now = self.seconds
+        now = time.monotonic() - self._began
         self._step = self._add(Step(kind, _PHASES[kind], now))
         self._turns.append((now, self._step, is_waiting))
 
