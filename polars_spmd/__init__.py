@@ -16,6 +16,7 @@ from polars_spmd.collectives.ids import OpID
 from polars_spmd.collectives.launch import run_threads, world
 from polars_spmd.collectives.leases import lease_op_ids
 from polars_spmd.collectives.scopes import collective_id_scope, reserve_op_id
+from polars_spmd.collectives.survival import PeerHealth
 from polars_spmd.engine.cudf.launch import cudf_engine
 from polars_spmd.engine.spmd_engine import SPMDEngine
 
@@ -26,6 +27,7 @@ __all__ = [
     "FallbackError",
     "FallbackWarning",
     "OpID",
+    "PeerHealth",
     "QueryCancelledError",
     "RankLostError",
     "RemoteError",

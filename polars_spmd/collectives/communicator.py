@@ -23,6 +23,7 @@ from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.receipt import receive
 from polars_spmd.collectives.sharing import share
 from polars_spmd.collectives.signature import Signature
+from polars_spmd.collectives.survival import PeerHealth, health_of, shrink
 
 T = TypeVar("T")
 
@@ -179,6 +180,20 @@ class Communicator:
         endpoint = derive(self._endpoint, operation, "split", color, key)
         return None if endpoint is None else Communicator(endpoint, self._timeout)
 
+    def health(self) -> list[PeerHealth]:
+        """What this rank knows about each rank, in rank order. Local, and never waits.
+
+        It also asks the ranks that have been quiet, so that the next call knows more.
+        """
+        return health_of(self._endpoint)
+
+    def shrink(self) -> "Communicator":
+        """A new communicator of the ranks that are not lost, in their order here. Not on MPI.
+
+        All of them must call this, whatever each has seen so far. It takes no ID.
+        """
+        return Communicator(shrink(self._endpoint, self._timeout), self._timeout)
+
     def close(self) -> None:
         """Wait until every rank has called this, then free the communicator.
 
@@ -267,6 +282,7 @@ def derive(
         return _run(operation, body)
     except BaseException as error:
         for channel in created:
+            channel.tree.close(channel.tree.root)
             driver.post(channel.abandon, capture(error, parent.rank))
         raise
 

@@ -15,7 +15,6 @@ from polars_spmd.collectives.failure import text_from
 from polars_spmd.collectives.logs import log_for
 from polars_spmd.collectives.protocol import messages
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.heartbeat import watcher_of
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.protocol.settings import Settings
 from polars_spmd.collectives.transports.base import Transport
@@ -71,6 +70,8 @@ class Driver:
             transmit=transport.send,
             clock=time.monotonic,
             locate=lambda: text_from(self._locate),
+            cut_off=transport.cut_off,
+            survives_loss=transport.survives_loss,
         )
         # A notice that repeats is a heartbeat like any other.
         notice = messages.Heartbeat(is_stalled=not transport.repeats_stall_notice)
@@ -174,7 +175,7 @@ class Driver:
             self.node.receive(*packet)
             self.node.flush()
         for loss in self._transport.take_losses():
-            self.node.declare_lost(loss.rank, loss.reason)
+            self.node.declare_lost(*loss)
             self.node.flush()
         return bool(packets)
 
@@ -206,7 +207,7 @@ class Driver:
         interval = self.node.settings.heartbeat_interval
         if interval is not None and not self.is_inline and now >= self._next_stall_check:
             self._next_stall_check = now + interval
-            watcher = watcher_of(self.node.rank, self.node.size)
+            watcher = self.node.heartbeats.watcher
             self._transport.send_if_stalled(watcher, self._stall_notice, 5 * interval)
         if self._on_tick is not None:
             self._on_tick(self.node)

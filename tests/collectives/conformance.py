@@ -5,6 +5,7 @@
 
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +14,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
+from polars_spmd.collectives.communicator import endpoint_of
 from tests.collectives.frames import every_dtype
 from tests.collectives.support import eventually, numbers, records_held, run_query
 
@@ -229,6 +231,23 @@ def queries_started_in_any_order_get_their_own_data(comm):
     }
 
 
+def health_hears_from_every_rank_when_asked(comm):
+    asked = time.time()
+    eventually(lambda: all(each.last_heard > asked + 0.05 for each in comm.health()))
+    assert [each.rank for each in comm.health()] == [0, 1, 2]
+    eventually(lambda: {(each.state, each.reason) for each in comm.health()} == {("alive", None)})
+    comm.barrier()
+
+
+def shrinking_without_a_loss_keeps_all_ranks_or_is_refused(comm):
+    if endpoint_of(comm).driver.node.survives_loss:
+        assert comm.shrink().allgather(comm.rank) == [0, 1, 2]
+    else:
+        with pytest.raises(spmd.SPMDError, match="an MPI job cannot go on"):
+            comm.shrink()
+    comm.barrier()
+
+
 TRANSPORT_CHECKS = [
     packets_keep_their_order_whatever_their_size,
     parts_arrive_joined_as_bytes,
@@ -248,4 +267,6 @@ COLLECTIVE_CHECKS = [
     different_collectives_are_a_mismatch,
     a_slow_rank_gets_each_operations_own_result,
     queries_started_in_any_order_get_their_own_data,
+    health_hears_from_every_rank_when_asked,
+    shrinking_without_a_loss_keeps_all_ranks_or_is_refused,
 ]

@@ -5,7 +5,7 @@ import pytest
 from polars_spmd.collectives.protocol.lease import lease_steps
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.messages import Message
-from tests.collectives.simulation import planted_bugs
+from tests.collectives.simulation import planted_bugs, shrinking
 from tests.collectives.simulation.network import Violation
 from tests.collectives.simulation.planted_bugs import one_pool_per_process, one_pool_per_query
 from tests.collectives.simulation.run import simulate
@@ -79,4 +79,5 @@ def test_the_programs_use_every_message_and_every_path_of_a_lease():
     for seed in range(400):
         if unseen:
             simulate(seed, trace=cross_off)
+            shrinking.simulate(seed, trace=cross_off)
     assert not unseen

@@ -1,39 +1,79 @@
-"""Notices a rank that has stopped answering."""
+"""Knows when each rank was last heard, and notices one that has stopped answering."""
+
+from collections.abc import Callable
 
 from polars_spmd.collectives.protocol.link import Host
-from polars_spmd.collectives.protocol.messages import Heartbeat
+from polars_spmd.collectives.protocol.messages import Alive, Heartbeat, Ping
 
-
-def watcher_of(rank: int, size: int) -> int:
-    return (rank + 1) % size
+# A rank that was heard within this many seconds is not asked whether it is there.
+_FRESH = 0.1
 
 
 class HeartbeatRing:
-    """Each rank beats for the next and watches the one before, whatever the number of ranks."""
+    """Each rank beats for the next and watches the one before, whatever the number of ranks.
 
-    def __init__(self, host: Host, size: int) -> None:
+    With each beat it also greets one more rank in turn, so that all hear from it now and then.
+    """
+
+    def __init__(self, host: Host, size: int, is_gone: Callable[[int], bool]) -> None:
         self._host = host
         self._size = size
-        self.watched = (host.rank - 1) % size
-        self._last_tick = self._next_beat = host.clock()
+        self._is_gone = is_gone
+        self.watcher = self._next_to(host.rank, 1)
+        self.watched = self._next_to(host.rank, -1)
+        self._greeted = self.watcher
+        self._started = self._last_tick = self._next_beat = host.clock()
         self._silence = 0.0
-        self._is_stalled = False
+        self._is_excused = False
+        self._heard: dict[int, float] = {}
+        # When each ping that has had no answer yet was sent.
+        self.pinged: dict[int, float] = {}
 
-    def on_heartbeat(self, heartbeat: Heartbeat) -> None:
-        self._silence = 0.0
-        self._is_stalled = heartbeat.is_stalled
+    def last_heard(self, rank: int) -> float:
+        return self._heard.get(rank, self._started)
+
+    def hear(self, rank: int) -> None:
+        self._heard[rank] = self._host.clock()
+        if rank == self.watched:
+            self._silence = 0.0
+
+    def on_heartbeat(self, rank: int, heartbeat: Heartbeat) -> None:
+        if rank == self.watched:
+            self._is_excused = heartbeat.is_stalled
+
+    def ping(self, rank: int) -> None:
+        now = self._host.clock()
+        if rank not in self.pinged and now - self.last_heard(rank) >= _FRESH:
+            self.pinged[rank] = now
+            self._host.send(rank, "", Ping())
+
+    def close_ring(self) -> None:
+        """Pass over the ranks that are gone."""
+        self.watcher = self._next_to(self._host.rank, 1)
+        if self._is_gone(self.watched):
+            self.watched = self._next_to(self.watched, -1)
+            self._silence, self._is_excused = 0.0, False
 
     def tick(self, now: float) -> bool:
         """Beat if it is time, and say whether the watched rank has been silent for too long."""
-        settings = self._host.settings
+        host, settings = self._host, self._host.settings
         interval = settings.heartbeat_interval
-        if interval is None or settings.lost_after is None or self._size == 1:
+        if interval is None or settings.lost_after is None or self.watched == host.rank:
             return False
         if now >= self._next_beat:
             self._next_beat = now + interval
-            self._host.send(watcher_of(self._host.rank, self._size), "", Heartbeat())
+            host.send(self.watcher, "", Heartbeat())
+            self._greeted = (self._greeted + 1) % self._size
+            if self._greeted not in (host.rank, self.watcher):
+                host.send(self._greeted, "", Alive())
         # Time in which this rank was itself not running says nothing about the other.
-        if not self._is_stalled:
+        if not self._is_excused:
             self._silence += min(now - self._last_tick, interval)
         self._last_tick = now
         return self._silence >= settings.lost_after
+
+    def _next_to(self, rank: int, step: int) -> int:
+        rank = (rank + step) % self._size
+        while rank != self._host.rank and self._is_gone(rank):
+            rank = (rank + step) % self._size
+        return rank

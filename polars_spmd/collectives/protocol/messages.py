@@ -186,17 +186,42 @@ class Heartbeat(_Message):
     is_stalled: bool = False
 
 
+class Ping(_Message):
+    """Asks for an `Alive`."""
+
+
+class Alive(_Message):
+    pass
+
+
 class Lost(_Message):
     rank: int
     reason: str
+    # False if it may be running still, and only out of reach.
+    is_dead: bool
 
 
 class Goodbye(_Message):
-    """Tells rank 0 that the sender will start nothing more."""
+    """The sender will start nothing more. Unless it hangs up, it answers until all have said so."""
+
+    hangs_up: bool = False
 
 
-class Dismiss(_Message):
-    """Every rank has said goodbye, so nobody needs an answer any more."""
+class ShrinkView(_Message):
+    """The ranks that the sender would leave out of the communicator `parent`."""
+
+    parent: str
+    attempt: int
+    out: list[int]
+
+
+class ShrinkDecision(_Message):
+    """The sender has attached a channel over `members`, or else has failed."""
+
+    parent: str
+    attempt: int
+    members: list[int]
+    failure: Failure | None = None
 
 
 ChannelMessage = (
@@ -222,7 +247,7 @@ ChannelMessage = (
     | Question
     | Reply
 )
-NodeMessage = Ask | Answer | Heartbeat | Lost | Goodbye | Dismiss
+NodeMessage = Ask | Answer | Heartbeat | Ping | Alive | Lost | Goodbye | ShrinkView | ShrinkDecision
 Message = ChannelMessage | NodeMessage
 
 # The communicator's ID, which is empty for a `NodeMessage`, and the message.

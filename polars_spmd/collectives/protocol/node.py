@@ -5,14 +5,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 
+import msgspec
+
 from polars_spmd.collectives.errors import RankLostError, SPMDError
 from polars_spmd.collectives.failure import Failure, verdict
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
+from polars_spmd.collectives.protocol.roster import Roster
 from polars_spmd.collectives.protocol.settings import Settings
+from polars_spmd.collectives.protocol.shrinking import Applicant, Shrinks
 
 _MAX_ACTIVITIES = 5
+_SHUT_DOWN = verdict(SPMDError, "the communicator's ranks have shut down")
 
 
 @dataclass(slots=True)
@@ -38,29 +43,40 @@ class Node:
         transmit: Callable[[int, bytes, m.Parts], None],
         clock: Callable[[], float],
         locate: Callable[[], str],
+        cut_off: Callable[[int, bytes], None] | None = None,
+        survives_loss: bool = False,
     ) -> None:
-        """`locate` says where the rank's program is, for reports on late ranks."""
+        """`locate` says where the rank's program is, for reports on late ranks.
+
+        `cut_off` and `survives_loss` are the transport's.
+        """
         self.rank = rank
         self.size = size
         self.settings = settings
         self.clock = clock
         self._transmit = transmit
+        self._cut_off = cut_off or (lambda rank, header: transmit(rank, header, ()))
+        self.survives_loss = survives_loss
         self._locate = locate
         self.channels: dict[str, Channel] = {}
         self._to_self: deque[tuple[str, m.Message, m.Parts]] = deque()
         self._inquiries: dict[int, _Inquiry] = {}
         self._serials = count()
-        self._heartbeats = HeartbeatRing(self, size)
-        self._goodbyes = 0
-        self._leaves_when_empty = False
+        self.roster = Roster()
+        self.lost = self.roster.lost
+        self.heartbeats = HeartbeatRing(self, size, self.roster.is_gone)
+        self.shrinks = Shrinks(self, self.roster, self.attach)
+        # Kept after `leave_when_all_closed`. Broken channels count, since they can be shrunk.
+        self._unclosed: list[Channel] | None = None
         self.is_temporary = False
         self._departure: Failure | None = None
-        self.lost: dict[int, str] = {}
         self.is_dismissed = False
 
     def attach(self, channel: Channel) -> None:
         """Start routing to `channel`. No rank may use it until all its ranks have done this."""
         self.channels[channel.link.name] = channel
+        if self._unclosed is not None:
+            self._unclosed.append(channel)
         if self._departure is not None:
             channel.depart(self._departure)
         self._dissolve_if_incomplete(channel)
@@ -72,38 +88,60 @@ class Node:
         """The rank's program has ended, through `failure` if there is one."""
         if self._departure is not None:
             return
+        self._departure = failure or _exited(self.rank)
+        self.shrinks.give_up(self._departure)
+        # First, so that a rank whose operation fails for this already knows who has gone.
+        self._tell_all(m.Goodbye())
         for channel in self.channels.values():
             channel.depart(failure or _exited(channel.link.rank))
-        self._departure = failure or _exited(self.rank)
-        self.send(0, "", m.Goodbye())
 
     def depart_when_unused(self) -> None:
         """Depart once only the first channel, which served to make the others, is left."""
         self.is_temporary = True
 
     def leave_when_all_closed(self) -> None:
-        """Depart once no channel is left."""
-        self._leaves_when_empty = True
+        """Hang up once the program has closed every channel, whatever the other ranks do."""
+        self._unclosed = list(self.channels.values())
 
-    def declare_lost(self, rank: int, reason: str) -> None:
-        for peer in range(self.size):
-            self.send(peer, "", m.Lost(rank, reason))
+    def declare_lost(self, rank: int, reason: str, is_dead: bool = True) -> None:
+        if rank in self.roster.hung_up or self.is_dismissed:
+            return
+        self._on_lost(m.Lost(rank, reason, is_dead), tell_all=True)
+
+    def shrink(self, parent: Channel, applicant: Applicant, timeout: float | None) -> None:
+        if failure := _SHUT_DOWN if self.is_dismissed else self._departure:
+            applicant.on_shrunk(failure)
+        else:
+            self.shrinks.begin(parent, applicant, timeout)
+
+    def ping(self, ranks: Sequence[int]) -> None:
+        for rank in ranks:
+            if rank != self.rank:
+                self.heartbeats.ping(rank)
 
     def shut_down(self) -> None:
         """No more messages will be sent or received."""
         self.is_dismissed = True
+        self.shrinks.dissolve(_SHUT_DOWN)
         for channel in list(self.channels.values()):
-            channel.dissolve(verdict(SPMDError, "the communicator's ranks have shut down"))
+            channel.dissolve(_SHUT_DOWN)
 
     def send(self, rank: int, channel: str, message: m.Message, parts: m.Parts = ()) -> None:
         if rank == self.rank:
             self._to_self.append((channel, message, parts))
-        elif rank not in self.lost and not self.is_dismissed:
+        elif not self.roster.is_gone(rank) and not self.is_dismissed:
             self._transmit(rank, m.encode((channel, message)), parts)
 
     def receive(self, source: int, header: bytes, payload: bytes) -> None:
-        name, message = m.decode(header)
-        self._dispatch(source, name, message, payload)
+        if source in self.lost:
+            return
+        self.heartbeats.hear(source)
+        try:
+            name, message = m.decode(header)
+        except msgspec.DecodeError as error:
+            self.declare_lost(source, f"sent a broken message: {error}", is_dead=False)
+        else:
+            self._dispatch(source, name, message, payload)
 
     def flush(self) -> None:
         """Handle the messages that this rank sent to itself."""
@@ -119,11 +157,16 @@ class Node:
             self._conclude(serial)
         if self.is_temporary and len(self.channels) <= 1:
             self.depart(None)
-        if self._leaves_when_empty and not self.channels:
-            self.depart(None)
-        watched = self._heartbeats.watched
-        if self._heartbeats.tick(now) and watched not in self.lost:
-            self.declare_lost(watched, f"has not answered for {self.settings.lost_after:g} s")
+        self.shrinks.tick(now)
+        if self.heartbeats.tick(now) and self.rank not in self.lost:
+            reason = f"has not answered for {self.settings.lost_after:g} s"
+            self.declare_lost(self.heartbeats.watched, reason, is_dead=False)
+        if self._unclosed is not None:
+            self._unclosed = [each for each in self._unclosed if not each.tree.root.is_closed]
+            if not self._unclosed and not self.channels:
+                self.shrinks.give_up(_exited(self.rank))
+                self._tell_all(m.Goodbye(hangs_up=True))
+                self.shut_down()
 
     def is_busy(self) -> bool:
         is_leaving = self._departure is not None
@@ -155,7 +198,11 @@ class Node:
     def _on_node_message(self, source: int, message: m.NodeMessage) -> None:
         match message:
             case m.Heartbeat():
-                self._heartbeats.on_heartbeat(message)
+                self.heartbeats.on_heartbeat(source, message)
+            case m.Ping():
+                self.send(source, "", m.Alive())
+            case m.Alive():
+                self.heartbeats.pinged.pop(source, None)
             case m.Ask():
                 self.send(source, "", m.Answer(message.serial, self.activity()))
             case m.Answer():
@@ -164,16 +211,43 @@ class Node:
                     if len(inquiry.answers) == len(inquiry.ranks):
                         self._conclude(message.serial)
             case m.Lost():
-                self.lost.setdefault(message.rank, message.reason)
-                for channel in list(self.channels.values()):
-                    self._dissolve_if_incomplete(channel)
+                # The first to know may die before it has told everybody, and survivors must agree.
+                self._on_lost(message, tell_all=self.survives_loss)
             case m.Goodbye():
-                self._goodbyes += 1
-                if self._goodbyes == self.size:
-                    for rank in range(self.size):
-                        self.send(rank, "", m.Dismiss())
-            case m.Dismiss():
-                self.shut_down()
+                self.roster.exited.add(source)
+                if message.hangs_up:
+                    self.roster.hung_up.add(source)
+                self._on_roster_change()
+            case m.ShrinkView() | m.ShrinkDecision():
+                self.shrinks.receive(source, message)
+
+    def _on_lost(self, news: m.Lost, tell_all: bool) -> None:
+        rank, suspected = news.rank, self.roster.suspected
+        if rank in self.lost and not (news.is_dead and rank in suspected):
+            return
+        is_heeded = self.rank not in self.lost
+        if rank not in self.lost and rank != self.rank:
+            # If it is running after all, it must not conclude that the others have died.
+            self._cut_off(rank, m.encode(("", news)))
+        self.lost.setdefault(rank, news.reason)
+        (suspected.discard if news.is_dead else suspected.add)(rank)
+        if tell_all and is_heeded:
+            self._tell_all(news)
+        for channel in list(self.channels.values()):
+            self._dissolve_if_incomplete(channel)
+        self._on_roster_change()
+
+    def _on_roster_change(self) -> None:
+        self.heartbeats.close_ring()
+        self.shrinks.review()
+        exited = self.roster.exited
+        still_in = self.size - len(exited) - len(self.lost.keys() - exited)
+        if self.rank in exited and (still_in == 0 or self.rank in self.lost):
+            self.shut_down()
+
+    def _tell_all(self, message: m.NodeMessage) -> None:
+        for rank in range(self.size):
+            self.send(rank, "", message)
 
     def _conclude(self, serial: int) -> None:
         inquiry = self._inquiries.pop(serial)

@@ -75,8 +75,7 @@ class TCPTransport(Transport):
         packets: list[Packet] = []
         for key, events in self._bell.take_events():
             if key.fileobj is self._server:
-                with contextlib.suppress(OSError):
-                    self._server.accept()[0].close()
+                self._turn_away()
             elif key.data is not None and key.data.is_open:
                 if events & selectors.EVENT_WRITE:
                     self._write(key.data, is_watched=True)
@@ -150,6 +149,14 @@ class TCPTransport(Transport):
             if peer.side.is_open:
                 peer.pulse = peer.pulse or Pulse(peer.side.socket, b"".join(frames_of(header, ())))
                 peer.pulse.postpone(delay)
+
+    def _turn_away(self) -> None:
+        try:
+            self._server.accept()[0].close()
+        except (BlockingIOError, ConnectionError):
+            pass
+        except OSError:  # Out of descriptors, say. The server would stay ready for ever.
+            self._selector.unregister(self._server)
 
     def _write(self, connection: Connection, is_watched: bool) -> None:
         try:
