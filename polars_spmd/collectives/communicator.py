@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 # A shuffle partitions this much at a time, so that it never holds a second copy of its input.
 _SHUFFLE_BATCH_BYTES = 8 << 20
+# Among many ranks it takes more, or their parts would be tiny.
+_SHUFFLE_PART_BYTES = 128 << 10
 
 
 class Communicator:
@@ -326,7 +328,8 @@ def _shuffle(
     exchange = Exchange(operation, 0, lambda source, part: received[source].append(part))
     columns = [pl.nth(position) for position in range(keys.width)]
     rank_of_row = partitioning.destination(columns, keys.dtypes, operation.size)
-    rows = max(1, df.height * _SHUFFLE_BATCH_BYTES // max(1, int(df.estimated_size())))
+    batch_bytes = max(_SHUFFLE_BATCH_BYTES, _SHUFFLE_PART_BYTES * operation.size)
+    rows = max(1, df.height * batch_bytes // max(1, int(df.estimated_size())))
     for offset in range(0, df.height, rows):
         ranks = keys.slice(offset, rows).select(rank_of_row).to_series()
         for rank, part in partitioning.split(df.slice(offset, rows), ranks, operation.size):
