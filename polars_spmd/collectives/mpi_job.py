@@ -35,8 +35,8 @@ def launched_world() -> MPI.Intracomm:
         library = " ".join(MPI.Get_library_version().splitlines()[0].split())
         raise SPMDError(
             f"the launcher started {expected or f'at least {rank + 1}'} ranks, but MPI sees "
-            f"{joined}. mpi4py uses {library!r}: start the job with that library's own mpirun, "
-            "or point mpi4py at the launcher's library"
+            f"{joined}. mpi4py uses {library!r}: start the job with `polars-spmd run` or that "
+            "library's own mpirun. srun needs --mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI"
         )
     return MPI.COMM_WORLD
 

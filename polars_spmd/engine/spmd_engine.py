@@ -28,6 +28,7 @@ from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
 from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.engine.query import Query, Request
 from polars_spmd.engine.sinks import SinkMethods, refuse_delta_from_batches
+from polars_spmd.engine.terminal import give_terminal_a_size
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.explain import explain
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep
@@ -44,6 +45,7 @@ T = TypeVar("T")
 
 # At import, because Polars fixes the size of its thread pool when it first works.
 _THREADS = cores.share_cores()
+give_terminal_a_size()
 _PLANNER_THREADS = 4
 _TIMEOUT = 1800.0
 

@@ -100,9 +100,17 @@ def test_a_failure_before_joining_ends_the_job_with_its_status(
     assert "rank_main" not in errors
 
 
-def test_the_status_of_ranks_that_have_joined_is_the_jobs(tmp_path):
-    source = "import polars_spmd\npolars_spmd.world().barrier()\nraise SystemExit(5)"
+def test_joined_ranks_print_tables_at_full_width_and_return_their_status(tmp_path, capfd):
+    source = """
+        import polars as pl, polars_spmd
+        comm = polars_spmd.world()
+        if comm.rank == 0:
+            print(pl.DataFrame({"a": ["on one line"], "b": [1]}))
+        comm.barrier()
+        raise SystemExit(5)
+    """
     assert run("-n", 2, write_script(tmp_path, source)) == 5
+    assert "on one line" in capfd.readouterr().out
 
 
 def is_running(pid):

@@ -7,7 +7,8 @@ def test_an_exchange_of_over_two_gibibytes_passes_through_little_memory(tmp_path
         import polars as pl
 
         chunk = pl.select(n=pl.int_range(1 << 20) // 4096)
-        with spmd.SPMDEngine(memory_limit="256MiB", spill_dir={str(tmp_path)!r}) as engine:
+        folder = {str(tmp_path)!r}
+        with spmd.SPMDEngine(memory_limit="256MiB", spill_dir=folder, progress=False) as engine:
             # The chunks share their memory. All rows go from rank 1 to rank 0.
             rows = pl.concat([chunk] * 257, rechunk=False) if engine.rank else chunk.clear()
             assert engine.rank == 0 or rows.estimated_size() > 2**31

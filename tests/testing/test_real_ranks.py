@@ -64,7 +64,7 @@ def reports(tmp_path_factory):
     folder = tmp_path_factory.mktemp("suite")
     (folder / "conftest.py").write_text(CONFTEST)
     (folder / "test_suite.py").write_text(SUITE)
-    arguments = ["-m", "pytest", "-p", "no:cacheprovider", folder]
+    arguments = ["-m", "pytest", "-p", "no:cacheprovider", "--color=no", folder]
     job = run_python(arguments, 3, timeout=100, check=False)
     assert job.returncode == 1, job.stdout + job.stderr
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(3)]

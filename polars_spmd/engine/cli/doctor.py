@@ -56,7 +56,7 @@ def _examine_job() -> list[Finding]:
         strangers = _hosts_without_this_folder(comm)
     except SPMDError as error:
         findings = [_failure_to_join(error)]
-        if not launched_rank():
+        if not (launched_rank() or int(os.environ.get("SLURM_PROCID", 0))):
             _say_versions()
             _conclude(findings)
         return findings

@@ -63,16 +63,18 @@ class Launcher:
         *,
         hosts: Mapping[str, int] | None = None,
         variables: Iterable[str] = (),
-        label: bool = False,
+        output: Literal["default", "labelled", "immediate"] = "default",
     ) -> list[str]:
         """What goes before the program. `variables` are the names that other hosts must get too."""
         if self.dialect == "MPICH":  # It passes on all variables.
-            flags = ["-prepend-rank"] if label else []
+            flags = ["-prepend-rank"] if output == "labelled" else []
         else:
             # By default it refuses more ranks than cores, and pins a rank's threads to one core.
             flags = ["--oversubscribe", "--bind-to", "none"]
             flags += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-            flags += ["--tag-output"] if label else []
+            flags += ["--tag-output"] if output == "labelled" else []
+            if output == "immediate" and not self.version.startswith(("3.", "4.")):
+                flags += ["--output", ":raw"]  # Or it holds back a prompt or a progress bar.
             flags += [word for name in variables for word in ("-x", name)]
         if hosts:
             flags += ["-hosts" if self.dialect == "MPICH" else "--host"]

@@ -50,7 +50,10 @@ def run_job(
         environment[ABORT_TAG] = f"polars-spmd[{os.getpid()}]"
         shared = [name for name in environment if _is_for_all_hosts(name)]
     launch = find_launcher().command(
-        placement.ranks, hosts=placement.hosts, variables=shared, label=label
+        placement.ranks,
+        hosts=placement.hosts,
+        variables=shared,
+        output="labelled" if label else "immediate",
     )
     return supervise([*launch, *rank_main.command(program, is_module)], environment)
 
