@@ -18,14 +18,19 @@ class Outline:
     def __init__(
         self, runtime: Runtime, planned: Sequence[Fragment], operators: Collection[Operator]
     ) -> None:
-        """Of the `operators`, joins that the survey has reordered are not among the `planned`."""
+        """`operators` come inputs first. Joins that the survey reordered were not `planned`."""
         self._runtime = runtime
         self._recorder = runtime.recorder
-        self._numbers = {operator: each.number for each in planned for operator in each.operators}
-        self._reordered = [each for each in operators if each not in self._numbers]
-        self._numbers.update((each, at) for at, each in enumerate(self._reordered, len(planned)))
+        kept = (each for each in planned if each.operators[0] in operators)
+        self._numbers = {operator: each.number for each in kept for operator in each.operators}
+        self._reordered: list[Operator] = []
         texts: dict[int, list[str]] = {}
         for operator in operators:
+            if operator not in self._numbers and len(operator.inputs) == 1:
+                self._numbers[operator] = self._numbers[operator.inputs[0]]
+            elif operator not in self._numbers:
+                self._numbers[operator] = len(planned) + len(self._reordered)
+                self._reordered.append(operator)
             texts.setdefault(self._numbers[operator], []).append(_described(operator))
         self._recorder.outline(
             {number: displayable("; ".join(each)) for number, each in texts.items()},

@@ -8,7 +8,7 @@ StepKind = Literal["plan", "start", "survey", "fragment", "exchange", "finish"]
 Status = Literal["running", "done", "failed", "cancelled"]
 
 
-class Step(msgspec.Struct, array_like=True):
+class Step(msgspec.Struct, array_like=True, gc=False):
     """A row of `engine.profiles()`. docs/profiling.md says what the fields mean."""
 
     kind: StepKind
