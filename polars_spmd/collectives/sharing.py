@@ -77,9 +77,6 @@ def share(
         way, content = _Way.INLINE_ARRAY, pickle.dumps((form, packing.pack(value, form).tobytes()))
     else:
         way, content, own = _Way.RELAYED_ARRAY, pickle.dumps(form), packing.pack(value, form)
-    values = {}
-    if is_source and is_target:
-        values[rank] = value if form is None else packing.copy_of(value, form)
 
     ticket = backend and backend.share(operation, tensor, target, _sizes_for_backend)
     is_brief = way in (_Way.NOT_AT_ALL, _Way.INLINE, _Way.INLINE_ARRAY)
@@ -94,11 +91,15 @@ def share(
     def contents(way: _Way) -> dict[int, bytes]:
         return {r: each[_NOTICE.size :] for r, each in enumerate(notices) if each[0] == way}
 
+    values: dict[int, Any] = {}
     if contents(_Way.STREAMED):
         values |= swap(operation, 0, parcels, peers if way is _Way.STREAMED else [])
     if forms := {r: pickle.loads(each) for r, each in contents(_Way.RELAYED_ARRAY).items()}:
         arrived = _relay_arrays(operation, hosts, forms, own, target, algorithm)
         values |= {r: packing.unpack(data, forms[r], value) for r, data in arrived.items()}
+    # Only now, so that the other ranks need not wait for the copy.
+    if is_source and is_target:
+        values[rank] = value if form is None else packing.copy_of(value, form)
     tensors = ticket.result() if ticket else None
     for r, each in enumerate(notices if is_target else ()):
         if r == rank:
@@ -140,5 +141,5 @@ def _relay_arrays(
         for part, down in zip(split(range(form.nbytes), len(ways)), ways, strict=True):
             data = cut(own, part) if source == rank else None
             transfers.append(Transfer(len(part), data, cut(arrived.get(source), part), down))
-    relay(operation, transfers)
+    relay(operation, hosts, transfers)
     return arrived

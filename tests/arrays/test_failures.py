@@ -7,9 +7,11 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
-from polars_spmd.collectives.arrays import folds
+from polars_spmd.collectives.arrays import folds, reductions
+from polars_spmd.collectives.tcp_job import disconnect
 from tests.arrays.checks import LARGE
 from tests.collectives.support import eventually, records_held
+from tests.collectives.tcp_ranks import run_on_tcp
 
 
 def assert_still_usable(comm):
@@ -73,3 +75,20 @@ def test_a_rank_that_has_left_is_an_error():
                 comm.allreduce(np.ones(LARGE))
 
     spmd.run_threads(run, 3)
+
+
+def test_a_rank_that_dies_while_others_send_to_it_is_an_error(monkeypatch):
+    relay, comms = reductions.relay, {}
+
+    def die_on_rank_2(operation, *arguments):
+        if operation.rank == 2:
+            disconnect(comms[2])
+        relay(operation, *arguments)
+
+    def run(comm):
+        comms[comm.rank] = comm
+        with pytest.raises(spmd.SPMDError if comm.rank == 2 else spmd.RankLostError):
+            comm.allreduce(np.ones(LARGE))
+
+    monkeypatch.setattr(reductions, "relay", die_on_rank_2)
+    run_on_tcp(run, 3)

@@ -39,7 +39,7 @@ def several_hosts(monkeypatch):
 
 def test_results_do_not_depend_on_the_hosts(several_hosts):
     def run(comm):
-        shares = [share_of(rank, 2000) for rank in range(comm.size)]
+        shares = [share_of(rank, 40_001) for rank in range(comm.size)]
         for algorithm in ALGORITHMS:
             assert_reductions(comm, shares, "sum", algorithm)
             assert_moves(comm, shares, algorithm)

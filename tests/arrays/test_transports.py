@@ -4,12 +4,18 @@ import pytest
 
 import polars_spmd as spmd
 from tests.arrays.checks import ARRAY_CHECKS
+from tests.collectives.tcp_ranks import run_on_tcp
 from tests.mpi_launch import run_script
 
 
 @pytest.mark.parametrize("check", ARRAY_CHECKS)
 def test_on_threads(check):
     spmd.run_threads(check, 3)
+
+
+@pytest.mark.parametrize("check", ARRAY_CHECKS)
+def test_on_tcp(check):
+    run_on_tcp(check, 3)
 
 
 def test_on_mpi():

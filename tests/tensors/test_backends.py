@@ -12,8 +12,10 @@ import polars_spmd as spmd
 from polars_spmd.collectives.arrays import torch_backend, use_torch_backend
 from polars_spmd.collectives.arrays.torch_group import TorchGroup
 from polars_spmd.collectives.communicator import endpoint_of
+from polars_spmd.collectives.tcp_job import disconnect
 from tests.arrays.checks import share_of
-from tests.collectives.support import eventually, wait_for
+from tests.collectives.support import PATIENCE, eventually, wait_for
+from tests.collectives.tcp_ranks import run_on_tcp
 from tests.mpi_launch import run_script
 
 torch = pytest.importorskip("torch", reason="needs torch, which `make test-torch` installs")
@@ -224,6 +226,27 @@ def test_a_failure_in_torch_on_one_rank_raises_on_all(monkeypatch):
     monkeypatch.setattr(TorchGroup, "reduce", fail_on_rank_1)
     monkeypatch.setattr(torch_backend, "_LOSS_GRACE", 0)
     run_ranks(run)
+
+
+def test_a_rank_that_dies_while_others_wait_in_gloo_is_lost(monkeypatch):
+    original, comms = TorchGroup.reduce, {}
+
+    def die_on_rank_2(self, tensor, op, root):
+        if op == "prod" and self._rank == 2:
+            return disconnect(comms[2])
+        return original(self, tensor, op, root)
+
+    def run(comm):
+        comms[comm.rank] = comm
+        use_torch_backend(comm, "gloo", "127.0.0.1")
+        thread = torch_backend.backend_of(endpoint_of(comm).channel).thread
+        with pytest.raises(spmd.SPMDError if comm.rank == 2 else spmd.RankLostError):
+            comm.allreduce(torch.ones(2), "prod")
+        eventually(lambda: not thread.is_alive())
+
+    monkeypatch.setattr(TorchGroup, "reduce", die_on_rank_2)
+    monkeypatch.setattr(torch_backend, "_LOSS_GRACE", PATIENCE)
+    run_on_tcp(run, 3)
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def _reduce(
     out = None if mine is None else np.empty(len(mine), np.uint8)
     if not is_alike or any(each[0] != _Way.INLINE for each in proposals):
         transfers = _plan(operation.rank, hosts, algorithm, blocks, form.itemsize, own, out)
-        relay(operation, list(transfers), fold)
+        relay(operation, hosts, list(transfers), fold)
     elif out is not None and mine:
         shares = [np.frombuffer(each, np.uint8)[1:] for each in proposals]
         shares[operation.rank] = own

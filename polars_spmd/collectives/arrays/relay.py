@@ -8,12 +8,15 @@ import numpy as np
 
 from polars_spmd.collectives.arrays.folds import Fold
 from polars_spmd.collectives.arrays.packing import Bytes
-from polars_spmd.collectives.arrays.routes import Links
+from polars_spmd.collectives.arrays.routes import Hosts, Links
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.streams import Parcel
 
-# A multiple of every dtype that can be folded.
+# Multiples of every dtype that can be folded. Long segments cost less processor time. Short ones
+# keep more links of a tree busy at once, which is what counts between hosts.
 SEGMENT_BYTES = 1 << 20
+_SHORT_SEGMENT_BYTES = 128 << 10
+_SEGMENTS_WANTED = 16
 
 # Index 0 is that of the exchange for values other than arrays.
 _STREAM = 1
@@ -34,12 +37,20 @@ class Transfer(NamedTuple):
     up: Links = _NO_LINKS
 
 
-def relay(operation: Operation, transfers: Sequence[Transfer], fold: Fold | None = None) -> None:
+def relay(
+    operation: Operation, hosts: Hosts, transfers: Sequence[Transfer], fold: Fold | None = None
+) -> None:
     """Returns when this rank has all its bytes. It may be sending until the operation ends.
 
     All ranks list the transfers in the same order.
     """
-    running = _Relay(operation, transfers, fold)
+    segment_bytes = SEGMENT_BYTES
+    if any(hosts):
+        wanted = max(each.nbytes for each in transfers) // _SEGMENTS_WANTED
+        segment_bytes = min(
+            segment_bytes, wanted - wanted % _SHORT_SEGMENT_BYTES + _SHORT_SEGMENT_BYTES
+        )
+    running = _Relay(operation, transfers, fold, segment_bytes)
     operation.driver.post(running.start)
     operation.wait(lambda: not running.awaited)
 
@@ -52,11 +63,16 @@ class _Relay:
     """
 
     def __init__(
-        self, operation: Operation, transfers: Sequence[Transfer], fold: Fold | None
+        self,
+        operation: Operation,
+        transfers: Sequence[Transfer],
+        fold: Fold | None,
+        segment_bytes: int,
     ) -> None:
         self._operation = operation
         self._transfers = transfers
         self._fold = fold
+        self._segment_bytes = segment_bytes
         # For each segment, what some but not all children have sent.
         self._partials: dict[int, dict[int, Bytes]] = {}
         self.awaited = sum(
@@ -133,13 +149,13 @@ class _Relay:
             self._operation.channel.streams.push(self._operation.key, _STREAM, rank, parcel)
 
     def _segments_of(self, number: int) -> range:
-        count = -(-self._transfers[number].nbytes // SEGMENT_BYTES)
+        count = -(-self._transfers[number].nbytes // self._segment_bytes)
         return range(number, count * len(self._transfers), len(self._transfers))
 
     def _locate(self, segment: int) -> tuple[Transfer, slice]:
         position, number = divmod(segment, len(self._transfers))
-        start = position * SEGMENT_BYTES
-        return self._transfers[number], slice(start, start + SEGMENT_BYTES)
+        start = position * self._segment_bytes
+        return self._transfers[number], slice(start, start + self._segment_bytes)
 
 
 def split(span: range, parts: int, unit: int = 1) -> list[range]:

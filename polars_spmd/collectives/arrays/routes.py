@@ -12,7 +12,7 @@ Algorithm = Literal["ring", "tree"]
 Hosts = tuple[int, ...]
 
 # Bytes for each rank from which the ring beats the trees: see docs/arrays.md.
-_RING_FROM_ON_ONE_HOST = 256 << 10
+_RING_FROM_ON_ONE_HOST = 1 << 20
 _RING_FROM_ACROSS_HOSTS = 64 << 10
 
 
