@@ -18,6 +18,8 @@ def run_and_commit(plan: Plan, runtime: Runtime, transaction: Transaction) -> li
     """
     sinks = [stage.operator for stage in plan.stages if isinstance(stage.operator, Sink)]
     try:
+        if any(each.label == "sink" for each in plan.fallbacks):  # It writes as plain Polars does.
+            transaction.will_write_for_good()
         for sink in sinks:
             sink.transaction = transaction
             sink.begin(runtime)

@@ -112,6 +112,7 @@ class PartitionedObjectSink(Sink):
         target = self._target
         written: list[SinkedPath] = []
         if self._has_parts:
+            self.transaction.will_write_for_good()
             is_default = target.keys and target.provider is None
             for rows in few_partitions_at_a_time(runtime, self._share, target):
                 sink = target.redirect(

@@ -40,7 +40,7 @@ class FileSink(Sink):
         self._votes = exchanges.add(Kind.ALL_GATHER, "that every rank has succeeded")
 
     def begin(self, runtime: Runtime) -> None:
-        if runtime.is_root and not _is_stream(self._path):
+        if runtime.is_root and not is_stream(self._path):
             self._file = Path(os.path.realpath(self._path))
             self._check()
             self._staging = staging.stage_in(
@@ -58,6 +58,8 @@ class FileSink(Sink):
             raise os_error(errno.ENOENT, self._path)
 
     def write(self, runtime: Runtime, share: Share) -> None:
+        if runtime.is_root and self._staging is None:
+            self.transaction.will_write_for_good()
         path = self._path if self._staging is None else str(self._staging / _STAGED_NAME)
         redirect = self._target.redirect
         write_on_root(
@@ -76,7 +78,7 @@ class FileSink(Sink):
             self._target.report([replace(each, path=self._target.path) for each in self._written])
 
 
-def _is_stream(path: str) -> bool:
+def is_stream(path: str) -> bool:
     """Whether it is a device, a pipe or an open descriptor, which nothing can be renamed to."""
     if os.path.abspath(path).startswith(_DESCRIPTOR_PATHS):
         return True

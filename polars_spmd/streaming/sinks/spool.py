@@ -59,6 +59,7 @@ class SpooledSink(Sink):
 
     def upload(self, runtime: Runtime) -> None:
         if runtime.is_root:
+            self.transaction.will_write_for_good()
             run_sink(runtime, self._attach(self._spool.scan()))
 
     def close(self) -> None:

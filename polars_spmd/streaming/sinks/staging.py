@@ -19,13 +19,16 @@ def stage_in(transaction: Transaction, directory: Path, *, or_elsewhere: bool = 
     """Make one on the file system of `directory`, which need not exist yet."""
     home = next(each for each in [directory, *directory.parents] if os.path.lexists(each))
     with transaction.changing():
+        staging = home / f"{_PREFIX}{uuid.uuid4().hex}"
+        transaction.will_make(staging)
         try:
-            staging = home / f"{_PREFIX}{uuid.uuid4().hex}"
             staging.mkdir()  # Not `mkdtemp`: the umask and the directory's group must apply.
         except OSError as error:
             if not or_elsewhere:
                 raise OSError(error.errno, error.strerror, str(directory)) from None
-            staging = Path(tempfile.mkdtemp(prefix=_PREFIX))
+            staging = Path(tempfile.gettempdir(), staging.name)
+            transaction.will_make(staging)
+            staging.mkdir(mode=0o700)
         transaction.adopt(staging)
     return staging
 
@@ -36,6 +39,7 @@ def stage_beside(transaction: Transaction, directory: Path) -> Path:
     if staging.parent != directory or directory.parent == directory:
         return staging
     with transaction.changing(), contextlib.suppress(OSError):
+        transaction.will_make(directory.parent / staging.name)
         # If it can be moved out, its files can be moved back in.
         staging = staging.rename(directory.parent / staging.name)
         transaction.adopt(staging)

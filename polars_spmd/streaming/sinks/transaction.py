@@ -1,19 +1,20 @@
 """The changes that one query makes to the file system: all of them, or none."""
 
 import contextlib
-import errno
 import itertools
 import os
 import shutil
 import stat
 import threading
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 
 from polars_spmd.collectives.errors import QueryAborted
 from polars_spmd.collectives.failure import INTERRUPTIONS
 from polars_spmd.collectives.logs import Log
+from polars_spmd.streaming.sinks import journal
+from polars_spmd.streaming.sinks.journal import Undo, backups_of, remove_tree
+from polars_spmd.streaming.sinks.witness import current_witness
 
 
 class Transaction:
@@ -29,8 +30,10 @@ class Transaction:
         self._is_closed = False
         self._has_ended = False
         self._staging: list[Path] = []
-        self._undo: list[Callable[[], object]] = []
+        self._undo: list[Undo] = []
         self._backups = 0
+        self._journaled: set[Path] = set()
+        self._witness = current_witness()
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
@@ -38,6 +41,15 @@ class Transaction:
             if self._is_closed:
                 raise QueryAborted
             yield
+
+    def will_make(self, staging: Path) -> None:
+        if self._witness is not None:
+            self._witness.on_staging(staging)
+
+    def will_write_for_good(self) -> None:
+        """Call it before output that can be seen and not taken back."""
+        if self._witness is not None:
+            self._witness.on_lasting_output()
 
     def adopt(self, staging: Path) -> None:
         """Have the directory removed at the end, if this rank sees it."""
@@ -47,27 +59,34 @@ class Transaction:
         """Make `target` what it would be had the staged file been written straight to it."""
         with self.changing():
             target = Path(os.path.realpath(target))
-            self._make_directories(target.parent)
+            self._make_directories(target.parent, staging)
             if not target.exists():
-                self._undo.append(partial(target.unlink, missing_ok=True))
+                self._note(staging, Undo("unlink", target))
                 shutil.move(staged, target)
                 return
             check_writable(target)
-            backup = self._backup_path(staging)
-            if not self._swap(staged, target, backup):
-                self._overwrite(staged, target, backup)
+            if not self._swap(staged, target, staging):
+                self._overwrite(staged, target, staging)
 
     def delete(self, old: Path, staging: Path) -> None:
         with self.changing():
             backup = self._backup_path(staging)
+            self._note(staging, Undo("move back", old, backup))
             shutil.move(old, backup)
-            self._undo.append(partial(shutil.move, backup, old))
 
-    def _swap(self, staged: Path, target: Path, backup: Path) -> bool:
+    def _note(self, staging: Path, undo: Undo) -> None:
+        self._undo.append(undo)
+        if self._witness is not None:  # Only a witness would ever read the journal.
+            self._journaled.add(staging)
+            journal.append(staging, undo)
+
+    def _swap(self, staged: Path, target: Path, staging: Path) -> bool:
         """Replace the file in one step, unless that would change more than its content."""
         old, new = target.stat(), staged.stat()
         if old.st_nlink > 1 or not stat.S_ISREG(old.st_mode):
             return False
+        backup = self._backup_path(staging)
+        self._note(staging, Undo("swap back", target, backup))
         try:
             if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
                 os.chown(staged, old.st_uid, old.st_gid)
@@ -77,7 +96,6 @@ class Transaction:
                 os.link(target, backup)
             except OSError:  # The file system has no hard links.
                 os.rename(target, backup)
-            self._undo.append(partial(os.replace, backup, target))
             os.replace(staged, target)
         except OSError:
             if backup.exists():
@@ -85,24 +103,25 @@ class Transaction:
             return False  # Another user's file, a mount point, or a read-only directory.
         return True
 
-    def _overwrite(self, staged: Path, target: Path, backup: Path) -> None:
+    def _overwrite(self, staged: Path, target: Path, staging: Path) -> None:
         if target.is_file():
+            backup = self._backup_path(staging)
             shutil.copyfile(target, backup)
-            self._undo.append(partial(shutil.copyfile, backup, target))
+            self._note(staging, Undo("copy back", target, backup))
         with staged.open("rb") as source, target.open("wb") as destination:
             shutil.copyfileobj(source, destination)
 
-    def _make_directories(self, directory: Path) -> None:
+    def _make_directories(self, directory: Path, staging: Path) -> None:
         missing = itertools.takewhile(lambda d: not d.exists(), [directory, *directory.parents])
         for each in reversed(list(missing)):
             with contextlib.suppress(FileExistsError):  # Another query has just made it.
                 each.mkdir()
-                self._undo.append(partial(_remove_if_empty, each))
+                self._note(staging, Undo("remove if empty", each))
 
     def _backup_path(self, staging: Path) -> Path:
-        _backups_of(staging).mkdir(exist_ok=True)
+        backups_of(staging).mkdir(exist_ok=True)
         self._backups += 1
-        return _backups_of(staging) / f"{self._backups}.old"
+        return backups_of(staging) / f"{self._backups}.old"
 
     @property
     def has_lost_staging(self) -> bool:
@@ -124,6 +143,8 @@ class Transaction:
                 self.undo()
             raise
         else:
+            if self._witness is not None:
+                self._witness.on_success()
             self._keep()
         finally:
             self._has_ended = True
@@ -133,8 +154,7 @@ class Transaction:
         with self._lock:
             self._is_closed = True
             self._undo.clear()
-            for staging in self._staging:
-                _remove_tree(_backups_of(staging))
+            self._drop_backups()
 
     def undo(self) -> None:
         """Put everything back, and allow no more changes. If that fails, the backups stay."""
@@ -142,20 +162,25 @@ class Transaction:
             self._is_closed = True
             try:
                 while self._undo:
-                    self._undo[-1]()
+                    self._undo[-1].run()
                     self._undo.pop()
             except OSError:
                 # The query's own error must still be the one that every rank raises.
                 self._log.exception("the output of a failed query could not be put back as it was")
                 return
-            # Only the rank that made backups may remove them: another cannot know when.
-            for staging in self._staging if self._backups else ():
-                _remove_tree(_backups_of(staging))
+            self._drop_backups()
+
+    def _drop_backups(self) -> None:
+        while self._journaled:
+            journal.drop(self._journaled.pop())
+        # Only the rank that made backups may remove them: another cannot know when.
+        for staging in self._staging if self._backups else ():
+            remove_tree(backups_of(staging))
 
     def sweep(self) -> None:
         """Remove the staged files, if the transaction has ended."""
         for staging in self._staging if self._has_ended else ():
-            _remove_tree(staging)
+            remove_tree(staging)
 
 
 def check_writable(target: Path) -> None:
@@ -166,24 +191,3 @@ def check_writable(target: Path) -> None:
 
 def os_error(code: int, path: object) -> OSError:
     return OSError(code, os.strerror(code), str(path))
-
-
-def _backups_of(staging: Path) -> Path:
-    # Apart from the staged files, which any rank removes as soon as it learns of a failure.
-    return staging.with_name(f"{staging.name}-old")
-
-
-def _remove_if_empty(directory: Path) -> None:
-    try:
-        directory.rmdir()
-    except OSError as error:
-        if error.errno not in (errno.ENOTEMPTY, errno.ENOENT):
-            raise
-
-
-def _remove_tree(directory: Path) -> None:
-    # Other ranks may be adding files, or removing them, at the same moment.
-    for _ in range(100):
-        if not directory.exists():
-            return
-        shutil.rmtree(directory, ignore_errors=True)
