@@ -5,7 +5,7 @@ VENV := .venv-polars$(POLARS)
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-gpu test-openmpi test-install lint bench lock
+.PHONY: setup demo test test-ray test-gpu test-openmpi test-install lint bench lock
 
 setup: $(READY)
 
@@ -17,6 +17,11 @@ $(READY): requirements/polars$(POLARS).lock pyproject.toml
 
 test: $(READY)
 	$(VENV)/bin/pytest --numprocesses 2 $(ARGS)
+
+# `test` runs these too, with the same settings but without the network namespace.
+test-ray: $(READY)
+	$(VENV)/bin/python -m benchmarks.peers.isolation \
+	  $(VENV)/bin/pytest tests/on_ray tests/torch/test_ray_group.py $(ARGS)
 
 # cudf-polars holds Polars at 1.44, and is large. Most of its tests need no device.
 GPU_VENV := .venv-gpu

@@ -1,4 +1,4 @@
-"""Run an unchanged Polars query across MPI ranks or threads."""
+"""Run an unchanged Polars query across MPI ranks, Ray actors or threads."""
 
 from polars_spmd.collectives.communicator import Communicator
 from polars_spmd.collectives.errors import (
@@ -18,6 +18,15 @@ from polars_spmd.collectives.leases import lease_op_ids
 from polars_spmd.collectives.scopes import collective_id_scope, reserve_op_id
 from polars_spmd.collectives.survival import PeerHealth
 from polars_spmd.engine.cudf.launch import cudf_engine
+from polars_spmd.engine.ray.engine import RayEngine
+from polars_spmd.engine.ray.groups import (
+    create_collective_group,
+    destroy_all_collective_groups,
+    destroy_collective_group,
+    get_collective_group,
+    get_collective_groups,
+)
+from polars_spmd.engine.ray.membership import group_communicator
 from polars_spmd.engine.spmd_engine import SPMDEngine
 
 __all__ = [
@@ -30,12 +39,19 @@ __all__ = [
     "PeerHealth",
     "QueryCancelledError",
     "RankLostError",
+    "RayEngine",
     "RemoteError",
     "SPMDEngine",
     "SPMDError",
     "ScopeError",
     "collective_id_scope",
+    "create_collective_group",
     "cudf_engine",
+    "destroy_all_collective_groups",
+    "destroy_collective_group",
+    "get_collective_group",
+    "get_collective_groups",
+    "group_communicator",
     "lease_op_ids",
     "reserve_op_id",
     "run_threads",

@@ -1,4 +1,7 @@
-"""Keeps peers from contacting other hosts, which Ray and Daft do unasked."""
+"""Keeps Ray and the peers from contacting other hosts, which Ray and Daft do unasked.
+
+`python -m benchmarks.peers.isolation COMMAND...` runs a command that way.
+"""
 
 import subprocess
 import sys
@@ -22,13 +25,20 @@ _PROXIES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
 
 
 @contextmanager
-def loopback_only() -> Iterator[list[str]]:
-    """Yield the words to put before a command."""
+def local_settings() -> Iterator[dict[str, str | None]]:
+    """Yield the environment variables to set, and with `None` those to remove."""
     with tempfile.TemporaryDirectory() as home:
         # Without this file Ray asks cloud metadata servers where it runs, whatever its settings.
         Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
-        unset = [word for name in _PROXIES for word in ("-u", name)]
-        settings = [f"{name}={value}" for name, value in {**_SETTINGS, "HOME": home}.items()]
+        yield {**dict.fromkeys(_PROXIES), **_SETTINGS, "HOME": home}
+
+
+@contextmanager
+def loopback_only() -> Iterator[list[str]]:
+    """Yield the words to put before a command."""
+    with local_settings() as variables:
+        unset = [w for name, value in variables.items() if value is None for w in ("-u", name)]
+        settings = [f"{name}={value}" for name, value in variables.items() if value is not None]
         yield ["env", *unset, *settings, *_network_namespace()]
 
 
@@ -39,5 +49,11 @@ def _network_namespace() -> list[str]:
         with suppress(FileNotFoundError):
             if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
                 return prefix
-    print("No network namespace can be made; only settings keep peers local.", file=sys.stderr)
+    print("No network namespace can be made; only settings keep this local.", file=sys.stderr)
     return []
+
+
+if __name__ == "__main__":
+    with loopback_only() as isolated:
+        status = subprocess.call([*isolated, *sys.argv[1:]])
+    sys.exit(status)

@@ -20,9 +20,14 @@ def share_cores() -> int | None:
     # The launcher's cores are the job's. If it has pinned this rank to fewer, those count.
     shared = min(len(cpus_of(os.getppid())), _cgroup_cores())
     threads = max(1, min(len(cpus_of(0)), int(shared // ranks)))
-    os.environ[_VARIABLE] = str(threads)
-    pl.Config.reload_env_vars()
+    use_threads(threads)
     return threads
+
+
+def use_threads(threads: int) -> None:
+    """Size Polars' thread pool, unless that has been done."""
+    os.environ.setdefault(_VARIABLE, str(threads))
+    pl.Config.reload_env_vars()
 
 
 def usable_cores() -> int:

@@ -108,24 +108,35 @@ def gevent_result(start: Callable[[], Running]) -> Any:
     return result
 
 
+class Outlet:
+    """Takes batches for a reader, without keeping it alive."""
+
+    def __init__(self, arrived: queue.SimpleQueue[pl.DataFrame | None]) -> None:
+        self._arrived = weakref.ref(arrived)
+
+    def __call__(self, batch: pl.DataFrame | None) -> None:
+        if (arrived := self._arrived()) is not None:
+            arrived.put(batch)
+
+    def unread(self) -> int | None:
+        """How many batches wait; `None` once the reader has been dropped."""
+        arrived = self._arrived()
+        return None if arrived is None else arrived.qsize()
+
+
 class BatchReader:
     """The result of `collect_batches`. Dropping it discards the batches on this rank alone."""
 
     def __init__(
         self,
         frame: pl.LazyFrame,
-        start: Callable[[Callable[[pl.DataFrame], None]], Running],
+        start: Callable[[Outlet], Running],
         chunk_size: int | None,
     ) -> None:
         self._frame = frame
         # Without a bound, so that a rank that stops reading never holds up the others.
         arrived: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
-        while_read = weakref.ref(arrived)
-
-        def put(batch: pl.DataFrame | None) -> None:
-            if (destination := while_read()) is not None:
-                destination.put(batch)
-
+        put = Outlet(arrived)
         running = start(put)
         running.outcome.add_done_callback(lambda _: put(None))
         batches = _until_done(arrived, running)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,10 +17,26 @@ from polars_spmd.streaming.operators.results import Collect
 from polars_spmd.streaming.reader import sink_steps
 
 
-class SinkMethods(pl.Engine):
+@dataclass(frozen=True)
+class SinkCall:
+    method: str
+    target: Any
+    options: dict[str, Any]
+
+    def attach(self, frame: pl.LazyFrame, *, lazy: bool = True) -> Any:
+        sink = getattr(frame, self.method)
+        return sink(self.target, lazy=lazy, engine="streaming", **self.options)
+
+    @property
+    def is_to_file_object(self) -> bool:
+        is_path = isinstance(self.target, str | Path | pl.PartitionBy)
+        return self.method != "sink_batches" and not is_path
+
+
+class SinkingEngine(pl.Engine):
     """Polars' own method checks and encodes the options, so none is named here."""
 
-    def _query(self, request: Request[Any]) -> Query[Any]:
+    def _write(self, lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
         raise NotImplementedError
 
     def sink_parquet(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
@@ -47,22 +64,30 @@ class SinkMethods(pl.Engine):
         lazy: bool = False,
         **options: Any,
     ) -> pl.LazyFrame | None:
-        def attach(frame: pl.LazyFrame, *, lazy: bool = True) -> Any:
-            return getattr(frame, method)(target, lazy=lazy, engine="streaming", **options)
-
+        sink = SinkCall(method, target, options)
         if lazy:  # Polars 2 builds a lazy sink without asking the engine.
-            return attach(lf)  # type: ignore[no-any-return]
+            return sink.attach(lf)  # type: ignore[no-any-return]
         if is_local_work(self, optimizations):
-            return attach(lf, lazy=False)  # type: ignore[no-any-return]
-
-        read: Callable[[StepReader, pl.LazyFrame], Step]
-        if method == "sink_batches" or isinstance(target, str | Path | pl.PartitionBy):
-            read = partial(sink_steps.read_with_sink, attach=attach)
-        else:
-            in_order = options["maintain_order"]
-            read = partial(sink_steps.read_with_file_object, attach=attach, in_order=in_order)
-        self._query(Request(method, [lf], optimizations, Collect, lambda *_: None, read=read)).run()
+            return sink.attach(lf, lazy=False)  # type: ignore[no-any-return]
+        self._write(lf, sink, optimizations)
         return None
+
+
+class SinkMethods(SinkingEngine):
+    """Sinks as queries that every rank runs."""
+
+    def _query(self, request: Request[Any]) -> Query[Any]:
+        raise NotImplementedError
+
+    def _write(self, lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
+        read: Callable[[StepReader, pl.LazyFrame], Step]
+        if sink.is_to_file_object:
+            in_order = sink.options["maintain_order"]
+            read = partial(sink_steps.read_with_file_object, attach=sink.attach, in_order=in_order)
+        else:
+            read = partial(sink_steps.read_with_sink, attach=sink.attach)
+        request = Request(sink.method, [lf], optimizations, Collect, lambda *_: None, read=read)
+        self._query(request).run()
 
 
 def refuse_delta_from_batches(ranks: int) -> None:

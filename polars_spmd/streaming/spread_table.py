@@ -26,7 +26,7 @@ class SpreadTable:
     def __call__(self, *_scan_options: Any) -> Iterator[pl.DataFrame]:
         raise SPMDError(
             "this LazyFrame reads a table that is spread over several ranks, and another engine "
-            "would see only this rank's rows; pass engine= the SPMDEngine that made it"
+            "would not see all its rows; pass engine= the engine that made it"
         )
 
     def __reduce__(self) -> NoReturn:

@@ -4,6 +4,7 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from polars._utils.various import display_dot_graph
 
@@ -18,8 +19,12 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 _OPERATOR, _EXCHANGE, _FALLBACK = "white", "#dbe9f9", "#fbd5cf"
 
 
-def show_graph(
-    plan: Plan,
+def show_graph(plan: Plan, **options: Any) -> str | None:
+    return display("\n".join(_statements(plan)), **options)
+
+
+def display(
+    dot: str,
     *,
     show: bool,
     output_path: str | Path | None,
@@ -33,7 +38,7 @@ def show_graph(
             "use raw_output=True for the graph's source, or engine.explain() for text"
         )
     return display_dot_graph(
-        dot="\n".join(_statements(plan)),
+        dot=dot,
         show=show,
         output_path=output_path,
         raw_output=raw_output,

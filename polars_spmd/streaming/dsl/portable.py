@@ -1,0 +1,185 @@
+"""Plans in a form that another process can run: bytes, and what the bytes only have keys for."""
+
+import hashlib
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import cloudpickle
+import msgspec
+import polars as pl
+
+from polars_spmd.streaming.dsl.document import Document, Node, _blank
+from polars_spmd.streaming.dsl.expression import variant
+from polars_spmd.streaming.dsl.fingerprint import spread_table_in
+from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
+from polars_spmd.streaming.dsl.steps import _input_nodes, _layout
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.schemas import object_error
+from polars_spmd.streaming.sinks.targets import local_path
+from polars_spmd.streaming.spread_table import SpreadTable
+
+# What a sink calls a function for: to take batches, to name a part, or to hear what was written.
+Role = Literal["batches", "provider", "report"]
+
+# A smaller frame stays in the plan, where a byte costs about 100 ns on every rank.
+_LARGE_FRAME = 1 << 16
+# In MessagePack: a list of one long list, and what stands before a byte from 128 up.
+_ONE_LONG_LIST, _UINT_8 = b"\x91\xdd", b"\xcc"
+_BARE_FRAME = re.compile(r"DF \[.*\]; PROJECT \*/\d+ COLUMNS")
+
+
+class PortablePlans:
+    """Raises `Unsupported` for a plan that cannot leave this process.
+
+    A large in-memory frame becomes a table without an owner, which holds all its rows.
+    """
+
+    def __init__(self, frames: Sequence[pl.LazyFrame]) -> None:
+        self._references = References()
+        self._frames: dict[bytes, Node] = {}
+        self.encoded: list[bytes] = []
+        # The kinds of sink in each plan, such as "File" and "Iceberg".
+        self.sinks: list[set[str]] = []
+        self.roles: dict[bytes, Role] = {}
+        self.relative_paths: list[str] = []
+        for frame in frames:
+            self._add(frame)
+        found = {key: each for plan in self.encoded for key, each in referenced(plan).items()}
+        self.tables = {key: t for key, each in found.items() if (t := spread_table_in(each))}
+        self.callbacks = {key: found[key] for key in self.roles}
+        taken = self.tables.keys() | self.callbacks.keys()
+        self.functions = {key: each for key, each in found.items() if key not in taken}
+
+    def _add(self, frame: pl.LazyFrame) -> None:
+        try:
+            document = _Editable(frame, self._references)
+        except pl.exceptions.ComputeError as error:
+            if "type Object" in str(error):
+                raise object_error("an in-memory column") from None
+            raise Unsupported("Polars cannot serialise it, as when it uses an open file") from None
+        nodes = list(document.all_nodes())
+        self.sinks.append({self._note_sink(node["Sink"]) for node in nodes if "Sink" in node})
+        for node in nodes:
+            if "Scan" in node:
+                self._note_paths(node["Scan"]["sources"].get("Paths", ()))
+        # A node that is not known may refer to a frame too.
+        is_edited = all(map(_layout, nodes)) and self._take_out_frames(document, nodes)
+        self.encoded.append(document.encode() if is_edited else document.encoded)
+
+    def _note_sink(self, sink: Node) -> str:
+        kind, options = variant(sink["payload"])
+        if kind in ("Callback", "File", "Partitioned"):
+            self._note_paths(options[name] for name in ("target", "base_path") if name in options)
+            report = options.get("unified_sink_args", {}).get("sinked_paths_callback")
+            self._note_callback("batches", options.get("function"))
+            self._note_callback("provider", options.get("file_path_provider"))
+            self._note_callback("report", report)
+        return kind
+
+    def _note_callback(self, role: Role, field: Any) -> None:
+        self.roles |= dict.fromkeys(KEY_PATTERN.findall(msgspec.msgpack.encode(field)), role)
+
+    def _note_paths(self, paths: Any) -> None:
+        for each in paths:
+            if (path := local_path(each["inner"])) and not os.path.isabs(os.path.expanduser(path)):
+                self.relative_paths.append(path)
+
+    def _take_out_frames(self, document: "_Editable", nodes: Sequence[Node]) -> bool:
+        staying = {node["Pivot"]["on_columns"]["idx"] for node in nodes if "Pivot" in node}
+        sources: dict[int, Node | None] = dict.fromkeys(staying)
+        for node in [node for node in nodes if "DataFrameScan" in node]:
+            key = node["DataFrameScan"]["df"]
+            if key["idx"] not in sources:
+                sources[key["idx"]] = self._source_for(document.frame_bytes(key))
+            if source := sources[key["idx"]]:
+                document.empty_frame(key["idx"])
+                node.clear()
+                node.update(source)
+        return any(sources.values())
+
+    def _source_for(self, encoded: msgspec.Raw) -> Node | None:
+        if len(encoded) < _LARGE_FRAME:
+            return None
+        digest = hashlib.sha256(encoded).digest()
+        if digest not in self._frames:
+            rows = pl.DataFrame.deserialize(io.BytesIO(_as_bytes(encoded)))
+            if rows.height < 2:  # Plans may count on knowing that a table has one row.
+                return None
+            table = SpreadTable(f"frame {len(self._frames)}", None, rows, rows.schema)
+            self._frames[digest] = Document(table.lazy(), self._references).root
+        return self._frames[digest]
+
+
+def restore(
+    encoded: Sequence[bytes], objects: Mapping[bytes, Any], references: References
+) -> list[pl.LazyFrame]:
+    """The plans in this process, with an object or a `SpreadTable` for each of their keys.
+
+    Polars loads a function only when it needs it, so keep `references` until the plans have run.
+    """
+    with references.instead_of_pickles():
+        pickles = {
+            key: each.lazy().serialize()
+            if isinstance(each, SpreadTable)
+            else cloudpickle.dumps(each)
+            for key, each in objects.items()
+        }
+    keys = {key: KEY_PATTERN.findall(pickled)[0] for key, pickled in pickles.items()}
+    plans = (KEY_PATTERN.sub(lambda match: keys[match[0]], plan) for plan in encoded)
+    return [pl.LazyFrame.deserialize(io.BytesIO(plan)) for plan in plans]
+
+
+def large_frame_behind(frame: pl.LazyFrame) -> pl.DataFrame | None:
+    """The frame, if the plan is nothing else. Unlike reading the plan, this copies no rows."""
+    file: Any = _SmallFile()
+    try:
+        with References().instead_of_pickles():
+            frame.serialize(file)
+    except pl.exceptions.ComputeError:
+        # Asked only now, because Polars opens the files of a scan to answer.
+        if file.is_full and _BARE_FRAME.fullmatch(frame.explain(optimized=False)):
+            return frame.collect(engine="in-memory")
+    return None
+
+
+class _SmallFile(io.RawIOBase):
+    is_full = False
+    _size = 0
+
+    def write(self, data: Any) -> int:
+        self._size += len(data)
+        self.is_full = self._size > _LARGE_FRAME
+        if self.is_full:
+            raise OSError("the plan is large")
+        return len(data)
+
+
+class _Editable(Document):
+    def all_nodes(self) -> Iterator[Node]:
+        """With those that stand in place of a key."""
+        pending = self.nodes
+        seen = set(map(id, pending))
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += [each for each in _input_nodes(self, node) if id(each) not in seen]
+
+    def empty_frame(self, slot: int) -> None:
+        self._body.dataframes[slot].value = _blank()._body.dataframes[-1].value
+
+    def encode(self) -> bytes:
+        slots = self._body.dsl_plans
+        return self._encode([*slots, slots[self._body.root["idx"]]], self._body.dataframes)
+
+
+def _as_bytes(encoded: msgspec.Raw) -> bytes:
+    """Polars writes a frame as lists of integers, which it reads many times slower than this."""
+    view = memoryview(encoded)
+    if view[:2] != _ONE_LONG_LIST:
+        return b"".join(map(bytes, msgspec.msgpack.decode(encoded)))
+    # The marker is itself such a byte, and then stands twice. The length takes four bytes.
+    parts = bytes(view[6:]).split(_UINT_8 * 2)
+    return _UINT_8.join([part.translate(None, _UINT_8) for part in parts])

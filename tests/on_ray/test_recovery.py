@@ -1,0 +1,120 @@
+"""Each test costs the start of an actor, so most check several things."""
+
+import os
+
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+import polars_spmd as spmd
+from polars_spmd.engine.ray import job
+from polars_spmd.engine.ray.output import Delivery
+from tests.on_ray.support import die, gated, hidden_files, kill_at, on_actor, wait_until
+
+SENDING = "polars_spmd.collectives.exchange:Exchange.send"
+TRANSACTION = "polars_spmd.streaming.sinks.transaction:Transaction"
+
+
+def communicator_of(engine):
+    return on_actor(engine.actors[0], lambda rank: repr(rank._engine.comm))
+
+
+def test_death_in_a_shuffle(engine, table, rows, tmp_path):
+    """Beside it run a query on the driver's rows, and results are held on the ranks."""
+    everywhere = table.execute(engine=engine)
+    on_rank_0 = rows.head(10).lazy().execute(engine=engine)
+    beside = gated(rows.lazy(), tmp_path).collect(engine=engine, background=True)
+    wait_until((tmp_path / "reached").exists)
+    before, old_communicator = engine.actors, communicator_of(engine)
+    kill_at(engine, 1, SENDING, call=2)
+
+    query = table.group_by("key").agg("id").sort("key")
+    assert_frame_equal(query.collect(engine=engine), query.collect())
+
+    assert [old == new for old, new in zip(before, engine.actors, strict=True)] == [1, 0, 1]
+    assert communicator_of(engine) != old_communicator
+    (tmp_path / "open").touch()
+    assert_frame_equal(beside.fetch_blocking(), rows)
+    assert_frame_equal(on_rank_0.lazy().collect(engine=engine), rows.head(10))
+    with pytest.raises(spmd.RankLostError, match=r"rank 1 was lost.*execute"):
+        everywhere.lazy().collect(engine=engine)
+
+
+@pytest.mark.parametrize(
+    ("rank", "where", "call"),
+    [
+        pytest.param(
+            2, "polars_spmd.streaming.sinks.partitioned:PartitionedSink.vote", 1, id="written"
+        ),
+        pytest.param(0, "polars_spmd.streaming.sinks.staging:Announcement.make", 1, id="staged"),
+        pytest.param(0, f"{TRANSACTION}.place", 2, id="half committed"),
+        pytest.param(0, "polars_spmd.engine.ray.line:Line.on_success", 1, id="committed"),
+        pytest.param(0, f"{TRANSACTION}._keep", 1, id="announced"),
+        pytest.param(1, "polars_spmd.engine.ray.line:Line.finish", 1, id="ended"),
+    ],
+)
+def test_a_sink_over_its_own_input_takes_effect_once(engine, rows, tmp_path, rank, where, call):
+    folder, reports = tmp_path / "parts", []
+    rows.lazy().sink_parquet(pl.PartitionBy(folder, max_rows_per_file=6000))
+    victim = kill_at(engine, rank, where, call)
+
+    query = pl.scan_parquet(folder).with_columns(pl.col("id") + 1)
+    target = pl.PartitionBy(folder, max_rows_per_file=20_000)
+    query.sink_parquet(target, sinked_paths_callback=reports.append, engine=engine)
+
+    assert_frame_equal(pl.read_parquet(folder), rows.with_columns(pl.col("id") + 1))
+    assert (len(reports), hidden_files(tmp_path)) == (1, [])
+    assert pl.scan_parquet(folder).select(pl.len()).collect(engine=engine).item() == len(rows)
+    assert engine.actors[rank] != victim
+
+
+def test_batches_go_on_where_they_stopped(engine, table, rows):
+    victim = kill_at(engine, 0, "polars_spmd.engine.ray.line:Line.call", call=3)
+    batches = []
+    table.sink_batches(batches.append, chunk_size=4000, engine=engine)
+    assert_frame_equal(pl.concat(batches), rows)
+    assert engine.actors[0] != victim
+
+
+@pytest.mark.parametrize("rerun", [[[3, 1, 2]], [[1]]])
+def test_a_rerun_that_starts_with_other_rows_is_refused(rerun):
+    taken = []
+    delivery = Delivery(lambda batch: taken.append(batch.height()))
+    delivery.take(pl.DataFrame({"a": [1, 2]}))
+    delivery.restart()
+
+    def run_again():
+        for values in rerun:
+            delivery.take(pl.DataFrame({"a": values}))
+        delivery.finish()
+
+    with pytest.raises(spmd.RankLostError, match="after 2 rows had been handed out"):
+        run_again()
+    assert taken == [2]
+
+
+def test_output_that_cannot_be_taken_back_is_not_repeated(engine, table):
+    kill_at(engine, 0, "polars_spmd.streaming.sinks.single_file:FileSink.vote")
+    with pytest.raises(spmd.RankLostError, match="cannot be taken back"):
+        table.sink_csv(os.devnull, lazy=True).collect(engine=engine)
+
+
+def test_a_query_that_keeps_killing_is_given_up(engine, table, tmp_path, monkeypatch):
+    def fatal(ids):
+        if 0 in ids:
+            with open(tmp_path / "deaths", "a") as deaths:
+                deaths.write("x")
+            die()
+        return ids
+
+    monkeypatch.setattr(job, "ATTEMPTS", 2)
+    (tmp_path / "out.csv").write_text("earlier")
+    query = table.select(pl.col("id").map_batches(fatal, pl.Int64, is_elementwise=True))
+    with pytest.raises(spmd.RankLostError, match=r"rank 0 was lost.*all 2 attempts"):
+        query.sink_csv(tmp_path / "out.csv", engine=engine)
+
+    assert {f.name: f.read_text() for f in tmp_path.iterdir()} == {
+        "deaths": "xx",
+        "out.csv": "earlier",
+    }
+    assert table.collect(engine=engine).height == 30_000
