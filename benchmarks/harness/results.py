@@ -71,7 +71,7 @@ class Result:
     @property
     def is_sound(self) -> bool:
         """Whatever became of the peers."""
-        return self.problems.keys().isdisjoint(SIDES)
+        return self.problems.keys().isdisjoint([*SIDES, "ray"])
 
     def record(
         self,
