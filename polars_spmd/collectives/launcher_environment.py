@@ -9,6 +9,13 @@ _WORLD_SIZE = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM
 # Set by launchers that do not say how many ranks there are.
 _RANK = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID")
 _LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "MV2_COMM_WORLD_LOCAL_SIZE")
+_LOCAL_RANK = (
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_LOCAL_RANK",
+    "PALS_LOCAL_RANKID",
+    "SLURM_LOCALID",
+)
 
 # Set by `polars-spmd run`, which looks for this tag on the message of a rank that ends the job.
 ABORT_TAG = "_POLARS_SPMD_ABORT_TAG"
@@ -32,6 +39,10 @@ def is_launched() -> bool:
 def ranks_on_this_host() -> int:
     """How many of the job's ranks share this host; 1 without a launcher."""
     return _first_count(_LOCAL_SIZE) or _slurm_tasks_on_this_node() or 1
+
+
+def rank_on_this_host() -> int | None:
+    return _first_count(_LOCAL_RANK)
 
 
 def _first_count(names: tuple[str, ...]) -> int | None:

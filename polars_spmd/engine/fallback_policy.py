@@ -1,4 +1,4 @@
-"""Tells the user about the parts of a query that run on one rank."""
+"""Tells the user about the parts of a query that run on one rank, or not on the GPU."""
 
 import inspect
 import warnings
@@ -20,6 +20,22 @@ def report_fallbacks(plan: Plan, policy: FallbackPolicy) -> None:
         if policy == "warn":
             message = f"{cause}. Rank 0 runs it alone, on all its input"
             warnings.warn(message, FallbackWarning, stacklevel=_levels_up_to_the_user())
+    refusals = (each for each in plan.on_cpu.values() if each.refused is not None)
+    for each in dict.fromkeys(refusals):
+        assert each.refused is not None
+        report_cpu_run(plan, policy, each.refused.describe(), each.reason)
+
+
+def report_cpu_run(plan: Plan, policy: FallbackPolicy, what: str, reason: str) -> None:
+    assert plan.settings.device is not None
+    cause = f"{what} cannot run on the GPU: {reason}"
+    if plan.settings.device.forbids_cpu:
+        raise FallbackError(f"{cause}. Rewrite it, or allow the CPU with raise_on_fail=False")
+    if policy == "raise":
+        raise FallbackError(f"{cause}. Rewrite it, or allow the CPU with fallback='warn'")
+    if policy == "warn":
+        message = f"{cause}. Its fragment runs on the CPU"
+        warnings.warn(message, FallbackWarning, stacklevel=_levels_up_to_the_user())
 
 
 def _levels_up_to_the_user() -> int:

@@ -22,13 +22,14 @@ from polars_spmd.collectives.query_scope import open_query_scope
 from polars_spmd.collectives.signature import Signature
 from polars_spmd.collectives.waiting import wait_interruptibly
 from polars_spmd.engine.affinity import inside_query
-from polars_spmd.engine.fallback_policy import FallbackPolicy, report_fallbacks
+from polars_spmd.engine.fallback_policy import FallbackPolicy, report_cpu_run, report_fallbacks
 from polars_spmd.engine.frame_orders import FrameOrders, refuse_swapped
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.threads import start_query_thread
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step, StepReader
+from polars_spmd.streaming.gpu.runtime import GpuRuntime
 from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.memory.budget import Budget
 from polars_spmd.streaming.memory.workspace import Workspace
@@ -237,9 +238,12 @@ class Query(Generic[T]):
         is_over: threading.Event,
     ) -> None:
         self._recorder.run_on_this_thread()
-        runtime = Runtime(
-            self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
-        )
+        parts = self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
+        if plan.settings.device is None:
+            runtime = Runtime(*parts)
+        else:
+            report = partial(report_cpu_run, plan, self._fallback, "a step of the query")
+            runtime = GpuRuntime(*parts, report_refusal=report)
         try:
             with inside_query():
                 refuse_swapped([sighting for _, sighting in observations])

@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, get_args
 
 import polars as pl
 from polars.lazyframe.query_result import QueryResult
@@ -21,6 +21,7 @@ from polars_spmd.engine import cores, handles
 from polars_spmd.engine.affinity import is_local_work
 from polars_spmd.engine.fallback_policy import FallbackPolicy
 from polars_spmd.engine.frame_orders import FrameOrders
+from polars_spmd.engine.gpu_options import agree_on_gpus
 from polars_spmd.engine.memory_options import agree_on_budget, read_options
 from polars_spmd.engine.profiling import all_ranks, plan_graph, trace
 from polars_spmd.engine.profiling.history import History
@@ -59,8 +60,9 @@ class SPMDEngine(SinkMethods):
     Args:
         comm: A `Communicator` or an mpi4py communicator, which is duplicated and never closed.
             `None` means the ranks that the launcher started, or one rank without a launcher.
-        local_engine: The Polars engine that runs each rank's share.
-        fallback: What to do about a step that has to run on one rank.
+        local_engine: The Polars engine that runs each rank's share. With `"gpu"` or a
+            `pl.GPUEngine`, each rank takes one of its host's devices.
+        fallback: What to do about a step that has to run on one rank, or cannot run on the GPU.
         memory_limit: For this rank and all its running queries together: bytes, or text such as
             `"4GiB"`. By default, a share of the host's or the cgroup's memory.
         spill_dir: The folder for rows that do not fit. By default, the temporary folder.
@@ -74,7 +76,7 @@ class SPMDEngine(SinkMethods):
         self,
         comm: "Communicator | MPI.Intracomm | None" = None,
         *,
-        local_engine: LocalEngine = "streaming",
+        local_engine: LocalEngine | Literal["gpu"] | pl.GPUEngine = "streaming",
         fallback: FallbackPolicy = "warn",
         memory_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
@@ -97,18 +99,23 @@ class SPMDEngine(SinkMethods):
                 )
             check_progress(progress)
             all_ranks.share_history(self._comm, self._history)
-            self._agree_on_options(local_engine=local_engine, fallback=fallback)
+            kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine
+            self._agree_on_options(local_engine=kind, fallback=fallback)
             options = self._comm.allgather(read_options(memory_limit, spill_dir))
             self._budget, gather_bytes = agree_on_budget(options, self.rank)
+            if kind == "gpu":
+                self._settings = agree_on_gpus(self._comm, local_engine, gather_bytes)
+            else:
+                self._settings = Settings(local_engine=kind, gather_bytes=gather_bytes)
         except BaseException as error:
             self._abandon(error)
             raise
-        self._settings = Settings(local_engine=local_engine, gather_bytes=gather_bytes)
         cores.warn_if_too_late(_THREADS)
 
     def _agree_on_options(self, **options: Any) -> None:
         """Checked after they are exchanged, so that all ranks raise the same error."""
-        choices = {"local_engine": get_args(LocalEngine), "fallback": get_args(FallbackPolicy)}
+        engines = (*get_args(LocalEngine), "gpu")
+        choices = {"local_engine": engines, "fallback": get_args(FallbackPolicy)}
         given = self._comm.allgather({name: repr(value) for name, value in options.items()})
         for rank, theirs in enumerate(given):
             for name, value in theirs.items():

@@ -7,6 +7,8 @@ from dataclasses import replace
 import polars as pl
 
 from polars_spmd.streaming.fragments import fragments_of
+from polars_spmd.streaming.gpu.execution import GpuExecution
+from polars_spmd.streaming.gpu.runtime import GpuRuntime
 from polars_spmd.streaming.graph import count_readers
 from polars_spmd.streaming.lookahead import Lookahead
 from polars_spmd.streaming.operators.base import Operator, Run
@@ -31,13 +33,21 @@ def execute(plan: Plan, runtime: Runtime) -> list[pl.DataFrame]:
     planned = fragments_of(plan)
     survey(runtime, plan.survey, plan.results)
     runs = plan.runs()
-    execution = _Execution(runtime, runs, Outline(runtime, planned, runs))
+    gpu = GpuExecution(runtime, plan.on_cpu) if isinstance(runtime, GpuRuntime) else None
+    execution = _Execution(runtime, runs, Outline(runtime, planned, runs), gpu)
     shares = [execution.share_of(result) for result in plan.results]
     return [runtime.materialize(share) for share in shares]
 
 
 class _Execution:
-    def __init__(self, runtime: Runtime, runs: dict[Operator, Run], outline: Outline) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        runs: dict[Operator, Run],
+        outline: Outline,
+        gpu: GpuExecution | None,
+    ) -> None:
+        self._gpu = gpu
         self._outline = outline
         self._runtime = runtime
         self._runs = runs
@@ -57,7 +67,11 @@ class _Execution:
                 path.pop()
                 shares = [inputs[at] for at in range(len(inputs))]
                 self._outline.begin(operator, shares)
-                share = self._outline.end(operator, self._run(operator, shares))
+                if self._gpu is None:
+                    share = self._run(operator, shares)
+                else:
+                    share = self._gpu.run(operator, shares, self._run)
+                share = self._outline.end(operator, share)
                 del shares  # They may hold rows.
                 if operator.multiplies_rows or any(each.is_unbounded for each in inputs.values()):
                     share = replace(share, is_unbounded=not operator.bounded)
@@ -78,7 +92,10 @@ class _Execution:
 
     def _input(self, operator: Operator, position: int, *, is_first: bool) -> Share:
         source = operator.inputs[position]
-        share = self._lookahead.filtered(operator, position, self._shares[source])
+        share = self._shares[source]
+        if self._gpu is not None:
+            share = self._gpu.handed_over(share, source, operator)
+        share = self._lookahead.filtered(operator, position, share)
         if share is not self._shares[source]:
             self._outline.note(source, "filtered by a join's keys")
         self._readers_to_come[source] -= 1

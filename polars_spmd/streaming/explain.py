@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.fragments import fragments_of
 from polars_spmd.streaming.graph import count_readers
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.planner import Plan
 
 
@@ -14,13 +15,21 @@ def explain(plan: Plan) -> str:
     readers = count_readers(stage.operator for stage in plan.stages)
     lines = []
     for fragment in fragments_of(plan):
-        sources = ", ".join(map(str, fragment.sources))
-        lines.append(f"fragment {fragment.number}" + (f", from {sources}" if sources else ""))
+        sources = f", from {', '.join(map(str, fragment.sources))}" if fragment.sources else ""
+        lines.append(f"fragment {fragment.number}{sources}{_place(plan, fragment.operators[0])}")
         lines += _exchange_lines(fragment.exchanges)
         for operator in fragment.operators:
-            shared = f" (runs once for {readers[operator]} readers)" * (readers[operator] > 1)
+            count = readers[operator]
+            shared = f" (runs once for {count} readers)" if count > 1 else ""
             lines.append(f"  {operator.describe()}{shared}")
     return "\n".join(lines)
+
+
+def _place(plan: Plan, operator: Operator) -> str:
+    if plan.settings.device is None:
+        return ""
+    on_cpu = plan.on_cpu.get(operator)
+    return ", on the GPU" if on_cpu is None else f", on the CPU: {on_cpu.reason}"
 
 
 def _exchange_lines(exchanges: Sequence[Exchange]) -> Iterator[str]:

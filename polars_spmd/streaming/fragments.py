@@ -11,7 +11,10 @@ from polars_spmd.streaming.planner import Plan
 
 @dataclass(slots=True)
 class Fragment:
-    """A chain of operators of which only the first may need an exchange."""
+    """A chain of operators of which only the first may need an exchange.
+
+    With a GPU, either all of them run there or none does.
+    """
 
     number: int
     sources: list[int]
@@ -26,7 +29,8 @@ def fragments_of(plan: Plan) -> list[Fragment]:
     homes: dict[Operator, Fragment] = {}
     for stage in plan.stages:
         operator, inputs = stage.operator, stage.operator.inputs
-        if len(inputs) == 1 and readers[inputs[0]] == 1 and not stage.exchanges:
+        follows = len(inputs) == 1 and readers[inputs[0]] == 1 and not stage.exchanges
+        if follows and plan.on_cpu.get(operator) == plan.on_cpu.get(inputs[0]):
             home = homes[inputs[0]]
         else:
             home = Fragment(len(fragments), [homes[i].number for i in inputs], stage.exchanges, [])

@@ -11,7 +11,7 @@ from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.key_placement import place_by_hash
 from polars_spmd.streaming.memory.tables import Table
-from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.runtime import Runtime, stored
 from polars_spmd.streaming.share import Share, are_placed_alike
 
 _KEEP = "__spmd_keep"
@@ -57,39 +57,47 @@ class KeyFilter:
 
     def applied_to(self, share: Share, names: Sequence[str], *, in_order: bool) -> Share:
         """Collective. The share with every row whose `names` are among the keys, and few others."""
-        settings, frame = self._runtime.settings, share.frame
+        runtime, settings = self._runtime, self._runtime.settings
         key_bytes = self._values * self._width
         if are_placed_alike(share, names, self._table, self._names, self._dtypes):
             if key_bytes > settings.gather_bytes * self._runtime.size:
                 return share
-            frame = self._matching(frame, names, self._own_keys, in_order=in_order)
-        elif self._values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
-            frame = self._matching(frame, names, self._all_keys, in_order=in_order)
-        elif self._bit_count <= settings.gather_bytes:  # A byte for each while it is built.
-            bits = self._bloom_filter
-            is_set = self._bit(names).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
-            frame = frame.filter(is_set)
-        return share.then(frame)
+            return self._matching(share, names, self._own_keys, in_order=in_order)
+        if self._values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
+            return self._matching(share, names, self._all_keys, in_order=in_order)
+        # It takes a byte for each bit while it is built, and cuDF cannot look bits up.
+        if self._bit_count > settings.gather_bytes or runtime.on_gpu:
+            return share
+        bits = self._bloom_filter
+        is_set = self._bit(names).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
+        return share.then(share.frame.filter(is_set))
 
     def _matching(
-        self, frame: pl.LazyFrame, names: Sequence[str], keys: pl.LazyFrame, *, in_order: bool
-    ) -> pl.LazyFrame:
-        return frame.join(
-            seen_as_filtered(keys),
-            left_on=[column(name) for name in names],
-            right_on=[column(name) for name in self._names],
-            how="semi",
-            nulls_equal=self._nulls_equal,
-            maintain_order="left" if in_order else "none",
-        )
+        self, share: Share, names: Sequence[str], keys: Share, *, in_order: bool
+    ) -> Share:
+        def step(frame: pl.LazyFrame) -> pl.LazyFrame:
+            return frame.join(
+                seen_as_filtered(keys.frame),
+                left_on=[column(name) for name in names],
+                right_on=[column(name) for name in self._names],
+                how="semi",
+                nulls_equal=self._nulls_equal,
+                maintain_order="left" if in_order else "none",
+            )
+
+        # Keys that would fill a GPU are left to the join, which can take some of them at a time.
+        if not self._runtime.has_room(keys, keys):
+            return share
+        return self._runtime.in_parts(share, step, beside=keys)
 
     @property
-    def _own_keys(self) -> pl.LazyFrame:
-        return self._table.frame.select(map(column, dict.fromkeys(self._names)))
+    def _own_keys(self) -> Share:
+        keys = [*map(column, dict.fromkeys(self._names))]
+        return self._runtime.in_parts(self._table, lambda frame: frame.select(keys))
 
     @cached_property
-    def _all_keys(self) -> pl.LazyFrame:
-        return self._replicated(self._own_keys).lazy()
+    def _all_keys(self) -> Share:
+        return stored(self._table, self._replicated(self._own_keys))
 
     @property
     def _bit_count(self) -> int:
@@ -101,13 +109,14 @@ class KeyFilter:
     @cached_property
     def _bloom_filter(self) -> pl.Series:
         # The positions of the set bits travel: each rank's own bits would be as long as all.
-        positions = self._replicated(self._table.frame.select(self._bit(self._names).alias(_BIT)))
+        own = self._table.frame.select(self._bit(self._names).alias(_BIT))
+        positions = self._replicated(self._table.then(own))
         bits = np.zeros(self._bit_count, dtype=bool)
         for batch in self._runtime.batches(positions):
             bits[batch[_BIT].to_numpy()] = True
         return pl.Series(bits)
 
-    def _replicated(self, own: pl.LazyFrame) -> Table:
+    def _replicated(self, own: Share) -> Table:
         if self._values * 2 < self._table.estimated_rows:
-            own = own.unique()
-        return movement.replicate_held(self._runtime, self._exchange, self._table.then(own))
+            own = self._runtime.in_parts(own, pl.LazyFrame.unique)
+        return movement.replicate_held(self._runtime, self._exchange, own)

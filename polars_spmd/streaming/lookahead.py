@@ -141,7 +141,8 @@ class Lookahead:
         runtime = self._runtime
         table = runtime.table(share)
         counts = (column(n).hash().approx_n_unique().alias(str(at)) for at, n in names.items())
-        own = runtime.collect(table.lazy().select(pl.len(), *counts)).row(0)
+        with runtime.on_cpu():
+            own = runtime.collect(table.lazy().select(pl.len(), *counts)).row(0)
         sizes = {at: table.select([name]).bytes for at, name in names.items()}
         counted, sized = zip(*runtime.allgather(run.ahead_counts, (own, sizes)), strict=True)
         heights, *by_column = zip(*counted, strict=True)

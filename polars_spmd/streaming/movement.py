@@ -193,8 +193,8 @@ def spread(runtime: Runtime, exchange: Exchange, source: Measured) -> Share:
 def with_positions(runtime: Runtime, share: Share, name: str = POSITION) -> Share:
     """Add a column that sorts in table order and tells each row's rank, without any exchange."""
     offset = pl.lit(runtime.rank * RANK_STRIDE, pl.UInt64)
-    numbered = share.frame.with_row_index(name)
-    return share.then(numbered.with_columns(pl.col(name).cast(pl.UInt64) + offset))
+    position = pl.col(name).cast(pl.UInt64) + offset
+    return runtime.labelled(share, lambda frame: frame.with_row_index(name).with_columns(position))
 
 
 def restore_order(

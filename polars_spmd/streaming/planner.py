@@ -7,6 +7,7 @@ from typing import Any
 from polars_spmd.streaming.dsl.fingerprint import spread_table
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.gpu.placement import Placement, place
 from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.fallback import Fallback
@@ -32,6 +33,8 @@ class Plan:
     settings: Settings
     survey: Exchange
     exchanges: Exchanges
+    # Empty without a GPU.
+    on_cpu: Placement
 
     def runs(self) -> dict[Operator, Run]:
         """After the survey. Joins that it has reordered take the numbers after all others."""
@@ -73,4 +76,10 @@ def plan_query(
         run = operator.lower(exchanges)
         stages.append(Stage(operator, exchanges.declared[declared_before:], run))
     survey = exchanges.add(Kind.ALL_GATHER, "samples of the sources")
-    return Plan(stages, results, settings, survey, exchanges)
+    on_cpu: Placement = {}
+    if settings.device is not None:
+        on_cpu = place([stage.operator for stage in stages], settings.device)
+        if any(each.refused for operator, each in on_cpu.items() if operator.inputs):
+            # Joins in a new order are new operators, which cuDF has not been asked about.
+            settings = replace(settings, reordering_gain=0)
+    return Plan(stages, results, settings, survey, exchanges, on_cpu)

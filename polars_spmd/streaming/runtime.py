@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from polars_spmd.streaming.store import Store
 ROOT = 0
 
 Send = Callable[[pl.DataFrame, Sequence[int]], None]
+Step = Callable[[pl.LazyFrame], pl.LazyFrame]
 
 
 _WHOLE_SHARE = "a table that one step of the query needs whole"
@@ -41,6 +42,9 @@ def stored(share: Share, table: Table) -> Share:
 
 
 class Runtime:
+    # Whether the running operator is on the GPU, as it then is on all ranks.
+    on_gpu = False
+
     def __init__(
         self,
         scope: QueryScope,
@@ -131,6 +135,28 @@ class Runtime:
         else:
             store.add(0, self._output(share, self.stoppable(share)))
         return store.take(like=share.frame)
+
+    def has_room(self, *shares: Share) -> bool:
+        """Whether one step can read them all. A GPU has to load them; the CPU streams them.
+
+        The answer is this rank's alone.
+        """
+        return True
+
+    def in_parts(self, share: Share, step: Step, beside: Share | None = None) -> Share:
+        """The share after a step that a GPU may apply to one stretch of its rows at a time.
+
+        `beside` is a table that the step reads whole.
+        """
+        return share.then(step(share.frame))
+
+    def labelled(self, share: Share, step: Step) -> Share:
+        """The share after a step that only numbers its rows, which the CPU may do for a GPU."""
+        return share.then(step(share.frame))
+
+    def on_cpu(self) -> AbstractContextManager[None]:
+        """Around the engine's own look at rows that are held."""
+        return nullcontext()
 
     def _is_small(self, share: Share) -> bool:
         return share.most_rows < self.settings.spread_rows

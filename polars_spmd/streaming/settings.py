@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from polars_spmd.streaming.gpu.device import Device
+
 LocalEngine = Literal["streaming", "in-memory"]
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The first two come from the user; tests set the rest to reach the paths of large data."""
+    """The first three come from the user; tests set the rest to reach the paths of large data."""
 
+    # For work on the CPU.
     local_engine: LocalEngine = "streaming"
+    # Either every rank has its own, or none has any.
+    device: Device | None = None
     # The largest table that a join may all-gather. It follows from the lowest `memory_limit`.
     gather_bytes: int = 1 << 30
     # As if the budget were always spent: every store spills, and every step works in pieces.

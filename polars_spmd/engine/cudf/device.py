@@ -9,15 +9,9 @@ import os
 from functools import cache
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.launcher_environment import rank_on_this_host
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
-_LOCAL_RANK = (
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-    "MV2_COMM_WORLD_LOCAL_RANK",
-    "PALS_LOCAL_RANKID",
-    "SLURM_LOCALID",
-)
 
 
 def claim() -> None:
@@ -45,8 +39,7 @@ def activate() -> None:
 
 @cache
 def _move_own_device_first() -> None:
-    values = (os.environ.get(name, "") for name in _LOCAL_RANK)
-    local_rank = next((int(value) for value in values if value.isdecimal()), 0)
+    local_rank = rank_on_this_host() or 0
     if local_rank == 0:
         return
     devices = _visible_devices()

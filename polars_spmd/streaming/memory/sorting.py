@@ -9,7 +9,7 @@ from polars_spmd.streaming.key_ranges import Ranges, SortKey, sample_keys, sort_
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.sources import source_of
 from polars_spmd.streaming.memory.tables import MemoryTable, Table
-from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.runtime import Runtime, stored
 from polars_spmd.streaming.schemas import schema_of
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.store import Store
@@ -50,6 +50,11 @@ def sort_ranges(
         for piece in pieces:
             yield from _sorted_batches(runtime, piece, keys, columns, stable=stable)
 
+    if runtime.on_gpu:  # The fragment that read such a source would be holding the device.
+        store = Store(runtime.workspace)
+        for batch in batches(None):
+            store.add(0, batch)
+        return stored(share, store.take(like=ranges[0].lazy()))
     return share.then(source_of(batches, schema_of(ranges[0].lazy()), runtime.workspace))
 
 
@@ -121,7 +126,10 @@ def _sorted_batches(
     if columns is not None:
         piece = piece.select(list(dict.fromkeys([*columns, *(key.name for key in keys)])))
     ordered = sort_by(piece.read().lazy(), keys, stable=stable)
-    rows = MemoryTable(ordered.collect(engine="in-memory"))
+    if runtime.on_gpu:
+        rows = MemoryTable(runtime.collect(ordered))
+    else:
+        rows = MemoryTable(ordered.collect(engine="in-memory"))
     del ordered  # It holds the unsorted rows.
     yield from runtime.batches(rows if columns is None else rows.select(columns))
     room.release()

@@ -14,16 +14,20 @@ Batches = Callable[[Sequence[str] | None], Iterator[pl.DataFrame]]
 
 def source_of(batches: Batches, schema: Schema, workspace: Workspace) -> pl.LazyFrame:
     def read(
-        columns: list[str] | None, _predicate: object, limit: int | None, _batch_size: object
+        columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _batch_size: object
     ) -> Iterator[pl.DataFrame]:
         with workspace.noting_errors():
             for batch in batches(columns):
-                yield batch if limit is None else batch.head(limit)
+                rows = batch if limit is None else batch.head(limit)
+                yield rows if predicate is None else rows.filter(predicate)
                 if limit is not None and (limit := limit - batch.height) <= 0:
                     return
 
+    source = register_io_source(read, schema=schema)
+    if workspace.device_room is not None:  # cuDF reads a bare source, and its filters have no UDFs.
+        return source
     # Filters stop here. Polars would pickle one on its way into the source, with its UDFs.
-    return register_io_source(read, schema=schema).map_batches(
+    return source.map_batches(
         lambda batch: batch,
         streamable=True,
         predicate_pushdown=False,

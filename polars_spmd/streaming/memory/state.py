@@ -31,6 +31,10 @@ def state_bytes(runtime: Runtime, share: Share, width: int, copies: float) -> tu
         rows, size = size_here(runtime, share, width)
         return copies * size + min(copies, 1) * _ENTRY_BYTES * rows
 
+    if not runtime.has_room(share):
+        share = runtime.hold(share)
+        if not runtime.has_room(share):
+            return share, math.inf
     guess, limit = needed(share), runtime.workspace.limit
     if is_held(share) or not copies:
         return share, guess

@@ -16,7 +16,7 @@ _FORCED_STRETCHES = 3
 class Stretches:
     """Spans of positions that cover some tables, and that each fit in memory.
 
-    There is at least one, and only one if the tables are in memory.
+    There is at least one, and only one if the tables are in memory and fit any GPU.
     """
 
     def __init__(
@@ -27,7 +27,9 @@ class Stretches:
         if height is None:
             height = max((table.height for table in tables), default=0)
         count = 1
-        if any(table.rows is None for table in tables):
+        room = runtime.workspace.device_room
+        is_beyond_device = room is not None and _COPIES * sum(t.bytes for t in tables) > room
+        if is_beyond_device or any(table.rows is None for table in tables):
             self._room = runtime.workspace.reserve_piece()
             count += _COPIES * sum(table.bytes for table in tables) // self._room.bytes
             count = _FORCED_STRETCHES if self._workspace.always_spill else count

@@ -29,6 +29,8 @@ class Workspace:
         self.spill_dir = budget.spill_dir
         self.batch_bytes = int(budget.limit * _BATCH)
         self.always_spill = always_spill
+        # While steps run on a GPU: the most that one of them may take there.
+        self.device_room: int | None = None
         # Is told of the bytes that stores write to disk.
         self.count_spill: Callable[[int], None] = lambda _: None
         self._error: Exception | None = None
@@ -77,7 +79,7 @@ class Workspace:
 
     def reserve(self, size: float) -> Lease | None:
         """Room for a step to run in one go, if there is."""
-        if self.always_spill or size > self.limit:
+        if self.always_spill or size > (self.device_room or self.limit):
             return None
         lease = self.lease()
         return lease if lease.grow(int(size), up_to=_FULL_FOR_STEPS) else None
@@ -85,9 +87,8 @@ class Workspace:
     def reserve_piece(self) -> Lease:
         """Room to work on one piece. There always is a little, or a query could not go on."""
         lease = self.lease()
-        lease.grow_by_what_is_free(
-            int(self.limit * _SMALLEST_PIECE), int(self.limit * _LARGEST_PIECE)
-        )
+        most = min(int(self.limit * _LARGEST_PIECE), self.device_room or self.limit)
+        lease.grow_by_what_is_free(min(int(self.limit * _SMALLEST_PIECE), most), most)
         return lease
 
     def require(self, lease: Lease, size: int, what: str, remedy: str = "") -> None:

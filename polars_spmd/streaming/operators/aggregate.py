@@ -19,7 +19,13 @@ from polars_spmd.streaming.operators.base import (
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
 from polars_spmd.streaming.operators.memory import Source
-from polars_spmd.streaming.operators.shrinking import Shrinking, can_steal, has_few_groups, reducing
+from polars_spmd.streaming.operators.shrinking import (
+    Shrinking,
+    can_steal,
+    has_few_groups,
+    in_parts,
+    reducing,
+)
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import Schema, only
 from polars_spmd.streaming.share import Share
@@ -98,6 +104,12 @@ class Aggregate(Grouping):
             combined.append(aggregation.combine.alias(name))
         return [partial.alias(name) for name, partial in partials.items()], combined
 
+    def forms(self) -> list[pl.LazyFrame]:
+        if (halves := self._halves()) is None:
+            return super().forms()
+        partial = self._aggregate(self.inputs[0].empty, halves[0])
+        return [*super().forms(), self._aggregate(partial, halves[1])]
+
     @property
     def has_small_partials(self) -> bool:
         return has_few_groups(self.key_facts) and self._halves() is not None
@@ -116,13 +128,20 @@ class Aggregate(Grouping):
         gather = exchanges.add(Kind.GATHER, "one row of partial results from each rank")
 
         def run(runtime: Runtime, share: Share) -> Share:
-            rows = share.frame if counts_source else runtime.stoppable(share)
-            if share.on_root:
-                return Share(self.apply(rows) if runtime.is_root else self.empty, 1, on_root=True)
+            def checked(rows: pl.LazyFrame) -> pl.LazyFrame:
+                return rows if counts_source else runtime.stoppable(share.then(rows))
+
+            if share.on_root and not runtime.is_root:
+                return Share(self.empty, 1, on_root=True)
+            if share.on_root and runtime.has_room(share):
+                return Share(self.apply(checked(share.frame)), 1, on_root=True)
             if stealing and can_steal(runtime, share):
                 partial = stealing.run(runtime, share, lambda f: f.select(partials), runtime.size)
             else:
-                partial = Share(rows.select(partials), runtime.size)
+                reduced = runtime.in_parts(share, lambda part: checked(part).select(partials))
+                partial = Share(reduced.frame, runtime.size)
+            if share.on_root:
+                return Share(runtime.hold(partial).frame.select(combined), 1, on_root=True)
             gathered = movement.gather(runtime, gather, partial)
             result = gathered.frame.select(combined) if runtime.is_root else self.empty
             return Share(result, 1, on_root=True)
@@ -147,6 +166,9 @@ class Aggregate(Grouping):
                 partial = self._step(halves[0], decomposes=True)
                 share, is_partial = shrinking.run(runtime, share, partial, self.key_facts)
                 values = halves[1] if is_partial else values
+            elif halves and not runtime.has_room(share):
+                share = in_parts(runtime, share, self._step(halves[0], decomposes=True))
+                values = halves[1]
             result = by_key.run(runtime, share, self._step(values, decomposes=bool(halves)))
             return result.with_keys_renamed({name: name for name in self.keys})
 

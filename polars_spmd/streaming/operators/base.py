@@ -46,6 +46,10 @@ class Operator:
         """Declare the exchanges that a run may need, and return the run."""
         raise NotImplementedError
 
+    def forms(self) -> list[pl.LazyFrame]:
+        """What a run may compute, on tables without rows. A GPU has to translate them all."""
+        return [self.apply(*(each.empty for each in self.inputs))]
+
     def estimate_rows(self, *input_rows: float) -> float:
         return max(input_rows, default=1)
 

@@ -13,7 +13,7 @@ from polars_spmd.streaming.operators.base import (
 )
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
-from polars_spmd.streaming.operators.shrinking import Shrinking, reducing
+from polars_spmd.streaming.operators.shrinking import Shrinking, in_parts, reducing
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
 
@@ -46,6 +46,8 @@ class Distinct(Grouping):
             step = reducing(KeyedStep(lambda rows, _: self.apply(rows)), self.key_facts)
             if shrinking and not share.keeps_together(self.keys):
                 share, _ = shrinking.run(runtime, share, step, self.key_facts)
+            elif shrinking and not runtime.has_room(share):
+                share = in_parts(runtime, share, step)
             return by_key.run(runtime, share, step)
 
         return run

@@ -11,6 +11,7 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator, Run, listed
 from polars_spmd.streaming.operators.join_strategy import JoinRun
+from polars_spmd.streaming.operators.local_join import beside_whole_side
 from polars_spmd.streaming.operators.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import Schema, has_arrays, only
@@ -112,6 +113,8 @@ class Join(Operator):
         return JoinRun(self, exchanges)
 
     def stays_on_root(self, runtime: Runtime, estimated_rows: float) -> bool:
+        if runtime.on_gpu and self.validate != "m:m":  # cuDF would skip the check.
+            return False
         # A cross join can make a large table from two small ones.
         return bool(self.keys) or runtime.size == 1 or estimated_rows < _LARGE_PRODUCT
 
@@ -192,18 +195,16 @@ class JoinWithWholeSide(Operator):
         all_gather = exchanges.add(Kind.ALL_GATHER, f"{SIDE_NAMES[1 - driving]} side")
 
         def run(runtime: Runtime, *shares: Share) -> Share:
-            frames = [share.frame for share in shares]
-            frames[1 - driving] = movement.replicate(
-                runtime, all_gather, shares[1 - driving]
-            ).lazy()
-            kept = shares[driving]
+            sides, kept, other = list(shares), shares[driving], shares[1 - driving]
+            sides[1 - driving] = other.holding(movement.replicate(runtime, all_gather, other))
             if pl.__version__.startswith("1.") and has_arrays(self.schema.values()):
                 # It panics on taking no rows from an Array column of several chunks, which is
                 # what its streaming engine would hand to this join.
+                frames = [share.frame for share in sides]
                 frames[driving] = runtime.materialize(kept).rechunk().lazy()
                 joined = self.apply(*frames).collect(engine="in-memory").lazy()
             else:
-                joined = self.apply(*frames)
+                joined = beside_whole_side(runtime, self.apply, sides, 1 - driving)
             return Share(joined, kept.estimated_rows, on_root=kept.on_root)
 
         return run

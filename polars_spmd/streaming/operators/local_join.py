@@ -1,7 +1,7 @@
 """Joins the rows that one rank has, within the memory limit."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -10,7 +10,7 @@ from polars_spmd.streaming.key_filter import seen_as_filtered
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.state import is_held, state_bytes
 from polars_spmd.streaming.operators.keyed_steps import in_pieces
-from polars_spmd.streaming.operators.sides import LEFT, RIGHT, SIDE_NAMES
+from polars_spmd.streaming.operators.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import row_bytes
 from polars_spmd.streaming.share import Share
@@ -39,6 +39,12 @@ def join_here(
     shares = list(inputs)
     if all(share.on_root for share in shares) and not runtime.is_root:
         return join.empty
+    apply = functools.partial(join.apply, is_checked=True)
+    if not runtime.has_room(*shares):
+        shares[small] = runtime.hold(shares[small])
+        if _can_stay_whole(runtime, join, shares, small):
+            return beside_whole_side(runtime, apply, shares, small)
+        shares = [*map(runtime.hold, shares)]
     if not join.keys:
         return join.apply(*(share.frame for share in shares))
     is_free = join.how not in ("semi", "anti") and not join.order_sides
@@ -47,8 +53,7 @@ def join_here(
     shares[built], state = state_bytes(runtime, shares[built], width, _COPIES)
     if not is_held(shares[built]) and _runs_long(runtime, shares[built]):
         shares[built] = shares[built].then(runtime.stoppable(shares[built]))
-    apply = functools.partial(join.apply, is_checked=True)
-    if lease := runtime.workspace.reserve(state):
+    if runtime.has_room(*shares) and (lease := runtime.workspace.reserve(state)):
         frames = [share.frame for share in shares]
         build_side = f"force_{SIDE_NAMES[small]}" if is_free else "auto"
         if is_selective:
@@ -59,6 +64,23 @@ def join_here(
     keys = [[(key.names[side], key.dtype) for key in join.keys] for side in (LEFT, RIGHT)]
     positions = {side: POSITIONS[side] for side in join.order_sides if in_order}
     return in_pieces(runtime, apply, shares, keys, positions, streams_hot_keys=True)
+
+
+def beside_whole_side(
+    runtime: Runtime, join: Callable[..., pl.LazyFrame], shares: Sequence[Share], side: int
+) -> pl.LazyFrame:
+    """The join, such that a GPU can take the rows of the other side a piece at a time."""
+    whole = shares[side]
+
+    def step(frame: pl.LazyFrame) -> pl.LazyFrame:
+        return join(whole.frame, frame) if side == LEFT else join(frame, whole.frame)
+
+    return runtime.in_parts(shares[1 - side], step, beside=whole).frame
+
+
+def _can_stay_whole(runtime: Runtime, join: "Join", shares: Sequence[Share], side: int) -> bool:
+    other_drives = 1 - side in DRIVING_SIDES[join.how] and join.order_sides[:1] != (side,)
+    return other_drives and (not join.keys or runtime.has_room(shares[side], shares[side]))
 
 
 def _runs_long(runtime: Runtime, share: Share) -> bool:

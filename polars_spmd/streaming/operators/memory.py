@@ -38,6 +38,9 @@ class Source(Operator):
         """About how large the table is, from facts that all ranks have agreed on."""
         return 0
 
+    def forms(self) -> list[pl.LazyFrame]:
+        return []
+
     def sample(self, rows: int) -> Sample | None:
         """Any rank may call it alone. Reading the sample must not run a user's function."""
         return None

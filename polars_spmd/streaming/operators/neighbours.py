@@ -119,6 +119,10 @@ class Running(AddsColumns):
     def describe(self) -> str:
         return f"running {listed(self.outputs.values())}"
 
+    def forms(self) -> list[pl.LazyFrame]:
+        carries = (self._carry(min(e.columns), e.polars).alias(n) for n, e in self.outputs.items())
+        return [*super().forms(), self.inputs[0].empty.select(carries)]
+
     def lower(self, exchanges: Exchanges) -> Run:
         carries = exchanges.add(Kind.ALL_GATHER, "the value that each rank hands on")
         operands = {name: min(expression.columns) for name, expression in self.outputs.items()}

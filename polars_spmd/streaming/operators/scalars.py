@@ -16,7 +16,7 @@ from polars_spmd.streaming.operators.base import (
     named,
 )
 from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema
+from polars_spmd.streaming.schemas import Schema, empty_frame
 from polars_spmd.streaming.share import Share
 
 
@@ -40,13 +40,19 @@ class WithScalars(AddsColumns):
         all_gather = exchanges.add(Kind.ALL_GATHER, "one row of values")
 
         def run(runtime: Runtime, share: Share, scalars: Share) -> Share:
-            row = movement.replicate(runtime, all_gather, scalars)
-            dtypes = list(dict.fromkeys(row.dtypes))
-            literals = {each.name: _literal(each, dtypes.index(each.dtype)) for each in row}
-            outputs = {name: e.with_columns_replaced(literals) for name, e in self.outputs.items()}
-            return share.then(share.frame.with_columns(named(outputs)))
+            outputs = self._outputs_given(movement.replicate(runtime, all_gather, scalars))
+            return runtime.in_parts(share, lambda frame: frame.with_columns(outputs))
 
         return run
+
+    def forms(self) -> list[pl.LazyFrame]:
+        nulls = empty_frame(self.inputs[1].schema).clear(1)
+        return [self.inputs[0].empty.with_columns(self._outputs_given(nulls))]
+
+    def _outputs_given(self, row: pl.DataFrame) -> list[pl.Expr]:
+        dtypes = list(dict.fromkeys(row.dtypes))
+        literals = {each.name: _literal(each, dtypes.index(each.dtype)) for each in row}
+        return named({name: e.with_columns_replaced(literals) for name, e in self.outputs.items()})
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         scalars = self.inputs[1]

@@ -32,6 +32,11 @@ def reducing(step: KeyedStep, keys: KeyFacts | None) -> KeyedStep:
     return replace(step, copies=0 if has_few_groups(keys) else 2, reduces=True)
 
 
+def in_parts(runtime: Runtime, share: Share, step: KeyedStep) -> Share:
+    """On a GPU that has no room for the share: leaves a row for each key in each piece."""
+    return runtime.in_parts(share, lambda rows: step.apply(rows, False))
+
+
 def can_steal(runtime: Runtime, share: Share) -> bool:
     rows = share.estimated_rows / share.kept
     return share.unread is not None and rows >= runtime.settings.stealing_rows * runtime.size
@@ -69,11 +74,13 @@ class Shrinking:
                 runtime.recorder.note("too many groups to reduce first")
                 return share, False
         runtime.recorder.note("reduced on each rank first")
-        return replace(self._in_place.run(runtime, share, step), estimated_rows=groups), True
+        reduce = self._in_place.run if runtime.has_room(share) else in_parts
+        return replace(reduce(runtime, share, step), estimated_rows=groups), True
 
     def _counted(self, runtime: Runtime, share: Share) -> tuple[Share, float]:
         share = runtime.hold(share)
         hashes = destination([*map(column, self._dtypes)], [*self._dtypes.values()], _HASHES)
-        own = runtime.collect(share.frame.select(pl.len(), groups=hashes.approx_n_unique()))
+        with runtime.on_cpu():
+            own = runtime.collect(share.frame.select(pl.len(), groups=hashes.approx_n_unique()))
         rows, groups = map(sum, zip(*runtime.allgather(self._counts, own.row(0)), strict=True))
         return share.counted(rows), groups

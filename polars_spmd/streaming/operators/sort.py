@@ -84,7 +84,10 @@ class TopK(Sort):
         gather = exchanges.add(Kind.GATHER, f"each rank's best {best} rows")
 
         def run(runtime: Runtime, share: Share) -> Share:
-            candidates = Share(self.sorted(runtime.stoppable(share)).head(best), best)
+            def best_of(rows: pl.LazyFrame) -> pl.LazyFrame:
+                return self.sorted(runtime.stoppable(share.then(rows))).head(best)
+
+            candidates = Share(runtime.in_parts(share, best_of).frame, best)
             gathered = movement.gather(runtime, gather, candidates)
             return gathered.then(self.apply(gathered.frame))
 

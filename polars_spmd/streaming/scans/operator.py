@@ -25,6 +25,12 @@ from polars_spmd.streaming.share import PlacedKey, Share
 # Rank 0 reads a head of up to this many rows alone, which touches nothing behind them.
 _SHORT_HEAD = 1 << 16
 _BYTES_PER_ROW = 32
+_SCANS = "_spmd_scans"
+
+
+def scans_behind(frame: pl.LazyFrame) -> list[pl.LazyFrame]:
+    """The scans that a share is the concat of. A slice reaches into each, but not through that."""
+    return vars(frame).get(_SCANS) or [frame]
 
 
 class FileScan(Source):
@@ -39,6 +45,17 @@ class FileScan(Source):
         sources = f"{self._format.name} {listed(self._table.names, 2)}"
         head = "" if self._limit is None else f", first {self._limit} rows"
         return f"scan {sources} by {self._format.cuts_at}{head}: {listed(self.schema)}"
+
+    @property
+    def format_name(self) -> str:
+        return self._format.name
+
+    @property
+    def is_remote(self) -> bool:
+        return any("://" in name and not name.startswith("file://") for name in self._table.names)
+
+    def forms(self) -> list[pl.LazyFrame]:
+        return [self._guarded(self.selected(self._table.scan))]
 
     @property
     def _limit(self) -> int | None:
@@ -156,7 +173,10 @@ class FileScan(Source):
         if not parts:
             return pl.LazyFrame(schema={name: schema[name] for name in names})
         frames = [part.select(map(column, names)) for part in parts]
-        return self._guarded(frames[0] if len(frames) == 1 else pl.concat(frames))
+        joined = self._guarded(frames[0] if len(frames) == 1 else pl.concat(frames))
+        if len(frames) > 1:
+            vars(joined)[_SCANS] = frames
+        return joined
 
     def _guarded(self, scan: pl.LazyFrame) -> pl.LazyFrame:
         """Polars 1.44 panics on a filter in a Parquet scan of 128-bit integers.

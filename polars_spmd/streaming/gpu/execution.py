@@ -1,0 +1,91 @@
+"""Runs each operator on the side where it is placed, and keeps fragments within the device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import polars as pl
+
+from polars_spmd.streaming.gpu import recipes
+from polars_spmd.streaming.gpu.placement import Placement
+from polars_spmd.streaming.gpu.recipes import Recipe
+from polars_spmd.streaming.gpu.runtime import GpuRuntime
+from polars_spmd.streaming.memory.state import is_held, size_here
+from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.operators.aggregate import Aggregate
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.concat import Union
+from polars_spmd.streaming.operators.distinct import Distinct
+from polars_spmd.streaming.operators.join import Join, JoinWithWholeSide
+from polars_spmd.streaming.operators.memory import Partitioned
+from polars_spmd.streaming.operators.positional import Reverse, RowIndex, Slice
+from polars_spmd.streaming.operators.rowwise import RowWise
+from polars_spmd.streaming.operators.scalars import WithScalars
+from polars_spmd.streaming.operators.sort import TopK
+from polars_spmd.streaming.scans.operator import FileScan, scans_behind
+from polars_spmd.streaming.schemas import row_bytes
+from polars_spmd.streaming.share import Share
+
+RunOperator = Callable[[Operator, Sequence[Share]], Share]
+
+# They can take a lazy input that the device has no room for. Any other gets it held.
+_WORK_IN_PARTS = (Aggregate, Distinct, Join, JoinWithWholeSide, TopK, WithScalars)
+# They compute nothing, so rows that the device has no room for need not go there.
+_MOVE_ROWS = (Reverse, RowIndex, Slice, Union)
+
+
+class GpuExecution:
+    """A lazy frame only ever has operators of one side: a table is held where it crosses."""
+
+    def __init__(self, runtime: GpuRuntime, placement: Placement) -> None:
+        self._runtime = runtime
+        self._on_cpu = placement
+
+    def handed_over(self, share: Share, source: Operator, reader: Operator) -> Share:
+        from_gpu, to_gpu = source not in self._on_cpu, reader not in self._on_cpu
+        if from_gpu != to_gpu:
+            return self._runtime.handed_over(share, from_gpu=from_gpu, to_gpu=to_gpu)
+        self._runtime.switch(to_gpu=to_gpu)
+        return share
+
+    def run(self, operator: Operator, inputs: Sequence[Share], run: RunOperator) -> Share:
+        runtime = self._runtime
+        runtime.switch(to_gpu=operator not in self._on_cpu)
+        if not runtime.on_gpu:
+            return run(operator, inputs)
+        runtime.recorder.note("on the GPU")
+        if isinstance(operator, RowWise):
+            recipe = runtime.recipe_of(inputs[0]).then(operator.apply)
+            return _with_recipe(run(operator, inputs), recipe)
+        if not runtime.has_room(*inputs):
+            if isinstance(operator, _MOVE_ROWS):
+                inputs = [runtime.handed_over(s, from_gpu=True, to_gpu=False) for s in inputs]
+                return runtime.handed_over(run(operator, inputs), from_gpu=False, to_gpu=True)
+            inputs = [self._fitted(operator, share) for share in inputs]
+        share = run(operator, inputs)
+        if is_held(share) or recipes.recipe_on(share.frame):
+            return share
+        return _with_recipe(share, self._recipe(operator, inputs, share))
+
+    def _fitted(self, operator: Operator, share: Share) -> Share:
+        can_be_cut = self._runtime.recipe_of(share).stretches is not None
+        stays_lazy = can_be_cut and isinstance(operator, _WORK_IN_PARTS)
+        return share if stays_lazy else self._runtime.hold(share)
+
+    def _recipe(self, operator: Operator, inputs: Sequence[Share], share: Share) -> Recipe:
+        if isinstance(operator, Partitioned):
+            if not isinstance(rows := operator.table.rows, pl.DataFrame):
+                return Recipe()
+            return recipes.of_table(MemoryTable(rows).select([*operator.schema]))
+        _, own_bytes = size_here(self._runtime, share, row_bytes(operator.schema))
+        if isinstance(operator, FileScan):
+            limit = operator.row_limit
+            scans = scans_behind(share.frame)
+            return recipes.of_scans(
+                scans if limit is None else [each.head(limit) for each in scans], own_bytes
+            )
+        return Recipe(own_bytes + sum(self._runtime.recipe_of(s).total_bytes for s in inputs))
+
+
+def _with_recipe(share: Share, recipe: Recipe) -> Share:
+    # Without `unread` no rank steals work: its portions are not cut to the device's size.
+    return replace(share, frame=recipes.with_recipe(share.frame, recipe), unread=None)

@@ -1,0 +1,81 @@
+"""What a lazy frame would load into the device, and how to compute it in smaller pieces.
+
+A recipe hangs on the LazyFrame object, so a step that knows nothing of it loses it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from polars_spmd.streaming.gpu.inspection import can_be_sliced
+from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.runtime import Step
+from polars_spmd.streaming.scans.table import count_rows
+from polars_spmd.streaming.schemas import row_bytes, schema_of
+
+_RECIPE = "_spmd_recipe"
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Consecutive input rows, of which any span can be read alone."""
+
+    height: int
+    bytes: float
+    read: Callable[[range], pl.LazyFrame]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # Of the input rows: exact for a held table, and else a guess.
+    bytes: float = math.inf
+    # The input, if it can be cut. Finding out reads the files' footers.
+    stretches: Callable[[], Sequence[Stretch]] | None = None
+    # They make the frame from the input, and a part of it from a part of the input.
+    steps: tuple[Step, ...] = ()
+    # Of the tables that every piece needs whole, such as a join's small side.
+    bytes_beside: float = 0
+
+    @property
+    def total_bytes(self) -> float:
+        return self.bytes + self.bytes_beside
+
+    def then(self, step: Step, bytes_beside: float = 0) -> "Recipe":
+        beside = self.bytes_beside + bytes_beside
+        return replace(self, steps=(*self.steps, step), bytes_beside=beside)
+
+    def piece(self, stretch: Stretch, span: range) -> pl.LazyFrame:
+        frame = stretch.read(span)
+        for step in self.steps:
+            frame = step(frame)
+        return frame
+
+
+def of_table(table: Table) -> Recipe:
+    def read(span: range) -> pl.LazyFrame:
+        return table.slice(span).lazy()
+
+    return Recipe(table.bytes, lambda: [Stretch(table.height, table.bytes, read)])
+
+
+def of_scans(scans: Sequence[pl.LazyFrame], guessed_bytes: float) -> Recipe:
+    def stretch(scan: pl.LazyFrame) -> Stretch:
+        height = count_rows(scan)
+        size = height * row_bytes(schema_of(scan))
+        return Stretch(height, size, lambda span: scan.slice(span.start, len(span)))
+
+    if not all(map(can_be_sliced, scans)):
+        return Recipe(guessed_bytes)
+    return Recipe(guessed_bytes, lambda: [*map(stretch, scans)])
+
+
+def with_recipe(frame: pl.LazyFrame, recipe: Recipe) -> pl.LazyFrame:
+    frame = frame.clone()
+    vars(frame)[_RECIPE] = recipe
+    return frame
+
+
+def recipe_on(frame: pl.LazyFrame) -> Recipe | None:
+    return vars(frame).get(_RECIPE)
