@@ -70,8 +70,12 @@ demo: $(READY)
 
 SCALE ?= 1
 RANKS ?= 2
-bench: $(READY)
-	$(VENV)/bin/python -m benchmarks.tpch --scale $(SCALE) --ranks $(RANKS) $(ARGS)
+# With GPU=1 the ranks run on GPUs.
+BENCH_VENV := $(if $(filter 1,$(GPU)),$(GPU_VENV),$(VENV))
+bench: export PATH := $(CURDIR)/$(BENCH_VENV)/bin:$(PATH)
+bench: $(BENCH_VENV)/.ready
+	$(BENCH_VENV)/bin/python -m benchmarks.tpch --scale $(SCALE) --ranks $(RANKS) \
+	  $(if $(filter 1,$(GPU)),--gpu) $(ARGS)
 
 # Needs uv. Without --upgrade in ARGS, versions that are already locked stay.
 COMPILE := uv pip compile --universal --python-version 3.11 --no-header --no-annotate --quiet

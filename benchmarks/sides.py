@@ -87,7 +87,9 @@ class Runner:
 
 
 @contextmanager
-def open_runner(side: Side, memory_limit: str | None = None) -> Iterator[Runner]:
+def open_runner(
+    side: Side, memory_limit: str | None = None, *, gpu: bool = False
+) -> Iterator[Runner]:
     if side == "plain":
         yield Runner(
             "streaming",
@@ -100,6 +102,6 @@ def open_runner(side: Side, memory_limit: str | None = None) -> Iterator[Runner]
 
     import polars_spmd as spmd
 
-    limit = {} if memory_limit is None else {"memory_limit": memory_limit}
-    with counting_bytes_sent() as sent, spmd.SPMDEngine(fallback="raise", **limit) as engine:
+    options = {"memory_limit": memory_limit, "local_engine": "gpu" if gpu else "streaming"}
+    with counting_bytes_sent() as sent, spmd.SPMDEngine(fallback="raise", **options) as engine:
         yield Runner(engine, engine.rank, engine.comm.barrier, engine.collect_local, sent)

@@ -21,6 +21,7 @@ def comparison_parser(module: str, description: str | None) -> argparse.Argument
     add("--rounds", type=count, default=3, help="turns of each side (default: 3)")
     add("--variants", action="store_true", help="run the queries' other spellings instead")
     add("--memory-limit", help="the engine's memory_limit, such as 1GiB (default: none given)")
+    add("--gpu", action="store_true", help="run the ranks on GPUs; plain Polars stays on the CPU")
     add("--check-only", action="store_true", help="run each query once, and print no times")
     add("--timeout", type=positive_number, default=600, help="seconds a query (default: 600)")
     return parser
@@ -37,6 +38,9 @@ def both_sides(
     plain = [*python_for("plain", 1), *program]
     spmd = [*python_for("spmd", options.ranks), *program]
     ranks = f"{options.ranks} MPI rank(s)"
+    if options.gpu:
+        spmd.append("--gpu")
+        ranks += " on GPUs"
     if options.memory_limit:
         spmd.append(f"--memory-limit={options.memory_limit}")
         ranks = f"memory_limit {options.memory_limit}, {ranks}"

@@ -20,6 +20,7 @@ def worker_options() -> argparse.Namespace:
     parser.add_argument("--timeout", type=float, required=True)
     parser.add_argument("--warm-up", type=Path, help="data to run each query on first")
     parser.add_argument("--memory-limit")
+    parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--workers", type=int, help="processes that a peer starts")
     options = parser.parse_args()
     restart_watchdog(options.timeout)

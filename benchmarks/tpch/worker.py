@@ -11,7 +11,7 @@ from benchmarks.tpch.variants import QUERIES_AND_VARIANTS
 
 def main() -> None:
     options = worker_options()
-    with open_runner(options.side, options.memory_limit) as runner:
+    with open_runner(options.side, options.memory_limit, gpu=options.gpu) as runner:
 
         def run(name: str, folder: Path) -> Answer:
             query, dataset = QUERIES_AND_VARIANTS[name], Dataset(folder, options.scale)

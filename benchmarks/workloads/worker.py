@@ -12,7 +12,7 @@ from benchmarks.workloads.queries import WORKLOADS
 
 def main() -> None:
     options = worker_options()
-    with open_runner(options.side, options.memory_limit) as runner:
+    with open_runner(options.side, options.memory_limit, gpu=options.gpu) as runner:
 
         def run(name: str, folder: Path) -> Answer:
             query = WORKLOADS[name]
