@@ -5,7 +5,7 @@ VENV := .venv-polars$(POLARS)
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 
-.PHONY: setup demo test test-ray test-gpu test-openmpi test-install lint bench lock
+.PHONY: setup demo test test-ray test-gpu test-torch test-openmpi test-install lint bench lock
 
 setup: $(READY)
 
@@ -22,6 +22,11 @@ test: $(READY)
 test-ray: $(READY)
 	$(VENV)/bin/python -m benchmarks.peers.isolation \
 	  $(VENV)/bin/pytest tests/on_ray tests/torch/test_ray_group.py $(ARGS)
+
+# Too large for the lock files. Without it, `make test` skips these tests.
+test-torch: $(READY)
+	$(VENV)/bin/pip install --quiet torch==2.13.0
+	$(VENV)/bin/pytest tests/tensors $(ARGS)
 
 # cudf-polars holds Polars at 1.44, and is large. Most of its tests need no device.
 GPU_VENV := .venv-gpu
