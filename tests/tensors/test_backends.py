@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 import polars_spmd as spmd
+from polars_spmd.collectives import launch
 from polars_spmd.collectives.arrays import torch_backend, use_torch_backend
 from polars_spmd.collectives.arrays.torch_group import TorchGroup
 from polars_spmd.collectives.communicator import endpoint_of
 from polars_spmd.collectives.tcp_job import disconnect
 from tests.arrays.checks import share_of
-from tests.collectives.support import PATIENCE, eventually, wait_for
+from tests.collectives.support import PATIENCE, eventually, tuned, wait_for
 from tests.collectives.tcp_ranks import run_on_tcp
 from tests.mpi_launch import run_script
 
@@ -161,7 +162,10 @@ def test_gloo_gives_all_ranks_the_same_bits():
     assert len(set(run_ranks(run))) == 1
 
 
-def test_collectives_of_two_groups_may_start_in_any_order():
+def test_collectives_of_two_groups_may_start_in_any_order(monkeypatch):
+    # Some ranks hear of each start through others.
+    monkeypatch.setattr(launch, "_settings", tuned(fan_out=2))
+
     def run(comm):
         other = comm.split(0, key=-comm.rank)
         use_torch_backend(other, "gloo", "127.0.0.1")
@@ -175,14 +179,14 @@ def test_collectives_of_two_groups_may_start_in_any_order():
         def check(number, group, op_id):
             mine = torch.full((5,), number)
             if number % 2:
-                assert_same(group.allreduce(mine, op_id=op_id), mine * 3)
+                assert_same(group.allreduce(mine, op_id=op_id), mine * 5)
             else:
-                assert_same(sum(group.allgather(mine, op_id=op_id)), mine * 3)
+                assert_same(sum(group.allgather(mine, op_id=op_id)), mine * 5)
 
         with ThreadPoolExecutor(len(work)) as pool:
             list(pool.map(check, *zip(*work, strict=True)))
 
-    run_ranks(run)
+    run_ranks(run, ranks=5)
 
 
 def test_a_rank_that_gives_up_at_the_start_leaves_the_group_in_step(monkeypatch):
