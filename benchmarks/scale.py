@@ -7,6 +7,7 @@ import argparse
 import contextlib
 import math
 import statistics
+import sys
 import threading
 import time
 from collections import Counter
@@ -146,6 +147,8 @@ def main() -> None:
     sizes = parser.parse_args().ranks
     if min(sizes) < 2:
         parser.error("a single rank sends nothing")
+    # Each thread that waits for the interpreter lock wakes this often, and there are hundreds.
+    sys.setswitchinterval(1.0)
     for query in (trivial, shuffle):
         header = [query.__name__, "most messages", "mean", "most KiB", "mean"]
         print_table(header, [[f"{n} ranks", *_figures(count_traffic(query, n))] for n in sizes])

@@ -15,8 +15,8 @@ def small_fan_out(tune):
 
 def test_no_rank_handles_more_messages_for_a_trivial_query_as_ranks_are_added():
     few, many = (scale.count_traffic(scale.trivial, ranks) for ranks in (13, 40))
-    # With its parent and each child: four to agree, and three for each of three exchanges.
-    assert max(few.messages.values()) == max(many.messages.values()) <= 13 * (FAN_OUT + 1)
+    # With its parent and each child: four to agree, and three for each of two exchanges.
+    assert max(few.messages.values()) == max(many.messages.values()) <= 10 * (FAN_OUT + 1)
     # Rank 0 must get a row from each rank, but nobody gets something for each pair.
     assert max(many.bytes.values()) < 40 / 13 * max(few.bytes.values())
     assert many.bytes.total() / 40 < 1.5 * few.bytes.total() / 13
@@ -25,7 +25,7 @@ def test_no_rank_handles_more_messages_for_a_trivial_query_as_ranks_are_added():
 def test_a_shuffle_adds_a_frame_and_an_end_for_each_pair_of_ranks():
     ranks = 13
     traffic = scale.count_traffic(scale.shuffle, ranks)
-    along_the_hierarchy = 19 * (FAN_OUT + 1)
+    along_the_hierarchy = 16 * (FAN_OUT + 1)
     assert min(traffic.messages.values()) > 2 * (ranks - 1)
     assert max(traffic.messages.values()) <= 4 * (ranks - 1) + along_the_hierarchy
 
