@@ -120,10 +120,7 @@ class Exchange:
         if self._operation.is_aborted:
             return
         try:
-            value = self._decoders[source].feed(tag, payload)
-            if value is not None:
-                with self._delivering:
-                    self._deliver(source, value)
+            self._unpack(source, tag, payload)
         except BaseException as error:
             self._operation.fail(error)
 
@@ -132,6 +129,12 @@ class Exchange:
             self._streams_ended += 1
             if self._streams_ended == self._streams_to_end:
                 self._operation.changed.notify_all()
+
+    def _unpack(self, source: int, tag: int, payload: bytes) -> None:
+        value = self._decoders[source].feed(tag, payload)
+        if value is not None:
+            with self._delivering:
+                self._deliver(source, value)
 
     def _others(self, ranks: Iterable[int]) -> list[int]:
         return [rank for rank in ranks if rank != self._operation.rank]
@@ -152,7 +155,7 @@ class Exchange:
         arrived = RollCall(operation, self._index).take(sent)
         for rider in arrived.riders:
             if rider.source != operation.rank:
-                self.on_parcel(rider.source, rider.tag, rider.payload)
+                self._unpack(rider.source, rider.tag, rider.payload)
         return arrived.streams.get(operation.rank, 0)
 
     def _send_parcels(
