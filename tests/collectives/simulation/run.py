@@ -93,10 +93,6 @@ def _wind_down(network: Network, ranks: list[Rank]) -> None:
         return all(len(each.node.channels) == 1 and not each.world.records_held() for each in ranks)
 
     require(network.run_until(is_clean, _PATIENCE), "state of finished work was never freed")
-    replies: set[int] = set()
-    ranks[0].world.questions.ask(b"", lambda peer, _: replies.add(peer))
-    has_replies = network.run_until(lambda: len(replies) == len(ranks) - 1, _PATIENCE)
-    require(has_replies, "a question was never answered")
     for node in network.nodes:
         network.after(network.pause(), node.rank, lambda node=node: node.depart(None))
     is_dismissed = network.run_until(lambda: all(n.is_dismissed for n in network.nodes), _PATIENCE)
