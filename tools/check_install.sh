@@ -62,5 +62,6 @@ except spmd.SPMDError as error: raise SystemExit(error)"
 install wheel "polars-spmd[mpich] @ $built"
 expect_mpi_to_work wheel
 
-install git "polars-spmd[mpich] @ git+file://$project"
+# Older versions of pip refuse a git URL without a host.
+install git "polars-spmd[mpich] @ git+file://localhost$project"
 expect_mpi_to_work git
