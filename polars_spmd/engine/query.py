@@ -237,6 +237,7 @@ class Query(Generic[T]):
         deliver: Callable[[T], None],
         is_over: threading.Event,
     ) -> None:
+        self._worker = threading.current_thread()  # Its starter may not have noted it yet.
         self._recorder.run_on_this_thread()
         parts = self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
         if plan.settings.device is None:

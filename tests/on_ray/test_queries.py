@@ -179,6 +179,25 @@ def test_fallbacks_are_reported_on_the_driver(engine, table, rows):
             query.collect(engine=engine)
 
 
+def test_a_fallback_that_one_rank_meets_while_it_runs_reaches_the_driver(engine, table):
+    def plant(_):
+        from polars_spmd.streaming.runtime import Runtime
+
+        original = Runtime.materialize
+
+        def materialize(*arguments):  # As when a GPU refuses a step.
+            Runtime.materialize = original
+            warnings.warn("refused", spmd.FallbackWarning, stacklevel=1)
+            return original(*arguments)
+
+        Runtime.materialize = materialize
+
+    table.head(1).collect(engine=engine)
+    on_actor(engine.actors[2], plant)
+    with pytest.warns(spmd.FallbackWarning, match="refused"):
+        table.collect(engine=engine)
+
+
 def test_an_open_file_is_read_on_the_driver(engine, rows, table, tmp_path):
     rows.write_ipc(tmp_path / "rows.ipc")
     with open(tmp_path / "rows.ipc", "rb") as file:

@@ -3,7 +3,7 @@
 import queue
 import threading
 import warnings
-from contextvars import ContextVar
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +11,12 @@ from polars_spmd.collectives import wire
 from polars_spmd.collectives.errors import FallbackWarning, QueryCancelledError
 from polars_spmd.engine.ray.messages import Call, Done, Reply
 
-current_line: ContextVar["Line | None"] = ContextVar("polars_spmd_line", default=None)
-
 
 class Line:
     """Any thread of the query may use it. It is also the witness of the query's sinks."""
 
-    def __init__(self, rank: int) -> None:
-        self.rank = rank
+    def __init__(self) -> None:
+        self.planner: threading.Thread | None = None
         self._events: queue.SimpleQueue[Call | Done] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
         self._one_at_a_time = threading.Lock()
@@ -60,15 +58,15 @@ class Line:
             self.call("success")
 
 
-def forward_fallback_warnings() -> None:
-    """From now on the driver gives them, under its own filters. Every rank has the same ones."""
+def forward_fallback_warnings(current_line: Callable[[], Line | None]) -> None:
+    """From now on the driver gives them, under its own filters. It gives each only once."""
     show = warnings.showwarning
 
     def forward(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        line = current_line.get()
+        line = current_line()
         if line is None or category is not FallbackWarning:
             show(message, category, *place)
-        elif line.rank == 0:
+        else:
             line.call("warning", str(message))
 
     warnings.showwarning = forward  # type: ignore[assignment]

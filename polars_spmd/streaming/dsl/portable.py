@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import cloudpickle
@@ -140,8 +141,9 @@ def large_frame_behind(frame: pl.LazyFrame) -> pl.DataFrame | None:
             frame.serialize(file)
     except pl.exceptions.ComputeError:
         # Asked only now, because Polars opens the files of a scan to answer.
-        if file.is_full and _BARE_FRAME.fullmatch(frame.explain(optimized=False)):
-            return frame.collect(engine="in-memory")
+        with suppress(OSError, pl.exceptions.PolarsError):  # Only the ranks need to see them.
+            if file.is_full and _BARE_FRAME.fullmatch(frame.explain(optimized=False)):
+                return frame.collect(engine="in-memory")
     return None
 
 
