@@ -30,6 +30,9 @@ def ray_contender(
     if options.memory_limit:
         program.append(f"--memory-limit={options.memory_limit}")
     actors = f"{options.ranks} Ray actor(s)"
+    if options.gpu:
+        program.append("--gpu")
+        actors += " on GPUs"
     with loopback_only() as isolated:
         yield replace(mpi, name="ray", description=actors, command=[*isolated, *program], ranks=1)
 
@@ -41,9 +44,9 @@ def main() -> None:
 
     options = worker_options()
     ray.init("local", num_cpus=options.workers, include_dashboard=False, logging_level="error")
-    with spmd.RayEngine(
-        options.workers, fallback="raise", memory_limit=options.memory_limit
-    ) as engine:
+    settings = {"fallback": "raise", "memory_limit": options.memory_limit}
+    settings |= {"local_engine": "gpu"} if options.gpu else {}
+    with spmd.RayEngine(options.workers, **settings) as engine:
         threads = ray.get(engine.actors[0].__ray_call__.remote(lambda _: pl.thread_pool_size()))
 
         def run(name: str, folder: Path) -> Answer:
