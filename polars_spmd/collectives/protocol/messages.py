@@ -207,6 +207,12 @@ class Goodbye(_Message):
     hangs_up: bool = False
 
 
+class Exits(_Message):
+    """Stands for a `Goodbye` from each of these ranks."""
+
+    ranks: list[int]
+
+
 class ShrinkView(_Message):
     """The ranks that the sender would leave out of the communicator `parent`."""
 
@@ -247,7 +253,9 @@ ChannelMessage = (
     | Question
     | Reply
 )
-NodeMessage = Ask | Answer | Heartbeat | Ping | Alive | Lost | Goodbye | ShrinkView | ShrinkDecision
+NodeMessage = (
+    Ask | Answer | Heartbeat | Ping | Alive | Lost | Goodbye | Exits | ShrinkView | ShrinkDecision
+)
 Message = ChannelMessage | NodeMessage
 
 # The communicator's ID, which is empty for a `NodeMessage`, and the message.

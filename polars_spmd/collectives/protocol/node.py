@@ -11,6 +11,7 @@ from polars_spmd.collectives.errors import RankLostError, SPMDError
 from polars_spmd.collectives.failure import Failure, verdict
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.farewells import Farewells
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
 from polars_spmd.collectives.protocol.roster import Roster
 from polars_spmd.collectives.protocol.settings import Settings
@@ -66,6 +67,7 @@ class Node:
         self.lost = self.roster.lost
         self.heartbeats = HeartbeatRing(self, size, self.roster.is_gone)
         self.shrinks = Shrinks(self, self.roster, self.attach)
+        self._farewells = Farewells(self, size)
         # Kept after `leave_when_all_closed`. Broken channels count, since they can be shrunk.
         self._unclosed: list[Channel] | None = None
         self.is_temporary = False
@@ -91,7 +93,7 @@ class Node:
         self._departure = failure or _exited(self.rank)
         self.shrinks.give_up(self._departure)
         # First, so that a rank whose operation fails for this already knows who has gone.
-        self._tell_all(m.Goodbye())
+        self._farewells.say_goodbye()
         for channel in self.channels.values():
             channel.depart(failure or _exited(channel.link.rank))
 
@@ -102,6 +104,7 @@ class Node:
     def leave_when_all_closed(self) -> None:
         """Hang up once the program has closed every channel, whatever the other ranks do."""
         self._unclosed = list(self.channels.values())
+        self._farewells.bypass_hierarchy()
 
     def declare_lost(self, rank: int, reason: str, is_dead: bool = True) -> None:
         if rank in self.roster.hung_up or self.is_dismissed:
@@ -158,6 +161,7 @@ class Node:
         if self.is_temporary and len(self.channels) <= 1:
             self.depart(None)
         self.shrinks.tick(now)
+        self._farewells.tick(now)
         if self.heartbeats.tick(now) and self.rank not in self.lost:
             reason = f"has not answered for {self.settings.lost_after:g} s"
             self.declare_lost(self.heartbeats.watched, reason, is_dead=False)
@@ -218,6 +222,10 @@ class Node:
                 if message.hangs_up:
                     self.roster.hung_up.add(source)
                 self._on_roster_change()
+            case m.Exits():
+                self.roster.exited.update(message.ranks)
+                self._farewells.pass_on(source, message.ranks)
+                self._on_roster_change()
             case m.ShrinkView() | m.ShrinkDecision():
                 self.shrinks.receive(source, message)
 
@@ -233,6 +241,7 @@ class Node:
         (suspected.discard if news.is_dead else suspected.add)(rank)
         if tell_all and is_heeded:
             self._tell_all(news)
+        self._farewells.bypass_hierarchy()
         for channel in list(self.channels.values()):
             self._dissolve_if_incomplete(channel)
         self._on_roster_change()

@@ -20,7 +20,9 @@ class _Unreliable(Network):
     """Also loses the last packets of a rank that dies, and all that would cross a partition."""
 
     def __init__(self, rng, size, trace):
-        super().__init__(rng, size, Settings(late_after=math.inf, lost_after=_LOST_AFTER), trace)
+        fan_out = rng.choice([1, 2, 16])
+        settings = Settings(late_after=math.inf, lost_after=_LOST_AFTER, fan_out=fan_out)
+        super().__init__(rng, size, settings, trace)
         self.stopped = set()
         self.cut = set()
         for node in self.nodes:

@@ -1,0 +1,62 @@
+"""Tells every rank which of the others have exited, without a message for each pair."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from polars_spmd.collectives.protocol.hierarchy import Hierarchy
+from polars_spmd.collectives.protocol.link import Host
+from polars_spmd.collectives.protocol.messages import Exits, Goodbye
+
+# Seconds in which a neighbour is sent no more news, unless that is the last.
+_PAUSE = 0.1
+
+
+@dataclass(slots=True)
+class _Neighbour:
+    # How many ranks, of those that it hears about through this one, are still in.
+    ranks_to_exit: int
+    unsent: list[int] = field(default_factory=list)
+    next_news: float = -math.inf
+
+
+class Farewells:
+    """The news spreads along the hierarchy, and is merged on the way."""
+
+    def __init__(self, host: Host, size: int) -> None:
+        self._host = host
+        self._size = size
+        hierarchy = Hierarchy(host.rank, size, host.settings.fan_out)
+        self._is_direct = hierarchy.is_flat
+        self._has_exited = False
+        self._neighbours = {each.start: _Neighbour(size - len(each)) for each in hierarchy.branches}
+        if hierarchy.parent is not None:
+            self._neighbours[hierarchy.parent] = _Neighbour(len(hierarchy.span))
+
+    def say_goodbye(self) -> None:
+        self._has_exited = True
+        rank = self._host.rank
+        if not self._is_direct:
+            self.pass_on(rank, [rank])
+        for each in range(self._size) if self._is_direct else [rank]:
+            self._host.send(each, "", Goodbye())
+
+    def bypass_hierarchy(self) -> None:
+        """A rank that relays may be gone, so this one tells all others itself, if need be again."""
+        if not self._is_direct:
+            self._is_direct = True
+            if self._has_exited:
+                self.say_goodbye()
+
+    def pass_on(self, source: int, ranks: Sequence[int]) -> None:
+        for rank, neighbour in self._neighbours.items():
+            if rank != source:
+                neighbour.unsent += ranks
+                neighbour.ranks_to_exit -= len(ranks)
+        self.tick(self._host.clock())
+
+    def tick(self, now: float) -> None:
+        for rank, neighbour in self._neighbours.items():
+            if neighbour.unsent and (now >= neighbour.next_news or not neighbour.ranks_to_exit):
+                self._host.send(rank, "", Exits(neighbour.unsent))
+                neighbour.unsent, neighbour.next_news = [], now + _PAUSE
