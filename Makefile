@@ -11,7 +11,7 @@ setup: $(READY)
 
 $(READY): requirements/polars$(POLARS).lock pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet --no-deps --requirement $<
+	$(VENV)/bin/pip install --quiet --no-deps --no-compile --requirement $<
 	$(VENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
@@ -25,7 +25,7 @@ test-ray: $(READY)
 
 # Too large for the lock files. Without it, `make test` skips these tests.
 test-torch: $(READY)
-	$(VENV)/bin/pip install --quiet torch==2.13.0
+	$(VENV)/bin/pip install --quiet --no-compile torch==2.13.0
 	$(VENV)/bin/pytest tests/tensors $(ARGS)
 
 # cudf-polars holds Polars at 1.44, and is large. Most of its tests need no device.
@@ -45,7 +45,7 @@ OPENMPI_VENV := .venv-openmpi
 $(OPENMPI_VENV)/.ready: requirements/polars2.lock requirements/openmpi.lock pyproject.toml
 	test -e $(OPENMPI_VENV)/bin/python || $(PYTHON) -m venv $(OPENMPI_VENV)
 	grep -hv '^mpich==' $(filter %.lock,$^) > $(OPENMPI_VENV)/requirements.lock
-	$(OPENMPI_VENV)/bin/pip install --quiet --no-deps --requirement $(OPENMPI_VENV)/requirements.lock
+	$(OPENMPI_VENV)/bin/pip install --quiet --no-deps --no-compile --requirement $(OPENMPI_VENV)/requirements.lock
 	$(OPENMPI_VENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 

@@ -24,6 +24,7 @@ def comparison_parser(module: str, description: str | None) -> argparse.Argument
     add("--gpu", action="store_true", help="run the ranks on GPUs; plain Polars stays on the CPU")
     add("--check-only", action="store_true", help="run each query once, and print no times")
     add("--timeout", type=positive_number, default=600, help="seconds a query (default: 600)")
+    add("--save", type=Path, help="a CSV file for the times, which benchmarks.chart draws")
     return parser
 
 
@@ -60,4 +61,12 @@ def compare_and_report(
     results = compare(queries, contenders, options.timeout)
     title = f"{subject} at scale factor {options.scale:g}, Polars {pl.__version__}"
     print_report(title, results, contenders, check_only=options.check_only)
+    if options.save:
+        times = [
+            (query, side, each.seconds)
+            for query, result in results.items()
+            for side, each in result.measured.items()
+        ]
+        table = pl.DataFrame(times, schema=["query", "side", "seconds"], orient="row")
+        table.write_csv(options.save, float_precision=4)
     return 0 if all(result.is_sound for result in results.values()) else 1

@@ -1,0 +1,7 @@
+from tests.mpi_launch import PROJECT
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+
+
+def page_named(name):
+    return PROJECT / "docs" / name
