@@ -5,6 +5,7 @@ import warnings
 from typing import Literal
 
 from polars_spmd.collectives.errors import FallbackError, FallbackWarning
+from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.planner import Plan
 
 FallbackPolicy = Literal["warn", "raise", "silent"]
@@ -23,7 +24,8 @@ def report_fallbacks(plan: Plan, policy: FallbackPolicy) -> None:
     refusals = (each for each in plan.on_cpu.values() if each.refused is not None)
     for each in dict.fromkeys(refusals):
         assert each.refused is not None
-        report_cpu_run(plan, policy, each.refused.describe(), each.reason)
+        labels = Labels(stage.operator for stage in plan.stages)
+        report_cpu_run(plan, policy, labels.describe(each.refused), each.reason)
 
 
 def report_cpu_run(plan: Plan, policy: FallbackPolicy, what: str, reason: str) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.fragments import fragments_of
 from polars_spmd.streaming.graph import count_readers
+from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.planner import Plan
 
@@ -13,15 +14,16 @@ from polars_spmd.streaming.planner import Plan
 def explain(plan: Plan) -> str:
     """Fragments as written, each with the exchanges that may feed it."""
     readers = count_readers(stage.operator for stage in plan.stages)
+    labels = Labels(stage.operator for stage in plan.stages)
     lines = []
     for fragment in fragments_of(plan):
         sources = f", from {', '.join(map(str, fragment.sources))}" if fragment.sources else ""
         lines.append(f"fragment {fragment.number}{sources}{_place(plan, fragment.operators[0])}")
-        lines += _exchange_lines(fragment.exchanges)
+        lines += map(labels.show, _exchange_lines(fragment.exchanges))
         for operator in fragment.operators:
             count = readers[operator]
             shared = f" (runs once for {count} readers)" if count > 1 else ""
-            lines.append(f"  {operator.describe()}{shared}")
+            lines.append(f"  {labels.describe(operator)}{shared}")
     return "\n".join(lines)
 
 

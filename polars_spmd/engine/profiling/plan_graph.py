@@ -9,6 +9,7 @@ from typing import Any
 from polars._utils.various import display_dot_graph
 
 from polars_spmd.streaming.fragments import Fragment, fragments_of
+from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.planner import Plan
 from polars_spmd.streaming.recording.text import displayable
@@ -53,10 +54,11 @@ def _statements(plan: Plan) -> Iterator[str]:
     yield '  node [shape=box, style=filled, fontname="Helvetica", fontsize=11, width=2.2];'
     yield '  edge [fontname="Helvetica", fontsize=10];'
     fragments = fragments_of(plan)
+    labels = Labels(stage.operator for stage in plan.stages)
     for fragment in fragments:
-        yield from _cluster(fragment)
+        yield from _cluster(fragment, labels)
         entrance = f"f{fragment.number}_0"
-        if lines := list(_exchange_lines(fragment)):
+        if lines := list(map(labels.show, _exchange_lines(fragment))):
             yield f"  {_node(f'x{fragment.number}', lines, _EXCHANGE, rounded=True)}"
             yield f"  x{fragment.number} -> {entrance};"
             entrance = f"x{fragment.number}"
@@ -66,14 +68,14 @@ def _statements(plan: Plan) -> Iterator[str]:
     yield "}"
 
 
-def _cluster(fragment: Fragment) -> Iterator[str]:
+def _cluster(fragment: Fragment, labels: Labels) -> Iterator[str]:
     number = fragment.number
     yield f"  subgraph cluster_{number} {{"
     yield f'    label="fragment {number}"; labelloc=b; labeljust=l;'
     yield '    style=filled; fillcolor="#f2f2f2"; color="#bbbbbb";'
     for at, operator in enumerate(fragment.operators):
         colour = _FALLBACK if isinstance(operator, Fallback) else _OPERATOR
-        yield f"    {_node(f'f{number}_{at}', [operator.describe()], colour)}"
+        yield f"    {_node(f'f{number}_{at}', [labels.describe(operator)], colour)}"
         if at:
             yield f"    f{number}_{at - 1} -> f{number}_{at};"
     yield "  }"

@@ -1,6 +1,7 @@
 """Expressions as trees. What a function does stays opaque; only its inputs are known."""
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 _Path = tuple[str | int, ...]
 
 _LEAVES = frozenset({"Column", "Literal", "Len", "Selector", "Element", "Field"})
+# Serialising drops the name that Polars prints for a UDF. Quoted text is matched to be skipped.
+_NAMELESS_CALL = re.compile(r'("[^"]*")|\.\(')
 
 # For each kind with named fields: those that hold expressions, and the rest.
 _FIELDS = {
@@ -83,7 +86,7 @@ class Expression:
         return hash(self.encoded)
 
     def __str__(self) -> str:
-        return str(self.polars)
+        return _NAMELESS_CALL.sub(lambda match: match[1] or ".python_udf(", str(self.polars))
 
     @cached_property
     def _operation(self) -> tuple[str, Any]:

@@ -12,6 +12,7 @@ from polars_spmd.streaming.movement import POSITION
 from polars_spmd.streaming.operators.base import (
     Operator,
     Run,
+    assigned,
     columns_of,
     listed,
     named,
@@ -62,7 +63,7 @@ class Aggregate(Grouping):
         self.bounded = source.bounded or not keys
 
     def describe(self) -> str:
-        values = listed(each.expression for each in self.aggregations.values())
+        values = assigned({name: each.expression for name, each in self.aggregations.items()})
         return f"group by {listed(self.keys)}: {values}" if self.keys else f"aggregate {values}"
 
     def _aggregate(self, frame: pl.LazyFrame, values: Sequence[pl.Expr]) -> pl.LazyFrame:

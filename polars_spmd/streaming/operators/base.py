@@ -1,6 +1,6 @@
 """What the optimiser and the executor ask of an operator. Every default is the safe one."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -110,11 +110,16 @@ def named(expressions: dict[str, Expression]) -> list[pl.Expr]:
     return [expression.polars.alias(name) for name, expression in expressions.items()]
 
 
-def listed(items: Iterable[object], limit: int = 8) -> str:
+def listed(items: Iterable[Any], limit: int = 8, show: Callable[[Any], str] = str) -> str:
     """For `explain`: a list that stays readable for a frame of thousands of columns."""
     items = list(items)
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(" ".join(str(each).split()) for each in items[:limit]) + more
+    return ", ".join(" ".join(show(each).split()) for each in items[:limit]) + more
+
+
+def assigned(outputs: Mapping[str, Expression]) -> str:
+    """For `explain`: what each new column holds."""
+    return listed(outputs, show=lambda name: f"{name} = {outputs[name].without_alias()}")
 
 
 class AddsColumns(Operator):

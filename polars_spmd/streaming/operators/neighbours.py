@@ -12,8 +12,8 @@ from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
     Run,
+    assigned,
     columns_of,
-    listed,
     named,
 )
 from polars_spmd.streaming.runtime import Runtime, stored
@@ -44,7 +44,7 @@ class NearbyRows(AddsColumns):
         self._before, self._after = before, after
 
     def describe(self) -> str:
-        return f"with neighbouring rows {listed(self.outputs.values())}"
+        return f"with neighbouring rows {assigned(self.outputs)}"
 
     def lower(self, exchanges: Exchanges) -> Run:
         counts = exchanges.add(Kind.ALL_GATHER, "row counts")
@@ -117,7 +117,7 @@ class Running(AddsColumns):
         self._backward = backward
 
     def describe(self) -> str:
-        return f"running {listed(self.outputs.values())}"
+        return f"running {assigned(self.outputs)}"
 
     def forms(self) -> list[pl.LazyFrame]:
         carries = (self._carry(min(e.columns), e.polars).alias(n) for n, e in self.outputs.items())

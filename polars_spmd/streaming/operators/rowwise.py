@@ -92,10 +92,17 @@ class Project(RowWise):
         schema = only(source.schema, names)
         return source if len(schema) == len(source.schema) else Project(source, schema)
 
-    def describe(self) -> str:
-        made = {name: f"{name} = {each.without_alias()}" for name, each in self.computed.items()}
-        made |= {name: f"{name} = {old}" for name, old in self.renamed.items()}
-        return f"select {listed(made.get(name, name) for name in self.schema)}"
+    def describe(self, label: Callable[[str], str] = str) -> str:
+        """Computed columns come first, so that a long list is not cut off before them."""
+
+        def show(name: str) -> str:
+            if name in self.computed:
+                return f"{name} = {self.computed[name].without_alias()}"
+            old = self.renamed.get(name, name)
+            return name if label(old) == label(name) else f"{name} = {old}"
+
+        names = sorted(self.schema, key=lambda name: name not in self.computed)
+        return f"select {listed(names, show=show)}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         (frame,) = frames

@@ -11,8 +11,8 @@ from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
     Run,
+    assigned,
     columns_of,
-    listed,
     named,
 )
 from polars_spmd.streaming.runtime import Runtime
@@ -34,7 +34,7 @@ class WithScalars(AddsColumns):
         super().__init__([source, scalars], outputs, dtypes)
 
     def describe(self) -> str:
-        return f"with values of the whole table {listed(self.outputs.values())}"
+        return f"with values of the whole table {assigned(self.outputs)}"
 
     def lower(self, exchanges: Exchanges) -> Run:
         all_gather = exchanges.add(Kind.ALL_GATHER, "one row of values")

@@ -13,8 +13,8 @@ from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
     Run,
+    assigned,
     columns_of,
-    listed,
     named,
 )
 from polars_spmd.streaming.range_shuffle import RangeShuffle, SortKey
@@ -80,7 +80,7 @@ class NearbyTimes(AddsColumns):
         self._reach = reach
 
     def describe(self) -> str:
-        return f"with rows nearby in time {listed(self.outputs.values())}"
+        return f"with rows nearby in time {assigned(self.outputs)}"
 
     def lower(self, exchanges: Exchanges) -> Run:
         spans = exchanges.add(

@@ -11,6 +11,7 @@ from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
     Run,
+    assigned,
     columns_of,
     listed,
 )
@@ -39,7 +40,7 @@ class Window(AddsColumns, Grouping):
         self._observes_order = observes_order
 
     def describe(self) -> str:
-        return f"window {listed(self.outputs.values())}"
+        return f"window {assigned(self.outputs)}"
 
     def lower(self, exchanges: Exchanges) -> Run:
         step = KeyedStep(lambda rows, _: self.apply(rows))

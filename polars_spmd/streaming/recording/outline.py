@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 import polars as pl
 
 from polars_spmd.streaming.fragments import Fragment
+from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.memory.tables import table_behind
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
@@ -24,6 +25,7 @@ class Outline:
         kept = (each for each in planned if each.operators[0] in operators)
         self._numbers = {operator: each.number for each in kept for operator in each.operators}
         self._reordered: list[Operator] = []
+        labels = Labels(operators)
         texts: dict[int, list[str]] = {}
         for operator in operators:
             if operator not in self._numbers and len(operator.inputs) == 1:
@@ -31,10 +33,11 @@ class Outline:
             elif operator not in self._numbers:
                 self._numbers[operator] = len(planned) + len(self._reordered)
                 self._reordered.append(operator)
-            texts.setdefault(self._numbers[operator], []).append(_described(operator))
+            texts.setdefault(self._numbers[operator], []).append(_described(operator, labels))
         self._recorder.outline(
             {number: displayable("; ".join(each)) for number, each in texts.items()},
             {exchange.index: each.number for each in planned for exchange in each.exchanges},
+            labels.show,
         )
 
     def begin(self, operator: Operator, inputs: Sequence[Share]) -> None:
@@ -61,8 +64,8 @@ class Outline:
         return share if share.fragment == fragment else share.of_fragment(fragment)
 
 
-def _described(operator: Operator) -> str:
+def _described(operator: Operator, labels: Labels) -> str:
     try:
-        return displayable(operator.describe())
+        return displayable(labels.describe(operator))
     except (Exception, pl.exceptions.PanicException):  # Polars can run what it cannot print.
         return type(operator).__name__

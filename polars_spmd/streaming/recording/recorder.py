@@ -53,6 +53,7 @@ class Recorder:
         self._fragments: dict[int, Step] = {}
         self._descriptions: dict[int, str] = {}
         self._homes: dict[int, int] = {}
+        self._label: Callable[[str], str] = str
         # The fragment whose operator is running, and its inputs that Polars has yet to compute.
         self._running: Step | None = None
         self._uncomputed: list[int] = []
@@ -82,9 +83,11 @@ class Recorder:
             self._thread = threading.get_ident()
             self._begin_phase("survey", is_waiting=False)
 
-    def outline(self, descriptions: dict[int, str], homes: dict[int, int]) -> None:
-        """The fragments that will run, and for each exchange the fragment that it feeds."""
-        self._descriptions, self._homes = descriptions, homes
+    def outline(
+        self, descriptions: dict[int, str], homes: dict[int, int], label: Callable[[str], str]
+    ) -> None:
+        """The fragments that will run, the one that each exchange feeds, and `Labels.show`."""
+        self._descriptions, self._homes, self._label = descriptions, homes, label
 
     def wait_to_finish(self) -> None:
         """After a failure the plan's thread may go on for a while. It is no longer followed."""
@@ -159,7 +162,7 @@ class Recorder:
     def exchange(self, exchange: Exchange) -> Step:
         step = self._exchanges.get(exchange.index)
         if step is None:
-            text = f"{exchange.kind.value}: {exchange.purpose}"
+            text = f"{exchange.kind.value}: {self._label(exchange.purpose)}"
             fragment = None if self._running is None else self._running.fragment
             step = Step("exchange", displayable(text), self.seconds, fragment, exchange.index)
             self._exchanges[exchange.index] = self._add(step)
@@ -222,8 +225,12 @@ class Recorder:
         """Fill in what was not worth noting at the time. Returns how many fragments are done."""
         fragments = {step.fragment: step for step in steps if step.kind == "fragment"}
         done = self._computed.copy()
+        texts, computed_with = self._descriptions.copy(), self._computed_with.copy()
+        # The reader has its source's time, so it must also name the work that took it.
+        for source, reader in computed_with.items():
+            texts[reader] = displayable(f"{texts[reader]}; with fragment {source}: {texts[source]}")
         # A reader comes after its sources, so backwards a chain of them is followed in one pass.
-        for source, reader in reversed(self._computed_with.copy().items()):
+        for source, reader in reversed(computed_with.items()):
             if source in fragments and reader in fragments:
                 fragments[source].strategy += (f"computed with fragment {reader}",)
                 fragments[reader].strategy += (f"includes fragment {source}",)
@@ -234,7 +241,7 @@ class Recorder:
             if step.exchange is not None:
                 step.fragment = self._homes.get(step.exchange, step.fragment)
             elif step.fragment is not None:
-                step.description = self._descriptions[step.fragment]
+                step.description = texts[step.fragment]
         return len(done)
 
     def _add(self, step: Step) -> Step:
