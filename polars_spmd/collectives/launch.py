@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import itertools
+import numbers
 import sys
 import threading
 from collections.abc import Callable
@@ -201,6 +202,6 @@ def _versions() -> str:
 
 
 def valid_timeout(timeout: float | None) -> float | None:
-    if timeout is not None and not timeout > 0:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
         raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
     return None if timeout is None or timeout > threading.TIMEOUT_MAX else float(timeout)

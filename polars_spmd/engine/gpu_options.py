@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import polars as pl
 
 from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.errors import CollectiveMismatchError, SPMDError
+from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.engine import gpu_devices
 from polars_spmd.engine.gpu_devices import Sighting, Unusable
+from polars_spmd.engine.options import require_equal
 from polars_spmd.streaming.gpu.device import Device
 from polars_spmd.streaming.gpu.runtime import COPIES
 from polars_spmd.streaming.settings import Settings
@@ -25,15 +26,14 @@ def agree_on_gpus(comm: Communicator, local_engine: object, gather_bytes: int) -
     """Collective. `gather_bytes` is what the ranks' hosts have room for."""
     given = local_engine if isinstance(local_engine, pl.GPUEngine) else pl.GPUEngine()
     forbids_cpu = given.config.get("raise_on_fail", False)
-    seen = _on_all_ranks(comm, lambda: (_version(), forbids_cpu, _sighting(given)))
-    for rank, theirs in enumerate(seen):
-        for at, name in enumerate(("the version of cudf-polars", "raise_on_fail")):
-            if theirs[at] != seen[0][at]:
-                raise CollectiveMismatchError(
-                    f"{name} is {seen[0][at]} on rank 0 but {theirs[at]} on rank {rank}; "
-                    "with another, ranks would disagree on what runs on the GPU"
-                )
-    assignments = gpu_devices.assign([sighting for *_, sighting in seen])
+
+    def survey() -> tuple[dict[str, object], Sighting]:
+        shared = {"the version of cudf-polars": _version(), "raise_on_fail": forbids_cpu}
+        return shared, _sighting(given)
+
+    shared, sightings = zip(*_on_all_ranks(comm, survey), strict=True)
+    require_equal(shared, "with another, ranks would disagree on what runs on the GPU")
+    assignments = gpu_devices.assign(sightings)
     number = assignments[comm.rank].number
     _on_all_ranks(comm, lambda: gpu_devices.take(number))
     rooms = [int(each.memory * _PLANNED_SHARE) for each in assignments]

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import numbers
 import os
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,8 +13,8 @@ import polars as pl
 from polars.lazyframe.query_result import QueryResult
 
 from polars_spmd.collectives.communicator import Communicator, close_after
-from polars_spmd.collectives.errors import CollectiveMismatchError, ScopeError, SPMDError
-from polars_spmd.collectives.launch import abandon, duplicate
+from polars_spmd.collectives.errors import ScopeError, SPMDError
+from polars_spmd.collectives.launch import abandon, duplicate, valid_timeout
 from polars_spmd.collectives.scopes import reserve_op_id, spend_op_id
 from polars_spmd.engine import cores, handles
 from polars_spmd.engine.affinity import is_local_work
@@ -23,6 +22,7 @@ from polars_spmd.engine.fallback_policy import FallbackPolicy
 from polars_spmd.engine.frame_orders import FrameOrders
 from polars_spmd.engine.gpu_options import agree_on_gpus
 from polars_spmd.engine.memory_options import agree_on_budget, read_options
+from polars_spmd.engine.options import DEFAULT_TIMEOUT, require_equal, timeout_for_joining
 from polars_spmd.engine.profiling import all_ranks, plan_graph, trace
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
@@ -48,7 +48,6 @@ T = TypeVar("T")
 _THREADS = cores.share_cores()
 give_terminal_a_size()
 _PLANNER_THREADS = 4
-_TIMEOUT = 1800.0
 
 
 class SPMDEngine(SinkMethods):
@@ -80,12 +79,10 @@ class SPMDEngine(SinkMethods):
         fallback: FallbackPolicy = "warn",
         memory_limit: int | str | None = None,
         spill_dir: str | os.PathLike[str] | None = None,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = DEFAULT_TIMEOUT,
         progress: ProgressOption = True,
     ) -> None:
-        # Even with a wrong timeout this rank joins, so that the others hear of the mistake.
-        is_timeout_valid = timeout is None or (isinstance(timeout, numbers.Real) and timeout > 0)
-        self._comm = duplicate(comm, timeout=timeout if is_timeout_valid else _TIMEOUT)
+        self._comm = duplicate(comm, timeout=timeout_for_joining(timeout))
         self._fallback = fallback
         self._frame_orders = FrameOrders()
         self._planners = concurrent.futures.ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
@@ -93,10 +90,7 @@ class SPMDEngine(SinkMethods):
         self._is_closed = False
         self._history = History(self.rank, progress)
         try:
-            if not is_timeout_valid:
-                raise ValueError(
-                    f"timeout must be a positive number of seconds or None, not {timeout!r}"
-                )
+            valid_timeout(timeout)
             check_progress(progress)
             all_ranks.share_history(self._comm, self._history)
             kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine
@@ -117,15 +111,11 @@ class SPMDEngine(SinkMethods):
         engines = (*get_args(LocalEngine), "gpu")
         choices = {"local_engine": engines, "fallback": get_args(FallbackPolicy)}
         given = self._comm.allgather({name: repr(value) for name, value in options.items()})
-        for rank, theirs in enumerate(given):
+        for theirs in given:
             for name, value in theirs.items():
                 if value not in map(repr, choices[name]):
                     raise ValueError(f"{name} must be one of {choices[name]}, not {value}")
-                if value != given[0][name]:
-                    raise CollectiveMismatchError(
-                        f"{name} is {given[0][name]} on rank 0 but {value} on rank {rank}; "
-                        "create the engine with the same options on all ranks"
-                    )
+        require_equal(given)
 
     @property
     def name(self) -> str:

@@ -1,14 +1,14 @@
 """`cudf_engine`: what every rank checks and agrees on before the engine is made."""
 
 import importlib
-import numbers
 import sys
 from typing import TYPE_CHECKING, Any
 
 from polars_spmd.collectives.communicator import Communicator, endpoint_of, operation_at
-from polars_spmd.collectives.errors import CollectiveMismatchError, SPMDError
-from polars_spmd.collectives.launch import abandon, duplicate
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.launch import abandon, duplicate, valid_timeout
 from polars_spmd.engine.cudf import device
+from polars_spmd.engine.options import DEFAULT_TIMEOUT, require_equal, timeout_for_joining
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from polars_spmd.engine.cudf.internals import CudfEngine
 
 _VERSION = "26.10"
-_TIMEOUT = 1800.0
 _INSTALL = "install 'polars-spmd[gpu]'"
 
 
@@ -31,12 +30,10 @@ def cudf_engine(comm: "Communicator | MPI.Intracomm | None" = None, **options: A
         options: `timeout` as for `SPMDEngine`, and the fields of cudf-polars' `StreamingOptions`.
             `raise_on_fail` is true by default.
     """
-    timeout = options.pop("timeout", _TIMEOUT)
+    timeout = options.pop("timeout", DEFAULT_TIMEOUT)
     problem: Exception | None = None
     try:
-        if not (timeout is None or (isinstance(timeout, numbers.Real) and float(timeout) > 0)):
-            given, timeout = timeout, _TIMEOUT
-            raise ValueError(f"timeout must be a positive number of seconds or None, not {given!r}")
+        valid_timeout(timeout)
         # Before joining, which loads MPI: that may bring its own UCX, and start CUDA.
         _load_packages()
         from polars_spmd.engine.cudf import internals
@@ -45,12 +42,12 @@ def cudf_engine(comm: "Communicator | MPI.Intracomm | None" = None, **options: A
     except Exception as error:
         problem = error
     # Even a rank that cannot go on joins, so that the others hear why.
-    ranks = duplicate(comm, timeout=timeout)
+    ranks = duplicate(comm, timeout=timeout_for_joining(timeout))
     try:
         if problem is not None:
             # Ranks that have different problems still raise the same one.
             operation_at(ranks, endpoint_of(ranks).take("cudf_engine")).finish(problem)
-        _agree(ranks, internals.planning_options(settings))
+        require_equal(ranks.allgather(internals.planning_options(settings)))
         return internals.CudfEngine(ranks, settings)
     except BaseException as error:
         abandon(ranks, error)
@@ -80,14 +77,3 @@ def _import(name: str) -> Any:
         else:
             remedy = _INSTALL
         raise SPMDError(f"cudf_engine cannot load {name} ({error}): {remedy}") from error
-
-
-def _agree(ranks: Communicator, options: dict[str, str]) -> None:
-    given = ranks.allgather(options)
-    for rank, theirs in enumerate(given):
-        for name, value in theirs.items():
-            if value != given[0][name]:
-                raise CollectiveMismatchError(
-                    f"{name} is {given[0][name]} on rank 0 but {value} on rank {rank}; "
-                    "create the engine with the same options on all ranks"
-                )
