@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
+from polars_spmd.engine.cudf import device as cudf_device
 from polars_spmd.engine.gpu_devices import Gpu, Sighting, assign
 from tests.gpu.support import gpu_count
 from tests.ranks import on_ranks
@@ -137,6 +138,23 @@ def test_the_launchers_rank_on_the_host_decides_and_the_process_keeps_its_device
         monkeypatch.setenv("MPI_LOCALRANKID", local_rank)
         on_ranks(lambda engine: QUERY.collect(engine=engine), local_engine="gpu")
     assert {launch.device for launch in gpus.launches} == {2}
+
+
+def test_the_device_of_an_earlier_cudf_engine_is_kept(gpus, monkeypatch):
+    gpus.count = 2
+    monkeypatch.setenv("MPI_LOCALRANKID", "1")
+    monkeypatch.setattr(cudf_device, "_move_own_device_first", lambda: None)
+    cudf_device.claim()
+    on_ranks(lambda engine: QUERY.collect(engine=engine), local_engine="gpu")
+    assert {launch.device for launch in gpus.launches} == {0}
+
+
+def test_cudf_engine_refuses_a_process_that_is_on_another_device(gpus, monkeypatch):
+    gpus.count = 2
+    monkeypatch.setattr(cudf_device, "_move_own_device_first", lambda: None)
+    on_ranks(lambda _: None, local_engine=pl.GPUEngine(device=1))
+    with pytest.raises(spmd.SPMDError, match="its process already uses device 1"):
+        cudf_device.claim()
 
 
 def test_a_gpu_engines_options_reach_cudf(gpus):

@@ -10,6 +10,7 @@ from functools import cache
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.launcher_environment import rank_on_this_host
+from polars_spmd.engine import gpu_devices
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 
@@ -21,6 +22,8 @@ def claim() -> None:
         activate()
     except SPMDError:
         raise
+    except gpu_devices.Unusable as error:
+        raise SPMDError(f"cudf_engine found no usable GPU for a rank: {error}") from error
     except Exception as error:
         raise SPMDError(
             f"cudf_engine found no usable GPU ({type(error).__name__}: {error}). "
@@ -29,12 +32,11 @@ def claim() -> None:
 
 
 def activate() -> None:
-    """Give the calling thread a CUDA context, which UCX looks for when it starts."""
-    from cuda.bindings import runtime
+    """Give the calling thread a CUDA context, which UCX looks for when it starts.
 
-    (status,) = runtime.cudaFree(0)
-    if status != runtime.cudaError_t.cudaSuccess:
-        raise RuntimeError(status.name)
+    cuDF allows one device in a process, so a later `SPMDEngine` has to keep this one.
+    """
+    gpu_devices.take(0)
 
 
 @cache
