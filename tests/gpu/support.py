@@ -99,6 +99,8 @@ class PretendedGpus:
         from cudf_polars.dsl.traversal import traversal
 
         nodes = list(traversal([plan]))
+        # Any other leaves columns marked as sorted that no longer are.
+        assert all(node.stable for node in nodes if type(node).__name__ == "Distinct")
         size = sum(bytes_of(_loaded_by(node)) for node in nodes if not node.children)
         if size > (self.capacity or self.memory):
             self.overflows += 1

@@ -102,6 +102,69 @@ def test_a_scan_that_is_read_on_the_cpu_is_filtered_there_too(gpus, tmp_path, ki
     assert gpus.nodes.isdisjoint({"Scan", "PythonScan", "Filter"})
 
 
+@pytest.mark.parametrize(
+    ("other", "options"),
+    [
+        (TABLE.drop("x"), {"missing_columns": "insert"}),
+        (TABLE.with_columns(more=1), {"extra_columns": "ignore"}),
+        (TABLE.cast(pl.Int32), {"cast_options": pl.ScanCastOptions(integer_cast="upcast")}),
+        (TABLE, {"include_file_paths": "path"}),
+    ],
+)
+def test_scan_options_that_cudf_accepts_but_does_not_follow(gpus, tmp_path, other, options):
+    TABLE.write_parquet(tmp_path / "0.parquet")
+    other.write_parquet(tmp_path / "1.parquet")
+    query = pl.scan_parquet(tmp_path / "*.parquet", **options).filter(c("k") > 1)
+    with pytest.warns(spmd.FallbackWarning, match=next(iter(options))):
+        check(lambda: query, strategies=["by size"], local_engine="gpu", fallback="warn")
+    assert not gpus.launches
+
+
+@pytest.mark.parametrize(
+    ("query", "reason"),
+    [
+        (lambda rows: rows.filter(c("x").hash() % 3 == 0), "hash gives other values"),
+        (lambda rows: rows.select(c("x").hash().max().over("k")), "hash gives other values"),
+        (
+            lambda rows: rows.select(
+                c("x").cast(pl.Decimal(9, 1)).cast(pl.Decimal(2, 1), strict=False)
+            ),
+            "fits a lower precision",
+        ),
+        (lambda rows: rows.join(rows, how="cross", maintain_order="right_left"), "its left side"),
+    ],
+)
+def test_what_cudf_would_answer_otherwise_runs_on_the_cpu(gpus, query, reason):
+    with pytest.warns(spmd.FallbackWarning, match=reason) as caught:
+        check(query, cut(TABLE, 40), strategies=["by size"], local_engine="gpu", fallback="warn")
+    assert not [each for each in caught if "a step of the query" in str(each.message)]
+
+
+@pytest.mark.parametrize("strategy", ["unforced", "shuffle", "prune", "hot keys"])
+def test_unique_keeps_its_order_so_that_sorted_columns_stay_sorted(gpus, strategy):
+    def query(rows):
+        repeated = rows.join(rows.select("k"), on="k", how="semi")
+        return repeated.unique(["k", "x"]).group_by("x").len()
+
+    check(query, cut(TABLE, 40), ordered=False, strategies=[strategy], local_engine="gpu")
+    assert "Distinct" in gpus.nodes
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [(pl.Decimal(9, 2), pl.Decimal(38, 2)), (pl.Datetime("us"), pl.Datetime("us", "Asia/Tokyo"))],
+)
+def test_a_cast_that_cudf_skips_is_made_up_for(gpus, monkeypatch, before, after):
+    kernels = cudf_polars().callback._callback
+
+    def skipping(*arguments, **options):
+        return kernels(*arguments, **options).cast(before)
+
+    monkeypatch.setattr(cudf_polars().callback, "_callback", skipping)
+    check(lambda rows: rows.cast(after), cut(TABLE.cast(before), 40, 0), local_engine="gpu")
+    assert gpus.launches
+
+
 def test_types_that_cudf_lacks_may_pass_through(gpus):
     table = pl.DataFrame({"k": pl.Series(["a", "b", "a"], dtype=pl.Categorical)})
     check(lambda rows: rows.rename({"k": "name"}).head(2), cut(table, 1), local_engine="gpu")

@@ -1,5 +1,6 @@
 """The GPU that a rank has taken: what cuDF can translate, and the one place that launches work."""
 
+import copy
 import textwrap
 import threading
 from collections.abc import Callable
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
+
+from polars_spmd.streaming.gpu.differences import difference, relabelled
 
 # libcudf uses one device in a process, so this is that device's lock.
 _IN_USE = threading.Lock()
@@ -27,14 +30,14 @@ class Device:
     forbids_cpu: bool = False
 
     def refusal(self, plan: Any) -> str | None:
-        """Why cuDF cannot translate an optimised plan, if it cannot."""
+        """Why cuDF cannot give Polars' answer to an optimised plan, if it cannot."""
         from cudf_polars import Translator
 
         self.make_current()
         translator = Translator(plan, self.engine)
-        translator.translate_ir()
+        translated = translator.translate_ir()
         if not translator.errors:
-            return None
+            return difference(translated)
         # Later errors tend to follow from the first.
         return f"cuDF cannot translate it ({_sentence(translator.errors[0])})"
 
@@ -45,11 +48,15 @@ class Device:
 
         `check` may raise, if the work is no longer wanted once its turn has come.
         """
+        # Polars must not drop the order that `unique` is told to keep here: see `Distinct`.
+        optimizations = copy.copy(optimizations)
+        optimizations.check_order_observe = False
         with _IN_USE:
             check()
             self.make_current()
             try:
-                return frame.collect(engine=self.engine, optimizations=optimizations)
+                rows = frame.collect(engine=self.engine, optimizations=optimizations)
+                return relabelled(rows, frame)
             except (MemoryError, OverflowError) as error:
                 if isinstance(error, OverflowError) and "column size limit" not in str(error):
                     raise

@@ -72,13 +72,25 @@ def _fragments(operators: Sequence[Operator]) -> Iterator[list[Operator]]:
 
 
 def _own_refusal(operator: Operator, device: Device) -> OnCpu | None:
-    if isinstance(operator, FileScan) and operator.format_name != "Parquet":
-        return OnCpu(f"only Parquet is read on the GPU, not {operator.format_name}", operator)
-    if isinstance(operator, FileScan) and operator.is_remote:
-        # cuDF would fetch them with its own client, and without the scan's options.
-        return OnCpu("only local files are read on the GPU", operator)
+    if isinstance(operator, FileScan) and (reason := _reason_of_scan(operator)):
+        return OnCpu(reason, operator)
     reasons = (_reason(frame, device) for frame in operator.forms())
     return next((OnCpu(reason, operator) for reason in reasons if reason), None)
+
+
+def _reason_of_scan(scan: FileScan) -> str | None:
+    """cuDF's translator accepts these."""
+    if scan.format_name != "Parquet":
+        return f"only Parquet is read on the GPU, not {scan.format_name}"
+    if scan.is_remote:
+        # cuDF would fetch them with its own client, and without the scan's options.
+        return "only local files are read on the GPU"
+    if scan.adapts_files:
+        return "cuDF ignores missing_columns, extra_columns and cast_options"
+    if scan.has_path_column:
+        # It repeats each path for the rows of the first chunk, which it counts only unfiltered.
+        return "cuDF loses count of each file's rows for include_file_paths"
+    return None
 
 
 def _refusal_of_steps(steps: Sequence[Operator], device: Device) -> OnCpu | None:

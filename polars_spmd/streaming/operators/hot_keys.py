@@ -134,7 +134,8 @@ class HotKeys:
 
         own = matching(share.frame, hot, side, "semi")
         if self._how in ("semi", "anti"):
-            own = own.unique([column(name) for name, _ in keys[side]])
+            by = [column(name) for name, _ in keys[side]]
+            own = own.unique(by, maintain_order=runtime.on_gpu)  # See `Distinct`.
         copies = movement.replicate_held(runtime, self._partners[side], share.then(own)).lazy()
         if self._how != "inner" and side in (DRIVING_SIDES[self._how] or (LEFT, RIGHT)):
             # On a rank without a partner for it, a copy would come out as an unmatched row.

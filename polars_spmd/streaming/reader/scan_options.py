@@ -82,6 +82,14 @@ def column_policies(shared: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def adapts_files(shared: Mapping[str, Any]) -> bool:
+    """Whether the user has allowed files with other columns or types than the scan's."""
+    # Only `null_upcast` is on by default.
+    casts = {**shared["cast_columns_policy"], "null_upcast": False}
+    policies = (shared["missing_columns_policy"], shared["extra_columns_policy"], *casts.values())
+    return any(policy not in (False, "Raise") for policy in policies)
+
+
 def csv_dialect(options: Mapping[str, Any]) -> Dialect:
     parsing = options["parse_options"]
     quote, comment = parsing["quote_char"], _comment_prefix(parsing)

@@ -33,6 +33,7 @@ class _SerialisedScan:
         self.row_index: tuple[str, int] | None = index and (index["name"], index["offset"])
         self.n_rows = scan_options.row_limit(self._options)
         self.path_column: str | None = self._options["include_file_paths"]
+        self.adapts_files = scan_options.adapts_files(self._options)
         added = (self.path_column, index and index["name"])
         # Those that come from the files and their hive keys.
         self.columns = {name: dtype for name, dtype in self.schema.items() if name not in added}

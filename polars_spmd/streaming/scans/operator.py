@@ -54,6 +54,14 @@ class FileScan(Source):
     def is_remote(self) -> bool:
         return any("://" in name and not name.startswith("file://") for name in self._table.names)
 
+    @property
+    def adapts_files(self) -> bool:
+        return self._table.adapts_files
+
+    @property
+    def has_path_column(self) -> bool:
+        return self._table.path_column is not None
+
     def forms(self) -> list[pl.LazyFrame]:
         return [self._guarded(self.selected(self._table.scan))]
 

@@ -23,6 +23,8 @@ class Table(Protocol):
     row_index: tuple[str, int] | None
     n_rows: int | None
     path_column: str | None
+    # Its files may differ from it in their columns or types.
+    adapts_files: bool
     # For `explain`: the sources before they are expanded, without credentials.
     names: Sequence[str]
 
