@@ -1,16 +1,14 @@
 """One rank's records of its running and recent queries."""
 
 import logging
-import os
-import sys
 import threading
 from collections import deque
 from collections.abc import Collection
-from types import FrameType
 
 from polars_spmd.collectives.errors import QueryCancelledError
 from polars_spmd.collectives.failure import INTERRUPTIONS, text_from
 from polars_spmd.collectives.logs import logger
+from polars_spmd.engine.call_site import place_in_the_program
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption, summary
 from polars_spmd.streaming.recording.recorder import Recorder
 from polars_spmd.streaming.recording.records import Profile, Status
@@ -34,7 +32,7 @@ class History:
 
     def begin(self, query: str, call: str) -> "Entry":
         """On the thread that made the call."""
-        recorder = Recorder(query, call, _place_in_the_program(), self._rank)
+        recorder = Recorder(query, call, place_in_the_program(), self._rank)
         with self._lock:
             self._running[recorder] = None
         if logger.isEnabledFor(logging.DEBUG):
@@ -109,12 +107,3 @@ def _outcome(error: BaseException | None) -> tuple[Status, str | None]:
     text = displayable(f"{type(error).__name__}: {first_line}".removesuffix(": "))
     is_cancelled = isinstance(error, (QueryCancelledError, *INTERRUPTIONS))
     return "cancelled" if is_cancelled else "failed", text
-
-
-def _place_in_the_program() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("polars", "polars_spmd"):
-            return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
-        frame = frame.f_back
-    return "unknown"

@@ -1,7 +1,6 @@
 """The queries that a `RayEngine` is running, each on a thread of the driver."""
 
 import math
-import sys
 import time
 import warnings
 from collections.abc import Callable
@@ -13,6 +12,7 @@ from typing import Any
 from polars_spmd.collectives.errors import FallbackWarning, SPMDError
 from polars_spmd.engine import handles
 from polars_spmd.engine.affinity import inside_query
+from polars_spmd.engine.call_site import users_frame
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption
 from polars_spmd.engine.ray.crew import Crew
 from polars_spmd.engine.ray.job import Job
@@ -26,7 +26,6 @@ Work = Callable[[Job], Any]
 
 # Seconds that cancelled queries get to clear up.
 _CANCEL_GRACE = 5.0
-_OWN_PACKAGES = ("polars", "polars_spmd")
 
 
 class Jobs:
@@ -115,9 +114,7 @@ def _slow_queries(crew: Crew, running: dict[Any, Job], older_than: float) -> lis
 
 def warning_at_caller() -> Callable[[str], None]:
     """Warns later, and from any thread, about the line of the user's code that is running now."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
-        frame = frame.f_back
+    frame = users_frame()
     return partial(
         warnings.warn_explicit,
         category=FallbackWarning,

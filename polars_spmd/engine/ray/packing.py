@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_spmd.collectives import wire
 from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.engine.profiling.history import _place_in_the_program
+from polars_spmd.engine.call_site import place_in_the_program
 from polars_spmd.engine.ray.crew import Crew
 from polars_spmd.engine.ray.library import import_ray
 from polars_spmd.engine.ray.messages import Order, Table, flags_of
@@ -52,7 +52,7 @@ def pack(call: str, plans: PortablePlans, optimizations: pl.QueryOptFlags, crew:
         tables[key] = Table(str(table.id), wire.frame_bytes(rows.clear()))
     order = Order(
         call,
-        _place_in_the_program(),
+        place_in_the_program(),
         directory=os.getcwd(),
         import_path=[os.path.abspath(each) for each in sys.path],
         plans=plans.encoded,
