@@ -15,12 +15,9 @@ _SECONDS_BETWEEN_CHECKS = 0.2
 
 def import_ray() -> Any:
     try:
-        importlib.import_module("zmq")
         return importlib.import_module("ray")
     except ImportError as error:
-        raise SPMDError(
-            f"this needs Ray and pyzmq; install 'polars-spmd[ray]' ({error})"
-        ) from error
+        raise SPMDError(f"this needs Ray; install 'polars-spmd[ray]' ({error})") from error
 
 
 def current_session() -> object:
