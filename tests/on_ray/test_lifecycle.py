@@ -39,6 +39,18 @@ def test_an_engine_does_not_outlive_its_ray(ray, engine, table, monkeypatch):
         table.collect(engine=engine)
 
 
+def test_shutting_ray_down_under_a_query_does_not_end_the_program(ray, engine, table, monkeypatch):
+    def wait_until_shut_down(refs):
+        ray.get(refs)  # So that the shared engine is left idle.
+        monkeypatch.setattr(ray, "is_initialized", lambda: False)
+        sys.exit(0)  # As Ray does.
+
+    table.collect(engine=engine)
+    monkeypatch.setattr(ray, "wait", wait_until_shut_down)
+    with pytest.raises(spmd.SPMDError, match="Ray has been shut down"):
+        table.collect(engine=engine)
+
+
 def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(spmd.SPMDError, match=r"polars-spmd\[ray\]"):

@@ -9,7 +9,14 @@ from typing import Any
 
 from polars_spmd.collectives.errors import CollectiveTimeoutError
 from polars_spmd.engine.ray import membership
-from polars_spmd.engine.ray.library import Actor, Ref, answered, gather
+from polars_spmd.engine.ray.library import (
+    Actor,
+    Ref,
+    answered,
+    current_session,
+    gather,
+    naming_shutdown,
+)
 
 Address = str | Sequence[str] | None
 
@@ -37,6 +44,7 @@ class Connection:
         self.actors = tuple(actors)
         self.id = f"{group or 'ray'}-{uuid.uuid4().hex[:12]}"
         self._group = group
+        self._session = current_session()
         self._listening: list[Ref] = []
 
     def open(
@@ -52,14 +60,17 @@ class Connection:
         )
         check = _deadline(timeout, "has not answered: its actor is busy, or waits for resources")
         try:
-            for actor, address in zip(self.actors, addresses, strict=True):
-                self._listening.append(_call(actor, membership.listen, self.id, address, ports))
-            contacts = gather(self._listening, check)
-            ranks = enumerate(self.actors)
-            gather([_call(a, membership.join, invitation, r, contacts) for r, a in ranks], check)
-            self._wait_until_joined(check)
+            with naming_shutdown(self._session):
+                for actor, address in zip(self.actors, addresses, strict=True):
+                    self._listening.append(_call(actor, membership.listen, self.id, address, ports))
+                contacts = gather(self._listening, check)
+                ranks = enumerate(self.actors)
+                joining = [_call(a, membership.join, invitation, r, contacts) for r, a in ranks]
+                gather(joining, check)
+                self._wait_until_joined(check)
         except BaseException:
-            self._leave_after_failure()
+            if current_session() == self._session:
+                self._leave_after_failure()
             raise
 
     def _wait_until_joined(self, check: Callable[[list[int]], None]) -> None:

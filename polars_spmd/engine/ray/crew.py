@@ -12,7 +12,7 @@ from typing import Any
 
 from polars_spmd.collectives.errors import RankLostError, SPMDError
 from polars_spmd.engine.ray.connection import Connection
-from polars_spmd.engine.ray.library import Actor, current_session, gather, import_ray
+from polars_spmd.engine.ray.library import Actor, check_session, current_session, gather, import_ray
 from polars_spmd.engine.ray.messages import LANES
 from polars_spmd.engine.ray.rank import Host, Rank
 
@@ -57,7 +57,7 @@ class Crew:
     def __init__(self, setup: Setup) -> None:
         self.size = len(setup.addresses)
         self._is_closed = False
-        self._session = current_session()
+        self.session = current_session()
         self._setup = setup
         self._options = _actor_options(setup)
         self._lock = threading.Lock()
@@ -76,7 +76,7 @@ class Crew:
 
     @property
     def is_closed(self) -> bool:
-        return self._is_closed or current_session() != self._session
+        return self._is_closed or current_session() != self.session
 
     def team(self) -> Team:
         """One that is whole, as far as is known."""
@@ -104,8 +104,7 @@ class Crew:
     def check_open(self) -> None:
         if self._is_closed:
             raise SPMDError("this engine is closed; run queries inside its `with` block")
-        if self.is_closed:
-            raise SPMDError("Ray has been shut down, and this engine with it; create a new one")
+        check_session(self.session)
 
     def close(self) -> None:
         self._is_closed = True
@@ -114,7 +113,7 @@ class Crew:
 
     def _dismiss(self, rank: int) -> None:
         actor, self._actors[rank] = self._actors[rank], None
-        if actor is not None and current_session() == self._session:
+        if actor is not None and current_session() == self.session:
             import_ray().kill(actor)
 
     def _disconnect(self, connection: Connection) -> None:
@@ -165,8 +164,8 @@ class Crew:
                     self._dismiss(rank)
                 raise SPMDError(
                     f"Ray has not started the actors of the ranks {late} in {patience:g} s. Each "
-                    f"needs {self._needs()}, and {left} is free. End other work, add nodes, use "
-                    "fewer ranks, or raise start_timeout"
+                    f"needs {self._needs()}, and {left} is free. Close other engines, add "
+                    "nodes, use fewer ranks, or raise start_timeout"
                 )
 
         return gather([actor.host.remote() for actor in actors], check)

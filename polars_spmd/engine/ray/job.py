@@ -14,7 +14,7 @@ from polars_spmd.collectives.errors import QueryCancelledError, RankLostError, S
 from polars_spmd.collectives.failure import rebuild
 from polars_spmd.engine.ray import tables
 from polars_spmd.engine.ray.crew import Crew, Team
-from polars_spmd.engine.ray.library import gather, import_ray, lost
+from polars_spmd.engine.ray.library import check_session, gather, import_ray, lost
 from polars_spmd.engine.ray.messages import Call, Done, Reply, Ticket
 from polars_spmd.engine.ray.output import Output
 from polars_spmd.engine.ray.packing import Package
@@ -141,6 +141,7 @@ class Job:
                 self._crew.disband(attempt.team)
             raise
         while pending:
+            check_session(self._crew.session)
             for ref in ray.wait([*pending])[0]:
                 rank = pending.pop(ref)
                 try:

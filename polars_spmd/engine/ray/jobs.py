@@ -16,7 +16,7 @@ from polars_spmd.engine.call_site import users_frame
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption
 from polars_spmd.engine.ray.crew import Crew
 from polars_spmd.engine.ray.job import Job
-from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.ray.library import import_ray, naming_shutdown
 from polars_spmd.engine.ray.messages import SLOW_SECONDS
 from polars_spmd.engine.threads import start_query_thread
 from polars_spmd.streaming.recording.records import Profile
@@ -56,7 +56,7 @@ class Jobs:
         def work_in_view() -> Any:
             self._progress.watch()
             try:
-                with inside_query():
+                with inside_query(), naming_shutdown(self._crew.session):
                     return work(job)
             finally:
                 if (profile := job.profile) is not None:

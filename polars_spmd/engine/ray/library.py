@@ -1,7 +1,8 @@
 """Ray itself, which is optional."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from polars_spmd.collectives.errors import RankLostError, SPMDError
@@ -27,6 +28,23 @@ def current_session() -> object:
     return context and (context.get_node_id(), context.get_job_id())
 
 
+def check_session(session: object) -> None:
+    if current_session() != session:
+        raise SPMDError(
+            "Ray has been shut down, and its engines and groups with it; create new ones"
+        )
+
+
+@contextmanager
+def naming_shutdown(session: object) -> Iterator[None]:
+    """`ray.shutdown` raises `SystemExit(0)` in threads that wait, which would end the program."""
+    try:
+        yield
+    except (Exception, SystemExit):
+        check_session(session)
+        raise
+
+
 def gather(refs: Sequence[Ref], check: Callable[[list[int]], None] = lambda _: None) -> list[Any]:
     """The results of one call to each rank, or the first error as soon as there is one.
 
@@ -35,7 +53,9 @@ def gather(refs: Sequence[Ref], check: Callable[[list[int]], None] = lambda _: N
     ray = import_ray()
     pending = {ref: rank for rank, ref in enumerate(refs)}
     results = {}
+    session = current_session()
     while pending:
+        check_session(session)
         ready, _ = ray.wait([*pending], num_returns=len(pending), timeout=_SECONDS_BETWEEN_CHECKS)
         for ref in ready:
             rank = pending.pop(ref)
