@@ -198,6 +198,25 @@ def test_a_fallback_that_one_rank_meets_while_it_runs_reaches_the_driver(engine,
         table.collect(engine=engine)
 
 
+def test_warnings_of_functions_reach_the_driver_once_each(engine, table):
+    class Odd(UserWarning):
+        pass
+
+    def complain(ids):
+        warnings.warn("odd ids", Odd, stacklevel=1)
+        return ids
+
+    query = table.select(pl.col("id").map_batches(complain, pl.Int64, is_elementwise=True))
+    for _ in range(2):
+        with pytest.warns(Odd, match="odd ids") as caught:
+            query.collect(engine=engine)
+        assert [each.filename for each in caught] == [__file__]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", Odd)
+        with pytest.raises(Odd):
+            query.execute(engine=engine)
+
+
 def test_an_open_file_is_read_on_the_driver(engine, rows, table, tmp_path):
     rows.write_ipc(tmp_path / "rows.ipc")
     with open(tmp_path / "rows.ipc", "rb") as file:

@@ -15,6 +15,7 @@ from polars.lazyframe.query_result import QueryResult
 
 from polars_spmd.collectives.errors import (
     FallbackError,
+    FallbackWarning,
     QueryCancelledError,
     SPMDError,
 )
@@ -311,7 +312,7 @@ class RayEngine(SinkingEngine):
                 f"{cause}. Rewrite it, or allow the driver to run it with fallback='warn'"
             )
         if self._fallback == "warn":
-            warning_at_caller()(f"{cause}. The driver runs it alone")
+            warning_at_caller()(f"{cause}. The driver runs it alone", FallbackWarning)
 
     def _ask(self, question: str, *frames: pl.LazyFrame) -> Any:
         package = pack(question, PortablePlans(frames), pl.QueryOptFlags(), self._crew)

@@ -5,7 +5,6 @@ import logging
 import pickle
 import queue
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +15,7 @@ from polars_spmd.engine.ray import tables
 from polars_spmd.engine.ray.crew import Crew, Team
 from polars_spmd.engine.ray.library import check_session, gather, import_ray, lost
 from polars_spmd.engine.ray.messages import Call, Done, Reply, Ticket
-from polars_spmd.engine.ray.output import Output
+from polars_spmd.engine.ray.output import Output, Warn
 from polars_spmd.engine.ray.packing import Package
 from polars_spmd.streaming.recording.records import Profile
 from polars_spmd.streaming.sinks import journal
@@ -40,7 +39,7 @@ class _Attempt:
 class Job:
     """`run` blocks its thread. Any other may call `cancel`."""
 
-    def __init__(self, crew: Crew, warn: Callable[[str], None]) -> None:
+    def __init__(self, crew: Crew, warn: Warn) -> None:
         self._crew = crew
         self._warn = warn
         self._attempt: _Attempt | None = None
@@ -81,7 +80,11 @@ class Job:
             self._raise_unless_repeatable(attempt, output, attempts_left)
             logger.warning("running a query again, since %s", attempt.loss)
             output.restart()
-        output.finish()
+        try:
+            output.finish(each for done in attempt.done.values() for each in done.warnings)
+        except BaseException:
+            self._free_result(attempt, package)
+            raise
         if not values and package.returns_rows:
             raise RankLostError(
                 f"{attempt.loss} as the query ended. Its sinks are written, so it is not run "
@@ -168,11 +171,14 @@ class Job:
             self._own_error = error
         return Reply(has_failed=True)
 
-    def _clear_up(self, attempt: _Attempt, package: Package, output: Output) -> None:
+    def _free_result(self, attempt: _Attempt, package: Package) -> None:
         for done in attempt.done.values() if package.order.call == "execute" else ():
             if done.failure is None:
                 tables.free(self._crew, attempt.team.actors, done.value.table)
                 break
+
+    def _clear_up(self, attempt: _Attempt, package: Package, output: Output) -> None:
+        self._free_result(attempt, package)
         written = output.written
         if written.stagings and 0 not in attempt.done:
             try:

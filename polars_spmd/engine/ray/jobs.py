@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from polars_spmd.collectives.errors import FallbackWarning, SPMDError
+from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.engine import handles
 from polars_spmd.engine.affinity import inside_query
 from polars_spmd.engine.call_site import users_frame
@@ -18,6 +18,7 @@ from polars_spmd.engine.ray.crew import Crew
 from polars_spmd.engine.ray.job import Job
 from polars_spmd.engine.ray.library import import_ray, naming_shutdown
 from polars_spmd.engine.ray.messages import SLOW_SECONDS
+from polars_spmd.engine.ray.output import Warn
 from polars_spmd.engine.threads import start_query_thread
 from polars_spmd.streaming.recording.records import Profile
 
@@ -112,12 +113,11 @@ def _slow_queries(crew: Crew, running: dict[Any, Job], older_than: float) -> lis
     return []
 
 
-def warning_at_caller() -> Callable[[str], None]:
+def warning_at_caller() -> Warn:
     """Warns later, and from any thread, about the line of the user's code that is running now."""
     frame = users_frame()
     return partial(
         warnings.warn_explicit,
-        category=FallbackWarning,
         filename=frame.f_code.co_filename,
         lineno=frame.f_lineno,
         module=frame.f_globals.get("__name__", "<unknown>"),

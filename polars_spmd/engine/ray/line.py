@@ -4,12 +4,16 @@ import queue
 import threading
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from polars_spmd.collectives import wire
 from polars_spmd.collectives.errors import FallbackWarning, QueryCancelledError
-from polars_spmd.engine.ray.messages import Call, Done, Reply
+from polars_spmd.engine.ray.messages import Call, Done, Notice, Reply
+
+# A UDF may give another for every row.
+_MOST_WARNINGS = 100
 
 
 class Line:
@@ -22,6 +26,8 @@ class Line:
         self._one_at_a_time = threading.Lock()
         self._is_over = False
         self._has_output = False
+        # For each, whether it is known to be this query's.
+        self._warnings: dict[tuple[type[Warning], str], bool] = {}
 
     def call(self, subject: bytes | str, argument: object = None) -> Any:
         with self._one_at_a_time:
@@ -33,9 +39,22 @@ class Line:
             raise QueryCancelledError("the driver has stopped the query")
         return reply.value
 
+    def note_warning(self, category: type[Warning], text: str, is_own: bool) -> bool:
+        """Whether it is new."""
+        is_full = len(self._warnings) >= _MOST_WARNINGS and category is not FallbackWarning
+        if is_full or (category, text) in self._warnings:
+            return False
+        self._warnings[category, text] = is_own
+        return True
+
     def finish(self, done: Done) -> None:
         self._is_over = True
-        self._events.put(done)
+        notices = [
+            Notice.of(category, text)
+            for (category, text), is_own in self._warnings.copy().items()
+            if is_own and category is not FallbackWarning
+        ]
+        self._events.put(replace(done, warnings=notices))
 
     def next_event(self, reply: Reply | None = None) -> Call | Done:
         if reply is not None:
@@ -58,16 +77,23 @@ class Line:
             self.call("success")
 
 
-def forward_fallback_warnings(current_line: Callable[[], Line | None]) -> None:
-    """From now on the driver gives them, under its own filters. It gives each only once."""
+def forward_warnings(suspects: Callable[[], list[Line]]) -> None:
+    """From now on the driver gives them, under its own filters.
+
+    `suspects` gives the lines of the queries for which this thread may be working.
+    """
     show = warnings.showwarning
 
     def forward(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        line = current_line()
-        if line is None or category is not FallbackWarning:
-            show(message, category, *place)
-        else:
-            line.call("warning", str(message))
+        lines = suspects()
+        is_new = [line.note_warning(category, str(message), len(lines) == 1) for line in lines]
+        if len(lines) != 1:
+            if any(is_new) or not lines:
+                show(message, category, *place)
+        elif category is FallbackWarning and any(is_new):
+            # At once, since the query may take long, and a filter may want to stop it.
+            lines[0].call("warning", str(message))
 
     warnings.showwarning = forward  # type: ignore[assignment]
     warnings.simplefilter("always", FallbackWarning)
+    warnings.simplefilter("always", append=True)

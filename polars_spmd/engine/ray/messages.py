@@ -3,12 +3,14 @@
 The driver sends an `Order`. The rank answers with `Done`, or first with any number of `Call`s.
 """
 
+import pickle
 from dataclasses import dataclass, field
 from typing import Any
 
 import polars as pl
 
 from polars_spmd.collectives.failure import Failure
+from polars_spmd.engine.ray.library import import_ray
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.recording.records import Profile
 
@@ -68,6 +70,29 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Notice:
+    """A warning. Its class is pickled apart, since the other side may lack it."""
+
+    text: str
+    pickled_category: bytes
+
+    @classmethod
+    def of(cls, category: type[Warning], text: str) -> "Notice":
+        try:
+            return cls(text, import_ray().cloudpickle.dumps(category))
+        except Exception:
+            return cls(text, b"")
+
+    @property
+    def category(self) -> type[Warning]:
+        try:
+            category: type[Warning] = pickle.loads(self.pickled_category)
+        except Exception:
+            return UserWarning
+        return category
+
+
+@dataclass(frozen=True)
 class Done:
     value: Any = None
     failure: Failure | None = None
@@ -77,6 +102,7 @@ class Done:
     is_disconnected: bool = False
     # Rank 0's, of a query that may have shown its progress.
     profile: Profile | None = None
+    warnings: list[Notice] = field(default_factory=list)
 
 
 def flags_of(optimizations: pl.QueryOptFlags) -> dict[str, bool]:

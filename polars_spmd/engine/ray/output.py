@@ -1,16 +1,19 @@
 """What a query has handed to the driver or written, across all attempts at it."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from polars_spmd.collectives.errors import RankLostError, SPMDError
-from polars_spmd.engine.ray.messages import Call
+from polars_spmd.collectives.errors import FallbackWarning, RankLostError, SPMDError
+from polars_spmd.engine.ray.messages import Call, Notice
 from polars_spmd.engine.ray.packing import Package
+
+# Takes the text and the category.
+Warn = Callable[[str, type[Warning]], None]
 
 
 class Delivery:
@@ -75,12 +78,12 @@ class Written:
 class Output:
     """Answers the ranks' calls."""
 
-    def __init__(self, package: Package, warn: Callable[[str], None]) -> None:
+    def __init__(self, package: Package, warn: Warn) -> None:
         self._roles, self._callbacks = package.order.callbacks, package.callbacks
         takers = (key for key, role in self._roles.items() if role == "batches")
         self._deliveries = {key: Delivery(self._callbacks[key]) for key in takers}
         self._warn = warn
-        self._warnings: set[str] = set()
+        self._warnings: set[tuple[str, type[Warning]]] = set()
         self.written = Written()
 
     def restart(self) -> None:
@@ -99,10 +102,14 @@ class Output:
                 self.written.is_lasting = True
             case "success":
                 self.written.is_complete = True
-            case "warning" if argument not in self._warnings:
-                self._warnings.add(argument)
-                self._warn(argument)
+            case "warning":
+                self._warn_once(argument, FallbackWarning)
         return None
+
+    def _warn_once(self, text: str, category: type[Warning]) -> None:
+        if (text, category) not in self._warnings:
+            self._warnings.add((text, category))
+            self._warn(text, category)
 
     def _call_back(self, key: bytes, argument: Any) -> Any:
         if self._roles[key] == "batches":
@@ -116,8 +123,10 @@ class Output:
             )
         return path
 
-    def finish(self) -> None:
+    def finish(self, warnings: Iterable[Notice]) -> None:
         for delivery in self._deliveries.values():
             delivery.finish()
         for callback, written in self.written.reports:
             callback(written)
+        for notice in warnings:
+            self._warn_once(notice.text, notice.category)

@@ -19,7 +19,7 @@ from polars_spmd.engine import cores
 from polars_spmd.engine.query import Query
 from polars_spmd.engine.ray import membership
 from polars_spmd.engine.ray.library import import_ray
-from polars_spmd.engine.ray.line import Line, forward_fallback_warnings
+from polars_spmd.engine.ray.line import Line, forward_warnings
 from polars_spmd.engine.ray.messages import SLOW_SECONDS, Call, Done, Order, Reply, Ticket
 from polars_spmd.engine.ray.rank_work import QUESTIONS, Kept, RankEngine, request_for, unpacked
 from polars_spmd.streaming.recording.records import Profile
@@ -46,7 +46,7 @@ class Rank:
         self._cancelled: dict[int, int] = {}
         # This rank's rows of the results of `execute`. They outlive a communicator.
         self._tables: dict[str, pl.DataFrame] = {}
-        forward_fallback_warnings(self._current_line)
+        forward_warnings(self._current_lines)
 
     def host(self) -> Host:
         node = import_ray().get_runtime_context().get_node_id()
@@ -98,13 +98,14 @@ class Rank:
     def settle(self, stagings: Sequence[Path], keep_output: bool) -> None:
         journal.settle(stagings, keep_output=keep_output)
 
-    def _current_line(self) -> Line | None:
-        """That of the query which this thread plans or runs."""
-        for number, line in self._lines.copy().items():
+    def _current_lines(self) -> list[Line]:
+        """That of the query which this thread plans or runs. Polars' own threads serve them all."""
+        lines = self._lines.copy()
+        for number, line in lines.items():
             query = self._queries.get(number)
             if threading.current_thread() in (line.planner, query and query._worker):
-                return line
-        return None
+                return [line]
+        return list(lines.values())
 
     def _work(
         self, engine: RankEngine, line: Line, ticket: Ticket, order: Order, frames: dict[str, bytes]
