@@ -180,7 +180,7 @@ class Communicator:
         """
         operation = self._operation("split", op_id)
         endpoint = derive(self._endpoint, operation, "split", color, key)
-        return None if endpoint is None else Communicator(endpoint, self._timeout)
+        return None if endpoint is None else self._offspring(endpoint)
 
     def health(self) -> list[PeerHealth]:
         """What this rank knows about each rank, in rank order. Local, and never waits.
@@ -194,7 +194,7 @@ class Communicator:
 
         All of them must call this, whatever each has seen so far. It takes no ID.
         """
-        return Communicator(shrink(self._endpoint, self._timeout), self._timeout)
+        return self._offspring(shrink(self._endpoint, self._timeout))
 
     def close(self) -> None:
         """Wait until every rank has called this, then free the communicator.
@@ -213,6 +213,9 @@ class Communicator:
             closed = f"scope {show(scope.path)}" if scope.path else "communicator"
             raise ScopeError(f"the {closed} is closed")
         return scope.path
+
+    def _offspring(self, endpoint: Endpoint) -> "Communicator":
+        return Communicator(endpoint.owned_like(self._endpoint), self._timeout)
 
     def _valid_rank(self, rank: int, argument: str) -> int:
         if not 0 <= operator.index(rank) < self.size:

@@ -68,6 +68,14 @@ class Endpoint:
         self._root = Tenancy(channel.tree.root, current_caller())
         self._closing = threading.Lock()
 
+    def own_root_as(self, kind: type[Tenancy]) -> None:
+        """Before any use. `kind` may let the root scope change hands."""
+        self._root = kind(self.tree.root, current_caller())
+
+    def owned_like(self, parent: "Endpoint") -> "Endpoint":
+        self.own_root_as(type(parent._root))
+        return self
+
     def current(self) -> Tenancy:
         return _CURRENT.get().get(self, self._root)
 

@@ -56,6 +56,34 @@ def test_any_method_of_any_kind_of_actor_can_use_its_groups(ray, actors):
     assert [on_actor(a, lambda _: spmd.group_communicator("all").rank) for a in actors] == [2, 1, 0]
 
 
+def test_later_calls_can_use_a_split_or_shrunk_communicator(ray, actors):
+    def derive(actor):
+        comm = spmd.group_communicator("all")
+        actor.derived = comm.split(0, key=-comm.rank), comm.shrink()
+
+    def use(actor):
+        rank = spmd.group_communicator("all").rank
+        return [comm.allgather(rank) for comm in actor.derived]
+
+    spmd.create_collective_group(actors, name="all")
+    ray.get([actor.__ray_call__.remote(derive) for actor in actors], timeout=60)
+    for _ in range(4):
+        results = ray.get([actor.__ray_call__.remote(use) for actor in actors], timeout=60)
+        assert results == [[[2, 1, 0], [0, 1, 2]]] * 3
+
+
+def test_a_pending_call_says_that_its_group_was_destroyed(ray, actors):
+    def is_waiting(_):
+        return bool(spmd.group_communicator("pair")._endpoint.tree.root.live)
+
+    _, threaded = spmd.create_collective_group(actors[:2], name="pair").actors
+    pending = threaded.allgather.remote("pair", 1)
+    wait_until(lambda: on_actor(threaded, is_waiting))
+    spmd.destroy_collective_group("pair")
+    with pytest.raises(spmd.RankLostError, match="'pair' was destroyed"):
+        ray.get(pending, timeout=60)
+
+
 def test_finding_and_destroying(ray, actors):
     group = spmd.create_collective_group(actors, name="all")
     alone = spmd.create_collective_group(actors[:1])

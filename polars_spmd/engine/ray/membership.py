@@ -91,8 +91,7 @@ def join(_actor: object, invitation: Invitation, rank: int, contacts: list[Any])
             from polars_spmd.collectives.arrays import use_torch_backend
 
             use_torch_backend(comm, invitation.backend, member.address)
-        endpoint = endpoint_of(comm)
-        endpoint._root = _MethodsTenancy(endpoint.tree.root, current_caller())
+        endpoint_of(comm).own_root_as(_MethodsTenancy)
         return comm
 
     name = f"joining {invitation.id}"
@@ -114,15 +113,19 @@ def has_joined(_actor: object, member_id: str) -> bool:
 
 def leave(_actor: object, member_id: str, _after: object = None) -> None:
     """Fails this actor's pending work on the communicator, and frees its port."""
-    from polars_spmd.collectives.tcp_job import disconnect
+    from polars_spmd.collectives.tcp_job import disconnect, report_lost
 
     with _lock:
         member = _members.pop(member_id, None)
         comm = None if member is None else member.comm
-    if comm is not None:
-        disconnect(comm)
-    elif member is not None:
+    if member is None:
+        return
+    if comm is None:
         member.listener.close()
+        return
+    if member.group is not None:
+        report_lost(comm, comm.rank, f"has left, since the group {member.group!r} was destroyed")
+    disconnect(comm)
 
 
 class _MethodsTenancy(Tenancy):
