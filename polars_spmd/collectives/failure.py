@@ -11,13 +11,23 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from polars_spmd.collectives.errors import QueryCancelledError, RemoteError, SPMDError
+from polars_spmd.collectives.errors import (
+    CollectiveMismatchError,
+    QueryCancelledError,
+    RemoteError,
+    SPMDError,
+)
 
 INTERRUPTIONS = (KeyboardInterrupt, SystemExit, asyncio.CancelledError)
 
 _MAX_TEXT = 32_000
 _MAX_PICKLE = 256_000
 _MARK = "_spmd_failure"
+_KEEP_IN_STEP = (
+    "Every rank must run the same queries and collectives, in the same order. Keep them out of "
+    "`if rank == 0`, and share a value that differs between ranks, such as the time or a seed, "
+    "with `comm.broadcast`."
+)
 
 
 class Failure(msgspec.Struct, array_like=True, frozen=True):
@@ -34,6 +44,11 @@ class Failure(msgspec.Struct, array_like=True, frozen=True):
 def verdict(error_type: type[SPMDError], message: str) -> Failure:
     """A failure that the protocol itself found, so that no rank has a traceback for it."""
     return Failure(error_type.__module__, error_type.__qualname__, _printable(message))
+
+
+def out_of_step(message: str) -> Failure:
+    """The verdict on ranks that made different calls, with the usual causes."""
+    return msgspec.structs.replace(verdict(CollectiveMismatchError, message), note=_KEEP_IN_STEP)
 
 
 def capture(error: BaseException, rank: int) -> Failure:

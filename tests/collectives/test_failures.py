@@ -125,6 +125,7 @@ def assert_mismatch(errors, *texts):
 def test_different_roots_are_a_mismatch():
     errors = errors_of(lambda comm: comm.gather(0, root=comm.rank), ranks=2)
     assert_mismatch(errors, "rank 0: gather(root=0)", "rank 1: gather(root=1)")
+    assert all("`comm.broadcast`" in error.__notes__[0] for error in errors)
 
 
 def test_shuffles_of_different_schemas_show_the_column():
@@ -177,6 +178,7 @@ def test_a_skipped_collective_never_pairs_with_a_later_one(skipper):
     errors = errors_of(action)
     assert errors.pop(skipper) is None
     assert_mismatch(errors, f"rank {skipper} skipped the operation threads/0/1")
+    assert all("`if rank == 0`" in error.__notes__[0] for error in errors)
 
 
 @pytest.mark.parametrize("culprit", [0, 1])

@@ -8,7 +8,7 @@ from typing import Protocol, assert_never
 import msgspec
 
 from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.collectives.failure import Failure, verdict
+from polars_spmd.collectives.failure import Failure, out_of_step, verdict
 from polars_spmd.collectives.ids import Path, is_within, show
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.coordinator import Coordinator
@@ -275,10 +275,10 @@ class Channel:
     def _why_absent(self, key: Path, peer: int) -> Failure | None:
         if self._departure is not None or not (reason := self.tree.why_never(key)):
             return self._departure
-        if key[-1] == ANY_LETTER:
-            missed = f"sent nothing more to rank {peer} in {self.link.name}{show(key[:-1])}"
-        else:
+        if key[-1] != ANY_LETTER:
             missed = f"skipped the operation {self.link.name}{show(key)}"
+            return out_of_step(f"rank {self.link.rank} {missed}: it {reason}")
+        missed = f"sent nothing more to rank {peer} in {self.link.name}{show(key[:-1])}"
         return verdict(CollectiveMismatchError, f"rank {self.link.rank} {missed}: it {reason}")
 
     def _obey_abandon(self, message: m.Abandon) -> None:

@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.collectives.failure import Failure, verdict
+from polars_spmd.collectives.failure import Failure, out_of_step
 from polars_spmd.collectives.ids import Path, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import (
@@ -180,7 +179,7 @@ class Coordinator:
             message += f":\n  rank {rank_a}: {lines[0]}\n  rank {rank_b}: {lines[1]}"
         else:
             message += f", in a detail that their descriptions do not show:\n{text_a[:2000]}"
-        self._end(key, verdict(CollectiveMismatchError, message))
+        self._end(key, out_of_step(message))
 
 
 def _ranks(runs: list[Run]) -> list[int]:
