@@ -2,12 +2,13 @@
 
 import atexit
 import contextlib
+import io
 import os
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -50,12 +51,24 @@ def call_when_uncaught(callback: Callable[[BaseException], None]) -> None:
     _exit_callbacks.append((pid, callback))
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        previous_hook(kind, error, trace)
+        is_default = previous_hook is sys.__excepthook__
+        with _in_one_write() if is_default else contextlib.nullcontext():
+            previous_hook(kind, error, trace)
         is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
         if os.getpid() == pid and not is_interactive:
             callback(error)
 
     sys.excepthook = hook
+
+
+@contextlib.contextmanager
+def _in_one_write() -> Iterator[None]:
+    """Ranks raise an agreed error at the same moment, and a launcher would mix their lines."""
+    with contextlib.redirect_stderr(io.StringIO()) as text:
+        yield
+    with contextlib.suppress(Exception):
+        sys.stderr.write(text.getvalue())
+        sys.stderr.flush()
 
 
 def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:

@@ -36,6 +36,26 @@ def run(body, lost_after=45.0, ranks=3):
     return run_script(source, ranks, timeout=40, check=False)
 
 
+def test_a_traceback_is_one_write_so_that_no_other_rank_s_can_split_it():
+    job = run(
+        """
+        import io, sys
+
+        class Writes(io.StringIO):
+            def write(self, text):
+                print(repr(text), flush=True)
+
+        if comm.rank == 0:
+            sys.stderr = Writes()
+            raise ValueError("bad input")
+    """,
+        ranks=2,
+    )
+    (write,) = job.stdout.splitlines()
+    assert "Traceback" in write
+    assert "ValueError: bad input" in write
+
+
 def test_an_uncaught_exception_is_raised_on_the_waiting_ranks():
     job = run("""
         if comm.rank == 1:
