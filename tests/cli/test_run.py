@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import zipapp
 from pathlib import Path
 
 import pytest
@@ -45,7 +46,7 @@ def test_a_query_runs_on_more_ranks_than_cores_without_an_activated_environment(
     assert (job.returncode, job.stdout, job.stderr) == (0, b"3 1\n" * 3, b"")
 
 
-@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"]])
+@pytest.mark.parametrize("program", [["job.py"], ["-m", "job"], ["app"], ["app.pyz"]])
 def test_the_script_sees_what_python_would_show_it(program, tmp_path, monkeypatch, capfd):
     source = """
         import json, os, sys, threading
@@ -57,8 +58,11 @@ def test_the_script_sees_what_python_would_show_it(program, tmp_path, monkeypatc
 
         threading.Thread(target=report).start()
     """
-    write_script(tmp_path, source)
+    script = write_script(tmp_path, source)
     monkeypatch.chdir(tmp_path)
+    Path("app").mkdir()
+    Path("app/__main__.py").write_text(script.read_text())
+    zipapp.create_archive("app")
     plain = subprocess.check_output([sys.executable, *program, *AWKWARD], text=True)
     assert run("-n", 2, *program, *AWKWARD) == 0
     assert capfd.readouterr().out == plain * 2

@@ -8,6 +8,7 @@ import atexit
 import contextlib
 import io
 import os
+import pkgutil
 import runpy
 import sys
 import time
@@ -60,6 +61,9 @@ def _run(name: str, is_module: bool) -> None:
     if is_module:
         sys.path.insert(0, os.getcwd())
         runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+    elif pkgutil.get_importer(name) is not None:  # A folder or zip file with a `__main__.py`.
+        sys.path.insert(0, os.path.abspath(name))
+        runpy._run_module_as_main("__main__", alter_argv=False)  # type: ignore[attr-defined]
     else:
         sys.path.insert(0, os.path.dirname(os.path.realpath(name)))
         main.__file__ = os.path.abspath(name)
