@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,10 @@ from polars_spmd.engine.cli.launcher import find_launcher
 from polars_spmd.engine.cli.supervision import run_captured
 
 PROJECT = Path(__file__).resolve().parent.parent
+
+_PROGRESS_LINE = re.compile(
+    r"^polars-spmd: \w+ at \S+(, \d+ s: |: \w+ after [\d.]+ s, ).*\n", re.MULTILINE
+)
 
 _launcher = functools.cache(find_launcher)
 
@@ -43,7 +48,8 @@ def run_python(
     """Run `python *arguments` on `ranks` ranks, with `env` added to the environment.
 
     The job can import `tests` and `benchmarks`. Raises `AssertionError`, with the job's output, if
-    it outlasts `timeout` or, under `check`, ends with a non-zero status.
+    it outlasts `timeout` or, under `check`, ends with a non-zero status. Progress lines are left
+    out of the `stderr` that it returns.
     """
     command = [*_launcher().command(ranks), sys.executable, *map(str, arguments)]
     return run_command(command, timeout=timeout, env=env, check=check)
@@ -61,7 +67,12 @@ def run_command(
     if status is None or (check and status != 0):
         problem = f"ran for over {timeout:g} s" if status is None else f"ended with {status}"
         raise AssertionError(f"the job {problem}\n--- stdout\n{stdout}\n--- stderr\n{stderr}")
-    return subprocess.CompletedProcess(command, status, stdout, stderr)
+    return subprocess.CompletedProcess(command, status, stdout, without_progress(stderr))
+
+
+def without_progress(stderr: str) -> str:
+    """Whether a query lasts long enough to show progress depends on the machine."""
+    return _PROGRESS_LINE.sub("", stderr)
 
 
 def environment(additions: Mapping[str, str] | None = None) -> dict[str, str]:

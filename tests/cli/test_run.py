@@ -16,7 +16,7 @@ from polars_spmd.engine.cli import main, supervision
 from polars_spmd.engine.cores import usable_cores
 from tests.cli.support import COMMAND, write_script
 from tests.collectives.support import eventually
-from tests.mpi_launch import environment
+from tests.mpi_launch import environment, without_progress
 
 pytestmark = pytest.mark.mpi
 
@@ -41,9 +41,13 @@ def test_a_query_runs_on_more_ranks_than_cores_without_an_activated_environment(
     variables = environment({"PATH": "/usr/bin:/bin"})
     variables.pop("POLARS_MAX_THREADS", None)
     job = subprocess.run(
-        [*command, write_script(tmp_path, source)], env=variables, capture_output=True, timeout=60
+        [*command, write_script(tmp_path, source)],
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=60,
     )
-    assert (job.returncode, job.stdout, job.stderr) == (0, b"3 1\n" * 3, b"")
+    assert (job.returncode, job.stdout, without_progress(job.stderr)) == (0, "3 1\n" * 3, "")
 
 
 @pytest.mark.parametrize("program", [["job.py"], ["-m", "job"], ["app"], ["app.pyz"]])

@@ -17,7 +17,7 @@ import polars_spmd as spmd
 from polars_spmd.engine.profiling import progress
 from tests.collectives.support import PATIENCE, eventually
 from tests.engine.support import assert_usable, held_table
-from tests.mpi_launch import environment
+from tests.mpi_launch import environment, without_progress
 from tests.profiling.support import AWKWARD
 from tests.ranks import on_ranks
 
@@ -87,6 +87,9 @@ def test_a_log_gets_plain_lines_from_rank_0(monkeypatch):
     *lines, last = log.getvalue().splitlines()
     assert all(line.isprintable() and "done after" not in line for line in lines)
     assert re.search(r": done after [\d.]+ s, [\d.]+ s of it waiting for other ranks$", last)
+    # Tests of jobs rely on this to drop these lines, and nothing else.
+    others = "polars-spmd: rank 1 is ending the job: lost\njob.py:3: UserWarning: odd\n"
+    assert without_progress(log.getvalue() + others) == others
 
 
 @pytest.mark.usefixtures("at_once")
