@@ -26,7 +26,7 @@ def with_udf(table, udf=lambda values: values * 2):
 
 @pytest.mark.parametrize("strategy", ["by size", "spill"])
 def test_a_refused_fragment_runs_on_the_cpu_with_a_warning(gpus, strategy):
-    expected = r"select k, x = .* cannot run on the GPU: cuDF cannot translate it \(anonymous"
+    expected = r"select x = .*udf.* cannot run on the GPU: cuDF cannot translate it \(anonymous"
     with pytest.warns(spmd.FallbackWarning, match=expected) as caught:
         check(
             with_udf, cut(TABLE, 40, 0), strategies=[strategy], local_engine="gpu", fallback="warn"
