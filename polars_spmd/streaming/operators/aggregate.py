@@ -31,6 +31,7 @@ from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import Schema, only
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.stealing import Stealing
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Aggregate(Grouping):
             in_order = self.maintain_order and self.ordered
             return rows.group_by(map(column, self.keys), maintain_order=in_order).agg(values)
 
-        if pl.__version__.startswith("1.") and self._filters_whole_groups():
+        if IS_POLARS_1 and self._filters_whole_groups():
             # Now and then its streaming engine loses a group's value, and shifts the others.
             return frame.map_batches(
                 lambda rows: grouped(rows.lazy()).collect(engine="in-memory"),

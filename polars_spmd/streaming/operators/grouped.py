@@ -17,6 +17,7 @@ from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import Schema, has_categories
 from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 _GROUPS_PER_ROW = 0.3
 
@@ -27,7 +28,7 @@ def groupable(frame: pl.LazyFrame, keys: Sequence[str], schema: Schema) -> pl.La
     Its streaming group-by for sorted keys panics on them.
     """
     is_affected = any(schema[name].is_nested() and has_categories(schema[name]) for name in keys)
-    if is_affected and pl.__version__.startswith("1."):
+    if is_affected and IS_POLARS_1:
         return frame.map_batches(lambda rows: rows, streamable=True)
     return frame
 

@@ -16,6 +16,7 @@ from polars_spmd.streaming.operators.sides import DRIVING_SIDES, LEFT, RIGHT, SI
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import Schema, has_arrays, only
 from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 _INDEXES = ("__spmd_left_index", "__spmd_right_index")
 _CONSTANT = "__spmd_constant"
@@ -98,7 +99,7 @@ class Join(Operator):
             left, right = (frame.with_columns(pl.lit(0).alias(_CONSTANT)) for frame in frames)
             options["how"] = "inner"
             return left.join(right, on=_CONSTANT, **options).drop(_CONSTANT)
-        if pl.__version__.startswith("1.") and self._orders_unmatched_rows:
+        if IS_POLARS_1 and self._orders_unmatched_rows:
             # Its streaming engine leaves those of the second side in any order.
             left, right = map(pl.LazyFrame.with_row_index, frames, _INDEXES)
             by = [_INDEXES[side] for side in self.order_sides]
@@ -197,7 +198,7 @@ class JoinWithWholeSide(Operator):
         def run(runtime: Runtime, *shares: Share) -> Share:
             sides, kept, other = list(shares), shares[driving], shares[1 - driving]
             sides[1 - driving] = other.holding(movement.replicate(runtime, all_gather, other))
-            if pl.__version__.startswith("1.") and has_arrays(self.schema.values()):
+            if IS_POLARS_1 and has_arrays(self.schema.values()):
                 # It panics on taking no rows from an Array column of several chunks, which is
                 # what its streaming engine would hand to this join.
                 frames = [share.frame for share in sides]

@@ -17,6 +17,7 @@ from polars_spmd.streaming.runtime import Runtime, stored
 from polars_spmd.streaming.schemas import Schema
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.store import Store
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 _TIED_ROWS = "a set of rows that tie in rank()"
 
@@ -64,7 +65,7 @@ class TopK(Sort):
         return f"top {self._offset + self._length} by {listed(self.keys)}"
 
     def sorted(self, frame: pl.LazyFrame) -> pl.LazyFrame:
-        if len(self.keys) > 1 or not pl.__version__.startswith("1."):
+        if len(self.keys) > 1 or not IS_POLARS_1:
             return super().sorted(frame)
         # For a single key Polars 1.44 adds a filter that fails on a constant column with no rows,
         # as an empty rank can have. A second key that breaks no ties prevents that.

@@ -21,6 +21,7 @@ from polars_spmd.streaming.scans.ranges import rows_below
 from polars_spmd.streaming.scans.table import Format, Job, Part, Table
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.share import PlacedKey, Share
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 # Rank 0 reads a head of up to this many rows alone, which touches nothing behind them.
 _SHORT_HEAD = 1 << 16
@@ -192,7 +193,7 @@ class FileScan(Source):
         It may get filters here that it would not have moved so far itself.
         """
         is_wide = any(dtype in (pl.Int128, pl.UInt128) for dtype in self.schema.values())
-        if is_wide and pl.__version__.startswith("1."):
+        if is_wide and IS_POLARS_1:
             return scan.map_batches(
                 lambda rows: rows, streamable=True, predicate_pushdown=False, slice_pushdown=True
             )
