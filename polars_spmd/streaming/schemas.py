@@ -27,7 +27,9 @@ def empty_frame(schema: Mapping[str, pl.DataType]) -> pl.DataFrame:
 def frame_of(columns: Iterable[pl.Series]) -> pl.DataFrame:
     """`pl.DataFrame(columns)`, which would rename a column that is named ""."""
     columns = list(columns)
-    return columns[0].to_frame().hstack(columns[1:]) if columns else pl.DataFrame()
+    if len(columns) < 2:
+        return columns[0].to_frame() if columns else pl.DataFrame()
+    return columns[0].to_frame().hstack(columns[1:])
 
 
 def _is_plain(dtype: pl.DataType) -> bool:
