@@ -49,6 +49,10 @@ class Tenancy:
     def is_callers(self) -> bool:
         return self.owner == current_caller()
 
+    def kind_for_copy(self) -> type["Tenancy"]:
+        """For the root of an engine that the caller is making on this communicator."""
+        return Tenancy
+
 
 _CURRENT: ContextVar[Mapping["Endpoint", Tenancy]] = ContextVar(
     "polars_spmd_scopes", default=MappingProxyType({})
@@ -72,8 +76,8 @@ class Endpoint:
         """Before any use. `kind` may let the root scope change hands."""
         self._root = kind(self.tree.root, current_caller())
 
-    def owned_like(self, parent: "Endpoint") -> "Endpoint":
-        self.own_root_as(type(parent._root))
+    def owned_like(self, parent: "Endpoint", *, is_copy: bool = False) -> "Endpoint":
+        self.own_root_as(parent._root.kind_for_copy() if is_copy else type(parent._root))
         return self
 
     def current(self) -> Tenancy:

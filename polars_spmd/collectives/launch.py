@@ -178,7 +178,7 @@ def _copy(
     operation = Operation(parent.driver, parent.channel, key, timeout)
     endpoint = derive(parent, operation, "creating a communicator", name=name)
     assert endpoint is not None
-    return Communicator(endpoint, timeout)
+    return Communicator(endpoint.owned_like(parent, is_copy=True), timeout)
 
 
 def compare_versions(lobby: Endpoint, timeout: float | None) -> None:

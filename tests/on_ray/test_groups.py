@@ -1,6 +1,7 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import polars as pl
 import pytest
 
 import polars_spmd as spmd
@@ -70,6 +71,22 @@ def test_later_calls_can_use_a_split_or_shrunk_communicator(ray, actors):
     for _ in range(4):
         results = ray.get([actor.__ray_call__.remote(use) for actor in actors], timeout=60)
         assert results == [[[2, 1, 0], [0, 1, 2]]] * 3
+
+
+def test_a_threaded_actor_can_keep_an_engine_between_calls(ray, actors):
+    def start(actor):
+        actor.engine = spmd.SPMDEngine(spmd.group_communicator("pair"))
+
+    def count(actor):
+        mine = actor.engine.partitioned(pl.DataFrame({"a": [1]}))
+        return mine.collect(engine=actor.engine).height
+
+    def on_both(function):
+        return ray.get([actor.__ray_call__.remote(function) for actor in actors[:2]], timeout=60)
+
+    spmd.create_collective_group(actors[:2], name="pair", timeout=20)
+    on_both(start)
+    assert [on_both(count) for _ in range(6)] == [[2, 2]] * 6
 
 
 def test_a_pending_call_says_that_its_group_was_destroyed(ray, actors):

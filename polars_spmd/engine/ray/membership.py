@@ -142,6 +142,13 @@ class _MethodsTenancy(Tenancy):
             self.owner = caller
         return self.owner == caller
 
+    def kind_for_copy(self) -> type[Tenancy]:
+        # A thread of Ray's pool gets some later calls, and not the same ones on every rank.
+        # Elsewhere one owner is better: other tasks may then run queries in any order.
+        caller = current_caller()
+        is_pooled = isinstance(caller.thread, threading._DummyThread) and caller.task is None
+        return _MethodsTenancy if is_pooled else Tenancy
+
     def _is_in_use(self) -> bool:
         live = self.scope.live.copy().items()
         return any(label == IN_ORDER and not (s and s.is_closed) for (label, _), s in live)
