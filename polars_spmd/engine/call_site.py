@@ -2,6 +2,7 @@
 
 import os
 import sys
+from itertools import count
 from types import FrameType
 
 _OWN_PACKAGES = ("polars", "polars_spmd")
@@ -17,3 +18,9 @@ def users_frame() -> FrameType:
 def place_in_the_program() -> str:
     frame = users_frame()
     return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+
+
+def levels_up_to_the_user() -> int:
+    """The `stacklevel` for a warning that the caller gives."""
+    user = users_frame()
+    return next(level for level in count() if sys._getframe(level + 1) is user)

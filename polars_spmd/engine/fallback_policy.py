@@ -1,10 +1,10 @@
 """Tells the user about the parts of a query that run on one rank, or not on the GPU."""
 
-import inspect
 import warnings
 from typing import Literal
 
 from polars_spmd.collectives.errors import FallbackError, FallbackWarning
+from polars_spmd.engine.call_site import levels_up_to_the_user
 from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.planner import Plan
 
@@ -20,7 +20,7 @@ def report_fallbacks(plan: Plan, policy: FallbackPolicy) -> None:
             )
         if policy == "warn":
             message = f"{cause}. Rank 0 runs it alone, on all its input"
-            warnings.warn(message, FallbackWarning, stacklevel=_levels_up_to_the_user())
+            warnings.warn(message, FallbackWarning, stacklevel=levels_up_to_the_user())
     refusals = (each for each in plan.on_cpu.values() if each.refused is not None)
     for each in dict.fromkeys(refusals):
         assert each.refused is not None
@@ -37,13 +37,4 @@ def report_cpu_run(plan: Plan, policy: FallbackPolicy, what: str, reason: str) -
         raise FallbackError(f"{cause}. Rewrite it, or allow the CPU with fallback='warn'")
     if policy == "warn":
         message = f"{cause}. Its fragment runs on the CPU"
-        warnings.warn(message, FallbackWarning, stacklevel=_levels_up_to_the_user())
-
-
-def _levels_up_to_the_user() -> int:
-    levels, frame = 0, inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("polars", "polars_spmd"):
-            break
-        levels, frame = levels + 1, frame.f_back
-    return levels
+        warnings.warn(message, FallbackWarning, stacklevel=levels_up_to_the_user())
