@@ -67,6 +67,14 @@ def test_a_sink_to_a_file_object_raises_the_querys_error(engine, table):
         query.sink_csv(io.BytesIO(), engine=engine)
 
 
+def test_a_lazy_sink_to_a_file_object_says_why_it_cannot_read_the_actors_rows(engine, table, rows):
+    kept, text = table.execute(engine=engine).lazy(), io.StringIO()
+    with pytest.warns(spmd.FallbackWarning), pytest.raises(Exception, match="leave out lazy=True"):
+        kept.sink_csv(io.StringIO(), lazy=True).collect(engine=engine)
+    kept.sink_csv(text, engine=engine)
+    assert text.getvalue() == rows.write_csv()
+
+
 def test_lazy_sinks_beside_a_result(engine, table, rows, tmp_path):
     batches = []
     queries = [

@@ -6,10 +6,11 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any, NoReturn
 
 import polars as pl
 
-from polars_spmd.collectives.errors import RankLostError
+from polars_spmd.collectives.errors import RankLostError, SPMDError
 from polars_spmd.engine.handles import SpreadResult
 from polars_spmd.engine.ray.crew import Crew, Team
 from polars_spmd.engine.ray.library import Actor
@@ -29,6 +30,13 @@ class ActorTable(SpreadTable):
         _start_janitor()
         # Finalisers never communicate: they can interrupt a thread that is inside Ray.
         weakref.finalize(self, _dropped.put, (crew, team.actors, str(self.id))).atexit = False
+
+    def __call__(self, *_scan_options: Any) -> NoReturn:
+        raise SPMDError(
+            "this LazyFrame reads a result of execute(), whose rows are on the actors; "
+            "pass engine= the RayEngine that made it. If you did, an open file in the query "
+            "keeps it on the driver: use a path, or for a sink leave out lazy=True"
+        )
 
     def check_whole(self, team: Team) -> None:
         for rank, holder in self._holders.items():
