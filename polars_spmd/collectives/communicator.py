@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import polars as pl
 
 from polars_spmd.collectives import partitioning, wire
+from polars_spmd.collectives.all_to_all import AllToAll
 from polars_spmd.collectives.arrays.reductions import reduce_scatter, reduce_to
 from polars_spmd.collectives.arrays.routes import Algorithm
 from polars_spmd.collectives.endpoint import Endpoint
 from polars_spmd.collectives.errors import CollectiveTimeoutError, ScopeError, SPMDError
-from polars_spmd.collectives.exchange import Exchange
 from polars_spmd.collectives.failure import INTERRUPTIONS, capture, rebuild, verdict
 from polars_spmd.collectives.ids import OpID, Path, show
 from polars_spmd.collectives.operation import Operation
@@ -328,7 +328,7 @@ def _shuffle(
         return df.clone()
 
     received: list[list[pl.DataFrame]] = [[] for _ in range(operation.size)]
-    exchange = Exchange(operation, 0, lambda source, part: received[source].append(part))
+    exchange = AllToAll(operation, 0, lambda source, part: received[source].append(part))
     columns = [pl.nth(position) for position in range(keys.width)]
     rank_of_row = partitioning.destination(columns, keys.dtypes, operation.size)
     batch_bytes = max(_SHUFFLE_BATCH_BYTES, _SHUFFLE_PART_BYTES * operation.size)

@@ -201,7 +201,7 @@ def _versions() -> str:
     return f"polars {pl.__version__} with polars-spmd {own}"
 
 
-def valid_timeout(timeout: float | None) -> float | None:
+def valid_timeout(timeout: float | None, name: str = "timeout") -> float | None:
     if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
-        raise ValueError(f"timeout must be a positive number of seconds or None, not {timeout!r}")
+        raise ValueError(f"{name} must be a positive number of seconds or None, not {timeout!r}")
     return None if timeout is None or timeout > threading.TIMEOUT_MAX else float(timeout)

@@ -8,16 +8,16 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.collectives import wire
+from polars_spmd.collectives.all_to_all import AllToAll, swap
 from polars_spmd.collectives.communicator import Communicator, endpoint_of, operation_at
 from polars_spmd.collectives.endpoint import not_the_owner
-from polars_spmd.collectives.exchange import Exchange, swap
 from polars_spmd.collectives.ids import show
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.signature import Signature
 from polars_spmd.collectives.waiting import wait_interruptibly
 
-__all__ = ["Exchange", "QueryScope", "open_query_scope"]
+__all__ = ["AllToAll", "QueryScope", "open_query_scope"]
 
 
 def open_query_scope(comm: Communicator, identify: Callable[[], str | None]) -> "QueryScope":
@@ -107,9 +107,9 @@ class QueryScope:
 
     def exchange(
         self, index: int, deliver: Callable[[int, pl.DataFrame], None], room: int | None = None
-    ) -> Exchange:
+    ) -> AllToAll:
         self._use(index)
-        return Exchange(self._operation, index, deliver, room)
+        return AllToAll(self._operation, index, deliver, room)
 
     def fail(self, error: BaseException) -> None:
         """Fail the query on all ranks, unless it has already failed or ended. Never blocks."""

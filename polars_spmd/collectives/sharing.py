@@ -11,12 +11,12 @@ import numpy as np
 import polars as pl
 
 from polars_spmd.collectives import wire
+from polars_spmd.collectives.all_to_all import swap
 from polars_spmd.collectives.arrays import packing, places, routes
 from polars_spmd.collectives.arrays.packing import Bytes, Form
 from polars_spmd.collectives.arrays.relay import Transfer, cut, relay, split
 from polars_spmd.collectives.arrays.routes import Algorithm, Hosts
 from polars_spmd.collectives.arrays.torch_backend import backend_of
-from polars_spmd.collectives.exchange import swap
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.streams import Parcel

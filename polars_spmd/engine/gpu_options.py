@@ -14,6 +14,7 @@ from polars_spmd.engine.options import require_equal
 from polars_spmd.streaming.gpu.device import Device
 from polars_spmd.streaming.gpu.runtime import COPIES
 from polars_spmd.streaming.settings import Settings
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ def _on_all_ranks(comm: Communicator, attempt: Callable[[], T]) -> list[T]:
 
 
 def _version() -> str:
-    if not pl.__version__.startswith("1."):
+    if not IS_POLARS_1:
         raise Unusable(
             f"it has Polars {pl.__version__}, and cudf-polars works only with Polars 1. "
             f"This installs both: {_INSTALL}"

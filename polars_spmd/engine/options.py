@@ -1,6 +1,8 @@
-"""Checks of an engine's options, made so that all ranks raise the same error."""
+"""Checks of an engine's options and arguments, made so that all ranks raise the same error."""
 
 from collections.abc import Mapping, Sequence
+
+import polars as pl
 
 from polars_spmd.collectives.errors import CollectiveMismatchError
 from polars_spmd.collectives.launch import valid_timeout
@@ -26,3 +28,11 @@ def require_equal(
                 raise CollectiveMismatchError(
                     f"{name} is {by_rank[0][name]} on rank 0 but {value} on rank {rank}; {remedy}"
                 )
+
+
+def require_lazy(query: object) -> pl.LazyFrame:
+    if not isinstance(query, pl.LazyFrame):
+        raise TypeError(
+            f"expected a LazyFrame, not {type(query).__name__}; call .lazy() on a DataFrame"
+        )
+    return query

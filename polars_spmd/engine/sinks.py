@@ -1,9 +1,7 @@
 """The methods by which Polars hands a sink to an engine."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +9,6 @@ import polars as pl
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.engine.affinity import is_local_work
-from polars_spmd.engine.query import Query, Request
-from polars_spmd.streaming.dsl.steps import Step, StepReader
-from polars_spmd.streaming.operators.results import Collect
-from polars_spmd.streaming.reader import sink_steps
 
 
 @dataclass(frozen=True)
@@ -71,23 +65,6 @@ class SinkingEngine(pl.Engine):
             return sink.attach(lf, lazy=False)  # type: ignore[no-any-return]
         self._write(lf, sink, optimizations)
         return None
-
-
-class SinkMethods(SinkingEngine):
-    """Sinks as queries that every rank runs."""
-
-    def _query(self, request: Request[Any]) -> Query[Any]:
-        raise NotImplementedError
-
-    def _write(self, lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
-        read: Callable[[StepReader, pl.LazyFrame], Step]
-        if sink.is_to_file_object:
-            in_order = sink.options["maintain_order"]
-            read = partial(sink_steps.read_with_file_object, attach=sink.attach, in_order=in_order)
-        else:
-            read = partial(sink_steps.read_with_sink, attach=sink.attach)
-        request = Request(sink.method, [lf], optimizations, Collect, lambda *_: None, read=read)
-        self._query(request).run()
 
 
 def refuse_delta_from_batches(ranks: int) -> None:

@@ -2,9 +2,9 @@
 
 import concurrent.futures
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, get_args
@@ -22,19 +22,24 @@ from polars_spmd.engine.fallback_policy import FallbackPolicy
 from polars_spmd.engine.frame_orders import FrameOrders
 from polars_spmd.engine.gpu_options import agree_on_gpus
 from polars_spmd.engine.memory_options import agree_on_budget, read_options
-from polars_spmd.engine.options import DEFAULT_TIMEOUT, require_equal, timeout_for_joining
+from polars_spmd.engine.options import (
+    DEFAULT_TIMEOUT,
+    require_equal,
+    require_lazy,
+    timeout_for_joining,
+)
 from polars_spmd.engine.profiling import all_ranks, plan_graph, trace
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
 from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.engine.query import Query, Request
-from polars_spmd.engine.sinks import SinkMethods, refuse_delta_from_batches
+from polars_spmd.engine.sinks import SinkCall, SinkingEngine, refuse_delta_from_batches
 from polars_spmd.engine.terminal import give_terminal_a_size
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.explain import explain
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep
 from polars_spmd.streaming.planner import Plan, plan_query
-from polars_spmd.streaming.reader.sink_steps import read_root
+from polars_spmd.streaming.reader.sink_steps import read_root, read_with_file_object, read_with_sink
 from polars_spmd.streaming.schemas import refuse_objects
 from polars_spmd.streaming.settings import LocalEngine, Settings
 from polars_spmd.streaming.spread_table import SpreadTable
@@ -50,7 +55,7 @@ give_terminal_a_size()
 _PLANNER_THREADS = 4
 
 
-class SPMDEngine(SinkMethods):
+class SPMDEngine(SinkingEngine):
     """Runs Polars queries across ranks: pass it as `engine=` to `collect` and its kin.
 
     Creating and closing it are collective. Leaving its `with` block through an exception fails
@@ -234,12 +239,12 @@ class SPMDEngine(SinkMethods):
             trace.write_trace(all_ranks.recent_profiles(self._comm, self._history), path)
 
     def _plan(self, lf: pl.LazyFrame) -> Plan:
-        return plan_query([read_root(StepReader(), _lazy(lf))], Collect, self._settings)
+        return plan_query([read_root(StepReader(), require_lazy(lf))], Collect, self._settings)
 
     def collect_local(self, lf: pl.LazyFrame) -> pl.DataFrame:
         """This rank's share of the result. The shares in rank order make up the whole."""
         try:
-            frame = _lazy(lf)
+            frame = require_lazy(lf)
         except TypeError as error:
             self._refuse(error)
         request = Request(
@@ -304,7 +309,7 @@ class SPMDEngine(SinkMethods):
             self._refuse(ValueError(f"chunk_size must be at least 1, not {chunk_size}"))
 
         def start(consume: Callable[[pl.DataFrame], None]) -> handles.Running:
-            finish = functools.partial(Batches, consume=consume)
+            finish = partial(Batches, consume=consume)
             # Read like any inner step, a sink is refused.
             request = Request(
                 "collect_batches", [lf], optimizations, finish, _only, read=StepReader.read
@@ -325,6 +330,14 @@ class SPMDEngine(SinkMethods):
 
         request = Request("execute", [lf], optimizations, Keep, spread, interchangeable=False)
         return self._query(request).run()
+
+    def _write(self, lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
+        read = partial(read_with_sink, attach=sink.attach)
+        if sink.is_to_file_object:
+            in_order = sink.options["maintain_order"]
+            read = partial(read_with_file_object, attach=sink.attach, in_order=in_order)
+        request = Request(sink.method, [lf], optimizations, Collect, lambda *_: None, read=read)
+        self._query(request).run()
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -376,11 +389,3 @@ def _only(_name: str, _results: object, rows: list[pl.DataFrame]) -> pl.DataFram
 
 def _all(_name: str, _results: object, rows: list[pl.DataFrame]) -> list[pl.DataFrame]:
     return rows
-
-
-def _lazy(query: object) -> pl.LazyFrame:
-    if not isinstance(query, pl.LazyFrame):
-        raise TypeError(
-            f"expected a LazyFrame, not {type(query).__name__}; call .lazy() on a DataFrame"
-        )
-    return query

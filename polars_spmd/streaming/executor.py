@@ -65,16 +65,7 @@ class _Execution:
             operator, inputs = path[-1]
             if len(inputs) == len(operator.inputs):
                 path.pop()
-                shares = [inputs[at] for at in range(len(inputs))]
-                self._outline.begin(operator, shares)
-                if self._gpu is None:
-                    share = self._run(operator, shares)
-                else:
-                    share = self._gpu.run(operator, shares, self._run)
-                share = self._outline.end(operator, share)
-                del shares  # They may hold rows.
-                if operator.multiplies_rows or any(each.is_unbounded for each in inputs.values()):
-                    share = replace(share, is_unbounded=not operator.bounded)
+                share = self._computed(operator, [inputs[at] for at in range(len(inputs))])
                 self._shares[operator] = self._finished(operator, share, path)
                 continue
             position = order[operator][len(inputs)]
@@ -85,6 +76,17 @@ class _Execution:
                 path.append((source, {}))
                 order[source] = self._input_order(source)
         return self._shares[result]
+
+    def _computed(self, operator: Operator, inputs: Sequence[Share]) -> Share:
+        self._outline.begin(operator, inputs)
+        if self._gpu is None:
+            share = self._run(operator, inputs)
+        else:
+            share = self._gpu.run(operator, inputs, self._run)
+        share = self._outline.end(operator, share)
+        if operator.multiplies_rows or any(each.is_unbounded for each in inputs):
+            return replace(share, is_unbounded=not operator.bounded)
+        return share
 
     def _input_order(self, operator: Operator) -> Sequence[int]:
         positions = range(len(operator.inputs))

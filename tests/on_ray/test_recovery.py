@@ -11,7 +11,7 @@ from polars_spmd.engine.ray import job
 from polars_spmd.engine.ray.output import Delivery
 from tests.on_ray.support import die, gated, hidden_files, kill_at, on_actor, wait_until
 
-SENDING = "polars_spmd.collectives.exchange:Exchange.send"
+SENDING = "polars_spmd.collectives.all_to_all:AllToAll.send"
 TRANSACTION = "polars_spmd.streaming.sinks.transaction:Transaction"
 
 

@@ -1,17 +1,17 @@
 import pytest
 
-from polars_spmd.collectives.exchange import Exchange
+from polars_spmd.collectives.all_to_all import AllToAll
 
 
 @pytest.fixture
 def sent(monkeypatch):
     """Every frame that goes into an exchange."""
     frames = []
-    send = Exchange.send
+    send = AllToAll.send
 
     def recording(self, frame, destinations):
         frames.append(frame)
         send(self, frame, destinations)
 
-    monkeypatch.setattr(Exchange, "send", recording)
+    monkeypatch.setattr(AllToAll, "send", recording)
     return frames

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
-from polars_spmd.streaming.dsl import expansion, expression, steps
+from polars_spmd.streaming.dsl import expansion, expression, layouts
 from polars_spmd.streaming.reader import projections
 from tests.ranks import check, cut
 
@@ -20,9 +20,9 @@ def query(table):
 
 
 FORGETTING = {
-    "a step": lambda patch: patch.delitem(steps._LAYOUTS, "Sort"),
+    "a step": lambda patch: patch.delitem(layouts._LAYOUTS, "Sort"),
     "a field of a step": lambda patch: patch.setitem(
-        steps._LAYOUTS, "Sort", replace(steps._LAYOUTS["Sort"], others="by_column sort_options")
+        layouts._LAYOUTS, "Sort", replace(layouts._LAYOUTS["Sort"], others="by_column sort_options")
     ),
     "an option": lambda patch: patch.setattr(projections, "_PROJECTION_OPTIONS", "run_parallel"),
     "an expression": lambda patch: patch.delitem(expression._FIELDS, "Cast"),

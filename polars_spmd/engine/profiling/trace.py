@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from polars_spmd.streaming.recording.records import Profile, Step
+from polars_spmd.streaming.recording.records import Profile, StepRecord
 
 _Event = dict[str, Any]
 
@@ -73,7 +73,7 @@ def _query_events(profile: Profile, offset: float) -> Iterator[_Event]:
             yield each
 
 
-def _totals(step: Step) -> _Event:
+def _totals(step: StepRecord) -> _Event:
     totals = msgspec.structs.asdict(step) | {"strategy": "; ".join(step.strategy)}
     return {
         key: each for key, each in totals.items() if key not in ("kind", "description", "start")

@@ -19,8 +19,10 @@ from polars_spmd.collectives.errors import (
     QueryCancelledError,
     SPMDError,
 )
+from polars_spmd.collectives.launch import valid_timeout
 from polars_spmd.engine import handles
 from polars_spmd.engine.affinity import is_local_work
+from polars_spmd.engine.options import require_lazy
 from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.progress import check_progress
 from polars_spmd.engine.profiling.table import profile_table
@@ -33,7 +35,7 @@ from polars_spmd.engine.ray.library import Actor, import_ray
 from polars_spmd.engine.ray.packing import pack
 from polars_spmd.engine.ray.tables import kept_result
 from polars_spmd.engine.sinks import SinkCall, SinkingEngine
-from polars_spmd.engine.spmd_engine import SPMDEngine, _lazy
+from polars_spmd.engine.spmd_engine import SPMDEngine
 from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.memory.tables import joined
@@ -72,12 +74,7 @@ class RayEngine(SinkingEngine):
     ) -> None:
         if not isinstance(ranks, numbers.Integral) or isinstance(ranks, bool) or ranks < 1:
             raise ValueError(f"ranks must be a whole number of at least 1, not {ranks!r}")
-        if not (
-            start_timeout is None or (isinstance(start_timeout, int | float) and start_timeout > 0)
-        ):
-            raise ValueError(
-                f"start_timeout must be a positive number of seconds or None, not {start_timeout!r}"
-            )
+        start_timeout = valid_timeout(start_timeout, "start_timeout")
         known = [name for name in inspect.signature(SPMDEngine).parameters if name != "comm"]
         if unknown := [name for name in options if name not in known]:
             raise TypeError(f"RayEngine has no option {unknown[0]!r}; SPMDEngine's are {known}")
@@ -143,7 +140,7 @@ class RayEngine(SinkingEngine):
     def explain(self, lf: pl.LazyFrame) -> str:
         """The query's fragments, exchanges and fallbacks, as the actors plan it."""
         try:
-            return str(self._ask("explain", _lazy(lf)))
+            return str(self._ask("explain", require_lazy(lf)))
         except Unsupported as reason:
             return f"the whole query on the driver: {reason}"
 
@@ -158,7 +155,7 @@ class RayEngine(SinkingEngine):
     ) -> str | None:
         """Draw what `explain` says. The arguments are those of `LazyFrame.show_graph`."""
         try:
-            dot = self._ask("show_graph", _lazy(lf))
+            dot = self._ask("show_graph", require_lazy(lf))
         except Unsupported as reason:
             raise SPMDError(f"this query has no distributed plan: {reason}") from None
         return plan_graph.display(
@@ -291,7 +288,7 @@ class RayEngine(SinkingEngine):
     ) -> Work:
         """Takes the plans and their functions as they are now. The work gives a frame for each."""
         try:
-            plans = PortablePlans([_lazy(frame) for frame in frames])
+            plans = PortablePlans([require_lazy(frame) for frame in frames])
         except Unsupported as reason:
             if len(frames) == 1:
                 self._report_fallback(f"the whole query cannot be distributed: {reason}")

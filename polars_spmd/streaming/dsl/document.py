@@ -68,6 +68,14 @@ class Document:
     def frame_bytes(self, key: Key) -> msgspec.Raw:
         return self._body.dataframes[key["idx"]].value
 
+    def empty_frame(self, slot: int) -> None:
+        self._body.dataframes[slot].value = _blank()._body.dataframes[-1].value
+
+    def encode(self) -> bytes:
+        """The plan with the changes that were made to its nodes and frames."""
+        slots = self._body.dsl_plans
+        return self._encode([*slots, slots[self._body.root["idx"]]], self._body.dataframes)
+
     def subplan(self, node: Node, swaps: Mapping[bytes, bytes] | None = None) -> pl.LazyFrame:
         """`node` with everything under it; `swaps` exchanges the keys of Python objects."""
         slots = [*self._body.dsl_plans, _PlanSlot(node, 1)]

@@ -4,7 +4,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -12,11 +12,11 @@ import cloudpickle
 import msgspec
 import polars as pl
 
-from polars_spmd.streaming.dsl.document import Document, Node, _blank
+from polars_spmd.streaming.dsl.document import Document, Node
 from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
+from polars_spmd.streaming.dsl.layouts import all_nodes, layout_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
-from polars_spmd.streaming.dsl.steps import _input_nodes, _layout
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.schemas import object_error
 from polars_spmd.streaming.sinks.targets import local_path
@@ -56,18 +56,18 @@ class PortablePlans:
 
     def _add(self, frame: pl.LazyFrame) -> None:
         try:
-            document = _Editable(frame, self._references)
+            document = Document(frame, self._references)
         except pl.exceptions.ComputeError as error:
             if "type Object" in str(error):
                 raise object_error("an in-memory column") from None
             raise Unsupported("Polars cannot serialise it, as when it uses an open file") from None
-        nodes = list(document.all_nodes())
+        nodes = list(all_nodes(document))
         self.sinks.append({self._note_sink(node["Sink"]) for node in nodes if "Sink" in node})
         for node in nodes:
             if "Scan" in node:
                 self._note_paths(node["Scan"]["sources"].get("Paths", ()))
         # A node that is not known may refer to a frame too.
-        is_edited = all(map(_layout, nodes)) and self._take_out_frames(document, nodes)
+        is_edited = all(map(layout_of, nodes)) and self._take_out_frames(document, nodes)
         self.encoded.append(document.encode() if is_edited else document.encoded)
 
     def _note_sink(self, sink: Node) -> str:
@@ -88,7 +88,7 @@ class PortablePlans:
             if (path := local_path(each["inner"])) and not os.path.isabs(os.path.expanduser(path)):
                 self.relative_paths.append(path)
 
-    def _take_out_frames(self, document: "_Editable", nodes: Sequence[Node]) -> bool:
+    def _take_out_frames(self, document: Document, nodes: Sequence[Node]) -> bool:
         staying = {node["Pivot"]["on_columns"]["idx"] for node in nodes if "Pivot" in node}
         sources: dict[int, Node | None] = dict.fromkeys(staying)
         for node in [node for node in nodes if "DataFrameScan" in node]:
@@ -157,24 +157,6 @@ class _SmallFile(io.RawIOBase):
         if self.is_full:
             raise OSError("the plan is large")
         return len(data)
-
-
-class _Editable(Document):
-    def all_nodes(self) -> Iterator[Node]:
-        """With those that stand in place of a key."""
-        pending = self.nodes
-        seen = set(map(id, pending))
-        while pending:
-            node = pending.pop()
-            yield node
-            pending += [each for each in _input_nodes(self, node) if id(each) not in seen]
-
-    def empty_frame(self, slot: int) -> None:
-        self._body.dataframes[slot].value = _blank()._body.dataframes[-1].value
-
-    def encode(self) -> bytes:
-        slots = self._body.dsl_plans
-        return self._encode([*slots, slots[self._body.root["idx"]]], self._body.dataframes)
 
 
 def _as_bytes(encoded: msgspec.Raw) -> bytes:

@@ -1,8 +1,7 @@
 """The steps of a query, as a graph in which equal subplans are one object."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -10,56 +9,13 @@ import polars as pl
 
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl.document import Assembly, Document, Node, call_pipe
+from polars_spmd.streaming.dsl.layouts import input_nodes, layout_of
 from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.set_order import settle_order
 from polars_spmd.streaming.dsl.sql.resolution import resolve_sql, table_behind
 from polars_spmd.streaming.dsl.sql.temporary_names import renumber_temporary_names
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.schemas import object_error
-
-
-@dataclass(frozen=True)
-class _Layout:
-    inputs: str = ""
-    others: str = ""
-    frame: str = ""
-
-    def knows(self, fields: Any) -> bool:
-        inputs = self.inputs.split()
-        known = {*inputs, *self.others.split(), self.frame}
-        return isinstance(fields, dict) and set(inputs) <= fields.keys() <= known
-
-
-# An unknown field may hold an input, so a node with one is never taken apart.
-_LAYOUTS = {
-    "Cache": _Layout("input", "id"),
-    "DataFrameScan": _Layout("", "schema", frame="df"),
-    "Distinct": _Layout("input", "options"),
-    "Filter": _Layout("input", "predicate"),
-    "Gather": _Layout("input idxs", "null_on_oob"),
-    "GroupBy": _Layout("input", "keys aggs predicates maintain_order options apply"),
-    "HConcat": _Layout("inputs", "options"),
-    "HStack": _Layout("input", "exprs options"),
-    "IR": _Layout("dsl", "version"),
-    "Join": _Layout("input_left input_right", "condition options"),
-    "MapFunction": _Layout("input", "function"),
-    "MatchToSchema": _Layout("input", "match_schema per_column extra_columns"),
-    "MergeSorted": _Layout("input_left input_right", "key maintain_order"),
-    "PipeWithSchema": _Layout("input", "callback"),
-    "Pivot": _Layout(
-        "input", "on index values agg maintain_order separator column_naming", frame="on_columns"
-    ),
-    "PythonScan": _Layout("", "options"),
-    "Scan": _Layout("", "sources unified_scan_args scan_type"),
-    "Select": _Layout("input", "expr options"),
-    "Sink": _Layout("input", "payload"),
-    "SinkMultiple": _Layout("inputs"),
-    "Slice": _Layout("input", "slice offset len"),
-    "Sort": _Layout("input", "by_column slice sort_options"),
-    "SQL": _Layout("relations catalog_tables", "query"),
-    "Union": _Layout("inputs", "args"),
-}
-
 
 _NO_SEED = msgspec.msgpack.encode("seed") + msgspec.msgpack.encode(None)
 
@@ -74,7 +30,7 @@ class Step:
         self.node = node
         self.inputs = tuple(inputs)
         ((self.kind, self._all_fields),) = node.items()
-        self._layout = _layout(node)
+        self._layout = layout_of(node)
         self.known = self._layout is not None
         self.is_random: bool = any(each.is_random for each in inputs) or (
             b"Random" in self.encoded_fields and _NO_SEED in self.encoded_fields
@@ -164,22 +120,6 @@ class UnreadableStep(Step):
         return self._whole
 
 
-def _layout(node: Node) -> _Layout | None:
-    ((kind, fields),) = node.items()
-    layout = _LAYOUTS.get(kind)
-    return layout if layout is not None and layout.knows(fields) else None
-
-
-def _input_nodes(document: Document, node: Node) -> Iterator[Node]:
-    ((kind, fields),) = node.items()
-    layout = _layout(node)
-    for name in layout.inputs.split() if layout else ():
-        value = fields[name]
-        if kind == "SQL":
-            value = [key for *_, key in value]
-        yield from map(document.node, value if isinstance(value, list) else [value])
-
-
 class StepReader:
     """Reads LazyFrames into steps, which they share wherever they are equal."""
 
@@ -204,9 +144,9 @@ class StepReader:
         pending = [document.root]  # No recursion: a plan can be thousands of steps deep.
         while pending:
             node = pending[-1]
-            if _layout(node):
+            if layout_of(node):
                 settle_order(document, node)
-            inputs = list(_input_nodes(document, node))
+            inputs = list(input_nodes(document, node))
             if unread := [each for each in inputs if id(each) not in done]:
                 pending.extend(reversed(unread))
                 continue

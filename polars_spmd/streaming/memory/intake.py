@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
+from polars_spmd.collectives.all_to_all import AllToAll
 from polars_spmd.collectives.errors import QueryAborted
-from polars_spmd.collectives.exchange import Exchange
 from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.store import Store
@@ -21,7 +21,7 @@ class Intake:
     def __init__(
         self, store: Store, workspace: Workspace, fail: Callable[[BaseException], None]
     ) -> None:
-        self.exchange: Exchange | None = None
+        self.exchange: AllToAll | None = None
         self._store = store
         self._workspace = workspace
         self._fail = fail

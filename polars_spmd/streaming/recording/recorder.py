@@ -12,7 +12,7 @@ import polars as pl
 from polars_spmd.collectives.logs import log_for, logger
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.memory.sizes import bytes_of
-from polars_spmd.streaming.recording.records import Profile, Span, Status, Step, StepKind
+from polars_spmd.streaming.recording.records import Profile, Span, Status, StepKind, StepRecord
 from polars_spmd.streaming.recording.text import displayable
 
 # Fixed once, so that setting the system's clock cannot make time run backwards.
@@ -45,17 +45,17 @@ class Recorder:
         self._admitted: float | None = None
         self._outcome: tuple[float, Status, str | None] | None = None
         self._thread: int | None = None
-        self._step = Step("plan", _PHASES["plan"], 0.0)
+        self._step = StepRecord("plan", _PHASES["plan"], 0.0)
         self._steps = [self._step]
         # When each step was turned to, and whether only to wait.
         self._turns = [(0.0, self._step, False)]
-        self._exchanges: dict[int, Step] = {}
-        self._fragments: dict[int, Step] = {}
+        self._exchanges: dict[int, StepRecord] = {}
+        self._fragments: dict[int, StepRecord] = {}
         self._descriptions: dict[int, str] = {}
         self._homes: dict[int, int] = {}
         self._label: Callable[[str], str] = str
         # The fragment whose operator is running, and its inputs that Polars has yet to compute.
-        self._running: Step | None = None
+        self._running: StepRecord | None = None
         self._uncomputed: list[int] = []
         self._only_input: int | None = None
         self._computed: set[int] = set()
@@ -103,7 +103,9 @@ class Recorder:
     def begin_operator(self, fragment: int, inputs: Sequence[int | None]) -> None:
         """For each input, the fragment whose work it has yet to do: its `Share.fragment`."""
         if fragment not in self._fragments:
-            self._fragments[fragment] = self._add(Step("fragment", "", self.seconds, fragment))
+            self._fragments[fragment] = self._add(
+                StepRecord("fragment", "", self.seconds, fragment)
+            )
         self._running = self._fragments[fragment]
         self._uncomputed = [each for each in inputs if each is not None and each != fragment]
         self._only_input = inputs[0] if len(inputs) == 1 else None
@@ -159,12 +161,12 @@ class Recorder:
 
     # Exchanges.
 
-    def exchange(self, exchange: Exchange) -> Step:
+    def exchange(self, exchange: Exchange) -> StepRecord:
         step = self._exchanges.get(exchange.index)
         if step is None:
             text = f"{exchange.kind.value}: {self._label(exchange.purpose)}"
             fragment = None if self._running is None else self._running.fragment
-            step = Step("exchange", displayable(text), self.seconds, fragment, exchange.index)
+            step = StepRecord("exchange", displayable(text), self.seconds, fragment, exchange.index)
             self._exchanges[exchange.index] = self._add(step)
         return step
 
@@ -182,7 +184,7 @@ class Recorder:
 
         return Stretch(leave)
 
-    def move_time(self, step: Step, seconds: float, waiting_seconds: float) -> None:
+    def move_time(self, step: StepRecord, seconds: float, waiting_seconds: float) -> None:
         """Time that has just passed belongs to `step`. For any thread, and for short spells."""
         self._step.seconds -= seconds
         step.seconds += seconds
@@ -221,7 +223,7 @@ class Recorder:
             fragments=len(self._descriptions),
         )
 
-    def _complete(self, steps: list[Step]) -> int:
+    def _complete(self, steps: list[StepRecord]) -> int:
         """Fill in what was not worth noting at the time. Returns how many fragments are done."""
         fragments = {step.fragment: step for step in steps if step.kind == "fragment"}
         done = self._computed.copy()
@@ -244,22 +246,22 @@ class Recorder:
                 step.description = texts[step.fragment]
         return len(done)
 
-    def _add(self, step: Step) -> Step:
+    def _add(self, step: StepRecord) -> StepRecord:
         self._steps.append(step)
         return step
 
     def _begin_phase(self, kind: StepKind, *, is_waiting: bool) -> None:
         now = time.monotonic() - self._began
-        self._step = self._add(Step(kind, _PHASES[kind], now))
+        self._step = self._add(StepRecord(kind, _PHASES[kind], now))
         self._turns.append((now, self._step, is_waiting))
 
-    def _turn_to(self, step: Step, *, is_waiting: bool = False) -> None:
+    def _turn_to(self, step: StepRecord, *, is_waiting: bool = False) -> None:
         if step is not self._step and self._thread is not None:
             self._step = step
             self._turns.append((time.monotonic() - self._began, step, is_waiting))
 
 
-def count(step: Step, rows: int, size: int) -> None:
+def count(step: StepRecord, rows: int, size: int) -> None:
     step.rows = (step.rows or 0) + rows
     step.bytes = (step.bytes or 0) + size
 

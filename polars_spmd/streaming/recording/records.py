@@ -8,7 +8,7 @@ StepKind = Literal["plan", "start", "survey", "fragment", "exchange", "finish"]
 Status = Literal["running", "done", "failed", "cancelled"]
 
 
-class Step(msgspec.Struct, array_like=True, gc=False):
+class StepRecord(msgspec.Struct, array_like=True, gc=False):
     """A row of `engine.profiles()`. docs/profiling.md says what the fields mean."""
 
     kind: StepKind
@@ -55,7 +55,7 @@ class Profile(msgspec.Struct, array_like=True):
     seconds: float
     # Seconds after it began at which rank 0's word to start arrived.
     admitted: float | None
-    steps: list[Step]
+    steps: list[StepRecord]
     # They follow each other without gaps.
     spans: list[Span]
     fragments_done: int

@@ -17,7 +17,7 @@ from polars_spmd.collectives.roll_call import Manifest, Rider, RollCall
 _LEAST_WINDOW = 32 << 10
 
 
-class Exchange:
+class AllToAll:
     """A streaming all-to-all. Every rank creates it under the same index, and finishes it.
 
     `deliver(source, frame)` is called once for each frame sent to this rank, in each source's
@@ -205,5 +205,5 @@ def swap(
 ) -> dict[int, Any]:
     """Send one encoded value to `peers`, and return those that other ranks sent here."""
     received: dict[int, pl.DataFrame | wire.Pickled] = {}
-    Exchange(operation, index, received.__setitem__).finish_with(parcels, peers)
+    AllToAll(operation, index, received.__setitem__).finish_with(parcels, peers)
     return {source: wire.unwrap(value) for source, value in received.items()}
