@@ -39,8 +39,10 @@ def test_ctrl_c_on_one_rank_stops_the_query_on_all_and_the_engine_goes_on(ranks)
             return frame.f_code.co_name in ("wait", "_until_done", "select")
 
         def press_when_waiting():
-            eventually(is_waiting)
-            press_ctrl_c_on_the_last_rank()
+            # Another rank may hear of the Ctrl-C before its source starts, and never wait again.
+            if engine.rank == engine.size - 1:
+                eventually(is_waiting)
+                press_ctrl_c_on_the_last_rank()
 
         async def in_a_task(query):
             with spmd.collective_id_scope(engine.comm, "task"):
