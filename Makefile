@@ -4,6 +4,8 @@ POLARS ?= 2
 VENV := .venv-polars$(POLARS)
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
+# Packages are compiled on first use. Without the cache, every rank would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-ray test-gpu test-torch test-openmpi test-install lint bench lock
 

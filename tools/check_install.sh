@@ -6,7 +6,7 @@ python=${1:-python3}
 project=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-unset PYTHONPATH
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 install() {
   "$1/bin/pip" install --quiet --disable-pip-version-check --no-compile \

@@ -87,6 +87,6 @@ def compare(seeds, strategy, ranks):
             raise
 
 
-@pytest.mark.parametrize(("number", "strategy"), enumerate(STRATEGIES))
+@pytest.mark.parametrize(("number", "strategy"), list(enumerate(STRATEGIES)))
 def test_runs_of_joins_give_the_answer_of_plain_polars(number, strategy):
     compare(range(number * 25, number * 25 + 25), strategy, 3 - number % 2)
