@@ -7,7 +7,9 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Packages are compiled on first use. Without the cache, every rank would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-ray test-gpu test-torch test-openmpi test-install lint bench lock
+.PHONY: setup setup-gpu setup-openmpi demo test test-ray test-gpu test-torch test-openmpi test-install lint bench lock
+
+PYTEST := pytest --numprocesses 2 --dist worksteal
 
 setup: $(READY)
 
@@ -18,7 +20,7 @@ $(READY): requirements/polars$(POLARS).lock pyproject.toml
 	touch $@
 
 test: $(READY)
-	$(VENV)/bin/pytest --numprocesses 2 $(ARGS)
+	$(VENV)/bin/$(PYTEST) $(ARGS)
 
 # `test` runs these too, with the same settings but without the network namespace.
 test-ray: $(READY)
@@ -38,18 +40,22 @@ $(GPU_VENV)/.ready: requirements/gpu.lock pyproject.toml
 	$(GPU_VENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
+setup-gpu: $(GPU_VENV)/.ready
+
 test-gpu: export PATH := $(CURDIR)/$(GPU_VENV)/bin:$(PATH)
 test-gpu: $(GPU_VENV)/.ready
-	$(GPU_VENV)/bin/pytest --numprocesses 2 tests/gpu $(ARGS)
+	$(GPU_VENV)/bin/$(PYTEST) tests/gpu $(ARGS)
 
-# Polars 2 with Open MPI in place of MPICH. It keeps the PYTHON that it was first made with.
-OPENMPI_VENV := .venv-openmpi
-$(OPENMPI_VENV)/.ready: requirements/polars2.lock requirements/openmpi.lock pyproject.toml
+# Open MPI in place of MPICH. It keeps the PYTHON that it was first made with.
+OPENMPI_VENV := $(VENV)-openmpi
+$(OPENMPI_VENV)/.ready: requirements/polars$(POLARS).lock requirements/openmpi.lock pyproject.toml
 	test -e $(OPENMPI_VENV)/bin/python || $(PYTHON) -m venv $(OPENMPI_VENV)
 	grep -hv '^mpich==' $(filter %.lock,$^) > $(OPENMPI_VENV)/requirements.lock
 	$(OPENMPI_VENV)/bin/pip install --quiet --no-deps --no-compile --requirement $(OPENMPI_VENV)/requirements.lock
 	$(OPENMPI_VENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
+
+setup-openmpi: $(OPENMPI_VENV)/.ready
 
 # What depends most on the MPI library. `-m mpi` is all that starts MPI ranks, and `tests` is all.
 TESTS ?= -m mpi tests/tpch/test_hosts.py tests/cli tests/testing \
@@ -60,7 +66,7 @@ test-openmpi: export OMPI_MCA_btl := self,sm,tcp
 test-openmpi: export OMPI_MCA_pml := ob1
 test-openmpi: export PATH := $(CURDIR)/$(OPENMPI_VENV)/bin:$(PATH)
 test-openmpi: $(OPENMPI_VENV)/.ready
-	$(OPENMPI_VENV)/bin/pytest --numprocesses 2 $(TESTS) $(ARGS)
+	$(OPENMPI_VENV)/bin/$(PYTEST) $(TESTS) $(ARGS)
 
 test-install:
 	tools/check_install.sh $(PYTHON)

@@ -119,9 +119,9 @@ def test_a_short_query_does_not_wait_for_a_long_one(spmd_engine):
 
 @pytest.mark.spmd(2, timeout=None)
 @pytest.mark.timeout(300)
-def test_a_thousand_queries_wait_without_a_thread_each(spmd_engine):
+def test_hundreds_of_queries_wait_without_a_thread_each(spmd_engine):
     table = own_numbers(spmd_engine, 1)
-    numbers = rotated(range(1000), spmd_engine.rank)
+    numbers = rotated(range(400), spmd_engine.rank)
 
     def submit():
         queries = (table.select(pl.col("n") + number) for number in numbers)

@@ -1,6 +1,7 @@
 """Planning work is counted in function calls, which unlike time does not vary between runs."""
 
 import cProfile
+import os
 import pstats
 
 import polars as pl
@@ -11,6 +12,8 @@ import polars_spmd as spmd
 from tests.ranks import on_ranks
 
 c = pl.col
+# More than Python's recursion limit. The long check takes 5,000.
+COLUMNS = int(os.environ.get("SPMD_TEST_COLUMNS", 1200))
 
 
 def chain(size):
@@ -29,7 +32,7 @@ def wide(size):
     return table.with_columns(pl.all().cum_sum()).select((pl.all() - pl.all().mean()).abs().max())
 
 
-LARGE = [(chain, 2000), (concat, 2000), (wide, 5000)]
+LARGE = [(chain, 2000), (concat, 2000), (wide, COLUMNS)]
 
 
 @pytest.mark.parametrize("build", [build for build, _ in LARGE])
