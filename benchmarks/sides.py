@@ -41,8 +41,9 @@ def run_job(command: Sequence[str], heaps: HeapLog | None = None) -> int:
 
     # Without this variable plain Polars takes all the cores, and the engine's ranks share them.
     environment = {k: v for k, v in os.environ.items() if k != "POLARS_MAX_THREADS"}
+    # When Bodo ends, MPICH may kill its driver's process group. This process must not be in it.
     with subprocess.Popen(
-        command, cwd=REPOSITORY, env=environment, stdin=subprocess.DEVNULL
+        command, cwd=REPOSITORY, env=environment, stdin=subprocess.DEVNULL, process_group=0
     ) as job:
         family = Family(job.pid)
         try:

@@ -37,6 +37,7 @@ def run(name, folder):
         time.sleep(60)
     raise ValueError
 
+assert os.getpgrp() == os.getpid(), "a signal to this job's group would reach the benchmark"
 options = worker_options()
 serve(options, run)
 """
