@@ -42,11 +42,13 @@ def test_what_the_reader_does_not_know_falls_back(what, monkeypatch):
     check(query, TABLE, fallback="silent")
 
 
-def test_an_expression_too_deep_to_read_falls_back():
+@pytest.mark.parametrize("depth", [150, 195, 250, 400, 600])
+def test_an_expression_too_deep_to_read_falls_back(depth):
     total = c("a")
-    for _ in range(600):
+    for _ in range(depth):
         total = total + 1
-    check(lambda: pl.concat(TABLE).lazy().select(total), fallback="silent")
+    policy = "raise" if depth <= 150 else "silent"
+    check(lambda: pl.concat(TABLE).lazy().select(total), fallback=policy)
 
 
 def test_rows_without_columns_keep_their_count():

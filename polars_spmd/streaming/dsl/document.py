@@ -15,6 +15,10 @@ Key = dict[str, int]
 
 _MAGIC = b"DSL_VERSION"
 _HEADER_BYTES = len(_MAGIC) + 4 + 64  # Then two version numbers and a hash of the format.
+# Levels of a node; an operator in an expression takes two. Walks over a node recurse, with up to
+# two frames a level, and from Python 3.12 the decoder goes deeper than they can.
+_MAX_DEPTH = 400
+_TOO_DEEP = "an expression is nested too deeply"
 
 
 class _PlanSlot(msgspec.Struct):
@@ -47,7 +51,9 @@ class Document:
         except msgspec.DecodeError as error:
             raise Unsupported("this Polars writes plans in an unknown format") from error
         except RecursionError as error:
-            raise Unsupported("an expression is nested too deeply") from error
+            raise Unsupported(_TOO_DEEP) from error
+        if _is_too_deep(self.nodes):
+            raise Unsupported(_TOO_DEEP)
 
     @property
     def root(self) -> Node:
@@ -87,6 +93,19 @@ class Document:
     def _encode(self, slots: list[_PlanSlot], frames: list[_FrameSlot]) -> bytes:
         body = _Body({"idx": len(slots) - 1, "version": 1}, frames, slots)
         return self.encoded[:_HEADER_BYTES] + msgspec.msgpack.encode(body)
+
+
+def _is_too_deep(level: list[Any]) -> bool:
+    for _ in range(_MAX_DEPTH):
+        level = [
+            item
+            for parent in level
+            for item in (parent.values() if type(parent) is dict else parent)
+            if type(item) is dict or type(item) is list
+        ]
+        if not level:
+            return False
+    return True
 
 
 class Assembly:
