@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from polars_spmd.streaming.dsl.references import References
+from polars_spmd.streaming.dsl.references import KEY_PATTERN, References
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 Node = dict[str, Any]
@@ -118,8 +118,10 @@ class Assembly:
 
     def stand_in(self, frame: pl.LazyFrame) -> Node:
         """A node that Polars replaces with `frame` when it resolves the plan."""
-        (fields,) = Document(_pipe(lambda *_: frame), self._references).root.values()
-        return {"PipeWithSchema": fields}
+        encoded, old_key = _stand_in_model()
+        key = self._references.key_of(lambda _: frame._ldf)
+        node: Node = msgspec.msgpack.decode(encoded.replace(old_key, key))
+        return node
 
     def add_node(self, node: Node) -> Key:
         self._slots.append(_PlanSlot(node, 1))
@@ -137,8 +139,13 @@ class Assembly:
 _NOTHING = pl.LazyFrame()
 
 
-def _pipe(function: Callable[..., pl.LazyFrame]) -> pl.LazyFrame:
-    return _NOTHING.pipe_with_schema(function)
+@functools.cache
+def _stand_in_model() -> tuple[bytes, bytes]:
+    """An encoded node and its function's key. Swapping that is quicker than serialising anew."""
+    pipe = _NOTHING.pipe_with_schema(lambda frame, _: frame)
+    encoded = msgspec.msgpack.encode(Document(pipe, References()).root)
+    (key,) = KEY_PATTERN.findall(encoded)
+    return encoded, key
 
 
 @functools.cache
