@@ -65,6 +65,10 @@ def has_arrays(dtypes: Iterable[pl.DataType]) -> bool:
     return any(isinstance(each, pl.Array) for dtype in dtypes for each in nested_types(dtype))
 
 
+def has_structs(dtypes: Iterable[pl.DataType]) -> bool:
+    return any(isinstance(each, pl.Struct) for dtype in dtypes for each in nested_types(dtype))
+
+
 def has_categories(dtype: pl.DataType) -> bool:
     return any(isinstance(each, pl.Categorical) for each in nested_types(dtype))
 

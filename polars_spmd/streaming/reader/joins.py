@@ -1,10 +1,13 @@
 """Joins of every kind, and `merge_sorted`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
+from polars_spmd.streaming.dsl.conditions import conjuncts, equated_columns
+from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import Expression, column, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.asof import AsOfJoin
@@ -19,6 +22,7 @@ from polars_spmd.streaming.reader import probes
 from polars_spmd.streaming.reader.projections import filtered
 from polars_spmd.streaming.reader.reading import Reading, choice, known
 from polars_spmd.streaming.schemas import nested_types, schema_of
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 _HOW = {name.title(): name for name in DRIVING_SIDES}
 _VALIDATE = {"ManyToMany": "m:m", "ManyToOne": "m:1", "OneToMany": "1:m", "OneToOne": "1:1"}
@@ -130,7 +134,17 @@ def _join_where(reading: Reading, arguments: Mapping[str, Any], raws: Sequence[A
         raise Unsupported("its rows depend on more than one pair of rows")
     if how == "inner" and not any(_compares_enum_with_text(pairs, each) for each in predicates):
         return filtered(reading, pairs, predicates)
-    return JoinWithWholeSide(reading.inputs, reading.schema, how, reading.step.on)
+    step = reading.step.on
+    if predicates != (written := expand(raws, pairs.empty)):
+        terms = [_join_term(pairs, term).raw for each in written for term in conjuncts(each)]
+        step = functools.partial(step, condition={"NonEqui": {"predicates": terms}})
+    return JoinWithWholeSide(reading.inputs, reading.schema, how, step)
+
+
+def _join_term(pairs: Operator, term: Expression) -> Expression:
+    """Polars 2 makes a key of two equal columns, but only if they are spelled with `==`."""
+    is_key = equated_columns(term) and not IS_POLARS_1
+    return term if is_key else probes.with_struct_equality_guarded(pairs, term)
 
 
 def _compares_enum_with_text(pairs: Operator, predicate: Expression) -> bool:

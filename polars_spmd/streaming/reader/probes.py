@@ -6,10 +6,11 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.streaming.dsl import struct_equality
 from polars_spmd.streaming.dsl.expression import Expression, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.schemas import Schema, empty_frame, has_categories
+from polars_spmd.streaming.schemas import Schema, empty_frame, has_categories, has_structs
 
 # Row-wise if their operands are, and never row-wise.
 _PLAIN = frozenset({"Alias", "BinaryExpr", "Cast", "Column", "RenameAlias", "Ternary"})
@@ -131,6 +132,13 @@ def _filter_passes(table: pl.LazyFrame, expression: Expression) -> bool:
         .explain(optimizations=_only_predicate_pushdown(), engine="in-memory")
     )
     return plan.lstrip().startswith("WITH_COLUMNS")
+
+
+def with_struct_equality_guarded(source: Operator, expression: Expression) -> Expression:
+    read = (source.schema.get(name, pl.Null()) for name in expression.columns)
+    if b"Struct" not in expression.encoded and not has_structs(read):
+        return expression
+    return struct_equality.guarded(expression, functools.partial(dtypes, source))
 
 
 def refuse_category_codes(source: Operator, expressions: Sequence[Expression]) -> None:

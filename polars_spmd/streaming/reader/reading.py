@@ -62,7 +62,7 @@ class Reading:
         source = source or self.source
         expressions = expand(raws, source.empty, keys)
         probes.refuse_category_codes(source, expressions)
-        return expressions
+        return [probes.with_struct_equality_guarded(source, each) for each in expressions]
 
     def unchanged(
         self,
