@@ -61,16 +61,13 @@ def nested_types(dtype: pl.DataType) -> Iterator[pl.DataType]:
             yield from nested_types(field.dtype)  # type: ignore[arg-type]
 
 
-def has_arrays(dtypes: Iterable[pl.DataType]) -> bool:
-    return any(isinstance(each, pl.Array) for dtype in dtypes for each in nested_types(dtype))
-
-
-def has_structs(dtypes: Iterable[pl.DataType]) -> bool:
-    return any(isinstance(each, pl.Struct) for dtype in dtypes for each in nested_types(dtype))
+def has_type(kind: type[pl.DataType], dtypes: Iterable[pl.DataType]) -> bool:
+    """Whether one of `dtypes` is of this kind, or has it inside."""
+    return any(isinstance(each, kind) for dtype in dtypes for each in nested_types(dtype))
 
 
 def has_categories(dtype: pl.DataType) -> bool:
-    return any(isinstance(each, pl.Categorical) for each in nested_types(dtype))
+    return has_type(pl.Categorical, [dtype])
 
 
 def with_strings_for_categories(dtype: pl.DataType) -> pl.DataType:

@@ -120,7 +120,7 @@ class Assembly:
         """A node that Polars replaces with `frame` when it resolves the plan."""
         encoded, old_key = _stand_in_model()
         key = self._references.key_of(lambda _: frame._ldf)
-        node: Node = msgspec.msgpack.decode(encoded.replace(old_key, key))
+        node: Node = msgspec.msgpack.decode(encoded.replace(old_key, key.encode()))
         return node
 
     def add_node(self, node: Node) -> Key:

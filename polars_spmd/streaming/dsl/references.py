@@ -96,15 +96,15 @@ class References:
         with _cloudpickle.on_this_thread(self._dumps), _pickle.on_this_thread(self._dumps):
             yield
 
-    def key_of(self, target: Any) -> bytes:
+    def key_of(self, target: Any) -> str:
         reference = self._by_identity.get(id(target))
         if reference is None:
             reference = _Reference(f"polars-spmd-object-{next(_serials):016x}", target)
             self._by_identity[id(target)] = _live[reference.key] = reference
-        return reference.key.encode()
+        return reference.key
 
     def _dumps(self, target: Any) -> bytes:
-        return pickle.dumps(_PickledAsKey(self.key_of(target).decode()))
+        return pickle.dumps(_PickledAsKey(self.key_of(target)))
 
 
 def referenced(encoded: bytes) -> dict[bytes, Any]:

@@ -13,7 +13,7 @@ from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.memory.sources import source_of
 from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
 from polars_spmd.streaming.memory.workspace import Workspace
-from polars_spmd.streaming.schemas import Schema, empty_frame, frame_of, has_arrays, row_bytes
+from polars_spmd.streaming.schemas import Schema, empty_frame, frame_of, has_type, row_bytes
 
 _SMALLEST_USEFUL_CHUNK = 1024
 _LARGE_BATCH_BYTES = 32 << 20
@@ -176,6 +176,6 @@ def joined(batches: Sequence[pl.DataFrame]) -> pl.DataFrame:
     if batches[0].width == 0:
         return pl.DataFrame(height=sum(batch.height for batch in batches))
     # Polars 1.44 panics when a join takes no rows from an Array column of several chunks.
-    is_affected = has_arrays(batches[0].dtypes)
+    is_affected = has_type(pl.Array, batches[0].dtypes)
     are_tiny = sum(map(len, batches)) < _SMALLEST_USEFUL_CHUNK * len(batches)
     return pl.concat(batches, rechunk=is_affected or are_tiny)

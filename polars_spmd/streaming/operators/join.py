@@ -14,7 +14,7 @@ from polars_spmd.streaming.operators.join_strategy import JoinRun
 from polars_spmd.streaming.operators.local_join import beside_whole_side
 from polars_spmd.streaming.operators.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, has_arrays, only
+from polars_spmd.streaming.schemas import Schema, has_type, only
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.versions import IS_POLARS_1
 
@@ -198,7 +198,7 @@ class JoinWithWholeSide(Operator):
         def run(runtime: Runtime, *shares: Share) -> Share:
             sides, kept, other = list(shares), shares[driving], shares[1 - driving]
             sides[1 - driving] = other.holding(movement.replicate(runtime, all_gather, other))
-            if IS_POLARS_1 and has_arrays(self.schema.values()):
+            if IS_POLARS_1 and has_type(pl.Array, self.schema.values()):
                 # It panics on taking no rows from an Array column of several chunks, which is
                 # what its streaming engine would hand to this join.
                 frames = [share.frame for share in sides]

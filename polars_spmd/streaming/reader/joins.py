@@ -7,7 +7,6 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.streaming.dsl.conditions import conjuncts, equated_columns
-from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import Expression, column, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.asof import AsOfJoin
@@ -20,7 +19,7 @@ from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.range_shuffle import SortKey
 from polars_spmd.streaming.reader import probes
 from polars_spmd.streaming.reader.projections import filtered
-from polars_spmd.streaming.reader.reading import Reading, choice, known
+from polars_spmd.streaming.reader.reading import Reading, as_written, choice, known
 from polars_spmd.streaming.schemas import nested_types, schema_of
 from polars_spmd.streaming.versions import IS_POLARS_1
 
@@ -128,16 +127,19 @@ def _join_where(reading: Reading, arguments: Mapping[str, Any], raws: Sequence[A
     left, right = reading.inputs
     suffixed = {n: n + (arguments["suffix"] or "_right") for n in right.schema if n in left.schema}
     pairs = Join(left, _renamed(right, suffixed), "cross")
-    predicates = reading.expressions(raws, source=pairs)
+    predicates = as_written(raws, pairs)
     is_row_wise = all(probes.is_row_wise(pairs, each) for each in predicates)
     if not DRIVING_SIDES[how] or not is_row_wise or arguments["maintain_order"] != "None":
         raise Unsupported("its rows depend on more than one pair of rows")
     if how == "inner" and not any(_compares_enum_with_text(pairs, each) for each in predicates):
-        return filtered(reading, pairs, predicates)
+        guarded = [probes.with_struct_equality_guarded(pairs, each) for each in predicates]
+        return filtered(reading, pairs, guarded)
+    terms = [term for each in predicates for term in conjuncts(each)]
+    guarded = [_join_term(pairs, term) for term in terms]
     step = reading.step.on
-    if predicates != (written := expand(raws, pairs.empty)):
-        terms = [_join_term(pairs, term).raw for each in written for term in conjuncts(each)]
-        step = functools.partial(step, condition={"NonEqui": {"predicates": terms}})
+    if guarded != terms:
+        condition = {"NonEqui": {"predicates": [term.raw for term in guarded]}}
+        step = functools.partial(step, condition=condition)
     return JoinWithWholeSide(reading.inputs, reading.schema, how, step)
 
 

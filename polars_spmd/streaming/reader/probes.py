@@ -10,7 +10,7 @@ from polars_spmd.streaming.dsl import struct_equality
 from polars_spmd.streaming.dsl.expression import Expression, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.schemas import Schema, empty_frame, has_categories, has_structs
+from polars_spmd.streaming.schemas import Schema, empty_frame, has_categories, has_type
 
 # Row-wise if their operands are, and never row-wise.
 _PLAIN = frozenset({"Alias", "BinaryExpr", "Cast", "Column", "RenameAlias", "Ternary"})
@@ -136,7 +136,7 @@ def _filter_passes(table: pl.LazyFrame, expression: Expression) -> bool:
 
 def with_struct_equality_guarded(source: Operator, expression: Expression) -> Expression:
     read = (source.schema.get(name, pl.Null()) for name in expression.columns)
-    if b"Struct" not in expression.encoded and not has_structs(read):
+    if b"Struct" not in expression.encoded and not has_type(pl.Struct, read):
         return expression
     return struct_equality.guarded(expression, functools.partial(dtypes, source))
 

@@ -60,9 +60,8 @@ class Reading:
     ) -> list[Expression]:
         """Expressions of the step, one for each column that they produce."""
         source = source or self.source
-        expressions = expand(raws, source.empty, keys)
-        probes.refuse_category_codes(source, expressions)
-        return [probes.with_struct_equality_guarded(source, each) for each in expressions]
+        written = as_written(raws, source, keys)
+        return [probes.with_struct_equality_guarded(source, each) for each in written]
 
     def unchanged(
         self,
@@ -75,6 +74,15 @@ class Reading:
         if all(each.bounded for each in inputs):
             return OnRoot(inputs, self.schema, self.label, step)
         return Fallback(inputs, self.schema, self.label, step, reason)
+
+
+def as_written(
+    raws: Sequence[Any], source: Operator, keys: Sequence[Expression] | None = None
+) -> list[Expression]:
+    """Expanded and checked, with comparisons of structs not yet guarded."""
+    expressions = expand(raws, source.empty, keys)
+    probes.refuse_category_codes(source, expressions)
+    return expressions
 
 
 def known(options: Any, names: str, **defaults: Any) -> Mapping[str, Any]:
