@@ -39,3 +39,18 @@ def _names_in(code):
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _names_in(constant)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    from tests.s3 import Server  # Not every environment has moto.
+
+    server = Server()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3):
+    yield s3.new_bucket()
+    s3.intercept = None

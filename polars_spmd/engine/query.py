@@ -1,5 +1,6 @@
 """One query on one rank, from taking its ID to the outcome that all ranks share."""
 
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -31,6 +32,7 @@ from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.gpu.runtime import GpuRuntime
 from polars_spmd.streaming.graph import inputs_first
+from polars_spmd.streaming.inputs import Inputs
 from polars_spmd.streaming.memory.budget import Budget
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.operators.base import Operator
@@ -42,6 +44,7 @@ from polars_spmd.streaming.secrets import redact_error
 from polars_spmd.streaming.settings import Settings
 from polars_spmd.streaming.sinks.commit import run_and_commit
 from polars_spmd.streaming.sinks.transaction import Transaction
+from polars_spmd.streaming.storage.snapshot import Snapshot
 
 T = TypeVar("T")
 
@@ -89,15 +92,18 @@ class Query(Generic[T]):
         self._workspace = Workspace(budget, always_spill=settings.always_spill)
         # What every rank sees of the inputs, once the query is admitted.
         self._observations: list[Any] | None = None
+        self._has_failed = threading.Event()
         with inside_query():
             self._scope = open_query_scope(comm, self._identify)
+        self._scope.on_failure(self._has_failed.set)
         self._entry = history.begin(self._scope.id, request.call)
         self._recorder = self._entry.recorder
         self._output = Transaction(self._recorder.log)
 
     @cached_property
     def _steps(self) -> list[Step]:
-        reader = StepReader()
+        self._snapshot = Snapshot(partial(_abort_if, self._has_failed))
+        reader = StepReader(self._snapshot.add_scan)
         return [self._request.read(reader, frame) for frame in self._request.frames]
 
     def _identify(self) -> str | None:
@@ -173,11 +179,10 @@ class Query(Generic[T]):
 
         try:
             with inside_query():
-                self._check_tables()
-                self._plan = plan_query(self._steps, self._request.finish, self._settings)
+                observed = self._plan_on_one_version()
                 report_fallbacks(self._plan, self._fallback)
                 description = fingerprint.describe(self._steps)
-                facts = self._plan.observe(), self._frame_orders.note(self._fingerprint, self._plan)
+                facts = observed, self._frame_orders.note(self._fingerprint, self._plan)
             signature = Signature(
                 self._request.call, fingerprint.digest(description), lambda: description
             )
@@ -189,6 +194,27 @@ class Query(Generic[T]):
             then()
             if isinstance(error, INTERRUPTIONS):
                 raise
+
+    def _plan_on_one_version(self) -> list[Any]:
+        """Plan and observe the inputs; again if their folders have changed in that time."""
+        for attempt in itertools.count(1):
+            try:
+                steps = self._steps
+                self._snapshot.raise_error()
+                self._check_tables()
+                self._plan = plan_query(steps, self._request.finish, self._settings)
+                observed = self._plan.observe()
+                operators = [stage.operator for stage in self._plan.stages]
+                self._inputs = Inputs(operators, self._snapshot)
+            except (OSError, pl.exceptions.PolarsError):
+                self._snapshot.raise_error()
+                if self._snapshot.is_final(attempt, has_failed=True):
+                    raise
+            else:
+                if self._snapshot.is_final(attempt):
+                    break
+            vars(self).pop("_steps", None)
+        return observed
 
     def _check_tables(self) -> None:
         tables = filter(None, map(fingerprint.spread_table, inputs_first(self._steps)))
@@ -217,7 +243,7 @@ class Query(Generic[T]):
             # A handle or a traceback can hold this query for long, and must hold no rows with it.
             answer.clear()
             self._workspace.remove_files()
-            for name in ("_request", "_steps", "_plan", "_observations"):
+            for name in ("_request", "_steps", "_plan", "_snapshot", "_inputs", "_observations"):
                 vars(self).pop(name, None)
 
     def _execute(self, observations: list[Any], deliver: Callable[[T], None]) -> None:
@@ -225,7 +251,15 @@ class Query(Generic[T]):
         is_over = threading.Event()
         self._scope.on_failure(is_over.set)
         self._worker = self._start_thread(
-            partial(self._compute, self._request, self._plan, observations, deliver, is_over)
+            partial(
+                self._compute,
+                self._request,
+                self._plan,
+                self._inputs,
+                observations,
+                deliver,
+                is_over,
+            )
         )
         wait_interruptibly(is_over.wait)
 
@@ -233,6 +267,7 @@ class Query(Generic[T]):
         self,
         request: Request[T],
         plan: Plan,
+        inputs: Inputs,
         observations: list[Any],
         deliver: Callable[[T], None],
         is_over: threading.Event,
@@ -248,8 +283,8 @@ class Query(Generic[T]):
         try:
             with inside_query():
                 refuse_swapped([sighting for _, sighting in observations])
-                plan.agree([inputs for inputs, _ in observations])
-                rows = run_and_commit(plan, runtime, self._output)
+                plan.agree([seen for seen, _ in observations])
+                rows = run_and_commit(plan, runtime, inputs, self._output)
                 answer = request.answer(self._scope.id, plan.results, rows)
             if not runtime.stopped:
                 deliver(answer)
@@ -269,6 +304,11 @@ class Query(Generic[T]):
             error = rebuild(capture(error, self._scope.rank), error)
             _drop_tracebacks(error, self._handled_by_caller)
         self._scope.fail(error)
+
+
+def _abort_if(has_failed: threading.Event) -> None:
+    if has_failed.is_set():
+        raise QueryAborted
 
 
 def _drop_tracebacks(error: BaseException, unrelated: int) -> None:

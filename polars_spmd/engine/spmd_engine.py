@@ -16,7 +16,7 @@ from polars_spmd.collectives.communicator import Communicator, close_after
 from polars_spmd.collectives.errors import ScopeError, SPMDError
 from polars_spmd.collectives.launch import abandon, duplicate, valid_timeout
 from polars_spmd.collectives.scopes import reserve_op_id, spend_op_id
-from polars_spmd.engine import cores, handles
+from polars_spmd.engine import cores, handles, origins
 from polars_spmd.engine.affinity import is_local_work
 from polars_spmd.engine.fallback_policy import FallbackPolicy
 from polars_spmd.engine.frame_orders import FrameOrders
@@ -37,10 +37,9 @@ from polars_spmd.engine.sinks import SinkCall, SinkingEngine, refuse_delta_from_
 from polars_spmd.engine.terminal import give_terminal_a_size
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.explain import explain
-from polars_spmd.streaming.operators.results import Batches, Collect, Keep
+from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
 from polars_spmd.streaming.planner import Plan, plan_query
 from polars_spmd.streaming.reader.sink_steps import read_root, read_with_file_object, read_with_sink
-from polars_spmd.streaming.schemas import refuse_objects
 from polars_spmd.streaming.settings import LocalEngine, Settings
 from polars_spmd.streaming.spread_table import SpreadTable
 
@@ -194,9 +193,7 @@ class SPMDEngine(SinkingEngine):
                     f"not {type(data).__name__}; wrap it in pl.DataFrame"
                 )
             data = pl.DataFrame(data)
-        schema = data.collect_schema()
-        refuse_objects(schema)
-        return SpreadTable(str(op_id), self._comm, data.clone(), schema).lazy()
+        return origins.spread(str(op_id), self._comm, data).lazy()
 
     def explain(self, lf: pl.LazyFrame) -> str:
         """The query's fragments, exchanges and fallbacks. One rank may call this alone."""
@@ -248,7 +245,7 @@ class SPMDEngine(SinkingEngine):
         except TypeError as error:
             self._refuse(error)
         request = Request(
-            "collect_local", [frame], pl.QueryOptFlags(), Keep, _only, interchangeable=False
+            "collect_local", [frame], pl.QueryOptFlags(), Keep, _kept, interchangeable=False
         )
         return self._query(request).run()
 
@@ -325,7 +322,7 @@ class SPMDEngine(SinkingEngine):
         def spread(
             name: str, results: Sequence[Any], rows: list[pl.DataFrame]
         ) -> handles.SpreadResult:
-            table = SpreadTable(name, self._comm, rows[0], rows[0].schema)
+            table = SpreadTable(name, self._comm, rows[0], rows[0].schema, results[0].origin)
             return handles.SpreadResult(table, results[0].head, results[0].total_rows)
 
         request = Request("execute", [lf], optimizations, Keep, spread, interchangeable=False)
@@ -385,6 +382,10 @@ class SPMDEngine(SinkingEngine):
 
 def _only(_name: str, _results: object, rows: list[pl.DataFrame]) -> pl.DataFrame:
     return rows[0]
+
+
+def _kept(_name: str, results: Sequence[Result], rows: list[pl.DataFrame]) -> pl.DataFrame:
+    return origins.remember(rows[0], results[0].origin)
 
 
 def _all(_name: str, _results: object, rows: list[pl.DataFrame]) -> list[pl.DataFrame]:

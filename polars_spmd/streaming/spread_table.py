@@ -1,13 +1,17 @@
 """A table whose rows stay on the ranks that hold them."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.streaming.storage.snapshot import InputFile
+
+# The format of each file, by its URL, that a table's rows were read from.
+Origin = Mapping[str, str]
 
 
 @dataclass(eq=False)
@@ -18,6 +22,9 @@ class SpreadTable:
     owner: object
     rows: pl.DataFrame | pl.LazyFrame
     schema: pl.Schema
+    origin: Origin = field(default_factory=dict)
+    # Those that lazy rows are yet to be read from, as they were when Polars listed them.
+    files: Sequence[InputFile] = ()
 
     def lazy(self) -> pl.LazyFrame:
         """A LazyFrame that the plan reader recognises, and that no other engine can run."""

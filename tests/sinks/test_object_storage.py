@@ -1,62 +1,17 @@
 """Sinks to a local S3 server."""
 
-import logging
+import threading
 import traceback
-import uuid
 
-import boto3
 import polars as pl
 import pytest
-from moto.server import ThreadedMotoServer
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
+from polars_spmd.streaming.storage import objects
 from tests.ranks import on_ranks
+from tests.s3 import SECRET
 from tests.sinks.support import SPLITS, TABLE, failing_on, sink, spread
-
-SECRET = "dummy-secret-key"
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    server.stop()
-
-
-@pytest.fixture(scope="module")
-def client(endpoint):
-    keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": SECRET}
-    return boto3.client("s3", endpoint_url=endpoint, region_name="us-east-1", **keys)
-
-
-class Bucket:
-    def __init__(self, client, endpoint):
-        self._client, self._name = client, uuid.uuid4().hex
-        client.create_bucket(Bucket=self._name)
-        self.url = f"s3://{self._name}"
-        storage_options = {
-            "aws_access_key_id": "dummy",
-            "aws_secret_access_key": SECRET,
-            "aws_region": "us-east-1",
-            "aws_endpoint_url": endpoint,
-        }
-        self.access = {"storage_options": storage_options, "credential_provider": None}
-
-    def contents(self, prefix=""):
-        listing = self._client.list_objects_v2(Bucket=self._name, Prefix=prefix)
-        names = [each["Key"] for each in listing.get("Contents", [])]
-        return {name.removeprefix(prefix): self._read(name) for name in names}
-
-    def _read(self, name):
-        return self._client.get_object(Bucket=self._name, Key=name)["Body"].read()
-
-
-@pytest.fixture
-def bucket(client, endpoint):
-    return Bucket(client, endpoint)
 
 
 def test_one_object(bucket):
@@ -110,7 +65,8 @@ def test_the_same_parts_as_plain_polars(bucket, table, layout):
 def test_parts_are_numbered_in_the_order_of_the_table(bucket, limit, heights):
     sink("sink_parquet", pl.PartitionBy(bucket.url, **limit), heights=heights, **bucket.access)
     parts = bucket.contents()
-    assert len(parts) > 3
+    # Polars cuts by bytes only between batches, so then each rank with rows has one part.
+    assert len(parts) > (3 if "max_rows_per_file" in limit else 1)
     assert list(parts) == [f"{n:08x}.parquet" for n in range(len(parts))]
     assert_frame_equal(pl.concat(map(pl.read_parquet, parts.values())), TABLE)
 
@@ -134,15 +90,140 @@ def test_a_failure_uploads_nothing(bucket, partitioned, failing):
     assert bucket.contents() == before
 
 
-@pytest.mark.parametrize("layout", [{"key": "key"}, {"max_rows_per_file": 9}])
-def test_earlier_parts_are_an_error_and_other_objects_are_not(bucket, layout):
-    target = pl.PartitionBy(f"{bucket.url}/out", **layout)
-    TABLE.lazy().sink_csv(f"{bucket.url}/out/notes.csv", **bucket.access)
-    sink("sink_csv", target, **bucket.access)
+def read(bucket, prefix):
+    parts = [rows for name, rows in sorted(bucket.contents(prefix).items()) if ".parquet" in name]
+    return pl.concat(map(pl.read_parquet, parts)).sort("n")
+
+
+@pytest.mark.parametrize("prefix", ["out", "o[u]t*", "a b/%20?#"])
+@pytest.mark.parametrize("key", [None, {"all": pl.lit(1)}], ids=["no keys", "keys"])
+def test_a_smaller_run_replaces_earlier_parts_and_no_other_object(bucket, prefix, key):
+    target = pl.PartitionBy(f"{bucket.url}/{prefix}", key=key, max_rows_per_file=2)
+    others = {f"{prefix}/20250101.csv": b"mine", "out2/00000005.parquet": b"mine"}
+    bucket.restore(others)
+    sink("sink_parquet", target, **bucket.access)
+    sink("sink_parquet", target, TABLE.head(3), **bucket.access)
+    assert_frame_equal(read(bucket, f"{prefix}/").select(TABLE.columns), TABLE.head(3))
+    assert others.items() <= bucket.contents().items()
+    assert len(bucket.contents()) == 4
+
+
+def test_a_daily_load_and_an_update_in_place(bucket):
+    target = pl.PartitionBy(f"{bucket.url}/t/", key="day")
+    for day in (1, 2, 2):
+        rows = TABLE.with_columns(pl.col("n") + 100 * day, day=pl.lit(day, pl.Int64))
+        sink("sink_parquet", target, rows, **bucket.access)
+    both = read(bucket, "t/")
+    assert both.group_by("day").len().sort("day").rows() == [(1, 20), (2, 20)]
+
+    def update(**columns):
+        scan = pl.scan_parquet(f"{bucket.url}/t/", **bucket.access).with_columns(**columns)
+        on_ranks(lambda engine: scan.sink_parquet(target, engine=engine, **bucket.access))
+
+    with pytest.raises(FileExistsError, match="would stay beside"):
+        update(day=pl.lit(2, pl.Int64))
+    update(n=pl.col("n") + 1)
+    assert_frame_equal(read(bucket, "t/"), both.with_columns(pl.col("n") + 1))
+    assert len(bucket.contents()) == 2
+
+
+def test_a_rank_whose_uploads_are_refused_leaves_nothing(bucket, s3):
+    target = pl.PartitionBy(f"{bucket.url}/out", max_rows_per_file=2)
+    sink("sink_parquet", target, TABLE.head(5), **bucket.access)
     before = bucket.contents()
-    with pytest.raises(FileExistsError, match="earlier run"):
-        sink("sink_csv", target, TABLE.head(3), **bucket.access)
-    assert bucket.contents() == before
+    s3.intercept = lambda method, path: 403 if "-2/00000003" in path else None
+
+    def work(engine):
+        with pytest.raises(OSError, match="rank 2"):
+            spread(engine).sink_parquet(target, engine=engine, **bucket.access)
+        return bucket.contents()
+
+    assert on_ranks(work) == [before] * 3
+
+
+@pytest.mark.parametrize("fault", [503, "drop"])
+def test_throttled_and_dropped_requests_are_repeated(bucket, s3, fault):
+    target = pl.PartitionBy(f"{bucket.url}/out", max_rows_per_file=9)
+    sink("sink_parquet", target, **bucket.access)
+    seen = set()
+
+    def fail_at_first(method, path):
+        is_new = (method, path) not in seen
+        seen.add((method, path))
+        return fault if is_new else None
+
+    s3.intercept = fail_at_first
+    bucket.access["storage_options"]["retry_init_backoff_ms"] = 1
+    sink("sink_parquet", target, TABLE.head(8), **bucket.access)
+    assert_frame_equal(read(bucket, "out/"), TABLE.head(8))
+    assert len(bucket.contents()) == 2
+    assert {method for method, _ in seen} >= {"PUT", "GET", "POST"}
+
+
+def test_ranks_upload_at_once_and_old_objects_go_last(bucket, s3):
+    TABLE.lazy().sink_parquet(pl.PartitionBy(bucket.url, max_rows_per_file=2), **bucket.access)
+    together, states = threading.Barrier(3), []
+
+    def watch(method, path):
+        if method == "PUT" and path.endswith(".spmd-part"):
+            together.wait(60)
+        states.append({k: v for k, v in bucket.contents().items() if k.startswith("0")})
+
+    s3.intercept = watch
+    sink("sink_parquet", pl.PartitionBy(bucket.url, max_rows_per_file=20), **bucket.access)
+    assert not together.broken
+    assert all(state == bucket.contents() for state in states if len(state) < 10)
+
+
+def test_a_scan_does_not_meet_staged_objects(bucket):
+    target = pl.PartitionBy(f"{bucket.url}/t/", max_rows_per_file=20)
+    sink("sink_parquet", target, **bucket.access)
+    seen = []
+
+    def look(part):
+        scan = pl.scan_parquet(f"{bucket.url}/t/", **bucket.access)
+        seen.extend(on_ranks(lambda engine: scan.collect(engine=engine).height, 1))
+        return f"{part.index_in_partition:08x}.parquet"
+
+    target = pl.PartitionBy(f"{bucket.url}/t/", file_path_provider=look, max_rows_per_file=20)
+    sink("sink_parquet", target, **bucket.access)
+    assert seen == [20] * 3
+
+
+def test_a_callback_can_read_a_new_prefix_and_take_the_commit_back(bucket):
+    def reject(_written):
+        raise KeyError(pl.scan_parquet(f"{bucket.url}/t/", **bucket.access).collect().height)
+
+    target = pl.PartitionBy(f"{bucket.url}/t/", max_rows_per_file=5)
+    with pytest.raises(KeyError, match="20"):
+        sink("sink_parquet", target, sinked_paths_callback=reject, **bucket.access)
+    assert bucket.contents() == {}
+
+
+def test_an_object_too_large_for_one_copy(bucket, monkeypatch):
+    monkeypatch.setattr(objects, "_LARGEST_COPY", 0)
+    monkeypatch.setattr(objects, "_CHUNK", 5 << 20)
+    table = pl.select(n=pl.int_range(1_000_000))
+    sink("sink_csv", f"{bucket.url}/out", table, **bucket.access)
+    assert bucket.contents() == {"out": table.write_csv().encode()}
+
+
+def test_an_object_that_is_replaced_during_the_query(bucket):
+    TABLE.lazy().sink_parquet(url := f"{bucket.url}/in.parquet", **bucket.access)
+
+    def replace(batch):
+        TABLE.lazy().reverse().sink_parquet(url, engine="streaming", **bucket.access)
+        return batch
+
+    query = pl.scan_parquet(url, **bucket.access).map_batches(replace, streamable=True)
+    with pytest.raises(spmd.SPMDError, match=r"in\.parquet was changed"):
+        on_ranks(lambda e: query.sink_csv(f"{bucket.url}/out", engine=e, **bucket.access))
+    assert list(bucket.contents()) == ["in.parquet"]
+
+
+def test_a_url_that_cannot_be_committed_to_is_refused():
+    with pytest.raises(spmd.SPMDError, match="cannot be staged"):
+        sink("sink_csv", "http://127.0.0.1:9/out.csv")
 
 
 def test_credentials_stay_out_of_plans_and_errors(bucket):

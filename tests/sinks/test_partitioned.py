@@ -9,7 +9,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
-from polars_spmd.streaming.sinks import staging
+from polars_spmd.streaming.storage.staging import LocalStaging, Staging
 from tests.ranks import on_ranks
 from tests.sinks.support import SPLITS, TABLE, contents, fails_cleanly, sink, spread
 
@@ -138,8 +138,8 @@ def test_a_smaller_run_removes_old_parts_and_nothing_else(tmp_path, key):
     assert_frame_equal(found, TABLE.head(9), check_row_order=key is None)
 
 
-@pytest.mark.parametrize("layout", [{"key": "key"}, {"key": "n"}, {"max_rows_per_file": 5}])
-def test_old_partitions_are_neither_mixed_in_nor_deleted(tmp_path, layout):
+@pytest.mark.parametrize("layout", [{"key": "n"}, {"key": ["key", "n"]}, {"max_rows_per_file": 5}])
+def test_partitions_by_other_keys_are_neither_mixed_in_nor_deleted(tmp_path, layout):
     TABLE.lazy().sink_csv(pl.PartitionBy(tmp_path / "out", key="key"))
     target = pl.PartitionBy(tmp_path / "out", **layout)
     fails_cleanly(
@@ -173,20 +173,15 @@ def test_it_may_overwrite_its_own_input(tmp_path):
 
 
 def test_a_rank_on_another_file_system(tmp_path, monkeypatch):
-    announce = staging.Announcement.make
+    follow = Staging.at
 
-    def unseen_by_rank_2(announcement, runtime, *arguments):
-        directory = announce(announcement, runtime, *arguments)
-        return tmp_path / "not mounted" / "staging" if runtime.rank == 2 else directory
+    def unseen(target, _path, holder):
+        return follow(target, str(tmp_path / "not mounted" / "staging"), holder)
 
-    monkeypatch.setattr(staging.Announcement, "make", unseen_by_rank_2)
+    monkeypatch.setattr(Staging, "at", unseen)
     target = pl.PartitionBy(tmp_path / "out", key="key")
-    fails_cleanly(
-        tmp_path,
-        lambda engine: spread(engine).sink_csv(target, engine=engine),
-        spmd.SPMDError,
-        "rank 2 does not see",
-    )
+    with pytest.raises(spmd.SPMDError, match=r"rank [12] does not see"):
+        sink("sink_csv", target)
     sink("sink_csv", tmp_path / "single.csv")
     assert contents(tmp_path) == {"single.csv": TABLE.write_csv().encode()}
 
@@ -194,7 +189,7 @@ def test_a_rank_on_another_file_system(tmp_path, monkeypatch):
 @pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="needs Linux")
 def test_a_late_writer_cannot_bring_the_staging_directory_back(tmp_path):
     (tmp_path / "staging").mkdir()
-    with staging.pinned(tmp_path / "staging") as path:
+    with LocalStaging(None, str(tmp_path / "staging"), None).writing("0") as path:
         shutil.rmtree(tmp_path / "staging")
         with pytest.raises(FileNotFoundError):
             TABLE.lazy().sink_csv(pl.PartitionBy(path, key="key"))

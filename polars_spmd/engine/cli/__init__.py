@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from polars_spmd.engine.cli.doctor import examine
 from polars_spmd.engine.cli.errors import CommandError
+from polars_spmd.engine.cli.recover import recover
 from polars_spmd.engine.cli.run import run_job
 
 __all__ = ["main"]
@@ -17,6 +18,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "doctor":
             return examine()
+        if options.command == "recover":
+            return recover(options.path)
         return run_job(
             options.program[1:] if options.program[:1] == ["--"] else options.program,
             is_module=options.is_module,
@@ -68,6 +71,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     summary = "check this installation or, under a launcher, all hosts of the job"
     commands.add_parser("doctor", help=summary, description=f"{summary.capitalize()}.")
+    summary = "finish or undo the commit of a killed job, and say which"
+    commands.add_parser(
+        "recover", help=summary, description=f"{summary.capitalize()}."
+    ).add_argument("path", metavar="PATH", help="the file, folder or URL that the job wrote")
     return parser
 
 

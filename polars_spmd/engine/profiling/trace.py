@@ -5,6 +5,7 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,9 @@ def write_trace(profiles: Sequence[Profile], path: str | os.PathLike[str]) -> No
     events: list[_Event] = []
     for rank in sorted(by_rank):
         events += _rank_events(rank, by_rank[rank], origin, first_id=len(events) + 1)
-    Path(path).expanduser().write_text(json.dumps({"traceEvents": events}), encoding="ascii")
+    # Plans and errors can quote values, so a new file is its owner's alone.
+    with open(Path(path).expanduser(), "w", opener=partial(os.open, mode=0o600)) as file:
+        file.write(json.dumps({"traceEvents": events}))
 
 
 def _rank_events(

@@ -8,11 +8,19 @@ from typing import Any
 import polars as pl
 from polars.io.plugins import register_io_source
 
+from polars_spmd.collectives.communicator import Communicator
+from polars_spmd.collectives.launch import run_threads
 from polars_spmd.engine.sinks import SinkCall
+from polars_spmd.engine.spmd_engine import SPMDEngine
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.memory.budget import Budget
+from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.reader.sink_steps import SinkStep, read_root
-from polars_spmd.streaming.sinks.single_file import is_stream
-from polars_spmd.streaming.sinks.targets import local_path
+from polars_spmd.streaming.storage.paths import is_stream, local_path
+from polars_spmd.streaming.store import Store
+
+# The budget from which the size of a spooled batch follows.
+_SPOOL_BYTES = 1 << 30
 
 
 def belongs_to_driver(sink: SinkCall) -> bool:
@@ -51,7 +59,7 @@ def write_batches(lf: pl.LazyFrame, batches: Iterator[pl.DataFrame], sink: SinkC
 
 
 def write_table(
-    sink: pl.LazyFrame, write: Callable[[pl.LazyFrame, SinkCall], None]
+    sink: pl.LazyFrame, batches_of: Callable[[pl.LazyFrame], Iterator[pl.DataFrame]]
 ) -> pl.DataFrame:
     """Commit to a Delta or Iceberg table, once all rows are on the driver's disk."""
     step = read_root(StepReader(), sink)
@@ -60,8 +68,23 @@ def write_table(
             "on Ray a sink to a table cannot be combined with others into one plan; "
             "call collect_all without lazy=True"
         )
-    with tempfile.TemporaryFile(prefix="polars-spmd-") as spool:
-        options = {"compression": "lz4", "maintain_order": True}
-        write(step.inputs[0].subplan(), SinkCall("sink_ipc", spool, options))
-        spool.seek(0)
-        return step.original.on(pl.scan_ipc(spool)).collect(engine="streaming")
+    rows = step.inputs[0].subplan()
+    workspace = Workspace(Budget(_SPOOL_BYTES, tempfile.gettempdir()), always_spill=True)
+    try:
+        store = Store(workspace)
+        for batch in batches_of(rows):
+            store.add(0, batch)
+        return step.original.on(store.take(like=rows).lazy()).collect(engine="streaming")
+    finally:
+        workspace.close()
+
+
+def write_alone(lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
+    """Run a query that cannot leave the driver, with the commit that the actors would make."""
+
+    def write(comm: Communicator) -> None:
+        with SPMDEngine(comm, fallback="silent", progress=False) as engine:
+            method = getattr(lf, sink.method)
+            method(sink.target, engine=engine, optimizations=optimizations, **sink.options)
+
+    run_threads(write, 1)

@@ -1,10 +1,12 @@
 """`RayEngine`: one driver builds the queries, and Ray actors run each as the ranks of one job."""
 
 import inspect
+import itertools
 import numbers
 import os
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -40,6 +42,7 @@ from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.reader.sink_steps import TABLES
+from polars_spmd.streaming.reader.unstaged import refuse_unstaged
 from polars_spmd.streaming.spread_table import SpreadTable
 
 _BATCHES_AHEAD = 8
@@ -246,15 +249,20 @@ class RayEngine(SinkingEngine):
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
         if driver_sinks.belongs_to_driver(sink):
-            self._write_here(lf, sink, optimizations)
-        else:
-            self._jobs.run(self._collecting(sink.method, [sink.attach(lf)], optimizations))
+            batches = self._batches_of(lf, optimizations, sink.options["maintain_order"])
+            with closing(batches):
+                driver_sinks.write_batches(lf, batches, sink)
+            return
+        alone = partial(driver_sinks.write_alone, lf, sink, optimizations)
+        self._jobs.run(self._collecting(sink.method, [sink.attach(lf)], optimizations, alone))
 
-    def _write_here(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
+    def _batches_of(
+        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool = True
+    ) -> Generator[pl.DataFrame]:
         job = self._jobs.new_job()
-        start = partial(self._start_batches, job, lf, flags, sink.options["maintain_order"])
+        start = partial(self._start_batches, job, lf, flags, in_order)
         try:
-            driver_sinks.write_batches(lf, handles.BatchReader(lf, start, None), sink)
+            yield from handles.BatchReader(lf, start, None)
         finally:
             job.cancel()
 
@@ -284,24 +292,43 @@ class RayEngine(SinkingEngine):
         return lambda job: work(job)[0]
 
     def _collecting(
-        self, call: str, frames: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
+        self,
+        call: str,
+        frames: Sequence[pl.LazyFrame],
+        flags: pl.QueryOptFlags,
+        on_driver: Callable[[], object] | None = None,
     ) -> Work:
-        """Takes the plans and their functions as they are now. The work gives a frame for each."""
+        """Takes the plans and their functions as they are now. The work gives a frame for each.
+
+        `on_driver` stands in for a single frame that cannot be sent.
+        """
         try:
             plans = PortablePlans([require_lazy(frame) for frame in frames])
         except Unsupported as reason:
             if len(frames) == 1:
+                if on_driver is None:
+                    refuse_unstaged(frames[0], str(reason))
                 self._report_fallback(f"the whole query cannot be distributed: {reason}")
-                return lambda _: [frames[0].collect(engine="streaming", optimizations=flags)]
+                collect = partial(frames[0].collect, engine="streaming", optimizations=flags)
+                return lambda _: [(on_driver or collect)()]
         else:
             if not any(kinds & {*TABLES} for kinds in plans.sinks):
                 package = pack(call, plans, flags, self._crew)
                 return lambda job: _results(job.run(package)[1], len(frames))
             if len(frames) == 1:
-                write = partial(self._write_here, flags=flags)
-                return lambda _: [driver_sinks.write_table(frames[0], write)]
-        each_alone = [self._collecting_one(call, frame, flags) for frame in frames]
-        return lambda job: [work(job) for work in each_alone]
+                batches_of = partial(self._batches_of, flags=flags)
+                return lambda _: [driver_sinks.write_table(frames[0], batches_of)]
+        # What the actors run stays one query, and comes last: its sinks take effect all or none.
+        sent = [at for at, frame in enumerate(frames) if _runs_on_actors(frame)]
+        groups = [*([at] for at in range(len(frames)) if at not in sent), *filter(None, [sent])]
+        works = [self._collecting(call, [frames[at] for at in group], flags) for group in groups]
+
+        def work(job: Job) -> list[pl.DataFrame]:
+            results = [rows for each in works for rows in each(job)]
+            by_position = dict(zip(itertools.chain(*groups), results, strict=True))
+            return [by_position[at] for at in range(len(frames))]
+
+        return work
 
     def _report_fallback(self, cause: str) -> None:
         if self._fallback == "raise":
@@ -314,6 +341,13 @@ class RayEngine(SinkingEngine):
     def _ask(self, question: str, *frames: pl.LazyFrame) -> Any:
         package = pack(question, PortablePlans(frames), pl.QueryOptFlags(), self._crew)
         return self._jobs.run(lambda job: job.run(package)[1][0])
+
+
+def _runs_on_actors(frame: pl.LazyFrame) -> bool:
+    try:
+        return not PortablePlans([frame]).sinks[0] & {*TABLES}
+    except Unsupported:
+        return False
 
 
 def _sent_in_shares(rows: pl.DataFrame) -> pl.LazyFrame:

@@ -17,8 +17,9 @@ from polars_spmd.engine.ray.library import check_session, gather, import_ray, lo
 from polars_spmd.engine.ray.messages import Call, Done, Reply, Ticket
 from polars_spmd.engine.ray.output import Output, Warn
 from polars_spmd.engine.ray.packing import Package
+from polars_spmd.engine.ray.rank_work import recover_stagings
 from polars_spmd.streaming.recording.records import Profile
-from polars_spmd.streaming.sinks import journal
+from polars_spmd.streaming.storage.recovery import Outcome
 
 logger = logging.getLogger("polars_spmd")
 
@@ -99,6 +100,11 @@ class Job:
         if attempt.loss is None:
             raise _error_of(list(attempt.done.values()))
         self.check()
+        if output.written.may_be_committed:
+            raise RankLostError(
+                f"{attempt.loss} during a commit that another job has since finished or undone, "
+                "so the query is not run again; its output is either all old or all new"
+            ) from attempt.loss
         if output.written.is_lasting:
             raise RankLostError(
                 f"{attempt.loss} while a sink wrote what cannot be taken back, so the query is "
@@ -180,12 +186,17 @@ class Job:
     def _clear_up(self, attempt: _Attempt, package: Package, output: Output) -> None:
         self._free_result(attempt, package)
         written = output.written
-        if written.stagings and 0 not in attempt.done:
-            try:
-                heir = self._crew.team().actors[0]
-                gather([heir.settle.remote(written.stagings, written.is_complete)])
-            except SPMDError:  # There is no new rank 0, but the driver may see the same files.
-                journal.settle(written.stagings, keep_output=written.is_complete)
+        if not written.stagings or attempt.loss is None:
+            return
+        try:
+            heir = self._crew.team().actors[0]
+            (outcomes,) = gather([heir.recover.remote(written.stagings)])
+        except SPMDError:  # There is no new rank 0, but the driver may see the same files.
+            outcomes = recover_stagings(written.stagings)
+        if written.may_be_committed and Outcome.FINISHED in outcomes:
+            written.is_complete = True
+        elif Outcome.UNDONE in outcomes:
+            written.may_be_committed = False
 
 
 def _error_of(replies: list[Done]) -> BaseException:

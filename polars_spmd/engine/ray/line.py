@@ -5,19 +5,20 @@ import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from polars_spmd.collectives import wire
 from polars_spmd.collectives.errors import FallbackWarning, QueryCancelledError
+from polars_spmd.engine.ray.library import import_ray
 from polars_spmd.engine.ray.messages import Call, Done, Notice, Reply
+from polars_spmd.streaming.storage.staging import Staging
 
 # A UDF may give another for every row.
 _MOST_WARNINGS = 100
 
 
 class Line:
-    """Any thread of the query may use it. It is also the witness of the query's sinks."""
+    """Any thread of the query may use it. It is also the query's `CommitListener`."""
 
     def __init__(self) -> None:
         self.planner: threading.Thread | None = None
@@ -64,9 +65,16 @@ class Line:
             self._replies.put(Reply(has_failed=True))
         return event
 
-    def on_staging(self, staging: Path) -> None:
+    def on_staging(self, staging: Staging) -> None:
         self._has_output = True
-        self.call("staging", staging)
+        # It may hold the user's credential provider.
+        self.call("staging", import_ray().cloudpickle.dumps(staging))
+
+    def on_commit(self) -> None:
+        self.call("commit")
+
+    def on_abort(self) -> None:
+        self.call("abort")
 
     def on_lasting_output(self) -> None:
         self._has_output = True

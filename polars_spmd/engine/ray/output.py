@@ -68,7 +68,9 @@ def _checksum(rows: pl.DataFrame) -> int:
 class Written:
     """What the ranks have said of one attempt's sinks."""
 
-    stagings: list[Path] = field(default_factory=list)
+    # Pickled, since only the actors need to load them.
+    stagings: list[bytes] = field(default_factory=list)
+    may_be_committed: bool = False
     is_lasting: bool = False
     is_complete: bool = False
     # Calls of `sinked_paths_callback`, put off until no rerun can repeat them.
@@ -98,6 +100,8 @@ class Output:
                 return self._call_back(key, argument)
             case "staging":
                 self.written.stagings.append(argument)
+            case "commit" | "abort":
+                self.written.may_be_committed = call.subject == "commit"
             case "lasting output":
                 self.written.is_lasting = True
             case "success":

@@ -6,10 +6,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import polars as pl
 
 from polars_spmd.collectives.communicator import endpoint_of
 from polars_spmd.collectives.errors import RankLostError, RemoteError
@@ -21,10 +18,17 @@ from polars_spmd.engine.ray import membership
 from polars_spmd.engine.ray.library import import_ray
 from polars_spmd.engine.ray.line import Line, forward_warnings
 from polars_spmd.engine.ray.messages import SLOW_SECONDS, Call, Done, Order, Reply, Ticket
-from polars_spmd.engine.ray.rank_work import QUESTIONS, Kept, RankEngine, request_for, unpacked
+from polars_spmd.engine.ray.rank_work import (
+    QUESTIONS,
+    Kept,
+    RankEngine,
+    recover_stagings,
+    request_for,
+    unpacked,
+)
 from polars_spmd.streaming.recording.records import Profile
-from polars_spmd.streaming.sinks import journal
-from polars_spmd.streaming.sinks.witness import witnessed_by
+from polars_spmd.streaming.sinks.listener import reporting_to
+from polars_spmd.streaming.storage.recovery import Outcome
 
 
 class Host(NamedTuple):
@@ -45,7 +49,7 @@ class Rank:
         # For each lane, the latest query that was cancelled, perhaps before it arrived.
         self._cancelled: dict[int, int] = {}
         # This rank's rows of the results of `execute`. They outlive a communicator.
-        self._tables: dict[str, pl.DataFrame] = {}
+        self._tables: dict[str, Kept] = {}
         forward_warnings(self._current_lines)
 
     def host(self) -> Host:
@@ -95,8 +99,8 @@ class Rank:
     def free(self, table: str) -> None:
         self._tables.pop(table, None)
 
-    def settle(self, stagings: Sequence[Path], keep_output: bool) -> None:
-        journal.settle(stagings, keep_output=keep_output)
+    def recover(self, stagings: Sequence[bytes]) -> set[Outcome]:
+        return recover_stagings(stagings)
 
     def _current_lines(self) -> list[Line]:
         """That of the query which this thread plans or runs. Polars' own threads serve them all."""
@@ -115,7 +119,7 @@ class Rank:
         try:
             with (
                 collective_id_scope(engine.comm, f"lane {ticket.lane}"),
-                witnessed_by(line),
+                reporting_to(line),
                 unpacked(order, frames, self._tables, engine.comm, line) as plans,
             ):
                 if order.call in QUESTIONS:
@@ -125,7 +129,7 @@ class Rank:
                     query._recorder.location = order.location
                     value = self._run_unless_cancelled(ticket, query)
             if isinstance(value, Kept):
-                self._tables[value.summary.table], value = value.rows, value.summary
+                self._tables[value.summary.table], value = value, value.summary
             done = Done(value)
         except BaseException as error:
             is_disconnected = endpoint_of(engine.comm).channel.broken is not None

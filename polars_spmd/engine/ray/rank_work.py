@@ -26,7 +26,8 @@ from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.results import Keep, Result
 from polars_spmd.streaming.planner import Plan, plan_query
 from polars_spmd.streaming.reader.sink_steps import read_root
-from polars_spmd.streaming.spread_table import SpreadTable
+from polars_spmd.streaming.spread_table import Origin, SpreadTable
+from polars_spmd.streaming.storage.recovery import Outcome, recover_transaction
 
 
 class Summary(NamedTuple):
@@ -39,6 +40,7 @@ class Summary(NamedTuple):
 
 class Kept(NamedTuple):
     rows: pl.DataFrame
+    origin: Origin
     summary: Summary
 
 
@@ -80,14 +82,16 @@ def _encoded(_name: str, _results: object, shares: list[pl.DataFrame]) -> list[b
 
 def _kept(name: str, results: Sequence[Any], shares: list[pl.DataFrame]) -> Kept:
     (rows,) = shares
-    return Kept(rows, Summary(name, wire.frame_bytes(results[0].head), rows.height))
+    return Kept(
+        rows, results[0].origin, Summary(name, wire.frame_bytes(results[0].head), rows.height)
+    )
 
 
 @contextmanager
 def unpacked(
     order: Order,
     frames: dict[str, bytes],
-    held: Mapping[str, pl.DataFrame],
+    held: Mapping[str, Kept],
     comm: Communicator,
     line: Line,
 ) -> Iterator[list[pl.LazyFrame]]:
@@ -96,12 +100,15 @@ def unpacked(
     objects |= {key: _on_driver(line, key, role) for key, role in order.callbacks.items()}
     for key, table in order.tables.items():
         # A rank that has been replaced holds nothing, and the driver knows that it need not.
-        rows = held.get(table.id)
-        if rows is None:
-            rows = pl.read_ipc_stream(frames.pop(table.id, table.schema))
-        objects[key] = SpreadTable(table.id, comm, rows, rows.schema)
+        kept = held.get(table.id)
+        rows = kept.rows if kept else pl.read_ipc_stream(frames.pop(table.id, table.schema))
+        objects[key] = SpreadTable(table.id, comm, rows, rows.schema, kept.origin if kept else {})
     references = References()
     yield restore(order.plans, objects, references)
+
+
+def recover_stagings(pickled: Sequence[bytes]) -> set[Outcome]:
+    return recover_transaction(list(map(pickle.loads, pickled)))
 
 
 def _take_on_surroundings(order: Order) -> None:

@@ -74,3 +74,7 @@ def all_nodes(document: Document) -> Iterator[Node]:
         node = pending.pop()
         yield node
         pending += [each for each in input_nodes(document, node) if id(each) not in seen]
+
+
+def scans_in(document: Document) -> list[Node]:
+    return [node["Scan"] for node in all_nodes(document) if "Scan" in node]

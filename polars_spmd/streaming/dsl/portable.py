@@ -19,8 +19,8 @@ from polars_spmd.streaming.dsl.layouts import all_nodes, layout_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.schemas import object_error
-from polars_spmd.streaming.sinks.targets import local_path
 from polars_spmd.streaming.spread_table import SpreadTable
+from polars_spmd.streaming.storage.paths import local_path
 
 # What a sink calls a function for: to take batches, to name a part, or to hear what was written.
 Role = Literal["batches", "provider", "report"]
@@ -85,7 +85,7 @@ class PortablePlans:
 
     def _note_paths(self, paths: Any) -> None:
         for each in paths:
-            if (path := local_path(each["inner"])) and not os.path.isabs(os.path.expanduser(path)):
+            if (path := local_path(each["inner"])) and not os.path.isabs(path):
                 self.relative_paths.append(path)
 
     def _take_out_frames(self, document: Document, nodes: Sequence[Node]) -> bool:

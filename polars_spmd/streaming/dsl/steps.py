@@ -1,7 +1,7 @@
 """The steps of a query, as a graph in which equal subplans are one object."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -9,7 +9,7 @@ import polars as pl
 
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl.document import Assembly, Document, Node, call_pipe
-from polars_spmd.streaming.dsl.layouts import input_nodes, layout_of
+from polars_spmd.streaming.dsl.layouts import input_nodes, layout_of, scans_in
 from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.set_order import settle_order
 from polars_spmd.streaming.dsl.sql.resolution import resolve_sql, table_behind
@@ -121,9 +121,13 @@ class UnreadableStep(Step):
 
 
 class StepReader:
-    """Reads LazyFrames into steps, which they share wherever they are equal."""
+    """Reads LazyFrames into steps, which they share wherever they are equal.
 
-    def __init__(self) -> None:
+    `on_scan` gets the fields of every scan, also in unknown steps, before Polars opens a file.
+    """
+
+    def __init__(self, on_scan: Callable[[Node], None] | None = None) -> None:
+        self._on_scan = on_scan
         self._references = References()
         self._by_identity: dict[tuple[Any, ...], Step] = {}
         self._drawn: set[Step] = set()
@@ -140,6 +144,9 @@ class StepReader:
             )
         except Unsupported as reason:
             return UnreadableStep(frame, str(reason))
+        if self._on_scan is not None:
+            for scan in scans_in(document):
+                self._on_scan(scan)
         done: dict[int, Step] = {}
         pending = [document.root]  # No recursion: a plan can be thousands of steps deep.
         while pending:

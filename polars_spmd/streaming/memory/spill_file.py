@@ -10,6 +10,7 @@ from functools import partial
 from typing import IO, NamedTuple
 
 import polars as pl
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from polars_spmd.collectives import wire
 from polars_spmd.collectives.errors import QueryAborted, SPMDError
@@ -31,13 +32,17 @@ class Extent(NamedTuple):
 
 
 class SpillFile:
-    """Any thread may use it. The space is freed by `close`, or when nothing refers to the file."""
+    """Any thread may use it. The space is freed by `close`, or when nothing refers to the file.
+
+    It is encrypted under a key that is only in memory, so the disk never shows a row.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
         self._lock = threading.Lock()
         self._end = 0
-        self._file = unnamed_file(budget.spill_dir)
+        self._key = os.urandom(32)
+        self._file = _unnamed_file(budget.spill_dir)
         budget.count_spill(files=1)
         # Whoever keeps this function does not keep the file. It returns once the file is gone.
         self.close = partial(_close, self._file, self._lock, budget)
@@ -45,14 +50,16 @@ class SpillFile:
 
     def write(self, batch: pl.DataFrame, bytes_in_memory: int) -> Extent:
         # LZ4 shrinks typical tables to a third, and is faster than most disks.
-        data = memoryview(wire.frame_bytes(batch, compression="lz4"))
+        plain = wire.frame_bytes(batch, compression="lz4")
+        with self._lock:
+            extent = Extent(self._end, len(plain), batch.height, bytes_in_memory)
+            self._end += extent.length
+        data = memoryview(self._ciphered(plain, extent))
         with self._lock, _explaining("write", self._budget.spill_dir):
             self._check_open()
-            extent = Extent(self._end, len(data), batch.height, bytes_in_memory)
-            self._file.seek(self._end)
+            self._file.seek(extent.offset)
             while data:
                 data = data[self._file.write(data) :]
-            self._end += extent.length
         self._budget.count_spill(written=extent.length)
         return extent
 
@@ -65,15 +72,20 @@ class SpillFile:
             while missing and (part := self._file.read(missing)):
                 parts.append(part)
                 missing -= len(part)
-        rows = pl.read_ipc_stream(b"".join(parts), columns=columns)
+        rows = pl.read_ipc_stream(self._ciphered(b"".join(parts), extent), columns=columns)
         return rows.slice(extent.skip, extent.height)
+
+    def _ciphered(self, data: bytes, extent: Extent) -> bytes:
+        """In counter mode one step does both ways. No two batches have one offset."""
+        counter = modes.CTR((extent.offset << 64).to_bytes(16))
+        return Cipher(algorithms.AES(self._key), counter).encryptor().update(data)
 
     def _check_open(self) -> None:
         if self._file.closed:
             raise QueryAborted
 
 
-def unnamed_file(folder: str) -> IO[bytes]:
+def _unnamed_file(folder: str) -> IO[bytes]:
     """No other user can open it, and not even a killed job leaves it behind."""
     with _explaining("create", folder):
         os.makedirs(folder, mode=0o700, exist_ok=True)

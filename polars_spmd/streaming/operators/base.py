@@ -10,6 +10,7 @@ from polars_spmd.streaming.exchanges import Exchanges
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import Schema, empty_frame, only, value_bytes
 from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 # Called on every rank with the runtime and one share for each input.
 Run = Callable[..., Share]
@@ -59,6 +60,14 @@ class Operator:
 
     def agree(self, observations: Sequence[Any]) -> None:
         """Given all ranks' observations, raise if they conflict."""
+
+    def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
+        """Those that it reads itself, which must not change meanwhile. Called after `observe`."""
+        return ()
+
+    def row_sources(self) -> Sequence["Operator"]:
+        """The inputs whose values can reach the output."""
+        return self.inputs
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         """Stop producing what is not `needed`, where possible; return each input's columns."""

@@ -12,6 +12,7 @@ from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import Schema, row_bytes
 from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 
 class OnRoot(Operator):
@@ -88,9 +89,15 @@ class Fallback(OnRoot):
         label: str,
         step: Callable[..., pl.LazyFrame],
         reason: str,
+        *,
+        hides_scans: bool = False,
     ) -> None:
         super().__init__(inputs, schema, label, step)
         self.reason = reason
+        self._hides_scans = hides_scans
+
+    def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
+        return snapshot.files if self._hides_scans else ()
 
     def describe(self) -> str:
         return f"FALLBACK {self.label} on rank 0: {self.reason}"

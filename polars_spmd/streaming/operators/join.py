@@ -66,6 +66,9 @@ class Join(Operator):
         on = listed(" = ".join(key.names) for key in self.keys)
         return f"{self.how} join" + (f" on {on}" if on else "")
 
+    def row_sources(self) -> Sequence[Operator]:
+        return self.inputs[:1] if _is_filter(self.how) else self.inputs
+
     def key_names(self, side: int) -> list[str]:
         return [key.names[side] for key in self.keys]
 

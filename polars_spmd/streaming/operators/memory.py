@@ -16,6 +16,7 @@ from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import frame_of, only, row_bytes
 from polars_spmd.streaming.share import PlacedKey, Share
 from polars_spmd.streaming.spread_table import SpreadTable
+from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 from polars_spmd.streaming.value_hash import hash_values
 
 _UNKNOWN_ROWS = 1 << 24
@@ -140,6 +141,9 @@ class Partitioned(Source):
     def observe(self) -> Any:
         rows = self.table.rows
         return rows.height if isinstance(rows, pl.DataFrame) else _UNKNOWN_ROWS
+
+    def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
+        return self.table.files
 
     def agree(self, observations: Sequence[Any]) -> None:
         self._total = sum(observations)

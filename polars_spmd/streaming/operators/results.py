@@ -1,6 +1,7 @@
 """The last operator of a plan, which says where the result goes."""
 
 from collections.abc import Callable
+from types import MappingProxyType
 
 import polars as pl
 
@@ -9,6 +10,7 @@ from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.spread_table import Origin
 
 _HEAD_ROWS = 5
 
@@ -17,6 +19,9 @@ class Result(Operator):
     """Its run returns a share whose `rows` are what the caller gets."""
 
     runs_on_root_as_is = False
+    # Whether the run needs to know which files its rows come from.
+    needs_origin = False
+    origin: Origin = MappingProxyType({})
 
     def __init__(self, source: Operator) -> None:
         super().__init__([source], source.schema)
@@ -37,6 +42,7 @@ class Collect(Result):
 class Keep(Result):
     """Each rank keeps its share; all learn the first rows and the row count."""
 
+    needs_origin = True
     head: pl.DataFrame
     total_rows: int
 

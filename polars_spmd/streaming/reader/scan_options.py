@@ -8,6 +8,7 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.reader.reading import choice, known
 from polars_spmd.streaming.scans.records import Dialect
 from polars_spmd.streaming.schemas import Schema
+from polars_spmd.streaming.storage.paths import RESERVED
 
 _SHARED = """
     cloud_options hive_options rechunk cache glob hidden_file_prefix row_index pre_slice
@@ -49,6 +50,11 @@ def shared_options(fields: Mapping[str, Any]) -> Mapping[str, Any]:
     known(options["hive_options"], "enabled hive_start_idx schema try_parse_dates")
     known(options["row_index"] or {}, "name offset")
     return options
+
+
+def without_staged_files(shared: Mapping[str, Any]) -> dict[str, Any]:
+    """A sink may have had to stage its files inside the folder that is scanned."""
+    return {**shared, "hidden_file_prefix": [*(shared["hidden_file_prefix"] or ()), RESERVED]}
 
 
 def format_options(fields: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:

@@ -17,9 +17,9 @@ from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.schemas import Schema, schema_of
 from polars_spmd.streaming.secrets import redacted
+from polars_spmd.streaming.storage.patterns import GLOB
 
 _BUFFER_PATH = "in-mem"  # What `include_file_paths` shows for a buffer.
-_GLOB = re.compile(r"[*?\[]")
 _HIVE_KEY = re.compile(r"(?:^|(?<=/))([^/=]*)=[^/=]*/")
 
 
@@ -29,6 +29,7 @@ class _SerialisedScan:
         self._options = scan_options.shared_options(step.fields)
         index = self._options["row_index"]
         self.scan = scan
+        self.serialised = step.fields
         self.schema = schema_of(scan)
         self.row_index: tuple[str, int] | None = index and (index["name"], index["offset"])
         self.n_rows = scan_options.row_limit(self._options)
@@ -55,7 +56,7 @@ class _SerialisedScan:
     def _expanded(self, paths: Sequence[str]) -> list[File]:
         hive = self._options["hive_options"]
         is_plain = not (hive["enabled"] or hive["schema"] or self._options["hidden_file_prefix"])
-        if is_plain and all(os.path.isfile(each) and not _GLOB.search(each) for each in paths):
+        if is_plain and all(os.path.isfile(each) and not GLOB.search(each) for each in paths):
             return list(map(File.at, paths))
         node = _scan_node(self._listable)
         if node is None:
@@ -117,7 +118,10 @@ class ColumnarTable(_SerialisedScan):
         if kind == "Parquet" and contents["options"].get("decryption") is None:
             return self.scan
         # Polars shows no IPC or encrypted scan. A Parquet scan with a schema opens no file.
-        options = {**self._options, "row_index": None, "pre_slice": None}
+        options = scan_options.without_staged_files(self._options) | {
+            "row_index": None,
+            "pre_slice": None,
+        }
         parquet = _fields(pl.scan_parquet(b"", schema=self.columns))["scan_type"]
         return self._step.on(unified_scan_args=options, scan_type=parquet)
 

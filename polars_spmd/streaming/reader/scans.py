@@ -38,7 +38,9 @@ def read_scan(step: Step) -> Operator:
 
 
 def _read(step: Step) -> Operator:
-    scan = step.on()
+    scan = step.on(
+        unified_scan_args=scan_options.without_staged_files(step.fields["unified_scan_args"])
+    )
     kind = variant(step.fields["scan_type"])[0]
     name = _NAMES.get(kind, kind)
     try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import msgspec
 import polars as pl
 from polars.io.partition import SinkedPathsCallbackArgs
 
@@ -17,24 +18,29 @@ from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.reader import probes
 from polars_spmd.streaming.reader.reading import choice, known
 from polars_spmd.streaming.reader.sink_steps import TABLES, OpaqueSinkStep, SinkStep
+from polars_spmd.streaming.reader.unstaged import refuse_unstaged, unstaged_error
 from polars_spmd.streaming.sinks.base import SinkGroup
-from polars_spmd.streaming.sinks.object_storage import ObjectSink, PartitionedObjectSink
 from polars_spmd.streaming.sinks.partitioned import PartitionedSink
 from polars_spmd.streaming.sinks.single_file import FileSink
 from polars_spmd.streaming.sinks.streams import StreamSink
 from polars_spmd.streaming.sinks.tables import TableSink
 from polars_spmd.streaming.sinks.targets import (
+    EXTENSIONS,
     Attach,
+    Destination,
     FileTarget,
     PartsTarget,
     Provider,
     Report,
-    local_path,
+    Scan,
 )
+from polars_spmd.streaming.storage.credentials import CloudOptions
+from polars_spmd.streaming.storage.local import LOCAL
+from polars_spmd.streaming.storage.objects import ObjectStore
+from polars_spmd.streaming.storage.paths import local_path
+from polars_spmd.streaming.storage.store import Store
 
-_EXTENSIONS = {"Parquet": "parquet", "Ipc": "ipc", "Csv": "csv", "NDJson": "jsonl"}
 _COMMON = "mkdir maintain_order sync_on_close cloud_options sinked_paths_callback"
-_NO_LIMIT = (1 << 64) - 1
 
 
 def read_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
@@ -43,6 +49,7 @@ def read_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
             "a sink cannot be used as the input of another operation"
         )
     if isinstance(step, OpaqueSinkStep):
+        refuse_unstaged(step.whole, step.reason)
         return _unchanged([], lambda: step.whole, step.reason)
     if step.attach is not None:
         in_order = step.fields["maintain_order"]
@@ -52,6 +59,8 @@ def read_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
     try:
         return _read(step.original, inputs[0])
     except Unsupported as reason:
+        if step.fields.keys() & {"File", "Partitioned"}:
+            raise unstaged_error(str(reason)) from None
         return _unchanged(inputs, step.original.on, str(reason))
 
 
@@ -84,16 +93,9 @@ def _read(sink: Step, source: Operator) -> Operator:
 def _read_file(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
     known(options, "target file_format unified_sink_args")
     common = known(options["unified_sink_args"], _COMMON)
-    target = FileTarget(
-        path=options["target"]["inner"],
-        format=variant(options["file_format"])[0],
-        redirect=partial(_redirect, sink),
-        mkdir=common["mkdir"],
-        report=_report(common),
-    )
-    if (path := local_path(target.path)) is None:
-        return ObjectSink(source, target, in_order=common["maintain_order"])
-    return FileSink(source, target, path, in_order=common["maintain_order"])
+    destination = _destination(sink, options, options["target"]["inner"])
+    target = FileTarget(**vars(destination), mkdir=common["mkdir"])
+    return FileSink(source, target, in_order=common["maintain_order"])
 
 
 def _read_partitioned(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
@@ -103,22 +105,33 @@ def _read_partitioned(sink: Step, options: Mapping[str, Any], source: Operator) 
         "max_rows_per_file approximate_bytes_per_file",
     )
     common = known(options["unified_sink_args"], _COMMON)
-    file_format = variant(options["file_format"])[0]
+    destination = _destination(sink, options, options["base_path"]["inner"])
     target = PartsTarget(
-        path=options["base_path"]["inner"],
-        format=file_format,
-        redirect=partial(_redirect, sink),
-        report=_report(common),
-        extension=choice(file_format, _EXTENSIONS),
+        **vars(destination),
+        extension=choice(destination.format, EXTENSIONS),
         keys=_keys(options["partition_strategy"], source),
         provider=_callback(options["file_path_provider"], "Function"),
-        max_rows=options["max_rows_per_file"],
-        max_bytes=options["approximate_bytes_per_file"],
-        find_objects=partial(_find_objects, common["cloud_options"]),
+        scan=_scan_like(options["file_format"], common["cloud_options"]),
     )
-    if (path := local_path(target.path)) is None:
-        return PartitionedObjectSink(source, target, in_order=common["maintain_order"])
-    return PartitionedSink(source, target, path, in_order=common["maintain_order"])
+    return PartitionedSink(source, target, in_order=common["maintain_order"])
+
+
+def _destination(sink: Step, options: Mapping[str, Any], path: str) -> Destination:
+    common = options["unified_sink_args"]
+    file_format, format_options = variant(options["file_format"])
+    store: Store = LOCAL
+    if (store_path := local_path(path)) is None:
+        found = ObjectStore.of(path, CloudOptions.from_polars(common["cloud_options"]))
+        if found is None:
+            raise Unsupported(
+                "it writes to neither a file system, S3, Google Cloud Storage nor Azure"
+            )
+        store, store_path = found
+    # Without its ID, which every process makes up, and in one order, since it holds hash maps.
+    encryption = {k: v for k, v in (format_options.get("encryption") or {}).items() if k != "id"}
+    keys = msgspec.msgpack.encode(encryption, order="sorted") if encryption else None
+    redirect = partial(_redirect, sink)
+    return Destination(path, store, store_path, file_format, redirect, _report(common), keys)
 
 
 def _keys(strategy: Any, source: Operator) -> list[pl.Expr]:
@@ -163,7 +176,7 @@ def _redirect(
     report: Report,
     *,
     naming: Provider | str | None = None,
-    rows_per_file: int | None = None,
+    is_durable: bool = True,
 ) -> pl.LazyFrame:
     # Polars encodes our callbacks in a sink of its own. Closures, so that it cannot copy them.
     provider = (lambda part: naming(part)) if callable(naming) else None
@@ -178,6 +191,8 @@ def _redirect(
     kind, options = variant(sink.fields["payload"])
     callback = ours["unified_sink_args"]["sinked_paths_callback"]
     common = options["unified_sink_args"] | {"sinked_paths_callback": callback, "mkdir": False}
+    if is_durable:
+        common["sync_on_close"] = "All"
     options = options | {"unified_sink_args": common}
     if kind == "File":
         options["target"] = {"inner": path}
@@ -186,17 +201,23 @@ def _redirect(
         options["file_path_provider"] = ours["file_path_provider"] or {
             "Hive": {"extension": naming}
         }
-    if rows_per_file is not None:
-        options |= {"max_rows_per_file": rows_per_file, "approximate_bytes_per_file": _NO_LIMIT}
     return sink.on(frame, payload={kind: options})
 
 
-def _find_objects(cloud_options: Any, pattern: str) -> list[str]:
-    """A scan is Polars' only way to list objects. With a schema given, it opens none."""
-    model = StepReader().read(pl.scan_csv("model", schema={"line": pl.String}))
-    scan = model.on(
-        sources={"Paths": [{"inner": pattern}]},
-        unified_scan_args=model.fields["unified_scan_args"] | {"cloud_options": cloud_options},
-    )
-    scan.collect_schema()  # Lists them without the GIL, which `visit` would hold meanwhile.
-    return list(getattr(scan._ldf.visit().view_current_node(), "paths", ()))
+def _scan_like(file_format: Any, cloud_options: Any) -> Scan | None:
+    kind, options = variant(file_format)
+    if kind == "Csv" and options["include_header"]:
+        dialect = options["serialize_options"]
+        separator, quote = chr(dialect["separator"]), chr(dialect["quote_char"])
+        frame = pl.scan_csv("", infer_schema=False, separator=separator, quote_char=quote)
+    elif kind in ("Parquet", "Ipc"):
+        frame = (pl.scan_parquet if kind == "Parquet" else pl.scan_ipc)("", hive_partitioning=False)
+    else:
+        return None
+
+    def scan(urls: Sequence[str]) -> pl.LazyFrame:
+        model = StepReader().read(frame)
+        shared = model.fields["unified_scan_args"] | {"cloud_options": cloud_options, "glob": False}
+        return model.on(sources={"Paths": [{"inner": e} for e in urls]}, unified_scan_args=shared)
+
+    return scan

@@ -37,7 +37,8 @@ def read_unknown(step: Step) -> Operator:
         return step.subplan(dict(zip(tables, keys, strict=True)))
 
     inputs = [Partitioned(table) for table in tables.values()]
-    return Fallback(inputs, schema_of(step.subplan()), step.kind, subplan, step.reason)
+    schema = schema_of(step.subplan())
+    return Fallback(inputs, schema, step.kind, subplan, step.reason, hides_scans=True)
 
 
 def source_key(references: References, frame: pl.LazyFrame) -> bytes:

@@ -193,7 +193,7 @@ def _read_footer(file: File) -> Any:
     if not file.is_at_hand:
         return None
     try:
-        source = file.path if file.buffer is None else pyarrow.BufferReader(file.buffer)
+        source = file.local_path if file.buffer is None else pyarrow.BufferReader(file.buffer)
         return pyarrow.parquet.ParquetFile(source).metadata
     except (pyarrow.ArrowException, OSError):  # Encrypted, or broken: Polars will say.
         return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from polars_spmd.collectives.errors import CollectiveMismatchError
 from polars_spmd.streaming.secrets import identity_of
+from polars_spmd.streaming.storage.paths import local_path
 
 _COMPARED_FILES = 8
 _COMPARED_BYTES = 1 << 16
@@ -29,10 +30,10 @@ class File:
 
     @staticmethod
     def at(path: str, listed_size: int | None = None) -> "File":
-        if "://" in path:
+        if (local := local_path(path)) is None:
             return File(path, listed_size)
         try:
-            return File(path, os.stat(path).st_size)
+            return File(path, os.stat(local).st_size)
         except OSError:  # Polars reports it, if the query gets as far as this file.
             return File(path)
 
@@ -42,14 +43,18 @@ class File:
         return _UNKNOWN_SIZE if self.size is None else self.size
 
     @property
+    def local_path(self) -> str:
+        return local_path(self.path) or ""
+
+    @property
     def is_at_hand(self) -> bool:
         """Whether its bytes can be read without Polars, which alone has the credentials."""
-        return bool(self.size) and "://" not in self.path
+        return bool(self.size and self.local_path)
 
     def contents(self) -> bytes | mmap.mmap:
         if self.buffer is not None:
             return self.buffer
-        with open(self.path, "rb") as stream:
+        with open(self.local_path, "rb") as stream:
             return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
 
 

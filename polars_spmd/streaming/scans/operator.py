@@ -21,6 +21,8 @@ from polars_spmd.streaming.scans.ranges import rows_below
 from polars_spmd.streaming.scans.table import Format, Job, Part, Table
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.share import PlacedKey, Share
+from polars_spmd.streaming.storage.paths import local_path
+from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 from polars_spmd.streaming.versions import IS_POLARS_1
 
 # Rank 0 reads a head of up to this many rows alone, which touches nothing behind them.
@@ -53,7 +55,7 @@ class FileScan(Source):
 
     @property
     def is_remote(self) -> bool:
-        return any("://" in name and not name.startswith("file://") for name in self._table.names)
+        return any(local_path(name) is None for name in self._table.names)
 
     @property
     def adapts_files(self) -> bool:
@@ -84,6 +86,10 @@ class FileScan(Source):
         self._files = self._table.files(() if self._needs_positions else self.conditions)
         first = redacted(self._files[0].path) if self._files else listed(self._table.names, 2)
         return first, digest(self._table.schema), digest(sightings(self._files))
+
+    def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
+        paths = (file.path for file in self._files if file.buffer is None)
+        return snapshot.files_of(self._table.serialised, paths)
 
     def agree(self, observations: Sequence[Any]) -> None:
         root_first, root_schema, _ = observations[ROOT]

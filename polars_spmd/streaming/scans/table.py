@@ -18,6 +18,7 @@ class Table(Protocol):
 
     # As the user wrote it.
     scan: pl.LazyFrame
+    serialised: dict[str, Any]
     schema: Schema
     # The name of the column and its first value.
     row_index: tuple[str, int] | None

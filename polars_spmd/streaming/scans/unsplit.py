@@ -13,7 +13,7 @@ class UnsplitSource(Fallback, Source):
     repeatable = False
 
     def __init__(self, source: pl.LazyFrame, label: str, reason: str) -> None:
-        super().__init__([], schema_of(source), label, lambda: source, reason)
+        super().__init__([], schema_of(source), label, lambda: source, reason, hides_scans=True)
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         frame = super().apply()

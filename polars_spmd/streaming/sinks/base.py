@@ -15,8 +15,9 @@ from polars_spmd.streaming.sinks.transaction import Transaction
 class Sink(Result):
     """A result that is written. `run_and_commit` calls its steps on every rank, in this order.
 
-    `begin` comes before any operator runs, and `write` is its run. Nothing that could be seen and
-    not taken back may happen before `upload`, unless the sink is a stream by its nature.
+    `begin` comes before any operator runs, and `write` is its run. The query's one commit comes
+    between `prepare` and `publish`. Nothing that could be seen and not taken back may happen
+    before that, unless the sink is a stream by its nature.
     """
 
     # What `execute` shows of a sink.
@@ -24,6 +25,7 @@ class Sink(Result):
     total_rows = 0
 
     transaction: Transaction
+    has_callback = False
 
     def __init__(self, source: Operator, *, in_order: bool) -> None:
         super().__init__(source)
@@ -55,17 +57,14 @@ class Sink(Result):
     def vote(self, runtime: Runtime) -> None:
         """Wait until every rank has computed all results of the query."""
 
-    def commit(self, runtime: Runtime) -> None:
-        """Put staged files in place, through the transaction."""
+    def prepare(self, runtime: Runtime) -> None:
+        """Tell the transaction what to put in place."""
 
-    def upload(self, runtime: Runtime) -> None:
+    def publish(self, runtime: Runtime) -> None:
         """Do what cannot be undone."""
 
     def report(self, runtime: Runtime) -> None:
         """Tell the user's callback what was written."""
-
-    def close(self) -> None:
-        """Free what the steps hold, whatever the outcome."""
 
 
 class SinkGroup(Result):

@@ -1,62 +1,100 @@
-"""Finds what an earlier run has left where new parts are about to go."""
+"""Decides which of the files under a base path new parts replace, and when none may be written.
 
-import glob
+Paths are relative to the base path.
+"""
+
+import itertools
 import os
 import re
 import warnings
 from collections.abc import Collection, Iterator
-from pathlib import Path
+from urllib.parse import unquote
 
 from polars_spmd.streaming.operators.base import listed
-from polars_spmd.streaming.sinks.parts import is_part
+from polars_spmd.streaming.sinks.parts import part_name
+from polars_spmd.streaming.sinks.targets import EXTENSIONS
 
 
-def surplus_parts(base: Path, new: Collection[Path], extension: str) -> list[Path]:
-    """The old parts that no new one replaces, in the partitions that this run writes.
-
-    Parts in any other partition are an error. They may be left from a larger run, or be all that
-    a job which adds one partition a day has ever written, and nothing tells which.
-    """
-    old = sorted(set(_parts_under(base, extension)).difference(new))
-    rewritten = {path.parent for path in new}
-    if others := sorted({path.parent for path in old} - rewritten):
+def surplus_parts(
+    base: str, found: Collection[str], new: Collection[str], extension: str
+) -> set[str]:
+    """The earlier parts that no new one replaces, in the partitions that this run writes."""
+    if not new:
+        return set()
+    parts = set(_earlier_parts(found))
+    _refuse_other_layouts(base, table_files(found, extension) | parts, min(new))
+    if strangers := sorted(path for path in new if path in found and path not in parts):
         raise FileExistsError(
-            f"{base} holds parts of an earlier run in partitions that this run does not write "
-            f"({listed((os.path.relpath(each, base) for each in others), 3)}), and reading it "
-            "would mix the two runs. To replace them, remove them first; to add a partition, "
-            "make its own directory the base path"
+            f"{base} holds {listed(strangers, 3)}, which a new part would replace. A number is "
+            "missing before it, so it may not be a part of an earlier run; move it away first"
         )
-    return old
+    written = set(map(os.path.dirname, new))
+    return {path for path in parts if os.path.dirname(path) in written}.difference(new)
 
 
-def _parts_under(base: Path, extension: str) -> Iterator[Path]:
-    for directory, children, names in os.walk(base, followlinks=True):
-        children[:] = [name for name in children if "=" in name]
-        yield from (Path(directory, name) for name in names if is_part(name, extension))
+def _earlier_parts(found: Collection[str]) -> Iterator[str]:
+    """In each partition, the unbroken run of Polars' numbers from 0."""
+    firsts = {part_name(0, extension): extension for extension in EXTENSIONS.values()}
+    for folder, name in map(os.path.split, found):
+        if name in firsts and keys_of(folder) is not None:
+            paths = (os.path.join(folder, part_name(n, firsts[name])) for n in itertools.count())
+            yield from itertools.takewhile(found.__contains__, paths)
 
 
-def check_provided_paths(base: Path, new: Collection[Path]) -> None:
+def keys_of(folder: str) -> list[str] | None:
+    """The names of the keys, if `folder` is a partition or the base path."""
+    levels = folder.split("/") if folder else []
+    is_partition = all("=" in level for level in levels)
+    return [unquote(level.partition("=")[0]) for level in levels] if is_partition else None
+
+
+def table_files(found: Collection[str], extension: str) -> set[str]:
+    """Those that a scan of the partitions reads, whichever program has written them."""
+    return {
+        path
+        for path in found
+        if path.endswith(f".{extension}")
+        and not os.path.basename(path).startswith((".", "_"))
+        and keys_of(os.path.dirname(path))
+    }
+
+
+def _refuse_other_layouts(base: str, old: Collection[str], new: str) -> None:
+    def layout(path: str) -> str:
+        keys = keys_of(os.path.dirname(path))
+        partitioning = f"partitioned by {', '.join(keys)}" if keys else "without keys"
+        return f"{os.path.splitext(path)[1]} files {partitioning}"
+
+    wanted = layout(new)
+    if others := sorted(path for path in old if layout(path) != wanted):
+        raise FileExistsError(
+            f"{base} holds an earlier run's {layout(others[0])} ({listed(others, 3)}), and this "
+            f"run writes {wanted}. The two could not be read as one table; remove the earlier "
+            "run first, or choose another base path"
+        )
+
+
+def check_provided_paths(base: str, found: Collection[str], new: Collection[str]) -> None:
     """Only the user knows which files their provider has named before, so none is deleted."""
-    patterns = {"*/" * len(path.relative_to(base).parts[:-1]) + "*" + _suffix(path) for path in new}
-    found = {base / name for pattern in patterns for name in glob.glob(pattern, root_dir=base)}
-    others = sorted(path for path in found.difference(new) if path.is_file())
-    shapes = set(map(_shape, new))
+    kinds, shapes = set(map(_kind, new)), set(map(_shape, new))
+    others = sorted(path for path in found if path not in new and _kind(path) in kinds)
     if alike := [path for path in others if _shape(path) in shapes]:
         raise FileExistsError(
-            f"{listed(alike, 3)} look like parts of an earlier run, which this run does not "
-            "replace, and reading them back would mix the two runs. Files that a "
+            f"{listed(alike, 3)} in {base} look like parts of an earlier run, which this run does "
+            "not replace, and reading them back would mix the two runs. Files that a "
             "file_path_provider has named are never deleted; remove them first"
         )
     if others:
         warnings.warn(
-            f"{listed(others, 3)} were not written by this run, and stay among its parts",
+            f"{listed(others, 3)} in {base} were not written by this run, and stay among its parts",
             stacklevel=1,
         )
 
 
-def _suffix(path: Path) -> str:
-    return glob.escape(path.suffix)
+def _kind(path: str) -> tuple[int, str]:
+    return path.count("/"), os.path.splitext(path)[1]
 
 
-def _shape(path: Path) -> tuple[Path, str]:
-    return path.parent, re.sub(r"\d+", "0", path.name)
+def _shape(path: str) -> tuple[str, str]:
+    folder, name = os.path.split(path)
+    return folder, re.sub(r"\d+", "0", name)

@@ -1,16 +1,20 @@
-"""`pl.PartitionBy` in a file system that all ranks share.
+"""`pl.PartitionBy`, in object storage or in a file system that all ranks share.
 
-Every rank writes its rows to a staging directory. Rank 0 then numbers the parts of each partition
-in rank order, which is the table's order, and moves them into place.
+Every rank stages its own rows. Rank 0 then numbers the parts of each partition in rank order, which
+is the table's order, and commits them.
 """
 
 import codecs
+import errno
 import io
 import os
 import shutil
 import uuid
 from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,23 +25,31 @@ from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.scans.files import digest
 from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.sinks import earlier_parts, staging
-from polars_spmd.streaming.sinks.base import Sink, run_sink
+from polars_spmd.streaming.sinks import earlier_parts
+from polars_spmd.streaming.sinks.base import run_sink
+from polars_spmd.streaming.sinks.kept_files import KeptFiles
 from polars_spmd.streaming.sinks.parts import (
     few_partitions_at_a_time,
     part_name,
     with_keys_together,
 )
+from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import PartsTarget
+from polars_spmd.streaming.storage.local import LOCAL, os_error
+from polars_spmd.streaming.storage.paths import FOLDER, RESERVED, is_url
+from polars_spmd.streaming.storage.patterns import EVERYTHING
+from polars_spmd.streaming.storage.sources import Source
+from polars_spmd.streaming.storage.store import Target
 
-# Not the format's, so that what a killed job leaves behind is never read as a part.
-_STAGED_EXTENSION = "staged"
+# Polars' number for a part thus becomes a directory, and its file gets a name that no scan reads.
+_STAGED_EXTENSION = f"staged/{RESERVED}part"
 
 
 @dataclass(frozen=True)
 class _Part:
-    # Under the staging directory: the rank, the partition's directories, and a number.
+    # In the staging directory: the rank's own, the partition's directories, a number and a name.
     staged: str
     num_rows: int
     num_bytes: int
@@ -46,40 +58,42 @@ class _Part:
 
     @property
     def partition(self) -> str:
-        return os.path.dirname(self.staged.partition("/")[2])
+        return "/".join(self.staged.split("/")[1:-2])
 
     @property
     def index(self) -> int:
         """Among its rank's parts of the partition."""
-        return int(os.path.basename(self.staged).partition(".")[0], 16)
+        return int(self.staged.split("/")[-2].partition(".")[0], 16)
 
 
-class PartitionedSink(Sink):
-    def __init__(self, source: Operator, target: PartsTarget, path: str, *, in_order: bool) -> None:
-        super().__init__(source, in_order=in_order)
+class PartitionedSink(StagedSink):
+    needs_origin = True
+
+    def __init__(self, source: Operator, target: PartsTarget, *, in_order: bool) -> None:
+        super().__init__(source, target, in_order=in_order)
         self._target = target
-        self._path = os.path.expanduser(path)
-        # A provider may count on one file for each key, and name it after the key alone.
-        self._shuffles = bool(target.keys) and target.provider is not None
+        # A provider may count on one file for each key, and name it after the key alone. In object
+        # storage, each further part costs requests.
+        self._shuffles = bool(target.keys) and (
+            target.provider is not None or target.store != LOCAL
+        )
         self._parts: list[_Part] = []
-        self._placed: list[SinkedPath] = []
         self._for_file_objects: list[tuple[Path, Any]] = []
 
     def describe(self) -> str:
-        return f"sink {self._target.format} parts to {self._target.path} on every rank"
+        return f"sink {self._target.format} parts to {self.shown_path} on every rank"
 
     def declare(self, exchanges: Exchanges) -> None:
-        self._announcement = staging.Announcement(exchanges)
+        super().declare(exchanges)
         if self._shuffles:
             self._by_key = exchanges.add(Kind.SHUFFLE, "rows by partition key")
         self._votes = exchanges.add(Kind.ALL_GATHER, "the parts that every rank has written")
+        self._origins = exchanges.add_minor("the files that the rows come from")
 
-    def begin(self, runtime: Runtime) -> None:
-        self._base = Path(os.path.realpath(self._path))
-        made = staging.stage_beside(self.transaction, self._base) if runtime.is_root else None
-        shared = self._announcement.make(runtime, self.transaction, made)
-        assert shared is not None
-        self._staging = shared
+    def locate(self, runtime: Runtime) -> tuple[Target, Source]:
+        store = self._target.store
+        base = store.resolve(self._target.store_path)
+        return Target(store, base, FOLDER), Source(store, base, EVERYTHING)
 
     def write(self, runtime: Runtime, share: Share) -> None:
         if self._shuffles:
@@ -97,64 +111,99 @@ class PartitionedSink(Sink):
 
         written: list[SinkedPath] = []
         naming = _STAGED_EXTENSION if self._target.provider is None else stage
-        with staging.pinned(self._own_directory(runtime)) as directory:
+        own = f"{self.name}-{runtime.rank}"
+        with ExitStack() as stack:
+            try:
+                directory = stack.enter_context(self.staging.writing(own))
+            except FileNotFoundError:
+                raise SPMDError(
+                    f"rank {runtime.rank} does not see the directory that rank 0 has made for "
+                    f"{self.shown_path}. With pl.PartitionBy every rank writes, so use a file "
+                    "system that all ranks share, or object storage; a single file needs neither"
+                ) from None
             for rows in few_partitions_at_a_time(runtime, share, self._target):
                 run_sink(
                     runtime, self._target.redirect(rows, directory, written.extend, naming=naming)
                 )
         for each in sorted(written, key=lambda each: each.path):
-            name = os.path.relpath(each.path, directory)
-            staged = f"{runtime.rank}/{name}"
-            self._parts.append(_Part(staged, each.num_rows, each.num_bytes, keys.get(name)))
-
-    def _own_directory(self, runtime: Runtime) -> Path:
-        directory = self._staging / str(runtime.rank)
-        try:
-            directory.mkdir()
-        except FileNotFoundError:
-            raise SPMDError(
-                f"rank {runtime.rank} does not see the directory that rank 0 has made for "
-                f"{self._target.path}. With pl.PartitionBy every rank writes, so use a file system "
-                "that all ranks share, or object storage; a single file needs neither"
-            ) from None
-        return directory
-
-    def vote(self, runtime: Runtime) -> None:
-        parts = [part for theirs in runtime.allgather(self._votes, self._parts) for part in theirs]
-        # Without keys, Polars writes one file even for no rows; so has every rank without rows.
-        self._parts = [part for part in parts if part.num_rows] or parts[:1]
-
-    def commit(self, runtime: Runtime) -> None:
-        if not runtime.is_root:
-            return
-        by_path = self._name_parts()
-        if self._target.provider is None:
-            for old in earlier_parts.surplus_parts(self._base, by_path, self._target.extension):
-                self.transaction.delete(old, self._staging)
-        else:
-            earlier_parts.check_provided_paths(self._base, by_path)
-        for path, part in by_path.items():
-            self.transaction.place(self._staging / part.staged, path, self._staging)
-            as_given = os.path.join(self._target.path, path.relative_to(self._base))
-            self._placed.append(
-                SinkedPath(path=as_given, num_rows=part.num_rows, num_bytes=part.num_bytes)
+            name = each.path.removeprefix(f"{directory}/")
+            self._parts.append(
+                _Part(f"{own}/{name}", each.num_rows, each.num_bytes, keys.get(name))
             )
 
-    def _name_parts(self) -> dict[Path, _Part]:
-        by_path: dict[Path, _Part] = {}
+    def vote(self, runtime: Runtime) -> None:
+        inputs = sorted(url for url, kind in self.origin.items() if kind == self._target.format)
+        votes = runtime.allgather(self._votes, (self._parts, digest(inputs)))
+        parts = [part for theirs, _ in votes for part in theirs]
+        # Without keys, Polars writes one file even for no rows; so has every rank without rows.
+        self._parts = [part for part in parts if part.num_rows] or parts[:1]
+        digests = [theirs for _, theirs in votes]
+        if len(set(digests)) > 1:  # As after `partitioned`. Each list travels once.
+            own = inputs if digests.index(digests[runtime.rank]) == runtime.rank else []
+            inputs = [url for theirs in runtime.allgather(self._origins, own) for url in theirs]
+        self._inputs = inputs
+
+    def prepare(self, runtime: Runtime) -> None:
+        if runtime.is_root:
+            by_path = self._name_parts()
+            self.transaction.add(self.staging.target, partial(self._choose, by_path))
+            self.written = [
+                SinkedPath(
+                    path=os.path.join(self._target.path, path),
+                    num_rows=part.num_rows,
+                    num_bytes=part.num_bytes,
+                )
+                for path, part in sorted(by_path.items())
+            ]
+        super().prepare(runtime)
+
+    def _choose(self, new: Mapping[str, _Part], found: Collection[str]) -> dict[str, str | None]:
+        target, surplus = self._target, set()
+        if target.provider is None:
+            surplus = earlier_parts.surplus_parts(self.shown_path, found, new, target.extension)
+        files = KeptFiles(
+            target,
+            self.staging.target.folder,
+            kept=set(found) - surplus - new.keys(),
+            replaced=sorted(surplus.union(path for path in new if path in found)),
+            staged_urls={
+                p: target.store.url(f"{self.staging.path}/{e.staged}") for p, e in new.items()
+            },
+            new_rows=sum(part.num_rows for part in new.values()),
+        )
+        files.refuse_inputs(self._inputs)
+        files.refuse_other_partitions()
+        if target.provider is not None:
+            earlier_parts.check_provided_paths(self.shown_path, found, new)
+        return {path: part.staged for path, part in new.items()} | dict.fromkeys(sorted(surplus))
+
+    def _name_parts(self) -> dict[str, _Part]:
+        by_path: dict[str, _Part] = {}
         counts: Counter[str] = Counter()
         for part in self._parts:
             # After a shuffle, one rank has numbered all parts of a partition.
             name = self._name(part, part.index if self._shuffles else counts[part.partition])
             counts[part.partition] += 1
             if not isinstance(name, str | Path):
-                self._for_file_objects.append((self._staging / part.staged, name))
+                self._keep_for_file_object(part, name)
             elif by_path.setdefault(self._under_base(str(name)), part) is not part:
                 raise ValueError(
                     f"the file_path_provider gave '{name}' for two parts, and one would overwrite "
                     "the other; make index_in_partition and every key a part of the path"
                 )
         return by_path
+
+    def _keep_for_file_object(self, part: _Part, file: Any) -> None:
+        if self._target.store != LOCAL:
+            raise SPMDError(
+                "under a base path in object storage, a file_path_provider must return paths; "
+                "for file objects, give a local base path"
+            )
+        if self._target.report is not None:
+            raise pl.exceptions.ComputeError(
+                "paths callback was set but encountered non-path sink target"
+            )
+        self._for_file_objects.append((Path(self.staging.path, part.staged), file))
 
     def _name(self, part: _Part, index: int) -> Any:
         if self._target.provider is None:
@@ -163,10 +212,10 @@ class PartitionedSink(Sink):
         arguments = FileProviderArgs(index_in_partition=index, partition_keys=part.keys)
         return self._target.provider(arguments)
 
-    def _under_base(self, provided: str) -> Path:
+    def _under_base(self, provided: str) -> str:
         """With Polars' own checks of a provided path."""
         base = self._target.path
-        is_absolute = os.path.isabs(provided) or provided.startswith("file:/")
+        is_absolute = os.path.isabs(provided) or is_url(provided)
         joined = Path(provided if is_absolute else os.path.join(base, provided))
         if not joined.is_relative_to(base):
             raise pl.exceptions.ComputeError(
@@ -176,13 +225,11 @@ class PartitionedSink(Sink):
             raise pl.exceptions.ComputeError(
                 f"provided path '{provided}' contained parent dir component '..'"
             )
-        return self._base / joined.relative_to(base)
+        if not (relative := joined.relative_to(base)).parts:
+            raise os_error(errno.EISDIR, self.shown_path)
+        return str(relative)
 
-    def upload(self, runtime: Runtime) -> None:
-        if self._for_file_objects and self._target.report is not None:
-            raise pl.exceptions.ComputeError(
-                "paths callback was set but encountered non-path sink target"
-            )
+    def publish(self, runtime: Runtime) -> None:
         for staged, file in self._for_file_objects:
             with staged.open("rb") as part:
                 is_text = isinstance(file, io.TextIOBase)
@@ -190,7 +237,3 @@ class PartitionedSink(Sink):
                 shutil.copyfileobj(source, file)
             if hasattr(file, "flush"):
                 file.flush()
-
-    def report(self, runtime: Runtime) -> None:
-        if runtime.is_root and self._target.report is not None:
-            self._target.report(sorted(self._placed, key=lambda each: each.path))

@@ -1,6 +1,5 @@
 """What the sinks of `pl.PartitionBy` share: who writes which rows, and Polars' names for parts."""
 
-import re
 from collections.abc import Iterator
 
 import polars as pl
@@ -22,12 +21,6 @@ _ROW_GROUP_ROWS = 1 << 17
 
 def part_name(index: int, extension: str) -> str:
     return f"{index:08x}.{extension}"
-
-
-def is_part(relative_path: str, extension: str) -> bool:
-    """Whether Polars would give a part this path under the base path."""
-    pattern = rf"([^/]*=[^/]*/)*[0-9a-f]{{8}}\.{extension}"
-    return re.fullmatch(pattern, relative_path) is not None
 
 
 def with_keys_together(

@@ -1,89 +1,84 @@
-"""One file in the file system, which only rank 0 needs to see."""
+"""One file or object, which only rank 0 needs to see."""
 
 import errno
 import os
-import stat
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 
+import polars as pl
 from polars.io.partition import SinkedPath
 
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.sinks import staging
-from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.relay import write_on_root
+from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import FileTarget
-from polars_spmd.streaming.sinks.transaction import check_writable, os_error
+from polars_spmd.streaming.storage.local import LOCAL, os_error
+from polars_spmd.streaming.storage.paths import RESERVED, is_stream, slot_of
+from polars_spmd.streaming.storage.permissions import check_writable
+from polars_spmd.streaming.storage.sources import Source
+from polars_spmd.streaming.storage.store import Target
 
-_DESCRIPTOR_PATHS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
 # Without an extension, it passes Polars' check of the extension; the real name already has.
-_STAGED_NAME = "staged"
+_STAGED_NAME = f"{RESERVED}staged"
 
 
-class FileSink(Sink):
-    def __init__(self, source: Operator, target: FileTarget, path: str, *, in_order: bool) -> None:
-        super().__init__(source, in_order=in_order)
+class FileSink(StagedSink):
+    def __init__(self, source: Operator, target: FileTarget, *, in_order: bool) -> None:
+        super().__init__(source, target, in_order=in_order)
         self._target = target
-        self._path = os.path.expanduser(path)
-        self._staging: Path | None = None
-        self._written: list[SinkedPath] = []
 
     def describe(self) -> str:
-        return f"sink {self._target.format} to {self._target.path} on rank 0"
+        return f"sink {self._target.format} to {self.shown_path} on rank 0"
 
     def declare(self, exchanges: Exchanges) -> None:
-        self._announcement = staging.Announcement(exchanges)
+        super().declare(exchanges)
         self._rows = exchanges.add(Kind.GATHER, "batches, as rank 0 asks for them")
         self._votes = exchanges.add(Kind.ALL_GATHER, "that every rank has succeeded")
 
-    def begin(self, runtime: Runtime) -> None:
-        if runtime.is_root and not is_stream(self._path):
-            self._file = Path(os.path.realpath(self._path))
-            self._check()
-            self._staging = staging.stage_in(
-                self.transaction, self._file.parent, or_elsewhere=self._file.exists()
-            )
-        self._announcement.make(runtime, self.transaction, self._staging)
+    def locate(self, runtime: Runtime) -> tuple[Target, Source] | None:
+        store, path = self._target.store, self._target.store_path
+        if store == LOCAL and is_stream(path):
+            return None
+        folder, self._file_name = os.path.split(real := store.resolve(path))
+        if self._target.path.endswith("/") or not self._file_name:
+            raise os_error(errno.EISDIR, self.shown_path)
+        if store == LOCAL:
+            self._check(path, folder)
+        return Target(store, folder, slot_of(self._file_name)), Source(store, real)
 
-    def _check(self) -> None:
-        if self._path.endswith(os.sep):
-            raise os_error(errno.EISDIR, self._path)
-        check_writable(Path(self._path))
+    def _check(self, path: str, folder: str) -> None:
+        check_writable(path)
         # Polars makes the directories of a file:// URL unasked.
         may_mkdir = self._target.mkdir or self._target.path.startswith("file:")
-        if not may_mkdir and not self._file.parent.exists():
-            raise os_error(errno.ENOENT, self._path)
+        if not may_mkdir and not os.path.exists(folder):
+            raise os_error(errno.ENOENT, path)
+        if os.path.exists(path) and not os.access(folder, os.W_OK, effective_ids=True):
+            raise PermissionError(
+                errno.EACCES,
+                "Permission denied: a file can be replaced safely only in a folder that may be "
+                "written. Choose another folder, or pass an open file, which is written as it is",
+                folder,
+            )
 
     def write(self, runtime: Runtime, share: Share) -> None:
-        if runtime.is_root and self._staging is None:
+        is_staging = runtime.is_root and self.is_staged
+        if runtime.is_root and not is_staging:
             self.transaction.will_write_for_good()
-        path = self._path if self._staging is None else str(self._staging / _STAGED_NAME)
-        redirect = self._target.redirect
-        write_on_root(
-            runtime, self._rows, share, lambda rows: redirect(rows, path, self._written.extend)
-        )
+        written: list[SinkedPath] = []
+        with self.staging.writing(self.name) if is_staging else nullcontext() as folder:
+            path = f"{folder}/{_STAGED_NAME}" if folder else self._target.store_path
+
+            def attach(rows: pl.LazyFrame) -> pl.LazyFrame:
+                return self._target.redirect(rows, path, written.extend, is_durable=is_staging)
+
+            write_on_root(runtime, self._rows, share, attach)
+        self.written = [replace(each, path=self._target.path) for each in written]
+        if is_staging:
+            choice = {self._file_name: f"{self.name}/{_STAGED_NAME}"}
+            self.transaction.add(self.staging.target, lambda _: choice)
 
     def vote(self, runtime: Runtime) -> None:
         runtime.allgather(self._votes, None)
-
-    def commit(self, runtime: Runtime) -> None:
-        if self._staging is not None:
-            self.transaction.place(self._staging / _STAGED_NAME, self._file, self._staging)
-
-    def report(self, runtime: Runtime) -> None:
-        if runtime.is_root and self._target.report is not None:
-            self._target.report([replace(each, path=self._target.path) for each in self._written])
-
-
-def is_stream(path: str) -> bool:
-    """Whether it is a device, a pipe or an open descriptor, which nothing can be renamed to."""
-    if os.path.abspath(path).startswith(_DESCRIPTOR_PATHS):
-        return True
-    try:
-        mode = os.stat(path).st_mode
-    except FileNotFoundError:
-        return False
-    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)

@@ -4,10 +4,12 @@ from typing import Protocol
 
 import polars as pl
 
+from polars_spmd.streaming import movement
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime import ROOT, Runtime
-from polars_spmd.streaming.sinks.spool import SpooledSink
+from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.sinks.base import Sink, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 
 
@@ -19,14 +21,31 @@ class CommitResult(Protocol):
     def set(self, value: pl.DataFrame | None) -> None: ...
 
 
-class TableSink(SpooledSink):
+class TableSink(Sink):
+    """Rank 0 takes in the whole table, and writes it once every rank has succeeded."""
+
     def __init__(self, source: Operator, label: str, attach: Attach, result: CommitResult) -> None:
-        super().__init__(source, label, attach, in_order=True)
+        super().__init__(source, in_order=True)
+        self._label = label
+        self._attach = attach
         self._result = result
 
+    def describe(self) -> str:
+        return f"sink {self._label} on rank 0"
+
     def declare(self, exchanges: Exchanges) -> None:
-        super().declare(exchanges)
+        self._rows = exchanges.add(Kind.GATHER, "all rows")
+        self._votes = exchanges.add(Kind.ALL_GATHER, "that every rank has succeeded")
         self._outcome = exchanges.add(Kind.ALL_GATHER, "the result of the commit")
 
-    def report(self, runtime: Runtime) -> None:
+    def write(self, runtime: Runtime, share: Share) -> None:
+        self._whole = runtime.hold(movement.gather(runtime, self._rows, share))
+
+    def vote(self, runtime: Runtime) -> None:
+        runtime.allgather(self._votes, None)
+
+    def publish(self, runtime: Runtime) -> None:
+        if runtime.is_root:
+            self.transaction.will_write_for_good()
+            run_sink(runtime, self._attach(self._whole.frame))
         self._result.set(runtime.allgather(self._outcome, self._result.get())[ROOT])

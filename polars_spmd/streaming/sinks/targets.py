@@ -1,20 +1,21 @@
 """What the user asked to have written, apart from how Polars serialises it."""
 
-import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import polars as pl
 from polars.io.partition import FileProviderArgs, SinkedPath
 
+from polars_spmd.streaming.storage.store import Store
+
 # Puts Polars' own sink, with all the user's options, on a frame.
 Attach = Callable[[pl.LazyFrame], pl.LazyFrame]
 Report = Callable[[list[SinkedPath]], None]
 Provider = Callable[[FileProviderArgs], Any]
+Scan = Callable[[Sequence[str]], pl.LazyFrame]
 
-_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
-_FILE_SCHEME = re.compile(r"file:(//)?(?=/)")
+EXTENSIONS = {"Parquet": "parquet", "Ipc": "ipc", "Csv": "csv", "NDJson": "jsonl"}
 
 
 class Redirect(Protocol):
@@ -25,42 +26,37 @@ class Redirect(Protocol):
         report: Report,
         *,
         naming: Provider | str | None = None,
-        rows_per_file: int | None = None,
+        is_durable: bool = True,
     ) -> pl.LazyFrame:
         """Polars' own sink on `frame`, writing to `path` instead.
 
         `naming` is a provider of the parts' paths, or the extension for Polars' own names.
-        `rows_per_file` replaces both limits on the size of a part.
         """
 
 
 @dataclass(frozen=True)
-class FileTarget:
+class Destination:
+    # As the user wrote it.
     path: str
+    store: Store
+    store_path: str
     format: str
     redirect: Redirect
-    mkdir: bool
     # The user's `sinked_paths_callback`.
     report: Report | None
+    # The keys and all that else decides who can read the output.
+    encryption: bytes | None = field(repr=False)
 
 
 @dataclass(frozen=True)
-class PartsTarget:
-    path: str
-    format: str
-    redirect: Redirect
-    report: Report | None
+class FileTarget(Destination):
+    mkdir: bool
+
+
+@dataclass(frozen=True)
+class PartsTarget(Destination):
     extension: str
     keys: Sequence[pl.Expr]
     provider: Provider | None
-    max_rows: int
-    max_bytes: int
-    # The objects that match a glob, listed with this sink's credentials.
-    find_objects: Callable[[str], list[str]]
-
-
-def local_path(path: str) -> str | None:
-    """The path in the file system, or `None` for object storage."""
-    if scheme := _FILE_SCHEME.match(path):
-        return path[scheme.end() :]
-    return None if _SCHEME.match(path) else path
+    # Reads files like the sink's own, with its credentials; `None` if they name no columns.
+    scan: Scan | None

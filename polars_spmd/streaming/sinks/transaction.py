@@ -1,26 +1,26 @@
-"""The changes that one query makes to the file system: all of them, or none."""
+"""The output of one query's sinks: all of it, or none."""
 
 import contextlib
-import itertools
-import os
-import shutil
-import stat
 import threading
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
-from polars_spmd.collectives.errors import QueryAborted
+from polars_spmd.collectives.errors import QueryAborted, RankLostError, SPMDError
 from polars_spmd.collectives.failure import INTERRUPTIONS
 from polars_spmd.collectives.logs import Log
-from polars_spmd.streaming.sinks import journal
-from polars_spmd.streaming.sinks.journal import Undo, backups_of, remove_tree
-from polars_spmd.streaming.sinks.witness import current_witness
+from polars_spmd.streaming.sinks.listener import current_listener
+from polars_spmd.streaming.storage import termination
+from polars_spmd.streaming.storage.journal import Decision
+from polars_spmd.streaming.storage.leases import Expiry, polling
+from polars_spmd.streaming.storage.sources import Source
+from polars_spmd.streaming.storage.staging import Staging
+from polars_spmd.streaming.storage.store import Target
+from polars_spmd.streaming.storage.writer import Choose, Writer
 
 
 class Transaction:
-    """One rank's part. Rank 0 stages and changes files; every rank removes temporary ones.
+    """One rank's part. Rank 0 changes the targets, and the others wait until it has cleared up.
 
-    The query's worker makes the changes. The caller's thread ends the transaction, without waiting
+    The query's worker stages and commits. The caller's thread ends the transaction, without waiting
     for a worker that may be deep in Polars, and from then on the worker can change nothing.
     """
 
@@ -28,166 +28,131 @@ class Transaction:
         self._log = log
         self._lock = threading.Lock()
         self._is_closed = False
-        self._has_ended = False
-        self._staging: list[Path] = []
-        self._undo: list[Undo] = []
-        self._backups = 0
-        self._journaled: set[Path] = set()
-        self._witness = current_witness()
+        self._caller = threading.get_ident()
+        self._writer: Writer | None = None
+        self._followed: list[Staging] = []
+        self._defers_sigterm = False
+        self.listener = current_listener()
+
+    def _check(self) -> None:
+        if self._is_closed:
+            raise QueryAborted
 
     @contextlib.contextmanager
-    def changing(self) -> Iterator[None]:
+    def _while_open(self) -> Iterator[None]:
         with self._lock:
-            if self._is_closed:
-                raise QueryAborted
+            self._check()
             yield
 
-    def will_make(self, staging: Path) -> None:
-        if self._witness is not None:
-            self._witness.on_staging(staging)
+    def stage(self, target: Target, source: Source) -> Staging:
+        with self._while_open():
+            self._writer = self._writer or Writer(self._check, self._caller)
+            staging = self._writer.stage(target, source)
+        if self.listener is not None:
+            self.listener.on_staging(staging)
+        return staging
+
+    def follow(self, staging: Staging) -> None:
+        """On another rank: end only once rank 0 has removed this, which it does last."""
+        self._followed.append(staging)
+
+    def add(self, target: Target, choose: Choose) -> None:
+        assert self._writer is not None
+        self._writer.add(target, choose)
 
     def will_write_for_good(self) -> None:
         """Call it before output that can be seen and not taken back."""
-        if self._witness is not None:
-            self._witness.on_lasting_output()
+        if self.listener is not None:
+            self.listener.on_lasting_output()
 
-    def adopt(self, staging: Path) -> None:
-        """Have the directory removed at the end, if this rank sees it."""
-        self._staging = [each for each in [*self._staging, staging] if each.exists()]
+    def defer_sigterm(self) -> None:
+        """On every rank, since a launcher kills all when one dies."""
+        with self._while_open():
+            if not self._defers_sigterm:
+                termination.defer_sigterm()
+                self._defers_sigterm = True
 
-    def place(self, staged: Path, target: Path, staging: Path) -> None:
-        """Make `target` what it would be had the staged file been written straight to it."""
-        with self.changing():
-            target = Path(os.path.realpath(target))
-            self._make_directories(target.parent, staging)
-            if not target.exists():
-                self._note(staging, Undo("unlink", target))
-                shutil.move(staged, target)
-                return
-            check_writable(target)
-            if not self._swap(staged, target, staging):
-                self._overwrite(staged, target, staging)
-
-    def delete(self, old: Path, staging: Path) -> None:
-        with self.changing():
-            backup = self._backup_path(staging)
-            self._note(staging, Undo("move back", old, backup))
-            shutil.move(old, backup)
-
-    def _note(self, staging: Path, undo: Undo) -> None:
-        self._undo.append(undo)
-        if self._witness is not None:  # Only a witness would ever read the journal.
-            self._journaled.add(staging)
-            journal.append(staging, undo)
-
-    def _swap(self, staged: Path, target: Path, staging: Path) -> bool:
-        """Replace the file in one step, unless that would change more than its content."""
-        old, new = target.stat(), staged.stat()
-        if old.st_nlink > 1 or not stat.S_ISREG(old.st_mode):
-            return False
-        backup = self._backup_path(staging)
-        self._note(staging, Undo("swap back", target, backup))
-        try:
-            if (old.st_uid, old.st_gid) != (new.st_uid, new.st_gid):
-                os.chown(staged, old.st_uid, old.st_gid)
-            shutil.copystat(target, staged)  # The mode, and access lists with it.
-            os.utime(staged)
-            try:
-                os.link(target, backup)
-            except OSError:  # The file system has no hard links.
-                os.rename(target, backup)
-            os.replace(staged, target)
-        except OSError:
-            if backup.exists():
-                raise
-            return False  # Another user's file, a mount point, or a read-only directory.
-        return True
-
-    def _overwrite(self, staged: Path, target: Path, staging: Path) -> None:
-        if target.is_file():
-            backup = self._backup_path(staging)
-            shutil.copyfile(target, backup)
-            self._note(staging, Undo("copy back", target, backup))
-        with staged.open("rb") as source, target.open("wb") as destination:
-            shutil.copyfileobj(source, destination)
-
-    def _make_directories(self, directory: Path, staging: Path) -> None:
-        missing = itertools.takewhile(lambda d: not d.exists(), [directory, *directory.parents])
-        for each in reversed(list(missing)):
-            with contextlib.suppress(FileExistsError):  # Another query has just made it.
-                each.mkdir()
-                self._note(staging, Undo("remove if empty", each))
-
-    def _backup_path(self, staging: Path) -> Path:
-        backups_of(staging).mkdir(exist_ok=True)
-        self._backups += 1
-        return backups_of(staging) / f"{self._backups}.old"
-
-    @property
-    def has_lost_staging(self) -> bool:
-        return not all(staging.exists() for staging in self._staging)
+    def commit(self, validate: Callable[[], None], *, has_callbacks: bool) -> None:
+        """Put the files in place. Until the transaction ends, they can be taken back."""
+        if self._writer is None:
+            return
+        with self._while_open():
+            self._writer.prepare(validate)
+            if self.listener is not None:
+                self.listener.on_commit()
+            self._check()
+            self._writer.commit()
+            if has_callbacks:
+                self._writer.let_callbacks_read()
 
     @contextlib.contextmanager
     def ending(self, *, has_voted_yes: bool) -> Iterator[None]:
-        """End it by the outcome of the block, which waits for the outcome of the query.
-
-        Staged files stay until then, or a rank that missed them would report a failure of its own.
-        """
+        """End it by the outcome of the block, which waits for the outcome of the query."""
+        decision, failure = Decision.ABORT, None
         try:
             yield
+            decision = Decision.COMMIT
+            if self.listener is not None:
+                self.listener.on_success()
         except BaseException as error:
+            failure = error
             # After Ctrl-C in the wait, the other ranks may have been told of success.
-            if has_voted_yes and isinstance(error, INTERRUPTIONS) and self._backups:
-                self._keep()
-            else:
-                self.undo()
+            if has_voted_yes and isinstance(error, INTERRUPTIONS):
+                decision = Decision.COMMIT
             raise
-        else:
-            if self._witness is not None:
-                self._witness.on_success()
-            self._keep()
         finally:
-            self._has_ended = True
-            self.sweep()
-
-    def _keep(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            self._undo.clear()
-            self._drop_backups()
-
-    def undo(self) -> None:
-        """Put everything back, and allow no more changes. If that fails, the backups stay."""
-        with self._lock:
             self._is_closed = True
             try:
-                while self._undo:
-                    self._undo[-1].run()
-                    self._undo.pop()
-            except OSError:
-                # The query's own error must still be the one that every rank raises.
-                self._log.exception("the output of a failed query could not be put back as it was")
-                return
-            self._drop_backups()
+                self._end(decision, failure)
+            finally:
+                del failure  # Its traceback holds this frame.
+                if self._defers_sigterm:
+                    self._defers_sigterm = False
+                    termination.allow_sigterm()
 
-    def _drop_backups(self) -> None:
-        while self._journaled:
-            journal.drop(self._journaled.pop())
-        # Only the rank that made backups may remove them: another cannot know when.
-        for staging in self._staging if self._backups else ():
-            remove_tree(backups_of(staging))
+    def _end(self, decision: Decision, failure: BaseException | None) -> None:
+        with self._lock:
+            writer, self._writer = self._writer, None
+        if writer is not None:
+            self._end_writer(writer, decision, failure)
+        elif not isinstance(failure, RankLostError):
+            with contextlib.suppress(OSError, SPMDError):  # This rank need not see the target.
+                for staging in self._followed:
+                    _wait_until_gone(staging)
 
-    def sweep(self) -> None:
-        """Remove the staged files, if the transaction has ended."""
-        for staging in self._staging if self._has_ended else ():
-            remove_tree(staging)
+    def _end_writer(
+        self, writer: Writer, decision: Decision, failure: BaseException | None
+    ) -> None:
+        """The query's own outcome must stay the one that every rank reports."""
+        recorded = None
+        try:
+            try:
+                if decision is Decision.ABORT:
+                    writer.abort()
+                recorded = decision
+                if decision is Decision.ABORT and self.listener is not None:
+                    with contextlib.suppress(SPMDError):
+                        self.listener.on_abort()
+            finally:
+                writer.end(recorded)
+        except OSError as error:
+            left = {
+                Decision.COMMIT: "the output is written, but temporary files are left",
+                Decision.ABORT: "the earlier output is not yet as it was",
+                None: "the commit could not be undone, and may yet be finished",
+            }[recorded]
+            text = (
+                f"{left} ({error}). The next scan or sink of the target completes that, and so "
+                "does `polars-spmd recover PATH`"
+            )
+            self._log.warning("%s", text)
+            if failure is not None:
+                failure.add_note(text)
 
 
-def check_writable(target: Path) -> None:
-    """Raise what opening an existing file for writing would, and change nothing."""
-    if target.is_file() or target.is_dir():
-        os.close(os.open(target, os.O_WRONLY))
-
-
-def os_error(code: int, path: object) -> OSError:
-    return OSError(code, os.strerror(code), str(path))
+def _wait_until_gone(staging: Staging) -> None:
+    expiry = Expiry()
+    for _ in polling(lambda: None, staging.target):
+        if expiry.has_passed(staging.target.store, staging.lease, staging.holder):
+            return staging.tidy_up()
+    return None

@@ -1,0 +1,42 @@
+"""`polars-spmd recover`."""
+
+import os
+
+import polars as pl
+
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.engine.cli.errors import CommandError
+from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.secrets import redacted
+from polars_spmd.streaming.storage import local
+from polars_spmd.streaming.storage.credentials import CloudOptions
+from polars_spmd.streaming.storage.recovery import Outcome, Recovery
+from polars_spmd.streaming.storage.sources import Source, list_sources
+
+
+def recover(path: str) -> int:
+    """Returns the exit status."""
+    # Polars finds the credentials, as it would for a scan.
+    shared = StepReader().read(pl.scan_csv(path)).fields["unified_scan_args"]
+    source = Source.of(path, CloudOptions.from_polars(shared["cloud_options"]))
+    if source is None:
+        raise CommandError(f"{redacted(path)} is in neither a file system nor an object store")
+    lines: list[str] = []
+
+    def report(outcome: Outcome, place: str) -> None:
+        if (line := outcome.value.format(place)) not in lines:
+            lines.append(line)
+            print(line)
+
+    try:
+        listing, _ = list_sources(source.store, [source])
+        recovery = Recovery(report=report, presumes_abort=True)
+        recovery.recover(listing.targets)
+        recovery.sweep(listing)
+    except (OSError, SPMDError) as error:
+        raise CommandError(str(error)) from None
+    if not lines:
+        is_missing = source.store == local.LOCAL and not os.path.lexists(source.path)
+        remark = ", which does not exist" if is_missing else ""
+        print(f"there is nothing to recover at {source.store.url(source.path)}{remark}")
+    return 0

@@ -1,0 +1,1 @@
+"""Files and objects, and the commit that changes many of them as one. See docs/commits.md."""

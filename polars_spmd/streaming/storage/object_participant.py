@@ -1,0 +1,154 @@
+"""A commit's steps in object storage, which can copy an object but not rename it.
+
+The journal and both versions of each object stay under the transaction's staging prefix. A holder
+makes records and markers by copying objects of its own lock entry, which a fence deletes.
+"""
+
+import itertools
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from polars_spmd.streaming.storage.journal import MARKER, Decision, Journal
+from polars_spmd.streaming.storage.leases import Holder, Lease
+from polars_spmd.streaming.storage.objects import (
+    LEASE,
+    ObjectStore,
+    in_parallel,
+    lock_prefix,
+    staging_prefix,
+)
+from polars_spmd.streaming.storage.participant import Participant
+from polars_spmd.streaming.storage.paths import RESERVED
+from polars_spmd.streaming.storage.store import Stamp, Target
+
+_DELETES_AT_ONCE = 1000
+
+
+class ObjectParticipant(Participant):
+    def __init__(self, target: Target, lease: Lease) -> None:
+        super().__init__(target, lease)
+        assert isinstance(target.store, ObjectStore)
+        self._store = target.store
+        self._entry = f"{lock_prefix(target)}/{self.holder}"
+        self._ticket = f"{self._entry}/ticket"
+        self._marker = f"{self._entry}/{RESERVED}marker"
+        self._work = f"{staging_prefix(target)}/{self.holder.token}"
+        self._journal = f"{self._work}/{RESERVED}journal"
+        self._is_hidden = False
+
+    def lock(self) -> None:
+        self._store.write(f"{self._entry}/{LEASE}", b"")
+        self._store.write(self._ticket, b"")
+        self.lease.keep(self.renew)
+
+    def unlock(self) -> None:
+        self.lease.drop(self.renew)
+        self._remove_entry(self.holder)
+
+    def _remove_entry(self, holder: Holder) -> None:
+        names = ("ticket", f"{RESERVED}marker", "clock", LEASE)
+        self._store.remove([f"{lock_prefix(self.target)}/{holder}/{name}" for name in names])
+
+    def renew(self) -> None:
+        self._store.copy(self._ticket, f"{self._entry}/{LEASE}")
+
+    def abandon(self) -> None:
+        self.lease.drop(self.renew)
+        self._store.copy(
+            self._ticket, f"{lock_prefix(self.target)}/{self.holder.expired()}/{LEASE}"
+        )
+        self.unlock()
+
+    def fence(self, others: Sequence[Holder]) -> None:
+        self.renew()
+        for other in others:
+            self._remove_entry(other)
+        with suppress(FileNotFoundError):
+            self.journal = Journal.decode(self._store.read(self._journal), self.target)
+
+    def write_journal(self, journal: Journal) -> None:
+        self.journal = journal
+        self._store.write(self._journal, journal.encode())
+
+    def _backup(self, position: int) -> str:
+        return f"{self._work}/{RESERVED}old-{position}"
+
+    def _staged(self) -> list[str]:
+        return [f"{self._work}/{change.new[1]}" for change in self.changes if change.new]
+
+    def prepare(self, staging: str) -> None:
+        copies = [
+            (self.path_of(change.path), self._backup(at), change.old[0])
+            for at, change in enumerate(self.changes)
+            if change.old
+        ]
+        in_parallel(lambda copy: self._store.copy(*copy), copies)
+
+    def record(self, name: str) -> None:
+        self._store.copy(self._ticket, f"{self._work}/records/{name}")
+
+    def records(self) -> Collection[str]:
+        return [path.rpartition("/")[2] for path in self._store.list_all(f"{self._work}/records")]
+
+    def pending(self, decision: Decision) -> list[int]:
+        return list(range(len(self.changes)))
+
+    def is_known(self, position: int, found: Stamp, decision: Decision) -> bool:
+        new = self.changes[position].new  # A copy need not have its source's ETag.
+        return super().is_known(position, found, decision) or bool(new and new[0] == found.size)
+
+    def mark(self) -> None:
+        if self.markers:
+            self._store.write(self._marker, MARKER)
+            self.renew()
+            in_parallel(lambda path: self._store.copy(self._marker, path), self.markers)
+
+    def install(self, decision: Decision, positions: Sequence[int]) -> None:
+        copies, surplus = [], []
+        for at in positions:
+            change = self.changes[at]
+            path = self.path_of(change.path)
+            if decision is Decision.COMMIT and change.new:
+                copies.append((f"{self._work}/{change.new[1]}", path, change.new[0]))
+            elif decision is Decision.ABORT and change.old:
+                copies.append((self._backup(at), path, change.old[0]))
+            else:
+                surplus.append(path)
+        in_parallel(lambda copy: self._store.copy(*copy), copies)
+        remaining = iter(surplus)
+        while batch := list(itertools.islice(remaining, _DELETES_AT_ONCE)):
+            self.renew()  # A delete has no source that a fence could take away.
+            self._store.remove(batch)
+
+    def unmark(self) -> None:
+        self._store.remove(self.markers)
+
+    def hide(self, staging: str) -> None:
+        self.renew()
+        self._is_hidden = True
+        self._store.remove([self._journal])
+        self._store.remove([*self._staged(), self._marker])
+
+    def unhide(self, staging: str) -> None:
+        if self._is_hidden and self.journal:
+            self.renew()
+            self.write_journal(self.journal)
+            self._is_hidden = False
+
+    def forget(self, decision: Decision | None) -> None:
+        if self.journal:
+            self.renew()
+            self._store.remove([self._journal])
+
+    def clean_up(self) -> None:
+        self.renew()
+        # Those who wait for the transaction's end watch the leases, so they go last.
+        found = self._store.list_all(self._work)
+        self._store.remove(
+            [path for path in found if not path.startswith(f"{self._work}/{LEASE}/")]
+        )
+        self.unlock()
+        self._store.remove([path for path in found if path.startswith(f"{self._work}/{LEASE}/")])
+
+    def leave_note(self, path: str) -> None:
+        self._store.copy(self._ticket, path)

@@ -1,0 +1,55 @@
+"""Tells local paths from URLs, and names the files that this package keeps beside a table."""
+
+import hashlib
+import os
+import re
+import stat
+from collections.abc import Iterable, Iterator
+
+# Starts the name of every such file that has content, so that our scans can skip them.
+RESERVED = ".spmd-"
+COMMIT = f"{RESERVED}commit"
+STAGING = f"{RESERVED}staging-"
+# The slot of a commit that writes a whole folder. That of one file is `slot_of` its name.
+FOLDER = "folder"
+
+_SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
+_FILE_SCHEME = re.compile(r"file:(//)?(?=/)")
+_DESCRIPTOR_PATHS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
+
+
+def local_path(path: str) -> str | None:
+    """The path in the file system, or `None` for a URL of anything else."""
+    if scheme := _FILE_SCHEME.match(path):
+        return path[scheme.end() :]
+    return None if _SCHEME.match(path) else os.path.expanduser(path)
+
+
+def is_url(path: str) -> bool:
+    return bool(_FILE_SCHEME.match(path) or _SCHEME.match(path))
+
+
+def is_stream(path: str) -> bool:
+    """Whether it is a device, a pipe or an open descriptor, which nothing can be renamed to."""
+    if os.path.abspath(path).startswith(_DESCRIPTOR_PATHS):
+        return True
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        return False
+    return not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+
+
+def slot_of(name: str) -> str:
+    return hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
+
+
+def upwards(folder: str) -> Iterator[str]:
+    """The absolute path `folder`, and every folder above it."""
+    yield folder
+    while (parent := os.path.dirname(folder)) != folder:
+        yield (folder := parent)
+
+
+def folders_of(paths: Iterable[str]) -> list[str]:
+    return sorted(set(map(os.path.dirname, paths)))

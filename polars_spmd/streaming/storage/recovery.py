@@ -1,0 +1,272 @@
+"""Waits for live commits, and finishes or undoes those of jobs that are gone."""
+
+import enum
+import os
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.logs import logger
+from polars_spmd.streaming.storage import commit, local
+from polars_spmd.streaming.storage.journal import Decision
+from polars_spmd.streaming.storage.leases import Check, Expiry, Holder, Lease, polling
+from polars_spmd.streaming.storage.local import LOCAL
+from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
+from polars_spmd.streaming.storage.participant import Participant, holders_of, note_path
+from polars_spmd.streaming.storage.paths import COMMIT, FOLDER
+from polars_spmd.streaming.storage.staging import Staging, remove_staging_folder
+from polars_spmd.streaming.storage.store import Listing, Target
+
+# The tokens of this process's commits that are in place, with the thread that runs their callbacks.
+# Those may use the output, and must not wait for their own commit.
+in_callbacks: dict[str, int] = {}
+
+
+class Outcome(enum.Enum):
+    FINISHED = "finished the commit of a killed job at {}: its new output is in place"
+    UNDONE = "undid the commit of a killed job at {}: the earlier output is in place"
+    CLEARED = "removed the temporary files of a killed job at {}, and changed no output"
+    LIVE = "left a running job alone at {}"
+
+
+def _log(outcome: Outcome, place: str) -> None:
+    if outcome is not Outcome.LIVE:
+        logger.warning("%s", outcome.value.format(place))
+
+
+class _Contended(Exception):
+    """Another process is at work on the transaction."""
+
+
+@dataclass
+class Recovery:
+    check: Check = lambda: None
+    report: Callable[[Outcome, str], None] = _log
+    # Whether to undo a commit whose deciding target is out of reach.
+    presumes_abort: bool = False
+    _expiry: Expiry = field(default_factory=Expiry)
+
+    def settle(self, targets: Iterable[Target], *, ignored: Container[str]) -> bool:
+        """Return once only `ignored` tokens hold any. Whether there was any to wait for."""
+        was_held = False
+        for target in targets:
+            for _ in polling(self.check, target):
+                holders = {h: at for h, at in holders_of(target).items() if h.token not in ignored}
+                if not holders:
+                    break
+                was_held = True
+                self.recover_if_expired(target, holders)
+        return was_held
+
+    def recover_dead(self, targets: Iterable[Target]) -> None:
+        """Those whose holders are known to be gone, without waiting for any."""
+        for target in targets:
+            if holders := holders_of(target):
+                self.recover_if_expired(target, holders)
+
+    def recover(self, targets: Iterable[Target]) -> None:
+        """Like `settle`, but leaves a target as soon as its holder shows that it is alive."""
+        for target in targets:
+            first_seen: dict[str, float | None] = {}
+            for _ in polling(self.check, target):
+                if not (holders := holders_of(target)):
+                    break
+                if self.recover_if_expired(target, holders):
+                    continue
+                now = {lease: target.store.renewed(lease) for lease in holders.values()}
+                if any(first_seen.setdefault(lease, at) != at for lease, at in now.items()):
+                    self.report(Outcome.LIVE, str(target))
+                    break
+
+    def sweep(self, listing: Listing) -> None:
+        """Remove the staged files of jobs that are gone. What we may not remove stays."""
+        for target in listing.targets:
+            if isinstance(target.store, ObjectStore):
+                with suppress(OSError, _Contended):
+                    self._sweep_objects(target, target.store)
+            else:
+                local.remove_if_empty([local.lock_folder(target)])
+        for area in listing.staging_areas:
+            with suppress(OSError):
+                for name in local.names_in(area):
+                    place, path = Target(LOCAL, os.path.dirname(area), FOLDER), f"{area}/{name}"
+                    if self._is_gone(place, path) and os.path.lexists(path):
+                        remove_staging_folder(path)
+                        self.report(Outcome.CLEARED, str(place))
+                local.remove_if_empty([area])
+
+    def _sweep_objects(self, target: Target, store: ObjectStore) -> None:
+        for token in store.folders_in(prefix := staging_prefix(target)):
+            leases = store.list_all(f"{prefix}/{token}/{LEASE}")
+            is_gone = (
+                self._is_gone(target, at) for at in leases if Holder.parse(os.path.basename(at))
+            )
+            if all(is_gone) and store.list_all(f"{prefix}/{token}"):
+                self._take_over(target, token)
+
+    def _is_gone(self, target: Target, lease: str) -> bool:
+        """Staged files block nobody, so a process that is only paused keeps them."""
+        if (holder := Holder.parse(os.path.basename(lease))) is None:
+            return False
+        if not holder.is_running and self._expiry.has_passed(target.store, lease, holder):
+            return True
+        self.report(Outcome.LIVE, str(target))
+        return False
+
+    def _are_expired(self, target: Target, holders: dict[Holder, str]) -> bool:
+        # Each is looked at, so that their leases run out together.
+        verdicts = [self._expiry.has_passed(target.store, at, h) for h, at in holders.items()]
+        return all(verdicts)
+
+    def recover_if_expired(self, target: Target, holders: dict[Holder, str]) -> bool:
+        # An entry that is gone since the listing belonged to a job that has ended well.
+        if not self._are_expired(target, holders) or holders.keys() - holders_of(target).keys():
+            return False
+        try:
+            self._take_over(target, next(iter(holders)).token)
+        except _Contended:
+            pass
+        except OSError as error:
+            if isinstance(error, FileNotFoundError) and holders_of(target).keys() - holders.keys():
+                return False  # We were paused, and another recovery has fenced ours.
+            raise SPMDError(
+                f"a job was killed while it committed to {target}, and this process cannot finish "
+                f"or undo that ({error}). Have a user who may write there run: "
+                f"polars-spmd recover {target}"
+            ) from None
+        return True
+
+    def _take_over(self, target: Target, token: str) -> None:
+        lease = Lease(token)
+        claimed: list[Participant] = []
+        try:
+            self._claim(target, lease, claimed)
+            outcome = self._resolve(lease, claimed)
+        except BaseException:
+            commit.abandon(claimed)
+            raise
+        finally:
+            lease.end()
+        self.report(outcome, str(target))
+
+    def _claim(self, target: Target, lease: Lease, claimed: list[Participant]) -> None:
+        own = commit.participant_at(target, lease)
+        try:
+            with suppress(FileNotFoundError):  # Another recovery has just removed the lock folder.
+                own.lock()
+            found = holders_of(target)
+            others = {h: at for h, at in found.items() if h.token == lease.holder.token}
+            if others.pop(lease.holder, None) is None or not self._are_expired(target, others):
+                raise _Contended
+        except BaseException:
+            with suppress(OSError):
+                own.unlock()
+            raise
+        claimed.append(own)
+        own.fence(list(others))
+
+    def _resolve(self, lease: Lease, claimed: list[Participant]) -> Outcome:
+        (own,), token = claimed, lease.holder.token
+        if own.journal is None:
+            decision = Decision.among(own.records())
+            commit.clean_up(claimed, decision)
+            return Outcome.CLEARED if decision is None else _outcome_of(decision)
+        by_position = {own.journal.position: own}
+        peers = [commit.find_peer(each, own.target) for each in own.journal.peers]
+        for position, peer in enumerate(peers):
+            if position not in by_position and peer is not None:
+                try:
+                    is_held = any(holder.token == token for holder in holders_of(peer))
+                except PermissionError:
+                    peers[position], is_held = None, False
+                if is_held:
+                    self._claim(peer, lease, claimed)
+                    by_position[position] = claimed[-1]
+        ordered = [each for _, each in sorted(by_position.items())]
+        decision = self._decide(by_position, peers, token)
+        if decision is not None:
+            undone = [each for each in ordered if decision.done not in each.records()]
+            commit.apply(undone, decision, partial(_checked_positions, decision=decision))
+        commit.clean_up(ordered, decision)
+        return _outcome_of(decision)
+
+    def _decide(
+        self, claimed: dict[int, Participant], peers: list[Target | None], token: str
+    ) -> Decision | None:
+        """Find what was decided, and see to it that every target will know."""
+        first, records = peers[0], {at: set(each.records()) for at, each in claimed.items()}
+        notes = {}
+        if first is not None and 0 not in claimed:
+            possible = {note_path(first, token, at, e): e for at in claimed for e in Decision}
+            notes = {path: possible[path] for path in first.store.stamps(possible)}
+        decision = Decision.among([*notes.values(), *set().union(*records.values())])
+        if decision is None:
+            if 0 not in claimed and not self.presumes_abort:
+                _refuse_to_guess(next(iter(claimed.values())), first)
+            return None
+        for position, each in sorted(claimed.items()):
+            if decision not in records[position]:
+                each.record(decision)
+        if first is not None and 0 in claimed and decision.sent not in records[0]:
+            for position in range(len(peers)):
+                if position not in claimed:
+                    claimed[0].leave_note(note_path(first, token, position, decision))
+            claimed[0].record(decision.sent)
+        if first is not None and len(peers) > 1:
+            first.store.remove([note_path(first, token, at, e) for at in claimed for e in Decision])
+        return decision
+
+
+def recover_transaction(stagings: Sequence[Staging]) -> set[Outcome]:
+    """Clear up after a writer that is known to have stopped. Says what became of its commit."""
+    outcomes = set()
+
+    def report(outcome: Outcome, place: str) -> None:
+        outcomes.add(outcome)
+        _log(outcome, place)
+
+    recovery = Recovery(report=report)
+    for staging in stagings:
+        for _ in polling(recovery.check, target := staging.target):
+            own = {h: at for h, at in holders_of(target).items() if h.token == staging.holder.token}
+            if not own:
+                break
+            recovery.recover_if_expired(target, own)
+    for staging in stagings:
+        staging.remove()
+    return outcomes
+
+
+def _outcome_of(decision: Decision | None) -> Outcome:
+    return Outcome.FINISHED if decision is Decision.COMMIT else Outcome.UNDONE
+
+
+def _refuse_to_guess(own: Participant, first: Target | None) -> None:
+    """No record at the first target means no commit, but only if that target can be seen."""
+    assert own.journal is not None
+    peer = own.journal.peers[0]
+    if first is None or (first.store == LOCAL and peer.existed and not os.path.isdir(first.folder)):
+        raise SPMDError(
+            f"a job was killed while it committed to {own.target} together with {peer.folder}, "
+            "which holds the decision and cannot be reached from here. Run `polars-spmd recover "
+            f"{own.target}` where both can be; anywhere else it keeps the earlier output"
+        )
+
+
+def _checked_positions(participant: Participant, decision: Decision) -> list[int]:
+    """Those that are pending, unless another program has written there since the crash."""
+    target, pending = participant.target, participant.pending(decision)
+    paths = {participant.path_of(participant.changes[at].path): at for at in pending}
+    for path, found in target.store.stamps(paths).items():
+        if participant.is_known(paths[path], found, decision):
+            continue
+        if target.slot != FOLDER:  # That write has replaced the whole output.
+            return []
+        raise SPMDError(
+            f"a job was killed while it committed to {target}, and another program has changed "
+            f"{target.store.url(path)} since. Move such files away and run `polars-spmd recover "
+            f"{target}`; or, to keep the folder as it is, delete {COMMIT}* and *!INCOMPLETE* in it"
+        )
+    return pending

@@ -1,0 +1,143 @@
+"""The version of its input files that a query has begun to read."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.streaming.secrets import redacted
+from polars_spmd.streaming.storage.credentials import CloudOptions
+from polars_spmd.streaming.storage.leases import Check, polling
+from polars_spmd.streaming.storage.participant import holders_of
+from polars_spmd.streaming.storage.recovery import Recovery, in_callbacks
+from polars_spmd.streaming.storage.sources import Source, list_sources
+from polars_spmd.streaming.storage.store import Stamp, Store
+
+_ATTEMPTS = 50
+_ATTEMPTS_WITHOUT_COMMIT = 3
+
+
+class InputFile(NamedTuple):
+    store: Store
+    path: str
+    # `None` for one that was missing.
+    stamp: Stamp | None
+    # Polars' name for it, such as "Parquet".
+    format: str
+
+    @property
+    def url(self) -> str:
+        return self.store.url(self.path)
+
+
+class Snapshot:
+    """Take it before Polars looks at the files, ask `is_final` after, and `verify` at the end."""
+
+    def __init__(self, check: Check = lambda: None) -> None:
+        self._check = check
+        self._files: dict[tuple[Store, str], InputFile] = {}
+        # For each scan of folders or globs: where it looks, and the paths that were there.
+        self._listings: list[tuple[Store, list[Source], set[str]]] = []
+        self._seen: set[str] = set()
+        self._error: Exception | None = None
+        self._has_staging = False
+
+    def add_scan(self, scan: Mapping[str, Any]) -> None:
+        """Wait for, or recover, the commits to the files of a serialised scan, and note those.
+
+        An error waits for `raise_error`, since the query may not have its ID yet.
+        """
+        urls = [each["inner"] for each in scan["sources"].get("Paths", ())]
+        shared, (kind,) = scan["unified_scan_args"], _names(scan["scan_type"])
+        key = repr((urls, shared["glob"], shared["cloud_options"], kind))
+        if key in self._seen or kind == "PythonDataset" or self._error:
+            return
+        self._seen.add(key)
+        try:
+            for store, sources in _by_store(urls, shared, glob=shared["glob"]).items():
+                self._add(store, sources, kind)
+        except Exception as error:
+            self._error = error
+
+    def _add(self, store: Store, sources: list[Source], kind: str) -> None:
+        recovery = Recovery(self._check)
+        for _ in polling(self._check, store.url(sources[0].path)):
+            listing, known = list_sources(store, sources, stamps=True)
+            if not recovery.settle(listing.targets, ignored=in_callbacks):
+                break
+        recovery.sweep(listing)
+        self._has_staging |= bool(listing.staging_areas)
+        for path, stamp in listing.files.items():
+            self._files.setdefault((store, path), InputFile(store, path, stamp, kind))
+        if any(each.pattern is not None for each in known):
+            self._listings.append((store, known, set(listing.files)))
+
+    def raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def is_final(self, attempt: int = _ATTEMPTS, *, has_failed: bool = False) -> bool:
+        """Whether what Polars has listed since is one version. If not, take a new snapshot.
+
+        After `has_failed`, whether the cause is other than a change to the folders.
+        """
+        for store, sources, paths in self._listings:
+            listing, _ = list_sources(store, sources)
+            tokens = {each.token for target in listing.targets for each in holders_of(target)}
+            if tokens - in_callbacks.copy().keys():
+                if attempt < _ATTEMPTS:
+                    return False
+                raise SPMDError(
+                    f"another job was committing to {store.url(sources[0].path)} while its files "
+                    "were listed, so they may be of two versions. Run the query again"
+                )
+            # Other programs may add files all the time, and staged ones come and go.
+            has_staging = has_failed and bool(listing.staging_areas or self._has_staging)
+            if (
+                has_staging or listing.files.keys() != paths
+            ) and attempt < _ATTEMPTS_WITHOUT_COMMIT:
+                return False
+        return True
+
+    @property
+    def files(self) -> list[InputFile]:
+        return list(self._files.values())
+
+    def files_of(self, scan: Mapping[str, Any], urls: Iterable[str]) -> list[InputFile]:
+        """Those that Polars has found for the scan."""
+        (kind,), found = _names(scan["scan_type"]), []
+        for store, sources in _by_store(urls, scan["unified_scan_args"], glob=False).items():
+            paths = [each.path for each in sources]
+            late = store.stamps([path for path in paths if (store, path) not in self._files])
+            for path in paths:
+                known = self._files.get((store, path))
+                found.append(InputFile(store, path, known.stamp if known else late.get(path), kind))
+        return found
+
+
+def verify(files: Iterable[InputFile]) -> None:
+    """Raise if any has changed, since the rows that were read may then be of two versions."""
+    by_store = defaultdict(list)
+    for file in files:
+        by_store[file.store].append(file)
+    for store, own in by_store.items():
+        stamps = store.stamps({file.path for file in own})
+        for file in own:
+            if stamps.get(file.path) != file.stamp:
+                raise SPMDError(
+                    f"the file {redacted(file.url)} was changed, replaced or removed while the "
+                    "query read it, so its rows may be of two versions. Run the query again"
+                )
+
+
+def _by_store(
+    urls: Iterable[str], shared: Mapping[str, Any], *, glob: bool
+) -> dict[Store, list[Source]]:
+    options, found = CloudOptions.from_polars(shared["cloud_options"]), defaultdict(list)
+    for source in filter(None, (Source.of(url, options, glob=glob) for url in urls)):
+        found[source.store].append(source)
+    return found
+
+
+def _names(variant: Any) -> Iterable[str]:
+    return [variant] if isinstance(variant, str) else variant

@@ -1,0 +1,213 @@
+"""The place where a sink's files wait until every rank has succeeded."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.streaming.storage import local
+from polars_spmd.streaming.storage.leases import Holder
+from polars_spmd.streaming.storage.local import LOCAL
+from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
+from polars_spmd.streaming.storage.paths import FOLDER, RESERVED, slot_of, upwards
+from polars_spmd.streaming.storage.store import Stamp, Target
+
+_NEW_FOLDERS = f"{RESERVED}new-folders"
+_DESCRIPTORS = "/proc/self/fd"
+
+
+@dataclass(frozen=True)
+class Staging(ABC):
+    """Rank 0 makes it, renews its lease and removes it, as the last thing that a query does."""
+
+    target: Target
+    path: str
+    holder: Holder
+
+    @staticmethod
+    def at(target: Target, path: str, holder: Holder) -> "Staging":
+        return (LocalStaging if target.store == LOCAL else ObjectStaging)(target, path, holder)
+
+    @staticmethod
+    def make(target: Target, holder: Holder) -> "Staging":
+        if target.store == LOCAL:
+            return LocalStaging(target, _make_folder(target, holder), holder)
+        staging = ObjectStaging(target, f"{staging_prefix(target)}/{holder.token}", holder)
+        staging.renew()
+        return staging
+
+    @property
+    @abstractmethod
+    def lease(self) -> str:
+        """The path whose time shows that the holder is alive."""
+
+    @abstractmethod
+    def renew(self) -> None: ...
+
+    @abstractmethod
+    def writing(self, name: str) -> AbstractContextManager[str]:
+        """Gives Polars the URL of a new folder in it, which a late write cannot leave behind."""
+
+    def has_writers(self) -> bool:
+        """Whether files may still appear after `remove`."""
+        return False
+
+    def make_target_folder(self) -> bool:
+        """Whether it was there. If not, `remove` takes it away again unless it holds something."""
+        return True
+
+    def sizes(self, names: Collection[str]) -> dict[str, int]:
+        found = self._stamps([f"{self.path}/{name}" for name in names])
+        try:
+            return {name: found[f"{self.path}/{name}"].size for name in names}
+        except KeyError as error:
+            raise SPMDError(
+                f"the staged file {self.target.store.url(error.args[0])} is gone, so nothing was "
+                "written. All ranks must write to the same storage, and a job that gives no sign "
+                "of life for longer than its lease loses its staged files; run the query again"
+            ) from None
+
+    def _stamps(self, paths: Collection[str]) -> dict[str, Stamp]:
+        return self.target.store.stamps(paths)
+
+    @abstractmethod
+    def remove(self) -> None: ...
+
+    @abstractmethod
+    def release(self) -> None:
+        """Like `remove`, but keep what a recovery needs."""
+
+    @abstractmethod
+    def tidy_up(self) -> None:
+        """What follows the removal of the lease in `remove`. Any rank may do it."""
+
+
+class LocalStaging(Staging):
+    @property
+    def lease(self) -> str:
+        return self.path
+
+    def renew(self) -> None:
+        os.utime(self.path)
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[str]:
+        os.mkdir(folder := os.path.join(self.path, name))
+        if not os.path.isdir(_DESCRIPTORS):
+            yield folder
+            return
+        # Polars makes missing folders as it writes, but cannot under one that has been removed.
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            yield f"{_DESCRIPTORS}/{descriptor}"
+        finally:
+            os.close(descriptor)
+
+    def make_target_folder(self) -> bool:
+        missing = [each for each in upwards(self.target.folder) if not os.path.lexists(each)]
+        if missing:
+            relative = [os.path.relpath(each, self.path) for each in missing]
+            local.write_file(os.path.join(self.path, _NEW_FOLDERS), json.dumps(relative).encode())
+            os.makedirs(self.target.folder, exist_ok=True)
+            local.sync(map(os.path.dirname, missing))
+        return not missing
+
+    def remove(self) -> None:
+        remove_staging_folder(self.path)
+
+    release = remove
+
+    def tidy_up(self) -> None:
+        local.remove_if_empty([os.path.dirname(self.path)])
+
+
+def remove_staging_folder(path: str) -> None:
+    with suppress(FileNotFoundError), open(os.path.join(path, _NEW_FOLDERS), "rb") as file:
+        local.remove_if_empty(os.path.normpath(os.path.join(path, e)) for e in json.load(file))
+    local.remove_tree(path)
+    local.remove_if_empty([os.path.dirname(path)])
+
+
+def _make_folder(target: Target, holder: Holder) -> str:
+    """Made in the target's folder, whose group and default ACL it then hands on to the files."""
+    home = next(filter(os.path.lexists, upwards(target.folder)))
+    name = f"{holder}+{slot_of(target.folder + target.slot)}"
+    try:
+        path = os.path.join(local.staging_area(home), name)
+        _in_area(path, None)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, target.folder) from None
+    # Polars reads hidden files too, so they wait outside the table if they can.
+    outside = next(each for each in upwards(home) if "=" not in os.path.basename(each))
+    if outside != home or (target.slot == FOLDER and home == target.folder):
+        outside = os.path.dirname(outside)
+    if outside != home:
+        moved = os.path.join(local.staging_area(outside), name)
+        with suppress(OSError):  # If it can be moved out, its files can be moved back in.
+            _in_area(moved, path)
+            path = moved
+        local.remove_if_empty(map(local.staging_area, (home, outside)))
+    return path
+
+
+def _in_area(path: str, source: str | None) -> None:
+    """Make the folder `path`, or move `source` there. Whoever empties an area removes it."""
+    area = os.path.dirname(path)
+    while True:
+        with suppress(FileExistsError):
+            os.mkdir(area, 0o700)
+        if local.is_trusted(area):
+            try:
+                return os.mkdir(path, 0o700) if source is None else os.rename(source, path)
+            except FileNotFoundError:
+                os.stat(source or os.path.dirname(area))
+        elif os.path.lexists(area) and not local.is_trusted(area):
+            raise PermissionError(0, f"{area} belongs to another user, and must be removed")
+
+
+class ObjectStaging(Staging):
+    """Lies under the target's own prefix, to which the bucket's access rules apply."""
+
+    @property
+    def _store(self) -> ObjectStore:
+        assert isinstance(self.target.store, ObjectStore)
+        return self.target.store
+
+    @property
+    def lease(self) -> str:
+        return f"{self.path}/{LEASE}/{self.holder}"
+
+    def renew(self) -> None:
+        self._store.write(self.lease, b"")
+
+    @contextmanager
+    def writing(self, name: str) -> Iterator[str]:
+        self._store.write(flag := f"{self.path}/writers/{name}", b"")
+        try:
+            yield self._store.url(f"{self.path}/{name}")
+        except BaseException:
+            with suppress(OSError):  # Polars completes its uploads even when their input fails.
+                self._store.remove([*self._store.list_all(f"{self.path}/{name}"), flag])
+            raise
+        self._store.remove([flag])
+        if self._store.renewed(self.lease) is None:  # The query has failed meanwhile.
+            self._store.remove(self._store.list_all(f"{self.path}/{name}"))
+
+    def _stamps(self, paths: Collection[str]) -> dict[str, Stamp]:
+        return self._store.list_all(self.path)
+
+    def has_writers(self) -> bool:
+        return bool(self._store.list_all(f"{self.path}/writers"))
+
+    def remove(self) -> None:
+        self._store.remove(self._store.list_all(self.path).keys() - {self.lease})
+        self.release()
+
+    def release(self) -> None:
+        self._store.remove([self.lease])
+
+    def tidy_up(self) -> None:
+        """A prefix goes with its last object."""

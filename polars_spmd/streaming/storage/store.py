@@ -1,0 +1,88 @@
+"""What the commit protocol needs of a file system or an object store.
+
+A path is absolute in both. In an object store it is the key with a slash in front.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from polars_spmd.streaming.storage.patterns import Pattern
+
+
+class Stamp(NamedTuple):
+    """Tells two versions of a file apart without reading them."""
+
+    size: int
+    # The modification time, or the ETag.
+    version: str
+    # The inode and its change time, which a rename or a new link also changes.
+    inode: str = ""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A folder, or one file in it, that one commit at a time may change."""
+
+    store: "Store"
+    folder: str
+    slot: str
+
+    def __str__(self) -> str:
+        return self.store.url(self.folder)
+
+
+@dataclass
+class Listing:
+    # A stamp that was not asked for may be `None`.
+    files: dict[str, Stamp | None] = field(default_factory=dict)
+    # Where a job, live or dead, has a lock or staged files.
+    targets: set[Target] = field(default_factory=set)
+    # Local folders that hold this user's staging folders.
+    staging_areas: set[str] = field(default_factory=set)
+
+    def add(self, other: "Listing") -> None:
+        self.files |= other.files
+        self.targets |= other.targets
+        self.staging_areas |= other.staging_areas
+
+
+class Store(ABC):
+    """Raises `OSError` for all that goes wrong. Equal stores hold the same files."""
+
+    @abstractmethod
+    def url(self, path: str) -> str:
+        """The path as Polars and users know it."""
+
+    @abstractmethod
+    def resolve(self, path: str) -> str:
+        """The one name of the file that `path` leads to."""
+
+    @abstractmethod
+    def stamps(self, paths: Collection[str]) -> dict[str, Stamp]:
+        """Of those that are regular files."""
+
+    @abstractmethod
+    def remove(self, paths: Collection[str]) -> None:
+        """Remove those of the files that are there."""
+
+    @abstractmethod
+    def list_folder(self, folder: str, pattern: Pattern, *, stamps: bool) -> Listing:
+        """What matches under `folder`, with the commits there."""
+
+    @abstractmethod
+    def commits_at(self, slots: Mapping[str, Collection[str]]) -> Listing:
+        """The commits that have one of these slots of these folders."""
+
+    @abstractmethod
+    def locks(self, target: Target) -> dict[str, str]:
+        """For the name of each of the target's lock entries, the path that its holder renews."""
+
+    @abstractmethod
+    def renewed(self, path: str) -> float | None:
+        """When a lease was last renewed, by the store's clock; `None` if it is gone."""
+
+    @abstractmethod
+    def now(self, lease: str) -> float:
+        """The time by the clock that stamps this lease. Needs the right to write beside it."""
