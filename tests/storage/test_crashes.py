@@ -70,7 +70,7 @@ def test_a_kill_at_each_call(tmp_path, way, order):
 def test_and_again_at_each_call_of_the_recovery(tmp_path, way):
     seen = []
     for crash in crashes(tmp_path, **WAYS[way]):
-        state = sorted(len(path) for path in contents(root := crash()))
+        state = sorted(map(len, contents(root := crash())))
         if state in seen[-1:]:  # The call before made no difference.
             continue
         seen.append(state)

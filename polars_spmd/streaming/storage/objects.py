@@ -171,12 +171,12 @@ class ObjectStore(Store):
                 obstore.copy(self._client, source[1:], key)
                 return
             step = max(_CHUNK, size // _MOST_CHUNKS)
-            chunks = (
-                obstore.get_range(self._client, source[1:], start=at, end=min(at + step, size))
-                for at in range(0, size, step)
-            )
             with _one_large_copy:
-                obstore.put(self._client, key, chunks, chunk_size=step, max_concurrency=4)
+                upload = obstore.open_writer(self._client, key, buffer_size=step, max_concurrency=4)
+                for at in range(0, size, step):
+                    end = min(at + step, size)
+                    upload.write(obstore.get_range(self._client, source[1:], start=at, end=end))
+                upload.close()  # Not after an error, since it completes the object.
 
     def remove(self, paths: Collection[str]) -> None:
         if not paths:

@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from polars_spmd.collectives.errors import SPMDError
@@ -179,30 +179,28 @@ class Writer:
 
     def end(self, decision: Decision | None) -> None:
         """Leave nothing behind. After an error, or without a decision, a recovery has to."""
-        is_settled = not self._is_decided
-        try:
+        with ExitStack() as last_steps:
+            last_steps.callback(self._lease.end)
+            for output in self._outputs.values():
+                last_steps.callback(self._leave, output.staging)
+            last_steps.callback(commit.abandon, self._participants)
+            in_callbacks.pop(self._token, None)
             if decision is Decision.ABORT and self._is_decided:
                 self._apply(decision)
             elif decision is Decision.ABORT:
                 self._wait_for_uploads()
             if decision is not None:
-                is_settled = True
-                self._stop_renewing()
-                commit.clean_up(self._participants, decision)
-                self._participants = []
-        finally:
-            in_callbacks.pop(self._token, None)
-            commit.abandon(self._participants)
-            self._stop_renewing()
-            try:
                 for output in self._outputs.values():
-                    (output.staging.remove if is_settled else output.staging.release)()
-            finally:
-                self._lease.end()
+                    self._lease.drop(output.staging.renew)
+                commit.clean_up(self._participants, decision)
+                self._participants.clear()
 
-    def _stop_renewing(self) -> None:
-        for output in self._outputs.values():
-            self._lease.drop(output.staging.renew)
+    def _leave(self, staging: Staging) -> None:
+        self._lease.drop(staging.renew)
+        if self._participants:  # Their recovery may need what is staged.
+            staging.release()
+        else:
+            staging.remove()
 
     def _wait_for_uploads(self) -> None:
         deadline = time.monotonic() + _UPLOAD_GRACE
