@@ -21,17 +21,23 @@ def wait_for(outcome: Future[Any]) -> None:
     wait_interruptibly(lambda seconds: wait([outcome], seconds).done)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Running:
     outcome: Future[Any]
     cancel: Callable[[], None]
     interrupt: Callable[[], None]
+    # Whether the program has cancelled the query or seen its outcome. The handle sets it.
+    is_handled: Callable[[], bool] = lambda: False
+
+    def mark_handled(self) -> None:
+        self.is_handled = lambda: True
 
     @contextlib.contextmanager
     def cancelled_on_interrupt(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
+            self.mark_handled()
             self.interrupt()
             raise
 
@@ -44,6 +50,7 @@ class BackgroundQuery(InProcessQuery):
 
     def cancel(self) -> None:
         """Stop the query on all ranks."""
+        self._running.mark_handled()
         self._running.cancel()
 
     def fetch(self) -> pl.DataFrame | None:
@@ -53,6 +60,7 @@ class BackgroundQuery(InProcessQuery):
     def fetch_blocking(self) -> pl.DataFrame:
         with self._running.cancelled_on_interrupt():
             wait_for(self._running.outcome)
+        self._running.mark_handled()
         try:
             result: pl.DataFrame = self._running.outcome.result()
         finally:
@@ -78,6 +86,8 @@ def awaitable(start: Callable[[], Running]) -> asyncio.Future[Any]:
         with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
             loop.call_soon_threadsafe(settle, outcome)
 
+    # asyncio keeps this flag for its message that an exception was never retrieved.
+    running.is_handled = lambda: future.done() and not future._log_traceback
     cancel = running.cancel
     future.add_done_callback(lambda done: cancel() if done.cancelled() else None)
     running.outcome.add_done_callback(hand_over)
@@ -93,8 +103,17 @@ def _deliverable(error: BaseException) -> Exception:
     return wrapper
 
 
+class _GeventResult(_GeventDataFrameResult[Any]):
+    is_read = False
+
+    @property
+    def result(self) -> Any:
+        self.is_read = True
+        return super().result
+
+
 def gevent_result(start: Callable[[], Running]) -> Any:
-    result: Any = _GeventDataFrameResult()
+    result: Any = _GeventResult()
 
     def hand_over(outcome: Future[Any]) -> None:
         error = outcome.exception()
@@ -104,7 +123,9 @@ def gevent_result(start: Callable[[], Running]) -> Any:
         else:
             result._callback(value._df if isinstance(value, pl.DataFrame) else value)
 
-    start().outcome.add_done_callback(hand_over)
+    running = start()
+    running.is_handled = lambda: result.is_read
+    running.outcome.add_done_callback(hand_over)
     return result
 
 

@@ -96,6 +96,7 @@ class Query(Generic[T]):
         with inside_query():
             self._scope = open_query_scope(comm, self._identify)
         self._scope.on_failure(self._has_failed.set)
+        self.id = self._scope.id
         self._entry = history.begin(self._scope.id, request.call)
         self._recorder = self._entry.recorder
         self._output = Transaction(self._recorder.log)

@@ -35,6 +35,7 @@ from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.engine.query import Query, Request
 from polars_spmd.engine.sinks import SinkCall, SinkingEngine, refuse_delta_from_batches
 from polars_spmd.engine.terminal import give_terminal_a_size
+from polars_spmd.engine.unfetched import UnfetchedSinks
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.explain import explain
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
@@ -91,12 +92,14 @@ class SPMDEngine(SinkingEngine):
         self._frame_orders = FrameOrders()
         self._planners = concurrent.futures.ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
         self._background: set[concurrent.futures.Future[Any]] = set()
+        self._unfetched = UnfetchedSinks()
         self._is_closed = False
         self._history = History(self.rank, progress)
         try:
             valid_timeout(timeout)
             check_progress(progress)
             all_ranks.share_history(self._comm, self._history)
+            self._unfetched.share(self._comm)
             kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine
             self._agree_on_options(local_engine=kind, fallback=fallback)
             options = self._comm.allgather(read_options(memory_limit, spill_dir))
@@ -154,28 +157,36 @@ class SPMDEngine(SinkingEngine):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
+        if error is None or self._unfetched.outlast(error):
             self.close()
         elif not self._is_closed:
             self._abandon(error)
 
     def close(self) -> None:
-        """Wait for this engine's background queries, then close it on all ranks."""
+        """Wait for this engine's background queries, then close it on all ranks.
+
+        Raises the error of a background sink that no rank has fetched, awaited or cancelled.
+        """
         self._is_closed = True
 
         def wait_for_background() -> None:
             for outcome in self._background.copy():
                 handles.wait_for(outcome)
+            self._unfetched.wait()
 
         try:
             close_after(self._comm, wait_for_background)
+            self._unfetched.raise_failure()
         finally:
-            self._planners.shutdown(wait=False)
-            self._history.close()
+            self._release()
 
     def _abandon(self, error: BaseException) -> None:
         self._is_closed = True
         abandon(self._comm, error)
+        self._release()
+
+    def _release(self) -> None:
+        self._unfetched.forget()
         self._planners.shutdown(wait=False)
         self._history.close()
 
@@ -373,7 +384,10 @@ class SPMDEngine(SinkingEngine):
         outcome = query.submit(self._planners)
         self._background.add(outcome)
         outcome.add_done_callback(self._background.discard)
-        return handles.Running(outcome, query.cancel, query.interrupt)
+        running = handles.Running(outcome, query.cancel, query.interrupt)
+        if request.read is read_root:
+            self._unfetched.watch(running, request.frames, query.id)
+        return running
 
     def _later(self, request: Request[Any], gevent: bool) -> Any:
         wrap = handles.gevent_result if gevent else handles.awaitable

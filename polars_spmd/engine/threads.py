@@ -34,7 +34,7 @@ def start_query_thread(
 
 
 @atexit.register
-def _stop_all() -> None:
+def stop_all() -> None:
     """Polars aborts the process if it calls into an interpreter that is being finalised."""
     deadline = time.monotonic() + _EXIT_GRACE
     # Again and again, because stopping a query admits one that was queued.

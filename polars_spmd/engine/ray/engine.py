@@ -131,7 +131,7 @@ class RayEngine(SinkingEngine):
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        if error is None:
+        if error is None or self._jobs.unfetched.outlast(error):
             self.close()
         else:
             self._jobs.abandon()
@@ -185,9 +185,8 @@ class RayEngine(SinkingEngine):
     ) -> pl.DataFrame | handles.BackgroundQuery:
         if not background and is_local_work(self, optimizations):
             return lf.collect(engine="in-memory", optimizations=optimizations)
-        query = handles.BackgroundQuery(
-            self._jobs.start(self._collecting_one("collect", lf, optimizations))
-        )
+        work = self._collecting_one("collect", lf, optimizations)
+        query = handles.BackgroundQuery(self._jobs.start(work, frames=[lf] if background else []))
         return query if background else query.fetch_blocking()
 
     def collect_all(
@@ -200,12 +199,13 @@ class RayEngine(SinkingEngine):
     def collect_async(
         self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags, gevent: bool = False
     ) -> Any:
-        return self._jobs.later(self._collecting_one("collect", lf, optimizations), gevent)
+        return self._jobs.later(self._collecting_one("collect", lf, optimizations), gevent, [lf])
 
     def collect_all_async(
         self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags, gevent: bool = False
     ) -> Any:
-        return self._jobs.later(self._collecting("collect_all", [*lfs], optimizations), gevent)
+        lfs = [*lfs]
+        return self._jobs.later(self._collecting("collect_all", lfs, optimizations), gevent, lfs)
 
     def collect_batches(
         self,

@@ -3,11 +3,13 @@
 import math
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import polars as pl
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.engine import handles
@@ -20,6 +22,7 @@ from polars_spmd.engine.ray.library import import_ray, naming_shutdown
 from polars_spmd.engine.ray.messages import SLOW_SECONDS
 from polars_spmd.engine.ray.output import Warn
 from polars_spmd.engine.threads import start_query_thread
+from polars_spmd.engine.unfetched import UnfetchedSinks
 from polars_spmd.streaming.recording.records import Profile
 
 # What a query's thread does, and returns to the caller.
@@ -34,6 +37,7 @@ class Jobs:
         self._crew = crew
         self._running: dict[Future[Any], Job] = {}
         self._progress = Progress(progress, partial(_slow_queries, crew, self._running))
+        self.unfetched = UnfetchedSinks()
         self.is_closing = False
 
     def new_job(self) -> Job:
@@ -44,12 +48,17 @@ class Jobs:
     def run(self, work: Work) -> Any:
         return handles.BackgroundQuery(self.start(work)).fetch_blocking()
 
-    def later(self, work: Work, gevent: bool) -> Any:
+    def later(self, work: Work, gevent: bool, frames: Sequence[pl.LazyFrame]) -> Any:
         wrap = handles.gevent_result if gevent else handles.awaitable
-        return wrap(lambda: self.start(work))
+        return wrap(lambda: self.start(work, frames=frames))
 
-    def start(self, work: Work, job: Job | None = None) -> handles.Running:
-        """On a thread of its own, so that Ctrl-C cannot leave a query or a repair half done."""
+    def start(
+        self, work: Work, job: Job | None = None, *, frames: Sequence[pl.LazyFrame] = ()
+    ) -> handles.Running:
+        """On a thread of its own, so that Ctrl-C cannot leave a query or a repair half done.
+
+        `frames` are the plans of a query whose outcome the program might never look at.
+        """
         job = job or self.new_job()
         outcome: Future[Any] = Future()
         outcome.set_running_or_notify_cancel()
@@ -81,7 +90,9 @@ class Jobs:
         except RuntimeError:  # The system has no more threads.
             del self._running[outcome]
             raise
-        return handles.Running(outcome, job.cancel, interrupt)
+        running = handles.Running(outcome, job.cancel, interrupt)
+        self.unfetched.watch(running, frames)
+        return running
 
     def close(self) -> None:
         """Wait for the queries that run, then end the actors."""
@@ -89,11 +100,14 @@ class Jobs:
         try:
             for outcome in self._running.copy():
                 handles.wait_for(outcome)
+            self.unfetched.wait()
+            self.unfetched.raise_failure()
         finally:
             self.abandon()
 
     def abandon(self) -> None:
         self.is_closing = True
+        self.unfetched.forget()
         running = self._running.copy()
         try:
             for job in running.values():
