@@ -31,8 +31,10 @@ def is_local_work(engine: pl.Engine, optimizations: pl.QueryOptFlags) -> bool:
     """Whether the call comes from an eager method, or from a UDF or source that Polars runs."""
     if optimizations._pyoptflags.eager:
         return True
-    if get_engine_affinity_override() is not engine:
-        return False
+    return get_engine_affinity_override() is engine and is_called_by_polars()
+
+
+def is_called_by_polars() -> bool:
     # Python did not start the threads on which Polars calls UDFs and sources.
     is_on_polars_thread = isinstance(threading.current_thread(), threading._DummyThread)
     return is_on_polars_thread or _is_inside_query.get() or _is_inside_eager_method()

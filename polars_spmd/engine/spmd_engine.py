@@ -18,6 +18,7 @@ from polars_spmd.collectives.launch import abandon, duplicate, valid_timeout
 from polars_spmd.collectives.scopes import reserve_op_id, spend_op_id
 from polars_spmd.engine import cores, handles, origins
 from polars_spmd.engine.affinity import is_local_work
+from polars_spmd.engine.duplicate_sinks import interception
 from polars_spmd.engine.fallback_policy import FallbackPolicy
 from polars_spmd.engine.frame_orders import FrameOrders
 from polars_spmd.engine.gpu_options import agree_on_gpus
@@ -100,6 +101,7 @@ class SPMDEngine(SinkingEngine):
             check_progress(progress)
             all_ranks.share_history(self._comm, self._history)
             self._unfetched.share(self._comm)
+            interception.start(self._comm)
             kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine
             self._agree_on_options(local_engine=kind, fallback=fallback)
             options = self._comm.allgather(read_options(memory_limit, spill_dir))
@@ -186,6 +188,7 @@ class SPMDEngine(SinkingEngine):
         self._release()
 
     def _release(self) -> None:
+        interception.stop(self._comm)
         self._unfetched.forget()
         self._planners.shutdown(wait=False)
         self._history.close()

@@ -1,0 +1,59 @@
+"""Names a path so that two ranks get the same name only for the same file."""
+
+import contextlib
+import functools
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from polars_spmd.collectives.arrays.places import this_host
+from polars_spmd.streaming.secrets import identity_of
+from polars_spmd.streaming.sinks.targets import local_path
+
+_HOST_FILE_SYSTEMS = frozenset(
+    {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+)
+
+
+class Location(NamedTuple):
+    path: str
+    # The host and device, unless other hosts can see the path too.
+    disk: tuple[bytes, int] | None = None
+
+
+def locate(path: str) -> Location:
+    if (local := local_path(path)) is None:
+        return Location(identity_of(path.rstrip("/")))
+    real = Path(os.path.realpath(os.path.expanduser(local)))
+    device = next(each for each in (real, *real.parents) if each.exists()).stat().st_dev
+    return Location(str(real), None if _is_shared(device) else (this_host(), device))
+
+
+@functools.cache
+def _is_shared(device: int) -> bool:
+    with contextlib.suppress(OSError):
+        for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+                return mount.partition(" - ")[2].split()[0] not in _HOST_FILE_SYSTEMS
+    return False
+
+
+def state_of_source(path: str, targets: Sequence[Location]) -> object:
+    """Changes when its files do, apart from those that the same call writes."""
+    location = locate(path)
+    if local_path(path) is None:
+        return location
+    folders = tuple(each.path + os.sep for each in targets)
+    matches = [location.path] if os.path.exists(location.path) else _matches(location.path)
+    files = [
+        (file, os.stat(file))
+        for file in matches
+        if os.path.isfile(file) and not (file + os.sep).startswith(folders)
+    ]
+    return location, [(file, stat.st_size, stat.st_mtime_ns) for file, stat in files]
+
+
+def _matches(pattern: str) -> list[str]:
+    return sorted(map(os.path.realpath, glob.glob(pattern, recursive=True)))

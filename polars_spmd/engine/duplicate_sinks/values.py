@@ -1,0 +1,89 @@
+"""A hash of Python values that is the same in every process, also for functions and sets."""
+
+import hashlib
+import pickle
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.streaming.schemas import with_strings_for_categories
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# They say nothing about rows, and cannot be pickled.
+_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Event, threading.Semaphore)
+
+
+def hash_of(value: Any) -> str:
+    """Raises for a value that cannot be pickled, such as an engine or a connection."""
+    hashed = hashlib.blake2b(digest_size=16)
+    _Pickler(SimpleNamespace(write=hashed.update), pickle.HIGHEST_PROTOCOL).dump(value)
+    return hashed.hexdigest()
+
+
+def hash_rows(frame: pl.DataFrame, *, in_order: bool) -> tuple[Any, ...]:
+    columns = [each.cast(with_strings_for_categories(each.dtype)) for each in frame]
+    rows = pl.DataFrame({f"_{at}": each for at, each in enumerate(columns)})
+    if in_order:
+        rows = rows.with_row_index()
+    return str(frame.schema), frame.height, rows.hash_rows().sum() if columns else 0
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: Any, protocol: int) -> None:
+        super().__init__(file, protocol)
+        self.fast = True  # Or equal values would differ by which of their parts are one object.
+        self._seen: dict[FunctionType | type, int] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, set | frozenset):
+            return sorted(map(hash_of, value))
+        if isinstance(value, pl.DataFrame | pl.Series):
+            return hash_rows(pl.DataFrame(value), in_order=True)
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_consts, value.co_names
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if isinstance(value, _LOCKS):
+            return "lock"
+        if isinstance(value, FunctionType | type):
+            if value in self._seen:
+                return self._seen[value]
+            self._seen[value] = len(self._seen)
+            parts = _methods(value) if isinstance(value, type) else _captured(value)
+            return value.__module__, value.__qualname__, list(parts)
+        if type(value).__module__.startswith("mpi4py"):
+            raise pickle.PicklingError("it has the same name on all ranks, but not the same value")
+        return None
+
+
+def _methods(kind: type) -> Iterator[Any]:
+    for member in vars(kind).values():
+        if isinstance(member, FunctionType) and not _is_in_library(member):
+            yield member
+
+
+def _captured(function: FunctionType) -> Iterator[Any]:
+    """Its code, and the variables that it reads. A library's globals are left out."""
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    yield function.__code__, function.__defaults__, function.__kwdefaults__
+    if not _is_in_library(function):
+        names = sorted(set(_names(function.__code__)))
+        values += [function.__globals__[name] for name in names if name in function.__globals__]
+        for module in [each for each in values if isinstance(each, ModuleType)]:
+            values += [vars(module)[name] for name in names if name in vars(module)]
+    yield values
+
+
+def _is_in_library(function: FunctionType) -> bool:
+    return function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
