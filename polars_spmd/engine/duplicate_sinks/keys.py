@@ -15,8 +15,7 @@ from polars_spmd.engine.duplicate_sinks.values import hash_of
 from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.secrets import redacted
-from polars_spmd.streaming.sinks.single_file import is_stream
-from polars_spmd.streaming.sinks.targets import local_path
+from polars_spmd.streaming.storage.paths import is_stream, local_path
 
 
 @dataclass(frozen=True)

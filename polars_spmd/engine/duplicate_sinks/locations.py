@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from polars_spmd.collectives.arrays.places import this_host
 from polars_spmd.streaming.secrets import identity_of
-from polars_spmd.streaming.sinks.targets import local_path
+from polars_spmd.streaming.storage.paths import local_path
 
 _HOST_FILE_SYSTEMS = frozenset(
     {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
