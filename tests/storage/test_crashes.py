@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import subprocess
 import threading
 from functools import partial
 
@@ -31,21 +32,27 @@ WAYS = {
 pytestmark = pytest.mark.usefixtures("quick_sync")
 
 
-def crashes(tmp_path, **options):
-    """For each call of the commit: a function that makes a folder in which it was killed there."""
+def crash_at(tmp_path, number, **options):
+    """A folder in which the commit was killed at that call, or `None` if it has fewer."""
+    shutil.rmtree(root := tmp_path / "root", ignore_errors=True)
+    put_old_version(root)
+    if options.get("has_callback"):  # Or the work files would stay where they are.
+        (root / "table/k=private").chmod((root / "table").stat().st_mode)
+    return root if killed_at(number, partial(write, root, "new", **options)) else None
 
-    def crash(number):
-        shutil.rmtree(root := tmp_path / "root", ignore_errors=True)
-        put_old_version(root)
-        if options.get("has_callback"):  # Or the work files would stay where they are.
-            (root / "table/k=private").chmod((root / "table").stat().st_mode)
-        return root if killed_at(number, partial(write, root, "new", **options)) else None
 
-    for number in itertools.count():
-        if crash(number) is None:
+def crashes(tmp_path, step=1, **options):
+    for number in itertools.count(0, step):
+        if (root := crash_at(tmp_path, number, **options)) is None:
             assert number > 50
             return
-        yield partial(crash, number)
+        yield root
+
+
+def first_marked(tmp_path):
+    """The number of the first call at which all markers are in place."""
+    found = (len([*root.glob("table/*/!*")]) for root in crashes(tmp_path))
+    return next(number for number, markers in enumerate(found) if markers == 4)
 
 
 def recover_all(root, order=1):
@@ -56,8 +63,8 @@ def recover_all(root, order=1):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_kill_at_each_call(tmp_path, way, order):
     results = []
-    for crash in crashes(tmp_path, **WAYS[way]):
-        check_what_others_see(contents(root := crash()))
+    for root in crashes(tmp_path, **WAYS[way]):
+        check_what_others_see(contents(root))
         outcomes = recover_all(root, order)
         results.append(version_in(root))
         assert (Outcome.UNDONE if results[-1] == "new" else Outcome.FINISHED) not in outcomes
@@ -68,18 +75,17 @@ def test_a_kill_at_each_call(tmp_path, way, order):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("way", ["commit", "abort"])
 def test_and_again_at_each_call_of_the_recovery(tmp_path, way):
-    seen = []
-    for crash in crashes(tmp_path, **WAYS[way]):
-        state = sorted(map(len, contents(root := crash())))
-        if state in seen[-1:]:  # The call before made no difference.
+    last = None
+    for root in crashes(tmp_path, **WAYS[way]):
+        state = sorted((len(path), len(content or b"")) for path, content in contents(root).items())
+        if state == last:  # The call before made no difference.
             continue
-        seen.append(state)
-        recover_all(root)
-        expected = version_in(root)
+        last = state
         # Copies stand for kills, which saves repeating all that comes before each.
         copies = []
-        with before_each_call(partial(_copy_if_changed, crash(), copies, [])):
+        with before_each_call(partial(_copy_if_changed, root, copies, [])):
             recover_all(root)
+        expected = version_in(root)
         for copy in copies:
             check_what_others_see(contents(copy))
             recover_all(copy, -1)
@@ -88,21 +94,21 @@ def test_and_again_at_each_call_of_the_recovery(tmp_path, way):
 
 
 def _copy_if_changed(root, copies, last, name, _arguments):
-    if last and last[0] != "fsync":
+    if last and last[0] not in ("fsync", "chmod", "utime"):
         copies.append(root.with_name(f"copy{len(copies)}"))
-        assert os.spawnlp(os.P_WAIT, "cp", "cp", "-a", root, copies[-1]) == 0
+        subprocess.run(["cp", "-a", root, copies[-1]], check=True)
     last[:] = [name]
 
 
 def test_the_next_writer_recovers_first(tmp_path):
-    for crash in crashes(tmp_path):
-        write(root := crash(), "third")
+    for root in crashes(tmp_path):
+        write(root, "third")
         assert version_in(root) == "third"
 
 
 def test_several_jobs_recover_at_once(tmp_path):
-    for crash in itertools.islice(crashes(tmp_path), 0, None, 5):
-        root, together, errors = crash(), threading.Barrier(4), []
+    for root in crashes(tmp_path, step=5):
+        together, errors = threading.Barrier(4), []
 
         def job(order, root=root, together=together, errors=errors):
             together.wait()
@@ -125,12 +131,12 @@ def test_a_job_that_was_only_paused_changes_nothing_more(tmp_path, job, monkeypa
     """Another job takes it for dead, recovers its commit, and writes a third version."""
     paused, has_passed = set(), Expiry.has_passed
     monkeypatch.setattr(Expiry, "has_passed", lambda *a: a[-1] in paused or has_passed(*a))
-    half_done = next(c for c in crashes(tmp_path) if any((c() / "table/k=3").glob("!*")))
+    half_done = first_marked(tmp_path)
     for number in itertools.count():
         shutil.rmtree(root := tmp_path / "root")
         work = partial(write, root, "new", is_aborted=job == "aborting writer")
         if job == "recovery":
-            work = partial(recover_all, half_done())
+            work = partial(recover_all, crash_at(tmp_path, half_done))
         else:
             put_old_version(root)
         calls, was_locked = itertools.count(), []
@@ -156,19 +162,16 @@ def test_a_job_that_was_only_paused_changes_nothing_more(tmp_path, job, monkeypa
 
 def test_a_table_that_was_moved_or_copied_alone(tmp_path):
     wholes = [{p: c for p, c in version(n).items() if "/" in p} for n in ("old", "new")]
-    for crash in crashes(tmp_path):
+    for root in crashes(tmp_path):
         shutil.rmtree(other := tmp_path / "elsewhere", ignore_errors=True)
-        shutil.copytree(
-            crash() / "table", other / "table", symlinks=True, copy_function=shutil.copy
-        )
+        shutil.copytree(root / "table", other / "table", symlinks=True, copy_function=shutil.copy)
         recover(other / "table")
-        files = {p: c for p, c in contents(other).items() if c is not None and "/" in p}
+        files = {p: c for p, c in contents(other).items() if c and "/" in p}
         assert files in wholes
 
 
 def test_what_another_program_wrote_since_is_never_overwritten(tmp_path):
-    marked = next(c for c in crashes(tmp_path) if any((c() / "table/k=3").glob("!*")))
-    root = marked()
+    root = crash_at(tmp_path, first_marked(tmp_path))
     (root / "total.csv").write_text("newer")
     (root / "table/k=1/1.csv").write_text("mine")
     with pytest.raises(SPMDError, match=r"another program has changed .*k=1/1.csv"):
@@ -181,7 +184,7 @@ def test_what_another_program_wrote_since_is_never_overwritten(tmp_path):
 
 
 def test_partitions_that_the_user_deleted_since_stay_deleted(tmp_path):
-    root = next(c for c in crashes(tmp_path) if any((c() / "table/k=3").glob("!*")))()
+    root = crash_at(tmp_path, first_marked(tmp_path))
     for partition in root.glob("table/k=*"):
         shutil.rmtree(partition)
     recover_all(root)

@@ -1,5 +1,6 @@
 """A hash of Python values that is the same in every process, also for functions and sets."""
 
+import copyreg
 import hashlib
 import pickle
 import sysconfig
@@ -10,15 +11,16 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.collectives.communicator import Communicator
 from polars_spmd.streaming.schemas import with_strings_for_categories
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-# They say nothing about rows, and cannot be pickled.
-_LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Event, threading.Semaphore)
+# Their state comes and goes, and says nothing about rows.
+_LOCKS = (threading.Event, threading.Semaphore)
 
 
 def hash_of(value: Any) -> str:
-    """Raises for a value that cannot be pickled, such as an engine or a connection."""
+    """Raises for a value that holds a communicator, since that tells the ranks apart."""
     hashed = hashlib.blake2b(digest_size=16)
     _Pickler(SimpleNamespace(write=hashed.update), pickle.HIGHEST_PROTOCOL).dump(value)
     return hashed.hexdigest()
@@ -55,9 +57,18 @@ class _Pickler(pickle.Pickler):
             self._seen[value] = len(self._seen)
             parts = _methods(value) if isinstance(value, type) else _captured(value)
             return value.__module__, value.__qualname__, list(parts)
-        if type(value).__module__.startswith("mpi4py"):
+        if isinstance(value, Communicator) or type(value).__module__.startswith("mpi4py"):
             raise pickle.PicklingError("it has the same name on all ranks, but not the same value")
         return None
+
+    def reducer_override(self, value: Any) -> Any:
+        """What cannot be pickled, such as a lock or a connection, counts as equal."""
+        if type(value) in copyreg.dispatch_table or isinstance(value, type | FunctionType):
+            return NotImplemented
+        try:
+            return value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        except (TypeError, pickle.PicklingError):
+            return str, (type(value).__qualname__,)
 
 
 def _methods(kind: type) -> Iterator[Any]:

@@ -80,10 +80,14 @@ class LocalParticipant(Participant):
         return [*filter(os.path.isdir, self._separate.values()), self._entry]
 
     def _make_work_folder(self, work: str) -> None:
-        self.renew()
         with suppress(FileExistsError):
             os.mkdir(work, 0o700)
             permissions.share_like(work, os.path.dirname(work))
+        try:
+            self.renew()
+        except FileNotFoundError:  # Whoever has fenced us could not know of this folder.
+            local.remove_if_empty([work])
+            raise
 
     def _work_for(self, relative: str) -> str:
         return self._separate.get(os.path.dirname(relative), self._entry)
