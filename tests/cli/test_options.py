@@ -73,7 +73,7 @@ def test_in_a_slurm_job_the_allocation_decides_and_variables_are_passed_on(monke
     for name, value in {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "6", "MY_KEY": "secret"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(run, "find_launcher", lambda: Launcher("mpiexec", "Open MPI", "5.0.8"))
-    monkeypatch.setattr(run, "supervise", lambda *job: job)
+    monkeypatch.setattr(run, "supervise", lambda *job: job[:2])
     command, environment = main(["run", "job.py"])
     words = " ".join(command)
     assert "-n 6" in words

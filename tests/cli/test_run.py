@@ -14,13 +14,12 @@ import pytest
 
 from polars_spmd.engine.cli import main, supervision
 from polars_spmd.engine.cores import usable_cores
-from tests.cli.support import COMMAND, write_script
+from tests.cli.support import COMMAND, RANK, is_running, write_script
 from tests.collectives.support import eventually
 from tests.mpi_launch import environment, without_progress
 
 pytestmark = pytest.mark.mpi
 
-RANK = 'import os, sys; rank = int(os.environ.get("PMI_RANK") or os.environ["PMIX_RANK"])\n'
 AWKWARD = ["-n", "7", "--label", "--help", ":", "", "a b", "--", "--mca", "+x", "$HOME", "é"]
 
 
@@ -119,13 +118,6 @@ def test_joined_ranks_print_tables_at_full_width_and_return_their_status(tmp_pat
     """
     assert run("-n", 2, write_script(tmp_path, source)) == 5
     assert "on one line" in capfd.readouterr().out
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 SLEEPER = """

@@ -1,4 +1,4 @@
-"""What each rank of `polars-spmd run` starts with. It then behaves like `python script.py`.
+"""What each rank of `polars-spmd run` starts with. Below a keeper, it acts as `python script.py`.
 
 It is run by its path and imports only the standard library, so that the script can still set
 variables before Polars loads, and so that it works on a host whose packages are broken.
@@ -6,14 +6,24 @@ variables before Polars loads, and so that it works on a host whose packages are
 
 import atexit
 import contextlib
+import importlib.util
 import io
 import os
 import pkgutil
 import runpy
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING or __name__ != "__main__":
+    from polars_spmd.engine.cli import keeper
+else:  # By its path, since importing the package would load Polars.
+    _path = os.path.join(os.path.dirname(__file__), "keeper.py")
+    _spec = importlib.util.spec_from_file_location("keeper", _path)
+    keeper = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(keeper)
 
 # Launchers take a ":", and some options, for their own even after the program's name.
 _SHIELD = "+"
@@ -21,14 +31,30 @@ _SHIELD = "+"
 _SUPERVISED = "_POLARS_SPMD_SUPERVISED"
 
 
-def command(program: Sequence[str], is_module: bool = False) -> list[str]:
-    """For a launcher to start. `program` is a script or module and its arguments."""
+def command(program: Sequence[str], is_module: bool, address: str = os.devnull) -> list[str]:
+    """For a launcher to start. `program` is a script or module and its arguments.
+
+    `address` is where the keeper reports.
+    """
     kind = "module" if is_module else "script"
-    return [sys.executable, "-P", __file__, kind, *(_SHIELD + word for word in program)]
+    return [sys.executable, "-P", __file__, address, kind, *(_SHIELD + word for word in program)]
+
+
+class _ImportWatcher:
+    """Finds no module, but sees the import that initialises MPI before that blocks."""
+
+    def __init__(self, on_joining: Callable[[], None]) -> None:
+        self._on_joining = on_joining
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "mpi4py.MPI" and sys.modules["mpi4py"].rc.initialize:
+            self._on_joining()
 
 
 def _main() -> None:
-    kind, *words = sys.argv[1:]
+    address, kind, *words = sys.argv[1:]
+    announce = keeper.fork_rank(address)
+    sys.meta_path.insert(0, _ImportWatcher(lambda: announce(keeper.State.JOINING)))
     sys.argv[:] = [word.removeprefix(_SHIELD) for word in words]
     for stream in (sys.stdout, sys.stderr):
         # Output appears at once, but in whole lines, which another rank's cannot split.
@@ -39,7 +65,10 @@ def _main() -> None:
 
     @atexit.register  # The first handler, so it runs after the script's own.
     def after_the_script() -> None:
-        if status != 0 and os.getpid() == pid:
+        if status == 0:
+            has_mpi = "mpi4py.MPI" in sys.modules
+            announce(keeper.State.FINISHED if has_mpi else keeper.State.FINISHED_WITHOUT_MPI)
+        elif os.getpid() == pid:
             _release_the_others(status)
 
     try:
@@ -79,20 +108,15 @@ def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _release_the_others(status: int) -> None:
-    """They would wait for ever for a rank that has failed before it joined them."""
+    """They would wait for ever for a rank that has failed with MPI running, but before joining."""
     job, mpi = sys.modules.get("polars_spmd.collectives.mpi_job"), sys.modules.get("mpi4py.MPI")
-    if (job and job.has_connected()) or (mpi and mpi.Is_finalized()):
+    if (job and job.has_connected()) or not mpi or not mpi.Is_initialized() or mpi.Is_finalized():
         return
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()
         sys.stderr.flush()
     time.sleep(0.1)  # The launcher drops output that it has not forwarded when the abort arrives.
-    if mpi and mpi.Is_initialized():
-        mpi.COMM_WORLD.Abort(status)
-    elif "PMI_FD" in os.environ:
-        # Unlike Open MPI's launcher, MPICH's ignores the status, so send what `MPI_Abort` would.
-        with contextlib.suppress(OSError):
-            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={status}\n".encode())
+    mpi.COMM_WORLD.Abort(status)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from polars_spmd.collectives.launcher_environment import ABORT_TAG, is_launched
@@ -10,6 +11,7 @@ from polars_spmd.engine.cli import rank_main
 from polars_spmd.engine.cli.errors import CommandError
 from polars_spmd.engine.cli.launcher import find_launcher
 from polars_spmd.engine.cli.placement import place
+from polars_spmd.engine.cli.reports import Reports
 from polars_spmd.engine.cli.supervision import supervise
 from polars_spmd.engine.cores import usable_cores
 from polars_spmd.engine.profiling.progress import TERMINAL_COLUMNS
@@ -45,17 +47,22 @@ def run_job(
     environment.pop(TERMINAL_COLUMNS, None)
     if os.isatty(2) and not label:  # The launcher would put a label in the midst of each bar.
         environment[TERMINAL_COLUMNS] = str(os.get_terminal_size(2).columns)
+    launcher = find_launcher()
+    reports = Reports(placement.ranks, is_on_this_host=placement.is_on_this_host, is_labelled=label)
     shared = []
     if not placement.is_on_this_host:
-        environment[ABORT_TAG] = f"polars-spmd[{os.getpid()}]"
+        environment[ABORT_TAG] = reports.abort_tag
         shared = [name for name in environment if _is_for_all_hosts(name)]
-    launch = find_launcher().command(
+    launch = launcher.command(
         placement.ranks,
         hosts=placement.hosts,
         variables=shared,
         output="labelled" if label else "immediate",
     )
-    return supervise([*launch, *rank_main.command(program, is_module)], environment)
+    command = [*launch, *rank_main.command(program, is_module, reports.address)]
+    with closing(reports):
+        status = supervise(command, environment, launcher.dialect, reports)
+    return status
 
 
 def _is_for_all_hosts(name: str) -> bool:

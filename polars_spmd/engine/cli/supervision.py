@@ -1,27 +1,44 @@
 """Waits for a launcher, and sees to it that a stopped job leaves no process on this host."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
-from polars_spmd.collectives.launcher_environment import ABORT_TAG
+from polars_spmd.engine.cli import keeper
+from polars_spmd.engine.cli.launcher import Dialect
 from polars_spmd.engine.cli.processes import Family
+from polars_spmd.engine.cli.reports import Reports
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Seconds that a job gets to end by itself. A launcher may wait for ever.
-_GRACE = 10.0
-# Seconds to wait for the end of the output, which an ssh to a lost host may hold open.
-_LAST_WORDS = 2.0
+_GRACE = keeper.GRACE
+# Seconds that Open MPI's launcher gets after a rank has failed. It kills the others within 0.5 s,
+# but often deadlocks if one of them connects to it meanwhile.
+_WINDING_UP = 3.0
 _POLL = 0.02
-_PR_SET_PDEATHSIG = 1
+
+
+class _Signals(NamedTuple):
+    """What to send a launcher."""
+
+    # To have the ranks get SIGTERM, and time to handle it.
+    terminate: int
+    # To have the keepers end, once their ranks have.
+    release: int
+    # To have it end the job without further help.
+    abandon: int
+
+
+_SIGNALS = {
+    "MPICH": _Signals(signal.SIGTERM, keeper.RELEASE, signal.SIGTERM),
+    "Open MPI": _Signals(keeper.TERMINATE, signal.SIGHUP, signal.SIGHUP),
+}
 
 
 class Ended(NamedTuple):
@@ -31,26 +48,40 @@ class Ended(NamedTuple):
     stderr: str
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str]) -> int:
-    """Return the job's exit status, which is 128 plus the signal if one stopped it.
+def supervise(
+    command: Sequence[str], environment: Mapping[str, str], dialect: Dialect, reports: Reports
+) -> int:
+    """Return the job's exit status: 0 only if all ranks finished, and 128 plus a stopping signal.
 
-    With `ABORT_TAG` in the environment, it also ends a launcher that outlasts a rank's abort. Open
-    MPI's waits for every host to confirm, even for one that is cut off.
+    It also ends a launcher that outlasts a rank's abort. Open MPI's waits for every host to
+    confirm, even for one that is cut off.
     """
-    tag = environment.get(ABORT_TAG)
-    errors = subprocess.PIPE if tag else None
     with _recording_signals() as received:
-        job = subprocess.Popen(command, env=environment, stderr=errors, preexec_fn=_end_with_parent)
-        with _watching_errors(job, tag) as is_aborted:
-            while job.poll() is None and not received and not is_aborted.is_set():
+        job = _Job(command, environment, dialect, reports)
+        deadlock = None
+        with reports.relaying(job.launcher.stderr, lambda: bool(received)):
+            while job.is_running() and not (received or deadlock or job.is_failing()):
                 time.sleep(_POLL)
-            if job.returncode is None:
-                _stop(job, received)
+                deadlock = reports.deadlock()
+            if job.launcher.returncode is None:
+                job.stop([signal.SIGTERM] if deadlock and not received else received)
     if received:
         return 128 + received[0]
-    if is_aborted.is_set() and job.returncode <= 0:
-        return 1
-    return job.returncode if job.returncode >= 0 else 128 - job.returncode
+    code = job.launcher.returncode
+    status = code if code >= 0 else 128 - code
+    if problem := deadlock or reports.early_exit():
+        status = 1
+    elif reports.is_aborted:
+        status = code if code > 0 else 1
+    elif code < 0 and reports.failure:
+        status = reports.failure
+    elif code < 0:
+        problem = f"the launcher was killed by signal {-code}"
+    elif code == 0 and (shortfall := reports.shortfall()):
+        status, problem = 1, f"the launcher returned 0, but only {shortfall}"
+    if problem:
+        print(f"polars-spmd: {problem}", file=sys.stderr)
+    return status
 
 
 def run_captured(command: Sequence[str], environment: Mapping[str, str], timeout: float) -> Ended:
@@ -75,47 +106,65 @@ def run_captured(command: Sequence[str], environment: Mapping[str, str], timeout
         return Ended(status, *(stream.read().decode(errors="replace") for stream in (out, err)))
 
 
-def _stop(job: subprocess.Popen[bytes], received: list[int]) -> None:
-    family = Family(job.pid)
-    family.members()
-    for number in received[:1]:
-        if number != signal.SIGINT:
-            job.terminate()
-        elif not _is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
-            job.send_signal(signal.SIGINT)
-    deadline = time.monotonic() + _GRACE
-    while job.poll() is None and time.monotonic() < deadline and signal.SIGINT not in received[1:]:
-        time.sleep(_POLL)
+class _Job:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        dialect: Dialect,
+        reports: Reports,
+    ) -> None:
+        self._is_open_mpi = dialect == "Open MPI"
+        self._signals = _SIGNALS[dialect]
+        self._reports = reports
+        # Open MPI's launcher also sends SIGTERM when it ends a failed job, and needs no help then.
+        self._may_release = not self._is_open_mpi
+        errors, parent = subprocess.PIPE if reports.needs_stderr else None, os.getpid()
+        self.launcher = subprocess.Popen(
+            command, env=environment, stderr=errors, preexec_fn=lambda: self._prepare(parent)
+        )
+
+    def is_running(self) -> bool:
+        """Call this often: it also lets the keepers of a stopped job go."""
+        if self._may_release and self._reports.awaits_release():
+            self._may_release = False
+            self.launcher.send_signal(self._signals.release)
+        return self.launcher.poll() is None
+
+    def is_failing(self) -> bool:
+        return self._reports.is_aborted or (self._is_open_mpi and self._reports.failure != 0)
+
+    def stop(self, received: list[int]) -> None:
+        family = Family(self.launcher.pid)
         family.members()
-    # The launcher goes first: its helpers then end the ranks on other hosts.
-    job.kill()
-    job.wait()
-    family.kill()
+        is_terminated = bool(received) and received[0] != signal.SIGINT
+        if is_terminated:
+            self._may_release = True
+            if not self._reports.states():  # No script runs yet.
+                self.launcher.send_signal(self._signals.abandon)
+        elif received and not _is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
+            self.launcher.send_signal(signal.SIGINT)
+        grace = _GRACE if received or self._reports.is_aborted else _WINDING_UP
+        deadline, told = time.monotonic() + grace, 0
+        while (
+            self.is_running() and time.monotonic() < deadline and signal.SIGINT not in received[1:]
+        ):
+            # A rank that had not started yet has missed it.
+            if is_terminated and told < len(self._reports.states()):
+                told = len(self._reports.states())
+                self.launcher.send_signal(self._signals.terminate)
+            time.sleep(_POLL)
+            family.members()
+        # The launcher goes first: its helpers then end the ranks on other hosts.
+        self.launcher.kill()
+        self.launcher.wait()
+        family.kill()
 
-
-@contextlib.contextmanager
-def _watching_errors(job: subprocess.Popen[bytes], tag: str | None) -> Iterator[threading.Event]:
-    """Passes on the job's standard error, and sets the event once `tag` has started a message."""
-    is_seen = threading.Event()
-
-    def relay(source: IO[bytes], wanted: bytes) -> None:
-        recent = b""
-        with source:
-            while chunk := os.read(source.fileno(), 1 << 16):
-                recent = recent[-len(wanted) :] + chunk
-                if wanted in recent:
-                    is_seen.set()
-                with contextlib.suppress(OSError):
-                    sys.stderr.buffer.write(chunk)
-                    sys.stderr.flush()
-
-    if job.stderr is None:
-        yield is_seen
-        return
-    thread = threading.Thread(target=relay, args=(job.stderr, f"{tag}: rank".encode()), daemon=True)
-    thread.start()
-    yield is_seen
-    thread.join(_LAST_WORDS)
+    def _prepare(self, parent: int) -> None:
+        if self._is_open_mpi:
+            # Slurm sends it to the launcher too, which would kill the ranks within 0.5 s.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        keeper.signal_when_orphaned(self._signals.abandon, parent)
 
 
 @contextlib.contextmanager
@@ -139,9 +188,3 @@ def _is_in_the_foreground() -> bool:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
     except OSError:
         return False
-
-
-def _end_with_parent() -> None:
-    """Covers SIGKILL, which this process cannot pass on."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
