@@ -45,6 +45,12 @@ def rank_on_this_host() -> int | None:
     return _first_count(_LOCAL_RANK)
 
 
+def drop_mpi_settings() -> None:
+    """Those that kept MPI on loopback. Once it runs, they would only confine other users of UCX."""
+    for name in os.environ.pop("_POLARS_SPMD_ONLY_FOR_MPI", "").split():
+        os.environ.pop(name, None)
+
+
 def _first_count(names: tuple[str, ...]) -> int | None:
     values = (os.environ.get(name, "") for name in names)
     return next((int(value) for value in values if value.isdecimal()), None)

@@ -16,7 +16,12 @@ from mpi4py import MPI
 from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.failure import Failure, capture
-from polars_spmd.collectives.launcher_environment import ABORT_TAG, launched_rank, launched_ranks
+from polars_spmd.collectives.launcher_environment import (
+    ABORT_TAG,
+    drop_mpi_settings,
+    launched_rank,
+    launched_ranks,
+)
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.protocol.settings import Settings
 from polars_spmd.collectives.transports.mpi import MPITransport
@@ -81,6 +86,7 @@ class _Job:
         # MPI deletes this attribute first when a program calls `MPI.Finalize` itself.
         keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
         MPI.COMM_SELF.Set_attr(keyval, None)
+        drop_mpi_settings()
 
     def add(self, driver: Driver) -> None:
         with self._lock:

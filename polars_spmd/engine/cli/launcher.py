@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from polars_spmd.engine.cli import loopback
 from polars_spmd.engine.cli.errors import CommandError
+from polars_spmd.engine.cli.placement import is_this_host
 
 # MPICH's launcher also starts the libraries that derive from MPICH, such as MVAPICH and Intel's.
 Dialect = Literal["MPICH", "Open MPI"]
@@ -79,7 +81,8 @@ class Launcher:
         if hosts:
             flags += ["-hosts" if self.dialect == "MPICH" else "--host"]
             flags += [",".join(f"{host}:{count}" for host, count in hosts.items())]
-        return [self.path, *flags, "-n", str(ranks)]
+        before = loopback.command(self.dialect) if is_this_host(hosts or ()) else []
+        return [*before, self.path, *flags, "-n", str(ranks)]
 
 
 def find_library() -> Library:

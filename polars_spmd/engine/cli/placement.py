@@ -2,14 +2,20 @@
 
 import os
 import re
+import socket
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from polars_spmd.engine.cli.errors import CommandError
 
 _HOST = re.compile(r"\s*(\w[\w.-]*)(?::([1-9]\d*))?\s*", re.ASCII)
-# Both kinds of launcher take their hosts from Slurm, PBS, LSF or Grid Engine.
-_ALLOCATION = ("SLURM_JOB_ID", "PBS_NODEFILE", "LSB_JOBID", "PE_HOSTFILE")
+# Launchers take their hosts from Slurm, PBS, LSF, Grid Engine and their like, or from a host file.
+_ALLOCATION = (
+    *("SLURM_JOB_ID", "PBS_NODEFILE", "LSB_JOBID", "PE_HOSTFILE"),
+    *("COBALT_NODEFILE", "LOADL_HOSTFILE", "HYDRA_HOST_FILE", "I_MPI_HYDRA_HOST_FILE"),
+    *("PRTE_MCA_prte_default_hostfile", "OMPI_MCA_orte_default_hostfile"),
+)
 
 
 @dataclass(frozen=True)
@@ -20,7 +26,13 @@ class Placement:
 
     @property
     def is_on_this_host(self) -> bool:
-        return not self.hosts and not any(name in os.environ for name in _ALLOCATION)
+        return is_this_host(self.hosts)
+
+
+def is_this_host(hosts: Collection[str]) -> bool:
+    """Whether a launcher that is given these hosts, or none, starts all ranks itself."""
+    is_allocated = any(name in os.environ for name in _ALLOCATION)
+    return not is_allocated and set(hosts) <= {"localhost", "127.0.0.1", socket.gethostname()}
 
 
 def place(ranks: int | None, hosts: str | None) -> Placement:
