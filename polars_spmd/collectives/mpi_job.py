@@ -21,7 +21,9 @@ from polars_spmd.collectives.launcher_environment import (
     drop_mpi_settings,
     launched_rank,
     launched_ranks,
+    rank_on_this_host,
 )
+from polars_spmd.collectives.mpi_leftovers import remove_leftovers, unlink_own_segments
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.protocol.settings import Settings
 from polars_spmd.collectives.transports.mpi import MPITransport
@@ -54,6 +56,8 @@ def connect(comm: MPI.Intracomm, timeout: float | None, settings: Settings) -> D
     """Collective over `comm`."""
     _job.install(settings)
     transport = MPITransport(comm, timeout)
+    if transport.size == MPI.COMM_WORLD.Get_size():
+        unlink_own_segments()
     driver = Driver(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
     _job.add(driver)
     return driver
@@ -87,6 +91,8 @@ class _Job:
         keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
         MPI.COMM_SELF.Set_attr(keyval, None)
         drop_mpi_settings()
+        if not rank_on_this_host():  # Two that look at once take each other for a file's users.
+            remove_leftovers()
 
     def add(self, driver: Driver) -> None:
         with self._lock:

@@ -7,6 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from polars_spmd.collectives.launcher_environment import ABORT_TAG, is_launched
+from polars_spmd.collectives.mpi_leftovers import remove_leftovers
 from polars_spmd.engine.cli import rank_main
 from polars_spmd.engine.cli.errors import CommandError
 from polars_spmd.engine.cli.launcher import find_launcher
@@ -60,8 +61,10 @@ def run_job(
         output="labelled" if label else "immediate",
     )
     command = [*launch, *rank_main.command(program, is_module, reports.address)]
+    remove_leftovers()
     with closing(reports):
         status = supervise(command, environment, launcher.dialect, reports)
+    remove_leftovers()
     return status
 
 
