@@ -12,7 +12,9 @@ from polars_spmd.engine.ray.output import Delivery
 from tests.on_ray.support import die, gated, hidden_files, kill_at, on_actor, wait_until
 
 SENDING = "polars_spmd.collectives.all_to_all:AllToAll.send"
-TRANSACTION = "polars_spmd.streaming.sinks.transaction:Transaction"
+KEYS = ("aws_access_key_id", "aws_secret_access_key")
+WRITER = "polars_spmd.streaming.storage.writer:Writer"
+PARTICIPANT = "polars_spmd.streaming.storage.local_participant:LocalParticipant"
 
 
 def communicator_of(engine):
@@ -46,10 +48,11 @@ def test_death_in_a_shuffle(engine, table, rows, tmp_path):
         pytest.param(
             2, "polars_spmd.streaming.sinks.partitioned:PartitionedSink.vote", 1, id="written"
         ),
-        pytest.param(0, "polars_spmd.streaming.sinks.staging:Announcement.make", 1, id="staged"),
-        pytest.param(0, f"{TRANSACTION}.place", 2, id="half committed"),
+        pytest.param(0, "polars_spmd.streaming.sinks.staged:StagedSink.prepare", 1, id="staged"),
+        pytest.param(0, f"{WRITER}.commit", 1, id="prepared"),
+        pytest.param(0, f"{PARTICIPANT}.install", 1, id="half committed"),
         pytest.param(0, "polars_spmd.engine.ray.line:Line.on_success", 1, id="committed"),
-        pytest.param(0, f"{TRANSACTION}._keep", 1, id="announced"),
+        pytest.param(0, f"{WRITER}.end", 1, id="announced"),
         pytest.param(1, "polars_spmd.engine.ray.line:Line.finish", 1, id="ended"),
     ],
 )
@@ -66,6 +69,20 @@ def test_a_sink_over_its_own_input_takes_effect_once(engine, rows, tmp_path, ran
     assert (len(reports), hidden_files(tmp_path)) == (1, [])
     assert pl.scan_parquet(folder).select(pl.len()).collect(engine=engine).item() == len(rows)
     assert engine.actors[rank] != victim
+
+
+def test_an_upload_takes_effect_once(engine, rows, bucket):
+    keys = {name: bucket.access["storage_options"].pop(name) for name in KEYS}
+    access = bucket.access | {"credential_provider": lambda: (keys, None)}
+    target = pl.PartitionBy(f"{bucket.url}/t/", max_rows_per_file=20_000)
+    rows.lazy().sink_parquet(target, **access)
+    kill_at(engine, 0, "polars_spmd.streaming.storage.object_participant:ObjectParticipant.unmark")
+
+    query = pl.scan_parquet(f"{bucket.url}/t/", **access).with_columns(pl.col("id") + 1)
+    query.sink_parquet(target, engine=engine, **access)
+
+    found = pl.concat(map(pl.read_parquet, bucket.contents().values()))
+    assert_frame_equal(found, rows.with_columns(pl.col("id") + 1))
 
 
 def test_batches_go_on_where_they_stopped(engine, table, rows):

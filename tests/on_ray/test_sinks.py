@@ -121,3 +121,27 @@ def test_an_iceberg_table_gets_one_commit(engine, table, rows, tmp_path):
     target = catalog.load_table("space.rows")
     assert len(target.snapshots()) == 1
     assert_frame_equal(pl.scan_iceberg(target).collect().sort("id"), rows)
+
+
+def test_rows_of_execute_that_leave_their_partition_are_refused(engine, table, tmp_path):
+    table.sink_parquet(target := pl.PartitionBy(tmp_path, key="part"), engine=engine)
+    kept = pl.scan_parquet(tmp_path).execute(engine=engine).lazy()
+    with pytest.raises(FileExistsError, match="would stay beside"):
+        kept.with_columns(part=pl.lit(0, pl.Int64)).sink_parquet(target, engine=engine)
+
+
+@pytest.mark.filterwarnings("ignore::polars_spmd.FallbackWarning")
+def test_what_the_driver_runs_is_all_or_nothing_too(engine, table, rows, tmp_path):
+    rows.write_parquet(tmp_path / "in")
+    (out := tmp_path / "out").write_text("earlier")
+    with (tmp_path / "in").open("rb") as file:
+        good, bad = pl.scan_parquet(file), pl.scan_parquet(file).cast(pl.Int8)
+        with pytest.raises(pl.exceptions.InvalidOperationError):
+            bad.sink_csv(out, engine=engine)
+        with pytest.raises(pl.exceptions.InvalidOperationError):
+            pl.collect_all([table.sink_csv(out, lazy=True), bad], engine=engine)
+        with pytest.raises(spmd.SPMDError, match="cannot be staged"):
+            good.sink_csv(out, lazy=True).collect(engine=engine)
+        assert out.read_text() == "earlier"
+        good.sink_csv(out, engine=engine)
+    assert out.read_text() == rows.write_csv()

@@ -232,3 +232,9 @@ def test_encrypted_parquet(tmp_path):
         table(30).write_parquet(tmp_path / name, encryption=encryption)
     query = pl.scan_parquet(tmp_path, decryption=pl.ParquetDecryptionProperties(footer_key=key))
     assert heights(query) == pytest.approx([20, 20, 20], abs=1)
+
+
+def test_a_file_url_is_local_and_its_partitions_may_be_percent_encoded(tmp_path):
+    table = pl.DataFrame({"n": range(6), "key": ["a b", "c/d"] * 3})
+    table.lazy().sink_parquet(pl.PartitionBy(tmp_path, key="key"))
+    shares(pl.scan_parquet(f"{tmp_path.as_uri()}/*/*.parquet"))

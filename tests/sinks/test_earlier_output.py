@@ -12,7 +12,7 @@ CLOSED = {"status": pl.lit("done")}
 
 
 def day(number, rows=TABLE):
-    return rows.select("n", "x", day=pl.lit(number, pl.Int64))
+    return rows.select("n", day=pl.lit(number, pl.Int64))
 
 
 @pytest.mark.parametrize("name", ["20250101", "deadbeef", "00000009"])

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import io
 import os
+import sqlite3
 import threading
 import warnings
 
@@ -345,6 +346,14 @@ def test_a_function_that_reads_the_engine_gives_different_rows(tmp_path):
         return attempt(TABLE.lazy().select(column).sink_csv, tmp_path / "out.csv")
 
     assert on_ranks(work) == EACH
+
+
+def test_a_function_that_holds_a_connection_is_still_compared():
+    def query():
+        connection = sqlite3.connect(":memory:")
+        return TABLE.lazy().select(pl.col("n").map_batches(lambda n: connection and n, pl.Int64))
+
+    assert key(query()) == key(query()) != key(TABLE.lazy())
 
 
 def test_a_path_on_a_hosts_own_disk_is_that_hosts(monkeypatch):

@@ -79,6 +79,22 @@ def test_a_lazy_sink_to_a_file_object_falls_back():
         on_ranks(work)
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_a_lazy_sink_to_a_path_that_cannot_be_staged_is_refused(tmp_path, together):
+    TABLE.write_parquet(tmp_path / "in")
+
+    def write(engine):
+        with (tmp_path / "in").open("rb") as file:
+            sink = pl.scan_parquet(file).sink_parquet(tmp_path / "in", lazy=True)
+            if together:
+                sink = pl.collect_all(
+                    [TABLE.lazy().sink_csv(io.BytesIO(), lazy=True), sink], lazy=True
+                )
+            sink.collect(engine=engine)
+
+    fails_cleanly(tmp_path, write, spmd.SPMDError, "cannot be staged")
+
+
 @pytest.mark.parametrize(
     "run",
     [

@@ -109,7 +109,7 @@ def test_no_program_reads_half_a_csv_table(tmp_path):
     base = kill_in_the_midst(tmp_path / "root", "csv")
     assert list(read_by_others(base, "csv")) == [None] * 3
     with pytest.raises(OSError, match="frame"):
-        pl.scan_csv(base, ignore_errors=True, truncate_ragged_lines=True).collect()
+        pl.scan_csv(base / "*/*.csv", ignore_errors=True, truncate_ragged_lines=True).collect()
 
 
 SCANS = {
@@ -118,7 +118,9 @@ SCANS = {
     "a partition": lambda engine, base: pl.scan_parquet(base / "k=2"),
     "a file": lambda engine, base: pl.scan_parquet(base / "k=2/00000000.parquet"),
     "a URL": lambda engine, base: pl.scan_parquet(base.as_uri()),
-    "SQL": lambda engine, base: pl.scan_parquet(base).pipe_with_schema(lambda lf, _: lf),
+    "a schema that is asked for": lambda engine, base: pl.scan_parquet(base).pipe_with_schema(
+        lambda lf, _: lf
+    ),
     "partitioned": lambda engine, base: engine.partitioned(pl.scan_parquet(base)),
 }
 

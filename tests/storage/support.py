@@ -110,14 +110,19 @@ def put_old_version(root):
 def write(root, name, *, store=LOCAL, total_in=None, has_callback=False, is_aborted=False):
     """Commits a version as the sinks do. `total_in` is another store and folder for the total."""
     files = version(name)
-    total_store, total_folder = total_in or (store, str(root))
+    total_store, total_folder = total_in or (store, str(root) or "/")
     writer, decision = Writer(lambda: None, threading.get_ident()), None
     try:
         table = Target(store, f"{root}/table", FOLDER)
         parts = {path.removeprefix("table/"): files[path] for path in files if "/" in path}
         _stage(writer, table, table.folder, parts)
         total = Target(total_store, total_folder, slot_of("total.csv"))
-        _stage(writer, total, f"{total_folder}/total.csv", {"total.csv": files["total.csv"]})
+        _stage(
+            writer,
+            total,
+            os.path.join(total_folder, "total.csv"),
+            {"total.csv": files["total.csv"]},
+        )
         writer.prepare(lambda: None)
         writer.commit()
         if has_callback:
@@ -180,3 +185,21 @@ def check_what_others_see(files):
     if (link := files.get("link")) is not None:
         wholes = [version(name)["table/k=2/0.csv"] for name in ("old", "new")]
         assert link in wholes or link.startswith(UNREADABLE)
+
+
+NOBODY = 65534
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="acts as other users")
+
+
+@contextlib.contextmanager
+def acting_as(user, group=NOBODY):
+    groups = os.getgroups()
+    os.setgroups([])
+    os.setegid(group)
+    os.seteuid(user)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(0)
+        os.setgroups(groups)

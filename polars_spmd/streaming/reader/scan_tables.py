@@ -17,6 +17,7 @@ from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.schemas import Schema, schema_of
 from polars_spmd.streaming.secrets import redacted
+from polars_spmd.streaming.storage.paths import for_scan
 from polars_spmd.streaming.storage.patterns import GLOB
 
 _BUFFER_PATH = "in-mem"  # What `include_file_paths` shows for a buffer.
@@ -90,7 +91,7 @@ class _SerialisedScan:
         return list(files) == self._files and self.row_index is None and self.n_rows is None
 
     def _pointed_at(self, files: Sequence[File], scan_type: Any, **changes: Any) -> pl.LazyFrame:
-        sources: dict[str, Any] = {"Paths": [{"inner": file.path} for file in files]}
+        sources: dict[str, Any] = {"Paths": [{"inner": for_scan(file.path)} for file in files]}
         if files[0].buffer is not None:
             sources = {"Buffers": [file.buffer for file in files]}
         cleared = dict.fromkeys(["row_index", "pre_slice", "hidden_file_prefix"])

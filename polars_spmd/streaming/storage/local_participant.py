@@ -274,15 +274,15 @@ class LocalParticipant(Participant):
 def _absorb(theirs: str, ours: str) -> None:
     """Renaming the folder would not do: an NFS client that knows it can still use it."""
     while theirs != ours:
-        for name in sorted(names_in(theirs), key=lambda name: name != _JOURNAL):
-            try:
-                os.rename(os.path.join(theirs, name), os.path.join(ours, name))
-            except FileNotFoundError:
-                os.stat(ours)  # Either its holder has just moved it, or we are fenced ourselves.
         try:
-            os.rmdir(theirs)
+            return os.rmdir(theirs)  # First, since we may not open one that is still empty.
         except FileNotFoundError:
             return
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
+        for name in sorted(names_in(theirs), key=lambda name: name != _JOURNAL):
+            try:
+                os.rename(os.path.join(theirs, name), os.path.join(ours, name))
+            except FileNotFoundError:
+                os.stat(ours)  # Either its holder has just moved it, or we are fenced ourselves.

@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from urllib.parse import unquote
 
 # Starts the name of every such file that has content, so that our scans can skip them.
 RESERVED = ".spmd-"
@@ -23,6 +24,16 @@ def local_path(path: str) -> str | None:
     if scheme := _FILE_SCHEME.match(path):
         return path[scheme.end() :]
     return None if _SCHEME.match(path) else os.path.expanduser(path)
+
+
+def as_scanned(path: str) -> str:
+    """A scan undoes the percent-encoding of a file URL. A sink does not, nor does a listing."""
+    return unquote(path) if _FILE_SCHEME.match(path) else path
+
+
+def for_scan(path: str) -> str:
+    """The inverse of `as_scanned`."""
+    return path.replace("%", "%25") if _FILE_SCHEME.match(path) else path
 
 
 def is_url(path: str) -> bool:

@@ -9,6 +9,7 @@ from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.leases import Check, polling
 from polars_spmd.streaming.storage.participant import holders_of
+from polars_spmd.streaming.storage.paths import as_scanned
 from polars_spmd.streaming.storage.recovery import Recovery, in_callbacks
 from polars_spmd.streaming.storage.sources import Source, list_sources
 from polars_spmd.streaming.storage.store import Stamp, Store
@@ -47,7 +48,7 @@ class Snapshot:
 
         An error waits for `raise_error`, since the query may not have its ID yet.
         """
-        urls = [each["inner"] for each in scan["sources"].get("Paths", ())]
+        urls = [as_scanned(each["inner"]) for each in scan["sources"].get("Paths", ())]
         shared, (kind,) = scan["unified_scan_args"], _names(scan["scan_type"])
         key = repr((urls, shared["glob"], shared["cloud_options"], kind))
         if key in self._seen or kind == "PythonDataset" or self._error:
