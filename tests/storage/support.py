@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import errno
 import os
+import re
 import threading
 from pathlib import Path
 
@@ -158,6 +159,12 @@ def recover(*paths, store=LOCAL):
         recovery.settle(listing.targets, ignored=())
         recovery.sweep(listing)
     return outcomes
+
+
+def shape_of(files):
+    """Equal for states that differ only in the random parts of names."""
+    names = (re.sub(r"[0-9a-f]{8}[0-9a-f.+]*", "", path) for path in files)
+    return tuple(sorted(zip(names, (repr(each)[:12] for each in files.values()), strict=True)))
 
 
 def version_in(root):

@@ -19,6 +19,7 @@ from tests.storage.support import (
     killed_at,
     put_old_version,
     recover,
+    shape_of,
     version,
     version_in,
     write,
@@ -75,15 +76,11 @@ def test_a_kill_at_each_call(tmp_path, way, order):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("way", ["commit", "abort"])
 def test_and_again_at_each_call_of_the_recovery(tmp_path, way):
-    last = None
+    seen = set()
     for root in crashes(tmp_path, **WAYS[way]):
-        state = sorted((len(path), len(content or b"")) for path, content in contents(root).items())
-        if state == last:  # The call before made no difference.
-            continue
-        last = state
         # Copies stand for kills, which saves repeating all that comes before each.
         copies = []
-        with before_each_call(partial(_copy_if_changed, root, copies, [])):
+        with before_each_call(partial(_copy_if_new, root, copies, seen)):
             recover_all(root)
         expected = version_in(root)
         for copy in copies:
@@ -93,11 +90,11 @@ def test_and_again_at_each_call_of_the_recovery(tmp_path, way):
             shutil.rmtree(copy)
 
 
-def _copy_if_changed(root, copies, last, name, _arguments):
-    if last and last[0] not in ("fsync", "chmod", "utime"):
+def _copy_if_new(root, copies, seen, *_call):
+    if (shape := shape_of(contents(root))) not in seen:
+        seen.add(shape)
         copies.append(root.with_name(f"copy{len(copies)}"))
         subprocess.run(["cp", "-a", root, copies[-1]], check=True)
-    last[:] = [name]
 
 
 def test_the_next_writer_recovers_first(tmp_path):

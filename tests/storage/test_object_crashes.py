@@ -1,7 +1,6 @@
 """A commit in object storage, stopped at each of its requests."""
 
 import itertools
-import re
 import shutil
 import threading
 from functools import partial
@@ -15,7 +14,14 @@ from polars_spmd.streaming.storage.leases import Expiry, _running
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import ObjectStore
 from tests.sinks.support import contents
-from tests.storage.support import check_what_others_see, killed_at, recover, version, write
+from tests.storage.support import (
+    check_what_others_see,
+    killed_at,
+    recover,
+    shape_of,
+    version,
+    write,
+)
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -40,13 +46,6 @@ def states_during(s3, look, work):
 def name_of(files):
     (name,) = (name for name in ("old", "new", "third") if version(name) == files)
     return name
-
-
-def shape_of(state):
-    """Without the names of holders, which make no difference to a recovery."""
-    return frozenset(
-        re.sub(r"(locks|lease)/[^/]+", r"\1", path) + str(len(c)) for path, c in state.items()
-    ), *(state.get(path) for path in version("third"))
 
 
 @pytest.mark.parametrize(

@@ -141,7 +141,8 @@ class ObjectParticipant(Participant):
             self._store.remove([self._journal])
 
     def clean_up(self) -> None:
-        self.renew()
+        if self.journal:
+            self.renew()
         # Those who wait for the transaction's end watch the leases, so they go last.
         found = self._store.list_all(self._work)
         self._store.remove(
