@@ -52,7 +52,8 @@ def compare(baseline: str, scale: float, ranks: int, rounds: int) -> None:
     times: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=KEPT) as scratch:
         archive = subprocess.check_output(["git", "archive", baseline], cwd=REPOSITORY)
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(f"{scratch}/baseline", filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(f"{scratch}/baseline", filter="data")
         trees = {"baseline": f"{scratch}/baseline", "current": str(REPOSITORY)}
         for turn in range(rounds):
             for side in list(trees)[:: -1 if turn % 2 else 1]:

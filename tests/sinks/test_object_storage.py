@@ -141,6 +141,17 @@ def test_a_rank_whose_uploads_are_refused_leaves_nothing(bucket, s3):
     assert on_ranks(work) == [before] * 3
 
 
+@pytest.mark.parametrize("refused", ["recover.parquet", "out/00000001.parquet", "records/commit"])
+def test_a_key_that_the_bucket_refuses_leaves_the_earlier_output(bucket, s3, refused):
+    target = pl.PartitionBy(f"{bucket.url}/out", max_rows_per_file=9)
+    sink("sink_parquet", target, **bucket.access)
+    before = bucket.contents()
+    s3.intercept = lambda method, path: 403 if method == "PUT" and path.endswith(refused) else None
+    with pytest.raises(PermissionError, match=refused):
+        sink("sink_parquet", target, TABLE.reverse(), **bucket.access)
+    assert bucket.contents() == before
+
+
 @pytest.mark.parametrize("fault", [503, "drop"])
 def test_throttled_and_dropped_requests_are_repeated(bucket, s3, fault):
     target = pl.PartitionBy(f"{bucket.url}/out", max_rows_per_file=9)

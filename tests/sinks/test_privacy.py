@@ -106,6 +106,20 @@ def test_a_file_in_a_folder_that_may_not_be_written_is_refused():
         assert contents(folder) == before
 
 
+@needs_root
+def test_a_partition_that_may_not_be_written_leaves_the_table_as_it_was():
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder).chmod(0o777)
+        sink("sink_csv", Path(folder, "loads what the other user may not"))
+        with acting_as(NOBODY):
+            sink("sink_csv", target := pl.PartitionBy(Path(folder, "t"), key="dept"), STAFF)
+            Path(folder, "t/dept=it").chmod(0o555)
+            before = contents(folder)
+            with pytest.raises(PermissionError, match="dept=it"):
+                sink("sink_csv", target, STAFF.head(3))
+        assert contents(folder) == before
+
+
 @needs_encryption
 @pytest.mark.parametrize("partitioned", [False, True])
 @pytest.mark.parametrize("difference", ["own keys", "rank 0 alone", "a column's key"])

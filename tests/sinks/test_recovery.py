@@ -99,7 +99,8 @@ def test_an_error_in_each_call(tmp_path):
 
 def kill_in_the_midst(root, kind="parquet"):
     for number in itertools.count(20, 2):
-        assert killed_at(number, partial(add_one, base := start(root, kind), kind))
+        base = start(root, kind)
+        assert killed_at(number, partial(add_one, base, kind))
         if len([*base.glob("*/*INCOMPLETE*")]) == 3 and len([*base.glob("*/0*")]) < 12:
             return base
     raise AssertionError

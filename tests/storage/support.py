@@ -180,7 +180,7 @@ def version_in(root):
 
 
 def check_what_others_see(files):
-    """Each partition, and the whole table, is of one version or has a file that no one can parse."""
+    """Each partition, and the whole table, is of one version or has a file that none can parse."""
     visible = {p: c for p, c in files.items() if p.startswith("table/") and "/.spmd" not in p}
     visible = {path: content for path, content in visible.items() if content is not None}
     for prefix in ("table/", "table/k=1/", "table/k=2/"):

@@ -88,7 +88,7 @@ class FileScan(Source):
         return first, digest(self._table.schema), digest(sightings(self._files))
 
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
-        paths = (file.path for file in self._files if file.buffer is None)
+        paths = [file.path for file in self._files if file.buffer is None]
         return snapshot.files_of(self._table.serialised, paths)
 
     def agree(self, observations: Sequence[Any]) -> None:

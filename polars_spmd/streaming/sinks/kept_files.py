@@ -1,5 +1,6 @@
 """Refuses a partitioned write whose rows the files that stay would double or make unreadable."""
 
+import itertools
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -59,11 +60,12 @@ class KeptFiles:
     def _refuse_other_columns(self, scan: Scan, kept: str) -> None:
         old = scan([self._url(kept)]).collect_schema()
         new = scan([min(self.staged_urls.values())]).collect_schema()
-        names = old.names() + new.names()
+        keys = keys_of(os.path.dirname(kept)) or []  # Not every writer puts them in the files.
+        names = [name for name in (*old, *new) if name not in keys]
         odd = [name for name in names if name not in old or name not in new]
         odd += [n for n in old if n in new and old[n] != new[n] and pl.Null not in (old[n], new[n])]
-        if self.target.format == "Csv" and not odd:  # Its columns go by position.
-            odd = [name for name, other in zip(old, new, strict=True) if name != other]
+        if self.target.format == "Csv":  # Its columns go by position.
+            odd += [a or b for a, b in itertools.zip_longest(old, new) if a != b]
         if odd:
             raise FileExistsError(
                 f"the column {odd[0]!r} is not the same in this run as in {kept}, which an earlier "

@@ -25,11 +25,15 @@ def apply(
 ) -> None:
     """No file moves until every target is marked, and no marker goes until all have moved."""
     positions = list(map(pending, participants))
-    for each in participants:
-        each.mark()
+    # An abort must not need what has just made the commit fail.
+    for each in participants if any(positions) else ():
+        if not each.is_marked:
+            each.mark()
+            each.is_marked = True
     for each, own in zip(participants, positions, strict=True):
         each.install(decision, own)
     for each in participants:
+        each.is_marked = False
         each.unmark()
     for each in participants:
         each.record(decision.done)

@@ -50,6 +50,7 @@ class CloudOptions:
     retry: dict[str, Any] = field(default_factory=dict)
     # Polars' builder of a credential provider.
     builder: Any = None
+    headers: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_polars(cls, serialised: Mapping[str, Any] | None) -> "CloudOptions":
@@ -57,6 +58,8 @@ class CloudOptions:
             return cls()
         options = cls(retry=serialised["retry_config"], builder=_builder_of(serialised))
         for service, pairs in (serialised["config"] or {}).items():
+            if service == "Http":
+                options.headers.update(pairs["headers"])
             for key, value in pairs if isinstance(pairs, list) else ():
                 ((group, name),) = key.items() if isinstance(key, dict) else [("", key)]
                 usual = re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()

@@ -122,6 +122,9 @@ class LocalParticipant(Participant):
         made = sorted(map(self.path_of, self.journal.new_folders))
         for folder in made:
             os.makedirs(folder, exist_ok=True)
+        for folder in folders_of(self.path_of(change.path) for change in self.changes):
+            if not os.access(folder, os.W_OK | os.X_OK, effective_ids=True):
+                raise local.os_error(errno.EACCES, folder)
         for work in self._separate.values():
             self._make_work_folder(work)
         for position, change in enumerate(self.changes):
@@ -175,6 +178,8 @@ class LocalParticipant(Participant):
         def is_pending(at: int, change: Change) -> bool:
             if not is_there(os.path.dirname(change.path)):
                 return False
+            if decision is Decision.ABORT and f"{at}.new" in held and f"{at}.link" not in held:
+                return False  # It was never put in place.
             return (
                 f"{at}.{wanted}" in held if getattr(change, wanted) else f"{at}.{other}" not in held
             )
@@ -275,7 +280,8 @@ def _absorb(theirs: str, ours: str) -> None:
     """Renaming the folder would not do: an NFS client that knows it can still use it."""
     while theirs != ours:
         try:
-            return os.rmdir(theirs)  # First, since we may not open one that is still empty.
+            os.rmdir(theirs)  # First, since we may not open one that is still empty.
+            return
         except FileNotFoundError:
             return
         except OSError as error:

@@ -91,7 +91,11 @@ class ObjectParticipant(Participant):
         return [path.rpartition("/")[2] for path in self._store.list_all(f"{self._work}/records")]
 
     def pending(self, decision: Decision) -> list[int]:
-        return list(range(len(self.changes)))
+        if decision is Decision.COMMIT:
+            return list(range(len(self.changes)))
+        paths = [self.path_of(change.path) for change in self.changes]
+        found = {path: stamp[:2] for path, stamp in self._store.stamps(paths).items()}
+        return [at for at, path in enumerate(paths) if found.get(path) != self.changes[at].old]
 
     def is_known(self, position: int, found: Stamp, decision: Decision) -> bool:
         new = self.changes[position].new  # A copy need not have its source's ETag.

@@ -17,6 +17,7 @@ class Participant(ABC):
     """
 
     journal: Journal | None = None
+    is_marked = False
 
     def __init__(self, target: Target, lease: Lease) -> None:
         self.target = target

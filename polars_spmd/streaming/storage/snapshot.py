@@ -1,12 +1,13 @@
 """The version of its input files that a query has begun to read."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
+from polars_spmd.streaming.storage.http import WebServers
 from polars_spmd.streaming.storage.leases import Check, polling
 from polars_spmd.streaming.storage.participant import holders_of
 from polars_spmd.streaming.storage.paths import as_scanned
@@ -14,12 +15,15 @@ from polars_spmd.streaming.storage.recovery import Recovery, in_callbacks
 from polars_spmd.streaming.storage.sources import Source, list_sources
 from polars_spmd.streaming.storage.store import Stamp, Store
 
+_WEB = ("http://", "https://")
+# Text is fetched whole, with one request.
+_READ_IN_RANGES = ("Parquet", "Ipc")
 _ATTEMPTS = 50
 _ATTEMPTS_WITHOUT_COMMIT = 3
 
 
 class InputFile(NamedTuple):
-    store: Store
+    store: Store | WebServers
     path: str
     # `None` for one that was missing.
     stamp: Stamp | None
@@ -37,6 +41,7 @@ class Snapshot:
     def __init__(self, check: Check = lambda: None) -> None:
         self._check = check
         self._files: dict[tuple[Store, str], InputFile] = {}
+        self._on_web: dict[str, InputFile] = {}
         # For each scan of folders or globs: where it looks, and the paths that were there.
         self._listings: list[tuple[Store, list[Source], set[str]]] = []
         self._seen: set[str] = set()
@@ -57,6 +62,8 @@ class Snapshot:
         try:
             for store, sources in _by_store(urls, shared, glob=shared["glob"]).items():
                 self._add(store, sources, kind)
+            if kind in _READ_IN_RANGES:
+                self._add_web_files(urls, CloudOptions.from_polars(shared["cloud_options"]), kind)
         except Exception as error:
             self._error = error
 
@@ -72,6 +79,12 @@ class Snapshot:
             self._files.setdefault((store, path), InputFile(store, path, stamp, kind))
         if any(each.pattern is not None for each in known):
             self._listings.append((store, known, set(listing.files)))
+
+    def _add_web_files(self, urls: list[str], options: CloudOptions, kind: str) -> None:
+        on_web = [e for e in urls if e.startswith(_WEB) and Source.of(e, options) is None]
+        servers = WebServers(options)
+        for url, stamp in servers.stamps(on_web).items():
+            self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
 
     def raise_error(self) -> None:
         if self._error is not None:
@@ -102,11 +115,12 @@ class Snapshot:
 
     @property
     def files(self) -> list[InputFile]:
-        return list(self._files.values())
+        return [*self._files.values(), *self._on_web.values()]
 
-    def files_of(self, scan: Mapping[str, Any], urls: Iterable[str]) -> list[InputFile]:
+    def files_of(self, scan: Mapping[str, Any], urls: Sequence[str]) -> list[InputFile]:
         """Those that Polars has found for the scan."""
-        (kind,), found = _names(scan["scan_type"]), []
+        (kind,) = _names(scan["scan_type"])
+        found = [self._on_web[url] for url in urls if url in self._on_web]
         for store, sources in _by_store(urls, scan["unified_scan_args"], glob=False).items():
             paths = [each.path for each in sources]
             late = store.stamps([path for path in paths if (store, path) not in self._files])
