@@ -26,7 +26,8 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     readme, *pages = PAGES
-    assert [page.name for page in pages if f"docs/{page.name}" not in readme.read_text()] == []
+    text = readme.read_text()
+    assert [page.name for page in pages if f"({page.relative_to(readme.parent)}" not in text] == []
 
 
 def test_the_api_page_has_every_public_name():
