@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import threading
 
 import polars as pl
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import polars_spmd as spmd
 from tests.ranks import on_ranks
 from tests.scans.support import shares, table
+from tests.sinks.support import during_the_query
 
 # In a process of its own, since Polars holds the GIL during some of its requests.
 SERVER = """
@@ -27,23 +27,17 @@ server.serve_forever()
 """
 
 
-def test_a_file_that_changes_during_the_query(tmp_path):
+def test_a_file_that_changes_during_the_query(tmp_path, monkeypatch):
     table(30).write_parquet(path := tmp_path / "in.parquet")
-    once = threading.Lock()
-
-    def replace(batch):
-        if once.acquire(blocking=False):
-            table(30, 1).write_parquet(tmp_path / "new")
-            (tmp_path / "new").replace(path)
-        return batch
-
+    table(30, 1).write_parquet(tmp_path / "new")
     command = [sys.executable, "-c", SERVER, path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
         try:
             port = int(server.stdout.readline())
             scan = pl.scan_parquet(f"http://127.0.0.1:{port}/in.parquet?token=secret")
             shares(scan)
+            during_the_query(monkeypatch, lambda: (tmp_path / "new").replace(path))
             with pytest.raises(spmd.SPMDError, match=r"in\.parquet\?\*\*\* was changed"):
-                on_ranks(lambda e: scan.map_batches(replace, streamable=True).collect(engine=e))
+                on_ranks(lambda e: scan.collect(engine=e))
         finally:
             server.kill()

@@ -1,10 +1,12 @@
 """A table, and ways to compare what ranks write with what plain Polars writes."""
 
+import threading
 from pathlib import Path
 
 import polars as pl
 import pytest
 
+from polars_spmd.streaming.sinks import commit
 from tests.ranks import cut, on_ranks
 
 TABLE = pl.DataFrame(
@@ -55,3 +57,16 @@ def fails_cleanly(directory, write, error, match=None):
 
     assert on_ranks(work) == [TABLE.height] * 3
     assert contents(directory) == before
+
+
+def during_the_query(monkeypatch, action, *, after_its_work=False):
+    """Calls `action` once in the next query, which has listed its files and not yet committed."""
+    execute, once = commit.execute, threading.Lock()
+
+    def interrupted(plan, runtime):
+        rows = execute(plan, runtime) if after_its_work else None
+        if runtime.is_root and once.acquire(blocking=False):
+            action()
+        return rows if after_its_work else execute(plan, runtime)
+
+    monkeypatch.setattr(commit, "execute", interrupted)

@@ -15,7 +15,7 @@ from polars_spmd.streaming.scans.operator import FileScan
 from polars_spmd.streaming.storage import leases, recovery
 from polars_spmd.streaming.storage.local_participant import LocalParticipant
 from tests.ranks import on_ranks
-from tests.sinks.support import TABLE, contents, fails_cleanly, sink
+from tests.sinks.support import TABLE, contents, during_the_query, fails_cleanly, sink
 
 
 def rows(version, keys=(1, 2)):
@@ -150,19 +150,16 @@ def test_a_commit_while_the_files_are_listed(tmp_path, monkeypatch):
     assert_frame_equal(found, rows(1, keys=(1, 2, 3)))
 
 
-def test_a_scan_does_not_meet_the_files_that_are_staged_in_its_folder(tmp_path):
+def test_a_scan_does_not_meet_the_files_that_are_staged_in_its_folder(tmp_path, monkeypatch):
     TABLE.write_ipc(tmp_path / "a.arrow")
     seen = []
 
-    def look(batch):
+    def look():
+        assert len([*filter(None, contents(tmp_path).values())]) == 2
         seen.extend(on_ranks(lambda e: pl.scan_ipc(tmp_path).collect(engine=e).height, 1))
-        return batch
 
-    def work(engine):
-        first = TABLE.lazy().sink_ipc(tmp_path / "b.arrow", lazy=True)
-        pl.collect_all([first, TABLE.head(1).lazy().map_batches(look)], engine=engine)
-
-    on_ranks(work, fallback="silent")
+    during_the_query(monkeypatch, look, after_its_work=True)
+    sink("sink_ipc", tmp_path / "b.arrow")
     assert seen == [20]
 
 
@@ -197,49 +194,32 @@ def same_size_and_time(path, _write_to):
 )
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
 @pytest.mark.parametrize("route", ["scan", "partitioned"])
-def test_an_input_that_changes_during_the_query(tmp_path, kind, change, route):
+def test_an_input_that_changes_during_the_query(tmp_path, monkeypatch, kind, change, route):
     getattr(TABLE, f"write_{kind}")(path := tmp_path / "in")
     (tmp_path / "out").mkdir()
-    once = threading.Lock()
-
-    def meanwhile(batch):
-        if once.acquire(blocking=False):
-            change(path, getattr(TABLE.reverse(), f"write_{kind}"))
-        return batch
+    during_the_query(monkeypatch, lambda: change(path, getattr(TABLE.reverse(), f"write_{kind}")))
 
     def work(engine):
         table = getattr(pl, f"scan_{kind}")(path)
         table = engine.partitioned(table) if route == "partitioned" else table
-        table.map_batches(meanwhile, streamable=True).sink_csv(tmp_path / "out/o", engine=engine)
+        table.sink_csv(tmp_path / "out/o", engine=engine)
 
     fails_cleanly(tmp_path / "out", work, spmd.SPMDError, f"{path} was changed")
 
 
-def test_a_link_that_is_pointed_elsewhere_during_the_query(tmp_path):
+def test_a_link_that_is_pointed_elsewhere_during_the_query(tmp_path, monkeypatch):
     for version in (0, 1):
         write(tmp_path / f"v{version}", version)
     (link := tmp_path / "current").symlink_to("v0")
     (tmp_path / "next").symlink_to("v1")
-    once = threading.Lock()
-
-    def switch(batch):
-        if once.acquire(blocking=False):
-            (tmp_path / "next").replace(link)
-        return batch
-
-    query = pl.scan_parquet(link).map_batches(switch, streamable=True)
+    during_the_query(monkeypatch, lambda: (tmp_path / "next").replace(link))
     with pytest.raises(spmd.SPMDError, match=r"current/k=1/00000000\.parquet was changed"):
-        on_ranks(lambda engine: query.collect(engine=engine))
+        scan(link)
 
 
-def test_a_new_partition_or_one_that_is_not_read_fails_no_query(tmp_path):
+def test_a_new_partition_or_one_that_is_not_read_fails_no_query(tmp_path, monkeypatch):
     write(tmp_path, 0)
-    once = threading.Lock()
-
-    def meanwhile(batch):
-        if once.acquire(blocking=False):
-            write(tmp_path, 1, keys=(2, 3))
-        return batch
-
-    query = pl.scan_parquet(tmp_path).filter(k=1).map_batches(meanwhile, streamable=True)
+    during_the_query(monkeypatch, lambda: write(tmp_path, 1, keys=(2, 3)))
+    query = pl.scan_parquet(tmp_path).filter(k=1)
     assert_frame_equal(on_ranks(lambda engine: query.collect(engine=engine))[0], rows(0, (1,)))
+    assert pl.read_parquet(tmp_path).height == 60

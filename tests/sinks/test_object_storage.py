@@ -11,7 +11,7 @@ import polars_spmd as spmd
 from polars_spmd.streaming.storage import objects
 from tests.ranks import on_ranks
 from tests.s3 import SECRET
-from tests.sinks.support import SPLITS, TABLE, failing_on, sink, spread
+from tests.sinks.support import SPLITS, TABLE, during_the_query, failing_on, sink, spread
 
 
 def test_one_object(bucket):
@@ -219,14 +219,10 @@ def test_an_object_too_large_for_one_copy(bucket, monkeypatch):
     assert bucket.contents() == {"out": table.write_csv().encode()}
 
 
-def test_an_object_that_is_replaced_during_the_query(bucket):
+def test_an_object_that_is_replaced_during_the_query(bucket, monkeypatch):
     TABLE.lazy().sink_parquet(url := f"{bucket.url}/in.parquet", **bucket.access)
-
-    def replace(batch):
-        TABLE.lazy().reverse().sink_parquet(url, engine="streaming", **bucket.access)
-        return batch
-
-    query = pl.scan_parquet(url, **bucket.access).map_batches(replace, streamable=True)
+    during_the_query(monkeypatch, lambda: TABLE.lazy().reverse().sink_parquet(url, **bucket.access))
+    query = pl.scan_parquet(url, **bucket.access)
     with pytest.raises(spmd.SPMDError, match=r"in\.parquet was changed"):
         on_ranks(lambda e: query.sink_csv(f"{bucket.url}/out", engine=e, **bucket.access))
     assert list(bucket.contents()) == ["in.parquet"]
