@@ -6,10 +6,14 @@ from contextlib import suppress
 
 import polars as pl
 
-from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.dsl.document import Document
+from polars_spmd.streaming.dsl.layouts import scans_in
+from polars_spmd.streaming.dsl.references import References
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.reader.scan_options import without_staged_files
 from polars_spmd.streaming.schemas import refuse_objects
 from polars_spmd.streaming.spread_table import Origin, SpreadTable
-from polars_spmd.streaming.storage.snapshot import Snapshot
+from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot, on_one_version
 
 # By the `id` of a result of `collect_local`, while that frame lives.
 _origins: dict[int, Origin] = {}
@@ -24,16 +28,35 @@ def remember(rows: pl.DataFrame, origin: Origin) -> pl.DataFrame:
 
 def spread(name: Hashable, owner: object, data: pl.DataFrame | pl.LazyFrame) -> SpreadTable:
     """This rank's `data` as its part of a table."""
-    snapshot = Snapshot()
+    rows, files, references = data.clone(), list[InputFile](), References()
     if isinstance(data, pl.LazyFrame) and _may_scan(data):
-        StepReader(snapshot.add_scan).read(data)
-        snapshot.raise_error()
-    rows = data.clone()
+        rows, files = _listed_afresh(data, references)
     schema = rows.collect_schema()
     refuse_objects(schema)
-    snapshot.is_final()
-    origin = _origins.get(id(data)) or {file.url: file.format for file in snapshot.files}
-    return SpreadTable(name, owner, rows, schema, origin, snapshot.files)
+    origin = _origins.get(id(data)) or {file.url: file.format for file in files}
+    return SpreadTable(name, owner, rows, schema, origin, files, references)
+
+
+def _listed_afresh(
+    data: pl.LazyFrame, references: References
+) -> tuple[pl.LazyFrame, list[InputFile]]:
+    """A copy that reads one version of its files. A scan keeps the first list that it has made."""
+    try:
+        document = Document(data, references)
+    except (Unsupported, pl.exceptions.ComputeError):  # As when it reads an open file.
+        return data.clone(), []
+    for scan in (scans := scans_in(document)):
+        scan["unified_scan_args"] = without_staged_files(scan["unified_scan_args"])
+
+    def resolve(snapshot: Snapshot) -> tuple[pl.LazyFrame, list[InputFile]]:
+        for scan in scans:
+            snapshot.add_scan(scan)
+        snapshot.raise_error()
+        rows = document.subplan(document.root)
+        rows.collect_schema()
+        return rows, snapshot.files
+
+    return on_one_version(resolve, Snapshot)
 
 
 def _may_scan(data: pl.LazyFrame) -> bool:

@@ -1,6 +1,5 @@
 """One query on one rank, from taking its ID to the outcome that all ranks share."""
 
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -44,7 +43,7 @@ from polars_spmd.streaming.secrets import redact_error
 from polars_spmd.streaming.settings import Settings
 from polars_spmd.streaming.sinks.commit import run_and_commit
 from polars_spmd.streaming.sinks.transaction import Transaction
-from polars_spmd.streaming.storage.snapshot import Snapshot
+from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
 
 T = TypeVar("T")
 
@@ -92,10 +91,12 @@ class Query(Generic[T]):
         self._workspace = Workspace(budget, always_spill=settings.always_spill)
         # What every rank sees of the inputs, once the query is admitted.
         self._observations: list[Any] | None = None
-        self._has_failed = threading.Event()
+        has_failed = threading.Event()
+        self._check = partial(_abort_if, has_failed)
+        self._snapshot, self._is_snapshot_used = Snapshot(self._check), False
         with inside_query():
             self._scope = open_query_scope(comm, self._identify)
-        self._scope.on_failure(self._has_failed.set)
+        self._scope.on_failure(has_failed.set)
         self.id = self._scope.id
         self._entry = history.begin(self._scope.id, request.call)
         self._recorder = self._entry.recorder
@@ -103,7 +104,6 @@ class Query(Generic[T]):
 
     @cached_property
     def _steps(self) -> list[Step]:
-        self._snapshot = Snapshot(partial(_abort_if, self._has_failed))
         reader = StepReader(self._snapshot.add_scan)
         return [self._request.read(reader, frame) for frame in self._request.frames]
 
@@ -180,7 +180,7 @@ class Query(Generic[T]):
 
         try:
             with inside_query():
-                observed = self._plan_on_one_version()
+                observed = on_one_version(self._plan_and_observe, self._take_snapshot)
                 report_fallbacks(self._plan, self._fallback)
                 description = fingerprint.describe(self._steps)
                 facts = observed, self._frame_orders.note(self._fingerprint, self._plan)
@@ -196,25 +196,21 @@ class Query(Generic[T]):
             if isinstance(error, INTERRUPTIONS):
                 raise
 
-    def _plan_on_one_version(self) -> list[Any]:
-        """Plan and observe the inputs; again if their folders have changed in that time."""
-        for attempt in itertools.count(1):
-            try:
-                steps = self._steps
-                self._snapshot.raise_error()
-                self._check_tables()
-                self._plan = plan_query(steps, self._request.finish, self._settings)
-                observed = self._plan.observe()
-                operators = [stage.operator for stage in self._plan.stages]
-                self._inputs = Inputs(operators, self._snapshot)
-            except (OSError, pl.exceptions.PolarsError):
-                self._snapshot.raise_error()
-                if self._snapshot.is_final(attempt, has_failed=True):
-                    raise
-            else:
-                if self._snapshot.is_final(attempt):
-                    break
+    def _take_snapshot(self) -> Snapshot:
+        """The first is the one that the steps may have been read with already."""
+        if self._is_snapshot_used:
             vars(self).pop("_steps", None)
+            self._snapshot = Snapshot(self._check)
+        self._is_snapshot_used = True
+        return self._snapshot
+
+    def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
+        steps = self._steps
+        snapshot.raise_error()
+        self._check_tables()
+        self._plan = plan_query(steps, self._request.finish, self._settings)
+        observed = self._plan.observe()
+        self._inputs = Inputs([stage.operator for stage in self._plan.stages], snapshot)
         return observed
 
     def _check_tables(self) -> None:

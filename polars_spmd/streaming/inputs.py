@@ -23,7 +23,7 @@ class Inputs:
         """A change also explains an error, which Polars would report as a damaged file."""
         try:
             yield
-        except QueryAborted:
+        except (QueryAborted, FileNotFoundError):  # The latter names the file itself.
             raise
         except Exception:
             with suppress(OSError):

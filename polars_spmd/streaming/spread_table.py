@@ -25,6 +25,8 @@ class SpreadTable:
     origin: Origin = field(default_factory=dict)
     # Those that lazy rows are yet to be read from, as they were when Polars listed them.
     files: Sequence[InputFile] = ()
+    # Keeps the functions in their plan alive.
+    references: object = None
 
     def lazy(self) -> pl.LazyFrame:
         """A LazyFrame that the plan reader recognises, and that no other engine can run."""

@@ -1,6 +1,7 @@
 """Jobs that write and read the same files at once."""
 
 import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from polars_spmd.engine.cli import main
 from polars_spmd.streaming.scans.operator import FileScan
 from polars_spmd.streaming.storage import leases, recovery
 from polars_spmd.streaming.storage.local_participant import LocalParticipant
+from tests.mpi_launch import run_command
 from tests.ranks import on_ranks
 from tests.sinks.support import TABLE, contents, during_the_query, fails_cleanly, sink
 
@@ -155,12 +157,60 @@ def test_a_scan_does_not_meet_the_files_that_are_staged_in_its_folder(tmp_path, 
     seen = []
 
     def look():
-        assert len([*filter(None, contents(tmp_path).values())]) == 2
+        assert len([*filter(None, contents(tmp_path).values())]) == 3
         seen.extend(on_ranks(lambda e: pl.scan_ipc(tmp_path).collect(engine=e).height, 1))
 
     during_the_query(monkeypatch, look, after_its_work=True)
     sink("sink_ipc", tmp_path / "b.arrow")
     assert seen == [20]
+
+
+def test_a_scan_does_not_wait_for_a_callback_that_waits_for_it(tmp_path):
+    write(base := tmp_path / "t", 0)
+    job = f"""if True:
+        import polars as pl, polars_spmd as spmd
+        print(pl.scan_parquet({str(base)!r}).collect(engine=spmd.SPMDEngine())["v"].sum())
+    """
+    seen = []
+
+    def look(_written):
+        seen.append(run_command([sys.executable, "-c", job]).stdout)
+
+    sink("sink_parquet", pl.PartitionBy(base, key="k"), rows(1), sinked_paths_callback=look)
+    assert seen == ["40\n"]
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_partitioned_reads_the_files_that_are_there_at_its_call(tmp_path, kind):
+    target = pl.PartitionBy(tmp_path, key="k")
+    getattr(rows(0).lazy(), f"sink_{kind}")(target)
+    table = getattr(pl, f"scan_{kind}")(tmp_path / f"*/*.{kind}")
+
+    def work(engine):
+        for _ in range(3):
+            own = table.filter(pl.col("n").map_batches(lambda n: n % 3, pl.Int64) == engine.rank)
+            changed = engine.partitioned(own).with_columns(pl.col("v") + 1)
+            getattr(changed, f"sink_{kind}")(target, engine=engine)
+
+    on_ranks(work)
+    found = getattr(pl, f"read_{kind}")(tmp_path / f"*/*.{kind}")
+    assert_frame_equal(found.sort("k", "n"), rows(3), check_dtypes=False)
+
+
+def test_a_part_that_is_added_during_a_rewrite_is_not_removed(tmp_path, monkeypatch):
+    rows(0).lazy().sink_parquet(target := pl.PartitionBy(tmp_path, key="k"))
+    added = tmp_path / "k=1/00000001.parquet"
+    during_the_query(monkeypatch, lambda: rows(5, (1,)).write_parquet(added))
+    with pytest.raises(spmd.SPMDError, match=f"{added} was added"):
+        on_ranks(lambda engine: pl.scan_parquet(tmp_path).sink_parquet(target, engine=engine))
+    assert pl.read_parquet(tmp_path).height == 60
+
+
+@pytest.mark.parametrize("change", [lambda p: p.chmod(0o600), lambda p: os.link(p, f"{p}.link")])
+def test_a_new_mode_or_link_is_no_change(tmp_path, monkeypatch, change):
+    TABLE.write_parquet(path := tmp_path / "in")
+    during_the_query(monkeypatch, lambda: change(path))
+    assert_frame_equal(scan(path), TABLE)
 
 
 def test_a_callback_may_read_the_table_and_write_into_it(tmp_path):

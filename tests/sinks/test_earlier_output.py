@@ -1,5 +1,7 @@
 """What a partitioned sink removes, keeps and refuses."""
 
+from datetime import date
+
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -33,13 +35,14 @@ def test_a_file_after_a_gap_is_not_replaced(tmp_path):
     )
 
 
-@pytest.mark.parametrize("way", ["folder", "glob", "file URL", "link", "SQL"])
+@pytest.mark.parametrize("way", ["folder", "glob", "file URL", "link", "SQL", "frame"])
 def test_an_input_would_stay_beside_the_output(tmp_path, way):
     (base := tmp_path / "t").mkdir()
     TABLE.write_parquet(base / "part-0.parquet")
     (tmp_path / "link").symlink_to(base)
     paths = {"glob": base / "*.parquet", "file URL": f"{base.as_uri()}/", "link": tmp_path / "link"}
     scan = pl.scan_parquet(paths.get(way, base))
+    scan = scan.collect().lazy() if way == "frame" else scan
     scan = scan.sql("select * from self") if way == "SQL" else scan
     target = pl.PartitionBy(base, max_rows_per_file=5)
     fails_cleanly(
@@ -95,6 +98,7 @@ ROUTES = {
     "partitioned frames": lambda engine, base: engine.partitioned(
         cut(pl.read_parquet(base), 3, 0)[engine.rank]
     ),
+    "a frame without one row": lambda engine, base: pl.read_parquet(base).tail(-1).lazy(),
     "frame": lambda engine, base: pl.read_parquet(base).lazy(),
 }
 
@@ -125,6 +129,29 @@ def test_a_partition_that_could_not_be_read_with_the_others(tmp_path, method, ro
         FileExistsError,
         message,
     )
+
+
+def test_a_provider_may_load_day_by_day_but_not_beside_polars_own_parts(tmp_path):
+    def load(number):
+        rows = TABLE.with_columns(day=date(2025, 1, number))
+        named = {"file_path_provider": lambda part: f"{part.partition_keys.item()}.csv"}
+        sink("sink_csv", pl.PartitionBy(tmp_path, key="day", **named), rows)
+
+    load(1)
+    with pytest.warns(UserWarning, match="2025-01-01.csv"):
+        load(2)
+    assert pl.read_csv(tmp_path / "*.csv").height == 40
+    TABLE.write_csv(tmp_path / "00000000.csv")
+    with pytest.raises(FileExistsError, match=r"00000000\.csv"):
+        load(3)
+
+
+def test_a_link_to_a_partition_is_no_second_copy(tmp_path):
+    day(1).lazy().sink_parquet(target := pl.PartitionBy(tmp_path, key="day"))
+    (tmp_path / "latest").symlink_to("day=1")
+    query = pl.scan_parquet(tmp_path / "day=*/*.parquet").head(3)
+    on_ranks(lambda engine: query.sink_parquet(target, engine=engine))
+    assert pl.read_parquet(tmp_path / "latest/*.parquet").height == 3
 
 
 def test_two_sinks_of_a_query_may_share_a_table_but_not_a_file(tmp_path):

@@ -152,6 +152,27 @@ def test_a_key_that_the_bucket_refuses_leaves_the_earlier_output(bucket, s3, ref
     assert bucket.contents() == before
 
 
+def test_credentials_that_may_not_delete_write_nothing(bucket, s3):
+    s3.intercept = lambda method, path: 403 if method == "DELETE" or "?delete" in path else None
+    with pytest.raises(PermissionError, match="must be allowed to"):
+        sink("sink_csv", f"{bucket.url}/out", **bucket.access)
+    assert bucket.contents() == {}
+
+
+def test_the_ranks_of_a_scan_clear_up_after_a_killed_job(bucket, s3):
+    target, states = pl.PartitionBy(f"{bucket.url}/t", max_rows_per_file=20), []
+    s3.intercept = lambda *_: states.append(bucket.contents())
+    sink("sink_parquet", target, **bucket.access)
+    s3.intercept, written = None, bucket.contents()
+    bucket.restore(staged := next(e for e in states if any(".spmd-part" in path for path in e)))
+    with pytest.raises(pl.exceptions.ComputeError):
+        pl.read_parquet(f"{bucket.url}/t/", **bucket.access)
+    bucket.restore(staged | written)
+    scan = pl.scan_parquet(f"{bucket.url}/t/", **bucket.access)
+    assert_frame_equal(on_ranks(lambda engine: scan.collect(engine=engine))[0], TABLE)
+    assert bucket.contents() == written
+
+
 @pytest.mark.parametrize("fault", [503, "drop"])
 def test_throttled_and_dropped_requests_are_repeated(bucket, s3, fault):
     target = pl.PartitionBy(f"{bucket.url}/out", max_rows_per_file=9)

@@ -63,6 +63,16 @@ def test_at_no_step_can_others_read_the_rows(tmp_path, private, mode, has_link):
     assert exposed == set()
 
 
+@pytest.mark.parametrize("folder_mode", [0o755, 0o750])
+def test_a_private_part_that_becomes_several(tmp_path, folder_mode):
+    STAFF.lazy().sink_csv(target := pl.PartitionBy(tmp_path, key="dept"))
+    tmp_path.chmod(0o755)
+    (tmp_path / "dept=hr").chmod(folder_mode)
+    (tmp_path / "dept=hr/00000000.csv").chmod(0o600)
+    sink("sink_csv", target, STAFF)
+    assert [stat.S_IMODE(e.stat().st_mode) for e in tmp_path.glob("dept=hr/*")] == [0o600] * 3
+
+
 def acl(*entries):
     """Each entry has a tag, permissions and an ID, as in Linux's attribute."""
     return struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)

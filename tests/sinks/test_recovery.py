@@ -1,5 +1,6 @@
 """Sinks of the engine that are killed, and the scans, sinks and command that come next."""
 
+import contextlib
 import itertools
 import shutil
 from functools import partial
@@ -48,6 +49,8 @@ def read_by_others(base, kind):
     readers = [
         lambda: getattr(pl, f"scan_{kind}")(base).collect(),
         lambda: getattr(pl, f"scan_{kind}")(base / f"*/*.{kind}").collect(),
+        lambda: getattr(pl, f"scan_{kind}")(base / f"*/0*.{kind}").collect(),
+        lambda: getattr(pl, f"scan_{kind}")(base.parent / "**/*").collect(),
         lambda: duckdb.sql(f"select n, v from '{base}/*/*.{kind}'").pl(),
     ]
     for read in readers:
@@ -101,14 +104,16 @@ def kill_in_the_midst(root, kind="parquet"):
     for number in itertools.count(20, 2):
         base = start(root, kind)
         assert killed_at(number, partial(add_one, base, kind))
-        if len([*base.glob("*/*INCOMPLETE*")]) == 3 and len([*base.glob("*/0*")]) < 12:
+        if len([*base.glob("*/*INCOMPLETE*")]) == 3 and len([*base.glob("*/????????.*")]) < 12:
             return base
     raise AssertionError
 
 
 def test_no_program_reads_half_a_csv_table(tmp_path):
     base = kill_in_the_midst(tmp_path / "root", "csv")
-    assert list(read_by_others(base, "csv")) == [None] * 3
+    assert list(read_by_others(base, "csv")) == [None] * 5
+    with pytest.raises(pl.exceptions.PolarsError, match="run-polars-spmd-recover"):
+        pl.scan_csv(base).collect_schema()
     with pytest.raises(OSError, match="frame"):
         pl.scan_csv(base / "*/*.csv", ignore_errors=True, truncate_ragged_lines=True).collect()
 
@@ -173,6 +178,8 @@ def test_a_new_target_is_whole_or_not_there(tmp_path):
         (tmp_path / "root").mkdir()
         if not killed_at(number, write):
             break
+        with contextlib.suppress(pl.exceptions.PolarsError):
+            assert pl.read_parquet(tmp_path / "root").height == ROWS.height
         assert main(["recover", str(base)]) == 0
         if contents(tmp_path / "root"):
             assert_frame_equal(pl.read_parquet(base).sort("n"), ROWS)

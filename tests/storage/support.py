@@ -148,7 +148,7 @@ def _stage(writer, target, path, files):
             Path(staging.path, staged[name]).write_bytes(content)
         else:
             target.store.write(f"{staging.path}/{staged[name]}", content)
-    writer.add(target, lambda found: dict.fromkeys(found) | staged)
+    writer.add(target, lambda found, _new_since: dict.fromkeys(found) | staged)
 
 
 def recover(*paths, store=LOCAL):
@@ -156,7 +156,7 @@ def recover(*paths, store=LOCAL):
     for path in paths:
         listing, _ = list_sources(store, [Source(store, str(path))])
         recovery = Recovery(report=lambda outcome, _: outcomes.append(outcome))
-        recovery.settle(listing.targets, ignored=())
+        recovery.settle(listing.targets)
         recovery.sweep(listing)
     return outcomes
 
@@ -189,6 +189,9 @@ def check_what_others_see(files):
             {p: c for p, c in version(n).items() if p.startswith(prefix)} for n in ("old", "new")
         ]
         assert seen in wholes or any(each.startswith(UNREADABLE) for each in seen.values())
+    is_guarded = any(content and content.startswith(UNREADABLE) for content in files.values())
+    staged = (content for path, content in files.items() if content and ".spmd" in path)
+    assert is_guarded or not any(content.startswith((b"old", b"new")) for content in staged)
     if (link := files.get("link")) is not None:
         wholes = [version(name)["table/k=2/0.csv"] for name in ("old", "new")]
         assert link in wholes or link.startswith(UNREADABLE)
@@ -210,3 +213,8 @@ def acting_as(user, group=NOBODY):
         os.seteuid(0)
         os.setegid(0)
         os.setgroups(groups)
+
+
+def stride(is_aborted):
+    """The suite crashes the recovery after every call of a commit, and every fifth of an abort."""
+    return 5 if is_aborted and not os.environ.get("SPMD_TEST_EVERY_CALL") else 1

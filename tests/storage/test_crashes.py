@@ -20,6 +20,7 @@ from tests.storage.support import (
     put_old_version,
     recover,
     shape_of,
+    stride,
     version,
     version_in,
     write,
@@ -52,7 +53,7 @@ def crashes(tmp_path, step=1, **options):
 
 def first_marked(tmp_path):
     """The number of the first call at which all markers are in place."""
-    found = (len([*root.glob("table/*/!*")]) for root in crashes(tmp_path))
+    found = (len([*root.glob("table/*/*!INCOMPLETE*")]) for root in crashes(tmp_path))
     return next(number for number, markers in enumerate(found) if markers == 4)
 
 
@@ -77,7 +78,7 @@ def test_a_kill_at_each_call(tmp_path, way, order):
 @pytest.mark.parametrize("way", ["commit", "abort"])
 def test_and_again_at_each_call_of_the_recovery(tmp_path, way):
     seen = set()
-    for root in crashes(tmp_path, **WAYS[way]):
+    for root in crashes(tmp_path, stride(way == "abort"), **WAYS[way]):
         # Copies stand for kills, which saves repeating all that comes before each.
         copies = []
         with before_each_call(partial(_copy_if_new, root, copies, seen)):

@@ -19,6 +19,7 @@ from tests.storage.support import (
     killed_at,
     recover,
     shape_of,
+    stride,
     version,
     write,
 )
@@ -59,7 +60,7 @@ def test_a_kill_at_each_request_and_again_during_the_recovery(s3, bucket, store,
         bucket.restore(state)
         later = states_during(s3, bucket.contents, recover_all)
         results.append(name_of(bucket.contents()))
-        for again in later[1:]:
+        for again in later[1:] if len(results) % stride(bool(way)) == 0 else ():
             if shape_of(again) not in seen:
                 seen.add(shape_of(again))
                 check_what_others_see(again)

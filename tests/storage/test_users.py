@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.streaming.storage.paths import COMMIT
 from tests.sinks.support import contents
 from tests.storage.support import (
     NOBODY,
@@ -84,7 +85,7 @@ def test_a_stranger_in_a_public_folder_has_no_say(root):
     root.chmod(0o1777)
     put_old_version(root)
     with acting_as(NOBODY):
-        (root / ".spmd-commit-folder/a.b.1.1.99999999.c").mkdir(parents=True)
+        (root / f"{COMMIT}-folder/a.b.1.1.99999999.c").mkdir(parents=True)
     write(root, "new")
-    shutil.rmtree(root / ".spmd-commit-folder")
+    shutil.rmtree(root / f"{COMMIT}-folder")
     assert version_in(root) == "new"

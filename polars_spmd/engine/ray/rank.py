@@ -8,6 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import polars as pl
+
 from polars_spmd.collectives.communicator import endpoint_of
 from polars_spmd.collectives.errors import RankLostError, RemoteError
 from polars_spmd.collectives.failure import capture
@@ -28,6 +30,7 @@ from polars_spmd.engine.ray.rank_work import (
 )
 from polars_spmd.streaming.recording.records import Profile
 from polars_spmd.streaming.sinks.listener import reporting_to
+from polars_spmd.streaming.spread_table import Origin
 from polars_spmd.streaming.storage.recovery import Outcome
 
 
@@ -49,7 +52,8 @@ class Rank:
         # For each lane, the latest query that was cancelled, perhaps before it arrived.
         self._cancelled: dict[int, int] = {}
         # This rank's rows of the results of `execute`. They outlive a communicator.
-        self._tables: dict[str, Kept] = {}
+        self._tables: dict[str, pl.DataFrame] = {}
+        self._origins: dict[str, Origin] = {}
         forward_warnings(self._current_lines)
 
     def host(self) -> Host:
@@ -98,6 +102,7 @@ class Rank:
 
     def free(self, table: str) -> None:
         self._tables.pop(table, None)
+        self._origins.pop(table, None)
 
     def recover(self, stagings: Sequence[bytes]) -> set[Outcome]:
         return recover_stagings(stagings)
@@ -120,7 +125,7 @@ class Rank:
             with (
                 collective_id_scope(engine.comm, f"lane {ticket.lane}"),
                 reporting_to(line),
-                unpacked(order, frames, self._tables, engine.comm, line) as plans,
+                unpacked(order, frames, self._tables, self._origins, engine.comm, line) as plans,
             ):
                 if order.call in QUESTIONS:
                     value = QUESTIONS[order.call](engine, *plans) if engine.rank == 0 else None
@@ -129,7 +134,8 @@ class Rank:
                     query._recorder.location = order.location
                     value = self._run_unless_cancelled(ticket, query)
             if isinstance(value, Kept):
-                self._tables[value.summary.table], value = value, value.summary
+                self._origins[value.summary.table] = value.origin
+                self._tables[value.summary.table], value = value.rows, value.summary
             done = Done(value)
         except BaseException as error:
             is_disconnected = endpoint_of(engine.comm).channel.broken is not None

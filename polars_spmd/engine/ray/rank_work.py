@@ -91,7 +91,8 @@ def _kept(name: str, results: Sequence[Any], shares: list[pl.DataFrame]) -> Kept
 def unpacked(
     order: Order,
     frames: dict[str, bytes],
-    held: Mapping[str, Kept],
+    held: Mapping[str, pl.DataFrame],
+    origins: Mapping[str, Origin],
     comm: Communicator,
     line: Line,
 ) -> Iterator[list[pl.LazyFrame]]:
@@ -100,9 +101,10 @@ def unpacked(
     objects |= {key: _on_driver(line, key, role) for key, role in order.callbacks.items()}
     for key, table in order.tables.items():
         # A rank that has been replaced holds nothing, and the driver knows that it need not.
-        kept = held.get(table.id)
-        rows = kept.rows if kept else pl.read_ipc_stream(frames.pop(table.id, table.schema))
-        objects[key] = SpreadTable(table.id, comm, rows, rows.schema, kept.origin if kept else {})
+        rows = held.get(table.id)
+        if rows is None:
+            rows = pl.read_ipc_stream(frames.pop(table.id, table.schema))
+        objects[key] = SpreadTable(table.id, comm, rows, rows.schema, origins.get(table.id, {}))
     references = References()
     yield restore(order.plans, objects, references)
 

@@ -7,12 +7,16 @@ import itertools
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote
 
 from polars_spmd.streaming.operators.base import listed
 from polars_spmd.streaming.sinks.parts import part_name
 from polars_spmd.streaming.sinks.targets import EXTENSIONS
+
+# A key of fewer characters may stand in a name by chance, as its index does.
+_TELLING_KEY = 4
 
 
 def surplus_parts(
@@ -74,11 +78,23 @@ def _refuse_other_layouts(base: str, old: Collection[str], new: str) -> None:
         )
 
 
-def check_provided_paths(base: str, found: Collection[str], new: Collection[str]) -> None:
-    """Only the user knows which files their provider has named before, so none is deleted."""
-    kinds, shapes = set(map(_kind, new)), set(map(_shape, new))
+def check_provided_paths(base: str, found: Collection[str], new: Mapping[str, list[str]]) -> None:
+    """Only the user knows which files their provider has named before, so none is deleted.
+
+    `new` has the values of each part's keys, as text.
+    """
+    kinds, written = set(map(_kind, new)), set(map(os.path.dirname, new))
     others = sorted(path for path in found if path not in new and _kind(path) in kinds)
-    if alike := [path for path in others if _shape(path) in shapes]:
+    parts = {path for path in _earlier_parts(found) if os.path.dirname(path) in written}
+    # A name with another date or year in it belongs to another partition.
+    by_shape = defaultdict(list)
+    for path, texts in new.items():
+        by_shape[_shape(path)].append([e for e in texts if len(e) >= _TELLING_KEY and e in path])
+
+    def is_alike(path: str) -> bool:
+        return path in parts or any(all(e in path for e in own) for own in by_shape[_shape(path)])
+
+    if alike := list(filter(is_alike, others)):
         raise FileExistsError(
             f"{listed(alike, 3)} in {base} look like parts of an earlier run, which this run does "
             "not replace, and reading them back would mix the two runs. Files that a "

@@ -2,19 +2,25 @@
 
 import itertools
 import os
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 import polars as pl
 
+from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.operators.base import listed
+from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.sinks.earlier_parts import keys_of, table_files
 from polars_spmd.streaming.sinks.targets import PartsTarget, Scan
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.sources import Resolver
 
+# As Spark, Dask, pyarrow and DuckDB name theirs.
+_OTHER_PROGRAMS_PART = re.compile(r"(part|data)[-_.]?\d|[0-9a-f-]{32}")
+_ID_COLUMNS = 4
 _DOUBLING = (
     "so its rows would be there twice. Write to a new folder and put that in the old one's place"
 )
@@ -36,12 +42,24 @@ class KeptFiles:
     def _url(self, path: str) -> str:
         return self.target.store.url(os.path.join(self.folder, path))
 
-    def refuse_inputs(self, urls: Collection[str]) -> None:
+    def check_inputs(self, urls: Collection[str], new_since: Collection[str]) -> None:
         """`urls` are the files of the sink's format whose rows the query has read."""
+        if not urls:
+            return
         store, resolve = self.target.store, Resolver(self.target.store)
+
+        def real(path: str) -> str:
+            return store.url(resolve(os.path.join(self.folder, path)))
+
         inputs = {url if local_path(url) is None else resolve(url) for url in urls}
-        kept = {resolve(os.path.join(self.folder, e)): e for e in (self.kept if inputs else ())}
-        if staying := sorted(path for real, path in kept.items() if store.url(real) in inputs):
+        replaced = set(map(real, self.replaced))
+        if inputs & replaced and (unread := [e for e in self.replaced if e in new_since]):
+            raise SPMDError(
+                f"the file {redacted(self._url(unread[0]))} was added while this query rewrote the "
+                "table, and would be replaced without having been read. Run the query again"
+            )
+        inputs -= replaced
+        if staying := sorted(path for path in self.kept if real(path) in inputs):
             raise FileExistsError(
                 f"this query reads {listed(staying, 3)} in {redacted(self.target.path)}, and "
                 f"does not replace it: that input would stay beside the output, {_DOUBLING}"
@@ -74,29 +92,53 @@ class KeptFiles:
             )
 
     def _refuse_moved_rows(self, scan: Scan, others: list[str]) -> None:
-        """Finds a whole table that comes back under fewer keys, even by way of a DataFrame."""
-
-        def count(rows: pl.LazyFrame) -> int:
-            return int(rows.select(pl.len()).collect(engine="streaming").item())
-
+        """Finds a table that comes back under fewer keys, even by way of a DataFrame."""
         if not self.replaced:
             return
         replaced, kept = (scan([*map(self._url, paths)]) for paths in (self.replaced, others))
-        gained = self.new_rows - count(replaced)
-        if gained <= 0 or count(kept.head(gained + 1)) != gained:
+        gained = self.new_rows - count_rows(replaced)
+        if gained <= 0 or count_rows(kept.head(2 * gained + 1)) > 2 * gained:
             return
-        keys = keys_of(os.path.dirname(others[0])) or []
-        old, new = pl.concat([replaced, kept]), scan([*self.staged_urls.values()])
-        names = [name for name in new.collect_schema() if name not in keys]
-        columns = pl.selectors.by_name(names).as_expr()
-        before, after = (
-            e.select(columns.hash().sum()).collect(engine="streaming") for e in (old, new)
-        )
-        same = pl.selectors.by_name([n for n in names if before[n].equals(after[n])]).as_expr()
-        distinct = new.select(same.n_unique()).collect(engine="streaming")
-        most = max(distinct.row(0), default=0) if distinct.height else 0
-        if most == self.new_rows or (distinct.width == len(names) and most > 1):
+        if self._repeats(scan, kept, pl.concat([replaced, kept]), os.path.dirname(others[0])):
             raise FileExistsError(
-                f"this run's rows are those of the whole table in {redacted(self.target.path)}, "
-                f"but it writes nothing to {os.path.dirname(others[0])}, {_DOUBLING}"
+                f"this run has the rows of {os.path.dirname(others[0])} under other keys, but "
+                f"writes nothing to that partition of {redacted(self.target.path)}, {_DOUBLING}"
             )
+
+    def refuse_other_programs_parts(self) -> None:
+        written, suffix = set(map(os.path.dirname, self.staged_urls)), f".{self.target.extension}"
+        parts = sorted(
+            path
+            for path in self.kept
+            if os.path.dirname(path) in written
+            and path.endswith(suffix)
+            and _OTHER_PROGRAMS_PART.match(os.path.basename(path))
+        )
+        if parts and (scan := self.target.scan) is not None:
+            with suppress(pl.exceptions.PolarsError, PermissionError):
+                kept = scan([*map(self._url, parts)])
+                if self._repeats(scan, kept, kept, os.path.dirname(parts[0])):
+                    raise FileExistsError(
+                        f"this run has the rows of {listed(parts, 3)} in "
+                        f"{redacted(self.target.path)}, which it does not replace, {_DOUBLING}"
+                    )
+
+    def _repeats(self, scan: Scan, kept: pl.LazyFrame, table: pl.LazyFrame, folder: str) -> bool:
+        """Whether half the kept rows come again, by what tells the rows of `table` apart."""
+        new, keys = scan([*self.staged_urls.values()]), keys_of(folder) or []
+        theirs, ours = table.collect_schema(), new.collect_schema()
+        names = [name for name in ours if name not in keys and theirs.get(name) == ours[name]]
+        total, wanted = count_rows(table), count_rows(kept) / 2
+        if not names or total < 2:
+            return False
+        # A column of IDs does, and perhaps the whole row.
+        hashes = pl.selectors.by_name(names).as_expr().hash()
+        counts = table.select(hashes.approx_n_unique()).collect(engine="streaming").row(0)
+        ids = [[name] for name, count in zip(names, counts, strict=True) if count > 0.9 * total]
+        for columns in (*ids[:_ID_COLUMNS], names):
+            identity = pl.struct(pl.selectors.by_name(columns)).hash().alias("id")
+            if count_rows(table.select(identity).unique()) == total:
+                again = kept.select(identity).join(new.select(identity), on="id", how="semi")
+                if count_rows(again) >= wanted > 0:
+                    return True
+        return False

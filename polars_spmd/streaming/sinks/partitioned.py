@@ -61,6 +61,10 @@ class _Part:
         return "/".join(self.staged.split("/")[1:-2])
 
     @property
+    def key_texts(self) -> list[str]:
+        return [] if self.keys is None or self.keys.is_empty() else [*map(str, self.keys.row(0))]
+
+    @property
     def index(self) -> int:
         """Among its rank's parts of the partition."""
         return int(self.staged.split("/")[-2].partition(".")[0], 16)
@@ -157,7 +161,9 @@ class PartitionedSink(StagedSink):
             ]
         super().prepare(runtime)
 
-    def _choose(self, new: Mapping[str, _Part], found: Collection[str]) -> dict[str, str | None]:
+    def _choose(
+        self, new: Mapping[str, _Part], found: Collection[str], new_since: Collection[str]
+    ) -> dict[str, str | None]:
         target, surplus = self._target, set()
         if target.provider is None:
             surplus = earlier_parts.surplus_parts(self.shown_path, found, new, target.extension)
@@ -171,10 +177,12 @@ class PartitionedSink(StagedSink):
             },
             new_rows=sum(part.num_rows for part in new.values()),
         )
-        files.refuse_inputs(self._inputs)
+        files.check_inputs(self._inputs, new_since)
         files.refuse_other_partitions()
+        files.refuse_other_programs_parts()
         if target.provider is not None:
-            earlier_parts.check_provided_paths(self.shown_path, found, new)
+            keys = {path: part.key_texts for path, part in new.items()}
+            earlier_parts.check_provided_paths(self.shown_path, found, keys)
         return {path: part.staged for path, part in new.items()} | dict.fromkeys(sorted(surplus))
 
     def _name_parts(self) -> dict[str, _Part]:

@@ -78,7 +78,7 @@ class FileSink(StagedSink):
         self.written = [replace(each, path=self._target.path) for each in written]
         if is_staging:
             choice = {self._file_name: f"{self.name}/{_STAGED_NAME}"}
-            self.transaction.add(self.staging.target, lambda _: choice)
+            self.transaction.add(self.staging.target, lambda *_: choice)
 
     def vote(self, runtime: Runtime) -> None:
         runtime.allgather(self._votes, None)

@@ -8,6 +8,7 @@ import enum
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 
 import msgspec
@@ -115,14 +116,12 @@ class Journal(msgspec.Struct, kw_only=True):
 
 def markers_for(paths: Iterable[str], token: str) -> list[str]:
     """One in each folder for each extension. It sorts first, and matches globs such as `part-*`."""
-    prefixes: dict[tuple[str, str], str] = {}
-    for path in paths:
-        folder, name = os.path.split(path)
+    stems = defaultdict(list)
+    for folder, name in map(os.path.split, paths):
         suffix = _SUFFIX.search(name)
         assert suffix is not None
-        prefix = re.split(r"\d", name[: suffix.start()], maxsplit=1)[0][:32]
-        if prefixes.setdefault((folder, suffix[0]), prefix) != prefix:
-            prefixes[folder, suffix[0]] = ""
+        stems[folder, suffix[0]].append(name[: suffix.start()][:32])
+    prefixes = {key: os.path.commonprefix(each) for key, each in stems.items()}  # noqa: RUF071
     return [
         os.path.join(folder, f"{prefix}!INCOMPLETE-{token[:8]}-run-polars-spmd-recover{suffix}")
         for (folder, suffix), prefix in prefixes.items()

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from polars_spmd.streaming.storage.paths import COMMIT, RESERVED, STAGING
+from polars_spmd.streaming.storage.paths import COMMIT, GUARD, RESERVED, STAGING
 from polars_spmd.streaming.storage.patterns import Pattern
 from polars_spmd.streaming.storage.store import Listing, Stamp, Store, Target
 
@@ -66,6 +66,9 @@ class LocalStore(Store):
                 if os.stat(folder).st_nlink != 2:  # Or else it is new, empty and not yet shared.
                     raise
             return {}
+
+    def lock_entry(self, target: Target, name: str) -> str:
+        return os.path.join(lock_folder(target), name)
 
     def renewed(self, path: str) -> float | None:
         try:
@@ -141,7 +144,9 @@ def _stamp(path: str) -> Stamp | None:
         status = _fresh_status(path)
     except OSError:
         return None
-    return Stamp(status.st_size, str(status.st_mtime_ns), f"{status.st_ino} {status.st_ctime_ns}")
+    attributes = status.st_mode, status.st_uid, status.st_gid, status.st_nlink
+    version = str(status.st_mtime_ns)
+    return Stamp(status.st_size, version, status.st_ino, status.st_ctime_ns, attributes)
 
 
 def _fresh_status(path: str) -> os.stat_result:
@@ -193,9 +198,14 @@ def remove_if_empty(folders: Iterable[str]) -> None:
 
 
 def remove_tree(folder: str) -> None:
+    """Its guard goes last."""
     # Other ranks may be adding files at the same moment.
     for _ in range(_REMOVAL_ROUNDS):
-        shutil.rmtree(folder, ignore_errors=True)
+        with suppress(OSError):
+            for entry in (each for each in _entries(folder) if each.name != GUARD):
+                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+            LOCAL.remove([os.path.join(folder, GUARD)])
+            os.rmdir(folder)
         if not os.path.lexists(folder):
             return
     shutil.rmtree(folder)

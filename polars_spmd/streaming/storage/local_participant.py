@@ -16,12 +16,11 @@ from polars_spmd.streaming.storage import in_place, local, permissions
 from polars_spmd.streaming.storage.journal import MARKER, Change, Decision, Journal
 from polars_spmd.streaming.storage.leases import Holder, Lease
 from polars_spmd.streaming.storage.local import names_in, sync
-from polars_spmd.streaming.storage.participant import Participant
-from polars_spmd.streaming.storage.paths import RESERVED, folders_of
+from polars_spmd.streaming.storage.participant import READABLE, Participant
+from polars_spmd.streaming.storage.paths import GUARD, RESERVED, folders_of
 from polars_spmd.streaming.storage.store import Stamp, Target
 
 _JOURNAL = "journal"
-_MARKER = "marker"
 _WORK = f"{RESERVED}work-"
 _HIDDEN = "hidden"
 
@@ -127,25 +126,37 @@ class LocalParticipant(Participant):
                 raise local.os_error(errno.EACCES, folder)
         for work in self._separate.values():
             self._make_work_folder(work)
+        for work in self._work_folders():
+            local.write_file(os.path.join(work, GUARD), MARKER)  # The markers are links to it.
+        earlier = {
+            os.path.dirname(e.path): self.path_of(e.path) for e in self.changes[::-1] if e.old
+        }
         for position, change in enumerate(self.changes):
             if change.new:
-                self._bring(position, os.path.join(staging, change.new[1]))
-        for work in self._work_folders() if self.markers else ():
-            local.write_file(os.path.join(work, _MARKER), MARKER)
+                staged = os.path.join(staging, change.new[1])
+                self._bring(position, staged, earlier.get(os.path.dirname(change.path)))
         sync([*self._work_folders(), *folders_of([*made, *self._separate.values()])])
 
-    def _bring(self, position: int, staged: str) -> None:
+    def _bring(self, position: int, staged: str, earlier: str | None) -> None:
+        """`earlier` is an old file in the same folder, whose rows this one may hold."""
         change, new = self.changes[position], self._file(position, "new")
         path = self.path_of(change.path)
         permissions.check_writable(path)
-        if os.path.dirname(new) != self._entry:
-            # Only a file that is made in a folder gets that folder's group and default ACL.
-            os.close(os.open(new, os.O_WRONLY | os.O_CREAT, 0o600 if change.old else 0o666))
-            shutil.copyfile(staged, new)
+
+        def give_access(file: str) -> bool:
+            if change.old is None and earlier is not None:
+                permissions.keep_as_private(earlier, file)
+            return change.old is not None and permissions.copy_access(path, file)
+
+        if os.path.dirname(new) == self._entry:
+            has_same_access = give_access(staged)
+            os.rename(staged, new)
+        else:  # Only a file that is made in a folder gets that folder's group and default ACL.
+            with open(staged, "rb") as source, open(new, "wb") as copy:
+                has_same_access = give_access(new)
+                shutil.copyfileobj(source, copy)
             os.unlink(staged)
-            sync([staged := new])
-        has_same_access = change.old is not None and permissions.copy_access(path, staged)
-        os.rename(staged, new)
+            sync([new])
         if change.old is None:
             return
         can_rename = has_same_access and not os.path.islink(path) and os.stat(path).st_nlink == 1
@@ -199,7 +210,7 @@ class LocalParticipant(Participant):
 
     def mark(self) -> None:
         for marker in self.journal.markers if self.journal else ():
-            source, path = os.path.join(self._work_for(marker), _MARKER), self.path_of(marker)
+            source, path = os.path.join(self._work_for(marker), GUARD), self.path_of(marker)
             try:
                 os.link(source, path)
             except FileExistsError:
@@ -234,20 +245,22 @@ class LocalParticipant(Participant):
         sync(filter(os.path.isdir, folders_of(paths)))
 
     def hide(self, staging: str) -> None:
+        self.record(READABLE)
         if self._separate:  # Without the journal, those folders could not be found.
             return
         os.mkdir(hidden := os.path.join(staging, _HIDDEN))
         self._is_hidden = True
         os.rename(os.path.join(self._entry, _JOURNAL), os.path.join(hidden, _JOURNAL))
         sync([self._entry])
-        for name in os.listdir(self._entry):
-            if name.partition(".")[0] not in tuple(Decision):
+        for name in sorted(os.listdir(self._entry), key=lambda name: name == GUARD):
+            if name.partition(".")[0] not in (*Decision, READABLE):
                 os.rename(os.path.join(self._entry, name), os.path.join(hidden, name))
 
     def unhide(self, staging: str) -> None:
+        self.target.store.remove([os.path.join(self._entry, READABLE)])
         if self._is_hidden:
             hidden = os.path.join(staging, _HIDDEN)
-            for name in sorted(os.listdir(hidden), key=lambda name: name == _JOURNAL):
+            for name in sorted(os.listdir(hidden), key=lambda e: (e == _JOURNAL, e != GUARD)):
                 if name == _JOURNAL:
                     sync([self._entry])
                 os.rename(os.path.join(hidden, name), os.path.join(self._entry, name))
@@ -287,7 +300,7 @@ def _absorb(theirs: str, ours: str) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
                 raise
-        for name in sorted(names_in(theirs), key=lambda name: name != _JOURNAL):
+        for name in sorted(names_in(theirs), key=lambda name: (name != _JOURNAL, name != GUARD)):
             try:
                 os.rename(os.path.join(theirs, name), os.path.join(ours, name))
             except FileNotFoundError:

@@ -17,8 +17,9 @@ from polars_spmd.streaming.storage.objects import (
     lock_prefix,
     staging_prefix,
 )
-from polars_spmd.streaming.storage.participant import Participant
-from polars_spmd.streaming.storage.paths import RESERVED
+from polars_spmd.streaming.storage.participant import READABLE, Participant
+from polars_spmd.streaming.storage.paths import GUARD, RESERVED
+from polars_spmd.streaming.storage.staging import remove_staged_objects
 from polars_spmd.streaming.storage.store import Stamp, Target
 
 _DELETES_AT_ONCE = 1000
@@ -29,7 +30,7 @@ class ObjectParticipant(Participant):
         super().__init__(target, lease)
         assert isinstance(target.store, ObjectStore)
         self._store = target.store
-        self._entry = f"{lock_prefix(target)}/{self.holder}"
+        self._entry = self._store.lock_entry(target, str(self.holder))
         self._ticket = f"{self._entry}/ticket"
         self._marker = f"{self._entry}/{RESERVED}marker"
         self._work = f"{staging_prefix(target)}/{self.holder.token}"
@@ -46,7 +47,7 @@ class ObjectParticipant(Participant):
         self._remove_entry(self.holder)
 
     def _remove_entry(self, holder: Holder) -> None:
-        names = ("ticket", f"{RESERVED}marker", "clock", LEASE)
+        names = ("ticket", f"{RESERVED}marker", "clock", READABLE, LEASE)
         self._store.remove([f"{lock_prefix(self.target)}/{holder}/{name}" for name in names])
 
     def renew(self) -> None:
@@ -132,9 +133,13 @@ class ObjectParticipant(Participant):
         self._is_hidden = True
         self._store.remove([self._journal])
         self._store.remove([*self._staged(), self._marker])
+        if not any(change.old for change in self.changes):
+            self._store.remove([f"{self._work}/{GUARD}"])
+        self._store.copy(self._ticket, f"{self._entry}/{READABLE}")
 
     def unhide(self, staging: str) -> None:
         if self._is_hidden and self.journal:
+            self._store.remove([f"{self._entry}/{READABLE}"])
             self.renew()
             self.write_journal(self.journal)
             self._is_hidden = False
@@ -147,13 +152,9 @@ class ObjectParticipant(Participant):
     def clean_up(self) -> None:
         if self.journal:
             self.renew()
-        # Those who wait for the transaction's end watch the leases, so they go last.
-        found = self._store.list_all(self._work)
-        self._store.remove(
-            [path for path in found if not path.startswith(f"{self._work}/{LEASE}/")]
-        )
+        leases = remove_staged_objects(self._store, self._work)
         self.unlock()
-        self._store.remove([path for path in found if path.startswith(f"{self._work}/{LEASE}/")])
+        self._store.remove(leases)
 
     def leave_note(self, path: str) -> None:
         self._store.copy(self._ticket, path)

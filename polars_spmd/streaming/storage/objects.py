@@ -147,6 +147,9 @@ class ObjectStore(Store):
         folder = lock_prefix(target)
         return {name: f"{folder}/{name}/{LEASE}" for name in self.folders_in(folder)}
 
+    def lock_entry(self, target: Target, name: str) -> str:
+        return f"{lock_prefix(target)}/{name}"
+
     def renewed(self, path: str) -> float | None:
         meta = self._head(path)
         return float(meta["last_modified"].timestamp()) if meta else None

@@ -9,6 +9,9 @@ from polars_spmd.streaming.storage.leases import Holder, Lease
 from polars_spmd.streaming.storage.paths import RESERVED
 from polars_spmd.streaming.storage.store import Stamp, Target
 
+# In a lock entry: the commit is in place, and its callbacks run.
+READABLE = "readable"
+
 
 class Participant(ABC):
     """Has the target to itself if, after `lock`, it finds no other live holder there.
@@ -77,7 +80,7 @@ class Participant(ABC):
 
     @abstractmethod
     def hide(self, staging: str) -> None:
-        """After `unmark`: clear the target of work files as far as an abort stays possible."""
+        """After `unmark`: let readers in, and clear away what work files an abort can spare."""
 
     @abstractmethod
     def unhide(self, staging: str) -> None: ...
@@ -114,6 +117,14 @@ def holders_of(target: Target) -> dict[Holder, str]:
     """With the path of each one's lease."""
     entries = target.store.locks(target).items()
     return {holder: path for name, path in entries if (holder := Holder.parse(name))}
+
+
+def holders_in_the_way(target: Target) -> dict[Holder, str]:
+    """Of a reader. A callback may be waiting for it, so it does not wait for a callback."""
+    holders = holders_of(target)
+    flags = {h: f"{target.store.lock_entry(target, str(h))}/{READABLE}" for h in holders}
+    found = target.store.stamps([*flags.values()])
+    return {holder: lease for holder, lease in holders.items() if flags[holder] not in found}
 
 
 def note_path(first: Target, token: str, position: int, decision: Decision) -> str:

@@ -9,7 +9,11 @@ from urllib.parse import unquote
 
 # Starts the name of every such file that has content, so that our scans can skip them.
 RESERVED = ".spmd-"
-COMMIT = f"{RESERVED}commit"
+# Polars quotes a path when it fails on such files.
+HINT = "if-killed-run-polars-spmd-recover"
+COMMIT = f"{RESERVED}commit.{HINT}"
+# No reader can parse it. It lies among staged files from first to last, or they could be read.
+GUARD = f"{RESERVED}!{HINT}"
 STAGING = f"{RESERVED}staging-"
 # The slot of a commit that writes a whole folder. That of one file is `slot_of` its name.
 FOLDER = "folder"

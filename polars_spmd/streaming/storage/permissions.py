@@ -69,6 +69,15 @@ def copy_access(old: str, new: str) -> bool:
     return True
 
 
+def keep_as_private(old: str, new: str) -> None:
+    """Give `new` the access of `old`, if that is more private than its folder would have it."""
+    earlier, folder = os.stat(old), Access.of(os.path.dirname(old))
+    is_stricter = os.stat(new).st_mode & ~earlier.st_mode & (stat.S_IRGRP | stat.S_IROTH)
+    hands_on = folder.mode & stat.S_ISGID or folder.default_acl
+    if is_stricter or not (earlier.st_mode & stat.S_IROTH or hands_on):
+        copy_access(old, new)
+
+
 def check_writable(path: str) -> None:
     """Raise what opening an existing file for writing would, and change nothing."""
     if os.path.isfile(path) or os.path.isdir(path):

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,13 +15,11 @@ from polars_spmd.streaming.storage.leases import Check, Expiry, Holder, Lease, p
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
 from polars_spmd.streaming.storage.participant import Participant, holders_of, note_path
-from polars_spmd.streaming.storage.paths import COMMIT, FOLDER
+from polars_spmd.streaming.storage.paths import FOLDER, RESERVED
 from polars_spmd.streaming.storage.staging import Staging, remove_staging_folder
 from polars_spmd.streaming.storage.store import Listing, Target
 
-# The tokens of this process's commits that are in place, with the thread that runs their callbacks.
-# Those may use the output, and must not wait for their own commit.
-in_callbacks: dict[str, int] = {}
+FindHolders = Callable[[Target], dict[Holder, str]]
 
 
 class Outcome(enum.Enum):
@@ -48,23 +46,21 @@ class Recovery:
     presumes_abort: bool = False
     _expiry: Expiry = field(default_factory=Expiry)
 
-    def settle(self, targets: Iterable[Target], *, ignored: Container[str]) -> bool:
-        """Return once only `ignored` tokens hold any. Whether there was any to wait for."""
+    def settle(self, targets: Iterable[Target], find: FindHolders = holders_of) -> bool:
+        """Return once `find` gives no holder. Whether there was any to wait for."""
         was_held = False
         for target in targets:
             for _ in polling(self.check, target):
-                holders = {h: at for h, at in holders_of(target).items() if h.token not in ignored}
-                if not holders:
+                if not (holders := find(target)):
                     break
                 was_held = True
                 self.recover_if_expired(target, holders)
         return was_held
 
-    def recover_dead(self, targets: Iterable[Target]) -> None:
-        """Those whose holders are known to be gone, without waiting for any."""
-        for target in targets:
-            if holders := holders_of(target):
-                self.recover_if_expired(target, holders)
+    def recover_dead(self, targets: Iterable[Target]) -> bool:
+        """Those whose holders are known to be gone, without waiting. Whether there were any."""
+        held = {target: holders for target in targets if (holders := holders_of(target))}
+        return sum(self.recover_if_expired(*each) for each in held.items()) > 0
 
     def recover(self, targets: Iterable[Target]) -> None:
         """Like `settle`, but leaves a target as soon as its holder shows that it is alive."""
@@ -115,14 +111,12 @@ class Recovery:
         self.report(Outcome.LIVE, str(target))
         return False
 
-    def _are_expired(self, target: Target, holders: dict[Holder, str]) -> bool:
-        # Each is looked at, so that their leases run out together.
-        verdicts = [self._expiry.has_passed(target.store, at, h) for h, at in holders.items()]
-        return all(verdicts)
+    def _live(self, target: Target, holders: dict[Holder, str]) -> list[Holder]:
+        return [h for h, at in holders.items() if not self._expiry.has_passed(target.store, at, h)]
 
     def recover_if_expired(self, target: Target, holders: dict[Holder, str]) -> bool:
         # An entry that is gone since the listing belonged to a job that has ended well.
-        if not self._are_expired(target, holders) or holders.keys() - holders_of(target).keys():
+        if self._live(target, holders) or holders.keys() - holders_of(target).keys():
             return False
         try:
             self._take_over(target, next(iter(holders)).token)
@@ -156,10 +150,17 @@ class Recovery:
         try:
             with suppress(FileNotFoundError):  # Another recovery has just removed the lock folder.
                 own.lock()
-            found = holders_of(target)
-            others = {h: at for h, at in found.items() if h.token == lease.holder.token}
-            if others.pop(lease.holder, None) is None or not self._are_expired(target, others):
-                raise _Contended
+            # All ranks of a job come at once. The least of their names stays, and the others go.
+            for _ in polling(self.check, target):
+                found = holders_of(target).items()
+                others = {h: at for h, at in found if h.token == lease.holder.token}
+                is_locked = others.pop(lease.holder, None) is not None
+                if not is_locked or (
+                    (live := self._live(target, others)) and min(live) < own.holder
+                ):
+                    raise _Contended
+                if not live:
+                    break
         except BaseException:
             with suppress(OSError):
                 own.unlock()
@@ -267,6 +268,6 @@ def _checked_positions(participant: Participant, decision: Decision) -> list[int
         raise SPMDError(
             f"a job was killed while it committed to {target}, and another program has changed "
             f"{target.store.url(path)} since. Move such files away and run `polars-spmd recover "
-            f"{target}`; or, to keep the folder as it is, delete {COMMIT}* and *!INCOMPLETE* in it"
+            f"{target}`; or, to keep it as it is, delete {RESERVED}* and *!INCOMPLETE* in it"
         )
     return pending

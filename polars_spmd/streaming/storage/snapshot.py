@@ -1,19 +1,23 @@
 """The version of its input files that a query has begun to read."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from polars.exceptions import PolarsError
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.http import WebServers
 from polars_spmd.streaming.storage.leases import Check, polling
-from polars_spmd.streaming.storage.participant import holders_of
+from polars_spmd.streaming.storage.participant import holders_in_the_way
 from polars_spmd.streaming.storage.paths import as_scanned
-from polars_spmd.streaming.storage.recovery import Recovery, in_callbacks
+from polars_spmd.streaming.storage.recovery import Recovery
 from polars_spmd.streaming.storage.sources import Source, list_sources
-from polars_spmd.streaming.storage.store import Stamp, Store
+from polars_spmd.streaming.storage.store import Stamp, Store, is_unchanged
+
+T = TypeVar("T")
 
 _WEB = ("http://", "https://")
 # Text is fetched whole, with one request.
@@ -71,8 +75,9 @@ class Snapshot:
         recovery = Recovery(self._check)
         for _ in polling(self._check, store.url(sources[0].path)):
             listing, known = list_sources(store, sources, stamps=True)
-            if not recovery.settle(listing.targets, ignored=in_callbacks):
+            if not recovery.settle(listing.targets, holders_in_the_way):
                 break
+        recovery.recover_dead(listing.targets)
         recovery.sweep(listing)
         self._has_staging |= bool(listing.staging_areas)
         for path, stamp in listing.files.items():
@@ -90,15 +95,14 @@ class Snapshot:
         if self._error is not None:
             raise self._error
 
-    def is_final(self, attempt: int = _ATTEMPTS, *, has_failed: bool = False) -> bool:
+    def is_final(self, attempt: int, *, has_failed: bool = False) -> bool:
         """Whether what Polars has listed since is one version. If not, take a new snapshot.
 
         After `has_failed`, whether the cause is other than a change to the folders.
         """
         for store, sources, paths in self._listings:
             listing, _ = list_sources(store, sources)
-            tokens = {each.token for target in listing.targets for each in holders_of(target)}
-            if tokens - in_callbacks.copy().keys():
+            if any(map(holders_in_the_way, listing.targets)):
                 if attempt < _ATTEMPTS:
                     return False
                 raise SPMDError(
@@ -130,6 +134,22 @@ class Snapshot:
         return found
 
 
+def on_one_version(resolve: Callable[[Snapshot], T], take: Callable[[], Snapshot]) -> T:
+    """What `resolve` gives for a new snapshot, in a time in which its folders have not changed."""
+    attempt = 0
+    while True:
+        snapshot, attempt = take(), attempt + 1
+        try:
+            resolved = resolve(snapshot)
+        except (OSError, PolarsError):
+            snapshot.raise_error()
+            if snapshot.is_final(attempt, has_failed=True):
+                raise
+        else:
+            if snapshot.is_final(attempt):
+                return resolved
+
+
 def verify(files: Iterable[InputFile]) -> None:
     """Raise if any has changed, since the rows that were read may then be of two versions."""
     by_store = defaultdict(list)
@@ -138,7 +158,7 @@ def verify(files: Iterable[InputFile]) -> None:
     for store, own in by_store.items():
         stamps = store.stamps({file.path for file in own})
         for file in own:
-            if stamps.get(file.path) != file.stamp:
+            if not is_unchanged(file.stamp, stamps.get(file.path)):
                 raise SPMDError(
                     f"the file {redacted(file.url)} was changed, replaced or removed while the "
                     "query read it, so its rows may be of two versions. Run the query again"

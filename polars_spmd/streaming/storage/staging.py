@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.storage import local
+from polars_spmd.streaming.storage.journal import MARKER
 from polars_spmd.streaming.storage.leases import Holder
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
-from polars_spmd.streaming.storage.paths import FOLDER, RESERVED, slot_of, upwards
+from polars_spmd.streaming.storage.paths import FOLDER, GUARD, HINT, RESERVED, slot_of, upwards
 from polars_spmd.streaming.storage.store import Stamp, Target
 
 _NEW_FOLDERS = f"{RESERVED}new-folders"
@@ -35,9 +36,11 @@ class Staging(ABC):
     def make(target: Target, holder: Holder) -> "Staging":
         if target.store == LOCAL:
             return LocalStaging(target, _make_folder(target, holder), holder)
-        staging = ObjectStaging(target, f"{staging_prefix(target)}/{holder.token}", holder)
-        staging.renew()
-        return staging
+        return ObjectStaging(target, f"{staging_prefix(target)}/{holder.token}", holder)
+
+    @abstractmethod
+    def open(self) -> None:
+        """Before any file is staged. Even if it fails, call `remove`."""
 
     @property
     @abstractmethod
@@ -90,6 +93,9 @@ class LocalStaging(Staging):
     def lease(self) -> str:
         return self.path
 
+    def open(self) -> None:
+        local.write_file(os.path.join(self.path, GUARD), MARKER)
+
     def renew(self) -> None:
         os.utime(self.path)
 
@@ -134,7 +140,7 @@ def remove_staging_folder(path: str) -> None:
 def _make_folder(target: Target, holder: Holder) -> str:
     """Made in the target's folder, whose group and default ACL it then hands on to the files."""
     home = next(filter(os.path.lexists, upwards(target.folder)))
-    name = f"{holder}+{slot_of(target.folder + target.slot)}"
+    name = f"{holder}+{slot_of(target.folder + target.slot)}.{HINT}"
     try:
         path = os.path.join(local.staging_area(home), name)
         _in_area(path, None)
@@ -180,6 +186,18 @@ class ObjectStaging(Staging):
     def lease(self) -> str:
         return f"{self.path}/{LEASE}/{self.holder}"
 
+    def open(self) -> None:
+        try:
+            self._store.list_all(self.path)
+            self._store.remove([self.lease])
+        except PermissionError as error:
+            raise PermissionError(
+                f"a sink must be allowed to list, read, write and delete under {self.target}, or "
+                f"it could neither commit nor clear up. Nothing was written ({error})"
+            ) from None
+        self.renew()
+        self._store.write(f"{self.path}/{GUARD}", MARKER)
+
     def renew(self) -> None:
         self._store.write(self.lease, b"")
 
@@ -203,11 +221,20 @@ class ObjectStaging(Staging):
         return bool(self._store.list_all(f"{self.path}/writers"))
 
     def remove(self) -> None:
-        self._store.remove(self._store.list_all(self.path).keys() - {self.lease})
-        self.release()
+        self._store.remove(remove_staged_objects(self._store, self.path))
 
     def release(self) -> None:
         self._store.remove([self.lease])
 
     def tidy_up(self) -> None:
         """A prefix goes with its last object."""
+
+
+def remove_staged_objects(store: ObjectStore, prefix: str) -> list[str]:
+    """All but the leases, which it returns: those who wait for the transaction's end watch them."""
+    found = store.list_all(prefix).keys()
+    leases = [path for path in found if path.startswith(f"{prefix}/{LEASE}/")]
+    guards = found & {f"{prefix}/{GUARD}"}
+    store.remove(found - {*leases, *guards})
+    store.remove(guards)
+    return leases

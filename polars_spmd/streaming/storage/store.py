@@ -17,8 +17,17 @@ class Stamp(NamedTuple):
     size: int
     # The modification time, or the ETag.
     version: str
-    # The inode and its change time, which a rename or a new link also changes.
-    inode: str = ""
+    inode: int = 0
+    # The inode's change time, and what else moves that: its mode, owner and number of links.
+    changed: int = 0
+    attributes: tuple[int, ...] = ()
+
+
+def is_unchanged(before: Stamp | None, after: Stamp | None) -> bool:
+    """Only the change time shows a write by a program that puts the modification time back."""
+    if before is None or after is None or before.attributes == after.attributes:
+        return before == after
+    return before[:3] == after[:3]
 
 
 @dataclass(frozen=True)
@@ -78,6 +87,9 @@ class Store(ABC):
     @abstractmethod
     def locks(self, target: Target) -> dict[str, str]:
         """For the name of each of the target's lock entries, the path that its holder renews."""
+
+    @abstractmethod
+    def lock_entry(self, target: Target, name: str) -> str: ...
 
     @abstractmethod
     def renewed(self, path: str) -> float | None:

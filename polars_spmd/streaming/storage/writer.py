@@ -11,28 +11,33 @@ from dataclasses import dataclass, field
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.storage import commit
 from polars_spmd.streaming.storage.journal import Change, Decision, Journal, markers_for
-from polars_spmd.streaming.storage.leases import Check, Lease, polling
+from polars_spmd.streaming.storage.leases import Check, Holder, Lease, polling
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.participant import Participant, holders_of
 from polars_spmd.streaming.storage.paths import FOLDER
-from polars_spmd.streaming.storage.recovery import Recovery, in_callbacks
+from polars_spmd.streaming.storage.recovery import Recovery
 from polars_spmd.streaming.storage.sources import Source, list_sources
 from polars_spmd.streaming.storage.staging import Staging
 from polars_spmd.streaming.storage.store import Listing, Target
 
-# From the files under a target's folder to those that change: for each, its new version's path in
-# the staging folder, or `None` if it only goes. All paths are relative.
-Choose = Callable[[Collection[str]], Mapping[str, str | None]]
+# From the files under a target's folder, and those of them that have come since the query began, to
+# those that change: for each, its new version's path in the staging folder, or `None` if it only
+# goes. All paths are relative.
+Choose = Callable[[Collection[str], Collection[str]], Mapping[str, str | None]]
 
 # Seconds that a failed query's uploads get to stop.
 _UPLOAD_GRACE = 10.0
 _LOCK_REFUSALS = 5
+
+# The thread that runs each commit's callbacks. A sink that one starts must not wait for it.
+_in_callbacks: dict[str, int] = {}
 
 
 @dataclass
 class _Output:
     source: Source
     staging: Staging
+    found_at_first: Collection[str]
     choices: list[Choose] = field(default_factory=list)
     listing: Listing = field(default_factory=Listing)
     existed: bool = True
@@ -46,7 +51,7 @@ class Writer:
         self._check = check
         self._lease = Lease()
         self._token = self._lease.holder.token
-        outer = (token for token, thread in in_callbacks.copy().items() if thread == caller)
+        outer = (token for token, thread in _in_callbacks.copy().items() if thread == caller)
         self._own_tokens = {self._token, *outer}
         self._outputs: dict[Target, _Output] = {}
         self._participants: list[Participant] = []
@@ -56,10 +61,12 @@ class Writer:
         """`source` is all that a commit to the target depends on."""
         if target not in self._outputs:
             recovery, listing = Recovery(self._check), list_sources(target.store, [source])[0]
-            recovery.recover_dead(listing.targets)
+            if recovery.recover_dead(listing.targets):
+                listing = list_sources(target.store, [source])[0]
             recovery.sweep(listing)
             staging = Staging.make(target, self._lease.holder)
-            self._outputs[target] = _Output(source, staging)
+            self._outputs[target] = _Output(source, staging, set(listing.files))
+            staging.open()
             self._lease.keep(staging.renew)
         return self._outputs[target].staging
 
@@ -101,7 +108,7 @@ class Writer:
                 break
             while self._participants:
                 self._participants.pop().unlock()
-            recovery.settle(in_the_way, ignored=self._own_tokens)
+            recovery.settle(in_the_way, self._others_at)
         for output in self._outputs.values():
             recovery.sweep(output.listing)
 
@@ -115,15 +122,17 @@ class Writer:
         for target, output in self._outputs.items():
             output.listing = list_sources(target.store, [output.source])[0]
             overlapping |= output.listing.targets
-        return [
-            e for e in overlapping if any(h.token not in self._own_tokens for h in holders_of(e))
-        ]
+        return list(filter(self._others_at, overlapping))
+
+    def _others_at(self, target: Target) -> dict[Holder, str]:
+        return {h: at for h, at in holders_of(target).items() if h.token not in self._own_tokens}
 
     def _changes(self, target: Target) -> list[Change]:
         output, prefix = self._outputs[target], os.path.join(target.folder, "")
         found = output.listing.files
         present = {path.removeprefix(prefix) for path in found}
-        chosen = [item for choose in output.choices for item in choose(present).items()]
+        new_since = {path.removeprefix(prefix) for path in found.keys() - output.found_at_first}
+        chosen = [item for choose in output.choices for item in choose(present, new_since).items()]
         paths = [prefix + path for path, _ in chosen if prefix + path in found]
         old = {path: found[path] for path in paths if found[path]}
         old |= target.store.stamps([path for path in paths if path not in old])
@@ -164,14 +173,14 @@ class Writer:
 
     def let_callbacks_read(self) -> None:
         """After `commit`: make the targets readable to the code that is told of the new files."""
-        in_callbacks[self._token] = threading.get_ident()
+        _in_callbacks[self._token] = threading.get_ident()
         with self._naming_a_fence():
             for each in self._participants:
                 each.hide(self._outputs[each.target].staging.path)
 
     def abort(self) -> None:
         """Decide to put the old files back. `end` does it."""
-        in_callbacks.pop(self._token, None)
+        _in_callbacks.pop(self._token, None)
         if self._is_decided:
             for each in self._participants:
                 each.unhide(self._outputs[each.target].staging.path)
@@ -184,7 +193,7 @@ class Writer:
             for output in self._outputs.values():
                 last_steps.callback(self._leave, output.staging)
             last_steps.callback(commit.abandon, self._participants)
-            in_callbacks.pop(self._token, None)
+            _in_callbacks.pop(self._token, None)
             if decision is Decision.ABORT and self._is_decided:
                 self._apply(decision)
             elif decision is Decision.ABORT:
