@@ -232,6 +232,10 @@ def renamed_over(path, write_to):
     new.replace(path)
 
 
+def removed(path, _write_to):
+    path.unlink()
+
+
 def same_size_and_time(path, _write_to):
     before = path.stat()
     with path.open("r+b") as file:
@@ -239,9 +243,7 @@ def same_size_and_time(path, _write_to):
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-@pytest.mark.parametrize(
-    "change", [renamed_over, same_size_and_time, lambda path, _: path.unlink()]
-)
+@pytest.mark.parametrize("change", [renamed_over, same_size_and_time, removed])
 @pytest.mark.parametrize("kind", ["parquet", "csv"])
 @pytest.mark.parametrize("route", ["scan", "partitioned"])
 def test_an_input_that_changes_during_the_query(tmp_path, monkeypatch, kind, change, route):
@@ -254,7 +256,10 @@ def test_an_input_that_changes_during_the_query(tmp_path, monkeypatch, kind, cha
         table = engine.partitioned(table) if route == "partitioned" else table
         table.sink_csv(tmp_path / "out/o", engine=engine)
 
-    fails_cleanly(tmp_path / "out", work, spmd.SPMDError, f"{path} was changed")
+    if change is removed:
+        fails_cleanly(tmp_path / "out", work, FileNotFoundError, str(path))
+    else:
+        fails_cleanly(tmp_path / "out", work, spmd.SPMDError, f"{path} was changed")
 
 
 def test_a_link_that_is_pointed_elsewhere_during_the_query(tmp_path, monkeypatch):

@@ -199,7 +199,7 @@ def test_ranks_upload_at_once_and_old_objects_go_last(bucket, s3):
     def watch(method, path):
         if method == "PUT" and path.endswith(".spmd-part"):
             together.wait(60)
-        states.append({k: v for k, v in bucket.contents().items() if k.startswith("0")})
+        states.append({k: v for k, v in bucket.contents().items() if k[0] == "0" and "!" not in k})
 
     s3.intercept = watch
     sink("sink_parquet", pl.PartitionBy(bucket.url, max_rows_per_file=20), **bucket.access)
