@@ -1,6 +1,7 @@
 """Jobs that write and read the same files at once."""
 
 import os
+import shutil
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -211,6 +212,13 @@ def test_a_new_mode_or_link_is_no_change(tmp_path, monkeypatch, change):
     TABLE.write_parquet(path := tmp_path / "in")
     during_the_query(monkeypatch, lambda: change(path))
     assert_frame_equal(scan(path), TABLE)
+
+
+def test_a_folder_that_is_removed_before_the_commit_is_an_error(tmp_path, monkeypatch):
+    (root := tmp_path / "root").mkdir()
+    during_the_query(monkeypatch, lambda: shutil.rmtree(root), after_its_work=True)
+    with pytest.raises(FileNotFoundError, match=str(root)):
+        on_ranks(lambda e: TABLE.lazy().sink_csv(root / "out", engine=e), 1)
 
 
 def test_a_callback_may_read_the_table_and_write_into_it(tmp_path):

@@ -27,7 +27,7 @@ Choose = Callable[[Collection[str], Collection[str]], Mapping[str, str | None]]
 
 # Seconds that a failed query's uploads get to stop.
 _UPLOAD_GRACE = 10.0
-_LOCK_REFUSALS = 5
+_LOCK_REFUSALS = 12
 
 # The thread that runs each commit's callbacks. A sink that one starts must not wait for it.
 _in_callbacks: dict[str, int] = {}
@@ -97,10 +97,9 @@ class Writer:
         recovery, refusals = Recovery(self._check), 0
         for _ in polling(self._check, targets[0]):
             try:
-                in_the_way = self._try_to_lock(targets)
-            except FileNotFoundError:  # Another job has just removed an empty folder.
-                in_the_way = targets
-            except PermissionError:  # Perhaps only that of another user's lock.
+                in_the_way, refusals = self._try_to_lock(targets), 0
+            except (FileNotFoundError, PermissionError):
+                # Another job may just have removed an empty folder, or not yet shared a new one.
                 if (refusals := refusals + 1) == _LOCK_REFUSALS:
                     raise
                 in_the_way = targets
