@@ -113,6 +113,35 @@ def test_rows_that_leave_their_partition_would_be_there_twice(tmp_path, route):
     fails_cleanly(tmp_path, write, FileExistsError, "status=open.* twice")
 
 
+@pytest.mark.parametrize("route", ["frame", "a frame without one row", "partitioned frames"])
+@pytest.mark.parametrize("key", [["status"], ["year", "status"]])
+def test_a_table_that_moves_into_a_new_partition_would_be_there_twice(tmp_path, route, key):
+    ORDERS.lazy().with_columns(year=2025).sink_parquet(target := pl.PartitionBy(tmp_path, key=key))
+
+    def write(engine):
+        rows = ROUTES[route](engine, tmp_path).with_columns(status=pl.lit("archived"))
+        rows.sink_parquet(target, engine=engine)
+
+    fails_cleanly(tmp_path, write, FileExistsError, "status=done.* twice")
+
+
+def test_daily_snapshots_may_hold_the_same_rows(tmp_path):
+    target = pl.PartitionBy(tmp_path, key=["day", "status"])
+    days = [ORDERS.with_columns(day=number) for number in (1, 2, 3)]
+    days[1][0, "status"] = "lost"
+    for rows in days:
+        sink("sink_parquet", target, rows)
+    found = pl.read_parquet(tmp_path).sort("day", "n")
+    assert_frame_equal(found, pl.concat(days), check_dtypes=False)
+
+
+def test_a_daily_load_may_bring_some_earlier_rows_again(tmp_path):
+    days = [day(1, TABLE.head(10)), day(2, TABLE.tail(10)), day(3, TABLE.slice(2, 16))]
+    for rows in days:
+        sink("sink_parquet", pl.PartitionBy(tmp_path, key="day"), rows)
+    assert_frame_equal(pl.read_parquet(tmp_path), pl.concat(days))
+
+
 @pytest.mark.parametrize(
     ("method", "rows", "message"),
     [

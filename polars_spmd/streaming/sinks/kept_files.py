@@ -21,6 +21,10 @@ from polars_spmd.streaming.storage.sources import Resolver
 # As Spark, Dask, pyarrow and DuckDB name theirs.
 _OTHER_PROGRAMS_PART = re.compile(r"(part|data)[-_.]?\d|[0-9a-f-]{32}")
 _ID_COLUMNS = 4
+# The share of the kept rows that must come again to count as moved. A new partition takes more,
+# since a daily load may well bring many earlier IDs.
+_MOVED = 0.5
+_MOVED_TO_NEW_PARTITIONS = 0.9
 _DOUBLING = (
     "so its rows would be there twice. Write to a new folder and put that in the old one's place"
 )
@@ -73,7 +77,7 @@ class KeptFiles:
             # What Polars cannot open without more, such as a key, cannot be compared.
             with suppress(pl.exceptions.PolarsError, PermissionError):
                 self._refuse_other_columns(scan, others[0])
-                self._refuse_moved_rows(scan, others)
+                self._refuse_moved_rows(scan, others, written)
 
     def _refuse_other_columns(self, scan: Scan, kept: str) -> None:
         old = scan([self._url(kept)]).collect_schema()
@@ -91,15 +95,20 @@ class KeptFiles:
                 "one table. Select and cast to the earlier columns, or choose another base path"
             )
 
-    def _refuse_moved_rows(self, scan: Scan, others: list[str]) -> None:
+    def _refuse_moved_rows(self, scan: Scan, others: list[str], written: Collection[str]) -> None:
         """Finds a table that comes back under fewer keys, even by way of a DataFrame."""
-        if not self.replaced:
+        if not self.replaced and _may_be_next_snapshot(set(map(os.path.dirname, others)), written):
             return
-        replaced, kept = (scan([*map(self._url, paths)]) for paths in (self.replaced, others))
-        gained = self.new_rows - count_rows(replaced)
-        if gained <= 0 or count_rows(kept.head(2 * gained + 1)) > 2 * gained:
+        table = kept = scan([*map(self._url, others)])
+        gained, share = self.new_rows, _MOVED_TO_NEW_PARTITIONS
+        if self.replaced:
+            replaced = scan([*map(self._url, self.replaced)])
+            table = pl.concat([replaced, kept])
+            gained, share = gained - count_rows(replaced), _MOVED
+        most = int(gained / share)
+        if gained <= 0 or (height := count_rows(kept.head(most + 1))) > most:
             return
-        if self._repeats(scan, kept, pl.concat([replaced, kept]), os.path.dirname(others[0])):
+        if self._repeats(scan, kept, table, os.path.dirname(others[0]), share * height):
             raise FileExistsError(
                 f"this run has the rows of {os.path.dirname(others[0])} under other keys, but "
                 f"writes nothing to that partition of {redacted(self.target.path)}, {_DOUBLING}"
@@ -117,18 +126,21 @@ class KeptFiles:
         if parts and (scan := self.target.scan) is not None:
             with suppress(pl.exceptions.PolarsError, PermissionError):
                 kept = scan([*map(self._url, parts)])
-                if self._repeats(scan, kept, kept, os.path.dirname(parts[0])):
+                wanted = _MOVED * count_rows(kept)
+                if self._repeats(scan, kept, kept, os.path.dirname(parts[0]), wanted):
                     raise FileExistsError(
                         f"this run has the rows of {listed(parts, 3)} in "
                         f"{redacted(self.target.path)}, which it does not replace, {_DOUBLING}"
                     )
 
-    def _repeats(self, scan: Scan, kept: pl.LazyFrame, table: pl.LazyFrame, folder: str) -> bool:
-        """Whether half the kept rows come again, by what tells the rows of `table` apart."""
+    def _repeats(
+        self, scan: Scan, kept: pl.LazyFrame, table: pl.LazyFrame, folder: str, wanted: float
+    ) -> bool:
+        """Whether `wanted` kept rows come again, by what tells the rows of `table` apart."""
         new, keys = scan([*self.staged_urls.values()]), keys_of(folder) or []
         theirs, ours = table.collect_schema(), new.collect_schema()
         names = [name for name in ours if name not in keys and theirs.get(name) == ours[name]]
-        total, wanted = count_rows(table), count_rows(kept) / 2
+        total = count_rows(table)
         if not names or total < 2:
             return False
         # A column of IDs does, and perhaps the whole row.
@@ -142,3 +154,9 @@ class KeptFiles:
                 if count_rows(again) >= wanted > 0:
                     return True
         return False
+
+
+def _may_be_next_snapshot(kept: Collection[str], written: Collection[str]) -> bool:
+    """Whether a key that had one value gets another. The same rows may then be meant twice."""
+    old, new = (zip(*(e.split("/") for e in each), strict=False) for each in (kept, written))
+    return any(len({*a}) == 1 and {*a} != {*b} for a, b in zip(old, new, strict=False))
