@@ -15,12 +15,14 @@ class Received(NamedTuple):
     at: float
 
 
-def answer_questions(comm: Communicator, answer: Callable[[bytes], bytes]) -> None:
+def answer_questions(comm: Communicator, topic: str, answer: Callable[[bytes], bytes]) -> None:
     """`answer` runs on the progress thread, so it must be quick and must not raise."""
-    endpoint_of(comm).channel.questions.answer = answer
+    endpoint_of(comm).channel.questions.answers[topic] = answer
 
 
-def ask_others(comm: Communicator, question: bytes, *, patience: float) -> dict[int, Received]:
+def ask_others(
+    comm: Communicator, topic: str, question: bytes, *, patience: float
+) -> dict[int, Received]:
     """The replies by rank: of all others, unless none has come for `patience` seconds.
 
     A communicator that is closed or has lost a rank gets no more replies.
@@ -41,7 +43,7 @@ def ask_others(comm: Communicator, question: bytes, *, patience: float) -> dict[
     if comm.size == 1 or channel.broken is not None:
         return {}
     try:
-        endpoint.driver.post(channel.questions.ask, question, on_reply)
+        endpoint.driver.post(channel.questions.ask, topic, question, on_reply)
         while not is_complete.wait(TICK):
             if channel.broken is not None or time.monotonic() - last_news > patience:
                 break

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import msgspec
 import polars as pl
 
+from polars_spmd.collectives.asking import answer_questions, ask_others
 from polars_spmd.collectives.communicator import Communicator
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.uncaught import call_when_uncaught, flush_output
@@ -21,8 +22,8 @@ from polars_spmd.engine.call_site import place_in_the_program
 from polars_spmd.engine.handles import Running, wait_for
 from polars_spmd.engine.lazy_sinks import has_sinks
 from polars_spmd.engine.threads import stop_all
-from polars_spmd.engine.topics import Topic
 
+_TOPIC = "handled"
 # Seconds that the other ranks get to take note of the failures that this one has handled.
 _PATIENCE = 5.0
 
@@ -48,7 +49,7 @@ class UnfetchedSinks:
         # The IDs of failed queries whose error this rank's program has seen, or another's.
         self._handled_here: set[str] = set()
         self._handled_elsewhere: set[str] = set()
-        self._topic: Topic | None = None
+        self._comm: Communicator | None = None
 
     def share(self, comm: Communicator) -> None:
         """From now on, an error that one rank has seen counts as seen by all."""
@@ -57,7 +58,8 @@ class UnfetchedSinks:
             self._handled_elsewhere.update(msgspec.msgpack.decode(query_ids))
             return b""
 
-        self._topic = Topic(comm, b"handled:", take_note)
+        self._comm = comm
+        answer_questions(comm, _TOPIC, take_note)
 
     def watch(self, running: Running, frames: Sequence[pl.LazyFrame], query_id: str = "") -> None:
         if not frames:
@@ -96,8 +98,9 @@ class UnfetchedSinks:
             if not outcome.done() and started.has_sinks():
                 wait_for(outcome)
         self._review_all()
-        if self._topic and self._handled_here:
-            self._topic.ask(msgspec.msgpack.encode(self._handled_here), patience=_PATIENCE)
+        if self._comm is not None and self._handled_here:
+            handled = msgspec.msgpack.encode(self._handled_here)
+            ask_others(self._comm, _TOPIC, handled, patience=_PATIENCE)
 
     def raise_failure(self) -> None:
         """Call it after `wait`, once all ranks have come that far."""

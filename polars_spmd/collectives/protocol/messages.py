@@ -164,6 +164,7 @@ class Question(_Message):
     """For a higher layer. Its bytes, like those of its `Reply`, travel beside the message."""
 
     serial: int
+    topic: str
 
 
 class Reply(_Message):

@@ -15,28 +15,27 @@ class Questions:
         self._link = link
         self._serials = count()
         self._askers: dict[int, Callable[[int, bytes], None]] = {}
-        # Must neither block nor raise. A rank without one replies with no bytes.
-        self.answer: Callable[[bytes], bytes] | None = None
+        # By topic. They must neither block nor raise. A rank without one replies with no bytes.
+        self.answers: dict[str, Callable[[bytes], bytes]] = {}
 
-    def ask(self, question: bytes, on_reply: Callable[[int, bytes], None]) -> None:
+    def ask(self, topic: str, question: bytes, on_reply: Callable[[int, bytes], None]) -> None:
         """Ask every other rank. Replies go to `on_reply` until it is withdrawn."""
         serial = next(self._serials)
         self._askers[serial] = on_reply
         for rank in range(self._link.size):
             if rank != self._link.rank:
-                self._link.send(rank, Question(serial), [question])
+                self._link.send(rank, Question(serial, topic), [question])
 
     def withdraw(self, on_reply: Callable[[int, bytes], None]) -> None:
         self._askers = {key: each for key, each in self._askers.items() if each is not on_reply}
 
     def receive(self, peer: int, message: Question | Reply, payload: bytes) -> None:
         if isinstance(message, Question):
-            self._link.send(
-                peer, Reply(message.serial), [self.answer(payload)] if self.answer else ()
-            )
+            answer = self.answers.get(message.topic)
+            self._link.send(peer, Reply(message.serial), [answer(payload)] if answer else ())
         elif on_reply := self._askers.get(message.serial):
             on_reply(peer, payload)
 
     def clear(self) -> None:
         self._askers.clear()
-        self.answer = None
+        self.answers.clear()

@@ -9,13 +9,14 @@ from typing import Literal
 
 import msgspec
 
+from polars_spmd.collectives.asking import answer_questions, ask_others
 from polars_spmd.collectives.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.engine.topics import Topic
 
 # What a call is about to write: for each key, the target's name in messages.
 Writes = Mapping[str, str]
 
+_TOPIC = "sink"
 # Seconds. The wait for replies is for ranks other than 0, which need not answer.
 _FIRST_PATIENCE = 0.1
 _FIRST_PAUSE = 0.01
@@ -83,7 +84,7 @@ class Claims:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._ledger = _Ledger(comm.rank)
-        self._topic = Topic(comm, b"sink:", self._ledger.answer)
+        answer_questions(comm, _TOPIC, self._ledger.answer)
         self._lock = threading.Lock()
         self._repeats: Counter[str] = Counter()
 
@@ -136,5 +137,6 @@ class Claims:
         """To all ranks. Gives rank 0's answer, if it comes in time."""
         encoded = msgspec.msgpack.encode(message)
         replies = {self._comm.rank: self._ledger.answer(encoded)}
-        replies |= self._topic.ask(encoded, patience=patience)
+        received = ask_others(self._comm, _TOPIC, encoded, patience=patience)
+        replies |= {rank: reply.payload for rank, reply in received.items()}
         return msgspec.msgpack.decode(replies[0], type=_Answer) if replies.get(0) else None

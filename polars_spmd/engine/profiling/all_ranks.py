@@ -13,13 +13,14 @@ from polars_spmd.engine.profiling.history import History
 from polars_spmd.streaming.recording.recorder import EPOCH
 from polars_spmd.streaming.recording.records import Profile
 
+_TOPIC = "profiles"
 # Seconds without any reply, after which the ranks that have not replied are left out.
 _PATIENCE = 5.0
 _RANKS_NAMED = 8
 
 
 def share_history(comm: Communicator, history: History) -> None:
-    answer_questions(comm, partial(_answer, history))
+    answer_questions(comm, _TOPIC, partial(_answer, history))
 
 
 def _answer(history: History, question: bytes) -> bytes:
@@ -38,7 +39,7 @@ def recent_profiles(comm: Communicator, history: History) -> list[Profile]:
     if comm.rank != 0 or not own:
         return list(own.values())
     asked = time.monotonic()
-    replies = ask_others(comm, msgspec.msgpack.encode(list(own)), patience=_PATIENCE)
+    replies = ask_others(comm, _TOPIC, msgspec.msgpack.encode(list(own)), patience=_PATIENCE)
     if silent := [rank for rank in range(1, comm.size) if rank not in replies]:
         _warn_of(silent)
     by_query = {query: [profile] for query, profile in own.items()}

@@ -69,7 +69,7 @@ class Rank:
     def _attach(self, name: str, members: list[int]) -> Channel:
         channel = Channel(self.node, name, members)
         channel.tree = self._new_tree()
-        channel.questions.answer = lambda question: b"%b from %d" % (question, channel.link.rank)
+        channel.questions.answers[""] = lambda text: b"%b from %d" % (text, channel.link.rank)
         self.node.attach(channel)
         return channel
 
@@ -224,7 +224,7 @@ class Rank:
             require(is_due, f"the reply {reply!r} reached the wrong question, {question.uid}")
             silent.remove(peer)
 
-        channel.questions.ask(b"%d" % question.uid, on_reply)
+        channel.questions.ask("", b"%d" % question.uid, on_reply)
         # Ranks that have lost the communicator do not reply.
         while silent and channel.broken is None:
             yield 0.05
