@@ -1,7 +1,8 @@
 """Walks over plans without recursion, since they can be thousands of nodes deep."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from operator import attrgetter
 from typing import Protocol, Self, TypeVar
 
 
@@ -13,7 +14,9 @@ class _Node(Protocol):
 N = TypeVar("N", bound=_Node)
 
 
-def inputs_first(roots: Iterable[N]) -> list[N]:
+def inputs_first(
+    roots: Iterable[N], inputs_of: Callable[[N], Sequence[N]] = attrgetter("inputs")
+) -> list[N]:
     """Every node once, after its inputs, in an order that depends only on the plan's shape."""
     order: list[N] = []
     seen: set[N] = set()
@@ -25,7 +28,7 @@ def inputs_first(roots: Iterable[N]) -> list[N]:
         elif node not in seen:
             seen.add(node)
             pending.append((node, True))
-            pending.extend((each, False) for each in reversed(node.inputs))
+            pending.extend((each, False) for each in reversed(inputs_of(node)))
     return order
 
 

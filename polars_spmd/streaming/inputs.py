@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from polars_spmd.collectives.errors import QueryAborted
+from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.memory import Partitioned
 from polars_spmd.streaming.spread_table import Origin
@@ -33,12 +34,8 @@ class Inputs:
 
     def origin_of(self, result: Operator) -> Origin:
         origin: dict[str, str] = {}
-        pending, seen = [result], {result}
-        while pending:
-            operator = pending.pop()
+        for operator in inputs_first([result], lambda each: each.row_sources()):
             origin |= {file.url: file.format for file in self._files.get(operator, ())}
             if isinstance(operator, Partitioned):
                 origin |= operator.table.origin
-            pending += set(operator.row_sources()) - seen
-            seen.update(pending)
         return origin

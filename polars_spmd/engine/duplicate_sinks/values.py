@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.streaming.schemas import with_strings_for_categories
+from polars_spmd.streaming.value_hash import hash_values
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # Their state comes and goes, and says nothing about rows.
@@ -26,12 +26,9 @@ def hash_of(value: Any) -> str:
     return hashed.hexdigest()
 
 
-def hash_rows(frame: pl.DataFrame, *, in_order: bool) -> tuple[Any, ...]:
-    columns = [each.cast(with_strings_for_categories(each.dtype)) for each in frame]
-    rows = pl.DataFrame({f"_{at}": each for at, each in enumerate(columns)})
-    if in_order:
-        rows = rows.with_row_index()
-    return str(frame.schema), frame.height, rows.hash_rows().sum() if columns else 0
+def hash_rows(frame: pl.DataFrame, *, in_order: bool) -> tuple[str, str]:
+    hashes = hash_values(frame)
+    return str(frame.schema), hashes.in_order if in_order else hashes.any_order
 
 
 class _Pickler(pickle.Pickler):

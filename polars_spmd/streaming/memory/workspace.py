@@ -26,7 +26,6 @@ SMALL_TABLE = 1 / 8
 class Workspace:
     def __init__(self, budget: Budget, *, always_spill: bool) -> None:
         self.limit = budget.limit
-        self.spill_dir = budget.spill_dir
         self.batch_bytes = int(budget.limit * _BATCH)
         self.always_spill = always_spill
         # While steps run on a GPU: the most that one of them may take there.

@@ -29,7 +29,7 @@ class LocalParticipant(Participant):
     def __init__(self, target: Target, lease: Lease) -> None:
         super().__init__(target, lease)
         self._locks = local.lock_folder(target)
-        self._entry = os.path.join(self._locks, str(self.holder))
+        self._entry = self.entry_of(self.holder)
         # The work folder of each folder that has its own, by relative path.
         self._separate: dict[str, str] = {}
         self._is_hidden = False
@@ -51,11 +51,11 @@ class LocalParticipant(Participant):
 
     def abandon(self) -> None:
         self.lease.drop(self.renew)
-        os.rename(self._entry, os.path.join(self._locks, str(self.holder.expired())))
+        os.rename(self._entry, self.entry_of(self.holder.expired()))
 
     def fence(self, others: Sequence[Holder]) -> None:
         for other in others:
-            _absorb(os.path.join(self._locks, str(other)), self._entry)
+            _absorb(self.entry_of(other), self._entry)
         if _JOURNAL in os.listdir(self._entry):
             with open(os.path.join(self._entry, _JOURNAL), "rb") as file:
                 self._take(Journal.decode(file.read(), self.target))

@@ -14,7 +14,6 @@ from polars_spmd.streaming.storage.objects import (
     LEASE,
     ObjectStore,
     in_parallel,
-    lock_prefix,
     staging_prefix,
 )
 from polars_spmd.streaming.storage.participant import READABLE, Participant
@@ -30,7 +29,7 @@ class ObjectParticipant(Participant):
         super().__init__(target, lease)
         assert isinstance(target.store, ObjectStore)
         self._store = target.store
-        self._entry = self._store.lock_entry(target, str(self.holder))
+        self._entry = self.entry_of(self.holder)
         self._ticket = f"{self._entry}/ticket"
         self._marker = f"{self._entry}/{RESERVED}marker"
         self._work = f"{staging_prefix(target)}/{self.holder.token}"
@@ -48,16 +47,14 @@ class ObjectParticipant(Participant):
 
     def _remove_entry(self, holder: Holder) -> None:
         names = ("ticket", f"{RESERVED}marker", "clock", READABLE, LEASE)
-        self._store.remove([f"{lock_prefix(self.target)}/{holder}/{name}" for name in names])
+        self._store.remove([f"{self.entry_of(holder)}/{name}" for name in names])
 
     def renew(self) -> None:
         self._store.copy(self._ticket, f"{self._entry}/{LEASE}")
 
     def abandon(self) -> None:
         self.lease.drop(self.renew)
-        self._store.copy(
-            self._ticket, f"{lock_prefix(self.target)}/{self.holder.expired()}/{LEASE}"
-        )
+        self._store.copy(self._ticket, f"{self.entry_of(self.holder.expired())}/{LEASE}")
         self.unlock()
 
     def fence(self, others: Sequence[Holder]) -> None:

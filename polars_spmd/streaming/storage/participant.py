@@ -30,6 +30,9 @@ class Participant(ABC):
     def path_of(self, relative: str) -> str:
         return os.path.join(self.target.folder, relative) if relative else self.target.folder
 
+    def entry_of(self, holder: Holder) -> str:
+        return self.target.store.lock_entry(self.target, str(holder))
+
     @abstractmethod
     def lock(self) -> None:
         """Make this holder's lock entry."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from polars.exceptions import PolarsError
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.http import WebServers
@@ -58,16 +59,17 @@ class Snapshot:
         An error waits for `raise_error`, since the query may not have its ID yet.
         """
         urls = [as_scanned(each["inner"]) for each in scan["sources"].get("Paths", ())]
-        shared, (kind,) = scan["unified_scan_args"], _names(scan["scan_type"])
+        shared, kind = scan["unified_scan_args"], variant(scan["scan_type"])[0]
         key = repr((urls, shared["glob"], shared["cloud_options"], kind))
         if key in self._seen or kind == "PythonDataset" or self._error:
             return
         self._seen.add(key)
         try:
-            for store, sources in _by_store(urls, shared, glob=shared["glob"]).items():
+            options = CloudOptions.from_polars(shared["cloud_options"])
+            for store, sources in _by_store(urls, options, glob=shared["glob"]).items():
                 self._add(store, sources, kind)
             if kind in _READ_IN_RANGES:
-                self._add_web_files(urls, CloudOptions.from_polars(shared["cloud_options"]), kind)
+                self._add_web_files(urls, options, kind)
         except Exception as error:
             self._error = error
 
@@ -123,9 +125,10 @@ class Snapshot:
 
     def files_of(self, scan: Mapping[str, Any], urls: Sequence[str]) -> list[InputFile]:
         """Those that Polars has found for the scan."""
-        (kind,) = _names(scan["scan_type"])
+        kind = variant(scan["scan_type"])[0]
+        options = CloudOptions.from_polars(scan["unified_scan_args"]["cloud_options"])
         found = [self._on_web[url] for url in urls if url in self._on_web]
-        for store, sources in _by_store(urls, scan["unified_scan_args"], glob=False).items():
+        for store, sources in _by_store(urls, options, glob=False).items():
             paths = [each.path for each in sources]
             late = store.stamps([path for path in paths if (store, path) not in self._files])
             for path in paths:
@@ -166,13 +169,9 @@ def verify(files: Iterable[InputFile]) -> None:
 
 
 def _by_store(
-    urls: Iterable[str], shared: Mapping[str, Any], *, glob: bool
+    urls: Iterable[str], options: CloudOptions, *, glob: bool
 ) -> dict[Store, list[Source]]:
-    options, found = CloudOptions.from_polars(shared["cloud_options"]), defaultdict(list)
+    found = defaultdict(list)
     for source in filter(None, (Source.of(url, options, glob=glob) for url in urls)):
         found[source.store].append(source)
     return found
-
-
-def _names(variant: Any) -> Iterable[str]:
-    return [variant] if isinstance(variant, str) else variant
