@@ -2,6 +2,7 @@
 
 import io
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
@@ -173,15 +174,22 @@ def test_it_may_overwrite_its_own_input(tmp_path):
 
 
 def test_a_rank_on_another_file_system(tmp_path, monkeypatch):
-    follow = Staging.at
+    writing = LocalStaging.writing
 
-    def unseen(target, _path, holder):
-        return follow(target, str(tmp_path / "not mounted" / "staging"), holder)
+    def unseen_by_rank_2(staging, name):
+        elsewhere = replace(staging, path=str(tmp_path / "not mounted" / "staging"))
+        return writing(elsewhere if name.endswith("-2") else staging, name)
 
-    monkeypatch.setattr(Staging, "at", unseen)
+    monkeypatch.setattr(LocalStaging, "writing", unseen_by_rank_2)
     target = pl.PartitionBy(tmp_path / "out", key="key")
-    with pytest.raises(spmd.SPMDError, match=r"rank [12] does not see"):
-        sink("sink_csv", target)
+    fails_cleanly(
+        tmp_path,
+        lambda engine: spread(engine).sink_csv(target, engine=engine),
+        spmd.SPMDError,
+        "rank 2 does not see",
+    )
+    at, unseen = Staging.at, str(tmp_path / "not mounted" / "staging")
+    monkeypatch.setattr(Staging, "at", lambda target, _, holder: at(target, unseen, holder))
     sink("sink_csv", tmp_path / "single.csv")
     assert contents(tmp_path) == {"single.csv": TABLE.write_csv().encode()}
 
