@@ -11,6 +11,9 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from moto.s3.models import s3_backends
 from werkzeug.serving import make_server
 
+from polars_spmd.streaming.storage.credentials import CloudOptions
+from polars_spmd.streaming.storage.objects import ObjectStore
+
 SECRET = "dummy-secret-key"
 
 
@@ -58,6 +61,10 @@ class Bucket:
         }
         self.access = {"storage_options": storage_options, "credential_provider": None}
         self.environment = {name.upper(): value for name, value in storage_options.items()}
+
+    def store(self):
+        config = {k.removeprefix("aws_"): v for k, v in self.access["storage_options"].items()}
+        return ObjectStore.of(self.url, CloudOptions(config))[0]
 
     def contents(self, prefix=""):
         with self._server.lock:

@@ -59,6 +59,16 @@ def fails_cleanly(directory, write, error, match=None):
     assert contents(directory) == before
 
 
+def iceberg_catalog(folder):
+    """It has the empty table `space.table`, with the columns of `TABLE`."""
+    catalogs = pytest.importorskip("pyiceberg.catalog.sql")
+    where = {"uri": f"sqlite:///{folder}/catalog.db", "warehouse": f"file://{folder}"}
+    catalog = catalogs.SqlCatalog("catalog", **where)
+    catalog.create_namespace("space")
+    catalog.create_table("space.table", TABLE.to_arrow().schema)
+    return catalog
+
+
 def during_the_query(monkeypatch, action, *, after_its_work=False):
     """Calls `action` once in the next query, which has listed its files and not yet committed."""
     execute, once = commit.execute, threading.Lock()

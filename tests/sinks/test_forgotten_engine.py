@@ -20,7 +20,7 @@ from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import StepReader
 from tests.mpi_launch import run_script
 from tests.ranks import on_ranks
-from tests.sinks.support import TABLE, contents
+from tests.sinks.support import TABLE, contents, iceberg_catalog
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -123,11 +123,7 @@ def test_a_delta_merge_is_claimed_when_it_is_executed(tmp_path):
 
 @pytest.mark.parametrize("by_name", [False, True])
 def test_iceberg(tmp_path, by_name):
-    catalogs = pytest.importorskip("pyiceberg.catalog.sql")
-    where = {"uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": f"file://{tmp_path}"}
-    catalog = catalogs.SqlCatalog("catalog", **where)
-    catalog.create_namespace("space")
-    catalog.create_table("space.table", TABLE.to_arrow().schema)
+    catalog = iceberg_catalog(tmp_path)
 
     def write(_):
         if by_name:

@@ -6,17 +6,13 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from tests.ranks import on_ranks
-from tests.sinks.support import TABLE, failing_on, spread
+from tests.sinks.support import TABLE, failing_on, iceberg_catalog, spread
 
 WRITES_DELTA_ITSELF = not pl.__version__.startswith("1.")
 
 
 def test_iceberg(tmp_path):
-    catalogs = pytest.importorskip("pyiceberg.catalog.sql")
-    where = {"uri": f"sqlite:///{tmp_path}/catalog.db", "warehouse": f"file://{tmp_path}"}
-    catalog = catalogs.SqlCatalog("catalog", **where)
-    catalog.create_namespace("space")
-    catalog.create_table("space.table", TABLE.to_arrow().schema)
+    catalog = iceberg_catalog(tmp_path)
 
     def work(engine):
         table = catalog.load_table("space.table")

@@ -18,6 +18,7 @@ import polars as pl
 
 from polars_spmd.engine.cli.launcher import find_launcher
 from polars_spmd.engine.cli.processes import Family
+from tests.cli.support import is_running
 from tests.mpi_launch import environment
 
 JOB = """
@@ -88,13 +89,6 @@ def kill_one(root, draw):
         job.wait()
     while any(map(is_running, ranks)):
         time.sleep(0.01)
-
-
-def is_running(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    except OSError:
-        return False
 
 
 def run(root, count, seed, rows=2000, partitions=100):

@@ -7,8 +7,6 @@ import pytest
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.storage import journal
-from polars_spmd.streaming.storage.credentials import CloudOptions
-from polars_spmd.streaming.storage.objects import ObjectStore
 from tests.sinks.support import contents
 from tests.storage.support import recover, version, version_in
 
@@ -42,8 +40,7 @@ def test_a_sample_is_recovered(tmp_path, bucket, number, decision, expected):
 
     objects = sample(number, f"objects, {decision}")
     bucket.restore({name: content.encode("latin-1") for name, content in objects.items()})
-    config = {k.removeprefix("aws_"): v for k, v in bucket.access["storage_options"].items()}
-    recover("/table", store=ObjectStore.of(bucket.url, CloudOptions(config))[0])
+    recover("/table", store=bucket.store())
     assert bucket.contents() == version(expected)
 
 

@@ -9,10 +9,8 @@ import pytest
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.storage import objects
-from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.leases import Expiry, _running
 from polars_spmd.streaming.storage.local import LOCAL
-from polars_spmd.streaming.storage.objects import ObjectStore
 from tests.sinks.support import contents
 from tests.storage.support import (
     check_what_others_see,
@@ -30,9 +28,8 @@ pytestmark = pytest.mark.timeout(600)
 @pytest.fixture
 def store(bucket, monkeypatch):
     monkeypatch.setattr(objects, "_REQUESTS_AT_ONCE", 1)  # So that they have an order.
-    config = {k.removeprefix("aws_"): v for k, v in bucket.access["storage_options"].items()}
     bucket.restore(version("old"))
-    return ObjectStore.of(bucket.url, CloudOptions(config))[0]
+    return bucket.store()
 
 
 def states_during(s3, look, work):
