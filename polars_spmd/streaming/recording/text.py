@@ -1,5 +1,6 @@
 """Makes the user's text fit to be kept and shown."""
 
+from polars_spmd.collectives.text import escaped
 from polars_spmd.streaming.secrets import redacted
 
 _LONGEST = 500
@@ -10,6 +11,4 @@ def displayable(text: str) -> str:
     text = redacted(text)  # First, since a URL that is cut short may not be recognised.
     if len(text) > _LONGEST:
         text = text[: _LONGEST - 3] + "..."
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return escaped(text)
