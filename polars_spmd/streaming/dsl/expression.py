@@ -10,6 +10,7 @@ import polars as pl
 
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.helper_columns import helper_name
 
 _Path = tuple[str | int, ...]
 
@@ -67,7 +68,7 @@ class Expression:
     @staticmethod
     def build(recipe: Callable[..., pl.Expr], *operands: "Expression") -> "Expression":
         """What `recipe` makes of the operands; they are not serialised again."""
-        names = [f"__spmd_operand_{number}" for number in range(len(operands))]
+        names = [helper_name(f"operand_{number}") for number in range(len(operands))]
         outline = Expression.of(recipe(*map(pl.col, names)))
         return outline.with_columns_replaced(dict(zip(names, operands, strict=True)))
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from polars_spmd.collectives.partitioning import destination, split
 from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.budget import Lease
 from polars_spmd.streaming.memory.tables import MemoryTable, Table
@@ -30,7 +31,7 @@ _ENTRY_BYTES = 48
 # Before it streams a join's larger side, Polars holds several times as many rows as the other has.
 _SAMPLING = 4
 _LARGEST_HASH = (1 << 32) - 1
-_HASH = "__spmd_hash"
+_HASH = helper_name("hash")
 
 
 def by_key(

@@ -12,6 +12,7 @@ from polars_spmd.collectives.partitioning import destination, evaluate
 from polars_spmd.streaming import movement
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchanges
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.sides import DRIVING_SIDES, LEFT, RIGHT
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
@@ -31,7 +32,7 @@ def _values(keys: Keys) -> list[pl.Expr]:
 
 def _typed(keys: Keys) -> list[pl.Expr]:
     """The keys under names and in types that are the same for both sides."""
-    return [value.alias(f"__spmd_hot_{at}") for at, value in enumerate(_values(keys))]
+    return [value.alias(helper_name(f"hot_{at}")) for at, value in enumerate(_values(keys))]
 
 
 class Dealer:

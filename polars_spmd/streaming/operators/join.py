@@ -9,6 +9,7 @@ import polars as pl
 from polars_spmd.streaming import movement
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.base import Operator, Run, listed
 from polars_spmd.streaming.operators.join_strategy import JoinRun
 from polars_spmd.streaming.operators.local_join import beside_whole_side
@@ -18,8 +19,8 @@ from polars_spmd.streaming.schemas import Schema, has_type, only
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.versions import IS_POLARS_1
 
-_INDEXES = ("__spmd_left_index", "__spmd_right_index")
-_CONSTANT = "__spmd_constant"
+_INDEXES = (helper_name("left_index"), helper_name("right_index"))
+_CONSTANT = helper_name("constant")
 _LARGE_PRODUCT = 1 << 16
 # Keeps the estimate for a long chain of joins finite.
 _MOST_ROWS = 1e18

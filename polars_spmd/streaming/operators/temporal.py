@@ -8,6 +8,7 @@ import polars as pl
 from polars_spmd.streaming import movement
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.memory.stretches import Stretches
 from polars_spmd.streaming.operators.base import (
     AddsColumns,
@@ -23,7 +24,7 @@ from polars_spmd.streaming.schemas import Schema
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.store import Store
 
-_IS_OWN = "__spmd_is_own"
+_IS_OWN = helper_name("is_own")
 _OPERANDS = "a rank's share of the columns that a window in time without keys reads"
 
 

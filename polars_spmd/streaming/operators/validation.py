@@ -11,6 +11,7 @@ import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchange
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.memory import pieces
 from polars_spmd.streaming.memory.state import state_bytes
 from polars_spmd.streaming.operators.sides import LEFT, RIGHT
@@ -20,7 +21,7 @@ from polars_spmd.streaming.share import Share
 if TYPE_CHECKING:
     from polars_spmd.streaming.operators.join import Join
 
-_COUNT = "__spmd_count"
+_COUNT = helper_name("count")
 
 
 def check_keys(runtime: Runtime, exchange: Exchange, join: "Join", shares: Sequence[Share]) -> None:

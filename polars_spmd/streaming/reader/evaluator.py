@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.rowwise import Project
@@ -19,7 +20,7 @@ class Evaluator:
         self._numbers = itertools.count()
 
     def new_name(self) -> str:
-        return f"__spmd_{next(self._numbers)}"
+        return helper_name(next(self._numbers))
 
     def evaluate(
         self, source: Operator, expressions: Sequence[Expression], *, keep_rows: bool

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.aggregate import Aggregation
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.reader import probes
@@ -78,7 +79,7 @@ class Decomposer:
         )
 
     def _partial(self, expression: Expression) -> pl.Expr:
-        name = self._names.setdefault(expression, f"__spmd_partial_{len(self._names)}")
+        name = self._names.setdefault(expression, helper_name(f"partial_{len(self._names)}"))
         self._used[name] = expression.polars
         return pl.col(name)
 

@@ -9,6 +9,7 @@ import polars as pl
 from polars_spmd.streaming.dsl import struct_equality
 from polars_spmd.streaming.dsl.expression import Expression, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.schemas import Schema, empty_frame, has_categories, has_type
 
@@ -17,7 +18,7 @@ _PLAIN = frozenset({"Alias", "BinaryExpr", "Cast", "Column", "RenameAlias", "Ter
 _WHOLE_COLUMN = frozenset(
     {"Agg", "Explode", "Filter", "Gather", "Len", "Over", "Rolling", "Slice", "Sort", "SortBy"}
 )
-_PROBE = "__spmd_probe"
+_PROBE = helper_name("probe")
 _NARROW_TABLE = 64
 
 
