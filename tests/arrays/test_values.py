@@ -1,5 +1,9 @@
 """Array collectives give NumPy's answer, whatever the ranks, dtype and layout."""
 
+import math
+from decimal import Decimal
+from fractions import Fraction
+
 import numpy as np
 import polars as pl
 import pytest
@@ -111,11 +115,47 @@ def test_scalars_come_back_as_scalars():
         assert [(type(each), each) for each in got] == [
             (int, 4),
             (float, 0.5),
-            (bool, True),
+            (int, 2),
             (np.float32, 2),
         ]
 
     spmd.run_threads(run, 2)
+
+
+def test_python_numbers_are_reduced_exactly():
+    long = Decimal("0." + "3" * 38)
+    cases = [
+        ([2**62] * 3, "sum", 3 * 2**62),
+        ([2**62] * 3, "prod", 2**186),
+        ([1 << 10**6, 1, -1], "sum", 1 << 10**6),
+        ([2**63, -1, 2**64 + 1], "max", 2**64 + 1),
+        ([2**53 + 1, float(2**53), 2**70], "min", float(2**53)),
+        ([True] * 3, "sum", 3),
+        ([True] * 3, "prod", 1),
+        ([True, False, True], "min", False),
+        ([0, 0.5, 0.25], "sum", 0.75),
+        ([0, np.int64(2**62), np.int64(2**62)], "sum", 2**63),
+        ([1.0, math.nan, 0.0], "min", math.nan),
+        ([1j, 1, 2 - 1j], "max", 2 - 1j),
+        ([Fraction(1, 3)] * 3, "sum", Fraction(1)),
+        ([long] * 3, "sum", Decimal("0." + "9" * 38)),
+    ]
+
+    def run(comm):
+        for values, op, expected in cases:
+            for algorithm in (None, "ring"):
+                got = comm.allreduce(values[comm.rank], op, algorithm=algorithm)
+                assert type(got) is type(expected)
+                assert got == expected or (math.isnan(got) and math.isnan(expected))
+        assert comm.reduce(2**62, root=1) == [None, 3 * 2**62, None][comm.rank]
+        with pytest.raises(TypeError, match="unsupported operand"):
+            comm.reduce([Decimal(1), 0.5, 1][comm.rank])
+        with pytest.raises(spmd.CollectiveMismatchError, match="int8 on rank 0 and int16"):
+            comm.allreduce(np.int16(1) if comm.rank else np.int8(1))
+        with pytest.raises(spmd.CollectiveMismatchError, match="'min'"):
+            comm.allreduce(1, "max" if comm.rank else "min")
+
+    spmd.run_threads(run, 3)
 
 
 @pytest.mark.parametrize("algorithm", [None, "tree"])

@@ -25,9 +25,13 @@ _OPS_OF_KIND = {
 }
 
 
-def fold_for(op: str, form: Form) -> Fold:
+def check_op(op: object) -> None:
     if not isinstance(op, str) or op not in _UFUNCS:
         raise ValueError(f"op must be 'sum', 'prod', 'min' or 'max', not {op!r}")
+
+
+def fold_for(op: str, form: Form) -> Fold:
+    check_op(op)
     if form.library == "torch" and form.dtype == "bfloat16":
         return partial(_fold_bfloat16, _UFUNCS[op])
     dtype = _numpy_dtype(form.dtype) if form.library == "torch" else form.dtype

@@ -14,6 +14,7 @@ from polars_spmd.collectives.arrays.folds import Fold, fold_for
 from polars_spmd.collectives.arrays.packing import Bytes, Form
 from polars_spmd.collectives.arrays.relay import Transfer, cut, relay, split
 from polars_spmd.collectives.arrays.routes import Algorithm, Hosts
+from polars_spmd.collectives.arrays.scalars import is_scalar, reduce_scalars
 from polars_spmd.collectives.arrays.torch_backend import backend_of
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
@@ -44,18 +45,18 @@ def reduce_to(
 ) -> Any:
     """The result is for `root`, or for all ranks if that is `None`."""
     kind = "allreduce" if root is None else f"reduce(root={root})"
+    if is_scalar(a):
+        result = reduce_scalars(operation, kind, a, op, algorithm)
+        return result if root in (None, operation.rank) else None
     array, form = _operand(a, kind)
     blocks = [_Block(range(form.nbytes), root)]
-    result = _reduce(operation, kind, array, form, op, algorithm, blocks, form.shape)
-    if result is None or not np.isscalar(a):
-        return result
-    return result[()] if isinstance(a, np.generic) else result.item()
+    return _reduce(operation, kind, array, form, op, algorithm, blocks, form.shape)
 
 
 def reduce_scatter(operation: Operation, a: Any, op: str, algorithm: Algorithm | None) -> Any:
-    array, form = _operand(a, "reducescatter")
-    if not form.shape:
+    if is_scalar(a) or getattr(a, "shape", None) == ():
         raise ValueError("reducescatter splits the first axis, so it needs an array that has one")
+    array, form = _operand(a, "reducescatter")
     row_bytes = form.itemsize * math.prod(form.shape[1:])
     rows = split(range(form.shape[0]), operation.size)
     blocks = [
@@ -67,9 +68,7 @@ def reduce_scatter(operation: Operation, a: Any, op: str, algorithm: Algorithm |
 
 
 def _operand(a: Any, kind: str) -> tuple[Any, Form]:
-    if np.isscalar(a):
-        a = np.asarray(a)
-    elif packing.is_tensor(a):
+    if packing.is_tensor(a):
         a = a.detach()
     form = packing.form_of(a)
     if form is not None:
