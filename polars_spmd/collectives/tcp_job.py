@@ -87,7 +87,7 @@ class Listener:
         try:
             handshakes = Handshakes(self._server, rank, contacts, secret, name)
             sockets = handshakes.run(timeout, lambda: self._is_closed)
-            return TCPTransport(rank, sockets, self._server)
+            return TCPTransport(rank, sockets, self._server, contacts)
         except BaseException:
             self._server.close()
             raise

@@ -1,6 +1,7 @@
 """What only the TCP transport has to do: admit the right peers, notice breaks, and clean up."""
 
 import contextlib
+import ctypes
 import os
 import random
 import socket
@@ -15,6 +16,7 @@ from polars_spmd.collectives import launch
 from polars_spmd.collectives.communicator import endpoint_of
 from polars_spmd.collectives.tcp_job import Listener, disconnect, report_lost
 from polars_spmd.collectives.transports import tcp_frames
+from polars_spmd.collectives.transports.tcp_probe import Probe
 from tests.collectives.support import PATIENCE, eventually
 from tests.collectives.tcp_ranks import SECRET, on_each, run_on_tcp, tcp_transports
 
@@ -198,6 +200,41 @@ def test_a_damaged_connection_is_a_lost_rank_and_only_one_side_goes_on(damage):
             return 0
 
     assert sum(run_on_tcp(job, 2)) <= 1
+
+
+def reset(sock):
+    """Ends the connection with a reset, and keeps the descriptor: `connect` with no family."""
+    assert ctypes.CDLL(None).connect(sock.fileno(), bytes(16), 16) == 0
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize(
+    ("damage", "refuses"),
+    [(reset, False), (reset, True), (lambda sock: sock.shutdown(socket.SHUT_RDWR), False)],
+    ids=["reset", "reset, and new connections refused", "closed"],
+)
+def test_live_ranks_whose_connections_end_do_not_both_go_on(monkeypatch, damage, refuses, ranks):
+    if refuses:
+        monkeypatch.setattr(Probe, "is_refused", lambda _: True)
+    is_idle = threading.Barrier(ranks, timeout=PATIENCE)
+
+    def cut(transport):
+        for peer in transport._peers.values():
+            damage(peer.main.socket)
+            damage(peer.side.socket)
+
+    def job(comm):
+        driver = endpoint_of(comm).driver
+        is_idle.wait()
+        if comm.rank == 1:
+            driver.post(cut, driver._transport)
+        with pytest.raises(spmd.RankLostError, match="has lost its connection"):
+            comm.recv(0 if comm.rank == 1 else 1)
+        with contextlib.suppress(spmd.RankLostError):
+            return comm.shrink().allgather(comm.rank)
+
+    others = [0, 2][: ranks - 1]
+    assert run_on_tcp(job, ranks) == [others, None, others][:ranks]
 
 
 def test_disconnecting_fails_pending_calls_here_and_loses_the_rank_elsewhere():

@@ -111,6 +111,17 @@ def test_survivors_go_on_when_rank_0_is_killed_in_a_shuffle_and_another_in_the_s
         assert ranks.hear(1, 3) == [expected] * 2
 
 
+def die_as_rank_0(comm, pipe):
+    if comm.rank == 0:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return gather_among_survivors(comm)[0]
+
+
+def test_the_second_of_two_ranks_goes_on_when_the_first_has_really_died():
+    with running(die_as_rank_0, 2) as ranks:
+        assert ranks.hear(1) == [[1]]
+
+
 def fork_and_die(comm, pipe):
     if comm.rank == 1:
         if os.fork() == 0:

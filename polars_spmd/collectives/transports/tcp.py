@@ -2,6 +2,10 @@
 
 The thread that calls the transport does all the reading and writing, and sleeps on the sockets.
 A connection is never made again, so there can be no gap in what arrives.
+
+A firewall can reset the connections of a peer that goes on running, and refuse new ones too. So a
+peer counts as dead only if its host has closed the idle connection in good order, as it does for a
+process that ends, and its port is closed as well.
 """
 
 import contextlib
@@ -16,9 +20,12 @@ from dataclasses import dataclass
 
 from polars_spmd.collectives.transports.base import Doorbell, Loss, Packet, Transport
 from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, Connection, frames_of
+from polars_spmd.collectives.transports.tcp_handshake import Contact
+from polars_spmd.collectives.transports.tcp_probe import Probe, was_closed_by_peer
 from polars_spmd.collectives.transports.tcp_pulse import Pulse
 
-# Seconds between the end of one of a peer's connections and that of the other, if it has died.
+# Seconds from the end of one of a peer's connections until the other and its port are closed too,
+# if it has died.
 _DYING_TIME = 0.5
 # Seconds that `close` gives the peers to take what was sent to them.
 _LINGER = 3.0
@@ -31,18 +38,27 @@ class _Peer:
     main: Connection
     # Nearly idle, so that it always has room for a notice, whatever is stuck in the other.
     side: Connection
+    probe: Probe
     pulse: Pulse | None = None
-    complaint: str = "has died or disconnected"
+    complaint: str | None = None
+    has_closed_side: bool = False
+
+    def is_dead(self) -> bool:
+        return not self.main.is_open and self.has_closed_side and self.probe.is_refused()
 
 
 class TCPTransport(Transport):
-    """Owns its sockets. `server` only keeps the port: all who belong here are connected."""
+    """Owns its sockets. `server` only shows that this rank lives: all peers are connected."""
 
     survives_loss = True
     repeats_stall_notice = True
 
     def __init__(
-        self, rank: int, sockets: Mapping[int, Sequence[socket.socket]], server: socket.socket
+        self,
+        rank: int,
+        sockets: Mapping[int, Sequence[socket.socket]],
+        server: socket.socket,
+        contacts: Sequence[Contact],
     ) -> None:
         self.rank = rank
         self.size = len(sockets) + 1
@@ -53,11 +69,11 @@ class TCPTransport(Transport):
         self._peers: dict[int, _Peer] = {}
         for peer, lanes in sockets.items():
             main, side = (Connection(peer, sock) for sock in lanes)
-            self._peers[peer] = _Peer(main, side)
+            self._peers[peer] = _Peer(main, side, Probe(contacts[peer]))
             for each in (main, side):
                 self._selector.register(each.socket, selectors.EVENT_READ, each)
                 close_in_forks(each.socket)
-        # Peers with a connection that has ended, and when to stop waiting for the other to end.
+        # Peers with a connection that has ended, and when to stop waiting for proof of their death.
         self._failing: dict[int, float] = {}
         self._is_closed = False
         # See `_keep_freed_buffers` of the MPI transport.
@@ -87,10 +103,11 @@ class TCPTransport(Transport):
         losses = []
         for rank, deadline in list(self._failing.items()):
             peer = self._peers[rank]
-            is_dead = not peer.main.is_open and not peer.side.is_open
+            is_dead = peer.is_dead()
             # Not the time now: this thread may have been held up since it last looked.
             if is_dead or self._bell.last_look >= deadline:
-                losses.append(Loss(rank, peer.complaint, is_dead))
+                reason = "has died or disconnected" if is_dead else "has lost its connection"
+                losses.append(Loss(rank, peer.complaint or reason, is_dead))
                 if is_dead:
                     self._drop(rank)
                 else:
@@ -128,11 +145,11 @@ class TCPTransport(Transport):
         """Close at once. To the peers, this rank has died."""
         if not self._is_closed:
             self._is_closed = True
+            self._server.close()
             for rank in list(self._peers):
                 self._drop(rank)
             self._bell.close()
             self._selector.close()
-            self._server.close()
 
     def doorbell(self) -> Doorbell:
         return self._bell
@@ -178,6 +195,8 @@ class TCPTransport(Transport):
         except (EOFError, OSError, BrokenFrame) as error:
             if isinstance(error, BrokenFrame):
                 peer.complaint = f"sent a broken frame: {error}"
+            elif connection is peer.side:
+                peer.has_closed_side = was_closed_by_peer(connection.socket)
             self._hang_up(peer, connection)
         if not peer.main.is_open or not peer.side.is_open:
             self._failing[rank] = time.monotonic() + _DYING_TIME
@@ -185,6 +204,7 @@ class TCPTransport(Transport):
     def _drop(self, rank: int) -> None:
         peer = self._peers.pop(rank)
         self._failing.pop(rank, None)
+        peer.probe.close()
         for connection in (peer.side, peer.main):
             if connection.is_open:
                 self._hang_up(peer, connection)
