@@ -1,11 +1,12 @@
 """The public collectives."""
 
+import functools
 import hashlib
 import operator
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 import polars as pl
 
@@ -26,11 +27,30 @@ from polars_spmd.collectives.signature import Signature
 from polars_spmd.collectives.survival import PeerHealth, health_of, shrink
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 # A shuffle partitions this much at a time, so that it never holds a second copy of its input.
 _SHUFFLE_BATCH_BYTES = 8 << 20
 # Among many ranks it takes more, or their parts would be tiny.
 _SHUFFLE_PART_BYTES = 128 << 10
+
+
+def _collective(
+    method: Callable[Concatenate["Communicator", P], T],
+) -> Callable[Concatenate["Communicator", P], T]:
+    """Fails the call on all ranks if Python refuses its arguments before it can take its ID."""
+
+    @functools.wraps(method)
+    def call(self: "Communicator", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(self, *args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            op_ids = (each for each in (*args, *kwargs.values()) if isinstance(each, OpID))
+            _fail(self._operation(method.__name__, next(op_ids, None)), error)
+
+    return call
 
 
 class Communicator:
@@ -56,10 +76,12 @@ class Communicator:
     def __repr__(self) -> str:
         return f"<Communicator {self._endpoint.name}, rank {self.rank} of {self.size}>"
 
+    @_collective
     def barrier(self, *, op_id: OpID | None = None) -> None:
         """Wait until every rank has called this."""
         _run(self._operation("barrier", op_id), lambda operation: _meet(operation, "barrier"))
 
+    @_collective
     def allgather(
         self, x: T, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
     ) -> list[T]:
@@ -71,6 +93,7 @@ class Communicator:
 
         return _run(self._operation("allgather", op_id), body)
 
+    @_collective
     def gather(self, x: T, root: int = 0, *, op_id: OpID | None = None) -> list[T] | None:
         """Every rank's `x`, in rank order, on `root`; `None` on the other ranks."""
 
@@ -81,6 +104,7 @@ class Communicator:
 
         return _run(self._operation("gather", op_id), body)
 
+    @_collective
     def broadcast(
         self, x: T, root: int = 0, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
     ) -> T:
@@ -94,6 +118,7 @@ class Communicator:
 
         return _run(self._operation("broadcast", op_id), body)
 
+    @_collective
     def allreduce(
         self,
         a: T,
@@ -105,7 +130,8 @@ class Communicator:
         """The "sum", "prod", "min" or "max" of all ranks' `a`, element by element.
 
         The result is a new array of the kind, dtype and device of `a`, with the same bits on every
-        rank. `algorithm` is "ring" or "tree", or `None` to choose by size and hosts.
+        rank. Python's numbers are combined by Python's arithmetic, so integers are exact.
+        `algorithm` is "ring" or "tree", or `None` to choose by size and hosts.
         """
         result: T = _run(
             self._operation("allreduce", op_id),
@@ -113,6 +139,7 @@ class Communicator:
         )
         return result
 
+    @_collective
     def reduce(
         self,
         a: T,
@@ -130,6 +157,7 @@ class Communicator:
         result: T | None = _run(self._operation("reduce", op_id), body)
         return result
 
+    @_collective
     def reducescatter(
         self,
         a: T,
@@ -145,6 +173,7 @@ class Communicator:
         )
         return result
 
+    @_collective
     def shuffle(
         self,
         df: pl.DataFrame,
@@ -171,6 +200,7 @@ class Communicator:
         scope, peer = self._current_scope(), self._valid_rank(source, "source")
         return receive(self._endpoint, scope, peer, self._timeout)
 
+    @_collective
     def split(
         self, color: int | None, key: int = 0, *, op_id: OpID | None = None
     ) -> "Communicator | None":
@@ -205,7 +235,14 @@ class Communicator:
         close_after(self, lambda: None)
 
     def _operation(self, action: str, op_id: OpID | None) -> Operation:
-        return operation_at(self, self._endpoint.take(action, op_id))
+        endpoint = self._endpoint
+        try:
+            return operation_at(self, endpoint.take(action, op_id))
+        except (TypeError, ScopeError) as error:
+            # With no reserved ID to pass, the ranks that make this call rightly take the next one.
+            if op_id is None or not endpoint.has_only_next_id():
+                raise
+            _fail(operation_at(self, endpoint.take(action)), error)
 
     def _current_scope(self) -> Path:
         scope = self._endpoint.current().scope
@@ -303,6 +340,11 @@ def _run(operation: Operation, body: Callable[[Operation], T]) -> T:
     return result
 
 
+def _fail(operation: Operation, error: Exception) -> NoReturn:
+    operation.finish(error)
+    raise error
+
+
 def _meet(operation: Operation, kind: str) -> None:
     operation.enter(Signature(kind), Weight.BRIEF, None)
     operation.wait_for_start()
@@ -314,6 +356,7 @@ def _shuffle(
     if not isinstance(df, pl.DataFrame):
         raise TypeError(f"shuffle takes a DataFrame, not {type(df).__name__}")
     wire.refuse_objects(df)
+    by = list(by) if isinstance(by, Iterator) else by
     keys = df.select(by)
     if keys.width == 0 or keys.height != df.height:
         raise ValueError("`by` must give at least one key, with one value for each row")

@@ -111,6 +111,12 @@ class Endpoint:
             )
         return key
 
+    def has_only_next_id(self) -> bool:
+        """Whether the caller may take the next ID, and no reserved one is left to use instead."""
+        tenancy = self.current()
+        is_open = tenancy.is_callers() and not tenancy.scope.is_closed
+        return is_open and not self.tree.has_reserved(tenancy.scope)
+
     def begin_closing(self) -> bool:
         """True for the first caller only."""
         return self._closing.acquire(blocking=False)

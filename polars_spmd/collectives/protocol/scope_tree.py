@@ -19,6 +19,9 @@ class _IndexSet:
         block, bit = divmod(index, self._BLOCK)
         return bool(self._blocks.get(block, 0) >> bit & 1)
 
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
     def toggle(self, index: int) -> None:
         block, bit = divmod(index, self._BLOCK)
         if bits := self._blocks.pop(block, 0) ^ (1 << bit):
@@ -64,6 +67,12 @@ class ScopeTree:
             _, index = self._next_step(scope, IN_ORDER)
             scope.reserved.toggle(index)
         return index
+
+    def has_reserved(self, scope: Scope) -> bool:
+        """Whether `scope`, or one around it, has a reserved ID that is still unused."""
+        return bool(scope.reserved) or (
+            scope.parent is not None and self.has_reserved(scope.parent)
+        )
 
     def claim(self, path: Path) -> bool:
         """Make a reserved ID live. False if it is used, or its scope closed."""
