@@ -8,6 +8,7 @@ import polars as pl
 
 from polars_spmd.collectives.partitioning import evaluate, split
 from polars_spmd.streaming.exchanges import Exchange
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.key_placement import place_by_hash
 from polars_spmd.streaming.key_ranges import SortKey
 from polars_spmd.streaming.memory.sizes import bytes_of
@@ -17,7 +18,7 @@ from polars_spmd.streaming.runtime import ROOT, Runtime, stored
 from polars_spmd.streaming.share import PlacedKey, Share
 from polars_spmd.streaming.store import Store
 
-POSITION = "__spmd_position"
+POSITION = helper_name("position")
 RANK_STRIDE = 1 << 40
 
 

@@ -10,6 +10,7 @@ import polars as pl
 from polars_spmd.streaming import movement
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.key_ranges import SortKey
 from polars_spmd.streaming.memory.sorting import sort_locally
 from polars_spmd.streaming.memory.stretches import Stretches
@@ -18,7 +19,7 @@ from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.schemas import frame_of, only
 from polars_spmd.streaming.share import Share
 
-_PART = "__spmd_part"
+_PART = helper_name("part")
 
 
 class Union(Operator):
