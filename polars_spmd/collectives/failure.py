@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import importlib
 import pickle
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +16,15 @@ from polars_spmd.collectives.errors import (
     RemoteError,
     SPMDError,
 )
+from polars_spmd.collectives.text import escaped_lines
+from polars_spmd.collectives.tracebacks import describe_origin, place_of
 
 INTERRUPTIONS = (KeyboardInterrupt, SystemExit, asyncio.CancelledError)
 
 _MAX_TEXT = 32_000
 _MAX_PICKLE = 256_000
 _MARK = "_spmd_failure"
+_IS_COPY = "_spmd_is_copy"
 _KEEP_IN_STEP = (
     "Every rank must run the same queries and collectives, in the same order. Keep them out of "
     "`if rank == 0`, and share a value that differs between ranks, such as the time or a seed, "
@@ -39,11 +41,18 @@ class Failure(msgspec.Struct, array_like=True, frozen=True):
     note: str = ""
     # The exception pickled whole, or its `args` and attributes if that does not restore it.
     state: bytes | None = None
+    # The user's file and line at which it was raised, if it has one.
+    place: str = ""
+    # The rank that has the exception itself, with its traceback.
+    rank: int | None = None
+    is_from_ctrl_c: bool = False
 
 
 def verdict(error_type: type[SPMDError], message: str) -> Failure:
     """A failure that the protocol itself found, so that no rank has a traceback for it."""
-    return Failure(error_type.__module__, error_type.__qualname__, _printable(message))
+    return Failure(
+        error_type.__module__, error_type.__qualname__, _printable(escaped_lines(message))
+    )
 
 
 def out_of_step(message: str) -> Failure:
@@ -57,25 +66,34 @@ def capture(error: BaseException, rank: int) -> Failure:
     if known is not None:
         return known
     error_type = type(error)
-    trace = _printable("".join(traceback.format_exception(error)).rstrip())
-    note = f"Raised on rank {rank}:\n{trace}"
+    note, place = _printable(describe_origin(error, rank)), _printable(place_of(error))
     message = _message_of(error)
     if isinstance(error, INTERRUPTIONS):
         stand_in = verdict(QueryCancelledError, f"rank {rank} was stopped by {error!r}")
-        return msgspec.structs.replace(stand_in, note=note)
+        is_from_ctrl_c = isinstance(error, KeyboardInterrupt)
+        return msgspec.structs.replace(
+            stand_in,
+            note=note,
+            place=place,
+            rank=rank if is_from_ctrl_c else None,
+            is_from_ctrl_c=is_from_ctrl_c,
+        )
 
     module, name = _address_of(error_type)
+    # Without its state, an exception would lose the notes that it already has.
+    all_notes = _printable("\n".join([*map(str, getattr(error, "__notes__", ())), note]))
     if _find_type(module, name) is error_type:
-        attributes = {key: value for key, value in vars(error).items() if key != "__notes__"}
-        for state in (error, (error.args, attributes), None):
+        for state in (error, (error.args, vars(error)), None):
             with contextlib.suppress(Exception):
                 pickled = None if state is None else pickle.dumps(state)
-                failure = Failure(module, name, message, note, pickled)
+                notes = all_notes if state is None else note
+                failure = Failure(module, name, message, notes, pickled, place, rank)
                 copy = _instantiate(error_type, failure)
                 faithful = state is None or _message_of(copy) == message
                 if type(copy) is error_type and faithful and len(pickled or b"") <= _MAX_PICKLE:
                     return failure
-    return msgspec.structs.replace(verdict(RemoteError, f"{name}: {message}"), note=note)
+    stand_in = verdict(RemoteError, f"{name}: {message}")
+    return msgspec.structs.replace(stand_in, note=all_notes, place=place, rank=rank)
 
 
 def rebuild(failure: Failure, original: BaseException | None = None) -> BaseException:
@@ -89,6 +107,7 @@ def rebuild(failure: Failure, original: BaseException | None = None) -> BaseExce
     if failure.note and failure.note not in getattr(error, "__notes__", ()):
         error.add_note(failure.note)
     vars(error)[_MARK] = failure
+    vars(error).setdefault(_IS_COPY, original is None)
     return error
 
 
@@ -96,6 +115,12 @@ def origin_of(error: BaseException) -> Failure | None:
     """The failure that `error` was rebuilt from, if any."""
     failure: Failure | None = vars(error).get(_MARK)
     return failure
+
+
+def is_copy(error: BaseException) -> bool:
+    """Whether `error` stands for an exception that another rank has."""
+    failure = origin_of(error)
+    return failure is not None and failure.rank is not None and bool(vars(error).get(_IS_COPY))
 
 
 def _copy_of(error_type: type[BaseException] | None, failure: Failure) -> BaseException:

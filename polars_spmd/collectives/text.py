@@ -1,5 +1,10 @@
 """Makes names that users or their data chose safe to print."""
 
+from collections.abc import Collection
+from itertools import groupby
+
+_LONGEST = 500
+
 
 def escaped(text: str) -> str:
     r"""`text` on one line, with all that a terminal would obey spelled as in Python: `\n`, `\x1b`.
@@ -14,3 +19,16 @@ def escaped(text: str) -> str:
 def escaped_lines(text: str) -> str:
     """Like `escaped`, but for text whose line breaks and tabs are meant, such as a traceback."""
     return "\n".join("\t".join(map(escaped, line.split("\t"))) for line in text.split("\n"))
+
+
+def one_line(text: str) -> str:
+    """`escaped`, and of bounded length."""
+    return escaped(text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "...")
+
+
+def show_ranks(ranks: Collection[int]) -> str:
+    """As in "rank 2" or "ranks 0-3, 7"."""
+    groups = groupby(enumerate(sorted(ranks)), lambda pair: pair[1] - pair[0])
+    runs = ([rank for _, rank in group] for _, group in groups)
+    numbers = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"rank {numbers}" if len(ranks) == 1 else f"ranks {numbers}"

@@ -2,6 +2,7 @@
 
 import operator
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -11,6 +12,7 @@ from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.endpoint import Endpoint
 from polars_spmd.collectives.failure import Failure, capture, origin_of
 from polars_spmd.collectives.protocol.settings import Settings
+from polars_spmd.collectives.text import one_line, show_ranks
 from polars_spmd.collectives.transports.threads import connect_threads
 from polars_spmd.collectives.waiting import wait_interruptibly
 
@@ -76,7 +78,9 @@ def run_thread_ranks(
         for driver in drivers:
             driver.stop()
     if errors:
-        raise _first_cause(errors)
+        first = _first_cause(errors)
+        _note_others(first, errors)
+        raise first
     return [results[rank] for rank in range(ranks)]
 
 
@@ -89,6 +93,18 @@ def _first_cause(errors: list[tuple[BaseException, Failure]]) -> BaseException:
     return first
 
 
-def _headline(failure: Failure) -> tuple[str, str, str]:
+def _note_others(first: BaseException, errors: list[tuple[BaseException, Failure]]) -> None:
+    """Only one error can be raised, so it tells of those that other ranks had by themselves."""
+    raised = next(failure for error, failure in errors if error is first)
+    ranks = defaultdict[str, set[int]](set)
+    for _, each in errors:
+        if each.rank is not None and each.rank != raised.rank:
+            place = f" at {each.place}" if each.place else ""
+            ranks[one_line(f"{each.name}{place}: {each.message}")].add(each.rank)
+    for text, where in ranks.items():
+        first.add_note(f"Also on {show_ranks(where)}: {text}")
+
+
+def _headline(failure: Failure) -> tuple[str, str, int | None]:
     # Not the whole note: its traceback grows as the exception travels up the stack.
-    return failure.name, failure.message, failure.note.partition("\n")[0]
+    return failure.name, failure.message, failure.rank

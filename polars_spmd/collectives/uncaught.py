@@ -2,15 +2,20 @@
 
 import atexit
 import contextlib
-import io
 import os
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
+
+from polars_spmd.collectives import host_claims, printing
+
+# Before any hook of this module, so that an error is printed before the job is ended for it.
+printing.install()
 
 _exit_callbacks: list[tuple[int, Callable[[BaseException], None]]] = []
 
@@ -51,24 +56,13 @@ def call_when_uncaught(callback: Callable[[BaseException], None]) -> None:
     _exit_callbacks.append((pid, callback))
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        is_default = previous_hook is sys.__excepthook__
-        with _in_one_write() if is_default else contextlib.nullcontext():
+        try:
             previous_hook(kind, error, trace)
-        is_interactive = hasattr(sys, "ps1") or sys.flags.inspect
-        if os.getpid() == pid and not is_interactive:
-            callback(error)
+        finally:  # A hook sets the exit status by raising `SystemExit`.
+            if os.getpid() == pid and not printing.is_interactive():
+                callback(error)
 
     sys.excepthook = hook
-
-
-@contextlib.contextmanager
-def _in_one_write() -> Iterator[None]:
-    """Ranks raise an agreed error at the same moment, and a launcher would mix their lines."""
-    with contextlib.redirect_stderr(io.StringIO()) as text:
-        yield
-    with contextlib.suppress(Exception):
-        sys.stderr.write(text.getvalue())
-        sys.stderr.flush()
 
 
 def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:
@@ -82,6 +76,7 @@ def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:
 
     def die() -> None:
         flush_output()
+        time.sleep(host_claims.LINGER)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.raise_signal(signal.SIGTERM)
 

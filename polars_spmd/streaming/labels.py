@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable
 
+from polars_spmd.streaming.helper_columns import PREFIX
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.rowwise import Project
 
-_PREFIX = "__spmd_"
 # Reordered joins put this before a name that several tables have.
-_TABLE = re.compile(r"__spmd_table_\d+_")
-_HELPER = re.compile(r'col\("(__spmd_\d+)"\)(?:\.alias\("[^"]*"\))?|__spmd_\d+')
+_TABLE = re.compile(rf"{PREFIX}table_\d+_")
+_HELPER = re.compile(rf'col\("({PREFIX}\d+)"\)(?:\.alias\("[^"]*"\))?|{PREFIX}\d+')
 
 
 class Labels:
@@ -24,12 +24,12 @@ class Labels:
             for each in operators
             if isinstance(each, Project)
             for new, old in each.renamed.items()
-            if new in each.schema and (new.startswith(_PREFIX) or old.startswith(_PREFIX))
+            if new in each.schema and (new.startswith(PREFIX) or old.startswith(PREFIX))
         ]
         self._names: dict[str, str] = {}
         for helper, other in [*((old, new) for new, old in reversed(renames)), *renames]:
             name = self._names.get(other, other)
-            if helper.startswith(_PREFIX) and not name.startswith(_PREFIX):
+            if helper.startswith(PREFIX) and not name.startswith(PREFIX):
                 self._names.setdefault(helper, name)
 
     def describe(self, operator: Operator) -> str:
@@ -38,10 +38,10 @@ class Labels:
         return self.show(operator.describe())
 
     def show(self, text: str) -> str:
-        return _HELPER.sub(self._label, _TABLE.sub("", text)) if _PREFIX in text else text
+        return _HELPER.sub(self._label, _TABLE.sub("", text)) if PREFIX in text else text
 
     def _label(self, match: re.Match[str]) -> str:
         helper = match[1] or match[0]
         if helper not in self._names:
-            return f"#{helper.removeprefix(_PREFIX)}"
+            return f"#{helper.removeprefix(PREFIX)}"
         return f'col("{self._names[helper]}")' if match[1] else self._names[helper]

@@ -86,7 +86,7 @@ def test_an_error_on_one_rank_is_raised_on_all(spmd_engine, tmp_path, stage, cal
     may_end = threading.Event()
     bystander = held_table(spmd_engine, may_end.wait).collect(engine=spmd_engine, background=True)
     query = stage(spmd_engine, tmp_path)
-    with pytest.raises(STAGES[stage], match="Raised on rank 1:\nTraceback"):
+    with pytest.raises(STAGES[stage], match="Raised on rank 1"):
         CALLS[call](query, spmd_engine)
     may_end.set()
     assert bystander.fetch_blocking()["n"].to_list() == [0, 1, 2]

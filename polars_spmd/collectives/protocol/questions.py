@@ -3,7 +3,7 @@
 It takes no ID and involves no other rank's program, so it can neither mismatch nor wait for one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 
 from polars_spmd.collectives.protocol.link import Link
@@ -18,11 +18,17 @@ class Questions:
         # By topic. They must neither block nor raise. A rank without one replies with no bytes.
         self.answers: dict[str, Callable[[bytes], bytes]] = {}
 
-    def ask(self, topic: str, question: bytes, on_reply: Callable[[int, bytes], None]) -> None:
-        """Ask every other rank. Replies go to `on_reply` until it is withdrawn."""
+    def ask(
+        self,
+        topic: str,
+        question: bytes,
+        on_reply: Callable[[int, bytes], None],
+        ranks: Sequence[int] | None = None,
+    ) -> None:
+        """Ask `ranks`, or every other rank. Replies go to `on_reply` until it is withdrawn."""
         serial = next(self._serials)
         self._askers[serial] = on_reply
-        for rank in range(self._link.size):
+        for rank in range(self._link.size) if ranks is None else ranks:
             if rank != self._link.rank:
                 self._link.send(rank, Question(serial, topic), [question])
 

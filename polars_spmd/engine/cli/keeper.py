@@ -26,8 +26,11 @@ GRACE = 10.0
 TERMINATE = signal.SIGURG
 # Says, under MPICH, that all ranks of a stopped job have ended.
 RELEASE = signal.SIGUSR1
+# Stands for Ctrl-C on one host, where `run` sends it to each keeper and not through the launcher.
+INTERRUPT = signal.SIGUSR2
 
-_AWAITED = {signal.SIGCHLD, signal.SIGALRM, signal.SIGTERM, TERMINATE, RELEASE}
+_STOPPING = {signal.SIGTERM, TERMINATE, INTERRUPT}
+_AWAITED = {signal.SIGCHLD, signal.SIGALRM, RELEASE, *_STOPPING}
 _TICK = 0.1
 _PR_SET_PDEATHSIG = 1
 
@@ -42,8 +45,10 @@ class State(enum.IntEnum):
     # It exited with status 0, but did not finish.
     LEFT = 4
     FAILED = 5
-    # It ended after SIGTERM, and its keeper waits for the others.
+    # It ended after SIGTERM or Ctrl-C, and its keeper waits for the others.
     STOPPED = 6
+    # By a signal that was not meant for the whole job.
+    KILLED = 7
 
     @property
     def is_finished(self) -> bool:
@@ -61,7 +66,7 @@ def fork_rank(address: str) -> Callable[[State], None]:
     if rank := os.fork():
         _Keeper(rank, launcher, address, progress).run()
     signal_when_orphaned(signal.SIGKILL, keeper)
-    signal.pthread_sigmask(signal.SIG_SETMASK, mask - {signal.SIGTERM})
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask - {signal.SIGTERM, signal.SIGINT})
     rank = os.getpid()
 
     def announce(state: State) -> None:
@@ -69,6 +74,11 @@ def fork_rank(address: str) -> Callable[[State], None]:
             progress[0] = state
 
     return announce
+
+
+def own_rank() -> str:
+    names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
+    return next(filter(None, map(os.environ.get, names)), "0")
 
 
 def signal_when_orphaned(number: int, parent: int) -> None:
@@ -96,7 +106,7 @@ class _Keeper:
         code = self._wait_for_the_rank()
         state = State(self._progress[0])
         if code != 0 or not state.is_finished:
-            state = State.FAILED if code else State.LEFT
+            state = State.KILLED if code < 0 else State.FAILED if code else State.LEFT
             # Slurm signals one process after another, so the keeper's turn may be yet to come.
             is_terminated = code in (-signal.SIGTERM, 128 + signal.SIGTERM)
             self._wait_until(self._is_stopping, 1.0 if is_terminated else 0.0)
@@ -116,7 +126,10 @@ class _Keeper:
             if (state := State(self._progress[0])) <= State.JOINING:
                 self._report(state)
             self._receive()
-            if self._is_stopping() and not has_passed_on:
+            if INTERRUPT in self._received and not has_passed_on:
+                has_passed_on = True
+                self._signal_the_rank(signal.SIGINT)
+            elif self._is_stopping() and not has_passed_on:
                 # The launcher signals the keeper's process group, which a script may have left.
                 has_passed_on = TERMINATE in self._received or self._has_its_own_group()
                 if has_passed_on:
@@ -144,7 +157,7 @@ class _Keeper:
             os.kill(-group if group in (self._rank, os.getpid()) else self._rank, number)
 
     def _is_stopping(self) -> bool:
-        return not {signal.SIGTERM, TERMINATE}.isdisjoint(self._received | signal.sigpending())
+        return not _STOPPING.isdisjoint(self._received | signal.sigpending())
 
     def _is_run_gone(self) -> bool:
         return os.path.isabs(self._address) and not os.path.exists(self._address)
@@ -153,9 +166,8 @@ class _Keeper:
         if state is self._reported:
             return
         self._reported = state
-        names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "PMI_ID")
-        rank = next(filter(None, map(os.environ.get, names)), 0)
-        line = f"{self._address} {rank} {state.name} {status}\n".encode()
+        place = f"{os.getpid()} {'_'.join(os.uname().nodename.split()) or '?'}"
+        line = f"{self._address} {own_rank()} {state.name} {status} {place}\n".encode()
         with contextlib.suppress(OSError):
             if os.path.isabs(self._address):
                 with open(self._address, "ab") as file:
@@ -173,7 +185,9 @@ def _is_stderr_drained() -> bool:
 
 def _fail(code: int) -> NoReturn:
     """End as the rank did, so that the launcher ends the job. A negative `code` is a signal."""
-    if code < 0:
+    if code < 0 and "PMI_FD" in os.environ:
+        code = 128 - code  # For a signal, MPICH's launcher prints a banner about the keeper.
+    elif code < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if code != -signal.SIGKILL:
             signal.signal(-code, signal.SIG_DFL)

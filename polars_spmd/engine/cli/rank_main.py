@@ -13,17 +13,28 @@ import pkgutil
 import runpy
 import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING
 
+
+def _load(path: str) -> ModuleType:
+    """By its path, since importing the package would load Polars."""
+    file = os.path.join(os.path.dirname(__file__), path)
+    spec = importlib.util.spec_from_file_location(os.path.basename(file).removesuffix(".py"), file)
+    assert spec is not None
+    assert spec.loader is not None
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
 if TYPE_CHECKING or __name__ != "__main__":
+    from polars_spmd.collectives import host_claims
     from polars_spmd.engine.cli import keeper
-else:  # By its path, since importing the package would load Polars.
-    _path = os.path.join(os.path.dirname(__file__), "keeper.py")
-    _spec = importlib.util.spec_from_file_location("keeper", _path)
-    keeper = importlib.util.module_from_spec(_spec)
-    _spec.loader.exec_module(keeper)
+else:
+    keeper, host_claims = _load("keeper.py"), _load("../../collectives/host_claims.py")
 
 # Launchers take a ":", and some options, for their own even after the program's name.
 _SHIELD = "+"
@@ -53,6 +64,7 @@ class _ImportWatcher:
 
 def _main() -> None:
     address, kind, *words = sys.argv[1:]
+    os.environ[host_claims.LAUNCHER] = str(os.getppid())
     announce = keeper.fork_rank(address)
     sys.meta_path.insert(0, _ImportWatcher(lambda: announce(keeper.State.JOINING)))
     sys.argv[:] = [word.removeprefix(_SHIELD) for word in words]
@@ -80,8 +92,32 @@ def _main() -> None:
     except BaseException as error:
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
         trace = _from_the_script(error.__traceback__)
-        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        try:
+            hook = _print_once if sys.excepthook is sys.__excepthook__ else sys.excepthook
+            hook(type(error), error.with_traceback(trace), trace)
+        finally:
+            if not _has_joined():
+                time.sleep(host_claims.LINGER)
         raise SystemExit(status) from None
+
+
+def _print_once(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    """For a script that has not imported polars_spmd, which would see to this."""
+    if isinstance(error, KeyboardInterrupt):
+        key, text = "Ctrl-C", "polars-spmd: KeyboardInterrupt\n"
+    else:
+        key = "".join(traceback.format_exception(kind, error, trace))
+        text = f"{key}Raised on rank {keeper.own_rank()}, on {os.uname().nodename}.\n"
+    if host_claims.claim(key):
+        with contextlib.suppress(Exception):
+            sys.stderr.write(text)
+
+
+def _has_joined() -> bool:
+    job = sys.modules.get("polars_spmd.collectives.mpi_job")
+    return bool(job and job.has_connected())
 
 
 def _run(name: str, is_module: bool) -> None:
@@ -109,8 +145,8 @@ def _from_the_script(trace: TracebackType | None) -> TracebackType | None:
 
 def _release_the_others(status: int) -> None:
     """They would wait for ever for a rank that has failed with MPI running, but before joining."""
-    job, mpi = sys.modules.get("polars_spmd.collectives.mpi_job"), sys.modules.get("mpi4py.MPI")
-    if (job and job.has_connected()) or not mpi or not mpi.Is_initialized() or mpi.Is_finalized():
+    mpi = sys.modules.get("mpi4py.MPI")
+    if _has_joined() or not mpi or not mpi.Is_initialized() or mpi.Is_finalized():
         return
     with contextlib.suppress(OSError, ValueError):
         sys.stdout.flush()

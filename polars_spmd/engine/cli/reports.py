@@ -3,18 +3,37 @@
 import contextlib
 import os
 import re
+import signal
 import sys
 import tempfile
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import IO
 
+from polars_spmd.collectives.text import one_line, show_ranks
 from polars_spmd.engine.cli.keeper import State
 
 # What MPICH's launcher or Open MPI's puts before a line.
 _LABEL = rb"(?:\[\d+\] |\[[^]\s]+\]<stderr>: ?)"
 # Seconds to wait for the end of the output, which an ssh to a lost host may hold open.
 _LAST_WORDS = 2.0
+_CRASH = "Native code has crashed; with PYTHONFAULTHANDLER=1 the rank prints where it was"
+_LIKELY_CAUSES = {
+    "SIGKILL": (
+        "The likely cause is the out-of-memory killer: give SPMDEngine a lower memory_limit, or "
+        "the job more memory"
+    ),
+    "SIGBUS": (
+        "The likely cause is a file that was cut short or rewritten in place while it was read "
+        "through a memory map, as Polars reads CSV; or else /dev/shm is full"
+    ),
+    "SIGSEGV": _CRASH,
+    "SIGABRT": _CRASH,
+    "SIGILL": "This Polars may need a newer CPU; install 'polars[rtcompat]' on all hosts",
+    "SIGXCPU": "It has used up its limit of CPU time (ulimit -t)",
+    "SIGXFSZ": "A file has outgrown the limit on its size (ulimit -f)",
+}
 
 
 class Reports:
@@ -28,13 +47,18 @@ class Reports:
         self.failure = 0
         self._ranks = ranks
         self._states: dict[int, State] = {}
+        self._keepers: dict[int, int] = {}
+        # By rank: the host and the signal.
+        self._deaths: dict[int, tuple[str, int]] = {}
         self._file: IO[bytes] | None = None
         if is_on_this_host and os.path.isdir("/proc/self/fd"):
             # Without a name, so that no kill can leave it behind.
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             self.address = f"/proc/{os.readlink('/proc/self')}/fd/{self._file.fileno()}"
         label = _LABEL if is_labelled else b"(?:)"
-        self._report = re.compile(label + rb"?%b (\d+) (\w+) (\d+)\n" % self.address.encode())
+        self._report = re.compile(
+            label + rb"?%b (\d+) (\w+) (\d+)(?: (\d+) (\S+))?\n" % self.address.encode()
+        )
         self._last_label = re.compile(label + rb"?\Z")
         self._unread = b""
         self._is_writing = False
@@ -74,6 +98,19 @@ class Reports:
             )
         return None
 
+    def running_keepers(self) -> set[int]:
+        """The process IDs, each on its own host, of those whose rank has not ended."""
+        states = self.states()
+        return {pid for rank, pid in self._keepers.items() if states[rank] <= State.JOINING}
+
+    def deaths(self) -> list[str]:
+        """A line for each signal that has killed ranks."""
+        self.states()
+        by_signal = defaultdict[int, dict[int, str]](dict)
+        for rank, (host, number) in self._deaths.items():
+            by_signal[number][rank] = host
+        return [_describe_deaths(number, hosts) for number, hosts in by_signal.items()]
+
     def shortfall(self) -> str | None:
         finished = sum(state.is_finished for state in self.states().values())
         return f"{finished} of {self._ranks} ranks finished" if finished < self._ranks else None
@@ -106,10 +143,22 @@ class Reports:
         _write(label)
 
     def _take_reports(self, text: bytes) -> bytes:
-        for rank, name, status in self._report.findall(text):
+        for rank, name, status, pid, host in self._report.findall(text):
             state = self._states[int(rank)] = State[name.decode()]
+            if pid:
+                self._keepers[int(rank)] = int(pid)
+            if state is State.KILLED:
+                self._deaths[int(rank)] = host.decode(errors="replace"), int(status) - 128
             self.failure = self.failure or int(status) or int(state is State.LEFT)
         return self._report.sub(b"", text)
+
+
+def _describe_deaths(number: int, hosts: dict[int, str]) -> str:
+    name = next((each.name for each in signal.Signals if each == number), "a real-time signal")
+    where = one_line(", ".join(dict.fromkeys(hosts.values())))
+    verb = "was" if len(hosts) == 1 else "were"
+    text = f"{show_ranks(hosts)} on {where} {verb} killed by {name} (signal {number})"
+    return f"{text}. {_LIKELY_CAUSES[name]}" if name in _LIKELY_CAUSES else text
 
 
 def _write(text: bytes) -> None:

@@ -79,8 +79,8 @@ def supervise(
         problem = f"the launcher was killed by signal {-code}"
     elif code == 0 and (shortfall := reports.shortfall()):
         status, problem = 1, f"the launcher returned 0, but only {shortfall}"
-    if problem:
-        print(f"polars-spmd: {problem}", file=sys.stderr)
+    for line in filter(None, [*reports.deaths(), problem]):
+        print(f"polars-spmd: {line}", file=sys.stderr)
     return status
 
 
@@ -119,6 +119,8 @@ class _Job:
         self._reports = reports
         # Open MPI's launcher also sends SIGTERM when it ends a failed job, and needs no help then.
         self._may_release = not self._is_open_mpi
+        # Left to the launcher, MPICH's prints lines of its own, and Open MPI's kills the ranks.
+        self._passes_on_ctrl_c = not reports.needs_stderr
         errors, parent = subprocess.PIPE if reports.needs_stderr else None, os.getpid()
         self.launcher = subprocess.Popen(
             command, env=environment, stderr=errors, preexec_fn=lambda: self._prepare(parent)
@@ -138,14 +140,15 @@ class _Job:
         family = Family(self.launcher.pid)
         family.members()
         is_terminated = bool(received) and received[0] != signal.SIGINT
-        if is_terminated:
+        is_interrupted = bool(received) and not is_terminated and self._passes_on_ctrl_c
+        if is_terminated or is_interrupted:
             self._may_release = True
             if not self._reports.states():  # No script runs yet.
                 self.launcher.send_signal(self._signals.abandon)
         elif received and not _is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
             self.launcher.send_signal(signal.SIGINT)
         grace = _GRACE if received or self._reports.is_aborted else _WINDING_UP
-        deadline, told = time.monotonic() + grace, 0
+        deadline, told, interrupted = time.monotonic() + grace, 0, set[int]()
         while (
             self.is_running() and time.monotonic() < deadline and signal.SIGINT not in received[1:]
         ):
@@ -153,6 +156,11 @@ class _Job:
             if is_terminated and told < len(self._reports.states()):
                 told = len(self._reports.states())
                 self.launcher.send_signal(self._signals.terminate)
+            if is_interrupted:
+                self._interrupt_ranks(interrupted)
+                # Ranks that have joined end together. The rest may wait in MPI, deaf to Ctrl-C.
+                if keeper.State.STOPPED in self._reports.states().values():
+                    deadline = min(deadline, time.monotonic() + _WINDING_UP)
             time.sleep(_POLL)
             family.members()
         # The launcher goes first: its helpers then end the ranks on other hosts.
@@ -160,7 +168,15 @@ class _Job:
         self.launcher.wait()
         family.kill()
 
+    def _interrupt_ranks(self, done: set[int]) -> None:
+        for pid in self._reports.running_keepers() - done:
+            done.add(pid)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, keeper.INTERRUPT)
+
     def _prepare(self, parent: int) -> None:
+        if self._passes_on_ctrl_c:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         if self._is_open_mpi:
             # Slurm sends it to the launcher too, which would kill the ranks within 0.5 s.
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
