@@ -1,12 +1,19 @@
 """Steps on two or more tables: joins and concats."""
 
+from collections.abc import Sequence
+
 from tests.differential.frames import ORDERED, UNORDERED, Frame, Order, Unfit, pick
 from tests.differential.query import Query
 from tests.differential.steps import some, sorted_by, spans
 
+_FEW_PAIRS = 200_000
+
 
 def _key_pair(query: Query, left: Frame, right: Frame) -> tuple[str, str]:
     random = query.random
+    shared = [name for name in query.keys[:1] if name in left.exact and name in right.exact]
+    if shared and random.random() < 0.7:
+        return shared[0], shared[0]
     if random.random() < 0.35:
         kind = random.choice(["integer", "integer", "number", "text"])
         return pick(random, left, kind), pick(random, right, kind)
@@ -14,6 +21,26 @@ def _key_pair(query: Query, left: Frame, right: Frame) -> tuple[str, str]:
     if twins := [each for each in right.exact if right.rows[each].dtype == left.rows[name].dtype]:
         return name, random.choice(twins)
     raise Unfit
+
+
+def _limit_matches(query: Query, left: Frame, right: Frame, *keys: Sequence[str]) -> None:
+    """Refuse a join that would take long to prove too large. `keys` are each side's expressions."""
+    if len(left.rows) * len(right.rows) <= _FEW_PAIRS:
+        return
+    if not keys:
+        raise Unfit
+    sides = [
+        f"{frame}.group_by(key=pl.struct({_fields(own)})).len()"
+        for frame, own in zip((left, right), keys, strict=True)
+    ]
+    pairs = "(col('len').cast(pl.Int64) * col('len_right')).sum()"
+    matches = query.rows_of(f"{sides[0]}.join({sides[1]}, on='key').select({pairs})")
+    if matches.item() > query.most_rows:
+        raise Unfit
+
+
+def _fields(expressions: Sequence[str]) -> str:
+    return ", ".join(f"field{at}={each}" for at, each in enumerate(expressions))
 
 
 def _suffix(query: Query) -> str:
@@ -31,17 +58,34 @@ def join(query: Query, left: Frame) -> Frame:
     random, right = query.random, _narrowed(query, query.other())
     if random.random() < 0.3:
         left, right = right, left
-    how = random.choice(["inner", "inner", "left", "left", "right", "full", "semi", "anti"])
     pairs = [_key_pair(query, left, right) for _ in range(random.choice([1, 1, 2]))]
+    return join_on(query, left, right, pairs)
+
+
+def join_on(
+    query: Query,
+    left: Frame,
+    right: Frame,
+    pairs: Sequence[tuple[str, str]],
+    *,
+    plain: bool = False,
+) -> Frame:
+    """A `plain` join is on columns, in no order and without validation."""
+    random = query.random
+    how = random.choice(["inner", "inner", "left", "left", "right", "full", "semi", "anti"])
     keys = [[f"col({name!r})" for name in side] for side in zip(*pairs, strict=True)]
     # Polars takes the left side's values for a right key that is named twice, and so loses some.
     if how == "right" and len(set(keys[1])) < len(pairs):
         raise Unfit
-    if random.random() < 0.2:
+    if not plain and random.random() < 0.2:
         keys[0][0] = query.expand(left, "<number>.cast(pl.Int64, strict=False)")
         keys[1][0] = query.expand(right, "(<integer column> % 3)")
+    if how not in ("semi", "anti"):
+        _limit_matches(query, left, right, *keys)
     maintain_order = random.choice(["none"] * 3 + ["left", "right", "left_right", "right_left"])
     validate = random.choice(["m:m"] * 7 + ["m:1", "1:m", "1:1"])
+    if plain:
+        maintain_order, validate = "none", "m:m"
     options = query.expand(left, "nulls_equal=<flag>, coalesce={None|None|True|False}")
     source = (
         f"{left}.join({right}, left_on=[{', '.join(keys[0])}], right_on=[{', '.join(keys[1])}], "
@@ -70,6 +114,7 @@ def join_in_one_order(query: Query, left: Frame) -> Frame:
     left_on, right_on = _key_pair(query, *sides)
     if index in (left_on, right_on):
         raise Unfit
+    _limit_matches(query, *sides, [f"col({left_on!r})"], [f"col({right_on!r})"])
     how = query.random.choice(["inner", side, "full"])
     source = (
         f"{sides[0]}.join({sides[1]}, left_on={left_on!r}, right_on={right_on!r}, how={how!r}, "
@@ -80,6 +125,7 @@ def join_in_one_order(query: Query, left: Frame) -> Frame:
 
 def cross_join(query: Query, left: Frame) -> Frame:
     right = _narrowed(query, query.other())
+    _limit_matches(query, left, right)
     maintain_order = query.random.choice(["none", "none", "left_right", "right_left"])
     source = f"{left}.join({right}, how='cross', {maintain_order=}, {_suffix(query)})"
     return query.add(source, _join_order("cross", maintain_order, left, right), left, right)
@@ -87,6 +133,7 @@ def cross_join(query: Query, left: Frame) -> Frame:
 
 def join_where(query: Query, left: Frame) -> Frame:
     right, suffix = _narrowed(query, query.other()), f"_{query.new_name()}"
+    _limit_matches(query, left, right)
     conditions = []
     for _ in range(query.random.choice([1, 2])):
         ours, theirs = _key_pair(query, left, right)
@@ -150,6 +197,7 @@ def aligned_concat(query: Query, left: Frame) -> Frame:
     ours, theirs = _key_pair(query, left, right)
     left = query.then(left, f"select(k=col({ours!r}), {query.new_name()}=<column>)")
     right = query.then(right, f"select(k=col({theirs!r}), {query.new_name()}=<column>)")
+    _limit_matches(query, left, right, ["col('k')"], ["col('k')"])
     how = query.random.choice(["align", "align_left", "align_right", "align_inner"])
     order = Order(total=False, by=("k",))
     return query.add(f"pl.concat([{left}, {right}], {how=})", order, left, right)

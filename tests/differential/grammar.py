@@ -1,8 +1,9 @@
 """The expressions that queries are made of. `<symbol>` stands for one of that symbol's lines.
 
 The first line of a symbol ends the recursion. A line marked `!` gives a determined answer only if
-the row order is determined. `{a|b}` is a choice. Only the `rounded` symbols may depend on the
-order of float additions, and nothing is computed from their results.
+the row order is determined, and one marked `$` takes too long on a large table. `{a|b}` is a
+choice. Only the `rounded` symbols may depend on the order of float additions, and nothing is
+computed from their results.
 """
 
 _RULES = {
@@ -31,6 +32,9 @@ _RULES = {
         !<number>.{diff()|diff(2)|diff(-1)|shift(<offset>)|shift(<offset>, fill_value=1)}
         !<number>.rolling_{sum|min|max|median}(<window>)
         !pl.int_range(pl.len())
+        !<literal>
+        (<number> {+|-} {pl.Series([2])|pl.int_range(1, 2)|pl.repeat(1, pl.len())})
+        !<number column>.{sum|max|cum_sum}().over(<literal>)
         !<number column>.{cum_sum()|shift()|first()}.over(<keys>, <order>)
         !<number column>.{cum_sum()|shift()|last()}.over(<order>)
     """,
@@ -47,6 +51,9 @@ _RULES = {
         <boolean column>
         <value>.is_null()
         <comparison>
+        <bounds>
+        <integer column>.is_in({pl.Series([0, 1, 3])|pl.int_range(3)}.implode())
+        !(<literal> {>|==} <number>)
         <number>.is_in([0, 1, 3])
         <number>.is_between(0, 5)
         <integer column>.is_in(<integer column>.implode(), nulls_equal=<flag>)
@@ -69,7 +76,8 @@ _RULES = {
         <struct column>.struct.field('p')
         <scalar>.over(<keys>)
         <flat column>.fill_null(strategy='{min|max}')
-        <column>.sort().over(<column>, mapping_strategy='join')
+        pl.int_ranges(<integer column> % 3)
+        $<column>.sort().over(<column>, mapping_strategy='join')
         !<value>.shift(<offset>)
         !<value>.{forward|backward}_fill({|1|2})
         !<value>.cum_{min|max|sum}(reverse=<flag>)
@@ -92,6 +100,7 @@ _RULES = {
         <bag>.{count|n_unique|len}()
         (<number scalar> {+|-} {<number scalar>|1})
         <integer column>.bitwise_{and|or|xor}()
+        <constants>.{sum|max|first|len|n_unique}()
         !<number>.{first|last}()
         # No ties: which of them Polars picks depends on whether it knows the column to be sorted.
         # So does whether it finds one in a group of nulls.
@@ -106,12 +115,14 @@ _RULES = {
         <flat column>.{unique()|drop_nulls()|filter(<boolean>)}.{min|max}()
         <boolean>.{any|all}(ignore_nulls=<flag>)
         <column>.has_nulls()
-        <bag>.sort().{implode|first|last}()
+        <bag>.sort().{first|last}()
+        $<bag>.sort().implode()
+        <boolean>.bitwise_{and|or|xor}()
         pl.when(<number scalar> > 1).then(<scalar>)
         pl.struct(p=<scalar>, q=<scalar>)
         !<value>.{first|last}(ignore_nulls=<flag>)
-        !<sequence>.{first|last|implode}()
-        !<value>.implode()
+        !<sequence>.{first|last}()
+        !${<sequence>|<value>}.implode()
         # No nulls: with them, Polars' answer in a time window depends on the windows before it.
         !<column>.{min|max}_by(<number column>.fill_null(0).rank('ordinal'))
         !<value>.get({0|2|-1}, null_on_oob=True)
@@ -136,10 +147,27 @@ _RULES = {
         !<value>.{head(3)|tail(2)|slice(<offset>, 4)|gather_every(3)|drop_nulls()}
         !<value>.filter(<boolean>)
         !<value>.{unique(maintain_order=True)|unique_counts()|arg_unique()}
+        <constants>
+        pl.date_range(date(2024, 2, 27), date(2024, 3, 2))
+        !<column>.gather(<constants>, null_on_oob=True)
+        !$<value>.filter(<literal> > 0)
         !<boolean>.arg_true()
         !<column>.gather({[0, 0]|[2, -1, 1]}, null_on_oob=True)
         !<number>.append({<number>|<number scalar>})
         !<list column>.explode(empty_as_null=<flag>)
+    """,
+    # As long as the table, but read from none of its columns.
+    "literal": """
+        pl.lit(pl.Series([row % 3 for row in range(<height>)], dtype=pl.Int64))
+        (pl.int_range(<height>) {% 2|// 3 % 4})
+        (pl.int_range(pl.len(), 0, -1) % 3)
+        pl.repeat(1, {<height>|pl.len()})
+    """,
+    # Of a length of their own.
+    "constants": """
+        pl.lit(pl.Series({[2, 0, 1, 0]|[1]|[None, 3]}))
+        pl.int_range({3|1|0|4, 0, -2})
+        pl.repeat(2, 3)
     """,
     "rounded scalar": """
         <number column>.mean()
@@ -169,6 +197,7 @@ _RULES = {
         <value>
         (<integer column> % 2)
         {pl.lit(1)|<number scalar>|<column>|<column>}
+        !{<literal>|<column>}
     """,
     "keys": """
         <key>

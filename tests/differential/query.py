@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -12,6 +13,8 @@ from tests.differential.frames import ORDERED, ROUNDED, Frame, Order, Unfit, exp
 
 POLARS_ERRORS = (Exception, pl.exceptions.PanicException)
 _MOST_ROWS = 150
+_MOST_GROWTH = 4
+_MOST_BYTES = 1 << 23
 
 
 @dataclass
@@ -23,19 +26,28 @@ class Refused(Exception):
 
 
 class Query:
-    def __init__(self, random: Random, namespace: dict[str, Any], table_count: int) -> None:
-        """`namespace` holds the tables `rows0`, `rows1` and so on."""
+    def __init__(
+        self, random: Random, namespace: dict[str, Any], table_count: int, keys: Sequence[str] = ()
+    ) -> None:
+        """`namespace` holds the tables `rows0`, `rows1` and so on.
+
+        `keys` are the columns that tables in files may be stored by.
+        """
         self.random = random
+        self.keys = keys
         self.frames: list[Frame] = []
         self._table_count = table_count
         self._namespace = dict(namespace)
         self._statements: list[str] = []
         self._numbers = itertools.count()
+        heights = (len(namespace[f"rows{at}"]) for at in range(table_count))
+        self.most_rows = max(_MOST_ROWS, _MOST_GROWTH * max(heights))
 
-    def table(self) -> Frame:
-        """An input: spread by `engine.partitioned`, or a plain frame that every rank holds."""
-        number = self.random.randrange(self._table_count)
-        source = f"table{number}" if self.random.random() < 0.7 else f"rows{number}.lazy()"
+    def table(self, number: int | None = None) -> Frame:
+        """An input: a scan, spread by `engine.partitioned`, or a frame that every rank holds."""
+        number = self.random.randrange(self._table_count) if number is None else number
+        is_held = not self.keys and self.random.random() < 0.3
+        source = f"rows{number}.lazy()" if is_held else f"table{number}"
         return self._record(source, self._namespace[f"rows{number}"], ORDERED, [])
 
     def other(self) -> Frame:
@@ -58,17 +70,24 @@ class Query:
     ) -> Frame:
         """Raise `Refused` for an error that contains `may_refuse`, `Unfit` for any other."""
         try:
-            with warnings.catch_warnings(action="ignore"):
-                rows = eval(source, self._namespace).collect(engine="in-memory")
-        except POLARS_ERRORS as error:
-            if may_refuse and may_refuse in str(error):
+            rows = self.rows_of(source)
+        except Unfit as unfit:
+            if may_refuse and may_refuse in str(unfit.__cause__):
                 frame = self._record(source, pl.DataFrame(), order, inputs)
-                raise Refused(frame, type(error)) from None
-            raise Unfit from error
+                raise Refused(frame, type(unfit.__cause__)) from None
+            raise
         emptied = rows.is_empty() and not any(each.rows.is_empty() for each in inputs)
-        if len(rows) > _MOST_ROWS or not rows.width or (emptied and self.random.random() < 0.9):
+        is_too_large = len(rows) > self.most_rows or rows.estimated_size() > _MOST_BYTES
+        if is_too_large or not rows.width or (emptied and self.random.random() < 0.9):
             raise Unfit
         return self._record(source, rows, order, inputs)
+
+    def rows_of(self, source: str) -> pl.DataFrame:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return eval(source, self._namespace).collect(engine="in-memory")
+        except POLARS_ERRORS as error:
+            raise Unfit from error
 
     def _record(self, source: str, rows: pl.DataFrame, order: Order, inputs: Any) -> Frame:
         number = len(self._statements)

@@ -2,18 +2,34 @@
 
 import contextlib
 import io
+import tempfile
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import polars as pl
 
 from tests.differential.comparison import difference
+from tests.differential.files import Files
 from tests.differential.frames import ORDERED, Order
+from tests.differential.paths import noting_paths
 from tests.differential.query import POLARS_ERRORS
 from tests.ranks import ON_FILES, cut, on_ranks
 
 QueryFunction = Callable[..., pl.LazyFrame]
 Outcome = pl.DataFrame | BaseException
+# Rows for the ranks to divide, or a scan.
+Input = pl.DataFrame | pl.LazyFrame
+
+
+@dataclass(frozen=True)
+class Run:
+    """What one query did."""
+
+    # By rank.
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    paths: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -24,53 +40,60 @@ class Cluster:
     splits: Sequence[Sequence[int]]
     # A lazy part hides its size from the planner, and is streamed as large tables are.
     lazy_parts: bool
+    # In place of the strategy's own.
+    settings: dict | None = None
+    fallback: str = "raise"
 
-    def files(self, tables: Sequence[pl.DataFrame]) -> list[bytes | None]:
-        """For each table, the Parquet file that ranks scan in place of its parts, if any."""
-        return [_as_parquet(table) if self.strategy in ON_FILES else None for table in tables]
+    def inputs(self, tables: Sequence[pl.DataFrame]) -> list[Input]:
+        """Small tables, as scans of Parquet buffers if the strategy shows only on those."""
+        return [_as_scan(table) if self.strategy in ON_FILES else table for table in tables]
 
-    def run(
-        self, queries: Sequence[QueryFunction], tables: Sequence[pl.DataFrame]
-    ) -> list[Sequence[Outcome]]:
-        """For each query, its outcome on each rank."""
+    def run(self, queries: Sequence[QueryFunction], inputs: Sequence[Input]) -> list[Run]:
+        runs = [Run() for _ in queries]
+        current = runs[:1]
+        ranks = len(self.splits[0]) + 1
+        # So that a path is not noted for the query before.
+        together = threading.Barrier(ranks)
 
-        files = self.files(tables)
+        def spread(engine, table: Input, heights: Sequence[int]) -> pl.LazyFrame:
+            if isinstance(table, pl.LazyFrame):
+                return table.clone()
+            part = cut(table, *heights)[engine.rank]
+            return engine.partitioned(part.lazy() if self.lazy_parts else part)
 
         def work(engine):
-            pairs = zip(tables, self.splits, strict=True)
-            parts = [cut(table, *heights)[engine.rank] for table, heights in pairs]
-            inputs = [engine.partitioned(p.lazy() if self.lazy_parts else p) for p in parts]
-            inputs = [
-                spread if file is None else pl.scan_parquet(file)
-                for spread, file in zip(inputs, files, strict=True)
-            ]
-            return [outcome(query, inputs, engine=engine) for query in queries]
+            tables = [spread(engine, *each) for each in zip(inputs, self.splits, strict=True)]
+            for query, run in zip(queries, runs, strict=True):
+                together.wait()
+                current[0] = run
+                run.outcomes[engine.rank] = outcome(query, tables, engine=engine)
 
-        ranks = len(self.splits[0]) + 1
-        by_rank = on_ranks(work, ranks, self.strategy, local_engine=self.local_engine)
-        return list(zip(*by_rank, strict=True))
+        options = {"local_engine": self.local_engine, "fallback": self.fallback}
+        with noting_paths(lambda path: current[0].paths.add(path)):
+            on_ranks(work, ranks, self.strategy, self.settings, **options)
+        return runs
 
 
-def _as_parquet(table: pl.DataFrame) -> bytes | None:
-    """In a few row groups; or nothing, for a table that Parquet would change."""
+def _as_scan(table: pl.DataFrame) -> Input:
+    """Of a few row groups. A table that Parquet would change stays as it is."""
     file = io.BytesIO()
     with contextlib.suppress(*POLARS_ERRORS):
         table.write_parquet(file, row_group_size=max(2, table.height // 6))
         if not difference(pl.read_parquet(file.getvalue()), table, ORDERED):
-            return file.getvalue()
-    return None
+            return pl.scan_parquet(file.getvalue())
+    return table
 
 
-def outcome(query: QueryFunction, inputs: Sequence[pl.LazyFrame], **options) -> Outcome:
+def outcome(query: QueryFunction, inputs: Sequence[Input], **options) -> Outcome:
     try:
-        return query(*inputs).collect(**options)
+        return query(*(each.lazy() for each in inputs)).collect(**options)
     except POLARS_ERRORS as error:
         return error
 
 
-def fault(outcomes: Sequence[Outcome], expected: Outcome, order: Order) -> str | None:
-    """The first must be as expected, and the others must be the same as the first."""
-    for rank, actual in enumerate(outcomes):
+def fault(outcomes: dict[int, Outcome], expected: Outcome, order: Order) -> str | None:
+    """Rank 0's must be as expected, and the others must be the same as that."""
+    for rank, actual in sorted(outcomes.items()):
         if isinstance(expected, BaseException):
             if type(actual) is not type(expected):
                 return f"rank {rank} does not raise {expected!r}, but gives {actual!r}"
@@ -85,11 +108,17 @@ def fault(outcomes: Sequence[Outcome], expected: Outcome, order: Order) -> str |
 
 
 def check(
-    query: QueryFunction, tables: Sequence[pl.DataFrame], cluster: Cluster, order: Order
+    query: QueryFunction, tables: Sequence[pl.DataFrame | Files], cluster: Cluster, order: Order
 ) -> None:
     """What the script of a failure calls."""
-    expected = outcome(query, [table.lazy() for table in tables], engine="in-memory")
-    (outcomes,) = cluster.run([query], tables)
-    if found := fault(outcomes, expected, order):
-        cause = outcomes[0] if isinstance(outcomes[0], BaseException) else None
-        raise AssertionError(f"{found}\nexpected: {expected}\nactual: {outcomes[0]}") from cause
+    with tempfile.TemporaryDirectory() as folder:
+        if isinstance(tables[0], Files):
+            inputs = [each.write(Path(folder, str(at))) for at, each in enumerate(tables)]
+        else:
+            inputs = cluster.inputs(tables)
+        expected = outcome(query, inputs, engine="in-memory")
+        (run,) = cluster.run([query], inputs)
+    if found := fault(run.outcomes, expected, order):
+        actual = run.outcomes[0]
+        cause = actual if isinstance(actual, BaseException) else None
+        raise AssertionError(f"{found}\nexpected: {expected}\nactual: {actual}") from cause

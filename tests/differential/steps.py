@@ -23,6 +23,12 @@ def some(query: Query, names: list[str], most: int) -> list[str]:
     return query.random.sample(names, query.random.randint(1, min(most, len(names))))
 
 
+def small(frame: Frame) -> Frame:
+    if frame.is_large:
+        raise Unfit
+    return frame
+
+
 def with_columns(query: Query, frame: Frame) -> Frame:
     symbols = ["<number>", "<value>", "<value>", "<scalar>", "<rounded>", "pl.lit(1)"]
     return query.then(frame, f"with_columns({outputs(query, symbols, frame.exact)})")
@@ -106,6 +112,21 @@ def sort(query: Query, frame: Frame) -> Frame:
     return query.then(frame, f"sort({names}, {options})", order)
 
 
+def claim_sorted(query: Query, frame: Frame) -> Frame:
+    """A `set_sorted` that is true where it stands."""
+    name = pick(query.random, frame, "flat")
+    flags = {each: query.random.random() < 0.3 for each in ("descending", "nulls_last")}
+    options = ", ".join(f"{flag}={value}" for flag, value in flags.items())
+    if not (frame.order.total and frame.rows[name].is_sorted(**flags)):
+        order = frame.order if frame.order.total else Order(total=False, by=(name,))
+        frame = query.then(frame, f"sort({name!r}, {options}, maintain_order={order.total})", order)
+    claims = [
+        f"set_sorted({name!r}, {options})",
+        f"with_columns(col({name!r}).set_sorted({options}))",
+    ]
+    return query.then(frame, query.random.choice(claims), frame.order)
+
+
 def top_k(query: Query, frame: Frame) -> Frame:
     names = some(query, frame.exact, 3)
     if frame.rows.select(names).is_duplicated().any():  # Which of the tied rows is not determined.
@@ -152,7 +173,7 @@ def group_by(query: Query, frame: Frame) -> Frame:
 
 
 def map_groups(query: Query, frame: Frame) -> Frame:
-    frame = query.in_order(frame)
+    frame = query.in_order(small(frame))
     maintain_order, order = maintained(query, frame)
     # Not `reverse`: it changes the type of a list column of nulls, and so breaks the schema given.
     function = "lambda group: group.{head(2)|tail(1)|gather_every(2)|slice(1)}"
@@ -202,7 +223,7 @@ def spans(frame: Frame, index: str) -> str:
 
 
 def time_windows(query: Query, frame: Frame) -> Frame:
-    index = pick(query.random, frame, "index")
+    index = pick(query.random, small(frame), "index")
     frame, span = sorted_by(query, frame, index), spans(frame, index)
     if pl.__version__.startswith("1."):  # There a NaN can spill into the next window's maximum.
         frame = query.then(frame, "fill_nan(0)")
@@ -224,7 +245,7 @@ def time_windows(query: Query, frame: Frame) -> Frame:
 
 
 def rolling_by(query: Query, frame: Frame) -> Frame:
-    index = pick(query.random, frame, "index")
+    index = pick(query.random, small(frame), "index")
     span = spans(frame, index)
     if query.random.random() < 0.3:  # These functions do not need a sorted index.
         value = f"<number>.rolling_{{sum|min|max}}_by({index!r}, '{span}')"
@@ -252,6 +273,7 @@ WEIGHTS = {
     slice_rows: 6,
     by_position: 4,
     sort: 6,
+    claim_sorted: 4,
     top_k: 3,
     unique: 5,
     group_by: 10,

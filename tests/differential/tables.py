@@ -5,6 +5,7 @@ from random import Random
 
 # Tables and queries are text, so that a failure can be printed as a script.
 IMPORTS = """\
+import zoneinfo
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from math import inf, nan
@@ -88,7 +89,7 @@ _KINDS = {
 }
 
 
-def generate_tables(random: Random, count: int) -> list[str]:
+def generate_tables(random: Random, count: int, height: int | None = None) -> list[str]:
     """Tables that mostly share their column types, so that they can be joined and stacked."""
     usual = {name: random.choice(types) for name, types in _KINDS.items()}
     tables = []
@@ -97,9 +98,11 @@ def generate_tables(random: Random, count: int) -> list[str]:
             name: usual[name] if random.random() < 0.85 else random.choice(_KINDS[name])
             for name in _KINDS
         }
-        height = random.choices([0, 1, 3, 7, 12, 24], weights=[1, 1, 4, 12, 12, 3])[0]
-        columns = "".join(f"    {_column(random, *each, height)},\n" for each in types.items())
-        tables.append(f"pl.DataFrame([\n{columns}])")
+        rows = height or random.choices([0, 1, 3, 7, 12, 24], weights=[1, 1, 4, 12, 12, 3])[0]
+        columns = "".join(f"    {_column(random, *each, rows)},\n" for each in types.items())
+        # A sort leaves its flag on the column.
+        flag = f".sort({random.choice('kxt')!r}, descending={random.random() < 0.3})"
+        tables.append(f"pl.DataFrame([\n{columns}])" + flag * (random.random() < 0.15))
     return tables
 
 
