@@ -130,7 +130,8 @@ class Files:
 
 def generate_files(random: Random, *, full_size: bool) -> list[Files]:
     """A table that is mostly stored in the order of its key, and one to join it with."""
-    key_type = random.choice(list(KEY_TYPES))
+    weights = [4 if each.has_ranges else 1 for each in KEY_TYPES.values()]
+    (key_type,) = random.choices(list(KEY_TYPES), weights)
     height = FULL_SIZE if full_size else random.choice([120, 240, 400])
     rows_per_key = random.choice([1, 1, 3, 10])
     first = Files(

@@ -1,10 +1,13 @@
 """The types of the key of a large table, each with values that lie where a footer can mislead."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import polars as pl
 import pyarrow
+
+from polars_spmd.streaming.key_placement import can_place_by_range
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,11 @@ class KeyType:
     stored: pyarrow.DataType | None = None
     most_values: int = 20_000
     only_polars: bool = False
+
+    @functools.cached_property
+    def has_ranges(self) -> bool:
+        """Whether the engine would place a table by ranges of it."""
+        return can_place_by_range(pl.select(self.of(pl.lit(0, pl.Int64))).dtypes[0])
 
 
 def _integers(dtype, middle=0, step=1, **options) -> KeyType:

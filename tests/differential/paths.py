@@ -6,9 +6,9 @@ from typing import Any
 from unittest import mock
 
 from polars_spmd.streaming.key_filter import KeyFilter
+from polars_spmd.streaming.reader.scan_tables import ColumnarTable
 from polars_spmd.streaming.scans.operator import FileScan
 from polars_spmd.streaming.scans.statistics import Skipping
-from polars_spmd.streaming.scans.table import Table
 from polars_spmd.streaming.stealing import Stealing
 
 BY_RANGE = "placed by range"
@@ -16,13 +16,13 @@ STATISTICS = "row groups ruled out by statistics"
 HIVE = "files ruled out by hive keys"
 KEY_FILTER = "pruned by a join's keys"
 
-_all_files = Table.files
+_all_files = ColumnarTable.files
 # A method, and whether a call of it with this result and these arguments counts.
 _PROBES: dict[str, tuple[type, str, Callable[..., bool]]] = {
     "sampled": (FileScan, "sample", lambda sample, *_: sample is not None),
     BY_RANGE: (FileScan, "_by_range", lambda *_: True),
     STATISTICS: (Skipping, "kept", lambda kept, *_: not all(kept)),
-    HIVE: (Table, "files", lambda files, table, *_: len(files) < len(_all_files(table))),
+    HIVE: (ColumnarTable, "files", lambda files, table, *_: len(files) < len(_all_files(table))),
     KEY_FILTER: (KeyFilter, "applied_to", lambda *_: True),
     "open to stealing": (Stealing, "run", lambda *_: True),
 }

@@ -18,7 +18,7 @@ def filter_by_key(query: Query, frame: Frame) -> Frame:
 
 
 def group_by_key(query: Query, frame: Frame) -> Frame:
-    keys = f"{_key(query, frame)!r}{{||, <name>}}"
+    keys = f"{_key(query, frame)!r}{{|||, <name>}}"
     simple = f"pl.len(), {outputs(query, ['<number column>.{sum|min|max}()'])}"
     values = query.random.choice([simple, aggregations(query, frame)])
     return query.then(frame, f"group_by({keys}).agg({values})", UNORDERED)

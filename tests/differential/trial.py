@@ -21,12 +21,12 @@ from tests.ranks import STRATEGIES
 # Starting ranks and building tables costs more than a query does.
 QUERIES_PER_TRIAL = 10
 # One trial in so many reads files, and one in so many of those reads files of full size.
-FILES_EVERY, _FULL_SIZE_EVERY = 5, 8
+FILES_EVERY, _FULL_SIZE_EVERY = 5, 10
 _TABLES = 2
 _STEPS = steps.WEIGHTS | combinations.WEIGHTS
 _MOST_ATTEMPTS = 40
 _FELL_BACK = "fallback"
-_STRATEGIES_FOR_FILES = [*STRATEGIES, *["by range"] * 8, "surveyed", "bloom filter"]
+_STRATEGIES_FOR_FILES = [*STRATEGIES, *["by range"] * 14, "surveyed", "bloom filter"]
 # Only a query with a literal Series or a range may need a fallback.
 _LITERAL = re.compile(r"pl\.(Series|int_range|date_range|repeat)\(")
 
