@@ -3,22 +3,32 @@
 import importlib.metadata
 import itertools
 import numbers
+import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
 import polars as pl
+from polars._cpu_check import get_runtime_repr
 
+from polars_spmd.collectives import forks, rank_process
 from polars_spmd.collectives.communicator import Communicator, derive, endpoint_of
 from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.endpoint import Endpoint
 from polars_spmd.collectives.errors import CollectiveMismatchError, ScopeError, SPMDError
 from polars_spmd.collectives.failure import capture
 from polars_spmd.collectives.ids import Path, show
-from polars_spmd.collectives.launcher_environment import is_launched, ranks_on_this_host
+from polars_spmd.collectives.launcher_environment import (
+    WAY_TO_BE_ALONE,
+    is_launched,
+    is_told_to_be_alone,
+    own_launch,
+    ranks_on_this_host,
+)
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.settings import Settings
 from polars_spmd.collectives.thread_ranks import run_thread_ranks
@@ -39,6 +49,9 @@ _settings = Settings()
 _MPI_JOB = "polars_spmd.collectives.mpi_job"
 
 if is_launched():
+    rank_process.claim()
+_IS_AN_MPI_RANK = (_launch := own_launch()) is not None and _launch.is_mpi and is_launched()
+if _IS_AN_MPI_RANK:
     end_job_on_crash_until(lambda: _MPI_JOB in sys.modules and _import_mpi_job().has_connected())
 
 
@@ -131,15 +144,58 @@ _launcher = _Launcher()
 _adoptions = itertools.count()
 
 
+def _after_fork() -> None:
+    """The child is no rank, and the threads that served the rank's communicators are gone."""
+    global _launcher
+    _launcher = _Launcher()
+    if _IS_AN_MPI_RANK or _MPI_JOB in sys.modules:
+        forks.exit_without_mpi()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
 def _join_launched_ranks(timeout: float | None) -> Endpoint:
     if not is_launched():
+        _warn_if_below_a_wrapper()
         driver = Driver(connect_threads(1)[0], _settings, "alone")
         return Endpoint(driver, driver.first_channel)
+    _check_that_mpi_can_join()
     mpi_job = _import_mpi_job()
     driver = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
     lobby = Endpoint(driver, driver.first_channel)
     compare_versions(lobby, timeout)
     return lobby
+
+
+def _warn_if_below_a_wrapper() -> None:
+    rank = rank_process.rank_above()
+    if rank is not None and not rank.has_joined and not is_told_to_be_alone():
+        warnings.warn(
+            f"this process works alone, as rank 0 of 1: the launcher's rank is process {rank.pid} "
+            "above it, which imported polars_spmd first. If that is only a wrapper, leave out its "
+            f"import. {WAY_TO_BE_ALONE}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _check_that_mpi_can_join() -> None:
+    launch = own_launch()
+    assert launch is not None
+    if not launch.is_mpi:
+        raise SPMDError(
+            f"this process is one of {launch.size or 'several'} that were started by "
+            f"{launch.launcher.name}, and polars_spmd cannot join those into ranks. Start the job "
+            f"with `polars-spmd run`, mpirun or srun. {WAY_TO_BE_ALONE}"
+        )
+    needs_socket = "PMI_FD" in os.environ and "PMIX_RANK" not in os.environ
+    if needs_socket and "mpi4py.MPI" not in sys.modules and not rank_process.launcher_socket():
+        raise SPMDError(
+            f"this process cannot join the ranks of {launch.launcher.name}, because a program "
+            "between them has closed the socket that PMI_FD names. Have that program use `exec`, "
+            f"or give `subprocess` close_fds=False. {WAY_TO_BE_ALONE}"
+        )
 
 
 def _adopt(comm: "MPI.Intracomm", timeout: float | None) -> Communicator:
@@ -165,10 +221,11 @@ def _import_mpi_job() -> ModuleType:
     try:
         return importlib.import_module(_MPI_JOB)
     except (ImportError, RuntimeError, OSError) as error:
+        by = f" by {launch.launcher.name}" if (launch := own_launch()) else ""
         raise SPMDError(
-            "this process was started as one of several ranks, but cannot load MPI to join them. "
-            "Install 'polars-spmd[mpi]' to use the cluster's own MPI, or 'polars-spmd[mpich]' "
-            f"to get one as well ({error})"
+            f"this process was started{by} as one of several ranks, but cannot load MPI to join "
+            "them. Install 'polars-spmd[mpi]' to use the cluster's own MPI, or "
+            f"'polars-spmd[mpich]' to get one as well ({error})"
         ) from error
 
 
@@ -182,13 +239,13 @@ def _copy(
 
 
 def compare_versions(lobby: Endpoint, timeout: float | None) -> None:
-    """Hashes and serialised plans differ between versions, which would give wrong answers."""
+    """Hashes and serialised plans differ between versions, and row counts between runtimes."""
     versions = Communicator(lobby, timeout).allgather(_versions())
     for rank, theirs in enumerate(versions):
         if theirs != versions[0]:
             raise CollectiveMismatchError(
-                f"all ranks must run the same versions, but rank 0 has {versions[0]} "
-                f"and rank {rank} has {theirs}"
+                f"all ranks must run the same versions and the same Polars runtime, but rank 0 "
+                f"has {versions[0]} and rank {rank} has {theirs}"
             )
 
 
@@ -198,7 +255,7 @@ def _versions() -> str:
         own = importlib.metadata.version("polars-spmd")
     except importlib.metadata.PackageNotFoundError:
         own = "(not installed)"
-    return f"polars {pl.__version__} with polars-spmd {own}"
+    return f"polars {pl.__version__} with polars-spmd {own} on {get_runtime_repr()}"
 
 
 def valid_timeout(timeout: float | None, name: str = "timeout") -> float | None:

@@ -3,7 +3,6 @@
 Importing this module initialises MPI.
 """
 
-import atexit
 import contextlib
 import faulthandler
 import os
@@ -13,14 +12,16 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
+from polars_spmd.collectives import rank_process
+from polars_spmd.collectives.at_exit import after_exit_handlers
 from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.failure import Failure, capture
 from polars_spmd.collectives.launcher_environment import (
     ABORT_TAG,
+    WAY_TO_BE_ALONE,
     drop_mpi_settings,
-    launched_rank,
-    launched_ranks,
+    own_launch,
     rank_on_this_host,
 )
 from polars_spmd.collectives.mpi_leftovers import remove_leftovers, unlink_own_segments
@@ -36,14 +37,15 @@ _ABORT_PATIENCE = 10.0
 def launched_world() -> MPI.Intracomm:
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise SPMDError("MPI is not running: it was finalised, or mpi4py.rc.initialize is off")
-    expected, joined = launched_ranks(), MPI.COMM_WORLD.Get_size()
-    rank = launched_rank() or 0
-    if expected not in (None, joined) or rank >= joined:
+    launch, joined = own_launch(), MPI.COMM_WORLD.Get_size()
+    if launch is not None and (launch.size not in (None, joined) or launch.least_size > joined):
         library = " ".join(MPI.Get_library_version().splitlines()[0].split())
         raise SPMDError(
-            f"the launcher started {expected or f'at least {rank + 1}'} ranks, but MPI sees "
-            f"{joined}. mpi4py uses {library!r}: start the job with `polars-spmd run` or that "
-            "library's own mpirun. srun needs --mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI"
+            f"the launcher started {launch.size or f'at least {launch.least_size}'} ranks, but MPI "
+            f"sees {joined}. The launcher is {launch.launcher.name}, and mpi4py uses {library!r}: "
+            "start the job with `polars-spmd run` or that library's own mpirun. srun needs "
+            "--mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI, and Flux needs -o pmi=simple or "
+            f"-o pmi=pmix. {WAY_TO_BE_ALONE}"
         )
     return MPI.COMM_WORLD
 
@@ -86,13 +88,23 @@ class _Job:
             self._pid = os.getpid()
         self._grace = settings.abort_grace
         call_when_uncaught(self._on_crash)
-        atexit.register(self._leave)
+        after_exit_handlers(self._leave)
+        os.register_at_fork(after_in_child=self._cut_off_the_fork)
+        rank_process.claim(has_joined=True)
         # MPI deletes this attribute first when a program calls `MPI.Finalize` itself.
         keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
         MPI.COMM_SELF.Set_attr(keyval, None)
         drop_mpi_settings()
         if not rank_on_this_host():  # Two that look at once take each other for a file's users.
             remove_leftovers()
+
+    def _cut_off_the_fork(self) -> None:
+        """No thread serves its copies of the communicators, so a call on one would never return."""
+        self._lock = threading.Lock()
+        drivers, self._drivers = self._drivers, []
+        for driver in drivers:
+            driver.node.is_dismissed = driver.is_inline = True
+            driver.queue(driver.node.shut_down)
 
     def add(self, driver: Driver) -> None:
         with self._lock:

@@ -3,25 +3,39 @@
 import math
 import os
 import warnings
-from pathlib import Path
 
 import polars as pl
 
-from polars_spmd.collectives.launch import ranks_on_this_host
+from polars_spmd.collectives.launcher_environment import own_launch, ranks_on_this_host
+from polars_spmd.collectives.launchers import SRUN, first_count
+from polars_spmd.collectives.rank_process import launcher_process
+from polars_spmd.engine.cgroups import cpu_quotas
+from polars_spmd.engine.host_memory import share_memory
 
 _VARIABLE = "POLARS_MAX_THREADS"
 
 
 def share_cores() -> int | None:
     """Size Polars' thread pool for this rank, unless the user has. Call it before Polars works."""
-    ranks = ranks_on_this_host()
-    if ranks == 1 or _VARIABLE in os.environ:
+    ranks, granted = ranks_on_this_host(), _granted_by_srun()
+    share_memory(ranks)
+    if (ranks == 1 and granted is None) or _VARIABLE in os.environ:
         return None
     # The launcher's cores are the job's. If it has pinned this rank to fewer, those count.
-    shared = min(len(cpus_of(os.getppid())), _cgroup_cores())
-    threads = max(1, min(len(cpus_of(0)), int(shared // ranks)))
+    share = granted or len(cpus_of(launcher_process())) / ranks
+    threads = max(1, int(min(len(cpus_of(0)), share, _cgroup_cores() / ranks)))
     use_threads(threads)
     return threads
+
+
+def _granted_by_srun() -> float | None:
+    """Under an mpirun in a Slurm job these variables describe other tasks than the ranks."""
+    launch = own_launch()
+    if launch is None or launch.launcher is not SRUN or not launch.may_have_peers:
+        return None
+    on_node = first_count(os.environ, "SLURM_CPUS_ON_NODE")
+    share = on_node / ranks_on_this_host() if on_node else None
+    return first_count(os.environ, "SLURM_CPUS_PER_TASK") or share
 
 
 def use_threads(threads: int) -> None:
@@ -54,8 +68,4 @@ def cpus_of(process: int) -> frozenset[int]:
 
 
 def _cgroup_cores() -> float:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    except (OSError, ValueError):  # No cgroup, or "max".
-        return math.inf
+    return min(cpu_quotas(), default=math.inf)

@@ -4,12 +4,11 @@ import os
 import socket
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from polars_spmd.collectives.launch import ranks_on_this_host
+from polars_spmd.engine.host_memory import share_memory, usable_bytes
 from polars_spmd.streaming.memory.budget import Budget
 from polars_spmd.streaming.memory.sizes import parse_size
 from polars_spmd.streaming.memory.workspace import SMALL_TABLE
@@ -27,6 +26,7 @@ class MemoryOptions:
     limit: int | None
     spill_dir: str
     host: str
+    process: int
     host_bytes: int
     ranks_on_host: int
     mistake: tuple[type[Exception], str] | None
@@ -49,8 +49,8 @@ def read_options(memory_limit: object, spill_dir: object) -> MemoryOptions:
         folder = os.path.abspath(os.path.expanduser(path))
         if os.path.exists(folder) and not os.path.isdir(folder):
             mistake = ValueError, f"spill_dir must be a folder, but {folder} is a file"
-    host = socket.gethostname()
-    return MemoryOptions(limit, folder, host, _usable_bytes(), ranks_on_this_host(), mistake)
+    host, ranks = socket.gethostname(), ranks_on_this_host()
+    return MemoryOptions(limit, folder, host, os.getpid(), usable_bytes(), ranks, mistake)
 
 
 def agree_on_budget(options: Sequence[MemoryOptions], rank: int) -> tuple[Budget, int]:
@@ -59,6 +59,8 @@ def agree_on_budget(options: Sequence[MemoryOptions], rank: int) -> tuple[Budget
         if theirs.mistake is not None:
             kind, message = theirs.mistake
             raise kind(f"{message} (on rank {source})")
+    # Where no launcher has said how many share the host, as on Ray.
+    share_memory(len({each.process for each in options if each.host == options[rank].host}))
     hosts = Counter(each.host for each in options)
     limits = [
         each.limit
@@ -73,24 +75,3 @@ def _temporary_folder() -> str:
         return tempfile.gettempdir()
     except OSError:  # None is writable, which matters only to a query that spills.
         return "/tmp"
-
-
-def _usable_bytes() -> int:
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *cgroup_limits()])
-
-
-def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """Those of this process's cgroup and of all above it, in either version of cgroups."""
-    try:
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:  # Not Linux.
-        return
-    for line in lines:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        group = Path(path.lstrip("/"))
-        for each in (group, *group.parents):
-            with suppress(OSError, ValueError):  # Not mounted here, or "max".
-                yield int((root / "sys/fs/cgroup" / mount / each / name).read_text())

@@ -1,10 +1,11 @@
 """The threads on which queries run, and what becomes of them when the interpreter exits."""
 
-import atexit
 import os
 import threading
 import time
 from collections.abc import Callable
+
+from polars_spmd.collectives.at_exit import after_exit_handlers
 
 # Seconds that stopped queries get to come out of Polars before the interpreter goes on.
 _EXIT_GRACE = 10.0
@@ -33,7 +34,7 @@ def start_query_thread(
     return thread
 
 
-@atexit.register
+@after_exit_handlers
 def stop_all() -> None:
     """Polars aborts the process if it calls into an interpreter that is being finalised."""
     deadline = time.monotonic() + _EXIT_GRACE

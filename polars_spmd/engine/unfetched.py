@@ -15,6 +15,7 @@ import msgspec
 import polars as pl
 
 from polars_spmd.collectives.asking import answer_questions, ask_others
+from polars_spmd.collectives.at_exit import after_exit_handlers
 from polars_spmd.collectives.communicator import Communicator
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.uncaught import call_when_uncaught, flush_output
@@ -144,7 +145,7 @@ def _wait_at_exit() -> None:
         sinks.wait()
 
 
-@atexit.register  # At import, so that it runs after this rank has waited for the others to end.
+@after_exit_handlers  # At import, so that it runs once this rank has waited for the others to end.
 def _fail_at_exit() -> None:
     stop_all()
     for sinks in _open.copy():

@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
-from polars_spmd.engine.memory_options import cgroup_limits
+from polars_spmd.engine.cgroups import memory_limits
 from polars_spmd.streaming.memory.sizes import bytes_of, parse_size
 from tests.memory.support import on_ranks
 
@@ -76,5 +76,5 @@ def test_cgroup_limits_of_both_versions_and_of_parents(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert sorted(cgroup_limits(tmp_path)) == [2000, 3000]
-    assert not list(cgroup_limits(tmp_path / "not Linux"))
+    assert sorted(memory_limits(tmp_path)) == [2000, 3000]
+    assert not list(memory_limits(tmp_path / "not Linux"))

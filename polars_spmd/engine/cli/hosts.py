@@ -13,6 +13,7 @@ from pathlib import Path
 import polars as pl
 
 from polars_spmd.collectives.launcher_environment import is_launched
+from polars_spmd.collectives.rank_process import launcher_process
 from polars_spmd.engine.cli.findings import Finding
 from polars_spmd.engine.cores import cpus_of, usable_cores
 from polars_spmd.engine.memory_options import MemoryOptions, read_options
@@ -114,7 +115,7 @@ def by_host(facts: Sequence[RankFacts]) -> list[Host]:
 
 
 def _offered_cores() -> int:
-    launcher = len(cpus_of(os.getppid()))
+    launcher = len(cpus_of(launcher_process()))
     allocated = os.environ.get("SLURM_CPUS_ON_NODE", "")
     return min(launcher, int(allocated)) if allocated.isdecimal() else launcher
 

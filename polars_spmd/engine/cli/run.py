@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from polars_spmd.collectives.launcher_environment import ABORT_TAG, is_launched
+from polars_spmd.collectives import rank_process
+from polars_spmd.collectives.hash_seed import shared_hash_seed
+from polars_spmd.collectives.launcher_environment import ABORT_TAG, ALONE, is_launched
 from polars_spmd.collectives.mpi_leftovers import remove_leftovers
 from polars_spmd.engine.cli import rank_main
 from polars_spmd.engine.cli.errors import CommandError
@@ -15,6 +17,7 @@ from polars_spmd.engine.cli.placement import place
 from polars_spmd.engine.cli.reports import Reports
 from polars_spmd.engine.cli.supervision import supervise
 from polars_spmd.engine.cores import usable_cores
+from polars_spmd.engine.host_memory import memory_settings
 from polars_spmd.engine.profiling.progress import TERMINAL_COLUMNS
 
 # These describe this host or login, and would mislead a rank on another.
@@ -34,11 +37,16 @@ def run_job(
     if is_launched():
         raise CommandError(
             "this process is already one of several ranks, and each would start a job of its own. "
-            "Use `polars-spmd run` without mpirun or srun, or have those start `python job.py`"
+            "Use `polars-spmd run` without mpirun or srun, or have those start `python job.py`. "
+            f"If each process is meant to start a job, set {ALONE}=1"
         )
     _check_program(program, is_module)
     placement = place(ranks, hosts)
-    environment = dict(os.environ)
+    environment = {**os.environ, **shared_hash_seed()}
+    for name in (ALONE, rank_process.NOTE):  # They are about this process, not its ranks.
+        environment.pop(name, None)
+    if placement.is_on_this_host:
+        environment |= memory_settings(placement.ranks, environment)
     if threads is None and placement.is_on_this_host and "POLARS_MAX_THREADS" not in environment:
         # Elsewhere each rank works out its share when it imports this package.
         threads = max(1, usable_cores() // placement.ranks)

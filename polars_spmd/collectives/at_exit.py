@@ -1,0 +1,32 @@
+"""Clean-up that comes after all of the program's exit handlers, which may still use the ranks."""
+
+import atexit
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+
+_callbacks = ExitStack()
+
+
+def after_exit_handlers(callback: Callable[[], None]) -> Callable[[], None]:
+    """Like `atexit.register`: the callback that was added last runs first."""
+    _callbacks.callback(callback)
+    return callback
+
+
+class _Last:
+    """`atexit` lets go of its handlers once it has called all, while threads can still run."""
+
+    def __init__(self) -> None:
+        # A handler is not called if another handler has registered it.
+        self._is_due = not threading.main_thread().is_alive()
+
+    def __call__(self) -> None:
+        self._is_due = True
+
+    def __del__(self) -> None:
+        if self._is_due:
+            _callbacks.close()
+
+
+atexit.register(_Last())
