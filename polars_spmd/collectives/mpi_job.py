@@ -12,13 +12,12 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
-from polars_spmd.collectives import rank_process
+from polars_spmd.collectives import claims, printing, rank_process
 from polars_spmd.collectives.at_exit import after_exit_handlers
 from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.failure import Failure, capture
 from polars_spmd.collectives.launcher_environment import (
-    ABORT_TAG,
     WAY_TO_BE_ALONE,
     drop_mpi_settings,
     own_launch,
@@ -62,6 +61,7 @@ def connect(comm: MPI.Intracomm, timeout: float | None, settings: Settings) -> D
         unlink_own_segments()
     driver = Driver(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
     _job.add(driver)
+    claims.serve(driver)
     return driver
 
 
@@ -121,7 +121,7 @@ class _Job:
         self._crash = error
         # Not left to `atexit`, which waits for the program's other threads first.
         self._depart()
-        self._abort_after_grace(f"uncaught {type(error).__name__}: {error}")
+        self._abort_after_grace(printing.headline(error))
 
     def _depart(self) -> None:
         for driver in self._drivers:
@@ -145,6 +145,7 @@ class _Job:
         for driver in self._drivers:
             for rank, reason in driver.node.lost.items():
                 _abort(f"RankLostError: rank {rank} {reason}")
+        printing.list_shared_errors()
         # Ranks that never joined through this package, or only for an engine's lifetime, may be
         # waiting for this one inside MPI.
         have_all_ended = any(
@@ -154,7 +155,7 @@ class _Job:
         if self._aborter is not None and self._drivers and not have_all_ended:
             self._aborter.join()
         elif self._crash is not None and not have_all_ended:
-            _abort(f"uncaught {type(self._crash).__name__}: {self._crash}")
+            _abort(printing.headline(self._crash))
         self._drivers = []
 
     def _abort_after_grace(self, cause: str) -> None:
@@ -172,15 +173,14 @@ class _Job:
 
 def _abort(cause: str) -> NoReturn:
     flush_output()
+    status = 1
     with contextlib.suppress(OSError):
         # On a host that is cut off, `Abort` waits for a launcher that it cannot reach.
         faulthandler.dump_traceback_later(_ABORT_PATIENCE, file=2, exit=True)
-        tag, rank = os.environ.get(ABORT_TAG, "polars-spmd"), MPI.COMM_WORLD.Get_rank()
-        text = f"{tag}: rank {rank} is ending the job: {cause}\n"
-        os.write(2, text.encode(errors="backslashreplace"))
+        status = printing.announce_abort(MPI.COMM_WORLD.Get_rank(), cause)
     # The launcher drops output that it has not forwarded when the abort arrives.
     time.sleep(0.1)
-    MPI.COMM_WORLD.Abort(1)
+    MPI.COMM_WORLD.Abort(status)
 
 
 _job = _Job()
