@@ -3,7 +3,6 @@
 import functools
 import re
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -45,8 +44,7 @@ def _problem_with(version: str) -> str | None:
 def unreadable_queries() -> list[str]:
     """The self-test: plans a small query of each common kind, none of which should fall back."""
     try:
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with tempfile.TemporaryDirectory() as folder:
             return [name for name, build in _queries(Path(folder)).items() if not _is_read(build)]
     except OSError:  # No room for its files, which says nothing about Polars.
         return []
@@ -77,7 +75,7 @@ def _queries(folder: Path) -> dict[str, Callable[[], pl.LazyFrame]]:
         "sort": lambda: table.sort(v).head(2),
         "unique": lambda: table.unique("k"),
         "concat": lambda: pl.concat([table, table.select(k, v * 2)]),
-        "map_elements": lambda: table.select(k.map_elements(str, pl.String)),
+        "map_elements": lambda: table.select(k.map_elements(hex, pl.String)),
         "SQL": lambda: table.sql("SELECT k, SUM(v) AS v FROM self GROUP BY k"),
         "sink_parquet": lambda: table.sink_parquet(folder / "out.parquet", lazy=True),
     }
