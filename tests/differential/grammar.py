@@ -18,6 +18,7 @@ _RULES = {
         <number>.fill_null(strategy='{min|max|zero}')
         pl.when(<boolean>).then(<number>).otherwise({<number>|<number scalar>|None|1})
         pl.{sum_horizontal|max_horizontal|coalesce}(<number>, <number>)
+        (<number column> {+|*} pl.when(<boolean>).then(1).otherwise(2).{max()|max().over(<keys>)})
         <text column>.cast(pl.String).str.len_chars()
         <list column>.list.len()
         <number scalar>.over(<keys>)

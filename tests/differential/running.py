@@ -70,7 +70,7 @@ class Cluster:
 
         options = {"local_engine": self.local_engine, "fallback": self.fallback}
         with noting_paths(lambda path: current[0].paths.add(path)):
-            on_ranks(work, ranks, self.strategy, self.settings, **options)
+            on_ranks(work, ranks, self.strategy, self.settings, progress=False, **options)
         return runs
 
 
