@@ -25,7 +25,7 @@ from polars_spmd.collectives.text import escaped, escaped_lines, one_line, show_
 
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
 
-_INTERRUPTED = 130
+INTERRUPTED = 130
 # Seconds that the rank where an error began gets to print it, since it has the whole traceback.
 _HEAD_START = 1.0
 _POLL = 0.02
@@ -49,6 +49,11 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or bool(sys.flags.inspect)
 
 
+def is_interrupted() -> bool:
+    """Whether the program has ended through Ctrl-C, on this rank or another."""
+    return _is_interrupted
+
+
 def headline(error: BaseException) -> str:
     first_line = text_from(error.__str__).partition("\n")[0]
     return one_line(f"uncaught {type(error).__name__}: {first_line}".removesuffix(": "))
@@ -63,7 +68,7 @@ def announce_abort(rank: int, cause: str) -> int:
     if tag is not None or not _is_interrupted:
         text = f"{tag or 'polars-spmd'}: rank {rank} is ending the job: {cause}\n"
         os.write(2, text.encode(errors="backslashreplace"))
-    return _INTERRUPTED if _is_interrupted else 1
+    return INTERRUPTED if _is_interrupted else 1
 
 
 def list_shared_errors() -> None:
@@ -85,7 +90,7 @@ def _on_uncaught(
         # Launchers pass Ctrl-C on more than once.
         with contextlib.suppress(KeyboardInterrupt):
             _print_interruption(error)
-        raise SystemExit(_INTERRUPTED)
+        raise SystemExit(INTERRUPTED)
     else:
         _print_exception(previous, error)
 
