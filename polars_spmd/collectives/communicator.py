@@ -17,6 +17,7 @@ from polars_spmd.collectives.arrays.routes import Algorithm
 from polars_spmd.collectives.endpoint import Endpoint
 from polars_spmd.collectives.errors import CollectiveTimeoutError, ScopeError, SPMDError
 from polars_spmd.collectives.failure import INTERRUPTIONS, capture, rebuild, verdict
+from polars_spmd.collectives.frame_encoding import refuse_objects
 from polars_spmd.collectives.ids import OpID, Path, show
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
@@ -355,7 +356,7 @@ def _shuffle(
 ) -> pl.DataFrame:
     if not isinstance(df, pl.DataFrame):
         raise TypeError(f"shuffle takes a DataFrame, not {type(df).__name__}")
-    wire.refuse_objects(df)
+    refuse_objects(df)
     by = list(by) if isinstance(by, Iterator) else by
     keys = df.select(by)
     if keys.width == 0 or keys.height != df.height:

@@ -17,6 +17,7 @@ from polars_spmd.collectives.arrays.packing import Bytes, Form
 from polars_spmd.collectives.arrays.relay import Transfer, cut, relay, split
 from polars_spmd.collectives.arrays.routes import Algorithm, Hosts
 from polars_spmd.collectives.arrays.torch_backend import backend_of
+from polars_spmd.collectives.frame_encoding import refuse_objects
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.streams import Parcel
@@ -63,7 +64,7 @@ def share(
     own = tensor = None
     if not peers:
         if is_source and isinstance(value, pl.DataFrame):
-            wire.refuse_objects(value)
+            refuse_objects(value)
     elif form is None:
         parcels = wire.encode(value)
         first = next(parcels)

@@ -4,23 +4,23 @@ import io
 import pickle
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import IO, Any, Literal, cast
+from typing import IO, Any, cast
 
 import numpy as np
 import polars as pl
 
 from polars_spmd.collectives.arrays import packing
-from polars_spmd.collectives.dtypes import holds, with_strings_for
+from polars_spmd.collectives.frame_encoding import (
+    Compression,
+    read_frame,
+    refuse_objects,
+    write_frame,
+)
 from polars_spmd.collectives.protocol.streams import Parcel
 
 # A large frame is encoded piece by piece: that bounds the extra memory, overlaps encoding with
 # sending, and keeps each piece in the processor's cache.
 PIECE_BYTES = 2 << 20
-
-# The commonest types, known at a glance to hold no objects: the check runs for every batch.
-_PLAIN_TYPES = {pl.Int32, pl.Int64, pl.Float64, pl.Decimal, pl.String, pl.Date, pl.Datetime}
-
-_Compression = Literal["uncompressed", "lz4"]
 
 
 class Tag(IntEnum):
@@ -98,7 +98,7 @@ class Decoder:
         """The value that this parcel completes, if it completes one."""
         if tag == Tag.PICKLE:
             return Pickled(payload)
-        frame = _read_frame(payload)
+        frame = read_frame(payload)
         if self._rows is not None:
             frame = self._rows.vstack(frame, in_place=True)
         self._rows = frame if tag == Tag.LEADING_PIECE else None
@@ -116,8 +116,8 @@ def dumps(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def frame_bytes(frame: pl.DataFrame, compression: _Compression = "uncompressed") -> bytes:
-    """A frame in one piece, for `pl.read_ipc_stream`."""
+def frame_bytes(frame: pl.DataFrame, compression: Compression = "uncompressed") -> bytes:
+    """A frame in one piece, for `read_frame`."""
     refuse_objects(frame)
     return b"".join(_write_frame(frame, compression).parts)
 
@@ -127,17 +127,7 @@ def to_inline(parcel: Parcel) -> bytes:
 
 
 def from_inline(data: bytes) -> Any:
-    return pickle.loads(data[1:]) if data[0] == Tag.PICKLE else _read_frame(data[1:])
-
-
-def refuse_objects(frame: pl.DataFrame) -> None:
-    """Polars would write their addresses, and read them back as Binary."""
-    for position, dtype in enumerate(frame.dtypes):
-        if type(dtype) not in _PLAIN_TYPES and holds(dtype, pl.Object):
-            raise TypeError(
-                f"column {frame.columns[position]!r} has dtype Object, which cannot be sent to "
-                "another rank; convert it to a Polars type or drop it"
-            )
+    return pickle.loads(data[1:]) if data[0] == Tag.PICKLE else read_frame(data[1:])
 
 
 class _Chunks:
@@ -164,7 +154,7 @@ class _Pickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, pl.DataFrame):
-            return _read_frame, (frame_bytes(value),)
+            return read_frame, (frame_bytes(value),)
         if isinstance(value, pl.Series):
             return pl.DataFrame.to_series, (value.to_frame(),)
         # Their own pickles name the sender's GPU, and a tensor's holds all that it is a view of.
@@ -173,27 +163,7 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _write_frame(frame: pl.DataFrame, compression: _Compression = "uncompressed") -> _Chunks:
+def _write_frame(frame: pl.DataFrame, compression: Compression = "uncompressed") -> _Chunks:
     chunks = _Chunks()
-    # Writing locks the frame and then waits for the interpreter lock, which deadlocks with another
-    # thread that so much as reads the same object's `dtypes`. A clone shares only the data.
-    _with_valid_codes(frame.clone()).write_ipc_stream(
-        cast(IO[bytes], chunks), compression=compression, compat_level=pl.CompatLevel.newest()
-    )
+    write_frame(frame, cast(IO[bytes], chunks), compression)
     return chunks
-
-
-def _with_valid_codes(frame: pl.DataFrame) -> pl.DataFrame:
-    """`min` can leave a code that does not exist under an Enum's null, which readers refuse."""
-    for position, dtype in enumerate(frame.dtypes):
-        if holds(dtype, pl.Enum):
-            values = frame.to_series(position)
-            if dtype.is_nested() or values.has_nulls():
-                frame.replace_column(
-                    position, values.cast(with_strings_for(pl.Enum, dtype)).cast(dtype)
-                )
-    return frame
-
-
-def _read_frame(payload: bytes) -> pl.DataFrame:
-    return pl.read_ipc_stream(payload)

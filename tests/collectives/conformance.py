@@ -126,7 +126,7 @@ def nested_categoricals_meet_whatever_their_codes(comm):
         array=pl.concat_arr("flat"),
         struct=pl.struct(inner=pl.concat_list("flat")),
     )
-    if hasattr(pl, "Map"):  # Polars 1 has no maps, and reads extension types as their storage.
+    if hasattr(pl, "Map"):  # Polars 1 has no maps.
         entries = pl.concat_list(pl.struct(key="flat", value=1))
         frame = frame.with_columns(
             map=entries.cast(pl.Map(pl.Categorical, pl.Int32)),

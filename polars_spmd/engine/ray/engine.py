@@ -21,6 +21,7 @@ from polars_spmd.collectives.errors import (
     QueryCancelledError,
     SPMDError,
 )
+from polars_spmd.collectives.frame_encoding import read_frame
 from polars_spmd.collectives.launch import valid_timeout
 from polars_spmd.engine import handles
 from polars_spmd.engine.affinity import is_local_work
@@ -360,6 +361,6 @@ def _results(by_rank: list[list[bytes]], count: int) -> list[pl.DataFrame]:
         return [pl.DataFrame() for _ in range(count)]
     results = []
     for encoded in zip(*by_rank, strict=True):
-        shares = [pl.read_ipc_stream(each) for each in encoded]
+        shares = [read_frame(each) for each in encoded]
         results.append(joined([each for each in shares if each.height] or shares[:1]))
     return results

@@ -13,6 +13,7 @@ import polars as pl
 from polars_spmd.collectives import wire
 from polars_spmd.collectives.communicator import Communicator
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.frame_encoding import read_frame
 from polars_spmd.engine.profiling.all_ranks import recent_profiles
 from polars_spmd.engine.query import Request
 from polars_spmd.engine.ray.line import Line
@@ -103,7 +104,7 @@ def unpacked(
         # A rank that has been replaced holds nothing, and the driver knows that it need not.
         rows = held.get(table.id)
         if rows is None:
-            rows = pl.read_ipc_stream(frames.pop(table.id, table.schema))
+            rows = read_frame(frames.pop(table.id, table.schema))
         objects[key] = SpreadTable(table.id, comm, rows, rows.schema, origins.get(table.id, {}))
     references = References()
     yield restore(order.plans, objects, references)

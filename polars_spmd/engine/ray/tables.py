@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-import polars as pl
-
 from polars_spmd.collectives.errors import RankLostError, SPMDError
+from polars_spmd.collectives.frame_encoding import read_frame
 from polars_spmd.engine.handles import SpreadResult
 from polars_spmd.engine.ray.crew import Crew, Team
 from polars_spmd.engine.ray.library import Actor
@@ -24,7 +23,7 @@ class ActorTable(SpreadTable):
     """Has no rows itself. When the last plan that reads it is dropped, the actors free theirs."""
 
     def __init__(self, crew: Crew, team: Team, summaries: Sequence[Summary]) -> None:
-        head = pl.read_ipc_stream(summaries[0].head)
+        head = read_frame(summaries[0].head)
         super().__init__(summaries[0].table, crew, head.clear(), head.schema)
         self._holders = {r: team.actors[r] for r, each in enumerate(summaries) if each.own_rows}
         _start_janitor()
@@ -48,7 +47,7 @@ class ActorTable(SpreadTable):
 
 
 def kept_result(crew: Crew, team: Team, summaries: Sequence[Summary]) -> SpreadResult:
-    head, rows = pl.read_ipc_stream(summaries[0].head), sum(each.own_rows for each in summaries)
+    head, rows = read_frame(summaries[0].head), sum(each.own_rows for each in summaries)
     return SpreadResult(ActorTable(crew, team, summaries), head, rows)
 
 

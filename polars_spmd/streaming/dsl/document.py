@@ -8,6 +8,11 @@ import msgspec
 import polars as pl
 
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References
+from polars_spmd.streaming.dsl.unreadable_frames import (
+    frames_to_replace,
+    from_stand_ins,
+    unreadable_scans,
+)
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 Node = dict[str, Any]
@@ -18,6 +23,7 @@ _HEADER_BYTES = len(_MAGIC) + 4 + 64  # Then two version numbers and a hash of t
 # Levels of a node; an operator in an expression takes two. Walks over a node recurse, with up to
 # two frames a level, and from Python 3.12 the decoder goes deeper than they can.
 _MAX_DEPTH = 400
+_READINGS = 4
 _TOO_DEEP = "an expression is nested too deeply"
 
 
@@ -40,12 +46,25 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
 _decode_body = msgspec.msgpack.Decoder(_Body).decode
 
 
+def _body_of(plain: pl.LazyFrame) -> _Body:
+    return _decode_body(memoryview(plain.serialize())[_HEADER_BYTES:])
+
+
 class Document:
     """A plan's nodes and in-memory frames, each in a numbered slot."""
 
     def __init__(self, frame: pl.LazyFrame, references: References) -> None:
         self.references = references
-        self.encoded = references.serialize(frame)
+        # A frame's bytes change as Polars sets its flags, or another thread adds categories.
+        for _ in range(_READINGS):
+            self._read(frame)
+            scans = unreadable_scans(self.nodes, self.encoded)
+            if not scans or self._replace_frames(scans, frame):
+                return
+        raise Unsupported("Polars cannot read back one of its in-memory frames")
+
+    def _read(self, frame: pl.LazyFrame) -> None:
+        self.encoded: bytes = self.references.serialize(frame)
         try:
             self._body = _decode_body(memoryview(self.encoded)[_HEADER_BYTES:])
         except msgspec.DecodeError as error:
@@ -54,6 +73,30 @@ class Document:
             raise Unsupported(_TOO_DEEP) from error
         if _is_too_deep(self.nodes):
             raise Unsupported(_TOO_DEEP)
+
+    def _replace_frames(self, scans: list[Node], plan: pl.LazyFrame) -> bool:
+        """Turn each of these scans into a `select` on a frame that Polars can read back.
+
+        False if one of their frames was not found. The plan must then be read again.
+        """
+        frames = {
+            bytes(_body_of(rows.lazy()).dataframes[-1].value): rows
+            for rows in frames_to_replace(plan)
+        }
+        held = [frames.get(bytes(self.frame_bytes(s["DataFrameScan"]["df"]))) for s in scans]
+        for scan, rows in zip(scans, held, strict=True):
+            if rows is None:
+                return False
+            key, new = scan["DataFrameScan"]["df"], _body_of(from_stand_ins(rows))
+            self._body.dataframes[key["idx"]].value = new.dataframes[-1].value
+            source, select = (slot.value for slot in new.dsl_plans if slot.value is not None)
+            source["DataFrameScan"]["df"] = key
+            select["Select"]["input"] = {"idx": len(self._body.dsl_plans), "version": 1}
+            self._body.dsl_plans.append(_PlanSlot(source, 1))
+            scan.clear()
+            scan.update(select)
+        self.encoded = self.encode()
+        return True
 
     @property
     def root(self) -> Node:

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from polars_spmd.collectives import wire
 from polars_spmd.collectives.errors import QueryAborted, SPMDError
+from polars_spmd.collectives.frame_encoding import read_frame
 from polars_spmd.streaming.memory.budget import Budget
 
 
@@ -72,7 +73,7 @@ class SpillFile:
             while missing and (part := self._file.read(missing)):
                 parts.append(part)
                 missing -= len(part)
-        rows = pl.read_ipc_stream(self._ciphered(b"".join(parts), extent), columns=columns)
+        rows = read_frame(self._ciphered(b"".join(parts), extent), columns=columns)
         return rows.slice(extent.skip, extent.height)
 
     def _ciphered(self, data: bytes, extent: Extent) -> bytes:

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import polars as pl
 
 from polars_spmd.collectives import wire
+from polars_spmd.collectives.frame_encoding import read_frame
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.memory.sources import source_of
@@ -146,7 +147,7 @@ class SpilledTable:
             if first < stop:
                 rows = MemoryTable(self._read(extent)).take(positions[first:stop] - start)
                 # Written and read, they let go of the whole batch's strings.
-                taken.append(pl.read_ipc_stream(wire.frame_bytes(rows)))
+                taken.append(read_frame(wire.frame_bytes(rows)))
             start += extent.height
         return joined(taken or [empty_frame(self._schema)])
 
