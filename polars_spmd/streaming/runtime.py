@@ -18,6 +18,7 @@ from polars_spmd.streaming.memory.tables import MemoryTable, Table, table_behind
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.recording.recorder import Recorder
 from polars_spmd.streaming.recording.traffic import Traffic
+from polars_spmd.streaming.row_counts import naming_the_64_bit_runtime
 from polars_spmd.streaming.schemas import row_bytes, schema_of
 from polars_spmd.streaming.settings import Settings
 from polars_spmd.streaming.share import Share
@@ -80,10 +81,19 @@ class Runtime:
     def collect(self, frame: pl.LazyFrame) -> pl.DataFrame:
         """Run a fragment in one go; for large ones use `materialize`, which can be stopped."""
         self.check()
-        with self.recorder.computing(None), self.workspace.unwrapping_errors():
+        with self._running_polars(None):
             return frame.collect(
                 engine=self.settings.local_engine, optimizations=self._optimizations
             )
+
+    @contextmanager
+    def _running_polars(self, fragment: int | None) -> Iterator[None]:
+        with (
+            self.recorder.computing(fragment),
+            self.workspace.unwrapping_errors(),
+            naming_the_64_bit_runtime(),
+        ):
+            yield
 
     def _output(self, share: Share, frame: pl.LazyFrame) -> pl.DataFrame:
         """`collect` for a frame that gives the share's rows."""
@@ -201,7 +211,7 @@ class Runtime:
                 errors.append(error)
             return bool(errors)
 
-        with self.recorder.computing(share.fragment), self.workspace.unwrapping_errors():
+        with self._running_polars(share.fragment):
             share.frame.sink_batches(
                 take,
                 chunk_size=self._batch_rows(row_bytes(schema_of(share.frame))),

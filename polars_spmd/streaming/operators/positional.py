@@ -9,19 +9,25 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.memory.stretches import Stretches
 from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.row_counts import LARGEST_INDEX, check_count
 from polars_spmd.streaming.runtime import Runtime, stored
 from polars_spmd.streaming.schemas import index_type
 from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.versions import IS_POLARS_1
 
 _LONGEST_BOUNDED_SLICE = 1 << 16
-_LONGEST_SLICE = (1 << 32) - 1  # What Polars writes for "to the end".
+_TO_THE_END = 1 << 62  # More rows than any table has.
+_LONGEST_HEAD = min(LARGEST_INDEX, _TO_THE_END)
 
 
 class Slice(Operator):
     def __init__(self, source: Operator, offset: int, length: int | None) -> None:
         super().__init__([source], source.schema)
         self.offset = offset
-        self.length = _LONGEST_SLICE if length is None else min(length, _LONGEST_SLICE)
+        # Polars 1 writes its largest index for "to the end".
+        if length is None or (IS_POLARS_1 and length == LARGEST_INDEX):
+            length = _TO_THE_END
+        self.length = min(length, _TO_THE_END)
         self.bounded = source.bounded or self.length <= _LONGEST_BOUNDED_SLICE
         # Left to Polars 1.44, counting the rows of a concat's slice would ignore the offset.
         self.runs_on_root_as_is = offset == 0
@@ -29,13 +35,14 @@ class Slice(Operator):
     @property
     def is_head(self) -> bool:
         """Whether no row behind `offset + length` matters."""
-        return self.offset >= 0 and self.offset + self.length < _LONGEST_SLICE
+        return self.offset >= 0 and self.offset + self.length < _LONGEST_HEAD
 
     def describe(self) -> str:
-        return f"slice from {self.offset}, at most {self.length} rows"
+        end = "to the end" if self.length == _TO_THE_END else f"at most {self.length} rows"
+        return f"slice from {self.offset}, {end}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return frames[0].slice(self.offset, self.length)
+        return frames[0].slice(self.offset, self.length if self.length < _LONGEST_HEAD else None)
 
     def lower(self, exchanges: Exchanges) -> Run:
         counts = exchanges.add(Kind.ALL_GATHER, "row counts")
@@ -43,7 +50,7 @@ class Slice(Operator):
         def run(runtime: Runtime, share: Share) -> Share:
             # No rank needs more of its rows than would fill the slice alone.
             reach = self.offset + self.length if self.offset >= 0 else -self.offset
-            if reach < _LONGEST_SLICE:
+            if reach < _LONGEST_HEAD:
                 frame = share.frame
                 share = share.then(frame.head(reach) if self.offset >= 0 else frame.tail(reach))
             table = movement.measure(runtime, counts, share)
@@ -79,6 +86,7 @@ class RowIndex(Operator):
 
         def run(runtime: Runtime, share: Share) -> Share:
             table = movement.measure(runtime, counts, share)
+            check_count(self._offset + table.total, "a row index, or a position in the table,")
             first = self._offset + table.spans[runtime.rank].start
             return table.share.then(table.share.frame.with_row_index(self.name, first))
 

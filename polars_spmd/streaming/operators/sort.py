@@ -13,6 +13,7 @@ from polars_spmd.streaming.memory.tables import Table
 from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run, listed
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.range_shuffle import RangeShuffle
+from polars_spmd.streaming.row_counts import check_count
 from polars_spmd.streaming.runtime import Runtime, stored
 from polars_spmd.streaming.schemas import Schema
 from polars_spmd.streaming.share import Share
@@ -135,7 +136,10 @@ class Rank(AddsColumns):
             room = None if table.rows is None else runtime.workspace.reserve(table.bytes)
             pieces = [table] if room else in_ranges(runtime, table, [self._key], splits_ties=False)
             own = [self._count(runtime, piece) for piece in pieces]
-            before = sum(runtime.allgather(counts, sum(own))[: runtime.rank])
+            by_rank = runtime.allgather(counts, sum(own))
+            if self._method != "average":
+                check_count(sum(by_rank), "rank()")
+            before = sum(by_rank[: runtime.rank])
             ranked = Store(runtime.workspace)
             for piece, count in zip(pieces, own, strict=True):
                 shifted = [pl.col(n) + pl.lit(before, self.schema[n]) for n in self.outputs]
