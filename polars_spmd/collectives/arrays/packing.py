@@ -111,7 +111,8 @@ def copy_of(x: Any, form: Form) -> Any:
         layout = import_torch().contiguous_format
         return x.detach().clone(memory_format=layout)
     if form.library == "cupy":
-        return x.copy(order="C")
+        with x.device:  # CuPy copies to the current device.
+            return x.copy(order="C")
     return np.array(x, order=form.order)
 
 
