@@ -1,6 +1,5 @@
 """This process as a rank of a group on TCP. Whoever launches the ranks passes contacts around."""
 
-import atexit
 import errno
 import ipaddress
 import operator
@@ -11,6 +10,7 @@ import time
 from collections.abc import Sequence
 
 from polars_spmd.collectives import launch
+from polars_spmd.collectives.at_exit import after_exit_handlers
 from polars_spmd.collectives.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.driver import Driver
 from polars_spmd.collectives.endpoint import Endpoint
@@ -154,5 +154,5 @@ def _leave() -> None:
         driver.join(max(0.0, deadline - time.monotonic()))
 
 
-atexit.register(_leave)
+after_exit_handlers(_leave)
 os.register_at_fork(after_in_child=_drivers.clear)

@@ -7,7 +7,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
-from polars_spmd.engine.ray import job
+from polars_spmd.collectives import launch
+from polars_spmd.engine.ray import crew, job
 from polars_spmd.engine.ray.output import Delivery
 from tests.on_ray.support import die, gated, hidden_files, kill_at, on_actor, wait_until
 
@@ -19,6 +20,13 @@ PARTICIPANT = "polars_spmd.streaming.storage.local_participant:LocalParticipant"
 
 def communicator_of(engine):
     return on_actor(engine.actors[0], lambda rank: repr(rank._engine.comm))
+
+
+def test_actors_must_have_the_drivers_runtime(engine, monkeypatch):
+    hosts = engine._crew._hosts
+    monkeypatch.setattr(launch, "_versions", lambda: hosts[0].versions.replace("rt32", "rt64"))
+    with pytest.raises(spmd.CollectiveMismatchError, match=r"driver has .* rt64 and rank 0 .*rt32"):
+        crew._compare_versions(hosts)
 
 
 def test_death_in_a_shuffle(engine, table, rows, tmp_path):
@@ -35,6 +43,8 @@ def test_death_in_a_shuffle(engine, table, rows, tmp_path):
 
     assert [old == new for old, new in zip(before, engine.actors, strict=True)] == [1, 0, 1]
     assert communicator_of(engine) != old_communicator
+    # The replacement hashes text as the others do.
+    assert len({on_actor(actor, lambda _: hash("text")) for actor in engine.actors}) == 1
     (tmp_path / "open").touch()
     assert_frame_equal(beside.fetch_blocking(), rows)
     assert_frame_equal(on_rank_0.lazy().collect(engine=engine), rows.head(10))

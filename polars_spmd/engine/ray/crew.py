@@ -10,7 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from polars_spmd.collectives.errors import RankLostError, SPMDError
+from polars_spmd.collectives import launch
+from polars_spmd.collectives.errors import CollectiveMismatchError, RankLostError, SPMDError
+from polars_spmd.collectives.hash_seed import shared_hash_seed
 from polars_spmd.engine.ray.connection import Connection
 from polars_spmd.engine.ray.library import Actor, check_session, current_session, gather, import_ray
 from polars_spmd.engine.ray.messages import LANES
@@ -128,6 +130,7 @@ class Crew:
         connection = Connection(actors)
         try:
             self._hosts = self._wait_for_start(actors)
+            _compare_versions(self._hosts)
             connection.open(setup.addresses, setup.ports, setup.start_timeout)
             starts = [
                 actor.start.remote(connection.id, threads, setup.directory, setup.engine_options)
@@ -201,12 +204,25 @@ class Crew:
         return [max(1, int(share)) for share in shares]
 
 
+def _compare_versions(hosts: Sequence[Host]) -> None:
+    """The driver writes the plans that the actors read."""
+    for rank, host in enumerate(hosts):
+        if host.versions != launch._versions():
+            raise CollectiveMismatchError(
+                "the driver and its actors must run the same versions and the same Polars runtime, "
+                f"but the driver has {launch._versions()} and rank {rank} has {host.versions}"
+            )
+
+
 def _actor_options(setup: Setup) -> dict[str, Any]:
     given = setup.actor_options
     if fixed := [name for name in _FIXED_OPTIONS if name in given]:
         raise ValueError(f"the engine names and restarts its actors itself; remove {fixed}")
     environment = dict(given.get("runtime_env") or {})
-    environment["env_vars"] = {**environment.get("env_vars", {}), **_OWN_PROCESS}
+    variables = environment.get("env_vars", {})
+    of_the_job = import_ray().get_runtime_context().runtime_env.get("env_vars", {})
+    seed = shared_hash_seed(variables, of_the_job)
+    environment["env_vars"] = {**variables, **seed, **_OWN_PROCESS}
     # A thread for each lane's waiting call, and some to spare for the short calls.
     own = {"runtime_env": environment, "max_concurrency": LANES + 8}
     return {"num_cpus": 1, "num_gpus": int(setup.needs_gpu), **given, **own}

@@ -26,6 +26,7 @@ from polars_spmd.collectives.launch import valid_timeout
 from polars_spmd.engine import handles
 from polars_spmd.engine.affinity import is_local_work
 from polars_spmd.engine.options import require_lazy
+from polars_spmd.engine.polars_check import check_polars
 from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.progress import check_progress
 from polars_spmd.engine.profiling.table import profile_table
@@ -89,6 +90,7 @@ class RayEngine(SinkingEngine):
         self._fallback: str = options.get("fallback", "warn")
         progress = options.pop("progress", True)
         check_progress(progress)
+        check_polars()
         ray = import_ray()
         if not ray.is_initialized():
             ray.init()

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from polars_spmd.collectives import launch
 from polars_spmd.collectives.communicator import endpoint_of
 from polars_spmd.collectives.errors import RankLostError, RemoteError
 from polars_spmd.collectives.failure import capture
@@ -38,6 +39,7 @@ class Host(NamedTuple):
     name: str
     node: str
     cores: float
+    versions: str
 
 
 class Rank:
@@ -58,7 +60,7 @@ class Rank:
 
     def host(self) -> Host:
         node = import_ray().get_runtime_context().get_node_id()
-        return Host(socket.gethostname(), node, cores.usable_cores())
+        return Host(socket.gethostname(), node, cores.usable_cores(), launch._versions())
 
     def start(self, connection: str, threads: int, directory: str, options: dict[str, Any]) -> None:
         """Make the engine, on a communicator that the driver has connected."""
