@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import polars as pl
 
@@ -18,6 +19,7 @@ _FIRST_PORTIONS = PORTIONS_PER_RANK // 6
 # A run should have this many rows for each of the rank's threads, or some would be idle.
 _ROWS_PER_THREAD = 1 << 17
 _SECONDS_BETWEEN_CHECKS = 0.05
+_T = TypeVar("_T")
 
 
 class _Backlog:
@@ -83,7 +85,7 @@ class Stealing:
                 def steal_from(victim: int) -> range:
                     request(_as_message(range(0)), [victim])
                     with runtime.recorder.waiting(self._grants):
-                        stolen = _next_grant(runtime, grants)
+                        stolen = next_message(runtime, grants)
                     if stolen:
                         runtime.recorder.note("took over part of a scan")
                     return stolen
@@ -117,10 +119,11 @@ def _as_message(portions: range) -> pl.DataFrame:
     return pl.DataFrame({"start": [portions.start], "stop": [portions.stop]})
 
 
-def _next_grant(runtime: Runtime, grants: queue.Queue[range]) -> range:
+def next_message(runtime: Runtime, messages: queue.Queue[_T]) -> _T:
+    """Wait for it, unless the query fails."""
     while True:
         runtime.check()
         try:
-            return grants.get(timeout=_SECONDS_BETWEEN_CHECKS)
+            return messages.get(timeout=_SECONDS_BETWEEN_CHECKS)
         except queue.Empty:
             continue

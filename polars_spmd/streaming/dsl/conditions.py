@@ -30,7 +30,7 @@ _NEVER_FAIL = frozenset(
 def cannot_fail(condition: Expression) -> bool:
     """Whether it is safe to evaluate on rows that a join or filter would have removed."""
     if condition.is_constant:
-        return all(each.kind != "AnonymousFunction" for each in condition.walk())
+        return True
     if condition.kind == "Cast":
         is_safe = condition.fields["options"] != "Strict"
     elif condition.operation == "StringExpr.Contains":

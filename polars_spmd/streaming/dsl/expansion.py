@@ -4,9 +4,10 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import msgspec
 import polars as pl
 
-from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.expression import Expression, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 # These take all the columns of a selector as inputs; every other function is repeated.
@@ -54,6 +55,11 @@ def _hides_columns(raw: Any) -> bool:
     """Whether a data type in it depends on a column. That of SQL's `SUM(1)` does not."""
     if not isinstance(raw, dict):
         return isinstance(raw, list) and any(map(_hides_columns, raw))
+    if isinstance(udf := raw.get("AnonymousFunction"), dict) and b"OfExpr" in udf["function"]:
+        # Its return type is packed with the function. The type of its own column is harmless.
+        own = [{"OfExpr": each} for each in udf["input"] if variant(each)[0] == "Column"]
+        if not any(msgspec.msgpack.encode(each) in udf["function"] for each in own):
+            return True
     if "OfExpr" in raw:
         nodes = Expression(raw["OfExpr"]).walk()
         if any(not each.children and each.kind != "Literal" for each in nodes):
@@ -103,7 +109,7 @@ class _Expander:
     def expand(self, node: Expression) -> list[Expression]:
         if node.kind == "Selector":
             return self._columns(node)
-        evaluations = node.children[len(node.operands) :]
+        evaluations = node.evaluations
         if any(each.kind == "Selector" for inner in evaluations for each in inner.walk()):
             raise Unsupported("a selector stands inside a list or struct evaluation")
         operands = [self.expand(operand) for operand in node.operands]

@@ -9,12 +9,18 @@ import msgspec
 import polars as pl
 
 from polars_spmd.streaming.caching import cached_property
+from polars_spmd.streaming.dsl.operations import UNREPEATABLE
+from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.helper_columns import helper_name
 
 _Path = tuple[str | int, ...]
+# Resolves the types of expressions.
+Dtypes = Callable[[Sequence["Expression"]], list[pl.DataType]]
 
 _LEAVES = frozenset({"Column", "Literal", "Len", "Selector", "Element", "Field"})
+_READS_ROWS = frozenset({"Column", "Element", "Field", "Len", "Over", "Rolling", "Selector"})
+_MAY_DRAW = frozenset({"ListExpr.Sample", "Random", "Rank", "RollingExpr", "RollingExprBy"})
 # Serialising drops the name that Polars prints for a UDF. Quoted text is matched to be skipped.
 _NAMELESS_CALL = re.compile(r'("[^"]*")|\.\(')
 
@@ -34,7 +40,7 @@ _FIELDS = {
     "Slice": ("input offset length", ""),
     "Sort": ("expr", "options"),
     "SortBy": ("expr by", "sort_options"),
-    "StructEval": ("expr evaluation", ""),
+    "StructEval": ("expr evaluation", "variant"),
     "Ternary": ("predicate truthy falsy", ""),
 }
 _AGGREGATE_FIELDS = {"input", "propagate_nans", "allow_empty", "maintain_order", "include_nulls"}
@@ -142,6 +148,42 @@ class Expression:
         """The children that are evaluated on the table, not on list elements or fields."""
         return self.children[:1] if self.kind in ("Eval", "StructEval") else self.children
 
+    @property
+    def evaluations(self) -> tuple["Expression", ...]:
+        """The other children."""
+        return self.children[len(self.operands) :]
+
+    def bound_to(self, element: "Expression") -> "Expression":
+        """With `element` in the place of `pl.element()`."""
+        if self.kind == "Element":
+            return element
+        children = self.operands if self.kind == "Eval" else self.children
+        return self.with_children([each.bound_to(element) for each in children])
+
+    def dtypes_inside(self, dtypes: Dtypes) -> Dtypes:
+        """Resolves parts of its `evaluations`, given what resolves its operand."""
+        outer = self.operands[0]
+
+        def bound(node: Expression) -> Expression:
+            if self.kind == "Eval" and variant(self.fields["variant"])[0] == "Cumulative":
+                return node.bound_to(outer)
+            if self.kind == "Eval":
+                return node.bound_to(
+                    Expression.build(lambda x: x.explode(empty_as_null=False), outer)
+                )
+            if node.kind == "Field":
+                return Expression.build(lambda x: x.struct.field(*node.fields), outer)
+            children = node.operands if node.kind == "StructEval" else node.children
+            return node.with_children([*map(bound, children)])
+
+        def resolve(parts: Sequence[Expression]) -> list[pl.DataType]:
+            try:
+                return dtypes([*map(bound, parts)])
+            except pl.exceptions.PolarsError as error:  # As for several fields at once.
+                raise Unsupported("a type inside a list or struct evaluation is unknown") from error
+
+        return resolve
+
     def with_children(self, children: Sequence["Expression"]) -> "Expression":
         """Replace the leading children."""
         if self.kind in ("Function", "AnonymousFunction"):
@@ -171,14 +213,40 @@ class Expression:
         return frozenset(each.fields for each in self.walk() if each.kind == "Column")
 
     @cached_property
-    def is_constant(self) -> bool:
-        """Whether it reads nothing of the table, not even its length."""
-        return not self.columns and all(each.kind != "Len" for each in self._on_table())
+    def reads_rows(self) -> bool:
+        """Whether it reads anything of the table or group, if only its length."""
+        if self.columns:
+            return True
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            if node.kind in _READS_ROWS:
+                return True
+            if node.kind == "StructEval":  # Its evaluations see the table too.
+                inner = (each for evaluation in node.evaluations for each in evaluation.walk())
+                if any(each.kind in ("Len", "Over", "Rolling") for each in inner):
+                    return True
+            pending.extend(node.operands)
+        return False
 
-    def _on_table(self) -> Iterator["Expression"]:
-        yield self
-        for operand in self.operands:
-            yield from operand._on_table()
+    @cached_property
+    def may_vary(self) -> bool:
+        """Whether the outermost function can give two results for the same operands."""
+        if self.operation in _MAY_DRAW:
+            return is_random(self.fields["function"])
+        if self.kind in ("Eval", "StructEval"):
+            return not all(each.is_repeatable for each in self.evaluations)
+        return self.operation in UNREPEATABLE
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it may be evaluated twice, or on each rank, and still give one result."""
+        return not any(each.may_vary for each in self.walk())
+
+    @cached_property
+    def is_constant(self) -> bool:
+        """Whether each rank can compute it for itself. It may have any length."""
+        return not self.reads_rows and self.is_repeatable
 
     @property
     def column_name(self) -> str | None:

@@ -26,6 +26,17 @@ def seeds(raw: Any) -> Iterator[int | None]:
             pending.extend(item)
 
 
+def numbered(raw: Any, numbers: Iterator[int]) -> Any:
+    """`raw` with a field that Polars ignores in each unseeded function, so no two are equal."""
+    if isinstance(raw, list):
+        return [numbered(each, numbers) for each in raw]
+    if not isinstance(raw, dict):
+        return raw
+    if raw.get("seed", 0) is None and _draws(raw):
+        return {**raw, "draw": next(numbers)}
+    return {name: numbered(value, numbers) for name, value in raw.items()}
+
+
 def _draws(options: dict[str, Any]) -> bool:
     if not isinstance(options["seed"], int | None):  # The type of a column with that name.
         return False

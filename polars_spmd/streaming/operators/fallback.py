@@ -69,14 +69,31 @@ class OnRoot(Operator):
         guess = sum(share.estimated_rows * row_bytes(source.schema) for share, source in pairs)
         is_lazy = all(each.rows is None and table_behind(each.frame) is None for each in shares)
         if is_lazy and guess <= runtime.settings.gather_bytes:
-            return self.apply(*(share.frame for share in shares))  # Polars optimises it whole.
+            # Polars optimises it whole.
+            return self.apply(*(_in_single_chunks(runtime, share.frame) for share in shares))
         tables = [runtime.table(share) for share in shares]
         what = f"{self.label}, which runs on rank 0 alone,"
         remedy = "give it fewer rows or columns"
         inputs = [anchors.lazy(runtime.load(table, what, remedy)) for table in tables]
         room = runtime.workspace.lease()
         runtime.workspace.require(room, sum(table.bytes for table in tables), what, remedy)
-        return anchors.anchored(self.apply(*inputs), room)
+        return anchors.anchored(
+            self.apply(*(_in_single_chunks(runtime, each) for each in inputs)), room
+        )
+
+
+def _in_single_chunks(runtime: Runtime, frame: pl.LazyFrame) -> pl.LazyFrame:
+    """Gathered rows have a chunk from each sender, and `rle` panics on a batch of several."""
+    if runtime.on_gpu:
+        return frame
+    return frame.map_batches(
+        pl.DataFrame.rechunk,
+        streamable=True,
+        predicate_pushdown=True,
+        projection_pushdown=True,
+        slice_pushdown=True,
+        validate_output_schema=False,
+    )
 
 
 class Fallback(OnRoot):

@@ -1,12 +1,13 @@
 """Expressions that read the rows before or after a row: `shift`, `rolling_*`, `cum_*`, fills."""
 
+import queue
 from collections.abc import Callable, Sequence
 
 import polars as pl
 
 from polars_spmd.streaming import movement
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
 from polars_spmd.streaming.memory.stretches import Stretches
 from polars_spmd.streaming.operators.base import (
     AddsColumns,
@@ -19,10 +20,14 @@ from polars_spmd.streaming.operators.base import (
 from polars_spmd.streaming.runtime import Runtime, stored
 from polars_spmd.streaming.schemas import Schema
 from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.stealing import next_message
 
 # Gives the function that widens some positions to all those that their values depend on. It is
 # asked about whole shares, and about the stretches of this rank's.
 _Reach = Callable[[Runtime, movement.Measured, Sequence[range]], Callable[[range], range]]
+# The last values after a stretch, given those before it; and the latter for each stretch.
+_HandOn = Callable[[pl.DataFrame | None, range], pl.DataFrame]
+_Carried = dict[range, pl.DataFrame | None]
 
 
 def _moved(span: range, distance: int) -> range:
@@ -107,24 +112,33 @@ class NearestValues(NearbyRows):
 class Running(AddsColumns):
     """Expressions of one column for which the last value so far stands for all earlier rows.
 
-    Each rank puts the earlier ranks' last values in front of its own rows.
+    Each rank puts the earlier ranks' last values in front of its own rows. With `in_turn`, a rank
+    waits for the true value so far before it computes its own.
     """
 
     def __init__(
-        self, source: Operator, outputs: dict[str, Expression], dtypes: Schema, *, backward: bool
+        self,
+        source: Operator,
+        outputs: dict[str, Expression],
+        dtypes: Schema,
+        *,
+        backward: bool,
+        in_turn: bool,
     ) -> None:
         super().__init__([source], outputs, dtypes)
         self._backward = backward
+        self._in_turn = in_turn
 
     def describe(self) -> str:
         return f"running {assigned(self.outputs)}"
 
     def forms(self) -> list[pl.LazyFrame]:
-        carries = (self._carry(min(e.columns), e.polars).alias(n) for n, e in self.outputs.items())
+        carries = map(self._carry, named(self.outputs))
         return [*super().forms(), self.inputs[0].empty.select(carries)]
 
     def lower(self, exchanges: Exchanges) -> Run:
-        carries = exchanges.add(Kind.ALL_GATHER, "the value that each rank hands on")
+        kind = Kind.SEND if self._in_turn else Kind.ALL_GATHER
+        carries = exchanges.add(kind, "the value that each rank hands on")
         operands = {name: min(expression.columns) for name, expression in self.outputs.items()}
         # Each output gets a copy of its column, since two can carry different values in it.
         copies = [column(operand).alias(name) for name, operand in operands.items()]
@@ -133,40 +147,63 @@ class Running(AddsColumns):
             for name, expression in self.outputs.items()
         }
         running = named(outputs)
-        last = [self._carry(name, each) for name, each in zip(outputs, running, strict=True)]
+        last = [*map(self._carry, running)]
 
         def run(runtime: Runtime, share: Share) -> Share:
             table = runtime.table(share)
-            stretches, read = (
-                Stretches(runtime, [table]),
-                table.select(sorted({*operands.values()})),
-            )
-            own = [
-                runtime.collect(read.slice(span).read().lazy().select(copies).select(last))
-                for span in stretches.spans
-            ]
-            by_rank = runtime.allgather(carries, pl.concat(own))
-            carried, earlier = pl.concat(by_rank), sum(map(len, by_rank[: runtime.rank]))
+            stretches = Stretches(runtime, [table])
+            read = table.select(sorted({*operands.values()}))
+
+            def after(carried: pl.DataFrame | None, rows: pl.DataFrame) -> pl.LazyFrame:
+                parts = [rows.select(copies)]
+                if carried is not None and carried.height:
+                    parts.insert(len(parts) if self._backward else 0, carried)
+                return pl.concat([each for each in parts if each.height] or parts).lazy()
+
+            def hand_on(carried: pl.DataFrame | None, span: range) -> pl.DataFrame:
+                return runtime.collect(after(carried, read.slice(span).read()).select(last))
+
+            carry = self._carried_in_turn if self._in_turn else self._carried_at_once
+            carried = carry(runtime, carries, stretches.spans, hand_on)
 
             def with_values(span: range) -> pl.DataFrame:
-                rows, at = table.slice(span).read(), earlier + stretches.spans.index(span)
-                before = carried.head(0 if self._backward else at)
-                after = carried.slice(at + 1, None if self._backward else 0)
-                parts = [before, rows.select(copies), after]
-                whole = pl.concat([each for each in parts if each.height] or [parts[1]])
-                values = runtime.collect(whole.lazy().select(running))
-                return rows.hstack(values.slice(len(before), len(rows)))
+                rows = table.slice(span).read()
+                values = runtime.collect(after(carried[span], rows).select(running))
+                return rows.hstack(
+                    values.head(len(rows)) if self._backward else values.tail(len(rows))
+                )
 
             return stored(share, stretches.map(with_values))
 
         return run
 
-    def _carry(self, name: str, running: pl.Expr) -> pl.Expr:
+    def _carry(self, running: pl.Expr) -> pl.Expr:
         return running.drop_nulls().first() if self._backward else running.drop_nulls().last()
 
+    def _carried_at_once(
+        self, runtime: Runtime, exchange: Exchange, spans: Sequence[range], hand_on: _HandOn
+    ) -> _Carried:
+        by_rank = runtime.allgather(exchange, pl.concat([hand_on(None, span) for span in spans]))
+        lasts, earlier = pl.concat(by_rank), sum(map(len, by_rank[: runtime.rank]))
+        return {
+            span: lasts.slice(at + 1) if self._backward else lasts.head(at)
+            for at, span in enumerate(spans, earlier)
+        }
 
-class FromFirstValue(Running):
-    """Parsing dates without a format, which Polars infers from the table's first value."""
-
-    def _carry(self, name: str, running: pl.Expr) -> pl.Expr:
-        return pl.col(name).drop_nulls().first()
+    def _carried_in_turn(
+        self, runtime: Runtime, exchange: Exchange, spans: Sequence[range], hand_on: _HandOn
+    ) -> _Carried:
+        step, ranks = -1 if self._backward else 1, range(runtime.size)
+        arrived: queue.Queue[pl.DataFrame] = queue.Queue()
+        carried: _Carried = {}
+        with runtime.sending(exchange, lambda _, frame: arrived.put(frame)) as send:
+            value = None
+            if runtime.rank - step in ranks:
+                with runtime.recorder.waiting(exchange):
+                    value = next_message(runtime, arrived)
+            for span in spans[::step]:
+                carried[span] = value
+                value = hand_on(value, span)
+            if value is not None and runtime.rank + step in ranks:
+                send(value, [runtime.rank + step])
+        return carried

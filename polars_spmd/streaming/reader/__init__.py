@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.graph import inputs_first
+from polars_spmd.streaming.helper_columns import refuse_helper_names
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.reader import grouping, joins, projections, reshaping, scans, sources
 from polars_spmd.streaming.reader.evaluator import Evaluator
@@ -42,6 +43,7 @@ def read(roots: Sequence[Step]) -> list[Operator]:
     for step in inputs_first(roots):
         operators[step] = _read(step, [operators[each] for each in step.inputs], evaluator)
         refuse_objects(operators[step].schema)
+        refuse_helper_names(operators[step].schema)
     return [operators[root] for root in roots]
 
 

@@ -36,7 +36,7 @@ class Evaluator:
             name = names.get(part) or names.setdefault(part, self.new_name())
             return Expression.column(name).alias(probes.output_name(source, part))
 
-        row_wise = [split(source, each, stand_in) for each in expressions]
+        row_wise = [split(source, each, stand_in, once=True) for each in expressions]
         parts: dict[Shape, dict[str, Expression]] = {shape: {} for shape in Shape}
         for part, name in names.items():
             parts[shape_of(source, part)][name] = part

@@ -16,12 +16,11 @@ from polars_spmd.streaming.operators.distinct import Distinct
 from polars_spmd.streaming.operators.grouped import WholeGroups
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.temporal import TimeWindows
-from polars_spmd.streaming.reader import durations, probes
+from polars_spmd.streaming.reader import checks, durations, probes
 from polars_spmd.streaming.reader.partials import Decomposer
 from polars_spmd.streaming.reader.reading import Reading, by_name, choice, known
 from polars_spmd.streaming.reader.reductions import with_functions_called
 from polars_spmd.streaming.reader.shapes import split
-from polars_spmd.streaming.reader.windows import refuse_table_positions
 from polars_spmd.streaming.schemas import schema_of
 
 _KEEP = {"Any": "any", "First": "first", "Last": "last", "None": "none"}
@@ -39,8 +38,6 @@ def read_group_by(reading: Reading) -> Operator:
     index = [Expression.column(windows["index_column"])] if windows else []
     values = reading.expressions(reading.fields["aggs"], keys=[*keys, *index])
     conditions = reading.expressions(reading.fields["predicates"], keys=[*keys, *index])
-    for expression in (*values, *conditions):
-        refuse_table_positions(expression)
     if windows:
         return _time_windows(reading, keys, values, conditions, windows)
     if not keys:
@@ -183,6 +180,9 @@ def read_pivot(reading: Reading) -> Operator:
     )
     if not index:
         raise Unsupported("it has no index to spread the rows by")
+    for name in values:
+        aggregation = Expression(reading.fields["agg"]).bound_to(Expression.column(name))
+        checks.check(reading.source, aggregation, in_group=True)
 
     def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
         keys = [*index, POSITION] if with_position else index

@@ -8,6 +8,7 @@ import polars as pl
 
 from polars_spmd.streaming.dsl.conditions import conjuncts, equated_columns
 from polars_spmd.streaming.dsl.expression import Expression, column, variant
+from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.asof import AsOfJoin
 from polars_spmd.streaming.operators.base import Operator
@@ -161,6 +162,8 @@ def _join_asof(
     left, right = reading.inputs
     if not all(probes.is_row_wise(reading.inputs[at], keys[at][0]) for at in (LEFT, RIGHT)):
         raise Unsupported("its key is not row-wise")
+    if is_random(reading.fields["condition"]):
+        raise Unsupported("its key is random, and would be drawn more than once")
     by = [
         JoinKey((ours, theirs), _common_type(left.schema[ours], right.schema[theirs]))
         for ours, theirs in zip(options["left_by"] or (), options["right_by"] or (), strict=True)

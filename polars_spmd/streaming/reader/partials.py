@@ -9,7 +9,7 @@ from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.aggregate import Aggregation
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.reader import probes
-from polars_spmd.streaming.reader.shapes import is_reduction, split
+from polars_spmd.streaming.reader.shapes import is_reduction, is_single_constant, split
 
 # The function that, applied to the ranks' results, gives the whole result.
 _COMBINED_BY_ITSELF = frozenset(
@@ -19,11 +19,12 @@ _COMBINED_BY_ITSELF = frozenset(
     """.split()  # noqa: SIM905
 )
 _COUNTS = frozenset({"Agg.Count", "Len", "NullCount"})
-_ORDER_FREE = (_COMBINED_BY_ITSELF - {"Agg.FirstNonNull", "Agg.LastNonNull"}) | _COUNTS | {
+_ORDER_FREE = (_COMBINED_BY_ITSELF - {"Agg.FirstNonNull", "Agg.LastNonNull", "Product"}) | _COUNTS | {
     "Agg.Mean", "Agg.Median", "Agg.NUnique", "Agg.Std", "Agg.Var", "Boolean.HasNulls",
     "Boolean.IsEmpty", "Quantile",
 }  # fmt: skip
 _MICROSECONDS_A_DAY = 86_400_000_000
+_WITHIN_FLOAT32 = 1e38
 
 
 def is_separable(source: Operator, operand: Expression) -> bool:
@@ -50,10 +51,15 @@ def observes_order(source: Operator, expression: Expression) -> bool:
         return Expression("Len")
 
     return bool(split(source, expression, note).columns) or not all(
-        part.operation in _ORDER_FREE
-        and all(each.is_constant or is_separable(source, each) for each in part.operands)
+        (part.operation in _ORDER_FREE or _is_exact_product(source, part))
+        and all(is_single_constant(source, e) or is_separable(source, e) for e in part.operands)
         for part in parts
     )
+
+
+def _is_exact_product(source: Operator, part: Expression) -> bool:
+    """Integers wrap around in any order. Floats overflow, and decimals are rounded, by the order."""
+    return part.operation == "Product" and probes.dtype(source, part).is_integer()
 
 
 class Decomposer:
@@ -92,6 +98,12 @@ class Decomposer:
             return self._partial(part).cast(pl.UInt64).sum()
         operand = part.operands[0]
         dtype = probes.dtype(self._source, operand)
+        if operation == "Product" and not _is_exact_product(self._source, part):
+            return None
+        if operation == "Agg.Sum" and dtype == pl.Float16:  # A part may exceed 65,504.
+            return self._of(lambda x: x.cast(pl.Float32).sum(), operand).sum()
+        if operation == "Agg.First" and operand.without_alias().operation == "DropNulls":
+            return self._partial(part).first(ignore_nulls=True)
         if operation in _COMBINED_BY_ITSELF:
             return self._again(part, self._partial(part))
         if operation in ("Agg.First", "Agg.Last"):
@@ -138,12 +150,29 @@ class Decomposer:
         return (mean * _MICROSECONDS_A_DAY if dtype == pl.Date else mean).cast(pl.Int64)
 
     def _variance(self, operand: Expression, ddof: int) -> pl.Expr:
-        """From each rank's count, mean and variance, which loses no precision to a large mean."""
+        """From each rank's count, variance and sum.
+
+        What counts is how the ranks' means differ, which rounding hides if they are large. So each
+        value is split into its leading bits and the rest, and the two are summed apart.
+        """
+
+        def split_up(x: pl.Expr) -> tuple[pl.Expr, pl.Expr]:
+            x = x.cast(pl.Float64)
+            return _leading_bits(x), x - _leading_bits(x)
+
         count = self._of(pl.Expr.count, operand).cast(pl.Float64)
-        mean = self._of(lambda x: x.cast(pl.Float64).mean(), operand)
+        leading = self._of(lambda x: split_up(x)[0].sum(), operand)
+        rest = self._of(lambda x: split_up(x)[1].mean(), operand)
         variance = self._of(lambda x: x.cast(pl.Float64).var(ddof=0), operand)
-        # Measured from one of the means, so that equal means differ by exactly zero.
-        offset = mean - mean.drop_nulls().first()
+        # Measured from one rank's, so that equal means differ by exactly zero.
+        origin = _leading_bits(pl.when(count > 0).then(leading / count)).first(ignore_nulls=True)
+        offset = (leading - count * origin) / count + (rest - rest.first(ignore_nulls=True))
         deviation = offset - (count * offset).sum() / count.sum()
         squares = (count * (variance + deviation * deviation)).sum()
         return pl.when(count.sum() > ddof).then(squares / (count.sum() - ddof))
+
+
+def _leading_bits(value: pl.Expr) -> pl.Expr:
+    """The first 24 of a Float64's 53. Up to 2**29 such values of one size add up exactly."""
+    bounded = pl.when(value.abs() < _WITHIN_FLOAT32).then(value).otherwise(0.0)
+    return bounded.cast(pl.Float32).cast(pl.Float64)

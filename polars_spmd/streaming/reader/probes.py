@@ -1,23 +1,18 @@
-"""Asks Polars about expressions, so that no list of its functions has to be kept up to date."""
+"""Asks Polars for the types of expressions, and whether those that can be row-wise are."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import polars as pl
 
-from polars_spmd.streaming.dsl import struct_equality
-from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.streaming.dsl import operations, struct_equality
+from polars_spmd.streaming.dsl.expression import Dtypes, Expression, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.schemas import Schema, empty_frame, has_categories, has_type
+from polars_spmd.streaming.schemas import Schema, empty_frame, has_type
 
-# Row-wise if their operands are, and never row-wise.
-_PLAIN = frozenset({"Alias", "BinaryExpr", "Cast", "Column", "RenameAlias", "Ternary"})
-_WHOLE_COLUMN = frozenset(
-    {"Agg", "Explode", "Filter", "Gather", "Len", "Over", "Rolling", "Slice", "Sort", "SortBy"}
-)
 _PROBE = helper_name("probe")
 _NARROW_TABLE = 64
 
@@ -28,6 +23,10 @@ def dtypes(source: Operator, expressions: Sequence[Expression]) -> list[pl.DataT
         return [source.schema[name] for name in names if name is not None]
     numbered = [each.polars.alias(str(number)) for number, each in enumerate(expressions)]
     return _table(source, expressions).select(numbered).collect_schema().dtypes()
+
+
+def dtypes_on(source: Operator) -> Dtypes:
+    return functools.partial(dtypes, source)
 
 
 def dtype(source: Operator, expression: Expression) -> pl.DataType:
@@ -71,16 +70,36 @@ def integer(expression: Expression) -> int:
 
 
 def is_row_wise(source: Operator, expression: Expression) -> bool:
-    """Whether each row's value comes from that row alone. A single literal counts."""
+    """Whether each rank can evaluate it on its own rows. A single literal counts."""
+    return _is_row_wise_on(expression, lambda: _table(source, [expression]))
+
+
+def _is_row_wise_on(expression: Expression, table: Callable[[], pl.LazyFrame]) -> bool:
+    # Polars' word alone is not enough: it also moves filters past single values such as
+    # `lower_bound()`, and past a Series that has a list for each row.
     needs_probe = False
     pending = [expression]
     while pending:
         node = pending.pop()
-        if node.kind in _WHOLE_COLUMN:
-            return False
-        needs_probe |= node.kind not in _PLAIN and not is_single_literal(node)
-        pending.extend(node.operands)
-    return not needs_probe or _filter_passes(_table(source, [expression]), expression)
+        if node.operation not in operations.OPERATORS and not is_single_literal(node):
+            if node.operation not in operations.ROW_WISE or _has_many_lists(node):
+                return False
+            if node.may_vary and not node.reads_rows:  # Each rank would get its own value.
+                return False
+            needs_probe = True
+        pending.extend(node.children if node.kind == "StructEval" else node.operands)
+    return not needs_probe or _filter_passes(table(), expression)
+
+
+def _has_many_lists(node: Expression) -> bool:
+    if node.kind != "Literal" or variant(node.fields)[0] != "Series":
+        return False
+    values = pl.LazyFrame().select(node.polars).collect(engine="in-memory").to_series()
+    return isinstance(values.dtype, pl.List | pl.Array) and len(values) != 1
+
+
+def infers_format(node: Expression) -> bool:
+    return node.operation == "StringExpr.Strptime" and node.options[1]["format"] is None
 
 
 def row_wise_operands(source: Operator, expression: Expression) -> list[bool] | None:
@@ -89,11 +108,11 @@ def row_wise_operands(source: Operator, expression: Expression) -> list[bool] | 
     The others are constant arguments, such as the Series in `is_in(series)`.
     """
     operands = expression.operands
-    if expression.kind in _WHOLE_COLUMN or not operands:
+    if expression.operation not in operations.ROW_WISE or not operands:
         return None
-    if expression.kind in _PLAIN:
+    if expression.operation in operations.OPERATORS:
         return [True] * len(operands)
-    varying = [not each.is_constant for each in operands]
+    varying = [expression.may_vary or not each.is_constant for each in operands]
     long = [not (each.is_constant and is_row_wise(source, each)) for each in operands]
     for by_row in dict.fromkeys((tuple(varying), tuple(long))):
         if any(by_row) and _is_row_wise_in(source, expression, by_row):
@@ -110,7 +129,9 @@ def _is_row_wise_in(source: Operator, expression: Expression, by_row: Sequence[b
             columns[name] = dtype(source, operand)
             operands[position] = Expression.column(name).alias(output_name(source, operand))
     try:
-        return _filter_passes(empty_frame(columns).lazy(), expression.with_children(operands))
+        return _is_row_wise_on(
+            expression.with_children(operands), lambda: empty_frame(columns).lazy()
+        )
     except pl.exceptions.PolarsError:  # The function wants a single value there.
         return False
 
@@ -125,7 +146,7 @@ def _only_predicate_pushdown() -> pl.QueryOptFlags:
 
 
 def _filter_passes(table: pl.LazyFrame, expression: Expression) -> bool:
-    """Polars moves a filter below exactly those expressions that are row-wise."""
+    """Polars moves a filter below the expressions that it takes for row-wise."""
     plan = (
         table.with_row_index(_PROBE)
         .with_columns(expression.polars.alias(f"{_PROBE}_output"))
@@ -139,21 +160,18 @@ def with_struct_equality_guarded(source: Operator, expression: Expression) -> Ex
     read = (source.schema.get(name, pl.Null()) for name in expression.columns)
     if b"Struct" not in expression.encoded and not has_type(pl.Struct, read):
         return expression
-    return struct_equality.guarded(expression, functools.partial(dtypes, source))
+    return struct_equality.guarded(expression, dtypes_on(source))
 
 
-def refuse_category_codes(source: Operator, expressions: Sequence[Expression]) -> None:
-    suspects = [
-        each
-        for each in expressions
-        if b"Categorical" in each.encoded
-        or any(has_categories(source.schema.get(name, pl.Null())) for name in each.columns)
-    ]
-    while suspects:
-        node = suspects.pop()
-        suspects.extend(node.operands)
-        if node.operation not in ("Cast", "Hash", "ToPhysical", "Categorical.Physical"):
-            continue
-        before, after = dtypes(source, [node.operands[0], node])
-        if has_categories(before) and (node.kind != "Cast" or after.is_numeric()):
-            raise Unsupported("a Categorical's codes differ from process to process")
+def with_bounds_as_literals(source: Operator, expression: Expression) -> Expression:
+    """`lower_bound()` and `upper_bound()` read only the type of their operand."""
+    if b"erBound" not in expression.encoded:
+        return expression
+    if expression.operation not in ("LowerBound", "UpperBound"):
+        operands = [with_bounds_as_literals(source, each) for each in expression.operands]
+        return expression.with_children(operands)
+    typed = pl.lit(None, dtype(source, expression.operands[0]))
+    bound = constant(expression.with_children([Expression.of(typed)]))
+    # Through text, since Polars reads no Python integer beyond 127 bits.
+    literal = pl.lit(str(bound)).cast(dtype(source, expression))
+    return Expression.of(literal).alias(output_name(source, expression))

@@ -1,5 +1,6 @@
 """What a function that reads one step has to work with."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,12 @@ import polars as pl
 
 from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.streaming.dsl.randomness import is_random, numbered
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
-from polars_spmd.streaming.reader import probes
+from polars_spmd.streaming.reader import checks, probes
 from polars_spmd.streaming.reader.evaluator import Evaluator
 from polars_spmd.streaming.schemas import Schema
 
@@ -80,8 +82,12 @@ def as_written(
     raws: Sequence[Any], source: Operator, keys: Sequence[Expression] | None = None
 ) -> list[Expression]:
     """Expanded and checked, with comparisons of structs not yet guarded."""
-    expressions = expand(raws, source.empty, keys)
-    probes.refuse_category_codes(source, expressions)
+    expressions, draws = [], itertools.count()
+    for expression in expand(raws, source.empty, keys):
+        if b"seed" in expression.encoded and is_random(expression.raw):
+            expression = Expression(numbered(expression.raw, draws))
+        checks.check(source, expression, in_group=keys is not None)
+        expressions.append(probes.with_bounds_as_literals(source, expression))
     return expressions
 
 

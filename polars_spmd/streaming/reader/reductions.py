@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.operations import ROW_WISE
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
@@ -18,7 +19,7 @@ from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.range_shuffle import SortKey
 from polars_spmd.streaming.reader import probes, relations
 from polars_spmd.streaming.reader.partials import Decomposer, is_separable, reduced
-from polars_spmd.streaming.reader.shapes import Shape, function_name, shape_of
+from polars_spmd.streaming.reader.shapes import Shape, function_name, is_reduction, shape_of
 
 if TYPE_CHECKING:
     from polars_spmd.streaming.reader.evaluator import Evaluator
@@ -33,7 +34,11 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
     tables = []
     in_one_pass = {}
     for name, part in parts.items():
-        if special := _SPECIAL.get(part.operation):
+        if not is_reduction(part):
+            tables.append(relations.applied(evaluator, source, name, part))
+        elif part.operation == "Product" and probes.dtype(source, part).is_float():
+            tables.append(_float_product(evaluator, source, name, part))
+        elif special := _SPECIAL.get(part.operation):
             tables.append(special(evaluator, source, name, part))
         elif all(
             is_separable(source, operand) or shape_of(source, operand) is Shape.ROWS
@@ -67,7 +72,7 @@ def _in_one_pass(
 def with_functions_called(
     evaluator: "Evaluator", source: Operator, expressions: Sequence[Expression]
 ) -> tuple[Operator, list[Expression]]:
-    """Give row-wise UDFs columns of their own, since a mean, say, reads its operand twice."""
+    """Give UDFs and random draws columns of their own, as a mean reads its operand twice."""
     calls = [
         each
         for expression in expressions
@@ -89,7 +94,7 @@ def with_functions_called(
 
 
 def _outermost_calls(node: Expression) -> Iterator[Expression]:
-    if node.kind == "AnonymousFunction":
+    if node.may_vary and node.operation in ROW_WISE:
         yield node
     else:
         for operand in node.operands:
@@ -115,6 +120,15 @@ def _count_distinct(
 ) -> Operator:
     table, values = _values(evaluator, source, part)
     return _aggregate(Distinct(table, [values]), {name: Expression("Len")})
+
+
+def _float_product(
+    evaluator: "Evaluator", source: Operator, name: str, part: Expression
+) -> Operator:
+    """In the order of the rows: one rank's own product may overflow where the whole does not."""
+    table, values = _values(evaluator, source, part)
+    product = Expression.of(column(values).cum_prod().last(ignore_nulls=True).fill_null(1))
+    return relations.applied(evaluator, table, name, product)
 
 
 def _at_best(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:

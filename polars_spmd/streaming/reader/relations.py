@@ -20,7 +20,13 @@ from polars_spmd.streaming.operators.take import Take
 from polars_spmd.streaming.range_shuffle import SortKey
 from polars_spmd.streaming.reader import probes
 from polars_spmd.streaming.reader.partials import Decomposer
-from polars_spmd.streaming.reader.shapes import Shape, function_name, keeps_length, shape_of
+from polars_spmd.streaming.reader.shapes import (
+    Shape,
+    function_name,
+    keeps_length,
+    require_constant_arguments,
+    shape_of,
+)
 from polars_spmd.streaming.schemas import index_type
 
 if TYPE_CHECKING:
@@ -49,7 +55,11 @@ def tables(
 def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression]) -> Operator:
     part = next(iter(parts.values()))
     schema = probes.schema(source, parts)
-    if part.is_constant or all(shape_of(source, e) is Shape.SCALAR for e in part.operands):
+    if part.may_vary and probes.row_wise_operands(source, part):
+        return applied(evaluator, source, next(iter(parts)), part)
+    if part.kind == "StructEval":
+        raise Unsupported(f"{function_name(part)} needs all rows at once")
+    if not part.reads_rows or all(shape_of(source, e) is Shape.SCALAR for e in part.operands):
         return _from_scalars(evaluator, source, next(iter(parts)), part)
     if part.operation == "Append":
         pieces = [_selected(evaluator, source, each, schema) for each in part.operands]
@@ -63,8 +73,7 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
     operands = [*(each.operands[0] for each in parts.values()), *by]
     table, names = evaluator.columns(source, operands, keep_rows=False)
     if keeps_length(part):
-        if not all(argument.is_constant for argument in part.operands[1:]):
-            raise Unsupported(f"{function_name(part)} has an argument that is not constant")
+        require_constant_arguments(source, part)
         return _selected(
             evaluator, table, part.with_children([Expression.column(names[0])]), schema
         )
@@ -77,6 +86,12 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
         _Operands(evaluator, table, part, next(iter(values)), [*keys])
     )
     return Project(result, schema)
+
+
+def applied(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
+    """A row-wise function on a table that is as long as its operands."""
+    table, operands = evaluator.evaluate(source, part.operands, keep_rows=False)
+    return Project(table, probes.schema(source, {name: part}), {name: part.with_children(operands)})
 
 
 def gathered(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
@@ -103,9 +118,9 @@ def _from_scalars(
     """A Series, or something like `int_range(x.min(), x.max())`: no rows have to move."""
     schema = probes.schema(source, {name: part})
     label = function_name(part)
-    if part.is_constant:
+    if not part.reads_rows:
         return OnRoot([], schema, label, lambda: pl.LazyFrame().select(part.polars.alias(name)))
-    varying = [each for each in part.operands if not each.is_constant]
+    varying = [each for each in part.operands if each.reads_rows]
     row, names = evaluator.columns(source, varying, keep_rows=False)
     values = {
         each: Expression.of(column(name).first().alias(probes.output_name(source, each)))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.reader import probes
 
@@ -74,18 +75,27 @@ def _is_literal(value: Expression) -> bool:
 
 
 def split(
-    source: Operator, expression: Expression, replace: Callable[[Expression], Expression]
+    source: Operator,
+    expression: Expression,
+    replace: Callable[[Expression], Expression],
+    *,
+    once: bool = False,
 ) -> Expression:
-    """Pass the outermost parts that are not row-wise through `replace`."""
+    """Pass the outermost parts that are not row-wise through `replace`.
+
+    With `once`, so is a UDF or random function of values that may then be repeated in many rows.
+    """
     if probes.is_row_wise(source, expression):
         return expression
+    if once and expression.may_vary and shape_of(source, expression) is not Shape.ROWS:
+        return replace(expression)
     expression = _spelled_out(source, expression)
     by_row = probes.row_wise_operands(source, expression)
     if by_row is None:
         return replace(expression)
     operands = zip(expression.operands, by_row, strict=True)
     return expression.with_children(
-        [split(source, operand, replace) if varies else operand for operand, varies in operands]
+        [split(source, each, replace, once=once) if varies else each for each, varies in operands]
     )
 
 
@@ -107,6 +117,16 @@ def shape_of(source: Operator, expression: Expression) -> Shape:
 
     reads_rows = bool(split(source, expression, note).columns)
     return max(*shapes, Shape.ROWS if reads_rows else Shape.SCALAR)
+
+
+def is_single_constant(source: Operator, expression: Expression) -> bool:
+    """Unlike a Series or a range, which reads no column either."""
+    return expression.is_constant and shape_of(source, expression) is Shape.SCALAR
+
+
+def require_constant_arguments(source: Operator, part: Expression) -> None:
+    if not all(is_single_constant(source, argument) for argument in part.operands[1:]):
+        raise Unsupported(f"{function_name(part)} has an argument that is not a single constant")
 
 
 def _shape_of_part(source: Operator, part: Expression) -> Shape:

@@ -8,15 +8,15 @@ import msgspec
 import polars as pl
 from polars.io.partition import SinkedPathsCallbackArgs
 
-from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import variant
+from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.reader import probes
-from polars_spmd.streaming.reader.reading import choice, known
+from polars_spmd.streaming.reader.reading import as_written, choice, known
 from polars_spmd.streaming.reader.sink_steps import TABLES, OpaqueSinkStep, SinkStep
 from polars_spmd.streaming.reader.unstaged import refuse_unstaged, unstaged_error
 from polars_spmd.streaming.sinks.base import SinkGroup
@@ -141,8 +141,9 @@ def _keys(strategy: Any, source: Operator) -> list[pl.Expr]:
     if kind != "Keyed":
         raise Unsupported(f"its way to partition, {kind}, is not known")
     known(options, "keys include_keys", keys_pre_grouped=False)
-    keys = expand(options["keys"], source.empty, None)
-    probes.refuse_category_codes(source, keys)
+    keys = as_written(options["keys"], source)
+    if is_random(options["keys"]) or not all(probes.is_row_wise(source, key) for key in keys):
+        raise Unsupported("a key to partition by is random, or not row-wise")
     return [key.polars for key in keys]
 
 

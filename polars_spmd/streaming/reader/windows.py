@@ -7,14 +7,11 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.randomness import seeds
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.neighbours import (
-    FromFirstValue,
-    NearbyRows,
-    NearestValues,
-    Running,
-)
+from polars_spmd.streaming.operators.inferred_format import InferredFormat
+from polars_spmd.streaming.operators.neighbours import NearbyRows, NearestValues, Running
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Rank, Sort
@@ -27,6 +24,8 @@ from polars_spmd.streaming.reader.shapes import (
     first_row_number,
     function_name,
     is_repeated_for_each_row,
+    is_single_constant,
+    require_constant_arguments,
 )
 
 if TYPE_CHECKING:
@@ -49,22 +48,24 @@ def add_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Oper
     """`source` with a column for each part. Parts that need the same exchange share it."""
     batches: defaultdict[tuple[_Family, Hashable], _Parts] = defaultdict(dict)
     for name, part in parts.items():
-        batches[_family(part)][name] = part
+        batches[_family(source, part)][name] = part
     for (family, _), batch in batches.items():
         source = family(evaluator, source, batch)
     return source
 
 
-def _family(part: Expression) -> tuple[_Family, Hashable]:
+def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
     operation = part.operation
+    if part.kind == "Function" and [*seeds(part.fields["function"])]:
+        raise Unsupported(f"{function_name(part)} draws from one sequence of random numbers")
     if part.kind == "Over":
-        if all(key.is_constant for key in _partition_keys(part)):
+        if all(is_single_constant(source, key) for key in _partition_keys(part)):
             return _over_everything, part
         return _over, _partition_keys(part)
     if operation.removeprefix("Boolean.") in _DUPLICATE_TESTS:
         return _duplicate_tests, part.operands
     if operation in _CUMULATIVE or (operation in _FILLS and part.options is None):
-        return _running, _runs_backward(part)
+        return _running, (_runs_backward(part), operation == "CumProd")
     if operation == "StringExpr.Strptime":
         return _inferred_format, None
     if operation.startswith("Interpolate."):
@@ -85,8 +86,7 @@ def _family(part: Expression) -> tuple[_Family, Hashable]:
 def _on_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> tuple[Operator, _Parts]:
     """Make each part's first operand a column, and require constants for the others."""
     for part in parts.values():
-        if not all(argument.is_constant for argument in part.operands[1:]):
-            raise Unsupported(f"{function_name(part)} has an argument that is not constant")
+        require_constant_arguments(source, part)
     table, names = evaluator.columns(source, [part.operands[0] for part in parts.values()])
     return table, {
         name: part.with_children([Expression.column(operand)])
@@ -112,7 +112,6 @@ def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     for name, part in parts.items():
         if part.fields["mapping"] not in ("GroupsToRows", "Join"):
             raise Unsupported(f"{function_name(part)} reorders the rows")
-        refuse_table_positions(part)
         if part.fields["order_by"] is not None:
             table, order = evaluator.columns(table, [_order_key(part)])
         else:
@@ -122,11 +121,6 @@ def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     ordered = any(observes_order(source, part.children[0]) for part in parts.values())
     keys_once = list(dict.fromkeys(names))
     return Window(table, keys_once, outputs, probes.schema(table, outputs), observes_order=ordered)
-
-
-def refuse_table_positions(expression: Expression) -> None:
-    if any(each.operation == "Agg.AggGroups" for each in expression.walk()):
-        raise Unsupported("agg_groups gives positions in the whole table")
 
 
 def _over_everything(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
@@ -171,9 +165,22 @@ def _running(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operato
                 raise Unsupported(f"{function_name(parts[name])} is on the type {operand}")
         if parts[name].operation == "CumSum" and isinstance(dtype, pl.Decimal):
             dtypes[name] = pl.Decimal(38, dtype.scale)  # Polars 1 declares the operand's.
+    narrow = {
+        name: dtype
+        for name, dtype in dtypes.items()
+        if parts[name].operation == "CumSum" and dtype in (pl.Float16, pl.Float32)
+    }
+    dtypes |= dict.fromkeys(narrow, pl.Float64())  # As Polars sums them.
     uniform = {name: _in_result_type(part, dtypes[name], backward) for name, part in parts.items()}
     table, outputs = _on_columns(evaluator, source, uniform)
-    return Running(table, outputs, dtypes, backward=backward)
+    # A rank's own product may overflow, or round, where that of all rows so far does not.
+    in_turn = any(
+        part.operation == "CumProd" and not dtypes[name].is_integer()
+        for name, part in parts.items()
+    )
+    table = Running(table, outputs, dtypes, backward=backward, in_turn=in_turn)
+    casts = {name: Expression.of(column(name).cast(dtype)) for name, dtype in narrow.items()}
+    return _with_columns(table, casts) if casts else table
 
 
 def _in_result_type(part: Expression, dtype: pl.DataType, backward: bool) -> Expression:
@@ -189,7 +196,7 @@ def _in_result_type(part: Expression, dtype: pl.DataType, backward: bool) -> Exp
 
 def _inferred_format(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     table, outputs = _on_columns(evaluator, source, parts)
-    return FromFirstValue(table, outputs, probes.schema(table, outputs), backward=False)
+    return InferredFormat([table], outputs, probes.schema(table, outputs))
 
 
 def _interpolation(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
@@ -221,7 +228,6 @@ def _nearby_times(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Op
     table, (index,) = evaluator.columns(source, [next(iter(parts.values())).operands[1]])
     outputs, reaches = {}, []
     for name, part in parts.items():
-        refuse_table_positions(part)
         values = part.operands[0]
         if part.kind == "Rolling":
             spans = [part.fields["period"], part.fields["offset"]]
@@ -237,8 +243,6 @@ def _rank(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     table, outputs = _on_columns(evaluator, source, parts)
     (part,) = outputs.values()
     options = part.options["options"]
-    if options["method"] == "Random":
-        raise Unsupported("rank(method='random') draws from one sequence of random numbers")
     key = SortKey(min(part.columns), options["descending"])
     return Rank(table, outputs, probes.schema(table, outputs), key, options["method"].lower())
 
