@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from polars_spmd.collectives.errors import SPMDError
 
-PREFIX = "__spmd_"
+PREFIX = "__spmd_reserved_"
 
 
 def helper_name(purpose: str | int) -> str:

@@ -19,7 +19,8 @@ _COMBINED_BY_ITSELF = frozenset(
     """.split()  # noqa: SIM905
 )
 _COUNTS = frozenset({"Agg.Count", "Len", "NullCount"})
-_ORDER_FREE = (_COMBINED_BY_ITSELF - {"Agg.FirstNonNull", "Agg.LastNonNull", "Product"}) | _COUNTS | {
+_SEES_ORDER = frozenset({"Agg.FirstNonNull", "Agg.LastNonNull", "Product"})
+_ORDER_FREE = (_COMBINED_BY_ITSELF - _SEES_ORDER) | _COUNTS | {
     "Agg.Mean", "Agg.Median", "Agg.NUnique", "Agg.Std", "Agg.Var", "Boolean.HasNulls",
     "Boolean.IsEmpty", "Quantile",
 }  # fmt: skip
@@ -58,7 +59,7 @@ def observes_order(source: Operator, expression: Expression) -> bool:
 
 
 def _is_exact_product(source: Operator, part: Expression) -> bool:
-    """Integers wrap around in any order. Floats overflow, and decimals are rounded, by the order."""
+    """Integers wrap around alike in any order. Floats overflow, and decimals round, by it."""
     return part.operation == "Product" and probes.dtype(source, part).is_integer()
 
 

@@ -14,7 +14,7 @@ from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
-from polars_spmd.streaming.reader import checks, probes
+from polars_spmd.streaming.reader import checks, coercion, probes
 from polars_spmd.streaming.reader.evaluator import Evaluator
 from polars_spmd.streaming.schemas import Schema
 
@@ -87,6 +87,7 @@ def as_written(
         if b"seed" in expression.encoded and is_random(expression.raw):
             expression = Expression(numbered(expression.raw, draws))
         checks.check(source, expression, in_group=keys is not None)
+        expression = coercion.with_casts(expression, probes.dtypes_on(source))
         expressions.append(probes.with_bounds_as_literals(source, expression))
     return expressions
 
