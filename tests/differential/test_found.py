@@ -181,3 +181,17 @@ def test_the_minimum_of_no_enum_values_can_be_sent(wrap, tmp_path):
     query = pl.scan_parquet(tmp_path / "table").select(wrap(c("v").min()))
     results = on_ranks(lambda engine: query.collect(engine=engine), 5, "stealing")
     assert results[0].equals(query.collect())
+
+
+@pytest.mark.parametrize("how", ["inner", "left", "right", "semi", "anti"])
+def test_a_join_carries_arrays_in_several_chunks_although_one_rank_finds_no_match(how):
+    array = pl.Array(pl.Int8, 1)
+    rows = pl.DataFrame({"k": [1, 2, 8, 9], "a": [[1], None, [None], [4]]}).cast({"a": array})
+    table = cut(rows.with_columns(s=pl.struct("a")), 2, 1)
+
+    def query(arrays, keys):
+        return pl.concat([arrays, arrays]).join(keys, "k", how)
+
+    keys = cut(pl.DataFrame({"k": [1, 2]}), 1, 1)
+    options = {"strategies": ("all-gather", "shuffle"), "local_engine": "in-memory"}
+    check(query, table, keys, ordered=False, **options)

@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.streaming import movement
+from polars_spmd.streaming.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.helper_columns import helper_name
@@ -102,13 +103,13 @@ class Join(Operator):
             # form. Which side is repeated depends on the sizes of a rank's shares.
             left, right = (frame.with_columns(pl.lit(0).alias(_CONSTANT)) for frame in frames)
             options["how"] = "inner"
-            return left.join(right, on=_CONSTANT, **options).drop(_CONSTANT)
+            return join_frames(left, right, on=_CONSTANT, **options).drop(_CONSTANT)
         if IS_POLARS_1 and self._orders_unmatched_rows:
             # Its streaming engine leaves those of the second side in any order.
             left, right = map(pl.LazyFrame.with_row_index, frames, _INDEXES)
             by = [_INDEXES[side] for side in self.order_sides]
-            return left.join(right, **options).sort(by, nulls_last=True).drop(by)
-        return frames[LEFT].join(frames[RIGHT], **options)
+            return join_frames(left, right, **options).sort(by, nulls_last=True).drop(by)
+        return join_frames(frames[LEFT], frames[RIGHT], **options)
 
     @property
     def _orders_unmatched_rows(self) -> bool:
