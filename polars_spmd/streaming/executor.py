@@ -1,6 +1,7 @@
 """Runs a plan's operators on this rank, in the same order as on every other."""
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from polars_spmd.streaming.fragments import fragments_of
 from polars_spmd.streaming.gpu.execution import GpuExecution
 from polars_spmd.streaming.gpu.runtime import GpuRuntime
 from polars_spmd.streaming.graph import count_readers
+from polars_spmd.streaming.join_filters import guard_scans
 from polars_spmd.streaming.lookahead import Lookahead
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.join import Join
@@ -19,6 +21,8 @@ from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.planner import Plan
 from polars_spmd.streaming.recording.outline import Outline
 from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
+from polars_spmd.streaming.scans.operator import FileScan, closed_to_filters
 from polars_spmd.streaming.schemas import row_bytes
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.survey import survey
@@ -30,11 +34,24 @@ def execute(plan: Plan, runtime: Runtime) -> list[pl.DataFrame]:
     An operator only extends its input's LazyFrame. Polars runs when an exchange needs rows, so
     everything between two exchanges is one fragment, which Polars optimises as a whole.
     """
+    started = time.monotonic()
+    try:
+        return _execute(plan, runtime)
+    except READ_ERRORS as error:
+        search = DamageSearch(error, time.monotonic() - started)
+        for stage in plan.stages:
+            if isinstance(stage.operator, FileScan) and not runtime.stopped:
+                stage.operator.look_for_damage(runtime, search)
+        raise
+
+
+def _execute(plan: Plan, runtime: Runtime) -> list[pl.DataFrame]:
     planned = fragments_of(plan)
+    barriers = guard_scans([stage.operator for stage in plan.stages])
     survey(runtime, plan.survey, plan.results)
     runs = plan.runs()
     gpu = GpuExecution(runtime, plan.on_cpu) if isinstance(runtime, GpuRuntime) else None
-    execution = _Execution(runtime, runs, Outline(runtime, planned, runs), gpu)
+    execution = _Execution(runtime, runs, Outline(runtime, planned, runs), gpu, barriers)
     shares = [execution.share_of(result) for result in plan.results]
     return [runtime.materialize(share) for share in shares]
 
@@ -46,7 +63,9 @@ class _Execution:
         runs: dict[Operator, Run],
         outline: Outline,
         gpu: GpuExecution | None,
+        barriers: set[Operator],
     ) -> None:
+        self._barriers = barriers
         self._gpu = gpu
         self._outline = outline
         self._runtime = runtime
@@ -112,6 +131,8 @@ class _Execution:
         self, operator: Operator, share: Share, path: Sequence[tuple[Operator, object]]
     ) -> Share:
         runtime = self._runtime
+        if operator in self._barriers:
+            share = share.through(closed_to_filters)
         if self._may_run_long(operator, share, path):
             # A check at the fragment's end alone would not stop an aggregation or a sort.
             share = share.through(runtime.checked)

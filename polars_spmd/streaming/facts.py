@@ -22,13 +22,15 @@ class Sample(NamedTuple):
 
 
 class Zone(NamedTuple):
-    """Rows that a scan can skip together, with the bounds of one column as physical values."""
+    """Rows that a scan can skip together, and the claimed bounds of a column's physical values."""
 
     low: Any
     high: Any
     weight: float
-    # Given only if the bounds can be relied on, and no value is null.
+    # Given only if no value is said to be null.
     rows: int | None = None
+    # Whether the table's filter is expected to rule it out.
+    is_skipped: bool = False
 
 
 @dataclass(frozen=True)

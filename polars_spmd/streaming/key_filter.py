@@ -9,13 +9,14 @@ from polars_spmd.streaming import movement
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchange
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.key_placement import place_by_hash
 from polars_spmd.streaming.memory.tables import Table
 from polars_spmd.streaming.runtime import Runtime, stored
 from polars_spmd.streaming.share import Share, are_placed_alike
 
-_KEEP = "__spmd_keep"
-_BIT = "__spmd_bit"
+_KEEP = helper_name("keep")
+_BIT = helper_name("bit")
 # With one hash function, this lets one row in sixteen through by mistake.
 _BITS_PER_KEY = 16
 _MOST_BITS = (1 << 32) - 1

@@ -121,15 +121,19 @@ class Ranges:
         return keys.select(encoded.cast(pl.Binary)).to_series()
 
 
+def without_sorted_flag(values: pl.Series) -> pl.Series:
+    """Comparisons trust the flag, which a footer or `group_by_dynamic` may have set falsely."""
+    if values.flags["SORTED_ASC"] or values.flags["SORTED_DESC"]:
+        return values.gather(np.arange(len(values)))
+    return values
+
+
 def _comparable(rows: pl.DataFrame, keys: Sequence[SortKey]) -> list[pl.Series]:
     """The keys, named by their numbers, in types that order the same in every process."""
     columns = []
     for at, key in enumerate(keys):
-        values = rows.get_column(key.name)
+        values = without_sorted_flag(rows.get_column(key.name))
         dtype = values.dtype
-        if values.flags["SORTED_ASC"] or values.flags["SORTED_DESC"]:
-            # Comparisons trust the flag, which Polars sets falsely after `group_by_dynamic`.
-            values = values.gather(np.arange(len(values)))
         if dtype.is_temporal() or isinstance(dtype, pl.Decimal | pl.Enum):
             values = values.to_physical()
         elif (portable := with_strings_for_categories(dtype)) is not dtype:

@@ -2,16 +2,22 @@
 
 import json
 import pickle
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import polars as pl
+import pyarrow.parquet as pq
 import pytest
 
+import polars_spmd as spmd
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.operators.results import Collect
 from polars_spmd.streaming.planner import plan_query
+from polars_spmd.streaming.scans import copies
+from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.settings import Settings
 from tests.mpi_launch import run_script
-from tests.scans.support import table
+from tests.scans.support import assert_spread, table
 
 JOB = """
     import json, os, pathlib, traceback
@@ -23,7 +29,9 @@ JOB = """
         outcomes = {}
         for case, source in json.loads(os.environ["CASES"]).items():
             try:
-                outcomes[case] = ["rows", pl.scan_csv(source).collect(engine=engine).height]
+                scan = {"parquet": pl.scan_parquet, "ipc": pl.scan_ipc}.get(case, pl.scan_csv)
+                source = pathlib.Path(source).read_bytes() if case == "bytes" else source
+                outcomes[case] = ["rows", scan(source).collect(engine=engine).height]
             except Exception as error:
                 outcomes[case] = [type(error).__name__, "".join(traceback.format_exception(error))]
         pathlib.Path("outcomes.json").write_text(json.dumps(outcomes))
@@ -39,6 +47,15 @@ CASES = {
     "types": ("types/b.csv", "a\nx\ny\n"),
     "copies": ("copies/*.csv", USUAL),
 }
+# Copies of equal size, ends and statistics, which differ in one value in the middle.
+MIDDLE = {
+    "csv": lambda rows, path: rows.write_csv(path),
+    "bytes": lambda rows, path: rows.write_csv(path),
+    "ipc": lambda rows, path: rows.write_ipc(path),
+    "parquet": lambda rows, path: pq.write_table(
+        rows.to_arrow(), path, compression="none", use_dictionary=False
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +67,11 @@ def outcomes(tmp_path_factory):
             for name, text in {"a.csv": USUAL, "b.csv": odd if rank else USUAL}.items():
                 if text is not None:
                     (folder / str(rank) / case / name).write_text(text)
-    sources = json.dumps({case: source for case, (source, _) in CASES.items()})
+        rows = pl.DataFrame({"a": pl.int_range(100_000, eager=True).scatter(50_000, 50_000 + rank)})
+        for case, write in MIDDLE.items():
+            write(rows, folder / str(rank) / f"middle.{case}")
+    paths = {case: source for case, (source, _) in CASES.items()}
+    sources = json.dumps({case: f"middle.{case}" for case in MIDDLE} | paths)
     run_script(JOB, 2, env={"FOLDER": str(folder), "CASES": sources})
     return [json.loads((folder / str(rank) / "outcomes.json").read_text()) for rank in range(2)]
 
@@ -63,6 +84,41 @@ def test_all_ranks_raise_an_error_that_names_the_rank_and_the_file(outcomes, cas
     for shown in (text, other_text):
         assert "rank 1" in shown
         assert f"{case}/b.csv" in shown
+
+
+@pytest.mark.parametrize("case", MIDDLE)
+def test_copies_that_differ_only_in_the_middle_are_refused(outcomes, case):
+    for kind, text in (by_case[case] for by_case in outcomes):
+        assert kind == "CollectiveMismatchError"
+        assert case == "bytes" or f"middle.{case} has other contents on rank 1" in text
+
+
+def test_shared_files_are_not_read_to_compare_them(tmp_path, monkeypatch):
+    monkeypatch.delattr(copies, "_checksums")
+    table(100).write_csv(tmp_path / "a.csv")
+    assert_spread(pl.scan_csv(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize("odd", [None, 1, 3])
+def test_ranks_that_share_a_copy_read_it_between_them(odd, tmp_path, monkeypatch):
+    monkeypatch.setattr(copies, "_BLOCK", 3)
+    hosts = [b"a", b"b", b"a"]
+    for host in (b"a", b"b"):
+        data = bytearray(b"0123456789ab")
+        if odd is not None and host == b"b":
+            data[3 * odd] = 0
+        (tmp_path / host.decode()).write_bytes(data)
+
+    def work(comm):
+        runtime = SimpleNamespace(
+            rank=comm.rank, check=lambda: None, allgather=lambda _, value: comm.allgather(value)
+        )
+        files = [File.at(str(tmp_path / hosts[comm.rank].decode()))]
+        refusal = pytest.raises(spmd.CollectiveMismatchError, match="on rank 1 than")
+        with nullcontext() if odd is None else refusal:
+            copies.compare(runtime, None, files, hosts)
+
+    spmd.run_threads(work, 3)
 
 
 def test_equal_copies_are_one_table_even_after_such_errors(outcomes):

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.key_filter import seen_as_filtered
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.state import is_held, state_bytes
@@ -18,7 +19,7 @@ from polars_spmd.streaming.share import Share
 if TYPE_CHECKING:
     from polars_spmd.streaming.operators.join import Join
 
-POSITIONS = ("__spmd_left_position", "__spmd_right_position")
+POSITIONS = (helper_name("left_position"), helper_name("right_position"))
 # Polars holds the side that it builds a table from as it came, and again in partitions.
 _COPIES = 2
 

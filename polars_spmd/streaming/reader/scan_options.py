@@ -1,5 +1,6 @@
 """The options of a scan that are known to be safe to split, and the formats that they describe."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -99,14 +100,19 @@ def adapts_files(shared: Mapping[str, Any]) -> bool:
 def csv_dialect(options: Mapping[str, Any]) -> Dialect:
     parsing = options["parse_options"]
     quote, comment = parsing["quote_char"], _comment_prefix(parsing)
+    inferred = options["infer_schema_length"]
+    has_columns = options["has_header"] or options["schema"] is not None
     return Dialect(
         eol=bytes([parsing["eol_char"]]),
         quote=None if quote is None else bytes([quote]),
         comment=None if comment is None else comment.encode(),
+        separator=bytes([parsing["separator"]]),
         skipped_lines=options["skip_lines"],
         skipped_records=(
             options["skip_rows"] + options["has_header"] + options["skip_rows_after_header"]
         ),
+        width_rows=0 if has_columns else math.inf if inferred is None else max(inferred, 1),
+        ignores_errors=options["ignore_errors"],
     )
 
 

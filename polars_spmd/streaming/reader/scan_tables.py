@@ -1,9 +1,11 @@
 """Asks Polars which files a scan reads, and points the scan at some of them."""
 
+import contextlib
+import copy
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
@@ -13,6 +15,7 @@ from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.reader import scan_options
+from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.schemas import Schema, schema_of
@@ -22,9 +25,12 @@ from polars_spmd.streaming.storage.patterns import GLOB
 
 _BUFFER_PATH = "in-mem"  # What `include_file_paths` shows for a buffer.
 _HIVE_KEY = re.compile(r"(?:^|(?<=/))([^/=]*)=[^/=]*/")
+_STATISTICS = {"Parquet": "use_statistics", "Ipc": "record_batch_statistics"}
 
 
 class _SerialisedScan:
+    has_statistics = False
+
     def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
         self._step = step
         self._options = scan_options.shared_options(step.fields)
@@ -87,16 +93,11 @@ class _SerialisedScan:
         positions = {file.path: at for at, file in enumerate(self._files)}
         return self._hive_values[name].gather([positions[file.path] for file in files])
 
+    def without_statistics(self) -> Self:
+        return self
+
     def _is_scan_itself(self, files: Sequence[File]) -> bool:
         return list(files) == self._files and self.row_index is None and self.n_rows is None
-
-    def _pointed_at(self, files: Sequence[File], scan_type: Any, **changes: Any) -> pl.LazyFrame:
-        sources: dict[str, Any] = {"Paths": [{"inner": for_scan(file.path)} for file in files]}
-        if files[0].buffer is not None:
-            sources = {"Buffers": [file.buffer for file in files]}
-        cleared = dict.fromkeys(["row_index", "pre_slice", "hidden_file_prefix"])
-        options = {**self._options, **cleared, "glob": False, **changes}
-        return self._step.on(sources=sources, unified_scan_args=options, scan_type=scan_type)
 
 
 class ColumnarTable(_SerialisedScan):
@@ -104,6 +105,9 @@ class ColumnarTable(_SerialisedScan):
 
     def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
         super().__init__(step, scan)
+        self._scan_type = step.fields["scan_type"]
+        kind, contents = variant(self._scan_type)
+        self.has_statistics = bool(contents["options"].get(_STATISTICS[kind]))
         # Given files instead of their directory, Polars also takes keys from the path above it.
         keys = _HIVE_KEY.findall(self._files[0].path) if self._hive_keys else []
         self._outer_keys = keys[: max(0, len(keys) - len(self._hive_keys))]
@@ -118,13 +122,8 @@ class ColumnarTable(_SerialisedScan):
         kind, contents = variant(self._step.fields["scan_type"])
         if kind == "Parquet" and contents["options"].get("decryption") is None:
             return self.scan
-        # Polars shows no IPC or encrypted scan. A Parquet scan with a schema opens no file.
-        options = scan_options.without_staged_files(self._options) | {
-            "row_index": None,
-            "pre_slice": None,
-        }
-        parquet = _fields(pl.scan_parquet(b"", schema=self.columns))["scan_type"]
-        return self._step.on(unified_scan_args=options, scan_type=parquet)
+        # Polars shows no IPC or encrypted scan.
+        return _unopened(self._step, self.columns)
 
     @cached_property
     def _hive_options(self) -> dict[str, Any]:
@@ -134,8 +133,14 @@ class ColumnarTable(_SerialisedScan):
         dtypes |= {key: self.columns[key] for key in self._hive_keys}
         return {"enabled": True, "schema": _fields(pl.LazyFrame(schema=dtypes))["schema"]}
 
+    def without_statistics(self) -> Self:
+        kind, contents = variant(self._scan_type)
+        table = copy.copy(self)
+        table._scan_type = {kind: {"options": contents["options"] | {_STATISTICS[kind]: False}}}
+        return table
+
     def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
-        if self._is_scan_itself(files):
+        if self._is_scan_itself(files) and self._scan_type is self._step.fields["scan_type"]:
             return self.scan
         frame = self._unaligned(files)
         found = schema_of(frame)
@@ -149,7 +154,7 @@ class ColumnarTable(_SerialisedScan):
 
     def _unaligned(self, files: Sequence[File]) -> pl.LazyFrame:
         hive = self._options["hive_options"] | self._hive_options
-        return self._pointed_at(files, self._step.fields["scan_type"], hive_options=hive)
+        return _pointed_at(self._step, files, self._scan_type, hive_options=hive)
 
 
 class TextTable(_SerialisedScan):
@@ -159,19 +164,22 @@ class TextTable(_SerialisedScan):
         self,
         step: Step,
         scan: pl.LazyFrame,
-        parser: Callable[[Schema], Callable[[bytes], pl.LazyFrame]],
+        parser: Callable[[Schema], Callable[..., pl.LazyFrame]],
     ) -> None:
         super().__init__(step, scan)
         self._parse = parser(self.columns)
         self._policies = scan_options.column_policies(self._options)
 
-    def parse(self, text: bytes) -> pl.LazyFrame:
-        return self._aligned(self._parse(text), self.columns)
+    def parse(self, text: bytes, width_rows: int) -> pl.LazyFrame | None:
+        if not width_rows:
+            return self._aligned(self._parse(text), self.columns)
+        frame = self._parse(text, infer_schema_length=width_rows)
+        return frame if list(schema_of(frame)) == list(self.columns) else None
 
     def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
         if self._is_scan_itself(files):
             return self.scan
-        frame = self._pointed_at(files, _fields(self._parse(b""))["scan_type"])
+        frame = _pointed_at(self._step, files, _fields(self._parse(b""))["scan_type"])
         added: Schema = {} if self.path_column is None else {self.path_column: pl.String()}
         return self._aligned(frame, self.columns | added)
 
@@ -180,6 +188,44 @@ class TextTable(_SerialisedScan):
         if list(schema_of(frame).items()) == list(schema.items()):
             return frame
         return frame.match_to_schema(schema, **self._policies)
+
+
+def look_for_damage(step: Step, search: DamageSearch) -> None:
+    """After Polars has failed to find the schema of a scan."""
+    kind, sources = variant(step.fields["sources"])
+    options = step.fields["unified_scan_args"]
+    no_hive = {"hive_options": options["hive_options"] | {"enabled": False, "schema": None}}
+    if kind not in ("Buffers", "Paths") or variant(step.fields["scan_type"])[0] == "PythonDataset":
+        return
+
+    def read(files: Sequence[File], _gives_up: Callable[[], bool]) -> None:
+        for file in files:  # Of several, Polars may open only the first.
+            _pointed_at(step, [file], step.fields["scan_type"], **no_hive).collect_schema()
+
+    with contextlib.suppress(*READ_ERRORS):  # Then it is the listing that has failed.
+        if kind == "Buffers":
+            files = [File(_BUFFER_PATH, len(each), bytes(each)) for each in sources]
+        else:
+            node = _scan_node(_unopened(step, {"": pl.Int8()}, **no_hive))
+            files = [] if node is None else list(map(File.at, node.paths))
+        search.look_at(files, read)
+
+
+def _unopened(step: Step, columns: Schema, **changes: Any) -> pl.LazyFrame:
+    """A Parquet scan of the same paths. Since it has a schema, Polars lists them and opens none."""
+    options = scan_options.without_staged_files(step.fields["unified_scan_args"])
+    options |= {"row_index": None, "pre_slice": None, **changes}
+    parquet = _fields(pl.scan_parquet(b"", schema=columns))["scan_type"]
+    return step.on(unified_scan_args=options, scan_type=parquet)
+
+
+def _pointed_at(step: Step, files: Sequence[File], scan_type: Any, **changes: Any) -> pl.LazyFrame:
+    sources: dict[str, Any] = {"Paths": [{"inner": for_scan(file.path)} for file in files]}
+    if files[0].buffer is not None:
+        sources = {"Buffers": [file.buffer for file in files]}
+    cleared = dict.fromkeys(["row_index", "pre_slice", "hidden_file_prefix"])
+    options = {**step.fields["unified_scan_args"], **cleared, "glob": False, **changes}
+    return step.on(sources=sources, unified_scan_args=options, scan_type=scan_type)
 
 
 def _fields(frame: pl.LazyFrame) -> dict[str, Any]:

@@ -11,8 +11,9 @@ from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.reader import scan_options
-from polars_spmd.streaming.reader.scan_tables import ColumnarTable, TextTable
+from polars_spmd.streaming.reader.scan_tables import ColumnarTable, TextTable, look_for_damage
 from polars_spmd.streaming.scans.columnar import Columnar, Parquet
+from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.operator import FileScan
 from polars_spmd.streaming.scans.records import Dialect
 from polars_spmd.streaming.scans.text import TextFormat
@@ -32,7 +33,9 @@ _NAMES = {
 def read_scan(step: Step) -> Operator:
     try:
         return _read(step)
-    except Exception as error:
+    except (Exception, pl.exceptions.PanicException) as error:
+        if isinstance(error, READ_ERRORS):
+            look_for_damage(step, DamageSearch(error))
         redact_error(error)  # Here too, since `explain` runs outside any query.
         raise
 
@@ -64,7 +67,7 @@ def _split_scan(step: Step, scan: pl.LazyFrame, name: str) -> Operator:
 
 def _parser(
     kind: str, options: Mapping[str, Any], shared: Mapping[str, Any], columns: Schema
-) -> Callable[[bytes], pl.LazyFrame]:
+) -> Callable[..., pl.LazyFrame]:
     """Through Polars' functions, which take text without the copy that a serialised plan makes."""
     if kind == "Csv":
         return functools.partial(

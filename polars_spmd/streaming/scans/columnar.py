@@ -37,6 +37,7 @@ class _Layout:
     rows: Sequence[int]
     weights: Sequence[float]
     rows_to_read: float
+    skipped: Sequence[bool] = (False,)
 
     def row_at(self, fraction: float, share: float) -> int | None:
         total = sum(self.weights)
@@ -108,7 +109,7 @@ class Columnar:
         return _Layout([rows], [file.size or rows], rows)
 
     def _part(self, job: Job, piece: Piece) -> ScanPart:
-        frame = self._table.of_files([job.files[at] for at in piece.files])
+        frame = job.table.of_files([job.files[at] for at in piece.files])
         length = None if piece.stop is None else piece.stop - piece.start
         return ScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
 
@@ -131,10 +132,10 @@ class Parquet(Columnar):
             if self._may_be_in_order(files, name):
                 read_layout, _ = self._layout_reader(conditions)
                 return [
-                    zone._replace(weight=weight)
-                    for file in files
-                    for zone, weight in zip(
-                        self._zones(file, name), read_layout(file).weights, strict=True
+                    zone._replace(weight=weight, is_skipped=is_skipped)
+                    for file, layout in zip(files, map(read_layout, files), strict=True)
+                    for zone, weight, is_skipped in zip(
+                        self._zones(file, name), layout.weights, layout.skipped, strict=True
                     )
                 ]
         return ()
@@ -181,7 +182,8 @@ class Parquet(Columnar):
         sizes = [group.total_byte_size or group.num_rows for group in groups]
         scale = (file.size or 0) / (sum(sizes) or 1)
         weights = [size * scale * factor for size, factor in zip(sizes, factors, strict=True)]
-        return _Layout(rows, weights, sum(n * f for n, f in zip(rows, factors, strict=True)))
+        rows_to_read = sum(n * f for n, f in zip(rows, factors, strict=True))
+        return _Layout(rows, weights, rows_to_read, [factor < 1 for factor in factors])
 
     @property
     def _has_neighbours(self) -> bool:

@@ -6,6 +6,7 @@ import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from polars_spmd.collectives.errors import CollectiveMismatchError
 from polars_spmd.streaming.secrets import identity_of
@@ -21,21 +22,33 @@ Sighting = tuple[str, int | None, int | None]
 SAME_FILES = "All ranks must see the same files under the same paths"
 
 
+class Version(NamedTuple):
+    """Tells a local file from any other on its host, and from itself after a change."""
+
+    device: int
+    inode: int
+    modified_ns: int
+    changed_ns: int
+
+
 @dataclass(frozen=True, slots=True)
 class File:
     path: str = field(repr=False)
     # Unknown for a file that is missing, and for some in object storage.
     size: int | None = None
     buffer: bytes | None = field(default=None, repr=False)
+    version: Version | None = None
 
     @staticmethod
     def at(path: str, listed_size: int | None = None) -> "File":
         if (local := local_path(path)) is None:
             return File(path, listed_size)
         try:
-            return File(path, os.stat(local).st_size)
+            status = os.stat(local)
         except OSError:  # Polars reports it, if the query gets as far as this file.
             return File(path)
+        version = Version(status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        return File(path, status.st_size, version=version)
 
     @property
     def weight(self) -> int:

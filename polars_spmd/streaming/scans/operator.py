@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,11 @@ from polars_spmd.streaming.key_placement import belongs_to
 from polars_spmd.streaming.operators.base import Run, listed
 from polars_spmd.streaming.operators.memory import Source
 from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.streaming.scans import copies
+from polars_spmd.streaming.scans.damage import DamageSearch
 from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, sightings
-from polars_spmd.streaming.scans.ranges import rows_below
+from polars_spmd.streaming.scans.ranges import OwnRange, are_exact, find_range
+from polars_spmd.streaming.scans.remembered import remembered
 from polars_spmd.streaming.scans.table import Format, Job, Part, Table
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.share import PlacedKey, Share
@@ -27,6 +30,8 @@ from polars_spmd.streaming.versions import IS_POLARS_1
 
 # Rank 0 reads a head of up to this many rows alone, which touches nothing behind them.
 _SHORT_HEAD = 1 << 16
+# For such a head, copies of larger files are not read to their ends just to compare them.
+_COMPARED_FOR_HEAD = 1 << 28
 _BYTES_PER_ROW = 32
 _SCANS = "_spmd_scans"
 
@@ -36,13 +41,29 @@ def scans_behind(frame: pl.LazyFrame) -> list[pl.LazyFrame]:
     return vars(frame).get(_SCANS) or [frame]
 
 
+def closed_to_filters(frame: pl.LazyFrame) -> pl.LazyFrame:
+    """The same rows, behind a step that Polars moves no filter past."""
+    return frame.map_batches(
+        lambda rows: rows,
+        streamable=True,
+        predicate_pushdown=False,
+        slice_pushdown=True,
+        validate_output_schema=False,
+    )
+
+
 class FileScan(Source):
+    # Cleared where only filters of our own making would reach it.
+    skips_by_statistics = True
+
     def __init__(self, table: Table, file_format: Format) -> None:
         super().__init__([], table.schema)
         self._table = table
         self._format = file_format
         self._files: Sequence[File] = ()
         self._odd_rank: int | None = None
+        # For each rank, which copy of the files it has.
+        self._copies: Sequence[bytes] = ()
 
     def describe(self) -> str:
         sources = f"{self._format.name} {listed(self._table.names, 2)}"
@@ -60,6 +81,18 @@ class FileScan(Source):
     @property
     def adapts_files(self) -> bool:
         return self._table.adapts_files
+
+    @property
+    def has_statistics(self) -> bool:
+        return self._table.has_statistics
+
+    @property
+    def _ignores_statistics(self) -> bool:
+        return self.has_statistics and not self.skips_by_statistics
+
+    @property
+    def _table_to_read(self) -> Table:
+        return self._table.without_statistics() if self._ignores_statistics else self._table
 
     @property
     def has_path_column(self) -> bool:
@@ -85,13 +118,16 @@ class FileScan(Source):
         # A file that the filter rules out still counts towards the positions of later rows.
         self._files = self._table.files(() if self._needs_positions else self.conditions)
         first = redacted(self._files[0].path) if self._files else listed(self._table.names, 2)
-        return first, digest(self._table.schema), digest(sightings(self._files))
+        seen = digest(sightings(self._files))
+        return first, digest(self._table.schema), seen, copies.identify(self._files)
 
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
         paths = [file.path for file in self._files if file.buffer is None]
         return snapshot.files_of(self._table.serialised, paths)
 
     def agree(self, observations: Sequence[Any]) -> None:
+        self._copies = [each[-1] for each in observations]
+        observations = [each[:-1] for each in observations]
         root_first, root_schema, _ = observations[ROOT]
         for rank, (first, schema, _) in enumerate(observations):
             if schema != root_schema:
@@ -127,6 +163,8 @@ class FileScan(Source):
 
     def lower(self, exchanges: Exchanges) -> Run:
         findings = exchanges.add_minor("facts about the files")
+        check = exchanges.add_minor("facts about the files")
+        contents = exchanges.add_minor("facts about the files")
         counts = exchanges.add(Kind.ALL_GATHER, "row counts") if self._needs_positions else None
 
         def run(runtime: Runtime) -> Share:
@@ -134,15 +172,20 @@ class FileScan(Source):
                 raise self._disagreement(runtime, findings, self._odd_rank)
             limit = self._limit
             is_short = limit is not None and limit <= _SHORT_HEAD and runtime.settings.spread_rows
+            if not is_short or self.stored_bytes <= _COMPARED_FOR_HEAD:
+                copies.compare(runtime, contents, self._files, self._copies)
             if is_short or not self._files:
                 return self._on_root(runtime, limit or 0)
             if self.facts and runtime.size == 1:
                 return self._on_root(runtime, self.facts.rows)
-            if self.placement:
-                return self._by_range(runtime, self.placement)
+            if self.placement and (placed := self._by_range(runtime, check, self.placement)):
+                return placed
             conditions = () if self._needs_positions or runtime.size == 1 else self.conditions
-            allgather = functools.partial(runtime.allgather, findings)
-            split = self._format.split(Job(runtime, self._files, conditions, limit, allgather))
+            # Text is never placed by range, and nothing else needs a second exchange.
+            gathers = (functools.partial(runtime.allgather, each) for each in (findings, check))
+            table, files = self._table_to_read, self._files
+            job = Job(runtime, table, self.schema, files, conditions, limit, *gathers)
+            split = self._format.split(job)
             rows = split.rows if limit is None else min(split.rows, limit)
             if split.parts is None or not self.schema:
                 return self._on_root(runtime, rows)
@@ -155,20 +198,50 @@ class FileScan(Source):
 
         return run
 
-    def _by_range(self, runtime: Runtime, key: PlacedKey) -> Share:
+    def look_for_damage(self, runtime: Runtime, search: DamageSearch) -> None:
+        """After an error on this rank. It begins near the rank's own share."""
+        conditions = [] if self._needs_positions else [each.polars for each in self.conditions]
+
+        def read(files: Sequence[File], gives_up: Callable[[], bool]) -> None:
+            runtime.check()
+            rows = self._joined([self._table.of_files(files)]).filter(True, *conditions)
+            rows.sink_batches(lambda _: runtime.stopped or gives_up(), engine="streaming")
+
+        search.look_at(self._files, read, len(self._files) * runtime.rank // runtime.size)
+
+    def _by_range(self, runtime: Runtime, exchange: Exchange, key: PlacedKey) -> Share | None:
+        """Collective. `None` if the rows are not where the footers say."""
         (name,) = key.names
-        whole = self._joined([self._table.of_files(self._files)])
-        assert self.facts is not None
-        assert key.bounds is not None
-        below = functools.partial(rows_below, whole, name, self.facts.zones[name])
-        is_last = runtime.rank == len(key.bounds)
-        start = below(key.bounds[runtime.rank - 1]) if runtime.rank else 0
-        stop = None if is_last else below(key.bounds[runtime.rank])
-        if start is None or (stop is None and not is_last):
-            own = whole.filter(belongs_to(runtime.rank, name, key))
+        span = None
+        # A hive key's values are those in the paths, to Polars as well.
+        if self._table.hive_values(name, self._files) is None:
+            own = self._own_range(runtime, key)
+            if not are_exact(runtime.allgather(exchange, own)):
+                runtime.recorder.note("statistics disagree with the rows")
+                return None
+            span = own.span
+        if span is None:
+            whole = self._joined([self._table.of_files(self._files)])
+            frame = whole.filter(belongs_to(runtime.rank, name, key))
+            frame = closed_to_filters(frame) if self._ignores_statistics else frame
         else:
-            own = whole.slice(start, None if stop is None else stop - start)
-        return Share(own, self.estimate_rows(), placed_by=(key,))
+            frame = self._joined([self._table_to_read.of_files(self._files)]).slice(*span)
+        return Share(frame, self.estimate_rows(), placed_by=(key,))
+
+    def _own_range(self, runtime: Runtime, key: PlacedKey) -> OwnRange:
+        (name,) = key.names
+        assert self.facts is not None
+        zones = self.facts.zones[name]
+        # Only rows that pass the filter have to be in place, but to apply it takes more columns.
+        skips_most = 2 * sum(zone.is_skipped for zone in zones) > len(zones)
+        conditions = self.conditions if skips_most else ()
+
+        def find() -> OwnRange:
+            whole = self._joined([self._table.of_files(self._files)])
+            return find_range(runtime, whole, key, zones, [each.polars for each in conditions])
+
+        question = (key, runtime.rank, [each.encoded for each in conditions], self._table.schema)
+        return remembered(self._files, question, find)
 
     def _disagreement(self, runtime: Runtime, exchange: Exchange, odd_rank: int) -> Exception:
         """Only now do the lists of files travel, and only two of them."""
@@ -177,7 +250,14 @@ class FileScan(Source):
         return difference(odd_rank, seen[odd_rank], seen[ROOT])
 
     def _on_root(self, runtime: Runtime, rows: float) -> Share:
-        frame = self._guarded(self.selected(self._table.scan)) if runtime.is_root else self.empty
+        if not runtime.is_root:
+            return Share(self.empty, rows, on_root=True)
+        frame = self._guarded(self.selected(self._table.scan))
+        if self._ignores_statistics and self._files:
+            if self._needs_positions:
+                frame = closed_to_filters(frame)
+            elif self.schema:
+                frame = self._joined([self._table_to_read.of_files(self._files)])
         return Share(frame, rows, on_root=True)
 
     def _joined(self, parts: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
@@ -199,11 +279,7 @@ class FileScan(Source):
         It may get filters here that it would not have moved so far itself.
         """
         is_wide = any(dtype in (pl.Int128, pl.UInt128) for dtype in self.schema.values())
-        if is_wide and IS_POLARS_1:
-            return scan.map_batches(
-                lambda rows: rows, streamable=True, predicate_pushdown=False, slice_pushdown=True
-            )
-        return scan
+        return closed_to_filters(scan) if is_wide and IS_POLARS_1 else scan
 
     def _positioned(
         self, runtime: Runtime, exchange: Exchange, parts: Sequence[Part]

@@ -23,9 +23,14 @@ class Dialect:
     eol: bytes = b"\n"
     quote: bytes | None = None
     comment: bytes | None = None
+    separator: bytes = b","
     # Lines at the top in which quotes mean nothing, then records that are not data.
     skipped_lines: int = 0
     skipped_records: int = 0
+    # Without a header, the widest of so many first rows gives the columns. 0 if no row does.
+    width_rows: float = 0
+    # What Polars makes of a malformed row, instead of an error, depends on the rows around it.
+    ignores_errors: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,8 @@ class Records:
 
     def end_of_preamble(self, rows: int) -> int:
         """A record start behind titles, comments, the header and at least `rows` rows of data."""
-        position = self._after_lines(self._dialect.skipped_lines)
-        if self.text[position : position + len(_BYTE_ORDER_MARK)] == _BYTE_ORDER_MARK:
-            position += len(_BYTE_ORDER_MARK)
         missing = self._dialect.skipped_records + rows
-        for lines in self._windows(position, quoted=False):
+        for lines in self._windows(self._first_record(), quoted=False):
             # Polars counts blank lines in some places only. Never counting them errs late.
             window = self._bytes[lines.starts[0] : lines.ends[-1]]
             has_text = np.logical_or.reduceat(window > ord(" "), lines.starts - lines.starts[0])
@@ -87,6 +89,37 @@ class Records:
                 return int(ends[missing - 1])
             missing -= len(ends)
         return len(self.text)
+
+    def has_stray_quote(self, span: range) -> bool:
+        """Whether a quote in these records, or soon after, neither opens nor closes a whole field.
+
+        Polars' parser takes that for text, and so finds other records than its splitter does.
+        """
+        dialect, text = self._dialect, self._bytes
+        if dialect.quote is None or self.text.find(dialect.quote, span.start, span.stop) < 0:
+            return False
+        may_precede = list(dialect.separator + dialect.eol + dialect.quote)
+        first, quoted = span.start or self._first_record(), False
+        for lines in self._windows(first, quoted):
+            start, stop = lines.starts[0], lines.ends[-1]
+            quotes = start + np.flatnonzero(text[start:stop] == dialect.quote[0])
+            if lines.is_comment.any():
+                quotes = quotes[~lines.is_comment[lines.ends.searchsorted(quotes, side="right")]]
+            opening, closing = quotes[int(quoted) :: 2], quotes[int(not quoted) :: 2]
+            before, after = text[opening[opening > first] - 1], text.take(closing + 1, mode="clip")
+            if not np.isin(before, may_precede).all():
+                return True
+            if not np.isin(after, [*may_precede, ord("\r")]).all():
+                return True
+            quoted = bool(lines.quoted[-1])
+            if stop >= span.stop and not quoted:
+                break
+        return quoted
+
+    def _first_record(self) -> int:
+        position = self._after_lines(self._dialect.skipped_lines)
+        has_mark = self.text[position : position + len(_BYTE_ORDER_MARK)] == _BYTE_ORDER_MARK
+        return position + len(_BYTE_ORDER_MARK) * has_mark
 
     def _after_lines(self, count: int) -> int:
         if not count:

@@ -35,8 +35,10 @@ UNUSABLE = (
 
 def statistics_of(footer: Any, groups: Sequence[int], name: str) -> list[Any]:
     """Of one column in some row groups; `None` where the footer has no bounds."""
-    leaves = (at for at in range(footer.num_columns) if footer.schema.column(at).path == name)
-    if (leaf := next(leaves, None)) is None:
+    leaves = map(footer.schema.column, range(footer.num_columns))
+    # The field `b` of a struct `a` has the path of a column named "a.b", but not its name.
+    positions = (at for at, leaf in enumerate(leaves) if leaf.name == leaf.path == name)
+    if (leaf := next(positions, None)) is None:
         return [None] * len(groups)
     found = (footer.row_group(at).column(leaf).statistics for at in groups)
     return [each if each and each.has_min_max else None for each in found]
@@ -46,7 +48,11 @@ def bounds_in(statistics: Sequence[Any], bound: str, dtype: pl.DataType) -> pl.S
     values = [getattr(each, bound) if each else None for each in statistics]
     if dtype.is_integer():  # Several times quicker than through Arrow.
         return pl.Series(values, dtype=dtype)
-    return pl.Series(pyarrow.array(values)).cast(dtype, strict=False)
+    bounds = pl.Series(pyarrow.array(values))
+    if dtype.is_temporal() and bounds.dtype.is_integer():
+        # Parquet has no seconds, so arrow-rs stores them as plain integers.
+        raise TypeError("the bounds have no unit")
+    return bounds.cast(dtype, strict=False)
 
 
 class Skipping:

@@ -26,6 +26,8 @@ class Table(Protocol):
     path_column: str | None
     # Its files may differ from it in their columns or types.
     adapts_files: bool
+    # Polars skips parts of its files by the bounds that are stored in them.
+    has_statistics: bool
     # For `explain`: the sources before they are expanded, without credentials.
     names: Sequence[str]
 
@@ -38,19 +40,26 @@ class Table(Protocol):
     def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
         """All rows of some files, with the types of the whole scan but no row index."""
 
+    def without_statistics(self) -> "Table":
+        """The same rows, of which a filter lets Polars skip none unread."""
+
 
 @dataclass(frozen=True)
 class Job:
     """One run of a scan. All but `runtime.rank` is the same on every rank."""
 
     runtime: Runtime
+    table: Table
+    # Those of the table's columns that the query reads.
+    columns: Schema
     files: Sequence[File]
     # Rows that fail these are dropped later, so they need not count as work.
     conditions: Sequence[Expression]
     # Only this many of the first rows are wanted.
     limit: int | None
-    # Collective, and good for one call.
+    # Collective, and each good for one call.
     allgather: Callable[[Any], list[Any]]
+    second_allgather: Callable[[Any], list[Any]]
 
     @property
     def splits_finely(self) -> bool:

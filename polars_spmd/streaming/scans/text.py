@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 import polars as pl
 from polars.io.plugins import register_io_source
 
+from polars_spmd.collectives.text import escaped
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.facts import Sample, Zone
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.scans.cuts import Piece, own_pieces
+from polars_spmd.streaming.scans.damage import PLACE
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.records import Dialect, Records
 from polars_spmd.streaming.scans.table import Job, Part, ScanPart, Split, Table, count_rows
@@ -25,16 +28,17 @@ _LARGEST_BLOCK = 1 << 24
 # A guess for files whose lines cannot be sampled.
 _ROWS_PER_BYTE = 1 / 16
 # To count rows Polars asks a source for its first column. With this one first, none is parsed.
-_UNPARSED = "__spmd_unparsed"
+_UNPARSED = helper_name("unparsed")
+
+# Reads the text of a whole file with the types of the whole scan. Given a number of rows other
+# than 0, it takes the number of columns from those, and gives `None` if that is not the scan's.
+Parse = Callable[[bytes, int], pl.LazyFrame | None]
 
 
 class TextFormat:
     cuts_at = "byte range, or by file if compressed or remote"
 
-    def __init__(
-        self, name: str, table: Table, dialect: Dialect, parse: Callable[[bytes], pl.LazyFrame]
-    ) -> None:
-        """`parse` reads the text of a whole file with the types of the whole scan."""
+    def __init__(self, name: str, table: Table, dialect: Dialect, parse: Parse) -> None:
         self.name = name
         self._table = table
         self._dialect = dialect
@@ -45,9 +49,14 @@ class TextFormat:
         if job.is_tiny(rows) or job.runtime.size == 1:
             return Split(rows)
         opened = functools.cache(lambda at: self._open(job.files[at]))
+        # Polars takes a date's format from the first value of each of its own chunks.
+        has_dates = any(isinstance(t, pl.Date | pl.Datetime) for t in job.columns.values())
+        read_whole = (
+            set(range(len(weights))) if has_dates and self._dialect.ignores_errors else set()
+        )
 
         def locate(at: int, fraction: float, _share: float) -> int | None:
-            if (text := opened(at)) is None:
+            if at in read_whole or (text := opened(at)) is None:
                 return None if round(fraction) else 0
             size = len(text.records.text)
             position = text.records.line_start(max(int(size * fraction), text.preamble_end))
@@ -55,11 +64,10 @@ class TextFormat:
 
         pieces = own_pieces(job, weights, rows, locate)
         starts_quoted, stops_quoted = self._quoting(job, pieces, opened)
-        parts: list[Part] = []
-        for piece in pieces:
+
+        def part(piece: Piece) -> Part:
             if piece.is_whole:
-                parts.append(ScanPart(self._table.of_files([job.files[at] for at in piece.files])))
-                continue
+                return ScanPart(self._table.of_files([job.files[at] for at in piece.files]))
             text = opened(piece.files[0])
             assert text is not None
             records = text.records
@@ -67,7 +75,18 @@ class TextFormat:
             stop = len(records.text)
             if piece.stop is not None:
                 stop = records.record_start(piece.stop, stops_quoted)
-            parts.append(_ByteRange(text, range(start, stop), self._table, job))
+            return _ByteRange(text, range(start, stop), self._table, job)
+
+        parts = list(map(part, pieces))
+        if self._dialect.ignores_errors and self._dialect.quote is not None:
+            in_doubt = [
+                piece.files[0]
+                for piece, each in zip(pieces, parts, strict=True)
+                if isinstance(each, _ByteRange) and each.has_stray_quote()
+            ]
+            read_whole.update(*job.second_allgather(in_doubt))
+            # The cuts in other files stay where they are.
+            parts = list(map(part, own_pieces(job, weights, rows, locate)))
         return Split(rows, parts)
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
@@ -88,9 +107,18 @@ class TextFormat:
         return max(1, sample.count(self._dialect.eol)) / len(sample)
 
     def _open(self, file: File) -> "_TextFile | None":
+        """`None` for a file that cannot be cut."""
         if not file.is_at_hand or (contents := file.contents())[:4].startswith(_COMPRESSED):
             return None
-        return _TextFile(file, Records(contents, self._dialect), self._parse)
+        records = Records(contents, self._dialect)
+        # The preamble has one row of data; more if there is no header and the first rows are short.
+        for rows in _PREAMBLE_ROWS:
+            width_rows = int(min(rows, self._dialect.width_rows))
+            end = records.end_of_preamble(max(width_rows, 1))
+            with contextlib.suppress(pl.exceptions.PolarsError):
+                if self._parse(contents[:end], width_rows) is not None:
+                    return _TextFile(file, records, end, self._parse, width_rows)
+        return None
 
     def _quoting(
         self, job: Job, pieces: Sequence[Piece], opened: Callable[[int], "_TextFile | None"]
@@ -123,21 +151,18 @@ class _TextFile:
     """
 
     def __init__(
-        self, file: File, records: Records, parse: Callable[[bytes], pl.LazyFrame]
+        self, file: File, records: Records, preamble_end: int, parse: Parse, width_rows: int
     ) -> None:
         self.path = file.path
         self.records = records
-        self._parse = parse
-        self.preamble_end = self._find_preamble()
+        self.preamble_end = preamble_end
+        self._parser = parse
+        self._width_rows = width_rows
 
-    def _find_preamble(self) -> int:
-        """It has one row of data; more if there is no header and the first rows are short."""
-        for rows in _PREAMBLE_ROWS:
-            end = self.records.end_of_preamble(rows)
-            with contextlib.suppress(pl.exceptions.SchemaError):
-                self._parse(self.records.text[:end]).collect_schema()
-                break
-        return end
+    def _parse(self, text: bytes) -> pl.LazyFrame:
+        frame = self._parser(text, self._width_rows)
+        assert frame is not None  # The preamble decides that.
+        return frame
 
     @functools.cached_property
     def _preamble_rows(self) -> int:
@@ -150,8 +175,8 @@ class _TextFile:
         try:
             rows = self._scan(block).select(map(column, names)).collect(engine="streaming")
         except pl.exceptions.PolarsError as error:
-            place = f"bytes {block.start} to {block.stop} of {self.path}"
-            raise type(error)(f"{error}\n\nThis is in {place}.") from None
+            place = f"bytes {block.start} to {block.stop} of {escaped(self.path)}"
+            raise type(error)(f"{error}{PLACE}{place}.") from None
         # Not in the scan, where a slice miscounts behind a blank first line of NDJSON.
         return rows.slice(self._repeated_rows(block))
 
@@ -189,6 +214,9 @@ class _ByteRange:
     @property
     def frame(self) -> pl.LazyFrame:
         return register_io_source(self._read, schema=self._schema)
+
+    def has_stray_quote(self) -> bool:
+        return self._text.records.has_stray_quote(self._span)
 
     def count(self, runtime: Runtime, limit: int | None) -> int:
         total = 0

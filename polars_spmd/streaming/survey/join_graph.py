@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.join import Join, JoinKey
 from polars_spmd.streaming.operators.rowwise import Project
@@ -98,7 +99,7 @@ class JoinGraph:
 
         def name_of(column: Column) -> str:
             is_unique = clashes[column.name] == 1
-            return column.name if is_unique else f"__spmd_table_{column.table}_{column.name}"
+            return column.name if is_unique else helper_name(f"table_{column.table}_{column.name}")
 
         def selected(source: Operator, columns: dict[str, str]) -> Operator:
             schema = {new: source.schema[old] for new, old in columns.items()}

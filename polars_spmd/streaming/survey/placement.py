@@ -1,7 +1,7 @@
 """Finds tables that are stored in the order of a key, so that a scan can do a shuffle's work.
 
-Each rank then reads the rows in its own range of the key. Any bounds give the right answer; good
-ones let it skip the other ranks' part unread.
+Each rank then reads the rows in its own range of the key. Good bounds let it skip the other ranks'
+part unread. The scan checks what it finds there, so that wrong ones only cost time.
 """
 
 import bisect

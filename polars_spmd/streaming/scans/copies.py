@@ -1,0 +1,101 @@
+"""Compares files in full if ranks have copies of their own, and not at all if they share them."""
+
+import functools
+import hashlib
+import itertools
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.collectives.text import escaped
+from polars_spmd.streaming.exchanges import Exchange
+from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.streaming.scans.files import SAME_FILES, File, digest
+from polars_spmd.streaming.scans.remembered import remembered
+
+_BLOCK = 1 << 22
+# Two hosts never share these, even if a file's inode and times are equal on both.
+_LOCAL_FILE_SYSTEMS = frozenset(
+    {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+)
+
+
+def identify(files: Sequence[File]) -> bytes:
+    """Equal on ranks that read the very same files, or equal buffers."""
+    return digest([_identity(file) for file in files])
+
+
+def _identity(file: File) -> object:
+    if file.buffer is not None:
+        return hashlib.sha256(file.buffer).digest()
+    if file.version is None:
+        return None
+    # Each host numbers a network file system differently. No copy keeps the time of the change.
+    device, *inode_and_times = file.version
+    return _local_disk(device), inode_and_times
+
+
+@functools.cache
+def _local_disk(device: int) -> tuple[str, int] | None:
+    """The host and the device, if that is one of the host's own."""
+    number = f"{os.major(device)}:{os.minor(device)}"
+    with suppress(OSError):
+        for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+            fields = mount.split()
+            if fields[2] == number and fields[fields.index("-") + 1] in _LOCAL_FILE_SYSTEMS:
+                return Path("/proc/sys/kernel/random/boot_id").read_text(), device
+    return None
+
+
+def compare(
+    runtime: Runtime, exchange: Exchange, files: Sequence[File], copies: Sequence[bytes]
+) -> None:
+    """Collective. `copies` has what `identify` gave on each rank, for files of equal sizes.
+
+    The ranks that share a copy read it between them.
+    """
+    if len(set(copies)) == 1:
+        return
+    sharing = [rank for rank, copy in enumerate(copies) if copy == copies[runtime.rank]]
+    turn = sharing.index(runtime.rank), len(sharing)
+    own = remembered(files, ("checksums", turn), lambda: _checksums(runtime, files, *turn))
+    totals: defaultdict[bytes, list[int]] = defaultdict(lambda: [0] * len(files))
+    for copy, checksums in zip(copies, runtime.allgather(exchange, own), strict=True):
+        for at, checksum in checksums.items():
+            totals[copy][at] ^= checksum
+    for rank, copy in enumerate(copies):
+        if totals[copy] != totals[copies[ROOT]]:
+            pairs = zip(files, totals[copy], totals[copies[ROOT]], strict=True)
+            file = next(file for file, theirs, roots in pairs if theirs != roots)
+            raise CollectiveMismatchError(
+                f"the file {escaped(file.path)} has other contents on rank {rank} than on rank 0. "
+                f"{SAME_FILES}"
+            )
+
+
+def _checksums(runtime: Runtime, files: Sequence[File], turn: int, turns: int) -> dict[int, int]:
+    """Of every `turns`th block, by the position of its file. They combine in any order."""
+    blocks = (
+        (at, start)
+        for at, file in enumerate(files)
+        if file.is_at_hand
+        for start in range(0, file.size or 0, _BLOCK)
+    )
+    checksums: defaultdict[int, int] = defaultdict(int)
+    for at, start in itertools.islice(blocks, turn, None, turns):
+        runtime.check()
+        checksum = hashlib.sha256(start.to_bytes(8))
+        checksum.update(_block(files[at], start))
+        checksums[at] ^= int.from_bytes(checksum.digest()[:8], signed=True)
+    return dict(checksums)
+
+
+def _block(file: File, start: int) -> bytes:
+    if file.buffer is not None:
+        return file.buffer[start : start + _BLOCK]
+    with open(file.local_path, "rb") as stream:
+        stream.seek(start)
+        return stream.read(_BLOCK)
