@@ -99,6 +99,8 @@ class Decomposer:
             return self._partial(part).cast(pl.UInt64).sum()
         operand = part.operands[0]
         dtype = probes.dtype(self._source, operand)
+        if operation == "Agg.Sum" and dtype == pl.Boolean:  # A count too, which must not wrap.
+            return self._partial(part).cast(pl.UInt64).sum()
         if operation == "Product" and not _is_exact_product(self._source, part):
             return None
         if operation == "Agg.Sum" and dtype == pl.Float16:  # A part may exceed 65,504.

@@ -10,6 +10,7 @@ import polars as pl
 from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import Expression, variant
 from polars_spmd.streaming.dsl.randomness import is_random, numbered
+from polars_spmd.streaming.dsl.sorted_flags import without_set_sorted
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
@@ -83,7 +84,7 @@ def as_written(
 ) -> list[Expression]:
     """Expanded and checked, with comparisons of structs not yet guarded."""
     expressions, draws = [], itertools.count()
-    for expression in expand(raws, source.empty, keys):
+    for expression in map(without_set_sorted, expand(raws, source.empty, keys)):
         if b"seed" in expression.encoded and is_random(expression.raw):
             expression = Expression(numbered(expression.raw, draws))
         checks.check(source, expression, in_group=keys is not None)

@@ -32,7 +32,6 @@ from polars_spmd.streaming.schemas import index_type
 if TYPE_CHECKING:
     from polars_spmd.streaming.reader.evaluator import Evaluator
 
-_TO_THE_END = (1 << 32) - 1
 _ANY_OPERAND = Expression.column("")
 
 # They pick or arrange rows without looking at the first operand, so many columns go together.
@@ -165,8 +164,8 @@ def _each_row(on: _Operands) -> Operator:
 
 def _slice(on: _Operands) -> Operator:
     offset, length = on.part.children[1:]
-    count = _TO_THE_END if probes.constant(length) is None else probes.integer(length)
-    if count < 0:
+    count = None if probes.constant(length) is None else probes.integer(length)
+    if count is not None and count < 0:
         raise Unsupported("its slice has a negative length")
     return Slice(on.table, probes.integer(offset), count)
 
@@ -244,7 +243,7 @@ def _value_counts(on: _Operands) -> Operator:
     if options["sort"]:
         table = Sort(table, [SortKey(count, descending=True)], stable=True)
     if options["normalize"]:
-        share = Expression.of(pl.col(count) / pl.col(count).sum())
+        share = Expression.of(pl.col(count) / pl.col(count).cast(pl.UInt64).sum())
         table, (count,) = on.evaluator.columns(table, [share])
     field = on.part.operands[0].polars.meta.output_name()
     pair = pl.struct(pl.col(on.values).alias(field), pl.col(count).alias(options["name"]))
@@ -261,6 +260,7 @@ _READERS: dict[str, Callable[[_Operands], Operator]] = {
     "ArgSort": _arg_sort,
     "ArgUnique": _arg_unique,
     "ArgWhere": _arg_where,
+    "ArrayExpr.Explode": _each_row,
     "DropNans": _each_row,
     "DropNulls": _each_row,
     "Explode": _each_row,

@@ -171,6 +171,10 @@ def _running(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operato
         if parts[name].operation == "CumSum" and dtype in (pl.Float16, pl.Float32)
     }
     dtypes |= dict.fromkeys(narrow, pl.Float64())  # As Polars sums them.
+    # A sum would wrap in silence, where the cast back raises.
+    counts = {name: dtypes[name] for name, part in parts.items() if part.operation == "CumCount"}
+    narrow |= counts
+    dtypes |= dict.fromkeys(counts, pl.UInt64())
     uniform = {name: _in_result_type(part, dtypes[name], backward) for name, part in parts.items()}
     table, outputs = _on_columns(evaluator, source, uniform)
     # A rank's own product may overflow, or round, where that of all rows so far does not.
