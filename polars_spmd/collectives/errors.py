@@ -1,8 +1,14 @@
 """The errors and warnings of the whole package."""
 
+from polars_spmd.collectives.text import escaped_lines
+
 
 class SPMDError(Exception):
     """Base of every error that comes from running on several ranks."""
+
+    def __init__(self, *args: object) -> None:
+        # Messages quote names that come from the user's data.
+        super().__init__(*(escaped_lines(a) if isinstance(a, str) else a for a in args))
 
 
 class CollectiveMismatchError(SPMDError):

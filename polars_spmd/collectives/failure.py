@@ -50,9 +50,8 @@ class Failure(msgspec.Struct, array_like=True, frozen=True):
 
 def verdict(error_type: type[SPMDError], message: str) -> Failure:
     """A failure that the protocol itself found, so that no rank has a traceback for it."""
-    return Failure(
-        error_type.__module__, error_type.__qualname__, _printable(escaped_lines(message))
-    )
+    text = _printable(escaped_lines(message))
+    return Failure(error_type.__module__, error_type.__qualname__, text)
 
 
 def out_of_step(message: str) -> Failure:
@@ -66,7 +65,8 @@ def capture(error: BaseException, rank: int) -> Failure:
     if known is not None:
         return known
     error_type = type(error)
-    note, place = _printable(describe_origin(error, rank)), _printable(place_of(error))
+    note = _printable(escaped_lines(describe_origin(error, rank)))
+    place = _printable(place_of(error))
     message = _message_of(error)
     if isinstance(error, INTERRUPTIONS):
         stand_in = verdict(QueryCancelledError, f"rank {rank} was stopped by {error!r}")

@@ -3,17 +3,20 @@
 Only the printing changes. Every rank still raises and warns, and can catch either.
 """
 
+import concurrent.futures
 import contextlib
 import hashlib
 import io
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from types import TracebackType
 from typing import Any, TextIO
@@ -32,8 +35,13 @@ _POLL = 0.02
 _WAIT_FOR_ABORT = 2.0
 # Each costs a question to rank 0, and a UDF may give another for every row.
 _MOST_WARNINGS = 1000
-_PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_THE_USERS = (
+    os.path.dirname(os.path.dirname(__file__)) + os.sep,
+    os.path.dirname(concurrent.futures.__file__) + os.sep,
+    threading.__file__,
+)
 
+_query_place = ContextVar("polars_spmd_query_place", default="")
 _warnings_given = Counter[str]()
 _is_interrupted = False
 
@@ -43,6 +51,11 @@ def install() -> None:
     # A function of the program's own is its way to catch warnings.
     if warnings.showwarning.__module__ in ("warnings", "_py_warnings"):
         warnings.showwarning = partial(_on_warning, warnings.showwarning)
+
+
+def place_warnings_at(place: str) -> None:
+    """This thread works for the query at `place`, such as "job.py:12"."""
+    _query_place.set(place)
 
 
 def is_interactive() -> bool:
@@ -166,11 +179,14 @@ def _on_warning(
 ) -> None:
     stack = [*traceback.walk_stack(sys._getframe(1))]
     packages = {tracebacks.package_of(frame) for frame, _ in stack}
-    is_misplaced = filename.startswith(_PACKAGE_FOLDER)
+    is_misplaced = filename.startswith(_NOT_THE_USERS) and "polars_spmd" in packages
     is_shared = is_launched() and not packages.isdisjoint(tracebacks.OWN_PACKAGES)
     if file is None and (is_misplaced or is_shared):
         # Polars blames its caller, and so one query's warning comes from many lines of ours.
-        place = "" if is_misplaced else f"{os.path.basename(filename)}:{lineno}"
+        if is_misplaced and (place := tracebacks.place_in(stack) or _query_place.get()):
+            filename, _, number = place.rpartition(":")
+            lineno, line = int(number), ""
+        place = f"{os.path.basename(filename)}:{lineno}"
         key = _key(f"{category.__qualname__} at {place}: {message}")
         if key in _warnings_given or len(_warnings_given) < _MOST_WARNINGS:
             _warnings_given[key] += 1

@@ -1,9 +1,11 @@
 """Makes names that users or their data chose safe to print."""
 
+import re
 from collections.abc import Collection
 from itertools import groupby
 
 _LONGEST = 500
+_QUOTED_OR_SPACE = re.compile(r'("[^"]*")|\s+')
 
 
 def escaped(text: str) -> str:
@@ -32,3 +34,8 @@ def show_ranks(ranks: Collection[int]) -> str:
     runs = ([rank for _, rank in group] for _, group in groups)
     numbers = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
     return f"rank {numbers}" if len(ranks) == 1 else f"ranks {numbers}"
+
+
+def expression_text(text: str) -> str:
+    """`escaped` for an expression as Polars prints it, which may be laid out on several lines."""
+    return escaped(_QUOTED_OR_SPACE.sub(lambda match: match[1] or " ", text).strip())

@@ -3,7 +3,7 @@
 import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType, TracebackType
 
 FULL_TRACEBACKS = "POLARS_SPMD_FULL_TRACEBACKS"
@@ -67,7 +67,12 @@ def place_of(error: BaseException) -> str:
     outwards = [*reversed(inwards)]
     if caller := inwards[0][0].f_back:
         outwards += traceback.walk_stack(caller)
-    for frame, line in outwards:
+    return place_in(outwards)
+
+
+def place_in(stack: Iterable[tuple[FrameType, int]]) -> str:
+    """The first of the user's lines, as in "job.py:12", or no text."""
+    for frame, line in stack:
         if _is_users(frame):
             return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
     return ""

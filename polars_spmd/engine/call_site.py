@@ -5,19 +5,20 @@ import sys
 from itertools import count
 from types import FrameType
 
-_OWN_PACKAGES = ("polars", "polars_spmd")
+from polars_spmd.collectives.text import escaped
+from polars_spmd.collectives.tracebacks import OWN_PACKAGES, package_of
 
 
 def users_frame() -> FrameType:
     frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _OWN_PACKAGES:
+    while frame.f_back and package_of(frame) in OWN_PACKAGES:
         frame = frame.f_back
     return frame
 
 
 def place_in_the_program() -> str:
     frame = users_frame()
-    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}"
+    return escaped(f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}")
 
 
 def levels_up_to_the_user() -> int:

@@ -4,6 +4,7 @@ import warnings
 from typing import Literal
 
 from polars_spmd.collectives.errors import FallbackError, FallbackWarning
+from polars_spmd.collectives.text import escaped
 from polars_spmd.engine.call_site import levels_up_to_the_user
 from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.planner import Plan
@@ -13,7 +14,7 @@ FallbackPolicy = Literal["warn", "raise", "silent"]
 
 def report_fallbacks(plan: Plan, policy: FallbackPolicy) -> None:
     causes = (f"{each.label} cannot be distributed: {each.reason}" for each in plan.fallbacks)
-    for cause in dict.fromkeys(causes):
+    for cause in dict.fromkeys(map(escaped, causes)):
         if policy == "raise":
             raise FallbackError(
                 f"{cause}. Rewrite it, or allow rank 0 to run it with fallback='warn'"
@@ -30,7 +31,7 @@ def report_fallbacks(plan: Plan, policy: FallbackPolicy) -> None:
 
 def report_cpu_run(plan: Plan, policy: FallbackPolicy, what: str, reason: str) -> None:
     assert plan.settings.device is not None
-    cause = f"{what} cannot run on the GPU: {reason}"
+    cause = escaped(f"{what} cannot run on the GPU: {reason}")
     if plan.settings.device.forbids_cpu:
         raise FallbackError(f"{cause}. Rewrite it, or allow the CPU with raise_on_fail=False")
     if policy == "raise":

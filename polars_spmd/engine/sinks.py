@@ -63,7 +63,13 @@ class SinkingEngine(pl.Engine):
             return sink.attach(lf)  # type: ignore[no-any-return]
         if is_local_work(self, optimizations):
             return sink.attach(lf, lazy=False)  # type: ignore[no-any-return]
-        self._write(lf, sink, optimizations)
+        try:
+            self._write(lf, sink, optimizations)
+        except (OSError, pl.exceptions.ComputeError) as error:
+            name = getattr(target, "name", None) if sink.is_to_file_object else None
+            if isinstance(name, str):
+                error.add_note(f"The sink's file object is {name!r}.")
+            raise
         return None
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from polars_spmd.collectives.text import escaped
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.fragments import fragments_of
 from polars_spmd.streaming.graph import count_readers
@@ -24,7 +25,7 @@ def explain(plan: Plan) -> str:
             count = readers[operator]
             shared = f" (runs once for {count} readers)" if count > 1 else ""
             lines.append(f"  {labels.describe(operator)}{shared}")
-    return "\n".join(lines)
+    return "\n".join(map(escaped, lines))
 
 
 def _place(plan: Plan, operator: Operator) -> str:

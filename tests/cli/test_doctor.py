@@ -24,6 +24,8 @@ def test_alone_it_tries_a_job_and_looks_at_the_host(tmp_path, monkeypatch, capsy
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
     assert re.search(BANDWIDTH, report)
+    assert "not in a job" in report
+    assert "Ranks" not in report
     for text in (str(find_library()), socket.gethostname(), "2 x Some GPU", "mpirun comes first"):
         assert text in report
 

@@ -3,6 +3,8 @@
 import io
 import os
 import re
+import signal
+import socket
 from contextlib import closing
 
 import pytest
@@ -44,9 +46,41 @@ def test_a_rank_that_leaves_with_status_0_fails_the_job(
     assert re.search(message, line)
 
 
-def test_a_rank_that_is_killed_fails_the_job(run_here, tmp_path):
-    source = f"{JOIN}\nif rank == 1: os.kill(os.getpid(), 9)\n{JOIN}"
-    assert run_here(write_ranked_script(tmp_path, source)) in (9, 128 + 9)
+# As Polars does, which cannot be made to stop at the right moment.
+READ_A_CSV_THAT_IS_CUT_SHORT = """
+    import mmap, pathlib
+    (path := pathlib.Path(__file__).with_suffix(".csv")).write_text("a\\n" * 100_000)
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as rows:
+        file.truncate(0)
+        rows[-1]
+"""
+
+
+@pytest.mark.parametrize(
+    ("death", "number", "cause", "as_on_several_hosts"),
+    [
+        ("os.kill(os.getpid(), 9)", signal.SIGKILL, "memory_limit", False),
+        ("os.kill(os.getpid(), 9)", signal.SIGKILL, "memory_limit", True),
+        (READ_A_CSV_THAT_IS_CUT_SHORT, signal.SIGBUS, "cut short", False),
+    ],
+    ids=["SIGKILL", "SIGKILL, hosts", "SIGBUS"],
+)
+def test_a_rank_that_is_killed_fails_the_job_and_is_named(
+    death, number, cause, as_on_several_hosts, run_here, tmp_path, capfd
+):
+    script = write_ranked_script(tmp_path, f"{JOIN}\nif rank == 1: {death}\n{JOIN}")
+    assert run_here(script, as_on_several_hosts=as_on_several_hosts) == 128 + number
+    [line] = messages(capfd)
+    assert f"rank 1 on {socket.gethostname()} was killed by {number.name}" in line
+    assert cause in line
+
+
+def test_an_error_before_the_package_is_imported_is_printed_once(run_here, tmp_path, capfd):
+    source = f"{JOIN}\nif rank == 1: raise KeyError('mine')\nimport no_such_module"
+    assert run_here(write_ranked_script(tmp_path, source)) == 1
+    errors = capfd.readouterr().err
+    assert errors.count("ModuleNotFoundError") == 1
+    assert "KeyError: 'mine'\nRaised on rank 1" in errors
 
 
 @pytest.mark.parametrize("label", [False, True])

@@ -12,6 +12,7 @@ from contextlib import redirect_stderr, suppress
 
 import polars as pl
 import pytest
+from tqdm.utils import disp_len
 
 import polars_spmd as spmd
 from polars_spmd.engine.profiling import progress
@@ -119,6 +120,24 @@ def test_bars_for_concurrent_queries_leave_the_terminal_tidy(ending):
                 handle.fetch_blocking()
         assert screen_after(terminal.getvalue()) == ([], (0, 0))
         assert engine.profiles()["status"].n_unique() == 1
+
+
+@pytest.mark.usefixtures("at_once")
+def test_lines_fit_a_terminal_of_80_columns(monkeypatch):
+    monkeypatch.setattr(progress, "_SHORTEST_SILENCE", 0.01)
+
+    def work(engine):
+        table = held_until(engine, lambda: "fragment 0" in terminal.getvalue())
+        table.select(pl.col("n").alias("\N{CJK UNIFIED IDEOGRAPH-5217}" * 60)).collect(
+            engine=engine
+        )
+
+    with redirect_stderr(Terminal()) as terminal:
+        on_ranks(work, 3, progress="lines")
+    *_, last = lines = terminal.getvalue().splitlines()
+    assert max(map(disp_len, lines)) in (78, 79)
+    assert last.endswith("s waiting")
+    assert without_progress(terminal.getvalue()) == ""
 
 
 @pytest.mark.usefixtures("at_once")

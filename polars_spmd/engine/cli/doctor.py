@@ -40,6 +40,8 @@ def examine() -> int:
 
 def _examine_installation() -> list[Finding]:
     _say_versions()
+    _say("Job", "not in a job, so only this host is checked. For all hosts:")
+    _say("", "polars-spmd run --hosts a,b -m polars_spmd doctor")
     findings = [*_examine_mpi(), *_examine_hosts([look_around()])]
     _conclude(findings)
     return findings
@@ -166,10 +168,12 @@ def _examine_hosts(facts: Sequence[RankFacts]) -> Iterator[Finding]:
 def _say_host(host: Host, memory_limit: int) -> None:
     facts = host.first
     print(f"\nHost {host.name}")
-    _say("  Ranks", ", ".join(map(str, host.ranks)))
-    _say("  Cores", f"{host.cores}; Polars threads for each rank: {facts.threads}")
+    each = "each rank" if is_launched() else "a lone rank"
+    if is_launched():
+        _say("  Ranks", ", ".join(map(str, host.ranks)))
+    _say("  Cores", f"{host.cores}; Polars threads for {each}: {facts.threads}")
     total, limit = show_size(facts.memory.host_bytes), show_size(memory_limit)
-    _say("  Memory", f"{total}; default memory_limit for each rank: {limit}")
+    _say("  Memory", f"{total}; default memory_limit for {each}: {limit}")
     free = "not writable" if facts.spill_free is None else f"{show_size(facts.spill_free)} free"
     _say("  Spill", f"{facts.memory.spill_dir} ({free})")
     _say("  GPUs", ", ".join(f"{n} x {gpu}" for gpu, n in Counter(facts.gpus).items()) or "none")

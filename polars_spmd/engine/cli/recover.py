@@ -5,6 +5,7 @@ import os
 import polars as pl
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.text import escaped
 from polars_spmd.engine.cli.errors import CommandError
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.secrets import redacted
@@ -26,7 +27,7 @@ def recover(path: str) -> int:
     def report(outcome: Outcome, place: str) -> None:
         if (line := outcome.value.format(place)) not in lines:
             lines.append(line)
-            print(line)
+            print(escaped(line))
 
     try:
         listing, _ = list_sources(source.store, [source])
@@ -38,5 +39,5 @@ def recover(path: str) -> int:
     if not lines:
         is_missing = source.store == local.LOCAL and not os.path.lexists(source.path)
         remark = ", which does not exist" if is_missing else ""
-        print(f"there is nothing to recover at {source.store.url(source.path)}{remark}")
+        print(escaped(f"there is nothing to recover at {source.store.url(source.path)}{remark}"))
     return 0

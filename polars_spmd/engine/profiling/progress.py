@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import stat
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -25,7 +26,11 @@ _LONGEST_SILENCE = 120.0
 _IDLE = 10.0
 
 _MOST_BARS = 4
+_USUAL_COLUMNS = 80
 _NOTEBOOK_COLUMNS = 110
+_LONGEST_PLACE = 16
+# Left free for a launcher to start the line with "[0] ".
+_LABEL_COLUMNS = 4
 
 
 def check_progress(option: object) -> None:
@@ -106,20 +111,23 @@ class _Lines:
         self._due: dict[str, tuple[float, float]] = {}
 
     def show(self, profiles: Sequence[Profile], ended: Profile | None) -> None:
-        lines = []
+        lines, width = [], _line_width()
         if ended is not None and ended.query in self._due:
             del self._due[ended.query]
-            lines.append(summary(ended))
+            lines.append(summary(ended, is_brief=width is not None))
         for each in profiles:
             due, gap = self._due.get(each.query, (0.0, _SHORTEST_SILENCE / 2))
             if each.seconds >= due:
                 gap = min(2 * gap, _LONGEST_SILENCE)
                 self._due[each.query] = each.seconds + gap, gap
-                done = f"{each.fragments_done} of {each.fragments} fragments done, "
-                title = f"{each.call} at {each.location}, {each.seconds:.0f} s"
+                form = "{} of {} fragments done, " if width is None else "{}/{}, "
+                done = form.format(each.fragments_done, each.fragments)
+                title = f"{_title(each, is_brief=width is not None)}, {each.seconds:.0f} s"
                 lines.append(f"{title}: {done if each.fragments else ''}{_activity(each)}")
         if lines:
-            sys.stderr.write("".join(f"polars-spmd: {line}\n" for line in lines))
+            sys.stderr.write(
+                "".join(_fitted(f"polars-spmd: {line}", width) + "\n" for line in lines)
+            )
             sys.stderr.flush()
 
 
@@ -159,12 +167,37 @@ class _Bars:
         )
 
 
-def summary(profile: Profile) -> str:
+def summary(profile: Profile, *, is_brief: bool = False) -> str:
     """One line about a query that has ended."""
     waited = sum(step.waiting_seconds for step in profile.steps)
-    text = f"{profile.call} at {profile.location}: {profile.status} after {profile.seconds:.1f} s"
-    text += f", {waited:.1f} s of it waiting for other ranks{_spill(profile)}"
+    text = f"{_title(profile, is_brief=is_brief)}: {profile.status} after {profile.seconds:.1f} s"
+    waiting = "waiting" if is_brief else "of it waiting for other ranks"
+    text += f", {waited:.1f} s {waiting}{_spill(profile)}"
     return text if profile.error is None else f"{text}: {profile.error}"
+
+
+def _title(profile: Profile, *, is_brief: bool) -> str:
+    place = profile.location
+    if is_brief and len(place) > _LONGEST_PLACE:
+        place = "..." + place[3 - _LONGEST_PLACE :]
+    return f"{profile.call} at {place}"
+
+
+def _fitted(line: str, width: int | None) -> str:
+    from tqdm.utils import disp_len, disp_trim  # They know which characters take two columns.
+
+    return line if width is None or disp_len(line) <= width else disp_trim(line, width - 3) + "..."
+
+
+def _line_width() -> int | None:
+    """`None` for a file. A pipe may well end in a terminal, as a launcher's does."""
+    try:
+        if stat.S_ISREG(os.fstat(sys.stderr.fileno()).st_mode):
+            return None
+    except (AttributeError, OSError, ValueError):
+        if not sys.stderr.isatty():
+            return None
+    return _columns() - (1 if _is_interactive() else _LABEL_COLUMNS)
 
 
 def _activity(profile: Profile) -> str:
@@ -198,9 +231,9 @@ def _is_notebook() -> bool:
 def _columns() -> int:
     if _is_notebook():
         return _NOTEBOOK_COLUMNS
-    # `mpirun` may give a rank a terminal of its own, whose size is zero.
+    # First, since `mpirun` may give a rank a terminal of its own, whose size means nothing.
+    if (told := os.environ.get(TERMINAL_COLUMNS, "")).isdecimal() and int(told):
+        return int(told)
     with contextlib.suppress(AttributeError, OSError, ValueError):
-        if columns := os.get_terminal_size(sys.stderr.fileno()).columns:
-            return columns
-    told = os.environ.get(TERMINAL_COLUMNS, "")
-    return (int(told) if told.isdecimal() else 0) or 80
+        return os.get_terminal_size(sys.stderr.fileno()).columns or _USUAL_COLUMNS
+    return _USUAL_COLUMNS

@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.collectives.text import escaped, expression_text
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.exchanges import Exchanges
 from polars_spmd.streaming.runtime import Runtime
@@ -123,7 +124,11 @@ def listed(items: Iterable[Any], limit: int = 8, show: Callable[[Any], str] = st
     """For `explain`: a list that stays readable for a frame of thousands of columns."""
     items = list(items)
     more = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(" ".join(show(each).split()) for each in items[:limit]) + more
+    return ", ".join(_on_one_line(each, show(each)) for each in items[:limit]) + more
+
+
+def _on_one_line(item: object, text: str) -> str:
+    return escaped(text) if isinstance(item, str) and text == item else expression_text(text)
 
 
 def assigned(outputs: Mapping[str, Expression]) -> str:

@@ -10,6 +10,7 @@ from itertools import pairwise
 import polars as pl
 
 from polars_spmd.collectives.logs import log_for, logger
+from polars_spmd.collectives.printing import place_warnings_at
 from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.recording.records import Profile, Span, Status, StepKind, StepRecord
@@ -72,6 +73,9 @@ class Recorder:
 
     # The life of the query.
 
+    def plan_on_this_thread(self) -> None:
+        place_warnings_at(self.location)
+
     def wait_to_start(self) -> None:
         self._begin_phase("start", is_waiting=True)
 
@@ -79,6 +83,7 @@ class Recorder:
         self._admitted = self.seconds
 
     def run_on_this_thread(self) -> None:
+        place_warnings_at(self.location)
         if self._step.kind != "finish":
             self._thread = threading.get_ident()
             self._begin_phase("survey", is_waiting=False)

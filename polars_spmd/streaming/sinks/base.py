@@ -10,6 +10,7 @@ from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.sinks.transaction import Transaction
+from polars_spmd.streaming.sinks.write_errors import naming_target
 
 
 class Sink(Result):
@@ -26,6 +27,8 @@ class Sink(Result):
 
     transaction: Transaction
     has_callback = False
+    # For errors.
+    shown_target: str
 
     def __init__(self, source: Operator, *, in_order: bool) -> None:
         super().__init__(source)
@@ -39,7 +42,8 @@ class Sink(Result):
         self.declare(exchanges)
 
         def run(runtime: Runtime, share: Share) -> Share:
-            self.write(runtime, share)
+            with naming_target(self.shown_target):
+                self.write(runtime, share)
             return nothing()
 
         return run

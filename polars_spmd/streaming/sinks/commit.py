@@ -10,6 +10,7 @@ from polars_spmd.streaming.planner import Plan
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.transaction import Transaction
+from polars_spmd.streaming.sinks.write_errors import naming_target
 
 
 def run_and_commit(
@@ -23,9 +24,10 @@ def run_and_commit(
     sinks = [stage.operator for stage in plan.stages if isinstance(stage.operator, Sink)]
 
     def run(steps: Iterable[Callable[[Runtime], None]]) -> None:
-        for step in steps:
+        for sink, step in zip(sinks, steps, strict=True):
             runtime.check()
-            step(runtime)
+            with naming_target(sink.shown_target):
+                step(runtime)
 
     if any(each.label == "sink" for each in plan.fallbacks):  # It writes as plain Polars does.
         transaction.will_write_for_good()
@@ -45,7 +47,8 @@ def run_and_commit(
         run(sink.report for sink in sinks)
     has_callbacks = not reports_first and any(sink.has_callback for sink in sinks)
     # Again under the lock, or two jobs that update one table could each miss the other's change.
-    transaction.commit(inputs.verify, has_callbacks=has_callbacks)
+    with naming_target(" and ".join(sink.shown_target for sink in sinks)):
+        transaction.commit(inputs.verify, has_callbacks=has_callbacks)
     run(sink.publish for sink in sinks)
     if not reports_first:
         run(sink.report for sink in sinks)

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote
 
+from polars_spmd.collectives.text import escaped
 from polars_spmd.streaming.operators.base import listed
 from polars_spmd.streaming.sinks.parts import part_name
 from polars_spmd.streaming.sinks.targets import EXTENSIONS
@@ -66,8 +67,8 @@ def table_files(found: Collection[str], extension: str) -> set[str]:
 def _refuse_other_layouts(base: str, old: Collection[str], new: str) -> None:
     def layout(path: str) -> str:
         keys = keys_of(os.path.dirname(path))
-        partitioning = f"partitioned by {', '.join(keys)}" if keys else "without keys"
-        return f"{os.path.splitext(path)[1]} files {partitioning}"
+        partitioning = f"partitioned by {listed(keys)}" if keys else "without keys"
+        return f"{escaped(os.path.splitext(path)[1])} files {partitioning}"
 
     wanted = layout(new)
     if others := sorted(path for path in old if layout(path) != wanted):

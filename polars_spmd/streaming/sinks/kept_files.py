@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import polars as pl
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.text import escaped
 from polars_spmd.streaming.operators.base import listed
 from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.secrets import redacted
@@ -43,6 +44,10 @@ class KeptFiles:
     staged_urls: Mapping[str, str]
     new_rows: int
 
+    @property
+    def _shown_path(self) -> str:
+        return escaped(redacted(self.target.path))
+
     def _url(self, path: str) -> str:
         return self.target.store.url(os.path.join(self.folder, path))
 
@@ -58,14 +63,15 @@ class KeptFiles:
         inputs = {url if local_path(url) is None else resolve(url) for url in urls}
         replaced = set(map(real, self.replaced))
         if inputs & replaced and (unread := [e for e in self.replaced if e in new_since]):
+            added = escaped(redacted(self._url(unread[0])))
             raise SPMDError(
-                f"the file {redacted(self._url(unread[0]))} was added while this query rewrote the "
+                f"the file {added} was added while this query rewrote the "
                 "table, and would be replaced without having been read. Run the query again"
             )
         inputs -= replaced
         if staying := sorted(path for path in self.kept if real(path) in inputs):
             raise FileExistsError(
-                f"this query reads {listed(staying, 3)} in {redacted(self.target.path)}, and "
+                f"this query reads {listed(staying, 3)} in {self._shown_path}, and "
                 f"does not replace it: that input would stay beside the output, {_DOUBLING}"
             )
 
@@ -90,8 +96,8 @@ class KeptFiles:
             odd += [a or b for a, b in itertools.zip_longest(old, new) if a != b]
         if odd:
             raise FileExistsError(
-                f"the column {odd[0]!r} is not the same in this run as in {kept}, which an earlier "
-                f"run wrote and which stays, so {redacted(self.target.path)} could not be read as "
+                f"the column {odd[0]!r} is not the same in this run as in {escaped(kept)}, which "
+                f"an earlier run wrote and which stays, so {self._shown_path} could not be read as "
                 "one table. Select and cast to the earlier columns, or choose another base path"
             )
 
@@ -110,8 +116,8 @@ class KeptFiles:
             return
         if self._repeats(scan, kept, table, os.path.dirname(others[0]), share * height):
             raise FileExistsError(
-                f"this run has the rows of {os.path.dirname(others[0])} under other keys, but "
-                f"writes nothing to that partition of {redacted(self.target.path)}, {_DOUBLING}"
+                f"this run has the rows of {escaped(os.path.dirname(others[0]))} under other "
+                f"keys, but writes nothing to that partition of {self._shown_path}, {_DOUBLING}"
             )
 
     def refuse_other_programs_parts(self) -> None:
@@ -130,7 +136,7 @@ class KeptFiles:
                 if self._repeats(scan, kept, kept, os.path.dirname(parts[0]), wanted):
                     raise FileExistsError(
                         f"this run has the rows of {listed(parts, 3)} in "
-                        f"{redacted(self.target.path)}, which it does not replace, {_DOUBLING}"
+                        f"{self._shown_path}, which it does not replace, {_DOUBLING}"
                     )
 
     def _repeats(

@@ -196,8 +196,8 @@ class PartitionedSink(StagedSink):
                 self._keep_for_file_object(part, name)
             elif by_path.setdefault(self._under_base(str(name)), part) is not part:
                 raise ValueError(
-                    f"the file_path_provider gave '{name}' for two parts, and one would overwrite "
-                    "the other; make index_in_partition and every key a part of the path"
+                    f"the file_path_provider gave {str(name)!r} for two parts, and one would "
+                    "overwrite the other; make index_in_partition and every key a part of the path"
                 )
         return by_path
 

@@ -7,6 +7,7 @@ from typing import Any
 from polars.io.partition import SinkedPath
 
 from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.collectives.text import escaped
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime import ROOT, Runtime
@@ -25,7 +26,7 @@ class StagedSink(Sink):
         super().__init__(source, in_order=in_order)
         self._destination = destination
         self.has_callback = destination.report is not None
-        self.shown_path = redacted(destination.path)
+        self.shown_path = self.shown_target = escaped(redacted(destination.path))
         # For the user's callback.
         self.written: list[SinkedPath] = []
 

@@ -12,11 +12,11 @@ from polars_spmd.streaming.sinks.targets import Attach
 class StreamSink(Sink):
     def __init__(self, source: Operator, label: str, attach: Attach, *, in_order: bool) -> None:
         super().__init__(source, in_order=in_order)
-        self._label = label
+        self.shown_target = label
         self._attach = attach
 
     def describe(self) -> str:
-        return f"sink to {self._label} on rank 0"
+        return f"sink to {self.shown_target} on rank 0"
 
     def declare(self, exchanges: Exchanges) -> None:
         self._rows = exchanges.add(Kind.GATHER, "batches, as rank 0 asks for them")

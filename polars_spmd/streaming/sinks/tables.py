@@ -26,12 +26,12 @@ class TableSink(Sink):
 
     def __init__(self, source: Operator, label: str, attach: Attach, result: CommitResult) -> None:
         super().__init__(source, in_order=True)
-        self._label = label
+        self.shown_target = label
         self._attach = attach
         self._result = result
 
     def describe(self) -> str:
-        return f"sink {self._label} on rank 0"
+        return f"sink {self.shown_target} on rank 0"
 
     def declare(self, exchanges: Exchanges) -> None:
         self._rows = exchanges.add(Kind.GATHER, "all rows")
