@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from polars_spmd.streaming import movement
+from polars_spmd.streaming.array_joins import join_frames
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchange
@@ -77,7 +78,8 @@ class KeyFilter:
         self, share: Share, names: Sequence[str], keys: Share, *, in_order: bool
     ) -> Share:
         def step(frame: pl.LazyFrame) -> pl.LazyFrame:
-            return frame.join(
+            return join_frames(
+                frame,
                 seen_as_filtered(keys.frame),
                 left_on=[column(name) for name in names],
                 right_on=[column(name) for name in self._names],
