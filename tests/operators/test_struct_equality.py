@@ -51,6 +51,30 @@ class TestStructsComparedWithOneNull:
         expected = [[None] * 3, [same, None], [same]]
         assert self.run(query, ranks, local_engine)["s"].to_list() == expected
 
+    def test_a_side_that_cannot_be_evaluated_twice(self, compare, ranks, local_engine):
+        made = c("s").map_batches(lambda s: s, STRUCTS.schema["s"], is_elementwise=True)
+        pair = pl.struct("s", t="s").struct
+        queries = [
+            lambda rows: rows.select(compare(made, c("s"))),
+            lambda rows: rows.select(compare(c("s"), made.get(1))),
+            lambda rows: rows.select(
+                pair.with_fields(compare(pl.field("s"), pl.field("t"))).struct.field("s")
+            ),
+        ]
+        values = STRUCTS["s"].to_list()
+        for query, others in zip(queries, (values, [values[1]] * 6, values), strict=True):
+            assert self.run(query, ranks, local_engine)["s"].to_list() == [
+                null_where_either_is(compare, *pair) for pair in zip(values, others, strict=True)
+            ]
+
+        def grouped(rows):
+            distinct = c("s").unique(maintain_order=True)
+            return rows.group_by("k").agg(compare(distinct, made.first())).sort("k")
+
+        same = compare(0, 0)
+        expected = [[None] * 3, [same, None], [same]]
+        assert self.run(grouped, ranks, local_engine)["s"].to_list() == expected
+
     @pytest.mark.parametrize("how", ["inner", "left"])
     def test_in_a_join_condition(self, compare, ranks, local_engine, how):
         def query(rows):

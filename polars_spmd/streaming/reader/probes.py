@@ -161,17 +161,3 @@ def with_struct_equality_guarded(source: Operator, expression: Expression) -> Ex
     if b"Struct" not in expression.encoded and not has_type(pl.Struct, read):
         return expression
     return struct_equality.guarded(expression, dtypes_on(source))
-
-
-def with_bounds_as_literals(source: Operator, expression: Expression) -> Expression:
-    """`lower_bound()` and `upper_bound()` read only the type of their operand."""
-    if b"erBound" not in expression.encoded:
-        return expression
-    if expression.operation not in ("LowerBound", "UpperBound"):
-        operands = [with_bounds_as_literals(source, each) for each in expression.operands]
-        return expression.with_children(operands)
-    typed = pl.lit(None, dtype(source, expression.operands[0]))
-    bound = constant(expression.with_children([Expression.of(typed)]))
-    # Through text, since Polars reads no Python integer beyond 127 bits.
-    literal = pl.lit(str(bound)).cast(dtype(source, expression))
-    return Expression.of(literal).alias(output_name(source, expression))

@@ -17,6 +17,7 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
 from polars_spmd.streaming.reader import checks, coercion, probes
 from polars_spmd.streaming.reader.evaluator import Evaluator
+from polars_spmd.streaming.reader.rewrites import rewritten
 from polars_spmd.streaming.schemas import Schema
 
 _METHODS = {
@@ -87,9 +88,9 @@ def as_written(
     for expression in map(without_set_sorted, expand(raws, source.empty, keys)):
         if b"seed" in expression.encoded and is_random(expression.raw):
             expression = Expression(numbered(expression.raw, draws))
+        expression = rewritten(source, expression)
         checks.check(source, expression, in_group=keys is not None)
-        expression = coercion.with_casts(expression, probes.dtypes_on(source))
-        expressions.append(probes.with_bounds_as_literals(source, expression))
+        expressions.append(coercion.with_casts(expression, probes.dtypes_on(source)))
     return expressions
 
 

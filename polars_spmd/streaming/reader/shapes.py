@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import polars as pl
 
+from polars_spmd.collectives.text import expression_text
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
@@ -147,5 +148,5 @@ def function_name(part: Expression) -> str:
     """For the reason of a fallback."""
     if part.kind == "AnonymousFunction":
         return "a Python function that is not marked is_elementwise"
-    text = " ".join(str(part).split())
+    text = expression_text(str(part))
     return text if len(text) <= 120 else f"{text[:50]} ... {text[-65:]}"
