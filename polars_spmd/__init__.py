@@ -28,6 +28,7 @@ from polars_spmd.engine.ray.groups import (
 )
 from polars_spmd.engine.ray.membership import group_communicator
 from polars_spmd.engine.spmd_engine import SPMDEngine
+from polars_spmd.streaming.udfs.rank_local import rank_local
 
 __all__ = [
     "CollectiveMismatchError",
@@ -53,6 +54,7 @@ __all__ = [
     "get_collective_groups",
     "group_communicator",
     "lease_op_ids",
+    "rank_local",
     "reserve_op_id",
     "run_threads",
     "world",

@@ -11,8 +11,19 @@ _BARE_QUERY = re.compile(r"\?[\w.%-]+=[^\s\"')]+")
 _ECHOED = re.compile(
     r"<(AWSAccessKeyId|SignatureProvided|Token-\d+|(?:CanonicalRequest|StringToSign)\w*)>[^<]*</"
 )
-# These change each time that a URL is signed, and say nothing about which file it is.
-_SIGNING = re.compile(r"(?i)(x-amz-.*|x-goog-.*|awsaccesskeyid|expires|signature|sig|se|st)=")
+_VERSION_4 = "algorithm credential date expires security-token signedheaders"
+# Each way to sign a URL: the parameters that show it, and those that change with every signing.
+_SIGNATURES = [
+    (
+        f"x-{vendor}-signature",
+        " ".join(f"x-{vendor}-{name}" for name in _VERSION_4.split()),
+    )
+    for vendor in ("amz", "goog")
+] + [
+    ("signature expires", "awsaccesskeyid googleaccessid key-pair-id x-amz-security-token"),
+    ("signature policy key-pair-id", ""),
+    ("sig sv", "se st sp sip spr si skoid sktid skt ske sks skv"),
+]
 
 
 def redacted(text: str) -> str:
@@ -26,11 +37,16 @@ def redacted(text: str) -> str:
 
 def identity_of(path: str) -> str:
     """Like `redacted`, but URLs whose queries pick different files stay different."""
-    query = _QUERY.search(path) if "://" in path else None
-    if query is None:
+    address, _, query = path.partition("?")
+    if not query or not address.lower().startswith(("http://", "https://")):
         return redacted(path)
-    picks = "&".join(each for each in query[2].split("&") if not _SIGNING.match(each))
-    return redacted(path) + hashlib.blake2b(picks.encode(), digest_size=8).hexdigest()
+    parameters = [(each.partition("=")[0].lower(), each) for each in query.split("&")]
+    names, signing = {name for name, _ in parameters}, set[str]()
+    for required, others in _SIGNATURES:
+        if names.issuperset(required.split()):
+            signing.update(required.split(), others.split())
+    picks = "&".join(each for name, each in parameters if name not in signing)
+    return f"{redacted(address)}?***{hashlib.blake2b(picks.encode(), digest_size=8).hexdigest()}"
 
 
 def redact_error(error: BaseException) -> None:

@@ -46,7 +46,7 @@ def _from_serialised_plan(frame: pl.LazyFrame) -> Contents | None:
     steps = inputs_first([root])
     if root.is_random or not all(step.known for step in steps):
         return None
-    functions = [[*(fingerprint._functions(step) or {}).values()] for step in steps]
+    functions = list(map(fingerprint.functions_of, steps))
     # The fingerprint ignores the order of a frame's rows, which a later step may depend on.
     orders = [step.frame for step in steps if len(steps) > 1]
     sources = [

@@ -3,7 +3,6 @@
 import copyreg
 import hashlib
 import pickle
-import sysconfig
 import threading
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
@@ -12,9 +11,9 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.collectives.communicator import Communicator
+from polars_spmd.streaming.udfs.variables import is_in_library
 from polars_spmd.streaming.value_hash import hash_values
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # Their state comes and goes, and says nothing about rows.
 _LOCKS = (threading.Event, threading.Semaphore)
 
@@ -70,7 +69,7 @@ class _Pickler(pickle.Pickler):
 
 def _methods(kind: type) -> Iterator[Any]:
     for member in vars(kind).values():
-        if isinstance(member, FunctionType) and not _is_in_library(member):
+        if isinstance(member, FunctionType) and not is_in_library(member):
             yield member
 
 
@@ -78,16 +77,12 @@ def _captured(function: FunctionType) -> Iterator[Any]:
     """Its code, and the variables that it reads. A library's globals are left out."""
     values = [cell.cell_contents for cell in function.__closure__ or ()]
     yield function.__code__, function.__defaults__, function.__kwdefaults__
-    if not _is_in_library(function):
+    if not is_in_library(function):
         names = sorted(set(_names(function.__code__)))
         values += [function.__globals__[name] for name in names if name in function.__globals__]
         for module in [each for each in values if isinstance(each, ModuleType)]:
             values += [vars(module)[name] for name in names if name in vars(module)]
     yield values
-
-
-def _is_in_library(function: FunctionType) -> bool:
-    return function.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
 
 
 def _names(code: CodeType) -> Iterator[str]:

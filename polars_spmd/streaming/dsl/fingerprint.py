@@ -3,25 +3,33 @@
 `serialize()` is not: it shows the order of a set, the chunks of a frame, and pickles.
 """
 
+import functools
 import hashlib
+import os
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.dsl.references import is_polars_own, referenced, wrapped
+from polars_spmd.streaming.dsl.randomness import is_random
+from polars_spmd.streaming.dsl.references import KEY_PATTERN, is_polars_own, referenced, wrapped
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.secrets import identity_of
 from polars_spmd.streaming.spread_table import SpreadTable
-from polars_spmd.streaming.value_hash import ValueHashes, hash_values
+from polars_spmd.streaming.value_hash import hash_exactly
 
 # Credentials, and what a rank may set for itself without changing the answer.
 _LEFT_OUT = frozenset({"cloud_options", "decryption", "encryption"})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LITERAL_COLUMNS = (bytes, list)
+_VOLATILE_SQL = re.compile(r"(?i)\b(rand(om)?|now|\w*uuid\w*)\s*\(|\b(current_|local)(date|time)")
+# A list that ends in two Booleans; then a flag, two parts of Python's version, and a pickle.
+_UDF_HEADER = re.compile(rb"PLPYFN(\x94.*[\xc2\xc3]{2})[\0\1]..\x80", re.DOTALL)
 
 
 def describe(roots: Sequence[Step], *, frame_values: bool = False) -> str:
@@ -30,20 +38,33 @@ def describe(roots: Sequence[Step], *, frame_values: bool = False) -> str:
     That is the rows of in-memory frames and the address of an object store. Ranks that meet
     under one ID check those in ways that give better errors.
     """
+    parts = parts_by_step(roots, frame_values=frame_values)
+    results = list(map(list(parts).index, roots))
+    return "\n".join([*map(str, parts.values()), f"results {results}"])
+
+
+def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[Step, Any]:
+    """What `describe` says of each step, as nested dictionaries and lists."""
     steps = inputs_first(roots)
     numbers = {step: number for number, step in enumerate(steps)}
-    lines = []
+    by_step = {}
     for step in steps:
-        inputs = ", ".join(f"#{numbers[each]}" for each in step.inputs)
-        line = f"#{numbers[step]} {step.kind}({inputs}) {_canonical(step.fields)}"
+        parts = by_step[step] = {"step": step.kind, "options": _canonical(step.fields)}
+        parts["input step"] = [numbers[each] for each in step.inputs]
         if step.frame is not None and (frame_values or step.kind != "DataFrameScan"):
-            hashes = _hash_exactly(step.frame)
-            line += f" rows {hashes.any_order if step.kind == 'DataFrameScan' else hashes.in_order}"
-        if frame_values and step.kind in ("Scan", "Sink"):
-            line += f" at {sorted(_object_stores(step.fields))}"
-        lines.append(line)
-    lines.append(f"results {[numbers[root] for root in roots]}")
-    return "\n".join(lines)
+            hashes = hash_exactly(step.frame)
+            parts["rows"] = hashes.any_order if step.kind == "DataFrameScan" else hashes.in_order
+        if frame_values:
+            parts["server"] = sorted(_object_stores(file_options(step)))
+        if step.outline is not None:
+            parts["plan"] = step.outline.text.splitlines()
+            parts["rows"] = [hash_exactly(each).any_order for each in step.outline.frames]
+    return by_step
+
+
+def file_options(step: Step) -> dict[str, Any]:
+    """The fields of a scan or a sink, with their credentials."""
+    return (step.original or step).fields if step.kind in ("Scan", "Sink") else {}
 
 
 def _object_stores(fields: dict[str, Any]) -> Iterator[str]:
@@ -63,9 +84,15 @@ def digest(text: str) -> str:
 
 def is_self_describing(roots: Sequence[Step]) -> bool:
     """Whether equal descriptions mean equal results; a name says little about a function."""
-    return all(
-        step.known and (spread_table(step) or not _functions(step)) for step in inputs_first(roots)
+    return not any(
+        not step.known or functions_of(step) or _draws_values(step) for step in inputs_first(roots)
     )
+
+
+def _draws_values(step: Step) -> bool:
+    if step.kind == "SQL":
+        return _VOLATILE_SQL.search(step.fields["query"]) is not None
+    return step.kind != "Scan" and is_random(step.fields)
 
 
 def spread_table(step: Step) -> SpreadTable | None:
@@ -79,8 +106,15 @@ def spread_table_in(target: Any) -> SpreadTable | None:
     return next((each for each in wrapped(target) if isinstance(each, SpreadTable)), None)
 
 
-def _functions(step: Step) -> dict[bytes, Any]:
-    return step.objects and referenced(msgspec.msgpack.encode(_without_secrets(step.fields)))
+def functions_of(step: Step) -> list[Any]:
+    """Its UDFs and Python sources, as Polars has wrapped them."""
+    if step.outline is not None:
+        found = step.outline.functions
+    elif step.objects:
+        found = list(referenced(msgspec.msgpack.encode(_without_secrets(step.fields))).values())
+    else:
+        return []
+    return [each for each in found if spread_table_in(each) is None]
 
 
 def _without_secrets(value: Any) -> Any:
@@ -100,6 +134,8 @@ def _canonical(value: Any) -> Any:
         return {name: _canonical(dtype) for name, dtype in value["fields"].items()}
     if value.keys() == {"inner"} and isinstance(value["inner"], str):  # A path or a URL.
         return identity_of(value["inner"])
+    if value.keys() >= {"lib", "symbol"}:
+        value = {**value, "library": _hash_of_file(value["lib"])}
     if _is_literal_column(value):
         return f"values {_hash_literal(value, in_order=True)}"
     if value.keys() == {"Int"} and isinstance(value["Int"], bytes):
@@ -114,6 +150,20 @@ def _canonical(value: Any) -> Any:
         members = f"members {_hash_literal(value['input'][1], in_order=False)}"
         value = {**value, "input": [value["input"][0], members]}
     return {key: _canonical(each) for key, each in value.items() if key not in _LEFT_OUT}
+
+
+def _hash_of_file(path: str) -> str | None:
+    """Of a plugin's shared library, which hosts may have in different builds."""
+    with suppress(OSError):  # Polars names what it cannot load.
+        status = os.stat(path)
+        return _hash_of_version(path, status.st_size, status.st_ctime_ns)
+    return None
+
+
+@functools.lru_cache(64)
+def _hash_of_version(path: str, *_version: int) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
 
 
 def _alternatives(selector: Any) -> list[Any]:
@@ -138,12 +188,20 @@ def _canonical_bytes(encoded: bytes) -> str:
     if not objects:
         return encoded.hex() if len(encoded) <= 32 else hashlib.sha256(encoded).hexdigest()[:32]
     # What surrounds a UDF's key is its return type and flags.
-    for key in objects:
-        encoded = encoded.replace(key, b"")
-    return f"{', '.join(map(_name, objects.values()))} {hashlib.sha256(encoded).hexdigest()[:8]}"
+    encoded = KEY_PATTERN.sub(b"", _without_resolved_type(encoded))
+    names = ", ".join(map(function_name, objects.values()))
+    return f"{names} {hashlib.sha256(encoded).hexdigest()[:8]}"
 
 
-def _name(target: Any) -> str:
+def _without_resolved_type(encoded: bytes) -> bytes:
+    """Polars stores a UDF's output field in it once anyone has asked for the query's schema."""
+    if (header := _UDF_HEADER.match(encoded)) is None:
+        return encoded
+    declared, _resolved, *flags = msgspec.msgpack.decode(header[1])
+    return repr([_canonical(declared), flags]).encode()
+
+
+def function_name(target: Any) -> str:
     if table := spread_table_in(target):
         return f"partitioned {table.id}"
     layers = list(wrapped(target))
@@ -171,28 +229,5 @@ def _hash_literal(raw: Any, *, in_order: bool) -> str:
         values = values.item().to_frame("member")
     elif isinstance(dtype, pl.List):
         in_order = True  # One list for each row.
-    hashes = _hash_exactly(values)
+    hashes = hash_exactly(values)
     return f"{name!r} {dtype} {hashes.in_order}" if in_order else f"{dtype} {hashes.any_order}"
-
-
-def _hash_exactly(frame: pl.DataFrame) -> ValueHashes:
-    """Polars hashes -0.0 as 0.0, but a query can tell them apart."""
-    columns = []
-    for series in frame:
-        if series.dtype.is_float():  # The same distinction as text makes, at far less cost.
-            columns += [series, 1 / series < 0]
-        else:
-            exact = _with_text_for_floats(series.dtype)
-            columns.append(series if exact == series.dtype else series.cast(exact))
-    named = {str(position): series for position, series in enumerate(columns)}
-    return hash_values(pl.DataFrame(named) if named else frame)
-
-
-def _with_text_for_floats(dtype: Any) -> Any:
-    if isinstance(dtype, pl.List):
-        return pl.List(_with_text_for_floats(dtype.inner))
-    if isinstance(dtype, pl.Array):
-        return pl.Array(_with_text_for_floats(dtype.inner), dtype.size)
-    if isinstance(dtype, pl.Struct):
-        return pl.Struct({each.name: _with_text_for_floats(each.dtype) for each in dtype.fields})
-    return pl.String() if dtype.is_float() else dtype

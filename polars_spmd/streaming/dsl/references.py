@@ -78,7 +78,9 @@ class _Interception:
 
 _cloudpickle = _Interception(cloudpickle, lambda _: True)
 # Polars tries this one first, and it succeeds for a function that is defined in a module.
-_pickle = _Interception(pickle, lambda target: callable(target) and not is_polars_own(target))
+_pickle = _Interception(
+    pickle, lambda target: callable(target) and not all(map(is_polars_own, wrapped(target)))
+)
 
 
 class References:

@@ -10,20 +10,22 @@ import polars as pl
 from polars_spmd.streaming.caching import cached_property
 from polars_spmd.streaming.dsl.document import Assembly, Document, Node, call_pipe
 from polars_spmd.streaming.dsl.layouts import input_nodes, layout_of, scans_in
+from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.set_order import settle_order
 from polars_spmd.streaming.dsl.sql.resolution import resolve_sql, table_behind
 from polars_spmd.streaming.dsl.sql.temporary_names import renumber_temporary_names
+from polars_spmd.streaming.dsl.unreadable import Outline, outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.schemas import object_error
-
-_NO_SEED = msgspec.msgpack.encode("seed") + msgspec.msgpack.encode(None)
 
 
 class Step:
     """One node of the user's plan. A step that is not `known` hides everything under it."""
 
     reason = "the plan reader does not know this step, or one of its fields"
+    # The step that Polars wrote, if this one stands in for it.
+    original: "Step | None" = None
 
     def __init__(self, document: Document, node: Node, inputs: Sequence["Step"]) -> None:
         self.document = document
@@ -32,9 +34,7 @@ class Step:
         ((self.kind, self._all_fields),) = node.items()
         self._layout = layout_of(node)
         self.known = self._layout is not None
-        self.is_random: bool = any(each.is_random for each in inputs) or (
-            b"Random" in self.encoded_fields and _NO_SEED in self.encoded_fields
-        )
+        self.is_random: bool = any(each.is_random for each in inputs) or is_random(self.fields)
 
     @cached_property
     def fields(self) -> dict[str, Any]:
@@ -56,6 +56,11 @@ class Step:
     def objects(self) -> dict[bytes, Any]:
         """The UDFs, Python sources and callbacks of this step, by key."""
         return referenced(self.encoded_fields if self.known else self.document.encoded)
+
+    @cached_property
+    def outline(self) -> Outline | None:
+        """What stands in for the fields and inputs of a step that is not known."""
+        return None if self.known else outline_of(self.subplan())
 
     @cached_property
     def frame(self) -> pl.DataFrame | None:

@@ -1,0 +1,48 @@
+"""What can be learned about a plan that cannot be taken apart into steps."""
+
+import io
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+import polars as pl
+
+from polars_spmd.streaming.dsl.references import References, referenced
+from polars_spmd.streaming.secrets import redacted
+
+# Polars writes the in-memory frames before the steps, as a list of integers for each.
+_FRAMES = re.compile(rb"\xaadataframes(.*?)(?<!\xcc)\xa9dsl_plans", re.DOTALL)
+_CACHE_ID = re.compile(r"CACHE\[id: [^\]]*\]")
+_OPEN_FILE = re.compile(r" SCAN \[open-file")
+_PYTHON = re.compile(r"python_udf|rolling_map|PYTHON|MAP_GROUPS")
+
+
+class Outline(NamedTuple):
+    # As Polars' `explain` shows it.
+    text: str
+    frames: list[pl.DataFrame]
+    # The UDFs and sources, up to the point at which serialising failed.
+    functions: list[Any]
+
+    @property
+    def scans_open_file(self) -> bool:
+        return _OPEN_FILE.search(self.text) is not None
+
+    @property
+    def calls_python(self) -> bool:
+        return _PYTHON.search(self.text) is not None
+
+
+def outline_of(plan: pl.LazyFrame) -> Outline:
+    references, file = References(), io.BytesIO()
+    with references.instead_of_pickles(), suppress(pl.exceptions.ComputeError):
+        plan.serialize(file)
+    encoded = file.getvalue()
+    slots = msgspec.msgpack.decode(found[1]) if (found := _FRAMES.search(encoded)) else []
+    frames = [b"".join(map(bytes, slot["value"])) for slot in slots if slot["value"] is not None]
+    return Outline(
+        redacted(_CACHE_ID.sub("CACHE", plan.explain(optimized=False))),
+        [pl.DataFrame.deserialize(io.BytesIO(each)) for each in frames],
+        list(referenced(encoded).values()),
+    )

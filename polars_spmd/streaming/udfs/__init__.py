@@ -1,0 +1,1 @@
+"""What the Python functions in a plan depend on besides their arguments."""

@@ -1,0 +1,204 @@
+"""Follows values through Python bytecode without running it. Source text is not always there."""
+
+import dis
+import functools
+from collections.abc import Hashable, Sequence
+from types import CodeType
+from typing import Protocol
+
+# All that a value on the stack may be, or be computed from.
+Origins = frozenset[Hashable]
+NOTHING: Origins = frozenset()
+
+_ENDS = (
+    "RETURN_VALUE",
+    "RETURN_CONST",
+    "RAISE_VARARGS",
+    "RERAISE",
+    "JUMP_FORWARD",
+    "JUMP_BACKWARD",
+)
+_ACTS_ON = ("POP_JUMP", "JUMP_IF", "RAISE_VARARGS")
+_DISCARDS = ("POP_", "END_FOR", "END_ASYNC", "RERAISE", "STORE_NAME")
+_FILLS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "MAP_ADD", "DICT_")
+_MAKES = ("LOAD_", "PUSH_", "BUILD_", "RETURN_GENERATOR", "IMPORT_")
+_LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST", "STORE_DEREF")
+
+
+class Semantics(Protocol):
+    """What each kind of instruction does to the origins of its operands."""
+
+    def load(self, name: str) -> Origins: ...
+    def store(self, name: str, value: Origins) -> None: ...
+    def load_global(self, name: str) -> Origins: ...
+    def store_global(self, name: str, value: Origins) -> None: ...
+    def load_code(self, code: CodeType) -> Origins: ...
+    def load_module(self, name: str) -> Origins: ...
+    def attribute(self, owner: Origins, name: str) -> Origins: ...
+    def store_attribute(self, owner: Origins, name: str, value: Origins) -> None: ...
+    def item(self, owner: Origins, key: Origins) -> Origins: ...
+    def store_item(self, owner: Origins, value: Origins) -> None: ...
+    def iterate(self, iterable: Origins) -> Origins: ...
+    def call(self, callee: Origins, arguments: Sequence[Origins], by_position: bool) -> Origins: ...
+    def compute(self, operands: Origins) -> Origins: ...
+    def operate(self, left: Origins, right: Origins, in_place: bool) -> Origins: ...
+    def make_set(self, members: Origins) -> Origins: ...
+    def act_on(self, value: Origins) -> None: ...
+    def give_back(self, value: Origins) -> None: ...
+
+
+@functools.lru_cache(1024)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
+def interpret(code: CodeType, semantics: Semantics) -> None:
+    """One pass. Call it again until `semantics` learns nothing new from loops."""
+    machine = _Machine(semantics)
+    at_jumps: dict[int, list[Origins]] = {}
+    for instruction in _instructions(code):
+        machine.merge(at_jumps.pop(instruction.offset, []))
+        before = machine.stack.copy()
+        machine.step(instruction)
+        if instruction.opcode in dis.hasjrel:
+            target = instruction.argval
+            effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
+            arriving = before[:effect] if effect < 0 else before + [NOTHING] * effect
+            if target > instruction.offset:
+                at_jumps[target] = _merged(at_jumps.get(target, []), arriving)
+            else:  # A comprehension has added to a list, which lies under the loop's iterator.
+                for stack in at_jumps.values():
+                    stack[: len(arriving)] = map(frozenset.union, stack.copy(), arriving)
+        if instruction.opname.startswith(_ENDS):
+            machine.stack = []
+
+
+def _merged(first: list[Origins], second: list[Origins]) -> list[Origins]:
+    """From the top, since an exception handler's stack is not known to its bottom."""
+    longer, shorter = sorted((first, second), key=len, reverse=True)
+    padded = [NOTHING] * (len(longer) - len(shorter)) + shorter
+    return [a | b for a, b in zip(longer, padded, strict=True)]
+
+
+class _Machine:
+    def __init__(self, semantics: Semantics) -> None:
+        self._semantics = semantics
+        self.stack: list[Origins] = []
+        self._previous = ""
+
+    def merge(self, other: list[Origins]) -> None:
+        if other:
+            self.stack = _merged(self.stack, other)
+
+    def _reach(self, depth: int) -> None:
+        self.stack[:0] = [NOTHING] * (depth - len(self.stack))
+
+    def _pop(self, count: int) -> list[Origins]:
+        self._reach(count)
+        kept = len(self.stack) - count
+        taken = self.stack[kept:]
+        del self.stack[kept:]
+        return taken
+
+    def step(self, instruction: dis.Instruction) -> None:
+        name = instruction.opname
+        if name in ("PRECALL", "EXTENDED_ARG"):  # Python 3.11 counts a call's arguments twice.
+            return
+        effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
+        if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
+            self._call(instruction, effect)
+        elif name.startswith(_LOCALS):
+            self._access_locals(instruction)
+        elif not self._access(instruction, effect):
+            self._compute(instruction, effect)
+        self._previous = name
+
+    def _call(self, instruction: dis.Instruction, effect: int) -> None:
+        name = instruction.opname
+        count = 1 - effect if name == "CALL_FUNCTION_EX" else 2 + instruction.argval
+        first, second, *arguments = self._pop(count + (name == "CALL_KW"))
+        # One of the first two is empty, except that a comprehension has its iterator there.
+        if first and second:
+            arguments.insert(0, second)
+        by_position = name == "CALL" and self._previous != "KW_NAMES"
+        self.stack.append(self._semantics.call(first or second, arguments, by_position))
+
+    def _access_locals(self, instruction: dis.Instruction) -> None:
+        """From Python 3.13, one instruction may do two of these."""
+        names = (
+            instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
+        )
+        verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
+        for verb, name in zip(verbs, names, strict=True):
+            if verb == "LOAD":
+                self.stack.append(self._semantics.load(name))
+            else:
+                self._semantics.store(name, *self._pop(1))
+
+    def _access(self, instruction: dis.Instruction, effect: int) -> bool:
+        """False unless it reads or writes a global, an attribute or an item."""
+        semantics, name, operand = self._semantics, instruction.opname, instruction.argval
+        if name in ("LOAD_GLOBAL", "LOAD_NAME"):
+            self.stack += [semantics.load_global(operand), *[NOTHING] * (effect - 1)]
+        elif name == "STORE_GLOBAL":
+            semantics.store_global(operand, *self._pop(1))
+        elif name == "IMPORT_NAME":
+            self._pop(2)
+            self.stack.append(semantics.load_module(operand))
+        elif name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+            (owner,) = self._pop(1)
+            found = semantics.attribute(owner, operand)
+            self.stack += [owner, found] if name == "IMPORT_FROM" else [found, *[NOTHING] * effect]
+        elif name in ("STORE_ATTR", "DELETE_ATTR"):
+            *value, owner = self._pop(-effect)
+            semantics.store_attribute(owner, operand, NOTHING.union(*value))
+        elif name in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"):
+            operands = self._pop(-effect)
+            owner = operands.pop(name != "DELETE_SUBSCR")
+            semantics.store_item(owner, NOTHING.union(*operands))
+        elif name == "BINARY_SUBSCR" or (name, instruction.argrepr) == ("BINARY_OP", "[]"):
+            owner, key = self._pop(2)
+            is_copy = self._previous == "BUILD_SLICE"
+            self.stack.append(
+                semantics.compute(owner | key) if is_copy else semantics.item(owner, key)
+            )
+        else:
+            return False
+        return True
+
+    def _compute(self, instruction: dis.Instruction, effect: int) -> None:
+        semantics, name, operand = self._semantics, instruction.opname, instruction.argval
+        if name == "LOAD_CONST" and isinstance(operand, CodeType):
+            self.stack.append(semantics.load_code(operand))
+        elif name in ("COPY", "SWAP"):
+            self._reach(operand)
+            if name == "COPY":
+                self.stack.append(self.stack[-operand])
+            else:
+                self.stack[-1], self.stack[-operand] = self.stack[-operand], self.stack[-1]
+        elif name in ("RETURN_VALUE", "YIELD_VALUE"):
+            semantics.give_back(*self._pop(1))
+            self.stack.append(NOTHING)
+        elif name in ("GET_ITER", "GET_YIELD_FROM_ITER"):
+            self.stack.append(semantics.iterate(*self._pop(1)))
+        elif name == "BINARY_OP":
+            left, right = self._pop(2)
+            self.stack.append(semantics.operate(left, right, instruction.argrepr.endswith("=")))
+        elif name == "BUILD_SET":
+            self.stack.append(semantics.make_set(NOTHING.union(*self._pop(operand))))
+        elif name.startswith(_ACTS_ON):
+            semantics.act_on(NOTHING.union(*self._pop(-effect)))
+        elif name.startswith(_DISCARDS):
+            self._pop(-effect)
+        elif name.startswith(_FILLS):
+            added = NOTHING.union(*self._pop(-effect))
+            added = semantics.iterate(added) if name == "LIST_EXTEND" else added
+            self._reach(operand)
+            self.stack[-operand] |= semantics.compute(added)
+        elif name in ("BUILD_TUPLE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
+            self.stack.append(NOTHING.union(*self._pop(1 - effect)))
+        elif effect < 0 or name.startswith(("BUILD_", "FORMAT_")):
+            self.stack.append(semantics.compute(NOTHING.union(*self._pop(1 - effect))))
+        elif effect > 0:  # Unpacking, or the next item of a loop: parts of the value on top.
+            self._reach(1)
+            self.stack += [NOTHING if name.startswith(_MAKES) else self.stack[-1]] * effect

@@ -1,0 +1,64 @@
+"""The plain values inside other libraries' arrays, frames and tables."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from polars_spmd.streaming.dsl.references import is_polars_own
+from polars_spmd.streaming.secrets import identity_of
+
+# Of Polars' handles on Delta and Iceberg tables. The others hold credentials and caches.
+_TABLE_FIELDS = (
+    "from_snapshot_id_exclusive",
+    "pyarrow_options",
+    "snapshot_id",
+    "table",
+    "to_snapshot_id_inclusive",
+    "version",
+)
+
+
+def parts_of(value: Any) -> list[Any] | None:
+    """`None` for a value that is none of these."""
+    if isinstance(value, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
+        return [pl.from_arrow(value)]
+    if _is(value, "pyarrow.dataset", "FileSystemDataset"):
+        return [value.schema, sorted(map(identity_of, value.files))]
+    if _is(value, "pyarrow.dataset", "InMemoryDataset"):
+        return [value.to_table()]
+    if _is(value, "pandas", "DataFrame"):
+        return [value.index, value.columns, *(column.to_numpy() for _, column in value.items())]
+    if _is(value, "pandas", "Series"):
+        return [value.index, value.to_numpy()]
+    if _is(value, "pandas", "Index"):
+        return [value.to_numpy()]
+    if _is(value, "torch", "Tensor"):
+        flat = value.detach().cpu().to_dense().contiguous().reshape(-1)
+        return [str(value.dtype), tuple(value.shape), flat.view(sys.modules["torch"].uint8).numpy()]
+    if _is(value, "cupy", "ndarray"):
+        return [value.get()]
+    if is_polars_own(value) and dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return _table_handle(value)
+    return None
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _table_handle(handle: Any) -> list[Any] | None:
+    if not hasattr(handle, "table_") and not hasattr(handle, "snapshot_id"):
+        return None
+    parts = [vars(handle).get(name) for name in _TABLE_FIELDS]
+    if (uri := getattr(handle, "table_uri_", None)) is not None:
+        return [*parts, identity_of(uri)]
+    table = handle.table_.get() if hasattr(handle, "table_") else None
+    if _is(table, "deltalake", "DeltaTable"):
+        return [*parts, identity_of(table.table_uri)]  # type: ignore[union-attr]
+    descriptor = getattr(handle, "table_descriptor_", None)
+    if table is not None and not isinstance(descriptor, str):
+        descriptor = table.location()
+    return [*parts, identity_of(str(getattr(descriptor, "table_identifier", descriptor)))]

@@ -1,0 +1,74 @@
+"""Which calls change an object, as far as its type tells."""
+
+import array
+import io
+import queue
+import random
+from collections import defaultdict
+from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from polars_spmd.streaming.udfs.variables import UNKNOWN
+
+_CONTAINERS = (
+    *(MutableSequence, MutableMapping, MutableSet),
+    *(array.array, np.ndarray, queue.Queue, queue.SimpleQueue),
+)
+_RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
+
+# Methods of containers that return nothing.
+WRITES = {
+    *("add", "append", "appendleft", "clear", "difference_update", "discard", "extend", "fill"),
+    *("extendleft", "insert", "intersection_update", "move_to_end", "put", "put_nowait", "remove"),
+    *("reverse", "rotate", "sort", "subtract", "update", "__delitem__", "__setitem__"),
+}
+_TAKES = ("pop", "popitem", "popleft", "setdefault")
+# Functions of the standard library that change their first argument.
+_CHANGING = (
+    *("heappop", "heappush", "heappushpop", "heapreplace", "insort_left", "insort_right"),
+    *("next", "setattr"),
+)
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, _CONTAINERS)
+
+
+def method_changes(value: Any, method: str) -> bool:
+    if isinstance(value, io.IOBase):
+        return method.startswith("read")
+    if isinstance(value, queue.Queue | queue.SimpleQueue) and method.startswith("get"):
+        return True
+    if method == "__getitem__":
+        return lookup_changes(value)
+    return (value is UNKNOWN or is_container(value)) and (method in WRITES or method in _TAKES)
+
+
+def changes_first_argument(function: Any) -> bool:
+    is_standard = getattr(function, "__module__", None) in ("builtins", "_heapq", "_bisect")
+    return is_standard and function.__name__ in _CHANGING
+
+
+def any_use_changes(value: Any) -> bool:
+    """Whether it is an iterator or a random number generator."""
+    if isinstance(value, random.SystemRandom | io.IOBase):
+        return False
+    return isinstance(value, (Iterator, *_RANDOM))
+
+
+def lookup_changes(value: Any) -> bool:
+    """Whether looking up a new key adds an entry that depends on the keys before it."""
+    is_filled = isinstance(value, defaultdict) and value.default_factory is not None
+    return is_filled and constant_default(value) is UNKNOWN
+
+
+def constant_default(value: defaultdict[Any, Any]) -> Any:
+    factory = value.default_factory
+    if isinstance(factory, FunctionType):
+        is_constant = not (factory.__code__.co_names or factory.__closure__ or factory.__defaults__)
+    else:
+        is_constant = factory in (bool, dict, float, int, list, set, str, tuple)
+    return factory() if factory and is_constant else UNKNOWN

@@ -1,0 +1,122 @@
+"""What ranks must agree on about the functions of one step, and whether they can be spread."""
+
+import inspect
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+from typing import Any
+
+from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.text import escaped
+from polars_spmd.streaming.dsl.fingerprint import function_name, functions_of
+from polars_spmd.streaming.dsl.references import is_polars_own
+from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.udfs import time_zones
+from polars_spmd.streaming.udfs.dataflow import NEW_SET, Dataflow
+from polars_spmd.streaming.udfs.plain_values import MAX_DEPTH, Hasher, callables_in, is_plain
+from polars_spmd.streaming.udfs.variables import Variable, is_in_library
+
+TIME_ZONES = "the time-zone data"
+
+_summaries: weakref.WeakKeyDictionary[Step, list["UdfSummary"]] = weakref.WeakKeyDictionary()
+
+
+def udfs_of(step: Step) -> Sequence["UdfSummary"]:
+    if not step.objects and step.outline is None:
+        return ()
+    if step not in _summaries:
+        is_source = step.kind in ("PythonScan", "Scan")
+        _summaries[step] = [UdfSummary(each, is_source=is_source) for each in functions_of(step)]
+    return _summaries[step]
+
+
+def reason_for_one_rank(step: Step) -> str | None:
+    """Each rank would change a copy of its own, and see only its own changes."""
+    for udf in udfs_of(step):
+        if udf.state is not None:
+            return (
+                f"its function {udf.name} changes the variable `{udf.state}` and reads it again; "
+                "if each rank may have its own, wrap the function in polars_spmd.rank_local"
+            )
+    return None
+
+
+class UdfSummary:
+    """One UDF or Python source, with the user's helpers that it calls."""
+
+    def __init__(self, target: Any, *, is_source: bool) -> None:
+        self.name = escaped(function_name(target))
+        self.is_source = is_source
+        self._target = target
+        self._flow = flow = Dataflow()
+        self._callables: dict[int, Any] = {}
+        searched: set[Variable] = set()
+        pending = [Variable.in_slot(None, self.name, target)]
+        while pending:
+            for variable in pending:
+                self._follow(variable)
+            searched.update(pending)
+            flow.solve()
+            pending = [each for each in self._compared() if each not in searched]
+        read = flow.read()
+        names = (each.name for each in flow.changed if any(map(each.overlaps, read)))
+        self.state = min(map(escaped, names), default=None)
+        self._names = {name for frame in flow.frames.values() for name in frame.code.co_names}
+
+    def _follow(self, variable: Variable) -> None:
+        """Functions in a container or a wrapper are called in ways that the dataflow cannot see."""
+        for each in callables_in(variable.value):
+            if id(each) not in self._callables:
+                self._callables[id(each)] = each
+                if not is_polars_own(each) or inspect.ismethod(each):
+                    name = variable.name if each is variable.value else function_name(each)
+                    self._flow.add_udf(Variable.in_slot((id(each), "udf"), name, each))
+
+    def _compared(self) -> list[Variable]:
+        flow = self._flow
+        variables = [each.whole for each in flow.used if not each.whole.is_hidden]
+        if self.is_source:  # Only rank 0's rows are read, so all that goes into them counts.
+            variables += [each.whole for each in flow.returned() if is_plain(each.whole.value)]
+        kept = (each for each in variables if not any(map(each.overlaps, flow.changed)))
+        return [each for each in dict.fromkeys(kept) if each != NEW_SET]
+
+    @property
+    def hash_seed_use(self) -> str | None:
+        """How its result depends on Python's hash seed, if it does."""
+        if "__hash__" in self._names or any(each.value is hash for each in self._flow.used):
+            return "calls hash()"
+        in_order = self._flow.returned_in_order()
+        return "uses the order of a set" if NEW_SET in in_order else None
+
+    def hashes(self, zones: Iterable[str]) -> dict[str, bytes]:
+        """By what each stands for. `zones` are those of the columns that it may be given."""
+        hasher, found = Hasher(), defaultdict[str, list[bytes]](list)
+        for frame in self._flow.frames.values():
+            name = escaped(frame.function.__qualname__)
+            found[f"the code of {name}"].append(hasher.hash(frame.code))
+        in_order = {each.whole for each in self._flow.returned_in_order() if not each.is_element}
+        for each in self._compared():
+            if isinstance(each.value, ModuleType) and is_in_library(each.value):
+                continue
+            label = f"the variable `{escaped(each.name)}`"
+            found[label].append(self._hash(hasher, label, each.value, each in in_order))
+        found["a value that it holds"].append(self._hash(hasher, "a value", self._target, False))
+        if self._callables and not self.is_source:
+            for key in sorted({*zones, *hasher.zones}):
+                found[f"{TIME_ZONES} for {escaped(key)}"].append(time_zones.rules_of(key))
+            if "ZoneInfo" in self._names:
+                found[TIME_ZONES].append(time_zones.database_version())
+            if self._names & time_zones.LOCAL_TIME:
+                found[f"{TIME_ZONES} for local time"].append(time_zones.local_rules())
+        return {label: hasher.hash(sorted(set(each)))[:16] for label, each in found.items()}
+
+    def _hash(self, hasher: Hasher, label: str, value: Any, in_order: bool) -> bytes:
+        try:
+            return hasher.hash(value, in_order=in_order)
+        except RecursionError:
+            raise SPMDError(
+                f"{label} of the function {self.name} is nested more than {MAX_DEPTH} deep, so "
+                "ranks cannot compare it; if it is the same on all, wrap the function in "
+                "polars_spmd.rank_local"
+            ) from None
