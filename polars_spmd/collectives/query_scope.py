@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import Any, TypeVar
 
 import polars as pl
 
@@ -17,7 +17,9 @@ from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.signature import Signature
 from polars_spmd.collectives.waiting import wait_interruptibly
 
-__all__ = ["AllToAll", "QueryScope", "open_query_scope"]
+__all__ = ["AllToAll", "QueryScope", "open_query_scope", "run_collectively"]
+
+T = TypeVar("T")
 
 
 def open_query_scope(comm: Communicator, identify: Callable[[], str | None]) -> "QueryScope":
@@ -33,8 +35,24 @@ def open_query_scope(comm: Communicator, identify: Callable[[], str | None]) -> 
     elif (fingerprint := identify()) is not None:
         key = endpoint.tree.take(tenancy.scope, f"query:{fingerprint}")
     else:
-        raise not_the_owner("a query that its plan alone does not identify (one with a UDF, say)")
+        raise not_the_owner(
+            "a query that its plan alone does not identify (one with a UDF or an unseeded random "
+            "function, say)"
+        )
     return QueryScope(operation_at(comm, key))
+
+
+def run_collectively(comm: Communicator, call: str, work: Callable[[str], T]) -> T:
+    """Return on all ranks or raise on all. `work` is local, and is given the call's ID."""
+    scope = QueryScope(operation_at(comm, endpoint_of(comm).take(call)))
+    try:
+        result = work(scope.id)
+        scope.enter(Signature(call), None, Weight.BRIEF)
+    except BaseException as error:
+        scope.finish(error)
+        raise
+    scope.finish(None)
+    return result
 
 
 class QueryScope:
@@ -46,6 +64,8 @@ class QueryScope:
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
         self.id = operation.channel.link.name + show(operation.key)
+        # The ID without its last number: the same for equal queries that have a fingerprint.
+        self.series = self.id.rpartition("#")[0]
         self.rank = operation.rank
         self.size = operation.size
         self._used_indexes: set[int] = set()
@@ -56,17 +76,19 @@ class QueryScope:
         """For other ranks' data or credit, by all threads so far."""
         return self._operation.seconds_waited
 
-    def enter(self, signature: Signature, facts: Any) -> list[Any]:
+    def enter(self, signature: Signature, facts: Any, weight: Weight = Weight.QUERY) -> list[Any]:
         """Wait until all ranks have entered and rank 0 admits the query; return their `facts`."""
         try:
-            entered = self.enter_async(signature, facts)
+            entered = self.enter_async(signature, facts, weight)
             wait_interruptibly(lambda seconds: wait([entered], seconds).done)
             return entered.result()
         except BaseException as error:
             self.fail(error)
             raise
 
-    def enter_async(self, signature: Signature, facts: Any) -> Future[list[Any]]:
+    def enter_async(
+        self, signature: Signature, facts: Any, weight: Weight = Weight.QUERY
+    ) -> Future[list[Any]]:
         """`enter` without a waiting thread. Callbacks may run on the progress thread."""
         operation = self._operation
         future: Future[list[Any]] = Future()
@@ -93,7 +115,7 @@ class QueryScope:
             encoded = wire.dumps(facts) if self.size > 1 else None
         except Exception as error:
             operation.fail(error)
-        operation.enter(signature, Weight.QUERY, encoded, resolve)
+        operation.enter(signature, weight, encoded, resolve)
         return future
 
     def allgather(self, index: int, value: Any) -> list[Any]:

@@ -3,6 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+# Starts a description's first line if that gives the call site, which ranks need not share.
+PLACE = "called at "
+
 
 @dataclass(frozen=True, slots=True)
 class Signature:

@@ -4,6 +4,7 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -22,8 +23,14 @@ from polars_spmd.collectives.query_scope import open_query_scope
 from polars_spmd.collectives.signature import Signature
 from polars_spmd.collectives.waiting import wait_interruptibly
 from polars_spmd.engine.affinity import inside_query
+from polars_spmd.engine.agreement import process_state
+from polars_spmd.engine.agreement.credentials import CredentialsSeen
+from polars_spmd.engine.agreement.description import describe_query
+from polars_spmd.engine.agreement.identity import Identity, row_order_of
+from polars_spmd.engine.agreement.row_orders import RowOrders
+from polars_spmd.engine.call_site import place_in_the_program
 from polars_spmd.engine.fallback_policy import FallbackPolicy, report_cpu_run, report_fallbacks
-from polars_spmd.engine.frame_orders import FrameOrders, refuse_swapped
+from polars_spmd.engine.polars_config import result_settings
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.threads import start_query_thread
 from polars_spmd.streaming.caching import cached_property
@@ -47,7 +54,7 @@ from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
 
 T = TypeVar("T")
 
-# Seconds. Polars stops at once for Ctrl-C, unless it is inside a UDF.
+# Seconds that an interrupted query gets to come out of Polars.
 _INTERRUPT_GRACE = 2.0
 
 
@@ -75,7 +82,8 @@ class Query(Generic[T]):
         comm: Communicator,
         settings: Settings,
         fallback: FallbackPolicy,
-        frame_orders: FrameOrders,
+        row_orders: RowOrders,
+        credentials: CredentialsSeen,
         budget: Budget,
         history: History,
     ) -> None:
@@ -83,8 +91,10 @@ class Query(Generic[T]):
         self._comm = comm
         self._settings = settings
         self._fallback = fallback
-        self._frame_orders = frame_orders
-        self._fingerprint: str | None = None
+        self._row_orders = row_orders
+        self._identity: Identity | None = None
+        self._place = place_in_the_program()
+        self._polars_settings = result_settings()
         self._handled_by_caller = id(sys.exception())
         self._has_entered = threading.Event()
         self._worker: threading.Thread | None = None
@@ -101,11 +111,21 @@ class Query(Generic[T]):
         self._entry = history.begin(self._scope.id, request.call)
         self._recorder = self._entry.recorder
         self._output = Transaction(self._recorder.log)
+        if self._identity is not None and comm.size > 1:
+            credentials.check(self._scope, self._steps)
+            row_orders.watch(self.id, self._identity, self._scope.fail)
 
     @cached_property
     def _steps(self) -> list[Step]:
         reader = StepReader(self._snapshot.add_scan)
         return [self._request.read(reader, frame) for frame in self._request.frames]
+
+    @cached_property
+    def _plan(self) -> Plan:
+        steps = self._steps
+        self._snapshot.raise_error()
+        self._check_tables()
+        return plan_query(steps, self._request.finish, self._settings)
 
     def _identify(self) -> str | None:
         if not self._request.interchangeable or not fingerprint.is_self_describing(self._steps):
@@ -113,14 +133,30 @@ class Query(Generic[T]):
         if has_private_sink(self._steps):
             return None
         description = fingerprint.describe(self._steps, frame_values=True)
-        self._fingerprint = fingerprint.digest(f"{self._request.call}\n{description}")
-        return self._fingerprint
+        plan, order = f"{self._request.call}\n{description}\n{self._options}", ""
+        if any(step.kind == "DataFrameScan" for step in inputs_first(self._steps)):
+            # The error is raised when the query is planned again, under its ID.
+            with suppress(Exception, pl.exceptions.PanicException):
+                order = row_order_of(self._plan)
+        self._identity = Identity(fingerprint.digest(plan), order)
+        return self._identity.fingerprint
+
+    @property
+    def _options(self) -> str:
+        """Without an optimisation, Polars may meet a faulty row that it would have skipped."""
+        return " ".join(str(self._request.optimizations).split())
+
+    def _signature(self) -> Signature:
+        steps, options, place = self._steps, self._options, self._place
+        fallbacks = [each.label for each in self._plan.fallbacks]
+        digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
+        return Signature(self._request.call, digest, lambda: describe_query(steps, options, place))
 
     def cancel(self) -> None:
         self._scope.fail(QueryCancelledError("the query was cancelled"))
 
     def interrupt(self) -> None:
-        """Cancel after Ctrl-C, which Polars raises again from every call until its work is over."""
+        """Cancel after Ctrl-C, and give Polars a moment to stop."""
         self.cancel()
         if self._worker is not None:
             self._worker.join(_INTERRUPT_GRACE)
@@ -172,6 +208,7 @@ class Query(Generic[T]):
         """Plan, and ask to start. Calls `then` once the query is admitted or has failed."""
 
         def on_entered(entry: Future[list[Any]]) -> None:
+            self._row_orders.forget(self.id)
             if entry.exception() is None:
                 self._recorder.admit()
                 self._observations = entry.result()
@@ -179,17 +216,17 @@ class Query(Generic[T]):
             then()
 
         try:
+            self._recorder.plan_on_this_thread()
             with inside_query():
                 observed = on_one_version(self._plan_and_observe, self._take_snapshot)
                 report_fallbacks(self._plan, self._fallback)
-                description = fingerprint.describe(self._steps)
-                facts = observed, self._frame_orders.note(self._fingerprint, self._plan)
-            signature = Signature(
-                self._request.call, fingerprint.digest(description), lambda: description
-            )
+                signature, state = self._signature(), None
+                if self._scope.size > 1:
+                    state = process_state.observe(self._steps, self._plan, self._polars_settings)
             self._recorder.wait_to_start()
-            self._scope.enter_async(signature, facts).add_done_callback(on_entered)
+            self._scope.enter_async(signature, (observed, state)).add_done_callback(on_entered)
         except BaseException as error:
+            self._row_orders.forget(self.id)
             self._fail(error)
             self._has_entered.set()
             then()
@@ -200,15 +237,12 @@ class Query(Generic[T]):
         """The first is the one that the steps may have been read with already."""
         if self._is_snapshot_used:
             vars(self).pop("_steps", None)
+            vars(self).pop("_plan", None)
             self._snapshot = Snapshot(self._check)
         self._is_snapshot_used = True
         return self._snapshot
 
     def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
-        steps = self._steps
-        snapshot.raise_error()
-        self._check_tables()
-        self._plan = plan_query(steps, self._request.finish, self._settings)
         observed = self._plan.observe()
         self._inputs = Inputs([stage.operator for stage in self._plan.stages], snapshot)
         return observed
@@ -279,7 +313,7 @@ class Query(Generic[T]):
             runtime = GpuRuntime(*parts, report_refusal=report)
         try:
             with inside_query():
-                refuse_swapped([sighting for _, sighting in observations])
+                process_state.require_agreement([state for _, state in observations])
                 plan.agree([seen for seen, _ in observations])
                 rows = run_and_commit(plan, runtime, inputs, self._output)
                 answer = request.answer(self._scope.id, plan.results, rows)

@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from numbers import Integral
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, get_args
@@ -15,12 +16,14 @@ from polars.lazyframe.query_result import QueryResult
 from polars_spmd.collectives.communicator import Communicator, close_after
 from polars_spmd.collectives.errors import ScopeError, SPMDError
 from polars_spmd.collectives.launch import abandon, duplicate, valid_timeout
-from polars_spmd.collectives.scopes import reserve_op_id, spend_op_id
+from polars_spmd.collectives.query_scope import run_collectively
+from polars_spmd.collectives.scopes import reserve_op_id
 from polars_spmd.engine import cores, handles, origins
 from polars_spmd.engine.affinity import is_local_work
+from polars_spmd.engine.agreement.credentials import CredentialsSeen
+from polars_spmd.engine.agreement.row_orders import RowOrders
 from polars_spmd.engine.duplicate_sinks import interception
 from polars_spmd.engine.fallback_policy import FallbackPolicy
-from polars_spmd.engine.frame_orders import FrameOrders
 from polars_spmd.engine.gpu_options import agree_on_gpus
 from polars_spmd.engine.memory_options import agree_on_budget, read_options
 from polars_spmd.engine.options import (
@@ -29,6 +32,7 @@ from polars_spmd.engine.options import (
     require_lazy,
     timeout_for_joining,
 )
+from polars_spmd.engine.polars_check import check_polars
 from polars_spmd.engine.profiling import all_ranks, plan_graph, trace
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
@@ -90,13 +94,15 @@ class SPMDEngine(SinkingEngine):
     ) -> None:
         self._comm = duplicate(comm, timeout=timeout_for_joining(timeout))
         self._fallback = fallback
-        self._frame_orders = FrameOrders()
+        self._row_orders = RowOrders(self._comm)
+        self._credentials = CredentialsSeen()
         self._planners = concurrent.futures.ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
         self._background: set[concurrent.futures.Future[Any]] = set()
         self._unfetched = UnfetchedSinks()
         self._is_closed = False
         self._history = History(self.rank, progress)
         try:
+            check_polars()
             valid_timeout(timeout)
             check_progress(progress)
             all_ranks.share_history(self._comm, self._history)
@@ -199,15 +205,11 @@ class SPMDEngine(SinkingEngine):
         Every rank calls it, with the same columns and types. No data moves.
         """
         self._check_open()
-        op_id = spend_op_id(self._comm, "partitioned")
-        if not isinstance(data, pl.DataFrame | pl.LazyFrame):
-            if not any(hasattr(data, f"__arrow_c_{kind}__") for kind in ("stream", "array")):
-                raise TypeError(
-                    "partitioned() takes a DataFrame, a LazyFrame or Arrow data, "
-                    f"not {type(data).__name__}; wrap it in pl.DataFrame"
-                )
-            data = pl.DataFrame(data)
-        return origins.spread(str(op_id), self._comm, data).lazy()
+
+        def spread(name: str) -> SpreadTable:
+            return origins.spread(name, self._comm, _as_frame(data))
+
+        return run_collectively(self._comm, "partitioned", spread).lazy()
 
     def explain(self, lf: pl.LazyFrame) -> str:
         """The query's fragments, exchanges and fallbacks. One rank may call this alone."""
@@ -316,6 +318,8 @@ class SPMDEngine(SinkingEngine):
                 lazy=lazy,
             )
         # `lazy` is not honoured: a rank that never read a batch would keep the others waiting.
+        if chunk_size is not None and not isinstance(chunk_size, Integral):
+            self._refuse(TypeError(f"chunk_size must be an integer, not {chunk_size!r}"))
         if chunk_size is not None and chunk_size < 1:
             self._refuse(ValueError(f"chunk_size must be at least 1, not {chunk_size}"))
 
@@ -377,7 +381,8 @@ class SPMDEngine(SinkingEngine):
             self._comm,
             self._settings,
             self._fallback,
-            self._frame_orders,
+            self._row_orders,
+            self._credentials,
             self._budget,
             self._history,
         )
@@ -395,6 +400,17 @@ class SPMDEngine(SinkingEngine):
     def _later(self, request: Request[Any], gevent: bool) -> Any:
         wrap = handles.gevent_result if gevent else handles.awaitable
         return wrap(lambda: self._start(request))
+
+
+def _as_frame(data: Any) -> pl.DataFrame | pl.LazyFrame:
+    if isinstance(data, pl.DataFrame | pl.LazyFrame):
+        return data
+    if not any(hasattr(data, f"__arrow_c_{kind}__") for kind in ("stream", "array")):
+        raise TypeError(
+            "partitioned() takes a DataFrame, a LazyFrame or Arrow data, "
+            f"not {type(data).__name__}; wrap it in pl.DataFrame"
+        )
+    return pl.DataFrame(data)
 
 
 def _only(_name: str, _results: object, rows: list[pl.DataFrame]) -> pl.DataFrame:

@@ -1,14 +1,22 @@
 """Programs for `mpirun -n 3 python -m tests.engine.mpi_jobs NAME [ARGUMENT]`."""
 
 import contextlib
+import datetime as dt
 import functools
 import gc
+import io
 import json
 import os
 import random
+import shutil
 import sys
+import tempfile
 import threading
+import time
+import warnings
+import zoneinfo
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from pathlib import Path
 
 import polars as pl
@@ -16,6 +24,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
+from tests.agreement import pairs
 from tests.collectives.support import eventually, on_another_thread, records_held
 from tests.engine.support import (
     assert_usable,
@@ -38,7 +47,7 @@ def a_strict_cast_fails_on_rank_1(engine):
 
 def rank_1_runs_another_query_or_a_collective(engine):
     table = own_numbers(engine)
-    with pytest.raises(spmd.CollectiveMismatchError, match=r"rank 1: .*Sort"):
+    with pytest.raises(spmd.CollectiveMismatchError, match=r"rank 1: sort"):
         (table.sort("n") if engine.rank == 1 else table.head(1)).collect(engine=engine)
     with pytest.raises(spmd.CollectiveMismatchError, match="rank 1: barrier"):
         engine.comm.barrier() if engine.rank == 1 else table.collect(engine=engine)
@@ -103,6 +112,70 @@ def equal_queries_meet_however_each_process_built_them(engine):
         assert on_another_thread(functools.partial(under_a_name, query)).height == 20
 
 
+def _mapped(function):
+    words = pl.LazyFrame({"word": [f"word {i % 10}" for i in range(60)]})
+    return words.select(pl.col("word").map_elements(function, pl.Int64))
+
+
+def _bucket(text):
+    return hash(text) % 1000
+
+
+def a_udf_that_depends_on_the_hash_seed_is_refused(engine):
+    """Run with another hash seed on each rank."""
+    codes = {word: code for code, word in enumerate({f"word {i}" for i in range(10)})}
+    for function, cause in [
+        (lambda word: _bucket(word), "PYTHONHASHSEED"),
+        (lambda word: codes[word], "`codes`.*rank_local"),
+    ]:
+        with pytest.raises(spmd.CollectiveMismatchError, match=cause):
+            _mapped(function).collect(engine=engine)
+
+
+def settings_are_compared_where_they_change_the_result(engine):
+    prices = pl.LazyFrame({"price": [Decimal("1.50")] * 3, "rate": [1234.5678] * 3})
+    as_text = prices.select(pl.struct("rate").cast(pl.String))
+    with pl.Config(**{"float_precision": 2, "tbl_rows": 3} if engine.rank == 0 else {}):
+        assert_frame_equal(prices.collect(engine=engine), prices.collect())
+        with pytest.raises(spmd.CollectiveMismatchError, match="float_precision is 2 on rank 0"):
+            as_text.collect(engine=engine)
+    refused = pytest.raises(spmd.CollectiveMismatchError, match="trim_decimal_zeros")
+    with pl.Config(trim_decimal_zeros=engine.rank == 2), refused:
+        prices.sink_csv(io.BytesIO(), engine=engine)
+    with pl.Config(float_precision=2):
+        assert_frame_equal(as_text.collect(engine=engine), as_text.collect())
+
+
+def time_zones_are_compared_where_a_udf_uses_them(engine):
+    local_hour = _mapped(lambda word: dt.datetime.fromtimestamp(len(word)).hour)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZ", "JST-9" if engine.rank == 1 else "UTC0")
+        time.tzset()
+        with pytest.raises(spmd.CollectiveMismatchError, match="time-zone data for local time"):
+            local_hour.collect(engine=engine)
+        assert _mapped(len).collect(engine=engine).height == 60
+    time.tzset()
+
+    times = pl.LazyFrame({"t": [dt.datetime(2020, 7, 1)] * 6})
+    times = times.select(pl.col("t").dt.replace_time_zone("Europe/Oslo"))
+    with tempfile.TemporaryDirectory() as folder:
+        if engine.rank == 1:  # Its host has other rules for the zone.
+            Path(folder, "Europe").mkdir()
+            other = next(
+                Path(each, "Asia/Tokyo") for each in zoneinfo.TZPATH if Path(each).exists()
+            )
+            shutil.copy(other, Path(folder, "Europe/Oslo"))
+            zoneinfo.reset_tzpath([folder])
+            zoneinfo.ZoneInfo.clear_cache()
+        with pytest.raises(spmd.CollectiveMismatchError, match="time-zone data for Europe/Oslo"):
+            times.select(pl.col("t").map_elements(str, pl.String)).collect(engine=engine)
+        assert (
+            times.select(pl.col("t").dt.epoch("s").max()).collect(engine=engine).item()
+            == 1593554400
+        )
+    zoneinfo.reset_tzpath()
+
+
 def each_case():
     """Prints the name of each case that passed on all ranks."""
     with spmd.SPMDEngine(timeout=30) as engine:
@@ -119,6 +192,9 @@ CASES = [
     rank_1_is_slow_while_the_others_run_ahead,
     two_queries_start_in_opposite_orders,
     equal_queries_meet_however_each_process_built_them,
+    a_udf_that_depends_on_the_hash_seed_is_refused,
+    settings_are_compared_where_they_change_the_result,
+    time_zones_are_compared_where_a_udf_uses_them,
 ]
 
 
@@ -137,12 +213,25 @@ def _one_of_64(table, i):
 
 
 def sixty_four_threads(failing):
-    """With `failing`, 11 of the queries fail, each on the one rank that holds a certain row."""
-    with spmd.SPMDEngine(timeout=100, fallback="raise") as engine:
+    """64 queries, and among them pairs of others that differ in one thing.
+
+    With `failing`, 11 of the queries fail, each on the one rank that holds a certain row.
+    """
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        served = stack.enter_context(pairs.serving(folder))
+        engine = stack.enter_context(spmd.SPMDEngine(timeout=100, fallback="warn"))
+        # Only the pairs' own sources may fall back.
+        warnings.simplefilter("error", spmd.FallbackWarning)
+        warnings.filterwarnings("ignore", "Python source|the whole query", spmd.FallbackWarning)
+        inputs = engine.comm.broadcast(served)
+        twins = [(name, which) for name in pairs.PAIRS for which in (0, 1)]
         table, whole = own_numbers(engine, ROWS), pl.LazyFrame({"n": range(engine.size * ROWS)})
 
         def run(i):
-            if failing == "True" and i % 5 == 0 and i % 8 != 7:  # A slice may skip the row.
+            if i >= 64:
+                pairs.run(engine, inputs, *twins[i - 64])
+            elif failing == "True" and i % 5 == 0 and i % 8 != 7:  # A slice may skip the row.
                 rank = i % engine.size
                 is_the_row = N.eq(rank * ROWS + i)
                 zero = pl.when(is_the_row).then(pl.lit("x")).otherwise(pl.lit("0")).cast(pl.Int64)
@@ -153,10 +242,10 @@ def sixty_four_threads(failing):
                 assert_frame_equal(result, _one_of_64(whole, i).collect())
 
         # Unseeded, so that every launch tries new orders; they are printed for a failure.
-        order = random.sample(range(64), 64)
+        order = random.sample(range(count := 64 + len(twins)), count)
         print(f"rank {engine.rank} starts in the order {order}", flush=True)
-        with ThreadPoolExecutor(64) as pool:
-            assert len([*pool.map(run, order)]) == 64
+        with ThreadPoolExecutor(count) as pool:
+            assert len([*pool.map(run, order)]) == count
 
 
 def _resources():

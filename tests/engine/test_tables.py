@@ -43,11 +43,10 @@ def test_parts_must_have_one_schema(spmd_engine):
 
 @pytest.mark.spmd(3)
 def test_a_query_in_place_of_partitioned_is_a_mismatch(spmd_engine):
-    if spmd_engine.rank == 1:
-        with pytest.raises(spmd.CollectiveMismatchError, match="skipped"):
-            pl.LazyFrame({"n": [1]}).collect(engine=spmd_engine)
-    else:
-        own_numbers(spmd_engine)
+    with pytest.raises(spmd.CollectiveMismatchError, match="partitioned"):
+        pl.LazyFrame().collect(engine=spmd_engine) if spmd_engine.rank == 1 else own_numbers(
+            spmd_engine
+        )
     assert_usable(spmd_engine)
 
 
@@ -110,7 +109,7 @@ def test_one_rank_may_explain_alone(spmd_engine):
 def test_of_plain_frames_that_differ_in_order_rank_0s_is_used(spmd_engine, height):
     rows = pl.DataFrame({"n": range(height)})
     own = rows.sample(fraction=1, shuffle=True, seed=spmd_engine.rank) if spmd_engine.rank else rows
-    assert_frame_equal(own.lazy().collect(engine=spmd_engine), rows)
+    assert_frame_equal(own.lazy().slice(1).collect(engine=spmd_engine), rows.slice(1))
 
 
 @pytest.mark.spmd(3)

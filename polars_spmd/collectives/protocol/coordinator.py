@@ -23,6 +23,7 @@ from polars_spmd.collectives.protocol.messages import (
 )
 from polars_spmd.collectives.protocol.relay import Relay, join_runs
 from polars_spmd.collectives.protocol.vigil import Vigil, Wait
+from polars_spmd.collectives.signature import PLACE
 
 
 @dataclass(eq=False, slots=True)
@@ -174,9 +175,12 @@ class Coordinator:
 
     def _mismatch(self, key: Path, texts: dict[int, str]) -> None:
         (rank_a, text_a), (rank_b, text_b) = sorted(texts.items())
+        (place_a, text_a), (place_b, text_b) = _place_and_rest(text_a), _place_and_rest(text_b)
         message = f"rank {rank_a} and rank {rank_b} differ at {self._link.name}{show(key)}"
         if lines := _first_difference(text_a, text_b):
-            message += f":\n  rank {rank_a}: {lines[0]}\n  rank {rank_b}: {lines[1]}"
+            message += (
+                f":\n  rank {rank_a}: {lines[0]}{place_a}\n  rank {rank_b}: {lines[1]}{place_b}"
+            )
         else:
             message += f", in a detail that their descriptions do not show:\n{text_a[:2000]}"
         self._end(key, out_of_step(message))
@@ -184,6 +188,11 @@ class Coordinator:
 
 def _ranks(runs: list[Run]) -> list[int]:
     return sorted(rank for start, stop, _ in runs for rank in range(start, stop))
+
+
+def _place_and_rest(text: str) -> tuple[str, str]:
+    first, _, rest = text.partition("\n")
+    return (f"  ({first})", rest) if first.startswith(PLACE) else ("", text)
 
 
 def _first_difference(text_a: str, text_b: str, width: int = 400) -> list[str]:

@@ -17,7 +17,7 @@ from polars_spmd.streaming.schemas import frame_of, only, row_bytes
 from polars_spmd.streaming.share import PlacedKey, Share
 from polars_spmd.streaming.spread_table import SpreadTable
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
-from polars_spmd.streaming.value_hash import hash_values
+from polars_spmd.streaming.value_hash import hash_exactly
 
 _UNKNOWN_ROWS = 1 << 24
 
@@ -70,7 +70,7 @@ class PlainFrame(Source):
         self.bounded = rows.height <= 1
         self._rows = rows
         self._same_order = True
-        self._hashes = functools.cache(lambda: hash_values(rows))  # Shared with its copies.
+        self._hashes = functools.cache(lambda: hash_exactly(rows))  # Shared with its copies.
 
     def describe(self) -> str:
         return f"in-memory frame of {self._rows.height} rows: {listed(self.schema)}"
@@ -78,6 +78,17 @@ class PlainFrame(Source):
     @property
     def row_order(self) -> str:
         return self._hashes().in_order
+
+    def refuse_misaligned(self, height: int) -> None:
+        """Call it for a result that has this frame's order, and `height` rows."""
+        if not self._same_order and height == self._rows.height:
+            raise CollectiveMismatchError(
+                f"the in-memory frame with the columns {listed(self._rows.columns)} has another "
+                "row order on some ranks, as after group_by, unique or join. The result has a row "
+                "for each of its rows in rank 0's order, so it would not line up with the frame "
+                "elsewhere. Sort the frame first, make it with maintain_order=True, or share one "
+                "copy with comm.broadcast"
+            )
 
     @property
     def stored_bytes(self) -> float:

@@ -1,5 +1,6 @@
 """The last operator of a plan, which says where the result goes."""
 
+import itertools
 from collections.abc import Callable
 from types import MappingProxyType
 
@@ -8,6 +9,9 @@ import polars as pl
 from polars_spmd.streaming import movement
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.operators.memory import PlainFrame
+from polars_spmd.streaming.operators.positional import Reverse
+from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.spread_table import Origin
@@ -26,6 +30,18 @@ class Result(Operator):
     def __init__(self, source: Operator) -> None:
         super().__init__([source], source.schema)
 
+    def refuse_misaligned(self, height: int) -> None:
+        """A caller may put the whole result beside its own copy of a frame that it came from."""
+        seen, pending = set[Operator](), list(self.inputs)
+        while pending:
+            operator = pending.pop()
+            if operator in seen or not operator.ordered or isinstance(operator, Sort | Reverse):
+                continue
+            seen.add(operator)
+            if isinstance(operator, PlainFrame):
+                operator.refuse_misaligned(height)
+            pending += itertools.compress(operator.inputs, operator.observes_order())
+
 
 class Collect(Result):
     def describe(self) -> str:
@@ -34,9 +50,13 @@ class Collect(Result):
     def lower(self, exchanges: Exchanges) -> Run:
         all_gather = exchanges.add(Kind.ALL_GATHER, "the result")
         remedy = "leave the result on the ranks with execute(), or write it with a sink"
-        return lambda runtime, share: share.holding(
-            movement.replicate(runtime, all_gather, share, "the query's result", remedy)
-        )
+
+        def run(runtime: Runtime, share: Share) -> Share:
+            rows = movement.replicate(runtime, all_gather, share, "the query's result", remedy)
+            self.refuse_misaligned(rows.height)
+            return share.holding(rows)
+
+        return run
 
 
 class Keep(Result):
@@ -82,8 +102,13 @@ class Batches(Result):
         late = exchanges.add(Kind.ALL_GATHER, "the other ranks' rows")
 
         def run(runtime: Runtime, share: Share) -> Share:
-            everyone = range(runtime.size)
-            with runtime.sending(early, lambda _, batch: self._consume(batch)) as send:
+            everyone, heights = range(runtime.size), []
+
+            def consume(batch: pl.DataFrame) -> None:
+                heights.append(batch.height)
+                self._consume(batch)
+
+            with runtime.sending(early, lambda _, batch: consume(batch)) as send:
                 if runtime.is_root:
                     runtime.stream(share, lambda batch: send(batch, everyone))
                     share = share.then(self.empty)
@@ -91,7 +116,8 @@ class Batches(Result):
                     share = runtime.hold(share)
             if not share.on_root:
                 for batch in runtime.batches(movement.replicate_held(runtime, late, share)):
-                    self._consume(batch)
+                    consume(batch)
+            self.refuse_misaligned(sum(heights))
             return share.holding(pl.DataFrame())
 
         return run

@@ -12,6 +12,7 @@ from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.memory import Partitioned, PlainFrame
+from polars_spmd.streaming.scans.open_files import OpenFileQuery
 from polars_spmd.streaming.scans.unsplit import UnsplitSource
 from polars_spmd.streaming.schemas import schema_of
 
@@ -29,6 +30,9 @@ def read_python_source(step: Step) -> Operator:
 
 def read_unknown(step: Step) -> Operator:
     """Run the step and all under it on rank 0, after gathering the spread tables it may read."""
+    if step.outline is not None and step.outline.scans_open_file:
+        has_effects = step.outline.calls_python
+        return OpenFileQuery(step.subplan(), step.kind, step.reason, has_effects=has_effects)
     found = {key: spread_table_in(target) for key, target in step.objects.items()}
     tables = {key: table for key, table in found.items() if table is not None}
 

@@ -1,0 +1,24 @@
+"""What a query is known by when it has no place in the program's order."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from polars_spmd.streaming.dsl import fingerprint
+from polars_spmd.streaming.operators.memory import PlainFrame
+from polars_spmd.streaming.planner import Plan
+
+
+class Identity(NamedTuple):
+    plan: str
+    # Of the in-memory frames whose order can change the answer; empty without any.
+    row_order: str
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint.digest(self.plan + self.row_order)
+
+
+def row_order_of(plan: Plan) -> str:
+    operators: Sequence[object] = [stage.operator for stage in plan.stages]
+    frames = (each for each in operators if isinstance(each, PlainFrame))
+    return "".join(each.row_order for each in frames if each.ordered and not each.bounded)

@@ -1,0 +1,108 @@
+"""What a query takes from its process and not from its plan: UDFs' variables, and settings."""
+
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.engine.polars_config import FORMATTING
+from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.graph import inputs_first
+from polars_spmd.streaming.planner import Plan
+from polars_spmd.streaming.udfs.summary import TIME_ZONES, UdfSummary, udfs_of
+from polars_spmd.streaming.udfs.time_zones import zones_in
+
+# In an encoded step: what makes a struct, or names a column or a bin after a number.
+_FORMATS_VALUES = (b"Struct", b"Hist", b"Cut", b"Bin", b"ToDummies")
+
+
+class Function(NamedTuple):
+    """Hashes only, since a variable may hold a secret."""
+
+    name: str
+    is_source: bool
+    hashes: dict[str, bytes]
+    hash_seed_use: str | None
+    # Differs where the seed does.
+    sample_hash: int
+
+
+class ProcessState(NamedTuple):
+    settings: dict[str, object]
+    functions: list[Function]
+
+
+def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -> ProcessState:
+    steps = inputs_first(roots)
+    udfs = [udf for step in steps for udf in udfs_of(step)]
+    schemas = {id(stage.operator.schema): stage.operator.schema for stage in plan.stages}
+    dtypes = [dtype for schema in schemas.values() for dtype in schema.values()]
+    if not _may_format_values(steps, dtypes):
+        settings = {name: value for name, value in settings.items() if name not in FORMATTING}
+    zones = {zone for dtype in dtypes for zone in zones_in(dtype)} if udfs else set()
+    return ProcessState(dict(settings), [_observe(udf, zones) for udf in udfs])
+
+
+def _may_format_values(steps: Sequence[Step], dtypes: Sequence[pl.DataType]) -> bool:
+    """If not, a rank may have its own way to print numbers."""
+    if any(isinstance(each, pl.Struct | pl.List | pl.Array) for each in dtypes):
+        return True
+    return any(
+        not step.known
+        or step.kind == "Pivot"
+        or (step.kind != "Scan" and any(word in step.encoded_fields for word in _FORMATS_VALUES))
+        for step in steps
+    )
+
+
+def _observe(udf: UdfSummary, zones: set[str]) -> Function:
+    use = udf.hash_seed_use
+    return Function(udf.name, udf.is_source, udf.hashes(zones), use, hash("seed") if use else 0)
+
+
+def require_agreement(by_rank: Sequence[ProcessState]) -> None:
+    first = by_rank[0]
+    for rank, state in enumerate(by_rank):
+        if state == first:
+            continue
+        if (name := _first_difference(first.settings, state.settings)) is not None:
+            setting = name if name.isupper() else f"pl.Config.{name}"
+            raise CollectiveMismatchError(
+                f"{setting} is {first.settings.get(name)!r} on rank 0 but "
+                f"{state.settings.get(name)!r} on rank {rank}, and it can change this query's "
+                "result; set it on all ranks, or only around what one rank prints"
+            )
+        for ours, theirs in zip_longest(first.functions, state.functions):
+            if ours != theirs:
+                raise CollectiveMismatchError(_difference(ours or theirs, theirs or ours, rank))
+
+
+def _first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    return next((name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)), None)
+
+
+def _difference(ours: Function, theirs: Function, rank: int) -> str:
+    what = _first_difference(ours.hashes, theirs.hashes)
+    if what is None and ours.sample_hash != theirs.sample_hash:
+        return (
+            f"the function {ours.name} {ours.hash_seed_use}, and rank {rank} has another hash seed "
+            "than rank 0, so equal values would give different results. Start the job with "
+            "`polars-spmd run`, or set PYTHONHASHSEED to one number on all ranks; if the result "
+            "does not depend on it, wrap the function in polars_spmd.rank_local"
+        )
+    kind = "Python source" if ours.is_source else "function"
+    cause = (
+        f"in the {kind} {ours.name}, {what or 'the code'} differs between rank 0 and rank {rank}"
+    )
+    if ours.is_source:
+        return (
+            f"{cause}, and only rank 0 would read it. If each rank has rows of its own, use "
+            "engine.partitioned(source); if rank 0's are meant, wrap the function in "
+            "polars_spmd.rank_local"
+        )
+    remedy = "Make it on one rank and share it with comm.broadcast"
+    if what is not None and what.startswith(TIME_ZONES):
+        remedy = "Give all hosts the same TZ and time-zone data"
+    return f"{cause}. {remedy}; if it is meant, wrap the function in polars_spmd.rank_local"

@@ -1,0 +1,93 @@
+"""Ends the wait of queries that will not meet, because a frame's rows are in another order.
+
+Off the owner, an order that can change the answer is part of a query's identity. So ranks whose
+copies of a frame differ in order, as after an eager `group_by`, would wait until their timeout.
+"""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from polars_spmd.collectives.asking import answer_questions, ask_others
+from polars_spmd.collectives.communicator import Communicator
+from polars_spmd.collectives.errors import ScopeError
+from polars_spmd.engine.agreement.identity import Identity
+
+# Seconds for a rank to start the query that has the other order as well.
+PATIENCE = 10.0
+
+_TOPIC = "row orders"
+_REMEMBERED = 1024
+
+
+class _Waiting(NamedTuple):
+    identity: Identity
+    fail: Callable[[BaseException], None]
+    since: float
+
+
+class RowOrders:
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self._lock = threading.Lock()
+        self._waiting: dict[str, _Waiting] = {}
+        # So that a rank that asks after this one has given up does not wait on.
+        self._refused: deque[Identity] = deque(maxlen=_REMEMBERED)
+        self._timer: threading.Timer | None = None
+        waiting, refused = self._waiting, self._refused
+
+        def answer(_question: bytes) -> bytes:
+            identities = [each.identity for each in waiting.copy().values()] + [*refused.copy()]
+            return msgspec.msgpack.encode({(each.plan, each.row_order) for each in identities})
+
+        answer_questions(comm, _TOPIC, answer)
+
+    def watch(self, query: str, identity: Identity, fail: Callable[[BaseException], None]) -> None:
+        if identity.row_order and self._comm.size > 1:
+            with self._lock:
+                self._waiting[query] = _Waiting(identity, fail, time.monotonic())
+                self._start_timer()
+
+    def forget(self, query: str) -> None:
+        """Call it when the query has been admitted, or has failed."""
+        with self._lock:
+            self._waiting.pop(query, None)
+            if not self._waiting and self._timer is not None:
+                self._timer.cancel()
+                self._timer = None
+
+    def _start_timer(self) -> None:
+        if self._timer is None and self._waiting:
+            self._timer = threading.Timer(PATIENCE / 2, self._check)
+            self._timer.daemon = True
+            self._timer.start()
+
+    def _check(self) -> None:
+        now = time.monotonic()
+        late = [each for each in self._waiting.copy().values() if now - each.since >= PATIENCE]
+        replies = ask_others(self._comm, _TOPIC, b"", patience=PATIENCE) if late else {}
+        for rank, reply in sorted(replies.items()):
+            theirs = msgspec.msgpack.decode(reply.payload) if reply.payload else []
+            for each in late.copy():
+                orders = {order for plan, order in theirs if plan == each.identity.plan}
+                if orders and each.identity.row_order not in orders:
+                    late.remove(each)
+                    self._refused.append(each.identity)
+                    each.fail(_other_order(self._comm.rank, rank))
+        with self._lock:
+            if self._timer is threading.current_thread():
+                self._timer = None
+                self._start_timer()
+
+
+def _other_order(rank: int, other: int) -> ScopeError:
+    return ScopeError(
+        f"ranks {min(rank, other)} and {max(rank, other)} have started queries that differ in the "
+        "row order of an in-memory frame, on other threads or tasks than the engine's, so they "
+        "cannot tell whether these are one query or two. Sort the frame, or run the query inside "
+        "collective_id_scope(engine.comm, name)"
+    )

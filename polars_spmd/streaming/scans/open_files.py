@@ -1,0 +1,62 @@
+"""A query that scans an open file. Polars shows neither its steps nor the file."""
+
+import polars as pl
+
+from polars_spmd.collectives.errors import CollectiveMismatchError, SPMDError
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.operators.base import Run
+from polars_spmd.streaming.operators.fallback import Fallback
+from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.streaming.schemas import schema_of, with_strings_for_categories
+from polars_spmd.streaming.share import Share
+
+_REMEDY = "scan its path, or its bytes from file.read()"
+
+
+class OpenFileQuery(Fallback):
+    """Every rank runs it for a checksum, the only way to compare their files; rank 0's counts."""
+
+    def __init__(self, whole: pl.LazyFrame, label: str, reason: str, *, has_effects: bool) -> None:
+        super().__init__([], schema_of(whole), label, lambda: whole, reason, hides_scans=True)
+        self._has_effects = has_effects
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own result")
+        on_root = super().lower(exchanges)
+
+        def run(runtime: Runtime) -> Share:
+            if runtime.size > 1:
+                if self._has_effects:
+                    raise uncheckable_error("a Python function")
+                own = runtime.collect(self.apply().select(self._checksum())).row(0)
+                by_rank = runtime.allgather(checksums, own)
+                for rank, theirs in enumerate(by_rank):
+                    if theirs != by_rank[ROOT]:
+                        raise _other_rows(rank)
+            return on_root(runtime)
+
+        return run
+
+    def _checksum(self) -> list[pl.Expr]:
+        """In any order, and with Float64 cut short, since sums round differently each time."""
+        values = [
+            column(name).cast(pl.Float32 if t == pl.Float64 else with_strings_for_categories(t))
+            for name, t in self.schema.items()
+        ]
+        return [pl.len(), *([pl.struct(values).hash().sum().alias("sum")] if values else [])]
+
+
+def uncheckable_error(what: str) -> SPMDError:
+    return SPMDError(
+        f"this query scans an open file and has {what}, so ranks cannot check that their files "
+        f"are equal without running that on each; {_REMEDY}"
+    )
+
+
+def _other_rows(rank: int) -> CollectiveMismatchError:
+    return CollectiveMismatchError(
+        f"this query scans an open file, and gives other rows on rank {rank} than on rank 0. If "
+        "each rank has a file of its own, use engine.partitioned(scan). If the files are equal "
+        f"and the query picks rows at random, {_REMEDY}"
+    )
