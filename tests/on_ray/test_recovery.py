@@ -4,6 +4,7 @@ import os
 
 import polars as pl
 import pytest
+from polars.io.plugins import register_io_source
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
@@ -124,6 +125,26 @@ def test_output_that_cannot_be_taken_back_is_not_repeated(engine, table):
     kill_at(engine, 0, "polars_spmd.streaming.sinks.single_file:FileSink.vote")
     with pytest.raises(spmd.RankLostError, match="cannot be taken back"):
         table.sink_csv(os.devnull, lazy=True).collect(engine=engine)
+
+
+@pytest.mark.filterwarnings("ignore::polars_spmd.FallbackWarning")
+def test_a_python_source_that_has_begun_is_not_read_again(engine, tmp_path):
+    for number in range(10):
+        (tmp_path / f"{number}.message").touch()
+
+    def drain(*_options):
+        for message in sorted(tmp_path.glob("*.message")):
+            message.unlink()
+            yield pl.DataFrame({"n": [int(message.stem)] * 1000})
+            if message.stem == "5":
+                die()
+
+    query = register_io_source(drain, schema=lambda: pl.Schema({"n": pl.Int64}))
+    kill_at(engine, 1, "polars_spmd.engine.ray.rank_work._load_functions")
+    # That death comes before the source has begun, so the first attempt is repeated.
+    with pytest.raises(spmd.RankLostError, match=r"rank 0 was lost.*Python source had begun"):
+        query.collect(engine=engine)
+    assert query.collect(engine=engine)["n"].unique().sort().to_list() == [6, 7, 8, 9]
 
 
 def test_a_query_that_keeps_killing_is_given_up(engine, table, tmp_path, monkeypatch):

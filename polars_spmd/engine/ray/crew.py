@@ -17,6 +17,7 @@ from polars_spmd.engine.ray.connection import Connection
 from polars_spmd.engine.ray.library import Actor, check_session, current_session, gather, import_ray
 from polars_spmd.engine.ray.messages import LANES
 from polars_spmd.engine.ray.rank import Host, Rank
+from polars_spmd.engine.ray.turns import Turns
 
 logger = logging.getLogger("polars_spmd")
 
@@ -60,6 +61,7 @@ class Crew:
         self.size = len(setup.addresses)
         self._is_closed = False
         self.session = current_session()
+        self.turns = Turns()
         self._setup = setup
         self._options = _actor_options(setup)
         self._lock = threading.Lock()

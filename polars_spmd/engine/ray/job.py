@@ -5,7 +5,7 @@ import logging
 import pickle
 import queue
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,7 @@ from polars_spmd.engine.ray.library import check_session, gather, import_ray, lo
 from polars_spmd.engine.ray.messages import Call, Done, Reply, Ticket
 from polars_spmd.engine.ray.output import Output, Warn
 from polars_spmd.engine.ray.packing import Package
+from polars_spmd.engine.ray.process_state import ProcessState
 from polars_spmd.engine.ray.rank_work import recover_stagings
 from polars_spmd.streaming.recording.records import Profile
 from polars_spmd.streaming.storage.recovery import Outcome
@@ -44,6 +45,7 @@ class Job:
         self._crew = crew
         self._warn = warn
         self._attempt: _Attempt | None = None
+        self._is_nested = crew.turns.is_in_a_turn()
         # Raised on the driver, by a callback say. The ranks only hear that the query is stopped.
         self._own_error: BaseException | None = None
         self.is_cancelled = False
@@ -60,7 +62,9 @@ class Job:
     @property
     def keeps_others_waiting(self) -> bool:
         attempt = self._attempt
-        return attempt is not None and attempt.team.free_lanes.empty()
+        return attempt is not None and (
+            attempt.team.free_lanes.empty() or self._crew.turns.has_waiting
+        )
 
     def check(self) -> None:
         if self.is_cancelled:
@@ -69,18 +73,8 @@ class Job:
     def run(self, package: Package) -> tuple[Team, list[Any]]:
         """Each rank's value. There are none if a rank was lost after all sinks had been written."""
         output = Output(package, self._warn)
-        for attempts_left in reversed(range(ATTEMPTS)):
-            attempt = self._try(package, output)
-            values = [done.value for _, done in sorted(attempt.done.items())]
-            if attempt.loss is None and not any(d.failure for d in attempt.done.values()):
-                break
-            self._clear_up(attempt, package, output)
-            if output.written.is_complete:
-                values = []
-                break
-            self._raise_unless_repeatable(attempt, output, attempts_left)
-            logger.warning("running a query again, since %s", attempt.loss)
-            output.restart()
+        with self._turn(package.order.state):
+            attempt, values = self._try_until_done(package, output)
         try:
             output.finish(each for done in attempt.done.values() for each in done.warnings)
         except BaseException:
@@ -92,6 +86,24 @@ class Job:
                 "again, but its other results are lost"
             )
         return attempt.team, values
+
+    def _turn(self, state: ProcessState | None) -> AbstractContextManager[None]:
+        if state is None:
+            return nullcontext()
+        return self._crew.turns.take(state, self.check, is_nested=self._is_nested)
+
+    def _try_until_done(self, package: Package, output: Output) -> tuple[_Attempt, list[Any]]:
+        attempts_left = ATTEMPTS
+        while True:
+            attempt, attempts_left = self._try(package, output), attempts_left - 1
+            if attempt.loss is None and not any(d.failure for d in attempt.done.values()):
+                return attempt, [done.value for _, done in sorted(attempt.done.items())]
+            self._clear_up(attempt, package, output)
+            if output.written.is_complete:
+                return attempt, []
+            self._raise_unless_repeatable(attempt, output, attempts_left)
+            logger.warning("running a query again, since %s", attempt.loss)
+            output.restart()
 
     def _raise_unless_repeatable(self, attempt: _Attempt, output: Output, left: int) -> None:
         error, self._own_error = self._own_error, None
@@ -109,6 +121,11 @@ class Job:
             raise RankLostError(
                 f"{attempt.loss} while a sink wrote what cannot be taken back, so the query is "
                 "not run again; its output may be incomplete"
+            ) from attempt.loss
+        if output.has_read_python_source:
+            raise RankLostError(
+                f"{attempt.loss} after a Python source had begun. It may not give the same rows "
+                "twice, so the query is not run again; run it again yourself if it does"
             ) from attempt.loss
         if not left:
             raise RankLostError(

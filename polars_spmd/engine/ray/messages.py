@@ -11,6 +11,7 @@ import polars as pl
 
 from polars_spmd.collectives.failure import Failure
 from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.ray.process_state import ProcessState
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.recording.records import Profile
 
@@ -34,13 +35,16 @@ class Order:
     # The user's call, such as "collect" or "explain", and its file and line.
     call: str
     location: str
-    directory: str
+    # `None` for a call that has no plans.
+    state: ProcessState | None
     import_path: list[str]
     plans: list[bytes] = field(default_factory=list)
     optimizations: dict[str, bool] = field(default_factory=dict)
     relative_paths: list[str] = field(default_factory=list)
     # What the keys in the plans stand for. The functions are pickled together.
     functions: bytes = b""
+    # Those of the functions that are Python sources.
+    sources: list[bytes] = field(default_factory=list)
     tables: dict[bytes, Table] = field(default_factory=dict)
     callbacks: dict[bytes, Role] = field(default_factory=dict)
 

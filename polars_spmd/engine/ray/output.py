@@ -1,4 +1,4 @@
-"""What a query has handed to the driver or written, across all attempts at it."""
+"""What a query has read, handed to the driver or written, across all attempts at it."""
 
 import pickle
 from collections.abc import Callable, Iterable
@@ -87,6 +87,7 @@ class Output:
         self._warn = warn
         self._warnings: set[tuple[str, type[Warning]]] = set()
         self.written = Written()
+        self.has_read_python_source = False
 
     def restart(self) -> None:
         self.written = Written()
@@ -106,6 +107,8 @@ class Output:
                 self.written.is_lasting = True
             case "success":
                 self.written.is_complete = True
+            case "source":
+                self.has_read_python_source = True
             case "warning":
                 self._warn_once(argument, FallbackWarning)
         return None

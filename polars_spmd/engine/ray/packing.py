@@ -14,6 +14,7 @@ from polars_spmd.engine.call_site import place_in_the_program
 from polars_spmd.engine.ray.crew import Crew
 from polars_spmd.engine.ray.library import import_ray
 from polars_spmd.engine.ray.messages import Order, Table, flags_of
+from polars_spmd.engine.ray.process_state import ProcessState
 from polars_spmd.engine.ray.tables import ActorTable
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.movement import even_spans
@@ -53,12 +54,13 @@ def pack(call: str, plans: PortablePlans, optimizations: pl.QueryOptFlags, crew:
     order = Order(
         call,
         place_in_the_program(),
-        directory=os.getcwd(),
+        state=ProcessState.current() if plans.encoded else None,
         import_path=[os.path.abspath(each) for each in sys.path],
         plans=plans.encoded,
         optimizations=flags_of(optimizations),
         relative_paths=plans.relative_paths,
         functions=_pickled(plans.functions),
+        sources=[key for key in plans.functions if key in plans.sources],
         tables=tables,
         callbacks=plans.roles,
     )

@@ -1,11 +1,10 @@
 """On a rank: from the driver's order to the request that `SPMDEngine` runs."""
 
-import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import polars as pl
@@ -16,6 +15,7 @@ from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.frame_encoding import read_frame
 from polars_spmd.engine.profiling.all_ranks import recent_profiles
 from polars_spmd.engine.query import Request
+from polars_spmd.engine.ray.library import import_ray
 from polars_spmd.engine.ray.line import Line
 from polars_spmd.engine.ray.messages import Order, optimizations_from
 from polars_spmd.engine.spmd_engine import SPMDEngine
@@ -99,6 +99,7 @@ def unpacked(
 ) -> Iterator[list[pl.LazyFrame]]:
     _take_on_surroundings(order)
     objects = _load_functions(order.functions)
+    objects |= {key: _AnnouncedSource(objects[key], line) for key in order.sources}
     objects |= {key: _on_driver(line, key, role) for key, role in order.callbacks.items()}
     for key, table in order.tables.items():
         # A rank that has been replaced holds nothing, and the driver knows that it need not.
@@ -115,16 +116,18 @@ def recover_stagings(pickled: Sequence[bytes]) -> set[Outcome]:
 
 
 def _take_on_surroundings(order: Order) -> None:
-    """Relative paths and imports then mean what they do on the driver."""
+    """Relative paths, imports and `pl.Config` then mean what they do on the driver."""
     sys.path += [each for each in order.import_path if each not in sys.path]
-    try:
-        os.chdir(order.directory)
-    except OSError:
-        if order.relative_paths:
-            raise SPMDError(
-                f"the path {order.relative_paths[0]!r} is relative to the driver's working "
-                f"directory {order.directory}, which this rank's host lacks; give an absolute path"
-            ) from None
+    if order.state and not order.state.adopt(_own_variables()) and order.relative_paths:
+        raise SPMDError(
+            f"the path {order.relative_paths[0]!r} is relative to the driver's working directory "
+            f"{order.state.directory}, which this rank's host lacks; give an absolute path"
+        )
+
+
+@cache
+def _own_variables() -> dict[str, str]:
+    return dict(import_ray().get_runtime_context().runtime_env.get("env_vars", {}))
 
 
 def _load_functions(pickled: bytes) -> dict[bytes, Any]:
@@ -136,6 +139,18 @@ def _load_functions(pickled: bytes) -> dict[bytes, Any]:
             "it in Ray's runtime_env."
         )
         raise
+
+
+class _AnnouncedSource:
+    """Tells the driver before it reads: it may drain a queue, which a rerun would find empty."""
+
+    def __init__(self, source: Callable[..., Any], line: Line) -> None:
+        self._source = source
+        self._line = line
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self._line.call("source")
+        return self._source(*arguments, **options)
 
 
 def _on_driver(line: Line, key: bytes, role: Role) -> Callable[[Any], Any]:

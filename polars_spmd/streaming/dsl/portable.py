@@ -20,7 +20,7 @@ from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, refere
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.schemas import object_error
 from polars_spmd.streaming.spread_table import SpreadTable
-from polars_spmd.streaming.storage.paths import local_path
+from polars_spmd.streaming.storage.paths import is_stream, local_path
 
 # What a sink calls a function for: to take batches, to name a part, or to hear what was written.
 Role = Literal["batches", "provider", "report"]
@@ -45,6 +45,8 @@ class PortablePlans:
         # The kinds of sink in each plan, such as "File" and "Iceberg".
         self.sinks: list[set[str]] = []
         self.roles: dict[bytes, Role] = {}
+        # The keys of Python sources.
+        self.sources: set[bytes] = set()
         self.relative_paths: list[str] = []
         for frame in frames:
             self._add(frame)
@@ -65,7 +67,11 @@ class PortablePlans:
         self.sinks.append({self._note_sink(node["Sink"]) for node in nodes if "Sink" in node})
         for node in nodes:
             if "Scan" in node:
-                self._note_paths(node["Scan"]["sources"].get("Paths", ()))
+                paths = node["Scan"]["sources"].get("Paths", ())
+                _refuse_streams(paths)
+                self._note_paths(paths)
+            elif "PythonScan" in node:
+                self.sources.update(_keys_in(node["PythonScan"]["options"]["scan_fn"]))
         # A node that is not known may refer to a frame too.
         is_edited = all(map(layout_of, nodes)) and self._take_out_frames(document, nodes)
         self.encoded.append(document.encode() if is_edited else document.encoded)
@@ -81,7 +87,7 @@ class PortablePlans:
         return kind
 
     def _note_callback(self, role: Role, field: Any) -> None:
-        self.roles |= dict.fromkeys(KEY_PATTERN.findall(msgspec.msgpack.encode(field)), role)
+        self.roles |= dict.fromkeys(_keys_in(field), role)
 
     def _note_paths(self, paths: Any) -> None:
         for each in paths:
@@ -112,6 +118,18 @@ class PortablePlans:
             table = SpreadTable(f"frame {len(self._frames)}", None, rows, rows.schema)
             self._frames[digest] = Document(table.lazy(), self._references).root
         return self._frames[digest]
+
+
+def _keys_in(field: Any) -> list[bytes]:
+    return KEY_PATTERN.findall(msgspec.msgpack.encode(field))
+
+
+def _refuse_streams(paths: Any) -> None:
+    """Elsewhere such a path means another file, and a second reading finds other rows."""
+    for each in paths:
+        with suppress(OSError):  # Only the ranks need to see it.
+            if (path := local_path(each["inner"])) and (path == "/dev/stdin" or is_stream(path)):
+                raise Unsupported(f"{path!r} is a pipe or an open file of this process")
 
 
 def restore(
