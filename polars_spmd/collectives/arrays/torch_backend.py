@@ -4,7 +4,6 @@ Such a group matches calls by their order alone. So ranks first agree on an oper
 one thread on each makes the calls, in the order in which rank 0 started the operations.
 """
 
-import atexit
 import pickle
 import threading
 from collections import deque
@@ -15,6 +14,7 @@ from weakref import WeakSet
 from polars_spmd.collectives.arrays import packing, places
 from polars_spmd.collectives.arrays.packing import Form
 from polars_spmd.collectives.arrays.torch_group import TorchGroup
+from polars_spmd.collectives.at_exit import after_exit_handlers
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
@@ -206,7 +206,7 @@ class TorchBackend:
         self._group.close()
 
 
-@atexit.register
+@after_exit_handlers
 def _close_all() -> None:
     """A thread that returns from torch while the interpreter shuts down aborts the process."""
     for backend in list(_running):

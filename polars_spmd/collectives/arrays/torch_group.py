@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib
+import os
 import socket
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -16,6 +18,10 @@ _CONNECT_TIMEOUT = timedelta(seconds=60)
 _CALL_TIMEOUT = timedelta(minutes=30)
 _MAX_PAUSE = 0.002
 _OPS = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX"}
+# By default, torch's watchdog thread ends the process at an NCCL error. With these there is no
+# watchdog, and `wait` raises the error. A group reads them once, when it is created.
+_WITHOUT_WATCHDOG = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+_ENVIRONMENT_IN_USE = threading.Lock()
 
 
 class TorchGroup:
@@ -34,6 +40,7 @@ class TorchGroup:
         self._rank, self._size, self._has_ended = rank, size, has_ended
         self._store: Any = None
         self._group: Any = None
+        self._timeout = _CONNECT_TIMEOUT
         try:
             family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
             listener = socket.create_server(place, family=family)
@@ -69,10 +76,12 @@ class TorchGroup:
         if self._store is None:
             self._store = self._dist.TCPStore(host, port, timeout=_CONNECT_TIMEOUT)
         self._options._timeout = _CONNECT_TIMEOUT
-        self._group = self._type(self._store, self._rank, self._size, self._options)
+        with _without_watchdog() if self.device.type == "cuda" else contextlib.nullcontext():
+            self._group = self._type(self._store, self._rank, self._size, self._options)
         # NCCL connects at its first call.
         self.reduce(self._torch.zeros(1, device=self.device), "sum", None)
         self._group._set_default_timeout(_CALL_TIMEOUT)
+        self._timeout = _CALL_TIMEOUT
 
     def reduce(self, tensor: Any, op: str, root: int | None) -> None:
         """In place, on `root` or else on all ranks."""
@@ -121,6 +130,23 @@ class TorchGroup:
         while not work.is_completed():
             if self._has_ended():
                 raise SPMDError("the communicator has ended")
-            time.sleep(min(_MAX_PAUSE, (time.monotonic() - started) / 16))
+            waited = time.monotonic() - started
+            if waited > self._timeout.total_seconds():
+                raise TimeoutError(f"a call has not completed after {waited:.0f} s")
+            time.sleep(min(_MAX_PAUSE, waited / 16))
         work.wait()
         self.synchronize()
+
+
+@contextlib.contextmanager
+def _without_watchdog() -> Iterator[None]:
+    """The program's own groups, created before or after, keep its settings."""
+    with _ENVIRONMENT_IN_USE:
+        before = {name: os.environ[name] for name in _WITHOUT_WATCHDOG if name in os.environ}
+        os.environ.update(_WITHOUT_WATCHDOG)
+        try:
+            yield
+        finally:
+            for name in _WITHOUT_WATCHDOG:
+                del os.environ[name]
+            os.environ.update(before)
