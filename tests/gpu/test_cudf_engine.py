@@ -20,6 +20,7 @@ from cudf_polars.engine import spmd as cudf_spmd  # noqa: E402
 from tests.gpu import cudf_stand_ins  # noqa: E402
 from tests.gpu.cudf_stand_ins import GROUPED, JOINED, ROWS, open_engine  # noqa: E402
 
+VALUE = pl.col("value")
 ROW_WISE = ROWS.filter(pl.col("key") > 1).with_columns(total=pl.col("value") + 1)
 UNTRANSLATABLE = ROWS.select(pl.col("value").map_batches(lambda s: s, pl.Int64))
 
@@ -141,7 +142,7 @@ def test_other_threads_keep_cudf_polars_own_pool_while_a_query_runs(kernels):
     ("other", "kind", "text"),
     [
         (JOINED, spmd.CollectiveMismatchError, "the ranks run different queries. Their sources"),
-        (ROW_WISE, spmd.CollectiveMismatchError, "rank 1: none"),
+        (ROW_WISE, spmd.CollectiveMismatchError, "rank 1: Filter("),
         (UNTRANSLATABLE, pl.exceptions.ComputeError, "unsupported operations"),
     ],
     ids=["other sources", "no IDs", "not translated"],
@@ -153,6 +154,44 @@ def test_a_rank_that_reserves_otherwise_fails_the_query_on_all(kernels, other, k
         return type(error), text in str(error)
 
     assert on_engines(program) == [(kind, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "text"),
+    [
+        (ROWS.group_by("key").min(), ROWS.group_by("key").max(), "name='max'"),
+        (GROUPED, ROWS.group_by("key").agg(total=(VALUE * pl.col("key")).sum()), "MUL"),
+        (GROUPED, ROWS.group_by("key").agg(all=VALUE.sum()), "'all'"),
+        (ROWS.sort("key"), ROWS.sort("value"), "col('value')"),
+        (ROWS.sort("key"), ROWS.sort("key", descending=True), "DESCENDING"),
+        (ROWS.filter(VALUE > 1), ROWS.filter(VALUE < 1), "LESS"),
+        (ROWS.unique("key"), ROWS.unique("value"), "subset={'value'}"),
+        (ROWS.join(ROWS, on="key"), ROWS.join(ROWS, on="key", how="left"), "'Left'"),
+        (ROWS.select(VALUE.cast(pl.Int8)), ROWS.select(VALUE.cast(pl.Int16)), "Int16"),
+        (ROWS.select(VALUE.sum().over("key")), ROWS.select(VALUE.min().over("key")), "'min'"),
+    ],
+)
+def test_two_different_queries_of_one_shape_are_not_paired(kernels, first, other, text):
+    def program(engine):
+        error = error_of((other if engine.rank == 2 else first).collect, engine=engine)
+        return type(error), text in str(error).partition("rank 2: ")[2]
+
+    assert on_engines(program, 3) == [(spmd.CollectiveMismatchError, True)] * 3
+    assert not kernels.ids
+
+
+def test_literals_frames_and_file_names_may_differ(kernels, tmp_path):
+    def program(engine):
+        rank = engine.rank
+        own = pl.LazyFrame({"key": range(rank), "value": rank}, schema=ROWS.collect_schema())
+        own = own.filter(pl.col("value") > rank, pl.col("key").is_in(range(rank + 2))).cache()
+        own.join(own, on="key").with_columns(name=pl.lit(f"rank {rank}")).collect(engine=engine)
+        ROWS.sink_parquet(tmp_path / f"out {rank}", engine=engine)
+        ROWS.collect().head(rank + 1).write_csv(tmp_path / f"{rank}.csv")
+        pl.scan_csv(tmp_path / f"{rank}.csv").collect(engine=engine)
+        return [*kernels.ids[rank]]
+
+    assert on_engines(program, 3) == [["name", "a sink", "value"]] * 3
 
 
 def test_a_rank_that_falls_back_to_its_cpu_alone_fails_the_query_on_all(kernels):

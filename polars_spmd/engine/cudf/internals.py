@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
-from itertools import islice
+from itertools import islice, zip_longest
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
@@ -23,6 +23,7 @@ from polars_spmd.collectives.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.collectives.launch import abandon
 from polars_spmd.collectives.leases import lease_op_ids
 from polars_spmd.engine.cudf import bootstrap, device
+from polars_spmd.engine.cudf.outline import outline
 from polars_spmd.engine.cudf.supervisor import Supervisor
 
 T = TypeVar("T")
@@ -207,6 +208,7 @@ def _share_statistics(rapidsmpf_comm: Any, buffers: Any, ir: Any, *rest: Any) ->
     if (comm := _LESSOR.get()) is not None:
         sources = [str(index) for index, node in enumerate(traversal([ir])) if not node.children]
         _compare_plans(comm, "sources, by their place among the steps", sources)
+        _compare_outlines(comm, outline(ir))
     return allgather_stats(rapidsmpf_comm, buffers, ir, *rest)
 
 
@@ -218,6 +220,17 @@ def _compare_plans(comm: Communicator, aspect: str, items: list[str]) -> None:
                 f"the ranks run different queries. Their {aspect}:\n"
                 f"  rank 0: {plans[0]}\n  rank {rank}: {plan}"
             )
+
+
+def _compare_outlines(comm: Communicator, steps: list[str]) -> None:
+    outlines = comm.allgather(steps)
+    for rank, others in enumerate(outlines):
+        for first, other in zip_longest(outlines[0], others, fillvalue="none"):
+            if first != other:
+                raise CollectiveMismatchError(
+                    "the ranks run different queries. Their first step that differs:\n"
+                    f"  rank 0: {first}\n  rank {rank}: {other}"
+                )
 
 
 class _Patches:
