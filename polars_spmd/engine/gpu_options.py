@@ -11,7 +11,7 @@ from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.engine import gpu_devices
 from polars_spmd.engine.gpu_devices import Sighting, Unusable
 from polars_spmd.engine.options import require_equal
-from polars_spmd.streaming.gpu.device import Device
+from polars_spmd.streaming.gpu.device import CUDF_VERSION, Device
 from polars_spmd.streaming.gpu.runtime import COPIES
 from polars_spmd.streaming.settings import Settings
 from polars_spmd.streaming.versions import IS_POLARS_1
@@ -71,6 +71,11 @@ def _version() -> str:
         import cudf_polars
     except ImportError as error:
         raise Unusable(f"cudf-polars cannot be imported ({error}). Run {_INSTALL}") from None
+    if not cudf_polars.__version__.startswith(f"{CUDF_VERSION}."):
+        raise Unusable(
+            f"it has cudf-polars {cudf_polars.__version__}, and where cuDF's answers equal "
+            f"Polars' is known only for {CUDF_VERSION}. Run {_INSTALL}"
+        )
     return str(cudf_polars.__version__)
 
 

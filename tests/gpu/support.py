@@ -1,4 +1,4 @@
-"""A machine with pretended GPUs. Polars' hook and cuDF's translator are real; no kernel runs."""
+"""A machine with pretended GPUs. Polars' hook and cuDF's translator are real; `kernels` is not."""
 
 import threading
 from dataclasses import dataclass, field
@@ -23,9 +23,17 @@ def gpu_count():
         return 0
 
 
+def plain_translation(frame):
+    """What cuDF alone makes of a query, or nothing if it refuses it."""
+    translator = cudf_polars().Translator(frame._ldf.visit(), pl.GPUEngine(executor="in-memory"))
+    plan = translator.translate_ir()
+    return None if translator.errors else plan
+
+
 @dataclass
 class Launch:
     device: int
+    plan: object
     # The kinds of node in cuDF's plan.
     nodes: set[str]
     # What its sources would load into the device.
@@ -45,6 +53,8 @@ class PretendedGpus:
 
     def install(self, monkeypatch):
         from cuda.bindings import runtime
+
+        from tests.gpu import kernels
 
         here = threading.local()
 
@@ -76,54 +86,30 @@ class PretendedGpus:
         stream = SimpleNamespace(synchronize=lambda: None)
         monkeypatch.setattr(cudf_polars().dsl.ir, "get_cuda_stream", lambda: stream)
 
-        collect = pl.GPUEngine.collect
-
-        def noting_frame(engine, frame, **options):
-            here.frame = frame
-            try:
-                return collect(engine, frame, **options)
-            finally:
-                del here.frame
-
-        def kernels(plan, *_, config_options, **__):
+        def callback(plan, *_, config_options, **__):
             assert config_options.raise_on_fail
             assert config_options.executor.name == "in-memory"
             assert config_options.device == here.device
             self._launch(plan, here.device)
-            return here.frame.collect(engine="in-memory")
+            return kernels.run(plan)
 
-        monkeypatch.setattr(pl.GPUEngine, "collect", noting_frame)
-        monkeypatch.setattr(cudf_polars().callback, "_callback", kernels)
+        monkeypatch.setattr(cudf_polars().callback, "_callback", callback)
 
     def _launch(self, plan, device):
         from cudf_polars.dsl.traversal import traversal
 
+        from tests.gpu.kernels import loaded_by
+
         nodes = list(traversal([plan]))
         # Any other leaves columns marked as sorted that no longer are.
         assert all(node.stable for node in nodes if type(node).__name__ == "Distinct")
-        size = sum(bytes_of(_loaded_by(node)) for node in nodes if not node.children)
+        size = sum(bytes_of(loaded_by(node)) for node in nodes if not node.children)
         if size > (self.capacity or self.memory):
             self.overflows += 1
             raise MemoryError("std::bad_alloc: out_of_memory")
-        self.launches.append(Launch(device, {type(node).__name__ for node in nodes}, size))
+        self.launches.append(Launch(device, plan, {type(node).__name__ for node in nodes}, size))
         self.on_launch()
 
     @property
     def nodes(self):
         return {kind for launch in self.launches for kind in launch.nodes}
-
-
-def _loaded_by(source):
-    match type(source).__name__:
-        case "DataFrameScan":
-            return pl.DataFrame._from_pydf(source.df).select(source.projection or pl.all())
-        case "Scan":
-            rows = pl.scan_parquet(source.paths).select(source.with_columns or pl.all())
-            return rows.slice(
-                source.skip_rows, None if source.n_rows < 0 else source.n_rows
-            ).collect()
-        case "PythonScan":
-            return pl.concat(
-                source.run_source_function(source.options, source.schema, context=None)[1]
-            )
-    return pl.DataFrame()

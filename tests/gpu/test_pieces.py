@@ -9,6 +9,7 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from polars_spmd.streaming.gpu import device as device_module
+from polars_spmd.streaming.helper_columns import helper_name
 from polars_spmd.streaming.memory.sizes import bytes_of
 from tests.ranks import check, cut, on_ranks
 
@@ -59,7 +60,7 @@ def test_no_launch_exceeds_the_device(name, ranks, strategy, gpus, cpu_work, fil
     assert "Scan" in gpus.nodes
     assert not gpus.overflows
     # A concat only moves rows, which includes putting its tables back in their order.
-    assert all('[col("__spmd_part")]' in plan for plan in cpu_work)
+    assert all(f'[col("{helper_name("part")}")]' in plan for plan in cpu_work)
 
 
 def test_what_fits_is_one_launch(gpus, files):

@@ -9,13 +9,13 @@ from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.launch import abandon, duplicate, valid_timeout
 from polars_spmd.engine.cudf import device
 from polars_spmd.engine.options import DEFAULT_TIMEOUT, require_equal, timeout_for_joining
+from polars_spmd.streaming.gpu.device import CUDF_VERSION
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
     from polars_spmd.engine.cudf.internals import CudfEngine
 
-_VERSION = "26.10"
 _INSTALL = "install 'polars-spmd[gpu]'"
 
 
@@ -59,9 +59,9 @@ def _load_packages() -> None:
     device.claim()
     for name in ("rapidsmpf", "cudf_polars"):
         version = _import(name).__version__
-        if not version.startswith(f"{_VERSION}."):
+        if not version.startswith(f"{CUDF_VERSION}."):
             raise SPMDError(
-                f"cudf_engine reaches into {name} {_VERSION}, but this is {version}; {_INSTALL}"
+                f"cudf_engine reaches into {name} {CUDF_VERSION}, but this is {version}; {_INSTALL}"
             )
 
 

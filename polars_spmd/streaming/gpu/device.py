@@ -1,16 +1,19 @@
 """The GPU that a rank has taken: what cuDF can translate, and the one place that launches work."""
 
-import copy
 import textwrap
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import polars as pl
 
-from polars_spmd.streaming.gpu.differences import difference, relabelled
+from polars_spmd.streaming.gpu.conditions import Differs
+from polars_spmd.streaming.gpu.transfer import compacted, relabelled
 
+# The release of cudf-polars and rapidsmpf whose internals we use.
+CUDF_VERSION = "26.10"
 # libcudf uses one device in a process, so this is that device's lock.
 _IN_USE = threading.Lock()
 _LONGEST_CAUSE = 160
@@ -31,38 +34,68 @@ class Device:
 
     def refusal(self, plan: Any) -> str | None:
         """Why cuDF cannot give Polars' answer to an optimised plan, if it cannot."""
-        from cudf_polars import Translator
-
         self.make_current()
-        translator = Translator(plan, self.engine)
-        translated = translator.translate_ir()
-        if not translator.errors:
-            return difference(translated)
-        # Later errors tend to follow from the first.
-        return f"cuDF cannot translate it ({_sentence(translator.errors[0])})"
+        try:
+            self._translated(plan, upload=lambda rows: rows)
+        except Differs as error:
+            return str(error)
+        return None
 
     def collect(
         self, frame: pl.LazyFrame, optimizations: pl.QueryOptFlags, check: Callable[[], None]
     ) -> pl.DataFrame:
         """The only time that the device is held. A frame never waits for another rank.
 
-        `check` may raise, if the work is no longer wanted once its turn has come.
+        `check` may raise, if the work is no longer wanted once its turn has come. `Differs` is
+        raised if a guard meets a value that cuDF would treat otherwise than Polars.
         """
-        # Polars must not drop the order that `unique` is told to keep here: see `Distinct`.
-        optimizations = copy.copy(optimizations)
-        optimizations.check_order_observe = False
         with _IN_USE:
             check()
             self.make_current()
             try:
-                rows = frame.collect(engine=self.engine, optimizations=optimizations)
-                return relabelled(rows, frame)
+                rows = self.engine.collect(
+                    frame, optimizations=optimizations, post_opt_callback=self._hand_to_cudf
+                )
+                return relabelled(rows, frame.collect_schema())
             except (MemoryError, OverflowError) as error:
                 if isinstance(error, OverflowError) and "column size limit" not in str(error):
                     raise
-                cause = _sentence(error)
+                failure: Exception = DeviceFull(_sentence(error))
+            except Differs as error:
+                failure = Differs(str(error))
         # Not from the handler: its traceback holds the device's buffers.
-        raise DeviceFull(cause)
+        raise failure
+
+    def _hand_to_cudf(self, plan: Any, _elapsed: int | None) -> None:
+        """As `cudf_polars.execute_with_cudf`, but with our translator."""
+        from cudf_polars import callback
+
+        translated, options = self._translated(plan, upload=compacted)
+        plan.set_udf(
+            partial(
+                callback._callback,
+                translated,
+                memory_resource=self.engine.memory_resource,
+                config_options=options,
+                timer=None,
+            )
+        )
+
+    def _translated(
+        self, plan: Any, upload: Callable[[pl.DataFrame], pl.DataFrame]
+    ) -> tuple[Any, Any]:
+        """cuDF's plan and its options."""
+        from polars_spmd.streaming.gpu.plan_translator import PlanTranslator
+
+        translator = PlanTranslator(plan, self.engine, upload)
+        translated = translator.translate_ir()
+        if not translator.errors:
+            return translated, translator.config_options
+        # Later errors tend to follow from the first.
+        first = translator.errors[0]
+        if isinstance(first, Differs):
+            raise first
+        raise Differs(f"cuDF cannot translate it ({_sentence(first)})")
 
     def make_current(self) -> None:
         """For this thread. cuDF translates on the current device, whichever the engine names."""

@@ -6,6 +6,7 @@ from dataclasses import replace
 import polars as pl
 
 from polars_spmd.streaming.gpu import recipes
+from polars_spmd.streaming.gpu.inspection import hidden_from_cudf
 from polars_spmd.streaming.gpu.placement import Placement
 from polars_spmd.streaming.gpu.recipes import Recipe
 from polars_spmd.streaming.gpu.runtime import GpuRuntime
@@ -15,9 +16,9 @@ from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Union
 from polars_spmd.streaming.operators.distinct import Distinct
-from polars_spmd.streaming.operators.join import Join, JoinWithWholeSide
+from polars_spmd.streaming.operators.join import Join
 from polars_spmd.streaming.operators.memory import Partitioned
-from polars_spmd.streaming.operators.positional import Reverse, RowIndex, Slice
+from polars_spmd.streaming.operators.positional import RowIndex, Slice
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.scalars import WithScalars
 from polars_spmd.streaming.operators.sort import TopK
@@ -28,9 +29,9 @@ from polars_spmd.streaming.share import Share
 RunOperator = Callable[[Operator, Sequence[Share]], Share]
 
 # They can take a lazy input that the device has no room for. Any other gets it held.
-_WORK_IN_PARTS = (Aggregate, Distinct, Join, JoinWithWholeSide, TopK, WithScalars)
+_WORK_IN_PARTS = (Aggregate, Distinct, Join, TopK, WithScalars)
 # They compute nothing, so rows that the device has no room for need not go there.
-_MOVE_ROWS = (Reverse, RowIndex, Slice, Union)
+_MOVE_ROWS = (RowIndex, Slice, Union)
 
 
 class GpuExecution:
@@ -62,6 +63,9 @@ class GpuExecution:
                 return runtime.handed_over(run(operator, inputs), from_gpu=False, to_gpu=True)
             inputs = [self._fitted(operator, share) for share in inputs]
         share = run(operator, inputs)
+        if isinstance(operator, Partitioned) and (reason := _reason_of_lazy_part(operator)):
+            runtime.report(reason)
+            return runtime.handed_over(share, from_gpu=False, to_gpu=True)
         if is_held(share) or recipes.recipe_on(share.frame):
             return share
         return _with_recipe(share, self._recipe(operator, inputs, share))
@@ -84,6 +88,11 @@ class GpuExecution:
                 scans if limit is None else [each.head(limit) for each in scans], own_bytes
             )
         return Recipe(own_bytes + sum(self._runtime.recipe_of(s).total_bytes for s in inputs))
+
+
+def _reason_of_lazy_part(operator: Partitioned) -> str | None:
+    rows = operator.table.rows
+    return hidden_from_cudf(rows) if isinstance(rows, pl.LazyFrame) else None
 
 
 def _with_recipe(share: Share, recipe: Recipe) -> Share:

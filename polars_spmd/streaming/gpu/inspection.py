@@ -35,6 +35,19 @@ def can_be_sliced(scan: pl.LazyFrame) -> bool:
     return {"Slice", "Union"}.isdisjoint(kinds)
 
 
+def hidden_from_cudf(frame: pl.LazyFrame) -> str | None:
+    """Why a user's frame, which our reader has not been through, is not left to cuDF."""
+    try:
+        kinds = set(map(_kind, _nodes(optimized(frame, pl.QueryOptFlags()))))
+    except NotImplementedError:  # The translator will say so.
+        return None
+    if "Join" in kinds:
+        return "cuDF is not shown a join's validate, nor the condition of an outer join"
+    if "PythonScan" in kinds:
+        return "a Python source could not be read again if cuDF had to stop"
+    return None
+
+
 def _nodes(plan: Any) -> Iterator[Any]:
     """Each while it is the visitor's current one."""
     pending = [plan.get_node()]

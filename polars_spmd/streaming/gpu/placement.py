@@ -8,11 +8,13 @@ import polars as pl
 from polars_spmd.streaming.gpu.device import Device
 from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
 from polars_spmd.streaming.graph import count_readers
+from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
-from polars_spmd.streaming.operators.join import Join
+from polars_spmd.streaming.operators.join import Join, JoinWithWholeSide
 from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.operators.positional import Reverse
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.take import Take
@@ -32,6 +34,7 @@ Placement = Mapping[Operator, OnCpu]
 _AT_HOME: Sequence[tuple[type[Operator], OnCpu]] = [
     (Result, OnCpu("it only sends or writes rows")),
     (Zip, OnCpu("it only moves rows")),
+    (Reverse, OnCpu("it only moves rows")),
     (Take, OnCpu("it only moves rows")),
     (Fallback, OnCpu("it runs unchanged")),
     (OnRoot, OnCpu("it has few rows to read, or none")),
@@ -74,6 +77,10 @@ def _fragments(operators: Sequence[Operator]) -> Iterator[list[Operator]]:
 def _own_refusal(operator: Operator, device: Device) -> OnCpu | None:
     if isinstance(operator, FileScan) and (reason := _reason_of_scan(operator)):
         return OnCpu(reason, operator)
+    if isinstance(operator, JoinWithWholeSide):
+        return OnCpu("cuDF takes the condition of an outer join for equal keys", operator)
+    if isinstance(operator, Aggregate) and not _reason(Operator.forms(operator)[0], device):
+        operator.suits_gpu = True
     reasons = (_reason(frame, device) for frame in operator.forms())
     return next((OnCpu(reason, operator) for reason in reasons if reason), None)
 

@@ -8,6 +8,7 @@ import polars as pl
 
 from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.gpu import recipes
+from polars_spmd.streaming.gpu.conditions import Differs
 from polars_spmd.streaming.gpu.device import DeviceFull
 from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
 from polars_spmd.streaming.gpu.recipes import Recipe, Stretch
@@ -139,10 +140,14 @@ class GpuRuntime(Runtime):
         if only_moves_rows(plan):
             return False
         refusal = self._device.refusal(plan)
-        if refusal is not None and refusal not in self._reported:
+        if refusal is not None:
+            self.report(refusal)
+        return refusal is None
+
+    def report(self, refusal: str) -> None:
+        if refusal not in self._reported:
             self._report_refusal(refusal)
             self._reported.add(refusal)
-        return refusal is None
 
     def _pieces(self, share: Share) -> Iterator[pl.DataFrame]:
         """The share's rows in order. The device is free while the caller has a piece."""
@@ -178,8 +183,15 @@ class GpuRuntime(Runtime):
             yield rows
 
     def _launch(self, frame: pl.LazyFrame) -> pl.DataFrame:
-        with self.recorder.computing(None), self.workspace.unwrapping_errors():
-            return self._device.collect(frame, self._optimizations, self.check)
+        try:
+            with self.recorder.computing(None), self.workspace.unwrapping_errors():
+                return self._device.collect(frame, self._optimizations, self.check)
+        except Differs as error:
+            refusal = str(error)
+        # Before the report, which may raise: where Polars has an error, the user gets that one.
+        rows = super().collect(frame)
+        self.report(refusal)
+        return rows
 
     def _too_large(self, error: DeviceFull) -> SPMDError:
         return SPMDError(

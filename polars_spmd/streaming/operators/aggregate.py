@@ -8,6 +8,7 @@ import polars as pl
 from polars_spmd.streaming import movement
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.gpu.nesting import unnested
 from polars_spmd.streaming.movement import POSITION
 from polars_spmd.streaming.operators.base import (
     Operator,
@@ -62,6 +63,8 @@ class Aggregate(Grouping):
         self.aggregations = aggregations
         self.maintain_order = maintain_order
         self.bounded = source.bounded or not keys
+        # Whether the halves are spelled so that cuDF translates them.
+        self.suits_gpu = False
 
     def describe(self) -> str:
         values = assigned({name: each.expression for name, each in self.aggregations.items()})
@@ -70,6 +73,8 @@ class Aggregate(Grouping):
     def _aggregate(self, frame: pl.LazyFrame, values: Sequence[pl.Expr]) -> pl.LazyFrame:
         if not self.keys:
             return frame.select(values)
+        if self.suits_gpu and self._halves() is not None:
+            frame, values = unnested(frame, self.keys, values)
 
         def grouped(rows: pl.LazyFrame) -> pl.LazyFrame:
             in_order = self.maintain_order and self.ordered

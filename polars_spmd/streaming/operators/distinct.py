@@ -30,12 +30,11 @@ class Distinct(Grouping):
     def describe(self) -> str:
         return f"unique by {listed(self.keys)}, keep {self._keep}"
 
-    def apply(self, *frames: pl.LazyFrame, on_gpu: bool = False) -> pl.LazyFrame:
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return groupable(frames[0], self.keys, self.schema).unique(
             [column(name) for name in self.keys],
             keep=self._keep,  # type: ignore[arg-type]
-            # cuDF still marks sorted columns as sorted after it has lost their order.
-            maintain_order=on_gpu or (self._maintain_order and self.ordered),
+            maintain_order=self._maintain_order and self.ordered,
         )
 
     def lower(self, exchanges: Exchanges) -> Run:
@@ -44,8 +43,7 @@ class Distinct(Grouping):
         by_key = ByKey(self, self.keys, exchanges)
 
         def run(runtime: Runtime, share: Share) -> Share:
-            on_gpu = runtime.on_gpu
-            unique = KeyedStep(lambda rows, _: self.apply(rows, on_gpu=on_gpu))
+            unique = KeyedStep(lambda rows, _: self.apply(rows))
             step = reducing(unique, self.key_facts)
             if shrinking and not share.keeps_together(self.keys):
                 share, _ = shrinking.run(runtime, share, step, self.key_facts)

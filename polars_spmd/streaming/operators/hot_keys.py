@@ -10,6 +10,7 @@ import polars as pl
 
 from polars_spmd.collectives.partitioning import destination, evaluate
 from polars_spmd.streaming import movement
+from polars_spmd.streaming.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchanges import Exchanges
 from polars_spmd.streaming.helper_columns import helper_name
@@ -105,7 +106,7 @@ class HotKeys:
             left, right = _merged([left, right]), None
         elif left is not None and right is not None:
             # The rows of a key that is hot on both sides may be copied on one side only.
-            right = right.join(left, on=left.columns, how="anti", nulls_equal=True)
+            right = join_frames(right, left, on=left.columns, how="anti", nulls_equal=True)
         shares = [runtime.hold(share) for share in shares]  # Each is read more than once.
         result = [share.unplaced() for share in shares]
         for side, hot in ((RIGHT, left), (LEFT, right)):
@@ -125,7 +126,8 @@ class HotKeys:
         share, names = shares[side], hot.collect_schema().names()
 
         def matching(rows: pl.LazyFrame, others: pl.LazyFrame, at: int, how: str) -> pl.LazyFrame:
-            return rows.join(
+            return join_frames(
+                rows,
                 others,
                 left_on=_values(keys[at]),
                 right_on=names,
@@ -136,7 +138,7 @@ class HotKeys:
         own = matching(share.frame, hot, side, "semi")
         if self._how in ("semi", "anti"):
             by = [column(name) for name, _ in keys[side]]
-            own = own.unique(by, maintain_order=runtime.on_gpu)  # See `Distinct`.
+            own = own.unique(by)
         copies = movement.replicate_held(runtime, self._partners[side], share.then(own)).lazy()
         if self._how != "inner" and side in (DRIVING_SIDES[self._how] or (LEFT, RIGHT)):
             # On a rank without a partner for it, a copy would come out as an unmatched row.

@@ -1,0 +1,119 @@
+"""cuDF's translator, held to the expressions that give Polars' answer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from typing import Any
+
+import polars as pl
+from cudf_polars import Translator
+from cudf_polars.containers import DataType
+from cudf_polars.dsl import expr
+from cudf_polars.dsl.expressions.base import ExecutionContext
+
+from polars_spmd.streaming.gpu.calls import Call, read_call
+from polars_spmd.streaming.gpu.conditions import Condition, Differs
+from polars_spmd.streaming.gpu.equivalence import conditions_of, members
+from polars_spmd.streaming.gpu.guard import guarded, literal
+
+
+class ExpressionTranslator(Translator):  # type: ignore[misc]
+    """It guards operands, corrects some calls, and adds a `Differs` to `errors` for the rest."""
+
+    def __init__(self, visitor: Any, engine: pl.GPUEngine) -> None:
+        super().__init__(visitor, engine)
+        # The calls whose operands are being translated, innermost last.
+        self._callers: list[tuple[Call, list[Condition]]] = []
+
+    def translate_expr(self, *, n: int, **options: Any) -> expr.Expr:
+        if not self._callers:
+            in_groups = self._expr_context is not ExecutionContext.FRAME
+            call = read_call(self.visitor, n, "groups" if in_groups else "table")
+            return self._translated(call, options)
+        caller, conditions = self._callers[-1]
+        call = next((each for each in caller.operands if each.number == n), None)
+        if call is None:  # The caller is of a kind that has no rule.
+            return super().translate_expr(n=n, **options)
+        is_haystack = caller.name == "BooleanFunction.IsIn" and call is caller.operands[1]
+        if is_haystack and (values := members(call)) is not None:
+            # cuDF would infer a type from the Python values.
+            return expr.LiteralColumn(DataType(values.dtype), values)
+        operand = self._translated(call, options)
+        for condition in conditions:
+            if condition.operand.number == n:
+                operand = guarded(operand, condition)
+        return _as_operand(operand, caller)
+
+    @contextmanager
+    def operands_of(self, call: Call) -> Iterator[None]:
+        refusal = None
+        try:
+            conditions = conditions_of(call)
+        except Differs as error:
+            refusal, conditions = error, []
+        self._callers.append((call, conditions))
+        try:
+            yield
+        finally:
+            self._callers.pop()
+        # Only now, so that cuDF's own reason comes first.
+        if refusal is not None:
+            self.errors.append(refusal)
+
+    def _translated(self, call: Call, options: dict[str, Any]) -> expr.Expr:
+        with self.operands_of(call):
+            if call.name == "Agg.last_non_null" and call.context == "table":
+                translated = self._last_non_null(call, options["schema"])
+            else:
+                translated = super().translate_expr(n=call.number, **options)
+        return translated if self.errors else _corrected(translated, call)
+
+    def _last_non_null(self, call: Call, schema: Any) -> expr.Expr:
+        """cuDF lacks it, and it is what a rank hands on for `cum_sum` or a forward fill."""
+        operand = self.translate_expr(n=call.operands[0].number, schema=schema)
+        present = expr.UnaryFunction(operand.dtype, "drop_nulls", (), operand)
+        return expr.Agg(operand.dtype, "last", None, ExecutionContext.FRAME, present)
+
+
+def _as_operand(operand: expr.Expr, caller: Call) -> expr.Expr:
+    if caller.name == "Agg.sum" and caller.context != "table" and _sums(operand):
+        # Inside a larger expression, cuDF's sum of a group of nulls is null.
+        return _or_zero(operand)
+    if caller.name in ("Agg.mean", "Agg.std", "Agg.var") and caller.dtype.is_float():
+        # cuDF would add up a group's integers as integers, which overflow.
+        is_integer = operand.dtype.polars_type.is_integer()
+        return expr.Cast(DataType(caller.dtype), True, operand) if is_integer else operand
+    return operand
+
+
+def _sums(operand: expr.Expr) -> bool:
+    kind = operand.dtype.polars_type
+    return bool(kind.is_numeric() or kind in (pl.Boolean, pl.Duration))
+
+
+def _corrected(translated: expr.Expr, call: Call) -> expr.Expr:
+    dtype, on_table = translated.dtype, call.context == "table"
+    match call.name:
+        case "Literal" if isinstance(call.value, datetime) and call.value.microsecond:
+            # cuDF makes a scalar from the seconds as a float.
+            return expr.LiteralColumn(dtype, pl.Series([call.value], dtype=call.dtype))
+        case "set_sorted":
+            return translated.children[0]
+        case "Agg.n_unique" if on_table:  # Null for no rows.
+            return _or_zero(translated)
+        case "Agg.last" | "Agg.last_non_null" if on_table:
+            # This copies it. Some functions misread the nulls of a slice that starts after row 0.
+            return expr.UnaryFunction(dtype, "reverse", (), translated)
+        case "Agg.std" | "Agg.var" if not on_table:
+            # cuDF's hash aggregation subtracts sums of squares, which loses digits. Asked for a
+            # group's first value too, it sorts instead, and then measures from the mean.
+            (operand,) = translated.children
+            first = expr.Agg(operand.dtype, "first_non_null", None, translated.context, operand)
+            is_null = expr.BooleanFunction.Name.IsNull
+            is_empty = expr.BooleanFunction(DataType(pl.Boolean()), is_null, (), first)
+            return expr.Ternary(dtype, is_empty, expr.Literal(dtype, None), translated)
+    return translated
+
+
+def _or_zero(values: expr.Expr) -> expr.Expr:
+    return expr.UnaryFunction(values.dtype, "fill_null", (), values, literal(values.dtype, 0))
