@@ -5,6 +5,7 @@ the rank's name. Nothing turns it off once MPI runs, so the fork leaves just bef
 exit handler the status, so that is taken from the exception that ends the outermost frame.
 """
 
+import atexit
 import contextlib
 import dis
 import gc
@@ -24,6 +25,7 @@ _END_THEIR_FORKS = ("multiprocessing", "subprocess")
 
 def exit_without_mpi() -> None:
     """Call it in the child of a fork."""
+    atexit.unregister(_AnyRustClosure())
     if "mpi4py.MPI" not in sys.modules:
         return
     frame = sys._getframe()
@@ -35,6 +37,15 @@ def exit_without_mpi() -> None:
     frame.f_trace, frame.f_trace_lines = _ending.trace, False
     sys.settrace(sys.gettrace() or (lambda *_: None))
     _ending.is_a_fork = True
+
+
+class _AnyRustClosure:
+    """Equals Polars' exit handler, which on 1.44 waits for a thread that a fork does not have."""
+
+    def __call__(self) -> None: ...
+
+    def __eq__(self, other: object) -> bool:
+        return getattr(other, "__name__", None) == "pyo3-closure"
 
 
 class _Ending:

@@ -50,6 +50,8 @@ JOB = """
     if comm.rank == 1:
         seen["child"] = child(close_fds=False)
     with spmd.SPMDEngine() as engine:
+        import polars as pl
+        engine.partitioned(pl.DataFrame({"a": [1]})).sum().collect(engine=engine)
         ends = [leave_a_file_open, lambda: sys.exit(3), give_up, lambda: 1 / 0, engine.close]
         seen["forks"] = [*map(status_of_fork, ends)]
         seen["use in a fork"] = status_of_fork(comm.barrier)
