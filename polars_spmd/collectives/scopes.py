@@ -84,11 +84,3 @@ def reserve_op_id(comm: Communicator) -> Iterator[OpID]:
         if endpoint.tree.claim(key):
             Operation(endpoint.driver, endpoint.channel, key, None).fail(error)
         raise
-
-
-def spend_op_id(comm: Communicator, action: str) -> OpID:
-    """Take the next ID as a mere name. A rank that runs an operation under it is told at once."""
-    endpoint = endpoint_of(comm)
-    key = endpoint.take(action)
-    endpoint.tree.release(key)
-    return OpID(endpoint.name, key[:-1], key[-1][1])

@@ -1,3 +1,4 @@
+import functools
 from typing import get_args
 
 import pytest
@@ -5,8 +6,9 @@ import pytest
 from polars_spmd.collectives.protocol.lease import lease_steps
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.messages import Message
-from tests.collectives.simulation import planted_bugs, shrinking
+from tests.collectives.simulation import planted_bugs, rank, shrinking
 from tests.collectives.simulation.network import Violation
+from tests.collectives.simulation.pairs import known_pairs
 from tests.collectives.simulation.planted_bugs import one_pool_per_process, one_pool_per_query
 from tests.collectives.simulation.run import simulate
 
@@ -67,6 +69,34 @@ def test_a_planted_lease_bug_is_caught(leases, complaint):
                 simulate(seed)
                 return
     pytest.fail("the simulation did not notice the planted bug")
+
+
+@pytest.mark.parametrize(
+    ("name", "bug", "complaint"),
+    [
+        ("engine.query.row_order_of", lambda _: "", "reached the wrong operation"),
+        ("streaming.dsl.fingerprint.is_self_describing", bool, "reached the wrong operation"),
+        ("engine.agreement.credentials.CredentialsSeen.check", lambda *_: None, "both succeeded"),
+    ],
+    ids=["row order left out", "UDFs given a fingerprint", "credentials not compared"],
+)
+def test_a_planted_bug_pairs_two_queries_that_differ_in_one_thing(
+    monkeypatch, name, bug, complaint
+):
+    def first_violation():
+        for seed in range(400):
+            try:
+                simulate(seed, with_faults=False)
+            except Violation as violation:
+                return seed, str(violation)
+        pytest.fail("the simulation did not notice the planted bug")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(f"polars_spmd.{name}", bug)
+        patch.setattr(rank, "known_pairs", functools.cache(known_pairs.__wrapped__))
+        seed, violation = first_violation()
+    assert complaint in violation
+    simulate(seed, with_faults=False)
 
 
 def test_the_programs_use_every_message_and_every_path_of_a_lease():

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import count
 
+from tests.agreement.pairs import PAIRS
+
 
 class Fault(Enum):
     NONE = auto()
@@ -82,13 +84,21 @@ class Concurrent:
 
 
 @dataclass
+class Pair:
+    """Two queries that differ in one thing, each on a thread, so that either may start first."""
+
+    difference: str
+    queries: tuple[Operation, Operation]
+
+
+@dataclass
 class Split:
     uid: int
     groups: list[list[int]] = field(default_factory=list)
     bodies: list[Block] = field(default_factory=list)
 
 
-Step = Operation | Lease | Letter | Question | Block | Concurrent | Split
+Step = Operation | Lease | Letter | Question | Block | Concurrent | Pair | Split
 
 
 class Generator:
@@ -105,6 +115,8 @@ class Generator:
         rng = self._rng
         if rng.random() < self._lease_rate:
             return self._lease(size)
+        if rng.random() < 0.1:
+            return self._pair()
         roll = rng.random() * (1.0 if depth < 3 else 0.6)
         if roll < 0.45:
             return self._operation(size, may_swap_for_scope=True)
@@ -175,6 +187,11 @@ class Generator:
             # Equal queries may swap places between ranks.
             tasks += [operation] * (rng.randint(1, 2) if operation.is_query else 1)
         return Concurrent(tasks)
+
+    def _pair(self) -> Pair:
+        exchanges = [self._sizes()]
+        first, second = (Operation(next(self._uids), True, exchanges) for _ in range(2))
+        return Pair(self._rng.choice([*PAIRS]), (first, second))
 
     def _split(self, size: int, depth: int) -> Split:
         ranks = self._rng.sample(range(size), size)

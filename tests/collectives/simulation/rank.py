@@ -3,17 +3,20 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.errors import ScopeError, SPMDError
 from polars_spmd.collectives.failure import Failure, verdict
 from polars_spmd.collectives.ids import IN_ORDER, Path
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
+from polars_spmd.engine.agreement.credentials import CredentialsSeen
 from tests.collectives.simulation.actors import Caller, Inbox, parcels
 from tests.collectives.simulation.leases import Tenant
 from tests.collectives.simulation.ledger import Ledger
 from tests.collectives.simulation.network import Network, Signal, Task, require
+from tests.collectives.simulation.pairs import TWINS, KnownQuery, OffTheOwner, known_pairs
 from tests.collectives.simulation.program import (
     Block,
     Concurrent,
@@ -21,6 +24,7 @@ from tests.collectives.simulation.program import (
     Lease,
     Letter,
     Operation,
+    Pair,
     Question,
     Split,
     Step,
@@ -58,6 +62,7 @@ class Rank:
         self._new_tree = new_tree
         self._tenant = tenant
         self._running: Counter[Channel] = Counter()
+        self._credentials = CredentialsSeen()
         self.node = network.nodes[rank]
         self.world = self._attach("world", list(range(self.node.size)))
 
@@ -112,6 +117,8 @@ class Rank:
                 return (yield from self._scope(place, step))
             case Concurrent():
                 yield from [self._spawn(self._thread(place, task)) for task in step.tasks]
+            case Pair():
+                yield from self._pair(place, step)
             case Split():
                 return (yield from self._split(place, step))
         return None
@@ -139,7 +146,35 @@ class Rank:
 
         return thread()
 
-    def _operation(self, place: _Place, operation: Operation, key: Path) -> Task:
+    def _pair(self, place: _Place, pair: Pair) -> Task:
+        queries, outcomes = pair.queries, []
+        are_twins = pair.difference == TWINS and place.channel.link.size > 1
+        if are_twins:  # No rank can tell another which is which, so they must not both succeed.
+            queries, place = [queries[0]] * 2, replace(place, is_exposed=True)
+
+        def thread(operation: Operation, known: KnownQuery) -> Task:
+            outcomes.append((yield from self._off_the_owner(place, operation, known)))
+
+        threads = map(thread, queries, known_pairs()[pair.difference])
+        yield from [self._spawn(each) for each in threads]
+        if are_twins:
+            require(any(outcomes), "two queries that differ only in credentials both succeeded")
+
+    def _off_the_owner(self, place: _Place, operation: Operation, known: KnownQuery) -> Task:
+        counters = dict(place.scope.counters)
+        try:
+            scope = OffTheOwner(place.channel, place.scope, known)
+        except ScopeError:
+            require(place.scope.counters == counters, "a query that was refused took an ID")
+            # As the error advises.
+            return (yield from self._scope(place, Block([operation], f"query {operation.uid}")))
+        if place.channel.link.size > 1:
+            self._credentials.check(scope, known.steps)
+        return (yield from self._operation(place, operation, scope.key, scope))
+
+    def _operation(
+        self, place: _Place, operation: Operation, key: Path, scope: OffTheOwner | None = None
+    ) -> Task:
         network, channel = self._network, place.channel
         self._ledger.took(operation.uid, channel.link.name, key)
         caller = Caller(network, channel, key, operation.uid)
@@ -156,9 +191,11 @@ class Rank:
             weight=weight,
             facts=caller.facts_of(place.rank),
             timeout=_TIMEOUT if operation.fault is Fault.LATE else None,
-            failure=own_failure if fault is Fault.BEFORE_ENTERING else None,
+            failure=own_failure if fault is Fault.BEFORE_ENTERING else scope and scope.failure,
         )
         channel.enter(enter, caller)
+        if scope is not None:
+            scope.on_failure = partial(channel.fail, key)
         yield caller.started
         if not caller.ended.is_set:
             self._count_running(channel, operation, caller)
