@@ -69,6 +69,8 @@ class NearbyRows(AddsColumns):
             def with_values(span: range) -> pl.DataFrame:
                 wide = widened(_moved(span, start)) if span else wanted[runtime.rank]
                 nearby = runtime.load(extended.slice(_moved(wide, -wanted[runtime.rank].start)))
+                if nearby.is_empty():  # On Polars 1.44 `rolling_skew` panics without rows.
+                    nearby = nearby.clear(1)
                 values = runtime.collect(nearby.lazy().select(named(self.outputs)))
                 own = values.slice(start + span.start - wide.start, len(span))
                 return table.table.slice(span).read().hstack(own)
