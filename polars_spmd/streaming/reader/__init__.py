@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.graph import inputs_first
@@ -12,6 +13,7 @@ from polars_spmd.streaming.reader.evaluator import Evaluator
 from polars_spmd.streaming.reader.reading import Reading
 from polars_spmd.streaming.reader.sinks import read_sink
 from polars_spmd.streaming.schemas import refuse_objects, schema_of
+from polars_spmd.streaming.udfs.summary import reason_for_one_rank
 
 _SOURCES: dict[str, Callable[[Step], Operator]] = {
     "DataFrameScan": sources.read_frame,
@@ -51,6 +53,8 @@ def _read(step: Step, inputs: list[Operator], evaluator: Evaluator) -> Operator:
     if not step.known:
         return sources.read_unknown(step)
     if step.kind in ("Sink", "SinkMultiple"):
+        if state := reason_for_one_rank(step):
+            raise SPMDError(f"a sink's keys are computed on all ranks, but {state}")
         return read_sink(step, inputs)
     if step.kind in _SOURCES:
         return _SOURCES[step.kind](step)
@@ -60,6 +64,8 @@ def _read(step: Step, inputs: list[Operator], evaluator: Evaluator) -> Operator:
     try:
         if step.kind == "SQL":  # One that could be translated is gone by now.
             raise Unsupported(step.reason)
+        if state := reason_for_one_rank(step):
+            raise Unsupported(state)
         if step.kind not in _READERS:
             raise Unsupported("it has no distributed form")
         if not schema or not all(each.schema for each in inputs):
