@@ -195,3 +195,21 @@ def test_a_join_carries_arrays_in_several_chunks_although_one_rank_finds_no_matc
     keys = cut(pl.DataFrame({"k": [1, 2]}), 1, 1)
     options = {"strategies": ("all-gather", "shuffle"), "local_engine": "in-memory"}
     check(query, table, keys, ordered=False, **options)
+
+
+def test_xor_of_booleans_that_are_equal_on_all_ranks():
+    query = pl.LazyFrame({"b": [True] * 3, "none": [None] * 3}, {"b": pl.Boolean, "none": pl.Boolean})
+    query = query.select(pl.all().bitwise_xor())
+    assert on_ranks(lambda engine: query.collect(engine=engine))[0].rows() == [(True, None)]
+
+
+def test_a_part_made_of_plain_numbers_takes_the_type_of_the_column_beside_it():
+    schema = {"u": pl.UInt8, "f": pl.Float32}
+    table = cut(pl.DataFrame({"u": [0, None, 2], "f": [0.1, 2, 3]}, schema), 1, 1)
+    choice = pl.when(c("f") > 1).then(1).otherwise(2)
+    parts = [pl.repeat(1, pl.len()), choice.sum(), choice.shift(), choice.max().over("u")]
+    uses = [c("u").sub, c("f").mul, c("u").fill_null, pl.when(c("f") > 2).then("u").otherwise]
+    values = [use(part) for part in parts for use in uses]
+    values.append(c("f") == pl.when(c("f") > 1).then(0.1).max())
+    result = check(lambda rows: rows.select(e.alias(str(n)) for n, e in enumerate(values)), table)
+    assert set(result.dtypes) == {pl.UInt8, pl.Float32, pl.Boolean}
