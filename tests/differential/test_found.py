@@ -198,7 +198,9 @@ def test_a_join_carries_arrays_in_several_chunks_although_one_rank_finds_no_matc
 
 
 def test_xor_of_booleans_that_are_equal_on_all_ranks():
-    query = pl.LazyFrame({"b": [True] * 3, "none": [None] * 3}, {"b": pl.Boolean, "none": pl.Boolean})
+    query = pl.LazyFrame(
+        {"b": [True] * 3, "none": [None] * 3}, {"b": pl.Boolean, "none": pl.Boolean}
+    )
     query = query.select(pl.all().bitwise_xor())
     assert on_ranks(lambda engine: query.collect(engine=engine))[0].rows() == [(True, None)]
 
