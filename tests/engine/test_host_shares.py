@@ -119,6 +119,7 @@ def test_polars_spills_above_its_share(tmp_path):
 
 @pytest.mark.parametrize("given", [None, "random", "0", "42"])
 def test_run_gives_its_ranks_one_hash_seed_and_their_memory(host, monkeypatch, given):
+    host.update({"SLURM_STEP_ID": "0"})
     host.update({"POLARS_SPMD_ALONE": "1", **({"PYTHONHASHSEED": given} if given else {})})
     monkeypatch.setattr(run, "find_launcher", lambda: Launcher("mpiexec", "MPICH", "5.0"))
     monkeypatch.setattr(run, "supervise", lambda *job: job[1])
@@ -127,3 +128,4 @@ def test_run_gives_its_ranks_one_hash_seed_and_their_memory(host, monkeypatch, g
     assert (passed["PYTHONHASHSEED"] == given) == (given in ("0", "42"))
     assert passed.items() >= {**THIRD, **shared_hash_seed()}.items()
     assert "POLARS_SPMD_ALONE" not in passed
+    assert passed["SLURM_OVERLAP"] == "1"

@@ -45,6 +45,9 @@ def run_job(
     environment = {**os.environ, **shared_hash_seed()}
     for name in (ALONE, rank_process.NOTE):  # They are about this process, not its ranks.
         environment.pop(name, None)
+    if "SLURM_STEP_ID" in environment:
+        # The launcher calls srun, which would wait for the CPUs that this step holds.
+        environment.setdefault("SLURM_OVERLAP", "1")
     if placement.is_on_this_host:
         environment |= memory_settings(placement.ranks, environment)
     if threads is None and placement.is_on_this_host and "POLARS_MAX_THREADS" not in environment:
