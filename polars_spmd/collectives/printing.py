@@ -90,6 +90,15 @@ def list_shared_errors() -> None:
         _write(f"polars-spmd: {show_ranks(ranks)} all raised {what}\n")
 
 
+def print_after_leaving(error: BaseException) -> None:
+    """For an error that all ranks raise together, once their connection is closed."""
+    if not is_launched() or host_claims.claim(headline(error)):
+        _shorten(error)
+        _write(escaped_lines(_output_of(sys.__excepthook__, error)))
+    if is_launched():
+        time.sleep(host_claims.LINGER)
+
+
 def _on_uncaught(
     previous: _Hook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
 ) -> None:

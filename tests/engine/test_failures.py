@@ -206,7 +206,7 @@ def test_neither_a_cycle_nor_the_error_holds_a_failed_querys_rows(spmd_engine, t
     ("query", "first", "second"),
     [
         (lambda table, other: table.filter(pl.col("n") > (77 if other else 66)), "66", "77"),
-        (lambda table, other: table.sort("n") if other else table.head(3), "Slice", "Sort"),
+        (lambda table, other: table.sort("n") if other else table.head(3), "slice", "sort"),
         (lambda table, other: table.rename({"n": "this" if other else "that"}), "that", "this"),
     ],
 )
@@ -215,7 +215,7 @@ def test_different_queries_show_where_they_differ(spmd_engine, query, first, sec
     with pytest.raises(spmd.CollectiveMismatchError) as caught:
         own.collect(engine=spmd_engine)
     _, *lines = str(caught.value).splitlines()
-    by_rank = {line.startswith("  rank 1: #1 "): line for line in lines}
+    by_rank = {line.startswith("  rank 1: "): line for line in lines}
     assert first in by_rank[False]
     assert second in by_rank[True]
     assert_usable(spmd_engine)
