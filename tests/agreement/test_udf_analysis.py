@@ -15,6 +15,7 @@ import queue
 import random
 import re
 import sys
+import sysconfig
 import threading
 import types
 from decimal import Decimal
@@ -338,6 +339,15 @@ def test_state_that_is_changed_and_read_is_found(name, body):
 def test_a_use_of_the_hash_seed_is_found(body, use):
     source = f"def bucket(x): return hash(x)\ndef f(x):\n {body}"
     assert summary(in_module(source)).hash_seed_use == use
+
+
+@pytest.mark.parametrize(("header", "state"), [("import polars as pl", "codes"), ("", None)])
+def test_an_installed_package_is_looked_into_if_it_imports_polars(monkeypatch, header, state):
+    module = types.ModuleType(name := f"installed_{state}")
+    monkeypatch.setitem(sys.modules, name, module)
+    source = f"{header}\ncodes = {{}}\ndef f(x): return codes.setdefault(x, len(codes))"
+    exec(compile(source, f"{sysconfig.get_path('purelib')}/{name}.py", "exec"), vars(module))
+    assert summary(lambda x: module.f(x)).state == state
 
 
 def test_hash_itself_is_a_use_of_the_hash_seed():

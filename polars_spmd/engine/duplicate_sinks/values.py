@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.streaming.udfs.variables import is_in_library
+from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.value_hash import hash_values
 
 # Their state comes and goes, and says nothing about rows.

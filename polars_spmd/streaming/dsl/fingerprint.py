@@ -39,7 +39,8 @@ def describe(roots: Sequence[Step], *, frame_values: bool = False) -> str:
     under one ID check those in ways that give better errors.
     """
     parts = parts_by_step(roots, frame_values=frame_values)
-    results = list(map(list(parts).index, roots))
+    numbers = {step: number for number, step in enumerate(parts)}
+    results = [numbers[root] for root in roots]
     return "\n".join([*map(str, parts.values()), f"results {results}"])
 
 

@@ -58,7 +58,7 @@ def interpret(code: CodeType, semantics: Semantics) -> None:
     at_jumps: dict[int, list[Origins]] = {}
     for instruction in _instructions(code):
         machine.merge(at_jumps.pop(instruction.offset, []))
-        before = machine.stack.copy()
+        before, has_filled = machine.stack.copy(), machine.previous.startswith(_FILLS)
         machine.step(instruction)
         if instruction.opcode in dis.hasjrel:
             target = instruction.argval
@@ -66,7 +66,7 @@ def interpret(code: CodeType, semantics: Semantics) -> None:
             arriving = before[:effect] if effect < 0 else before + [NOTHING] * effect
             if target > instruction.offset:
                 at_jumps[target] = _merged(at_jumps.get(target, []), arriving)
-            else:  # A comprehension has added to a list, which lies under the loop's iterator.
+            elif has_filled:  # A comprehension's result lies under the loop's iterator.
                 for stack in at_jumps.values():
                     stack[: len(arriving)] = map(frozenset.union, stack.copy(), arriving)
         if instruction.opname.startswith(_ENDS):
@@ -84,7 +84,7 @@ class _Machine:
     def __init__(self, semantics: Semantics) -> None:
         self._semantics = semantics
         self.stack: list[Origins] = []
-        self._previous = ""
+        self.previous = ""
 
     def merge(self, other: list[Origins]) -> None:
         if other:
@@ -111,7 +111,7 @@ class _Machine:
             self._access_locals(instruction)
         elif not self._access(instruction, effect):
             self._compute(instruction, effect)
-        self._previous = name
+        self.previous = name
 
     def _call(self, instruction: dis.Instruction, effect: int) -> None:
         name = instruction.opname
@@ -120,7 +120,7 @@ class _Machine:
         # One of the first two is empty, except that a comprehension has its iterator there.
         if first and second:
             arguments.insert(0, second)
-        by_position = name == "CALL" and self._previous != "KW_NAMES"
+        by_position = name == "CALL" and self.previous != "KW_NAMES"
         self.stack.append(self._semantics.call(first or second, arguments, by_position))
 
     def _access_locals(self, instruction: dis.Instruction) -> None:
@@ -158,7 +158,7 @@ class _Machine:
             semantics.store_item(owner, NOTHING.union(*operands))
         elif name == "BINARY_SUBSCR" or (name, instruction.argrepr) == ("BINARY_OP", "[]"):
             owner, key = self._pop(2)
-            is_copy = self._previous == "BUILD_SLICE"
+            is_copy = self.previous == "BUILD_SLICE"
             self.stack.append(
                 semantics.compute(owner | key) if is_copy else semantics.item(owner, key)
             )

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 from polars_spmd.streaming.udfs import state
 from polars_spmd.streaming.udfs.bytecode import NOTHING, Origins, interpret
+from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.rank_local import is_rank_local
 from polars_spmd.streaming.udfs.variables import (
     UNKNOWN,
     Variable,
     captured_variables,
     global_variable,
-    is_in_library,
 )
 
 # Stands for every set that the code makes.

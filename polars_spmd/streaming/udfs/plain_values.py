@@ -27,12 +27,12 @@ from polars_spmd.streaming.dsl.references import is_polars_own
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.udfs import libraries
+from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.rank_local import is_rank_local
 from polars_spmd.streaming.udfs.state import constant_default
 from polars_spmd.streaming.udfs.variables import (
     UNKNOWN,
     captured_variables,
-    is_in_library,
     is_record,
 )
 from polars_spmd.streaming.value_hash import hash_exactly
@@ -46,6 +46,10 @@ _SHOWN_EXACTLY = (
 )
 _SEQUENCES = (list, tuple, deque, UserList, KeysView, ValuesView)
 _MAPPINGS = (dict, ChainMap, MappingProxyType, UserDict)
+_PLAIN = (
+    *(*_SHOWN_EXACTLY, *_SEQUENCES, *_MAPPINGS, set, frozenset, Enum, dt.tzinfo, np.ndarray),
+    *(array.array, memoryview, pl.DataFrame, pl.Series, re.Pattern, type(None)),
+)
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
 
@@ -234,9 +238,7 @@ def _name(value: Any) -> str:
 
 
 def is_plain(value: Any) -> bool:
-    kinds = (*_SHOWN_EXACTLY, *_SEQUENCES, *_MAPPINGS, set, frozenset, Enum, dt.tzinfo, np.ndarray)
-    kinds += (array.array, memoryview, pl.DataFrame, pl.Series, re.Pattern, type(None))
-    is_known = isinstance(value, kinds) or _is_plan(value) or is_record(value)
+    is_known = isinstance(value, _PLAIN) or _is_plan(value) or is_record(value)
     return is_known or libraries.parts_of(value) is not None
 
 

@@ -14,8 +14,9 @@ from polars_spmd.streaming.dsl.references import is_polars_own
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.udfs import time_zones
 from polars_spmd.streaming.udfs.dataflow import NEW_SET, Dataflow
+from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import MAX_DEPTH, Hasher, callables_in, is_plain
-from polars_spmd.streaming.udfs.variables import Variable, is_in_library
+from polars_spmd.streaming.udfs.variables import Variable
 
 TIME_ZONES = "the time-zone data"
 
@@ -26,7 +27,7 @@ def udfs_of(step: Step) -> Sequence["UdfSummary"]:
     if not step.objects and step.outline is None:
         return ()
     if step not in _summaries:
-        is_source = step.kind in ("PythonScan", "Scan")
+        is_source = step.kind == "PythonScan" or "PythonDataset" in step.fields.get("scan_type", ())
         _summaries[step] = [UdfSummary(each, is_source=is_source) for each in functions_of(step)]
     return _summaries[step]
 
@@ -63,6 +64,8 @@ class UdfSummary:
         names = (each.name for each in flow.changed if any(map(each.overlaps, read)))
         self.state = min(map(escaped, names), default=None)
         self._names = {name for frame in flow.frames.values() for name in frame.code.co_names}
+        builtins = filter(inspect.isbuiltin, self._callables.values())
+        self._names.update(each.__name__ for each in builtins)
 
     def _follow(self, variable: Variable) -> None:
         """Functions in a container or a wrapper are called in ways that the dataflow cannot see."""

@@ -14,7 +14,16 @@ from typing import Any
 import polars as pl
 
 # Functions and methods whose result depends on the host's own zone.
-LOCAL_TIME = frozenset({"astimezone", "ctime", "fromtimestamp", "localtime", "mktime", "timestamp"})
+LOCAL_TIME = {
+    "astimezone",
+    "ctime",
+    "fromtimestamp",
+    "localtime",
+    "mktime",
+    "now",
+    "timestamp",
+    "today",
+}
 
 _DAY = 24 * 60 * 60
 _DAYS = range(0, 70 * 365 * _DAY, _DAY)

@@ -3,26 +3,19 @@
 import dataclasses
 import functools
 import inspect
-import os
-import site
 import sys
-import sysconfig
 from collections.abc import Collection, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
+from polars_spmd.streaming.udfs.packages import is_in_library
+
 UNKNOWN: Any = object()
 
 # A loop such as `node = node.next` would go on for ever.
 _LONGEST_PATH = 12
-_LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")),
-    *(folder + os.sep for folder in (*site.getsitepackages(), site.getusersitepackages())),
-    os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep,
-    "<frozen",
-)
 _SLOTS = ("member_descriptor", "_tuplegetter")
 
 
@@ -108,7 +101,7 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def global_variable(function: FunctionType, name: str) -> Variable:
-    builtins: Mapping[str, Any] = function.__builtins__  # type: ignore[attr-defined]
+    builtins: Mapping[str, Any] = function.__builtins__
     value = function.__globals__.get(name, builtins.get(name, UNKNOWN))
     # The same slot as the attribute of its module.
     module = sys.modules.get(function.__globals__.get("__name__", ""))
@@ -140,14 +133,3 @@ def is_record(value: Any) -> bool:
 
 def _is_namespace(value: Any) -> bool:
     return isinstance(value, ModuleType | type | FunctionType) and not is_in_library(value)
-
-
-def is_in_library(value: FunctionType | type | ModuleType) -> bool:
-    """Whether it comes with Python or with an installed package, unlike the user's own code."""
-    if isinstance(value, FunctionType):
-        return value.__code__.co_filename.startswith(_LIBRARIES)
-    name = value.__name__ if isinstance(value, ModuleType) else value.__module__
-    module = value if isinstance(value, ModuleType) else sys.modules.get(name)
-    if file := getattr(module, "__file__", None):
-        return bool(file.startswith(_LIBRARIES))
-    return name.partition(".")[0] in sys.stdlib_module_names
