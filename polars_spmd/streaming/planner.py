@@ -35,6 +35,8 @@ class Plan:
     exchanges: Exchanges
     # Empty without a GPU.
     on_cpu: Placement
+    # They keep alive the Python objects that the operators' expressions refer to.
+    roots: Sequence[Step]
 
     def runs(self) -> dict[Operator, Run]:
         """After the survey. Joins that it has reordered take the numbers after all others."""
@@ -82,4 +84,4 @@ def plan_query(
         if any(each.refused for operator, each in on_cpu.items() if operator.inputs):
             # Joins in a new order are new operators, which cuDF has not been asked about.
             settings = replace(settings, reordering_gain=0)
-    return Plan(stages, results, settings, survey, exchanges, on_cpu)
+    return Plan(stages, results, settings, survey, exchanges, on_cpu, roots)

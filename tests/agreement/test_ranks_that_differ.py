@@ -3,6 +3,7 @@
 import contextlib
 import datetime as dt
 import inspect
+import io
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -239,6 +240,15 @@ def test_a_udf_is_not_called_on_every_rank_to_check_an_open_file(open_csv):
     udf = A.map_elements(calls.append, pl.Int64)
     assert "scan its path" in errors_of(lambda _: open_csv(FRAME).select(udf), spmd.SPMDError)
     assert calls == []
+
+
+def test_a_lazy_sink_to_a_file_object_is_compared_though_polars_cannot_serialise_it(open_csv):
+    def sink(rows):
+        return rows.lazy().sink_csv(io.BytesIO(), lazy=True)
+
+    errors_of(lambda engine: sink(FRAME.with_columns(A + engine.rank)))
+    errors_of(lambda engine: sink(FRAME.lazy().filter(engine.rank < A)))
+    assert "lazy=True" in errors_of(lambda _: sink(open_csv(FRAME)), spmd.SPMDError)
 
 
 def _too_deep(rows, last):

@@ -59,7 +59,11 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
             parts["server"] = sorted(_object_stores(file_options(step)))
         if step.outline is not None:
             parts["plan"] = step.outline.text.splitlines()
-            parts["rows"] = [hash_exactly(each).any_order for each in step.outline.frames]
+            # Nothing tells whether the result has a row for each of a frame's.
+            parts["in-memory rows or their order"] = [
+                each.any_order if step.kind == "Sink" else each.in_order
+                for each in map(hash_exactly, step.outline.frames)
+            ]
     return by_step
 
 

@@ -37,7 +37,7 @@ class Outline(NamedTuple):
 def outline_of(plan: pl.LazyFrame) -> Outline:
     references, file = References(), io.BytesIO()
     with references.instead_of_pickles(), suppress(pl.exceptions.ComputeError):
-        plan.serialize(file)
+        plan._ldf.serialize_binary(file)  # `serialize` would write nothing before it fails.
     encoded = file.getvalue()
     slots = msgspec.msgpack.decode(found[1]) if (found := _FRAMES.search(encoded)) else []
     frames = [b"".join(map(bytes, slot["value"])) for slot in slots if slot["value"] is not None]

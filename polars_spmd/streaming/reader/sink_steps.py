@@ -12,6 +12,7 @@ from polars.io.cloud._utils import NoPickleOption
 from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.fingerprint import is_self_describing
 from polars_spmd.streaming.dsl.steps import Step, StepReader
+from polars_spmd.streaming.dsl.unreadable import outline_of
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.sinks.targets import Attach
 
@@ -49,6 +50,7 @@ class OpaqueSinkStep(SinkStep):
         super().__init__([], {}, is_private=True)
         self.whole = whole
         self.reason = reason
+        self.outline = outline_of(whole)
 
 
 def read_root(reader: StepReader, frame: pl.LazyFrame) -> Step:

@@ -19,6 +19,7 @@ from polars_spmd.streaming.reader import probes
 from polars_spmd.streaming.reader.reading import as_written, choice, known
 from polars_spmd.streaming.reader.sink_steps import TABLES, OpaqueSinkStep, SinkStep
 from polars_spmd.streaming.reader.unstaged import refuse_unstaged, unstaged_error
+from polars_spmd.streaming.scans.open_files import OpenFileQuery
 from polars_spmd.streaming.sinks.base import SinkGroup
 from polars_spmd.streaming.sinks.partitioned import PartitionedSink
 from polars_spmd.streaming.sinks.single_file import FileSink
@@ -50,7 +51,9 @@ def read_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
         )
     if isinstance(step, OpaqueSinkStep):
         refuse_unstaged(step.whole, step.reason)
-        return _unchanged([], lambda: step.whole, step.reason)
+        whole = _unchanged([], lambda: step.whole, step.reason)
+        is_unchecked = step.outline is not None and step.outline.scans_open_file
+        return OpenFileQuery(whole, "a sink with lazy=True") if is_unchecked else whole
     if step.attach is not None:
         in_order = step.fields["maintain_order"]
         return StreamSink(inputs[0], "a file object", step.attach, in_order=in_order)
@@ -66,7 +69,7 @@ def read_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
 
 def _unchanged(
     inputs: Sequence[Operator], sink: Callable[..., pl.LazyFrame], reason: str
-) -> Operator:
+) -> Fallback:
     def write(*frames: pl.LazyFrame) -> pl.LazyFrame:
         return sink(*frames).collect(engine="streaming").lazy()
 

@@ -30,9 +30,6 @@ def read_python_source(step: Step) -> Operator:
 
 def read_unknown(step: Step) -> Operator:
     """Run the step and all under it on rank 0, after gathering the spread tables it may read."""
-    if step.outline is not None and step.outline.scans_open_file:
-        has_effects = step.outline.calls_python
-        return OpenFileQuery(step.subplan(), step.kind, step.reason, has_effects=has_effects)
     found = {key: spread_table_in(target) for key, target in step.objects.items()}
     tables = {key: table for key, table in found.items() if table is not None}
 
@@ -42,7 +39,10 @@ def read_unknown(step: Step) -> Operator:
 
     inputs = [Partitioned(table) for table in tables.values()]
     schema = schema_of(step.subplan())
-    return Fallback(inputs, schema, step.kind, subplan, step.reason, hides_scans=True)
+    whole = Fallback(inputs, schema, step.kind, subplan, step.reason, hides_scans=True)
+    if step.outline is not None and step.outline.scans_open_file:
+        return OpenFileQuery(whole, "a Python function" if step.outline.calls_python else None)
+    return whole
 
 
 def source_key(references: References, frame: pl.LazyFrame) -> bytes:

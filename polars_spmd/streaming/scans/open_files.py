@@ -8,7 +8,7 @@ from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.runtime import ROOT, Runtime
-from polars_spmd.streaming.schemas import schema_of, with_strings_for_categories
+from polars_spmd.streaming.schemas import with_strings_for_categories
 from polars_spmd.streaming.share import Share
 
 _REMEDY = "scan its path, or its bytes from file.read()"
@@ -17,9 +17,10 @@ _REMEDY = "scan its path, or its bytes from file.read()"
 class OpenFileQuery(Fallback):
     """Every rank runs it for a checksum, the only way to compare their files; rank 0's counts."""
 
-    def __init__(self, whole: pl.LazyFrame, label: str, reason: str, *, has_effects: bool) -> None:
-        super().__init__([], schema_of(whole), label, lambda: whole, reason, hides_scans=True)
-        self._has_effects = has_effects
+    def __init__(self, whole: Fallback, effect: str | None) -> None:
+        """`effect` is what the query has that must not run on every rank."""
+        super().__init__([], whole.schema, whole.label, whole.apply, whole.reason, hides_scans=True)
+        self._effect = effect
 
     def lower(self, exchanges: Exchanges) -> Run:
         checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own result")
@@ -27,8 +28,8 @@ class OpenFileQuery(Fallback):
 
         def run(runtime: Runtime) -> Share:
             if runtime.size > 1:
-                if self._has_effects:
-                    raise uncheckable_error("a Python function")
+                if self._effect is not None:
+                    raise _uncheckable(self._effect)
                 own = runtime.collect(self.apply().select(self._checksum())).row(0)
                 by_rank = runtime.allgather(checksums, own)
                 for rank, theirs in enumerate(by_rank):
@@ -47,7 +48,7 @@ class OpenFileQuery(Fallback):
         return [pl.len(), *([pl.struct(values).hash().sum().alias("sum")] if values else [])]
 
 
-def uncheckable_error(what: str) -> SPMDError:
+def _uncheckable(what: str) -> SPMDError:
     return SPMDError(
         f"this query scans an open file and has {what}, so ranks cannot check that their files "
         f"are equal without running that on each; {_REMEDY}"
