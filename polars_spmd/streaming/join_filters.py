@@ -42,7 +42,10 @@ def guard_scans(operators: Sequence[Operator]) -> set[Operator]:
                 partners[source].add(is_filtered[operator.inputs[1 - position]])
             if last_filter is not None and isinstance(operator, RowWise):
                 filter_above[source] = last_filter
-        if isinstance(operator, FileScan) and partners[operator] == {False}:
+        if not isinstance(operator, FileScan):
+            continue
+        operator.takes_join_filters = True in partners[operator]
+        if partners[operator] == {False}:
             if last_filter is None:
                 operator.skips_by_statistics = False
             elif operator.has_statistics:

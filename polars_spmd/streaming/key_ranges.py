@@ -12,6 +12,7 @@ from polars.functions import _row_encode
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.memory.tables import Table
 from polars_spmd.streaming.schemas import frame_of, with_strings_for_categories
+from polars_spmd.streaming.sorted_flags import without_sorted_flag
 
 # Up to this many bounds, comparing with each is faster than encoding rows and searching.
 _MOST_COMPARISONS = 12
@@ -119,13 +120,6 @@ class Ranges:
             nulls_last=[key.nulls_last for key in self._order],
         )
         return keys.select(encoded.cast(pl.Binary)).to_series()
-
-
-def without_sorted_flag(values: pl.Series) -> pl.Series:
-    """Comparisons trust the flag, which a footer or `group_by_dynamic` may have set falsely."""
-    if values.flags["SORTED_ASC"] or values.flags["SORTED_DESC"]:
-        return values.gather(np.arange(len(values)))
-    return values
 
 
 def _comparable(rows: pl.DataFrame, keys: Sequence[SortKey]) -> list[pl.Series]:

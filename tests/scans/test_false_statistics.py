@@ -49,7 +49,7 @@ def unfiltered_queries(table, other):
         table.join(other, on="k"),
         other.join(table, on="k", how="anti"),
         table.group_by("k").agg(c("v").median()),
-        table.sort("k", "v").with_row_index(),
+        table.select("k").sort("k").with_row_index(),
     ]
 
 
@@ -82,11 +82,16 @@ def test_false_bounds_leave_joins_groups_and_sorts_right(lie, tmp_path):
 
 
 def test_a_false_sorting_column_leaves_them_right(tmp_path):
-    rows = shuffled(ROWS)
-    table = scan_with_footer_of(
-        ROWS, rows, tmp_path / "t", 3, sorting_columns=[pq.SortingColumn(0)]
-    )
-    assert_like_polars(unfiltered_queries(table, KEYS.lazy()))
+    # The row groups are in order, but not the rows within them.
+    rows = ROWS.sort(c("v") // 100, c("v").hash())
+    claim = [pq.SortingColumn(0)]
+    table = scan_with_footer_of(rows, rows, tmp_path / "table", sorting_columns=claim)
+    queries = unfiltered_queries(table, KEYS.lazy())
+    found = on_ranks(lambda engine: [q.collect(engine=engine) for q in queries], 3, "by range")[0]
+    # Some engines of plain Polars believe the claim.
+    expected = unfiltered_queries(rows.lazy(), KEYS.lazy())
+    for answer, query in zip(found, expected, strict=True):
+        assert_frame_equal(answer, query.collect(), check_row_order=False)
 
 
 def test_keys_of_a_join_skip_no_row_group_unless_the_user_filters_them(tmp_path):

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.facts import Sample, Zone
 from polars_spmd.streaming.scans.cuts import Piece, locate_in, pieces_between
 from polars_spmd.streaming.scans.files import File, evenly_spaced
+from polars_spmd.streaming.scans.remembered import remembered
 from polars_spmd.streaming.scans.statistics import UNUSABLE, Skipping, bounds_in, statistics_of
 from polars_spmd.streaming.scans.table import Job, ScanPart, Split, Table, count_rows
 from polars_spmd.streaming.share import PORTIONS_PER_RANK
@@ -98,6 +99,9 @@ class Columnar:
     ) -> Sequence[Zone]:
         return ()
 
+    def sorting_columns(self, files: Sequence[File]) -> Set[str]:
+        return set()
+
     def _layout_reader(
         self, conditions: Sequence[Expression]
     ) -> tuple[Callable[[File], _Layout], int]:
@@ -139,6 +143,19 @@ class Parquet(Columnar):
                     )
                 ]
         return ()
+
+    def sorting_columns(self, files: Sequence[File]) -> Set[str]:
+        def find() -> set[str]:
+            return {
+                footer.schema.column(first.column_index).name
+                for footer in map(self._footer, looked_at)
+                if footer and footer.num_row_groups
+                for first in footer.row_group(0).sorting_columns[:1]
+                if 0 <= first.column_index < footer.num_columns
+            }
+
+        looked_at = files if len(files) <= _FEW_FILES else files[:1]
+        return remembered(looked_at, "sorting columns", find)
 
     def _may_be_in_order(self, files: Sequence[File], name: str) -> bool:
         """A quick look at both ends, which rules out most columns of a large table."""

@@ -24,6 +24,7 @@ from polars_spmd.streaming.scans.remembered import remembered
 from polars_spmd.streaming.scans.table import Format, Job, Part, Table
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.share import PlacedKey, Share
+from polars_spmd.streaming.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 from polars_spmd.streaming.versions import IS_POLARS_1
@@ -55,6 +56,8 @@ def closed_to_filters(frame: pl.LazyFrame) -> pl.LazyFrame:
 class FileScan(Source):
     # Cleared where only filters of our own making would reach it.
     skips_by_statistics = True
+    # Set where it is joined to a filtered table, whose keys Polars should send into it.
+    takes_join_filters = False
 
     def __init__(self, table: Table, file_format: Format) -> None:
         super().__init__([], table.schema)
@@ -167,7 +170,7 @@ class FileScan(Source):
         contents = exchanges.add_minor("facts about the files")
         counts = exchanges.add(Kind.ALL_GATHER, "row counts") if self._needs_positions else None
 
-        def run(runtime: Runtime) -> Share:
+        def read(runtime: Runtime) -> Share:
             if self._odd_rank is not None:
                 raise self._disagreement(runtime, findings, self._odd_rank)
             limit = self._limit
@@ -195,6 +198,14 @@ class FileScan(Source):
             if self.ordered or (portions := split.portions) is None:
                 return share
             return replace(share, unread=lambda at: self._joined([p.frame for p in portions(at)]))
+
+        def run(runtime: Runtime) -> Share:
+            share = read(runtime)
+            if self.takes_join_filters or runtime.on_gpu:
+                return share
+            # A rank's share would keep a false flag that the whole table loses.
+            claimed = self._format.sorting_columns(self._files) & self.schema.keys()
+            return share.through(lambda f: without_sorted_flags(f, claimed)) if claimed else share
 
         return run
 

@@ -1,6 +1,6 @@
 """What splitting needs to know of a scan, and what a file format has to provide."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -114,6 +114,9 @@ class Format(Protocol):
         self, files: Sequence[File], conditions: Sequence[Expression], name: str
     ) -> Sequence[Zone]:
         """None at all if the format has no statistics, or they show no order."""
+
+    def sorting_columns(self, files: Sequence[File]) -> Set[str]:
+        """Those that Polars will flag as sorted on the word of these files."""
 
 
 def count_rows(frame: pl.LazyFrame) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -96,6 +96,9 @@ class TextFormat:
         self, files: Sequence[File], conditions: Sequence[Expression], name: str
     ) -> Sequence[Zone]:
         return ()
+
+    def sorting_columns(self, files: Sequence[File]) -> Set[str]:
+        return set()
 
     def _rows_in(self, files: Sequence[File]) -> float:
         return sum(file.weight for file in files) * self._rows_per_byte(files[0])
