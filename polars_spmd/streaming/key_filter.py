@@ -121,6 +121,5 @@ class KeyFilter:
 
     def _replicated(self, own: Share) -> Table:
         if self._values * 2 < self._table.estimated_rows:
-            on_gpu = self._runtime.on_gpu  # See `Distinct`.
-            own = self._runtime.in_parts(own, lambda keys: keys.unique(maintain_order=on_gpu))
+            own = self._runtime.in_parts(own, lambda keys: keys.unique())
         return movement.replicate_held(self._runtime, self._exchange, own)

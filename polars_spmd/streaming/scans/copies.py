@@ -15,6 +15,8 @@ from polars_spmd.streaming.exchanges import Exchange
 from polars_spmd.streaming.runtime import ROOT, Runtime
 from polars_spmd.streaming.scans.files import SAME_FILES, File, digest
 from polars_spmd.streaming.scans.remembered import remembered
+from polars_spmd.streaming.secrets import redacted
+from polars_spmd.streaming.storage.snapshot import InputFile
 
 _BLOCK = 1 << 22
 # Two hosts never share these, even if a file's inode and times are equal on both.
@@ -73,6 +75,17 @@ def compare(
             raise CollectiveMismatchError(
                 f"the file {escaped(file.path)} has other contents on rank {rank} than on rank 0. "
                 f"{SAME_FILES}"
+            )
+
+
+def compare_objects(runtime: Runtime, exchange: Exchange, objects: Sequence[InputFile]) -> None:
+    """Collective. Each rank's options may name another server for the same URLs."""
+    tags = digest([each.stamp and each.stamp.version for each in objects])
+    for rank, theirs in enumerate(seen := runtime.allgather(exchange, tags)):
+        if theirs != seen[ROOT]:
+            raise CollectiveMismatchError(
+                f"the objects of the scan that starts with {escaped(redacted(objects[0].url))} "
+                f"have other ETags on rank {rank} than on rank 0. All ranks must use the same store"
             )
 
 

@@ -15,6 +15,7 @@ from polars_spmd.streaming.facts import Sample, Zone
 from polars_spmd.streaming.key_placement import belongs_to
 from polars_spmd.streaming.operators.base import Run, listed
 from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.row_counts import check_count
 from polars_spmd.streaming.runtime import ROOT, Runtime
 from polars_spmd.streaming.scans import copies
 from polars_spmd.streaming.scans.damage import DamageSearch
@@ -25,6 +26,7 @@ from polars_spmd.streaming.scans.table import Format, Job, Part, Table
 from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.share import PlacedKey, Share
 from polars_spmd.streaming.sorted_flags import without_sorted_flags
+from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 from polars_spmd.streaming.versions import IS_POLARS_1
@@ -48,6 +50,7 @@ def closed_to_filters(frame: pl.LazyFrame) -> pl.LazyFrame:
         lambda rows: rows,
         streamable=True,
         predicate_pushdown=False,
+        projection_pushdown=True,
         slice_pushdown=True,
         validate_output_schema=False,
     )
@@ -67,6 +70,7 @@ class FileScan(Source):
         self._odd_rank: int | None = None
         # For each rank, which copy of the files it has.
         self._copies: Sequence[bytes] = ()
+        self._objects: Sequence[InputFile] = ()
 
     def describe(self) -> str:
         sources = f"{self._format.name} {listed(self._table.names, 2)}"
@@ -126,7 +130,9 @@ class FileScan(Source):
 
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
         paths = [file.path for file in self._files if file.buffer is None]
-        return snapshot.files_of(self._table.serialised, paths)
+        files = snapshot.files_of(self._table.serialised, paths)
+        self._objects = [file for file in files if isinstance(file.store, ObjectStore)]
+        return files
 
     def agree(self, observations: Sequence[Any]) -> None:
         self._copies = [each[-1] for each in observations]
@@ -175,7 +181,9 @@ class FileScan(Source):
                 raise self._disagreement(runtime, findings, self._odd_rank)
             limit = self._limit
             is_short = limit is not None and limit <= _SHORT_HEAD and runtime.settings.spread_rows
-            if not is_short or self.stored_bytes <= _COMPARED_FOR_HEAD:
+            if self._objects:
+                copies.compare_objects(runtime, contents, self._objects)
+            elif not is_short or self.stored_bytes <= _COMPARED_FOR_HEAD:
                 copies.compare(runtime, contents, self._files, self._copies)
             if is_short or not self._files:
                 return self._on_root(runtime, limit or 0)
@@ -308,5 +316,9 @@ class FileScan(Source):
         frame = self._joined(frames)
         if self._row_index is not None:
             name, offset = self._row_index
+            end = before + sum(counts)
+            check_count(
+                offset + (end if limit is None else min(end, limit)), "the row index of a scan"
+            )
             frame = frame.with_row_index(name, offset + before)
         return self.selected(frame)
