@@ -234,6 +234,7 @@ FALLS_BACK = {
         select(pl.fold(0, lambda total, more: total + more, ["x", "row"], return_dtype=pl.Int64))
     ],
     "to_physical": [select(c("k").cast(pl.Categorical).to_physical().n_unique())],
+    "struct.with_fields": [select(pl.struct("x").struct.with_fields(pl.field("x").cum_sum()))],
     "skew": [select(c("y").skew())],
     "cumulative_eval": [select(c("x").cumulative_eval(pl.element().sum()))],
     "map_batches": [select(c("x").map_batches(pl.Series.cum_sum, pl.Int64))],

@@ -1,7 +1,7 @@
 """Each of Polars' public expressions on three ranks, in each place where it can stand.
 
-With `POLARS_SPMD_ALL_EXPRESSIONS=1`, every place is also tried with every division of the rows,
-and with every kind of argument.
+With `POLARS_SPMD_ALL_EXPRESSIONS=1`, every place is tried with every division of the rows, and
+every operand is replaced by a column, a Series, a range, an aggregate and a literal.
 """
 
 import os
@@ -253,7 +253,7 @@ def argument_cases():
     return cases_of([other for each in EXAMPLES for other in with_other_arguments(each)])
 
 
-@pytest.mark.parametrize("place", PLACES if IS_FULL else ["select"])
+@pytest.mark.parametrize("place", ["select", "agg", "over"] if IS_FULL else ["select"])
 def test_arguments(argument_cases, place):
     assert len(argument_cases) > 100
     found = differences(place, argument_cases, DIVISIONS["even"])

@@ -1,7 +1,7 @@
 """What Polars decides, draws or adds up once for the whole table, and a rank must not redo."""
 
-import itertools
 import re
+import time
 from pathlib import Path
 
 import numpy as np
@@ -82,10 +82,8 @@ def test_a_random_argument_is_drawn_once():
 
 
 def test_a_single_value_is_computed_once():
-    counter = itertools.count()
-
     def fresh(values):
-        return pl.Series([next(counter)] * len(values))
+        return pl.Series([time.perf_counter_ns()] * len(values))
 
     calls = [
         each.map_batches(fresh, pl.Int64, is_elementwise=True) for each in (pl.lit(1), pl.len())
@@ -134,6 +132,16 @@ def test_a_random_column_keeps_its_values(strategy):
     assert joined.height == mirrored.height == ordered.height == counts["len"].sum() == 60
     assert ordered["key"].is_sorted()
     assert counts["key"].is_unique().all()
+
+
+def test_a_row_in_several_windows_is_not_drawn_for_twice():
+    total = c("l").list.sample(1).list.first().sum()
+    for query in (
+        lambda t: t.select(total.rolling("i", period="3i")),
+        lambda t: t.rolling("i", period="3i").agg(total),
+    ):
+        with pytest.raises(spmd.FallbackError, match="a row is in several windows"):
+            results([query], cut(ROWS, 20, 20))
 
 
 def test_gathered_rows_reach_polars_in_one_chunk():

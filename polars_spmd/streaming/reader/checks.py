@@ -4,6 +4,7 @@ import polars as pl
 
 from polars_spmd.streaming.dsl import operations
 from polars_spmd.streaming.dsl.expression import Dtypes, Expression
+from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.reader import probes
@@ -33,6 +34,13 @@ def check(source: Operator, expression: Expression, *, in_group: bool) -> None:
         pending += [(e, in_group or at == grouped_child) for at, e in enumerate(node.children)]
     if may_show_codes or _has_categories(source, expression):
         _refuse_codes(expression, probes.dtypes_on(source))
+
+
+def refuse_draws_for_each_row(expression: Expression) -> None:
+    """For windows that reach across ranks, where two ranks would draw for the same row."""
+    for node in expression.walk():
+        if node.may_vary and node.operation in operations.ROW_WISE and is_random(node.raw):
+            raise Unsupported(f"{function_name(node)} is random, and a row is in several windows")
 
 
 def _check_in_group(node: Expression) -> None:

@@ -151,6 +151,8 @@ def _time_windows(
         return _rolling_by_key(reading, table, key_names, aliased, values)
     if is_dynamic and windows["start_by"] == "DataPoint" and windows["every"]["months"]:
         raise Unsupported("monthly windows that start at a data point depend on every earlier one")
+    for value in values:
+        checks.refuse_draws_for_each_row(value)
     spans = [windows["period"], windows["offset"]]
     reach = durations.reach(spans, table.schema[index])
     return TimeWindows(table, reading.schema, label, step, index, reach, one_per_row=not is_dynamic)

@@ -18,7 +18,7 @@ from polars_spmd.streaming.operators.sort import Rank, Sort
 from polars_spmd.streaming.operators.temporal import NearbyTimes
 from polars_spmd.streaming.operators.window import Window
 from polars_spmd.streaming.range_shuffle import SortKey
-from polars_spmd.streaming.reader import durations, probes
+from polars_spmd.streaming.reader import checks, durations, probes
 from polars_spmd.streaming.reader.partials import observes_order
 from polars_spmd.streaming.reader.shapes import (
     first_row_number,
@@ -234,6 +234,7 @@ def _nearby_times(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Op
     for name, part in parts.items():
         values = part.operands[0]
         if part.kind == "Rolling":
+            checks.refuse_draws_for_each_row(values)
             spans = [part.fields["period"], part.fields["offset"]]
         else:
             spans = [part.options["options"]["window_size"]]
