@@ -2,7 +2,8 @@
 
 It follows the plan as translated, guards included, and has the differences that libcudf's source
 shows: casts wrap, NaN compares as in C, sums of nulls are null, hash aggregation takes a variance
-from sums of squares, and sorted flags outlive the order. It says nothing about any other.
+from sums of squares, and sorted flags outlive the order. Rows whose order is not promised come
+out reversed. It says nothing about any other difference.
 """
 
 import polars as pl
@@ -230,6 +231,7 @@ def _distinct(step, rows):
 
 
 def _sort(step, rows):
+    rows = rows if step.stable else rows.reverse()
     keys = _keys(rows, [key.value for key in step.by])
     descending = [each.name == "DESCENDING" for each in step.order]
     nulls_last = [
@@ -258,6 +260,8 @@ def _join(step, left, right):
             maintain_order="left" if how in ("Semi", "Anti") else order,
         )
     )
+    if order == "none" and how not in ("Semi", "Anti"):
+        pairs = pairs.reverse()
     left = left.select(pl.all().gather(pairs["left"]))
     if how in ("Semi", "Anti"):
         return left
@@ -288,7 +292,7 @@ def _conditional_join(step, left, right):
         at = node.index + left.width * (node.table_ref.name == "RIGHT")
         return type(node.children[0])(node.dtype, pairs.columns[at])
 
-    return _filtered(pairs, resolved(step.predicate))
+    return _filtered(pairs, resolved(step.predicate)).reverse()
 
 
 def _filtered(rows, predicate):

@@ -58,6 +58,12 @@ def test_assignment(sightings, expected):
     assert [(each.number, each.memory) for each in assign(sightings)] == expected
 
 
+def test_another_version_of_cudf_polars_is_refused(gpus, monkeypatch):
+    monkeypatch.setattr("cudf_polars.__version__", "26.12.00")
+    with pytest.raises(spmd.SPMDError, match=r"26\.12\.00.*known only for 26\.10"):
+        on_ranks(lambda engine: None, local_engine="gpu")
+
+
 def errors_of(engine_for_rank, ranks=3):
     """What creating the engine raises, which must be the same on all ranks."""
 

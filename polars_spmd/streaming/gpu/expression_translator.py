@@ -79,11 +79,14 @@ def _as_operand(operand: expr.Expr, caller: Call) -> expr.Expr:
     if caller.name == "Agg.sum" and caller.context != "table" and _sums(operand):
         # Inside a larger expression, cuDF's sum of a group of nulls is null.
         return _or_zero(operand)
-    if caller.name in ("Agg.mean", "Agg.std", "Agg.var") and caller.dtype.is_float():
-        # cuDF would add up a group's integers as integers, which overflow.
-        is_integer = operand.dtype.polars_type.is_integer()
-        return expr.Cast(DataType(caller.dtype), True, operand) if is_integer else operand
-    return operand
+    kind = operand.dtype.polars_type
+    is_moment = caller.name in ("Agg.mean", "Agg.std", "Agg.var") and caller.context != "table"
+    # cuDF adds up a group in its own type, in which integers overflow and Float32 stalls.
+    return _widened(operand) if is_moment and (kind.is_integer() or kind == pl.Float32) else operand
+
+
+def _widened(values: expr.Expr) -> expr.Expr:
+    return expr.Cast(DataType(pl.Float64()), True, values)
 
 
 def _sums(operand: expr.Expr) -> bool:
@@ -104,6 +107,10 @@ def _corrected(translated: expr.Expr, call: Call) -> expr.Expr:
         case "Agg.last" | "Agg.last_non_null" if on_table:
             # This copies it. Some functions misread the nulls of a slice that starts after row 0.
             return expr.UnaryFunction(dtype, "reverse", (), translated)
+        case "Agg.sum" if not on_table and call.dtype == pl.Float32:
+            wide = _widened(translated.children[0])
+            total = expr.Agg(wide.dtype, "sum", translated.options, translated.context, wide)
+            return expr.Cast(dtype, True, total)
         case "Agg.std" | "Agg.var" if not on_table:
             # cuDF's hash aggregation subtracts sums of squares, which loses digits. Asked for a
             # group's first value too, it sorts instead, and then measures from the mean.

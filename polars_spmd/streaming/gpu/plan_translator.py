@@ -43,7 +43,7 @@ class PlanTranslator(ExpressionTranslator):
         with nullcontext() if n is None else set_node(self.visitor, n):
             try:
                 node = self.visitor.view_current_node()
-            except NotImplementedError:
+            except Exception:  # cuDF notes it in `errors`, as it does any other.
                 return super().translate_ir()
             kind = type(node).__name__
             try:
@@ -51,7 +51,7 @@ class PlanTranslator(ExpressionTranslator):
                     return self._inequality_join(node)
                 step = super().translate_ir()
                 return step if self.errors else self._checked(step, kind, node)
-            except (Differs, NotImplementedError) as error:
+            except Exception as error:
                 self.errors.append(error)
                 return ir.ErrorNode({}, str(error))
 
