@@ -61,7 +61,8 @@ def of_conversion(operand: Call, target: Any) -> Iterator[Condition]:
             most = high // (tick(source) // tick(target))
             yield from in_range(operand, -most, most, overflow)
         elif target == pl.Date:
-            yield from in_range(operand, *(b * ticks_a_day(source) for b in (low, high)), overflow)
+            day = ticks_a_day(source)
+            yield from in_range(operand, low * day, high * day, overflow)
         else:
             reason = "cuDF may round a negative time to a coarser unit otherwise than Polars"
             yield from in_range(operand, 0, high, reason)

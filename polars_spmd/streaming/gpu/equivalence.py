@@ -370,7 +370,7 @@ def _calendar(call: Call) -> Conditions:
 @_rule("Hour Minute Second Millisecond Microsecond Nanosecond Truncate", "TemporalFunction.")
 def _clock(call: Call) -> Conditions:
     _require(call, call.operands[0].dtype == pl.Datetime)
-    yield from _calendar(call)
+    yield from _calendar(call) or ()
 
 
 @_rule("TemporalFunction.ConvertTimeZone")

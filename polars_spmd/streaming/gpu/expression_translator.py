@@ -28,8 +28,8 @@ class ExpressionTranslator(Translator):  # type: ignore[misc]
     def translate_expr(self, *, n: int, **options: Any) -> expr.Expr:
         if not self._callers:
             in_groups = self._expr_context is not ExecutionContext.FRAME
-            call = read_call(self.visitor, n, "groups" if in_groups else "table")
-            return self._translated(call, options)
+            root = read_call(self.visitor, n, "groups" if in_groups else "table")
+            return self._translated(root, options)
         caller, conditions = self._callers[-1]
         call = next((each for each in caller.operands if each.number == n), None)
         if call is None:  # The caller is of a kind that has no rule.

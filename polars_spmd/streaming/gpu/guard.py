@@ -16,7 +16,6 @@ _BOOLEAN = DataType(pl.Boolean())
 
 
 class Guard(expr.Expr):  # type: ignore[misc]
-    __slots__ = ("is_met", "reason")
     _non_child = ("dtype", "is_met", "reason")
 
     def __init__(self, dtype: DataType, is_met: expr.Expr, reason: str, operand: expr.Expr) -> None:

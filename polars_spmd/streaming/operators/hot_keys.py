@@ -106,7 +106,10 @@ class HotKeys:
             left, right = _merged([left, right]), None
         elif left is not None and right is not None:
             # The rows of a key that is hot on both sides may be copied on one side only.
-            right = join_frames(right, left, on=left.columns, how="anti", nulls_equal=True)
+            only_right = join_frames(
+                right.lazy(), left.lazy(), on=left.columns, how="anti", nulls_equal=True
+            )
+            right = only_right.collect(engine="in-memory")
         shares = [runtime.hold(share) for share in shares]  # Each is read more than once.
         result = [share.unplaced() for share in shares]
         for side, hot in ((RIGHT, left), (LEFT, right)):
@@ -131,7 +134,7 @@ class HotKeys:
                 others,
                 left_on=_values(keys[at]),
                 right_on=names,
-                how=how,  # type: ignore[arg-type]
+                how=how,
                 nulls_equal=self._nulls_equal,
             )
 
