@@ -215,3 +215,10 @@ def test_a_part_made_of_plain_numbers_takes_the_type_of_the_column_beside_it():
     values.append(c("f") == pl.when(c("f") > 1).then(0.1).max())
     result = check(lambda rows: rows.select(e.alias(str(n)) for n, e in enumerate(values)), table)
     assert set(result.dtypes) == {pl.UInt8, pl.Float32, pl.Boolean}
+
+
+def test_a_null_struct_and_a_struct_of_nulls_are_duplicates_where_polars_says_so():
+    values = [None, {"p": None, "*": None}, {"p": 1, "*": None}, {"p": 2, "*": 2}]
+    table = cut(pl.DataFrame({"w": values}), 1, 1)
+    tests = {"a": c("w").is_duplicated(), "b": c("w").is_unique(), "c": c("w").is_first_distinct()}
+    check(lambda rows: rows.select(**tests), table)

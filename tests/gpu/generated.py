@@ -23,7 +23,8 @@ from tests.differential.trial import QUERIES_PER_TRIAL, Trial, small_tables
 from tests.gpu.support import PretendedGpus, plain_translation
 
 # Why docs/gpu.md says that a fragment of ours is refused, though its query is not.
-DOCUMENTED = ()
+_PRUNED = "Polars' optimiser removes what cuDF refuses"
+DOCUMENTED = (_PRUNED, "Array columns", "condition of an outer join")
 
 
 @dataclass
@@ -75,7 +76,8 @@ def run_trials(trials, seed, monkeypatch):
             met.clear()
             (run,) = cluster.run([case.function], tables.rows)
             source = f"# trial {number}, {cluster}\n{case.query.source(case.result)}"
-            _count(tally, verdict, planned, met, source)
+            is_pruned = _is_refused_unless_optimised(case, tables.rows)
+            _count(tally, verdict, planned, met, source, is_pruned)
             found = fault(run.outcomes, case.expected, case.result.order)
             if found and not _is_disputed(case, tables.rows):
                 tally.wrong.append(f"{found}\n{tables.definitions}{source}")
@@ -98,12 +100,22 @@ def _verdict(case, tables):
     return translator.errors
 
 
-def _count(tally, objections, planned, met, source):
+def _is_refused_unless_optimised(case, tables):
+    query = case.function(*(each.lazy() for each in tables))
+    try:
+        return plain_translation(query, pl.QueryOptFlags.none()) is None
+    except POLARS_ERRORS:
+        return False
+
+
+def _count(tally, objections, planned, met, source, is_pruned):
     from polars_spmd.streaming.gpu.conditions import Differs
 
     assert all(isinstance(each, Differs) for each in objections[:1]), (objections, source)
     ours = {why for why in planned | met if "cannot translate" in why or not objections}
     ours -= {why for why in met if _is_of_a_guard(why)}
+    if is_pruned:
+        ours = {_PRUNED if "cannot translate" in why else why for why in ours}
     for why in ours:
         tally.refused.setdefault(why, []).append(source)
     if objections:

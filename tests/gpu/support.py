@@ -8,6 +8,7 @@ import polars as pl
 import pytest
 
 from polars_spmd.engine import gpu_devices
+from polars_spmd.streaming.gpu.inspection import optimized
 from polars_spmd.streaming.memory.sizes import bytes_of
 
 
@@ -23,9 +24,10 @@ def gpu_count():
         return 0
 
 
-def plain_translation(frame):
+def plain_translation(frame, optimizations=None):
     """What cuDF alone makes of a query, or nothing if it refuses it."""
-    translator = cudf_polars().Translator(frame._ldf.visit(), pl.GPUEngine(executor="in-memory"))
+    visitor = optimized(frame, optimizations or pl.QueryOptFlags())
+    translator = cudf_polars().Translator(visitor, pl.GPUEngine(executor="in-memory"))
     plan = translator.translate_ir()
     return None if translator.errors else plan
 

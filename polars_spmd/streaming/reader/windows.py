@@ -147,6 +147,11 @@ def _with_columns(table: Operator, columns: _Parts) -> Operator:
 def _duplicate_tests(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     table, outputs = _on_columns(evaluator, source, parts)
     keys = list(next(iter(outputs.values())).columns)
+    if isinstance(dtype := table.schema[keys[0]], pl.Struct) and dtype.fields:
+        # For Polars 1.44, a null struct is a duplicate of one whose fields are all null.
+        names = [str(at) for at in range(len(dtype.fields))]
+        fields = map(column(keys[0]).struct.rename_fields(names).struct.field, names)
+        table, keys = evaluator.columns(table, [*map(Expression.of, fields)])
     ordered = any(part.operation.endswith("Distinct") for part in parts.values())
     return Window(table, keys, outputs, probes.schema(table, outputs), observes_order=ordered)
 
