@@ -341,6 +341,7 @@ class SPMDEngine(SinkingEngine):
             name: str, results: Sequence[Any], rows: list[pl.DataFrame]
         ) -> handles.SpreadResult:
             table = SpreadTable(name, self._comm, rows[0], rows[0].schema, results[0].origin)
+            table.unaligned = results[0].unaligned()
             return handles.SpreadResult(table, results[0].head, results[0].total_rows)
 
         request = Request("execute", [lf], optimizations, Keep, spread, interchangeable=False)

@@ -8,6 +8,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.streaming.alignment import Unaligned
 from polars_spmd.streaming.storage.snapshot import InputFile
 
 # The format of each file, by its URL, that a table's rows were read from.
@@ -27,6 +28,7 @@ class SpreadTable:
     files: Sequence[InputFile] = ()
     # Keeps the functions in their plan alive.
     references: object = None
+    unaligned: Sequence[Unaligned] = ()
 
     def lazy(self) -> pl.LazyFrame:
         """A LazyFrame that the plan reader recognises, and that no other engine can run."""

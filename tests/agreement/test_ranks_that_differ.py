@@ -176,6 +176,18 @@ def test_a_result_that_would_not_line_up_with_a_ranks_own_copy_is_refused(step, 
     assert "Sort the frame" in message
 
 
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda rows, _: rows.with_row_index().sort("a").with_columns(A.cum_sum()).sort("index"),
+        lambda rows, _: rows.reverse().with_columns(A.cum_sum()).reverse(),
+        lambda rows, engine: rows.execute(engine=engine).lazy(),
+    ],
+)
+def test_so_it_is_if_the_order_is_restored_or_kept_on_the_ranks(step):
+    assert "row order" in errors_of(lambda engine: step(own_order(engine), engine))
+
+
 def test_so_it_is_in_a_named_scope_and_in_batches():
     def work(engine):
         refused = pytest.raises(spmd.CollectiveMismatchError, match="row order")
@@ -225,6 +237,10 @@ def test_open_files_with_other_rows_are_an_error(open_csv):
         return open_csv(FRAME.with_columns(A.replace(15, 15 + engine.rank // 2))).select(A.sum())
 
     assert "other rows on rank 2 than on rank 0" in errors_of(query)
+
+
+def test_their_floats_are_compared_exactly_unless_they_are_added_up(open_csv):
+    errors_of(lambda engine: open_csv(pl.DataFrame({"time": [1.7e9 + engine.rank]})))
 
 
 def test_equal_open_files_give_polars_answer(open_csv):
@@ -281,7 +297,35 @@ def _yielding(rows):
     return register_io_source(lambda *_: iter([rows]), schema=FRAME.schema)
 
 
+def _draining(frames):
+    def source(*_options):
+        while frames:
+            yield frames.pop()
+
+    return register_io_source(source, schema=FRAME.schema)
+
+
+def _passing_on(iterator):
+    def source(*_options):
+        yield from iterator
+
+    return register_io_source(source, schema=FRAME.schema)
+
+
+def _reading(file):
+    return _deferred(lambda: pl.read_ipc(file))
+
+
+def _filtered(n):
+    return pyarrow.dataset.dataset(FRAME.to_arrow()).filter(pyarrow.dataset.field("a") >= n)
+
+
 SOURCES = {
+    "list": lambda engine, n: _draining([FRAME[n:]]),
+    "iterator": lambda engine, n: _passing_on(iter([FRAME[n:]])),
+    "generator": lambda engine, n: _passing_on(FRAME[n:].iter_slices()),
+    "buffer": lambda engine, n: _reading(io.BytesIO(FRAME[n:].write_ipc(None).getvalue())),
+    "filter": lambda engine, n: pl.scan_pyarrow_dataset(_filtered(n)),
     "frame": lambda engine, n: _yielding(FRAME.slice(n)),
     "number": lambda engine, n: _deferred(lambda: FRAME.slice(n)),
     "query": lambda engine, n: _deferred(FRAME.lazy().slice(n).collect),
@@ -298,8 +342,20 @@ def test_a_python_source_that_differs_is_an_error(source):
     assert_frame_equal(result, FRAME.slice(1))
 
 
+@pytest.mark.skipif(not hasattr(pl, "scan_arrow_c_stream"), reason="new in Polars 2")
+@pytest.mark.parametrize("strategy", ["by size", "unforced"])
+def test_each_ranks_arrow_stream_is_read_to_compare_it(strategy):
+    def scan(n):
+        return pl.scan_arrow_c_stream(FRAME[n:].to_arrow().to_reader()).filter(A < 20)
+
+    assert "other rows on rank 2" in errors_of(lambda e: scan(e.rank // 2), strategy=strategy)
+    result = results_of(lambda _: scan(1), fallback="silent", strategy=strategy)
+    assert_frame_equal(result, FRAME[1:20])
+
+
 def test_a_python_source_whose_rows_depend_on_the_rank_is_an_error():
     assert "`engine.rank`" in errors_of(lambda engine: _deferred(lambda: FRAME[engine.rank :]))
+    assert "comm.rank`" in errors_of(lambda engine: _deferred(lambda: FRAME[engine.comm.rank :]))
 
 
 def test_other_delta_tables_or_versions_are_an_error(tmp_path):

@@ -1,16 +1,23 @@
 """What is compared of a UDF, and whether it can be spread. Each maker gives one rank's UDF."""
 
+# A default value is the shortest way to capture one.
+# ruff: noqa: B008
+
+import argparse
 import collections
 import dataclasses
 import datetime as dt
 import enum
 import functools
+import hashlib
 import heapq
+import io
 import itertools
 import json
 import logging
 import math
 import operator
+import os
 import queue
 import random
 import re
@@ -28,8 +35,9 @@ import pytest
 
 import polars_spmd as spmd
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.udfs import dataflow
 from polars_spmd.streaming.udfs.plain_values import MAX_DEPTH
-from polars_spmd.streaming.udfs.summary import udfs_of
+from polars_spmd.streaming.udfs.summary import reason_for_one_rank, udfs_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::polars.exceptions.PolarsInefficientMapWarning")
 
@@ -126,6 +134,8 @@ PLAIN = [
     lambda n: pl.col("a") + n,
     lambda n: [pl.Int8, pl.Int16][n],
     lambda n: pa.table({"x": [n]}),
+    lambda n: pa.array([n], pa.decimal256(50, 0)),
+    lambda n: argparse.Namespace(x=n),
     operator.itemgetter,
 ]
 
@@ -173,7 +183,39 @@ def _with_class(n):
     return lambda x: Helper().shifted(x)
 
 
+def _inherited(n):
+    class Base:
+        SEED = n
+
+        def shifted(self, x):
+            return x + self.SEED
+
+        @staticmethod
+        def static(x):
+            return x + n
+
+    class Child(Base):
+        def shifted(self, x):
+            return super().shifted(x)
+
+    return Child
+
+
+def _dispatched(n):
+    function = functools.singledispatch(lambda x: x)
+    function.register(int, lambda x: x + n)
+    return function
+
+
 REACHED = {
+    "super": (lambda n: _inherited(n)().shifted, "`self.SEED`"),
+    "new object": (lambda n: lambda x, k=_inherited(n): k().shifted(x), ".SEED`"),
+    "static method": (lambda n: lambda x, k=_inherited(n): k().static(x), "`n`"),
+    "later element": (lambda n: lambda x, e=(1, _inherited(n)()): e[1].static(x), "`n`"),
+    "constant key": (lambda n: lambda x, d={"a": n}: d["a"], "`d['a']`"),
+    "singledispatch": (_dispatched, "`n`"),
+    "frompyfunc": (lambda n: lambda x, g=np.frompyfunc(lambda y: n, 1, 1): g(x), "`n`"),
+    "ties": (lambda n: lambda x, d={n: 0, 1 - n: 0}: max(d, key=d.get), "the order of"),
     "global": (lambda n: in_module("def f(x): return x + SEED", SEED=n), "`SEED`"),
     "helper": (lambda n: in_module("def g(): return S\ndef f(x): return g()", S=n), "`S`"),
     "comprehension": (lambda n: lambda x: sum(x * n for _ in range(2)), "`n`"),
@@ -245,15 +287,57 @@ def _with(value):
     return lambda x: x if value else json.loads(str(x))
 
 
+@dataclasses.dataclass
+class Node:
+    left: "Node | None" = None
+    right: "Node | None" = None
+    missing: "Node | None" = None
+
+    @property
+    def itself(self):
+        return self
+
+
+def _walking(roots):
+    def walk(x):
+        for node in roots:
+            while node.left:
+                node = node.missing if x is None else node.left if x else node.itself.right
+        return node.itself.itself is None
+
+    return walk
+
+
+class Parser:
+    def __init__(self, log):
+        self.log = log
+
+    def parse(self, x):
+        self.log.append(x)
+        return x
+
+
+def _noted(x, table, log):
+    log.append(x)
+    return table[x]
+
+
 HARMLESS = {
+    "a tree": lambda n: _walking([Node(Node(), Node(), Node())]),
+    "properties": lambda n: lambda x, path=Path("a/b"): path.parent.name + x,
+    "log beside a value": lambda n: lambda x, d={"k": 1, "log": [n]}: d["log"].append(x) or d["k"],
+    "log in a new object": lambda n: lambda x, log=[n]: Parser(log).parse(x),
+    "log by keyword": lambda n: lambda x, a={}, b=[n]: _noted(x, log=b, table=a),
+    "first match": lambda n: lambda x, words=["a"]: next((w for w in words if w in x), None),
+    "a buffer": lambda n: lambda x, b=np.full(1, n): (np.add(x, 1, out=b), x)[1],
     "logs": _logging,
     "global counter": lambda n: in_module("def f(x):\n global N\n N += 1\n return x", N=n),
     "log in a dataclass": lambda n: Options(2, [n]).scale,
     "the log's own method": lambda n: [n].append,
     "model": Model,
-    "attribute of a model": lambda n: lambda x, model=Model(n): model.device,  # noqa: B008
+    "attribute of a model": lambda n: lambda x, model=Model(n): model.device,
     "lock": lambda n: _with(threading.Lock()),
-    "logger": lambda n: lambda x, log=logging.getLogger(str(n)): log.info(x),  # noqa: B008
+    "logger": lambda n: lambda x, log=logging.getLogger(str(n)): log.info(x),
     "printing": lambda n: lambda x: print(x, file=sys.stderr),
     "order of a dictionary": lambda n: lambda x, d={n: 0, 1 - n: 0}: d[x],
     "order of a set": lambda n: lambda x, s={8 * n, 8 - 8 * n}: any(w in x for w in s),
@@ -262,7 +346,7 @@ HARMLESS = {
     "a copy that it changes": lambda n: lambda x, base=[1]: (y := base[:]).append(x) or y,
     "numpy's append": lambda n: lambda x: np.append(np.add(x, 1), 2),
     "marked": lambda n: spmd.rank_local(lambda x: x + n),
-    "marked helper": lambda n: lambda x, g=spmd.rank_local(Model(n).encode): g(x),  # noqa: B008
+    "marked helper": lambda n: lambda x, g=spmd.rank_local(Model(n).encode): g(x),
 }
 
 
@@ -276,12 +360,49 @@ def _code_in(table, x):
     return table.setdefault(x, len(table))
 
 
+class Inheriting(Model):
+    def encode(self, x):
+        return super().encode(x)
+
+    def __getitem__(self, x):
+        return self.encode(x)
+
+
+class Numbering(dict):
+    def __missing__(self, key):
+        self[key] = len(self)
+        return self[key]
+
+
+class Interned:
+    codes = {}  # noqa: RUF012
+
+    def __init__(self, x):
+        self.code = self.codes.setdefault(x, len(self.codes))
+
+
+class Encoder:
+    def __init__(self, codes):
+        self.codes = codes
+
+    def encode(self, x):
+        return _code_in(self.codes, x)
+
+
 STATEFUL = {
+    "child.codes": ["return child.encode(x)", "return child[x]"],
+    "numbering": ["return numbering[x]"],
+    "Interned.codes": ["return Interned(x).code"],
+    "cached().codes": ["return cached().encode(x)"],
+    "pair": ["table, _ = pair\n return helper(table, x)"],
+    "digest": ["digest.update(x)\n return digest.hexdigest()"],
+    "text": ["text.write(x)\n return text.tell()"],
     "codes": [
         "return codes.setdefault(x, len(codes))",
         "if x not in codes: codes[x] = len(codes)\n return codes[x]",
         "table = codes\n table[x] = 1\n return len(codes)",
         "return helper(codes, x)",
+        "return Encoder(codes).encode(x)",
         "return helper(x=x, table=codes)",
         "codes[x] = codes.get(x, 0) + 1\n return codes[x]",
         "return [codes.setdefault(y, len(codes)) for y in x]",
@@ -314,6 +435,9 @@ def test_state_that_is_changed_and_read_is_found(name, body):
     variables = {"codes": {}, "seen": set(), "log": [], "total": 0, "numbers": itertools.count()}
     variables |= {"numbered": collections.defaultdict(itertools.count().__next__)}
     variables |= {"rng": np.random.default_rng(0), "model": Model(0), "helper": _code_in}
+    variables |= {"child": Inheriting(0), "numbering": Numbering(), "pair": ({}, [])}
+    variables |= {"cached": functools.cache(lambda: Model(0)), "digest": hashlib.sha256()}
+    variables |= {"text": io.StringIO(), "Interned": Interned, "Encoder": Encoder}
     function = in_module(f"def f(x):\n {body}", heapq=heapq, random=random, **variables)
     assert summary(function).state == name
     assert summary(spmd.rank_local(function)).state is None
@@ -329,6 +453,20 @@ def test_state_that_is_changed_and_read_is_found(name, body):
         ("return ' '.join(set(x.split()))", "uses the order of a set"),
         ("return [word for word in {*x.split()} - {'a'}]", "uses the order of a set"),
         ("return list({word.lower() for word in x})", "uses the order of a set"),
+        ("return max(set(x), key=x.count)", "uses the order of a set"),
+        ("return f'{set(x)}'", "uses the order of a set"),
+        ("return list(dict(x).keys() & x)", "uses the order of a set"),
+        ("return json.dumps(set(x), default=list)", "uses the order of a set"),
+        (
+            "for w in set(x):\n  if w < 'b': return 1\n  if w < 'c': return 2",
+            "uses the order of a set",
+        ),
+        ("for w in set(x):\n  if w < 'b': return 1\n return 2", None),
+        ("n = 0\n for w in set(x): n += x.count(w)\n return n", None),
+        ("words = list(set(x))\n words.sort()\n return words", None),
+        ("return {w: x.count(w) for w in set(x)}.get('a')", None),
+        ("return math.fsum(x.count(w) for w in set(x))", None),
+        ("return Frozen(x).factor", None),
         ("return x.hash(0)", None),
         ("hash = 1\n return x + hash", None),
         ("return ' '.join(sorted(list(set(x.split()))))", None),
@@ -338,7 +476,28 @@ def test_state_that_is_changed_and_read_is_found(name, body):
 )
 def test_a_use_of_the_hash_seed_is_found(body, use):
     source = f"def bucket(x): return hash(x)\ndef f(x):\n {body}"
-    assert summary(in_module(source)).hash_seed_use == use
+    assert summary(in_module(source, json=json, math=math, Frozen=Frozen)).hash_seed_use == use
+
+
+def test_a_module_that_the_function_imports_is_looked_into(tmp_path, monkeypatch):
+    (tmp_path / "not_loaded_yet.py").write_text("def bucket(x): return hash(x)")
+    monkeypatch.syspath_prepend(tmp_path)
+    function = in_module("def f(x):\n from not_loaded_yet import bucket\n return bucket(x)")
+    assert summary(function).hash_seed_use == "calls hash()"
+
+
+def test_an_environment_variable_that_it_names_is_compared(monkeypatch):
+    def make(n):
+        monkeypatch.setenv("MODEL_VERSION", str(n))
+        return lambda x: os.environ["MODEL_VERSION"]
+
+    assert differences(make) == ["the environment variable MODEL_VERSION"]
+
+
+def test_a_function_that_cannot_be_followed_to_its_end_runs_on_one_rank(monkeypatch):
+    monkeypatch.setattr(dataflow, "MOST_FACTS", 5)
+    query = TABLE.select(pl.col("a").map_elements(_logging(0), pl.Int64))
+    assert "too much code" in reason_for_one_rank(StepReader().read(query))
 
 
 @pytest.mark.parametrize(("header", "state"), [("import polars as pl", "codes"), ("", None)])

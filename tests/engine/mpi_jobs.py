@@ -136,7 +136,8 @@ def settings_are_compared_where_they_change_the_result(engine):
     prices = pl.LazyFrame({"price": [Decimal("1.50")] * 3, "rate": [1234.5678] * 3})
     as_text = prices.select(pl.struct("rate").cast(pl.String))
     with pl.Config(**{"float_precision": 2, "tbl_rows": 3} if engine.rank == 0 else {}):
-        assert_frame_equal(prices.collect(engine=engine), prices.collect())
+        doubled = prices.select(pl.concat_list(pl.col("rate") * 2))
+        assert_frame_equal(doubled.collect(engine=engine), doubled.collect())
         with pytest.raises(spmd.CollectiveMismatchError, match="float_precision is 2 on rank 0"):
             as_text.collect(engine=engine)
     refused = pytest.raises(spmd.CollectiveMismatchError, match="trim_decimal_zeros")

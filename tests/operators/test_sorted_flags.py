@@ -6,7 +6,7 @@ import os
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from tests.ranks import cut, on_ranks
+from tests.ranks import check, cut, on_ranks
 
 c = pl.col
 ROWS = pl.select(v=pl.int_range(40)).with_columns(k=(c("v") * 17 + 5) % 23, g=c("v") % 3)
@@ -83,3 +83,12 @@ def test_claims_around_every_operator():
             plain = query(lambda parts: pl.concat(parts).lazy(), *case)
             expected = plain.collect(engine="in-memory", optimizations=pl.QueryOptFlags.none())
             assert_frame_equal(found, expected, check_row_order=False)
+
+
+def test_a_claim_inside_a_udf():
+    def query(rows):
+        claimed = rows.sort("k").map_batches(lambda batch: batch.set_sorted("k"), streamable=True)
+        return claimed.select(pl.col("k").max())
+
+    table = cut(pl.DataFrame({"k": [2, 9, 1, 4, 3]}), 3, 0)
+    assert check(query, table, fallback="silent").item() == 9

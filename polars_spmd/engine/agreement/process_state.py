@@ -1,5 +1,6 @@
 """What a query takes from its process and not from its plan: UDFs' variables, and settings."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, NamedTuple
@@ -11,11 +12,13 @@ from polars_spmd.engine.polars_config import FORMATTING
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.planner import Plan
-from polars_spmd.streaming.udfs.summary import TIME_ZONES, UdfSummary, udfs_of
+from polars_spmd.streaming.udfs.summary import ORDER, TIME_ZONES, UdfSummary, udfs_of
 from polars_spmd.streaming.udfs.time_zones import zones_in
 
-# In an encoded step: what makes a struct, or names a column or a bin after a number.
-_FORMATS_VALUES = (b"Struct", b"Hist", b"Cut", b"Bin", b"ToDummies")
+# In an encoded step: what names a column or a bin after a number, makes a struct, or makes text.
+_LABELS = re.compile(rb"Hist|Cut|Bin(?!ary)|ToDummies")
+_STRUCT = re.compile(rb"Struct")
+_TEXT = re.compile(rb"String|Format")
 
 
 class Function(NamedTuple):
@@ -47,14 +50,14 @@ def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -
 
 def _may_format_values(steps: Sequence[Step], dtypes: Sequence[pl.DataType]) -> bool:
     """If not, a rank may have its own way to print numbers."""
-    if any(isinstance(each, pl.Struct | pl.List | pl.Array) for each in dtypes):
+    if any(not step.known or step.kind == "Pivot" for step in steps):
         return True
-    return any(
-        not step.known
-        or step.kind == "Pivot"
-        or (step.kind != "Scan" and any(word in step.encoded_fields for word in _FORMATS_VALUES))
-        for step in steps
-    )
+
+    def has(words: re.Pattern[bytes]) -> bool:
+        return any(words.search(step.encoded_fields) for step in steps if step.kind != "Scan")
+
+    is_nested = has(_STRUCT) or any(each.is_nested() for each in dtypes)
+    return has(_LABELS) or (is_nested and has(_TEXT))
 
 
 def _observe(udf: UdfSummary, zones: set[str]) -> Function:
@@ -105,4 +108,6 @@ def _difference(ours: Function, theirs: Function, rank: int) -> str:
     remedy = "Make it on one rank and share it with comm.broadcast"
     if what is not None and what.startswith(TIME_ZONES):
         remedy = "Give all hosts the same TZ and time-zone data"
+    elif what is not None and what.startswith(ORDER):
+        remedy = "Sort it; or, if it comes from a set, give all ranks one PYTHONHASHSEED"
     return f"{cause}. {remedy}; if it is meant, wrap the function in polars_spmd.rank_local"

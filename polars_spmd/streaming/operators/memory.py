@@ -8,6 +8,7 @@ import polars as pl
 
 from polars_spmd.collectives.errors import CollectiveMismatchError
 from polars_spmd.streaming import movement
+from polars_spmd.streaming.alignment import Unaligned
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.facts import Sample, TableFacts, Zone
@@ -33,6 +34,8 @@ class Source(Operator):
     # From the survey: what a sample shows, and the ranges to read the table by.
     facts: TableFacts | None = None
     placement: PlacedKey | None = None
+    # The frames whose order, as rank 0 has it, its rows follow.
+    unaligned: Sequence[Unaligned] = ()
 
     @property
     def stored_bytes(self) -> float:
@@ -69,7 +72,6 @@ class PlainFrame(Source):
         super().__init__([], dict(rows.schema))
         self.bounded = rows.height <= 1
         self._rows = rows
-        self._same_order = True
         self._hashes = functools.cache(lambda: hash_exactly(rows))  # Shared with its copies.
 
     def describe(self) -> str:
@@ -78,17 +80,6 @@ class PlainFrame(Source):
     @property
     def row_order(self) -> str:
         return self._hashes().in_order
-
-    def refuse_misaligned(self, height: int) -> None:
-        """Call it for a result that has this frame's order, and `height` rows."""
-        if not self._same_order and height == self._rows.height:
-            raise CollectiveMismatchError(
-                f"the in-memory frame with the columns {listed(self._rows.columns)} has another "
-                "row order on some ranks, as after group_by, unique or join. The result has a row "
-                "for each of its rows in rank 0's order, so it would not line up with the frame "
-                "elsewhere. Sort the frame first, make it with maintain_order=True, or share one "
-                "copy with comm.broadcast"
-            )
 
     @property
     def stored_bytes(self) -> float:
@@ -113,7 +104,8 @@ class PlainFrame(Source):
                     "same on all ranks; for a table of which each rank holds a part, use "
                     "engine.partitioned(frame)"
                 )
-        self._same_order = len(set(in_order)) == 1
+        if len(set(in_order)) > 1:
+            self.unaligned = [Unaligned(listed(self._rows.columns), self._rows.height)]
 
     def lower(self, exchanges: Exchanges) -> Run:
         spread = exchanges.add(Kind.SEND, "rank 0's copy, if the copies differ in row order")
@@ -127,7 +119,7 @@ class PlainFrame(Source):
                 rows = rows if runtime.is_root else rows.clear()
                 return Share(rows.lazy(), total, on_root=True, rows=rows)
             spans = movement.even_spans(total, runtime.size)
-            if self._same_order:
+            if not self.unaligned:
                 rows = rows.slice(spans[runtime.rank].start, len(spans[runtime.rank]))
             else:
                 copy = movement.all_on_root(runtime, rows)
@@ -143,6 +135,7 @@ class Partitioned(Source):
     def __init__(self, table: SpreadTable) -> None:
         super().__init__([], dict(table.schema))
         self.table = table
+        self.unaligned = table.unaligned
         self.repeatable = isinstance(table.rows, pl.DataFrame)
         self._total = 0
 

@@ -7,10 +7,12 @@ from types import MappingProxyType
 import polars as pl
 
 from polars_spmd.streaming import movement
+from polars_spmd.streaming.alignment import Unaligned, refuse_misaligned
 from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.operators.memory import PlainFrame
-from polars_spmd.streaming.operators.positional import Reverse
+from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.operators.positional import Reverse, RowIndex
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.runtime import Runtime
 from polars_spmd.streaming.share import Share
@@ -30,17 +32,27 @@ class Result(Operator):
     def __init__(self, source: Operator) -> None:
         super().__init__([source], source.schema)
 
-    def refuse_misaligned(self, height: int) -> None:
-        """A caller may put the whole result beside its own copy of a frame that it came from."""
-        seen, pending = set[Operator](), list(self.inputs)
+    def unaligned(self) -> list[Unaligned]:
+        """The frames with another order on some ranks, whose order the result has."""
+        found: list[Unaligned] = []
+        # With each operator, whether its rows have been reversed on their way here.
+        seen, pending = set(), [(each, False) for each in self.inputs]
         while pending:
-            operator = pending.pop()
-            if operator in seen or not operator.ordered or isinstance(operator, Sort | Reverse):
+            operator, is_reversed = visit = pending.pop()
+            if visit in seen or not operator.ordered:
                 continue
-            seen.add(operator)
-            if isinstance(operator, PlainFrame):
-                operator.refuse_misaligned(height)
-            pending += itertools.compress(operator.inputs, operator.observes_order())
+            seen.add(visit)
+            if isinstance(operator, Source) and not is_reversed:
+                found += operator.unaligned
+            elif isinstance(operator, Sort):
+                key = operator.keys[0]
+                for index in inputs_first(operator.inputs):
+                    if isinstance(index, RowIndex) and index.name == key.name:
+                        pending.append((index.inputs[0], is_reversed ^ key.descending))
+            else:
+                inputs = itertools.compress(operator.inputs, operator.observes_order())
+                pending += [(each, is_reversed ^ isinstance(operator, Reverse)) for each in inputs]
+        return found
 
 
 class Collect(Result):
@@ -53,7 +65,7 @@ class Collect(Result):
 
         def run(runtime: Runtime, share: Share) -> Share:
             rows = movement.replicate(runtime, all_gather, share, "the query's result", remedy)
-            self.refuse_misaligned(rows.height)
+            refuse_misaligned(self.unaligned(), rows.height)
             return share.holding(rows)
 
         return run
@@ -117,7 +129,7 @@ class Batches(Result):
             if not share.on_root:
                 for batch in runtime.batches(movement.replicate_held(runtime, late, share)):
                     consume(batch)
-            self.refuse_misaligned(sum(heights))
+            refuse_misaligned(self.unaligned(), sum(heights))
             return share.holding(pl.DataFrame())
 
         return run

@@ -13,8 +13,9 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.memory import Partitioned, PlainFrame
 from polars_spmd.streaming.scans.open_files import OpenFileQuery
-from polars_spmd.streaming.scans.unsplit import UnsplitSource
+from polars_spmd.streaming.scans.unsplit import ArrowStream, UnsplitSource
 from polars_spmd.streaming.schemas import schema_of
+from polars_spmd.streaming.udfs.summary import udfs_of
 
 
 def read_frame(step: Step) -> Operator:
@@ -25,7 +26,8 @@ def read_frame(step: Step) -> Operator:
 def read_python_source(step: Step) -> Operator:
     if table := spread_table(step):
         return Partitioned(table)
-    return UnsplitSource(step.on(), "Python source", "it cannot be asked for a part of its rows")
+    kind = ArrowStream if any(each.reads_arrow_stream for each in udfs_of(step)) else UnsplitSource
+    return kind(step.on(), "Python source", "it cannot be asked for a part of its rows")
 
 
 def read_unknown(step: Step) -> Operator:

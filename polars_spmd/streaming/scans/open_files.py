@@ -1,5 +1,7 @@
 """A query that scans an open file. Polars shows neither its steps nor the file."""
 
+import re
+
 import polars as pl
 
 from polars_spmd.collectives.errors import CollectiveMismatchError, SPMDError
@@ -8,10 +10,11 @@ from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.runtime import ROOT, Runtime
-from polars_spmd.streaming.schemas import with_strings_for_categories
+from polars_spmd.streaming.schemas import Schema, with_strings_for_categories
 from polars_spmd.streaming.share import Share
 
 _REMEDY = "scan its path, or its bytes from file.read()"
+_ADDS_UP = re.compile(r"(?:corr\w*|cov\w*|entropy|kurtosis|mean|prod\w*|skew|std|sum|var)\(")
 
 
 class OpenFileQuery(Fallback):
@@ -30,7 +33,9 @@ class OpenFileQuery(Fallback):
             if runtime.size > 1:
                 if self._effect is not None:
                     raise _uncheckable(self._effect)
-                own = runtime.collect(self.apply().select(self._checksum())).row(0)
+                # Sums round differently each time.
+                rounds = _ADDS_UP.search(self.apply().explain(optimized=False)) is not None
+                own = runtime.collect(checksum(self.apply(), self.schema, rounds=rounds)).row(0)
                 by_rank = runtime.allgather(checksums, own)
                 for rank, theirs in enumerate(by_rank):
                     if theirs != by_rank[ROOT]:
@@ -39,13 +44,16 @@ class OpenFileQuery(Fallback):
 
         return run
 
-    def _checksum(self) -> list[pl.Expr]:
-        """In any order, and with Float64 cut short, since sums round differently each time."""
-        values = [
-            column(name).cast(pl.Float32 if t == pl.Float64 else with_strings_for_categories(t))
-            for name, t in self.schema.items()
-        ]
-        return [pl.len(), *([pl.struct(values).hash().sum().alias("sum")] if values else [])]
+
+def checksum(frame: pl.LazyFrame, schema: Schema, *, rounds: bool = False) -> pl.LazyFrame:
+    """The count of rows and the sum of their hashes. `rounds` cuts Float64 short."""
+    values = [
+        column(name).cast(
+            pl.Float32 if rounds and dtype == pl.Float64 else with_strings_for_categories(dtype)
+        )
+        for name, dtype in schema.items()
+    ]
+    return frame.select(pl.len(), sum=pl.struct(values).hash().sum() if values else 0)
 
 
 def _uncheckable(what: str) -> SPMDError:
@@ -59,5 +67,5 @@ def _other_rows(rank: int) -> CollectiveMismatchError:
     return CollectiveMismatchError(
         f"this query scans an open file, and gives other rows on rank {rank} than on rank 0. If "
         "each rank has a file of its own, use engine.partitioned(scan). If the files are equal "
-        f"and the query picks rows at random, {_REMEDY}"
+        f"and the query picks rows at random or by an order that is not promised, {_REMEDY}"
     )

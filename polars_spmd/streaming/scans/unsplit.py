@@ -2,9 +2,15 @@
 
 import polars as pl
 
+from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.streaming.scans.open_files import checksum
 from polars_spmd.streaming.schemas import schema_of
+from polars_spmd.streaming.share import Share
 
 
 class UnsplitSource(Fallback, Source):
@@ -22,3 +28,28 @@ class UnsplitSource(Fallback, Source):
         if self.conditions:
             frame = frame.filter(*(condition.polars for condition in self.conditions))
         return self.selected(frame)
+
+
+class ArrowStream(UnsplitSource):
+    """The other ranks read their own for a checksum, the only way to compare them."""
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        on_root = super().lower(exchanges)
+        checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own stream")
+
+        def run(runtime: Runtime) -> Share:
+            share = on_root(runtime)
+            if runtime.size == 1:
+                return share
+            frames = [share.frame, self.empty if runtime.is_root else self.apply()]
+            sums = [runtime.collect(checksum(each, self.schema)).item(0, "sum") for each in frames]
+            shares, streams = zip(*runtime.allgather(checksums, sums), strict=True)
+            for rank, own in enumerate(streams):
+                if rank != ROOT and own != sum(shares) % 2**64:
+                    raise CollectiveMismatchError(
+                        f"an Arrow stream has other rows on rank {rank} than on rank 0. If each "
+                        "rank has rows of its own, use engine.partitioned(source)"
+                    )
+            return share
+
+        return run

@@ -4,11 +4,13 @@ import dis
 import functools
 from collections.abc import Hashable, Sequence
 from types import CodeType
-from typing import Protocol
+from typing import Any, Protocol
 
 # All that a value on the stack may be, or be computed from.
 Origins = frozenset[Hashable]
 NOTHING: Origins = frozenset()
+# The names of a call's last arguments, or `None` if it unpacks some with a star.
+Keywords = tuple[str, ...] | None
 
 _ENDS = (
     "RETURN_VALUE",
@@ -32,14 +34,16 @@ class Semantics(Protocol):
     def store(self, name: str, value: Origins) -> None: ...
     def load_global(self, name: str) -> Origins: ...
     def store_global(self, name: str, value: Origins) -> None: ...
-    def load_code(self, code: CodeType) -> Origins: ...
-    def load_module(self, name: str) -> Origins: ...
+    def load_constant(self, value: object) -> Origins: ...
+    def load_module(self, name: str, members: Sequence[str] | None) -> Origins: ...
     def attribute(self, owner: Origins, name: str) -> Origins: ...
     def store_attribute(self, owner: Origins, name: str, value: Origins) -> None: ...
-    def item(self, owner: Origins, key: Origins) -> Origins: ...
+    def item(self, owner: Origins, key: Origins, constant: object) -> Origins: ...
     def store_item(self, owner: Origins, value: Origins) -> None: ...
     def iterate(self, iterable: Origins) -> Origins: ...
-    def call(self, callee: Origins, arguments: Sequence[Origins], by_position: bool) -> Origins: ...
+    def unpack(self, sequence: Origins) -> Origins: ...
+    def in_order(self, iterable: Origins) -> Origins: ...
+    def call(self, callee: Origins, arguments: Sequence[Origins], names: Keywords) -> Origins: ...
     def compute(self, operands: Origins) -> Origins: ...
     def operate(self, left: Origins, right: Origins, in_place: bool) -> Origins: ...
     def make_set(self, members: Origins) -> Origins: ...
@@ -52,14 +56,27 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
 
 
+@functools.lru_cache(1024)
+def _searches(code: CodeType) -> set[int]:
+    """The loops with several `return`s, whose result depends on which item comes first."""
+    instructions = _instructions(code)
+    returns = [each.offset for each in instructions if each.opname.startswith("RETURN_")]
+    loops = (each for each in instructions if each.opname == "FOR_ITER")
+    return {
+        loop.offset for loop in loops if sum(loop.offset < at < loop.argval for at in returns) > 1
+    }
+
+
 def interpret(code: CodeType, semantics: Semantics) -> None:
     """One pass. Call it again until `semantics` learns nothing new from loops."""
-    machine = _Machine(semantics)
+    machine = _Machine(code, semantics)
     at_jumps: dict[int, list[Origins]] = {}
     for instruction in _instructions(code):
         machine.merge(at_jumps.pop(instruction.offset, []))
         before, has_filled = machine.stack.copy(), machine.previous.startswith(_FILLS)
         machine.step(instruction)
+        if instruction.offset in _searches(code):
+            semantics.give_back(semantics.compute(machine.stack[-1]))
         if instruction.opcode in dis.hasjrel:
             target = instruction.argval
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
@@ -81,8 +98,10 @@ def _merged(first: list[Origins], second: list[Origins]) -> list[Origins]:
 
 
 class _Machine:
-    def __init__(self, semantics: Semantics) -> None:
-        self._semantics = semantics
+    def __init__(self, code: CodeType, semantics: Semantics) -> None:
+        self._code, self._semantics = code, semantics
+        # Those that the latest instructions have loaded.
+        self._constants: list[Any] = []
         self.stack: list[Origins] = []
         self.previous = ""
 
@@ -104,6 +123,8 @@ class _Machine:
         name = instruction.opname
         if name in ("PRECALL", "EXTENDED_ARG"):  # Python 3.11 counts a call's arguments twice.
             return
+        if instruction.is_jump_target:
+            self._constants = []
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
         if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             self._call(instruction, effect)
@@ -112,6 +133,10 @@ class _Machine:
         elif not self._access(instruction, effect):
             self._compute(instruction, effect)
         self.previous = name
+        if name in ("LOAD_CONST", "KW_NAMES"):
+            self._constants.append(self._code.co_consts[instruction.arg or 0])
+        else:
+            self._constants = [instruction.arg] if name == "LOAD_SMALL_INT" else []
 
     def _call(self, instruction: dis.Instruction, effect: int) -> None:
         name = instruction.opname
@@ -120,8 +145,11 @@ class _Machine:
         # One of the first two is empty, except that a comprehension has its iterator there.
         if first and second:
             arguments.insert(0, second)
-        by_position = name == "CALL" and self.previous != "KW_NAMES"
-        self.stack.append(self._semantics.call(first or second, arguments, by_position))
+        names: Keywords = None if name == "CALL_FUNCTION_EX" else ()
+        if name == "CALL_KW" or self.previous == "KW_NAMES":
+            names = self._constants[-1]
+            arguments = arguments[:-1] if name == "CALL_KW" else arguments
+        self.stack.append(self._semantics.call(first or second, arguments, names))
 
     def _access_locals(self, instruction: dis.Instruction) -> None:
         """From Python 3.13, one instruction may do two of these."""
@@ -144,7 +172,11 @@ class _Machine:
             semantics.store_global(operand, *self._pop(1))
         elif name == "IMPORT_NAME":
             self._pop(2)
-            self.stack.append(semantics.load_module(operand))
+            level, members = self._constants[-2:]
+            self.stack.append(semantics.load_module("." * level + operand, members))
+        elif name == "LOAD_SUPER_ATTR":
+            found = semantics.attribute(self._pop(3)[0], operand)
+            self.stack += [found, *[NOTHING] * (effect + 2)]
         elif name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
             (owner,) = self._pop(1)
             found = semantics.attribute(owner, operand)
@@ -158,18 +190,19 @@ class _Machine:
             semantics.store_item(owner, NOTHING.union(*operands))
         elif name == "BINARY_SUBSCR" or (name, instruction.argrepr) == ("BINARY_OP", "[]"):
             owner, key = self._pop(2)
-            is_copy = self.previous == "BUILD_SLICE"
-            self.stack.append(
-                semantics.compute(owner | key) if is_copy else semantics.item(owner, key)
-            )
+            constant = self._constants[-1] if self._constants else None
+            if self.previous == "BUILD_SLICE" or isinstance(constant, slice):  # A copy.
+                self.stack.append(semantics.compute(owner | key))
+            else:
+                self.stack.append(semantics.item(owner, key, constant))
         else:
             return False
         return True
 
     def _compute(self, instruction: dis.Instruction, effect: int) -> None:
         semantics, name, operand = self._semantics, instruction.opname, instruction.argval
-        if name == "LOAD_CONST" and isinstance(operand, CodeType):
-            self.stack.append(semantics.load_code(operand))
+        if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            self.stack.append(semantics.load_constant(operand))
         elif name in ("COPY", "SWAP"):
             self._reach(operand)
             if name == "COPY":
@@ -181,6 +214,8 @@ class _Machine:
             self.stack.append(NOTHING)
         elif name in ("GET_ITER", "GET_YIELD_FROM_ITER"):
             self.stack.append(semantics.iterate(*self._pop(1)))
+            if name != "GET_ITER":
+                semantics.give_back(self.stack[-1])
         elif name == "BINARY_OP":
             left, right = self._pop(2)
             self.stack.append(semantics.operate(left, right, instruction.argrepr.endswith("=")))
@@ -197,8 +232,12 @@ class _Machine:
             self.stack[-operand] |= semantics.compute(added)
         elif name in ("BUILD_TUPLE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
             self.stack.append(NOTHING.union(*self._pop(1 - effect)))
-        elif effect < 0 or name.startswith(("BUILD_", "FORMAT_")):
+        elif name.startswith("UNPACK_"):
+            self.stack += [semantics.unpack(*self._pop(1))] * (effect + 1)
+        elif name.startswith("FORMAT_"):
+            self.stack.append(semantics.in_order(NOTHING.union(*self._pop(1 - effect))))
+        elif effect < 0 or name.startswith("BUILD_"):
             self.stack.append(semantics.compute(NOTHING.union(*self._pop(1 - effect))))
-        elif effect > 0:  # Unpacking, or the next item of a loop: parts of the value on top.
+        elif effect > 0:  # As the next item of a loop, a part of the value on top.
             self._reach(1)
             self.stack += [NOTHING if name.startswith(_MAKES) else self.stack[-1]] * effect

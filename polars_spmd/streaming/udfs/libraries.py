@@ -1,7 +1,11 @@
 """The plain values inside other libraries' arrays, frames and tables."""
 
 import dataclasses
+import io
+import pickle
+import re
 import sys
+from types import GeneratorType
 from typing import Any
 
 import polars as pl
@@ -19,14 +23,19 @@ _TABLE_FIELDS = (
     "to_snapshot_id_inclusive",
     "version",
 )
+_NOT_IN_POLARS = re.compile("decimal256|interval|list_view|run_end_encoded|union")
+_SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
 def parts_of(value: Any) -> list[Any] | None:
     """`None` for a value that is none of these."""
     if isinstance(value, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
-        return [pl.from_arrow(value)]
+        types = str(value.schema.types if hasattr(value, "schema") else value.type)
+        return (
+            [types, value.to_pylist()] if _NOT_IN_POLARS.search(types) else [pl.from_arrow(value)]
+        )
     if _is(value, "pyarrow.dataset", "FileSystemDataset"):
-        return [value.schema, sorted(map(identity_of, value.files))]
+        return [value.schema, sorted(map(identity_of, value.files)), _filter_of(value)]
     if _is(value, "pyarrow.dataset", "InMemoryDataset"):
         return [value.to_table()]
     if _is(value, "pandas", "DataFrame"):
@@ -43,6 +52,25 @@ def parts_of(value: Any) -> list[Any] | None:
     if is_polars_own(value) and dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _table_handle(value)
     return None
+
+
+def contents_of_reader(value: Any) -> Any:
+    """What a file, a buffer or an iterator will give, as far as that shows without reading it."""
+    if isinstance(value, io.BytesIO | io.StringIO):
+        return None if value.closed else value.getvalue()
+    if isinstance(value, io.IOBase):
+        return name if isinstance(name := getattr(value, "name", None), str) else None
+    if isinstance(value, GeneratorType):
+        return value.gi_frame and dict(value.gi_frame.f_locals)
+    if isinstance(value, _SEQUENCE_ITERATORS):
+        return value.__reduce__()[1]
+    if _is(value, "pyarrow.parquet", "ParquetFile"):
+        return value.metadata.to_dict()
+    return None
+
+
+def _filter_of(dataset: Any) -> bytes:
+    return pickle.dumps(getattr(dataset, "_scan_options", {}).get("filter"))
 
 
 def _is(value: Any, module: str, name: str) -> bool:

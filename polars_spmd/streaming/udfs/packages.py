@@ -1,13 +1,14 @@
 """Tells the user's own code from that of Python and of other people's packages."""
 
 import functools
+import importlib.util
 import os
 import site
 import sys
 import sysconfig
 from collections.abc import Mapping
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import polars as pl
 
@@ -36,6 +37,19 @@ def is_in_library(value: FunctionType | type | ModuleType) -> bool:
     if not file.startswith(_INSTALLED):
         return not file and package in sys.stdlib_module_names
     return not _imports_polars(package, len(sys.modules))
+
+
+def is_users_function(value: object) -> TypeGuard[FunctionType]:
+    return isinstance(value, FunctionType) and not is_in_library(value)
+
+
+def is_installed(package: str) -> bool:
+    """Without importing it."""
+    spec = importlib.util.find_spec(package)
+    if spec is None or package in _OURS:
+        return True
+    places = [spec.origin] if spec.origin else spec.submodule_search_locations or []
+    return any(each.startswith(_INSTALLED) for each in places)
 
 
 @functools.lru_cache(256)

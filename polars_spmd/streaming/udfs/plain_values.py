@@ -3,6 +3,7 @@
 import array
 import dataclasses
 import datetime as dt
+import gc
 import hashlib
 import inspect
 import numbers
@@ -31,6 +32,7 @@ from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.rank_local import is_rank_local
 from polars_spmd.streaming.udfs.state import constant_default
 from polars_spmd.streaming.udfs.variables import (
+    NAMESPACES,
     UNKNOWN,
     captured_variables,
     is_record,
@@ -68,7 +70,7 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.shape, *value.flat] if value.dtype.hasobject else None
     if (parts := libraries.parts_of(value)) is not None:
         return parts
-    if isinstance(value, SimpleNamespace):
+    if isinstance(value, NAMESPACES):
         return [vars(value)]
     if is_record(value):
         return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
@@ -91,7 +93,11 @@ def _parts_of_callable(value: Any) -> list[Any] | None:
             return None
         # Another library's closure may hold its caches.
         kept = [each.value for each in captured_variables(value)]
+        if hasattr(value, "dispatch"):  # Of `functools.singledispatch`.
+            kept += vars(value).get("registry", {}).values()
         return [v for v in kept if is_polars_own(value) or callable(v) or type(v) in _ATOMS]
+    if isinstance(value, np.ufunc):  # `np.frompyfunc` shows its function in no other way.
+        return [each for each in gc.get_referents(value) if isinstance(each, FunctionType)]
     # The dataflow finds what a method does with its object.
     if inspect.ismethod(value) or not is_in_library(type(value)):
         return None
@@ -149,12 +155,10 @@ class Hasher:
         self._depth = 0
         self.zones: set[str] = set()
 
-    def hash(self, value: Any, *, in_order: bool = False) -> bytes:
-        """`in_order` counts the order of a set's or a dictionary's members too."""
+    def hash(self, value: Any) -> bytes:
+        """The order of a set's or a dictionary's members does not count."""
         if type(value) in _ATOMS:
             return _digest(pickle.dumps(value))
-        if in_order:
-            return _digest(self.hash(value), self._hash_list(list(value)))
         if id(value) not in self._known:
             if self._depth > MAX_DEPTH:
                 raise RecursionError

@@ -24,12 +24,13 @@ WRITES = {
     *("add", "append", "appendleft", "clear", "difference_update", "discard", "extend", "fill"),
     *("extendleft", "insert", "intersection_update", "move_to_end", "put", "put_nowait", "remove"),
     *("reverse", "rotate", "sort", "subtract", "update", "__delitem__", "__setitem__"),
+    *("write", "writelines"),
 }
 _TAKES = ("pop", "popitem", "popleft", "setdefault")
 # Functions of the standard library that change their first argument.
 _CHANGING = (
     *("heappop", "heappush", "heappushpop", "heapreplace", "insort_left", "insort_right"),
-    *("next", "setattr"),
+    "setattr",
 )
 
 
@@ -39,7 +40,10 @@ def is_container(value: Any) -> bool:
 
 def method_changes(value: Any, method: str) -> bool:
     if isinstance(value, io.IOBase):
-        return method.startswith("read")
+        is_buffer = isinstance(value, io.BytesIO | io.StringIO)
+        return method.startswith("read") or (is_buffer and method.startswith("write"))
+    if hasattr(type(value), "hexdigest"):
+        return method == "update"
     if isinstance(value, queue.Queue | queue.SimpleQueue) and method.startswith("get"):
         return True
     if method == "__getitem__":
@@ -47,7 +51,9 @@ def method_changes(value: Any, method: str) -> bool:
     return (value is UNKNOWN or is_container(value)) and (method in WRITES or method in _TAKES)
 
 
-def changes_first_argument(function: Any) -> bool:
+def changes_first_argument(function: Any, argument: Any) -> bool:
+    if function is next:
+        return isinstance(argument, Iterator)
     is_standard = getattr(function, "__module__", None) in ("builtins", "_heapq", "_bisect")
     return is_standard and function.__name__ in _CHANGING
 

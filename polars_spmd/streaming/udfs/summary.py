@@ -1,25 +1,33 @@
 """What ranks must agree on about the functions of one step, and whether they can be spread."""
 
 import inspect
+import itertools
+import os
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.launch import world
 from polars_spmd.collectives.text import escaped
 from polars_spmd.streaming.dsl.fingerprint import function_name, functions_of
 from polars_spmd.streaming.dsl.references import is_polars_own
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.udfs import time_zones
-from polars_spmd.streaming.udfs.dataflow import NEW_SET, Dataflow
+from polars_spmd.streaming.udfs.dataflow import Dataflow
+from polars_spmd.streaming.udfs.libraries import contents_of_reader
+from polars_spmd.streaming.udfs.origins import NEW_SET
 from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import MAX_DEPTH, Hasher, callables_in, is_plain
-from polars_spmd.streaming.udfs.variables import Variable
+from polars_spmd.streaming.udfs.variables import Variable, captured_variables
 
+ORDER = "the order of"
 TIME_ZONES = "the time-zone data"
 
+_ARROW_STREAMS = ("PyArrowCStreamReader", "RecordBatchReader")
+_THIS_PROCESS = os.urandom(16)
 _summaries: weakref.WeakKeyDictionary[Step, list["UdfSummary"]] = weakref.WeakKeyDictionary()
 
 
@@ -35,6 +43,13 @@ def udfs_of(step: Step) -> Sequence["UdfSummary"]:
 def reason_for_one_rank(step: Step) -> str | None:
     """Each rank would change a copy of its own, and see only its own changes."""
     for udf in udfs_of(step):
+        if udf.is_too_large:
+            return (
+                f"its function {udf.name} reaches too much code and data to be checked for state; "
+                "if it has none, wrap it in polars_spmd.rank_local"
+            )
+        if udf.calls("set_sorted"):
+            return f"its function {udf.name} calls set_sorted, which an exchange can make untrue"
         if udf.state is not None:
             return (
                 f"its function {udf.name} changes the variable `{udf.state}` and reads it again; "
@@ -60,6 +75,7 @@ class UdfSummary:
             searched.update(pending)
             flow.solve()
             pending = [each for each in self._compared() if each not in searched]
+        self.is_too_large = flow.gave_up
         read = flow.read()
         names = (each.name for each in flow.changed if any(map(each.overlaps, read)))
         self.state = min(map(escaped, names), default=None)
@@ -67,11 +83,23 @@ class UdfSummary:
         builtins = filter(inspect.isbuiltin, self._callables.values())
         self._names.update(each.__name__ for each in builtins)
 
+    def calls(self, name: str) -> bool:
+        return name in self._names
+
+    @property
+    def reads_arrow_stream(self) -> bool:
+        """Only reading such a stream shows what it holds, and it is this process's alone."""
+        functions = (each for each in self._callables.values() if isinstance(each, FunctionType))
+        held = itertools.chain(self._flow.used, *map(captured_variables, functions))
+        return any(type(each.value).__name__ in _ARROW_STREAMS for each in held)
+
     def _follow(self, variable: Variable) -> None:
         """Functions in a container or a wrapper are called in ways that the dataflow cannot see."""
         for each in callables_in(variable.value):
             if id(each) not in self._callables:
                 self._callables[id(each)] = each
+                if isinstance(each, type) and each in self._flow.constructed:
+                    continue
                 if not is_polars_own(each) or inspect.ismethod(each):
                     name = variable.name if each is variable.value else function_name(each)
                     self._flow.add_udf(Variable.in_slot((id(each), "udf"), name, each))
@@ -79,10 +107,18 @@ class UdfSummary:
     def _compared(self) -> list[Variable]:
         flow = self._flow
         variables = [each.whole for each in flow.used if not each.whole.is_hidden]
+        kept = [each for each in variables if not any(map(each.overlaps, flow.changed))]
         if self.is_source:  # Only rank 0's rows are read, so all that goes into them counts.
-            variables += [each.whole for each in flow.returned() if is_plain(each.whole.value)]
-        kept = (each for each in variables if not any(map(each.overlaps, flow.changed)))
+            kept += [each.whole for each in flow.returned() if is_plain(each.whole.value)]
         return [each for each in dict.fromkeys(kept) if each != NEW_SET]
+
+    def _environment(self) -> dict[str, str | None]:
+        """The environment variables that it names."""
+        if not self._names & {"environ", "getenv"}:
+            return {}
+        constants = (each for frame in self._flow.frames.values() for each in frame.code.co_consts)
+        names = (each for each in constants if isinstance(each, str) and each.isidentifier())
+        return {name: os.environ.get(name) for name in names}
 
     @property
     def hash_seed_use(self) -> str | None:
@@ -103,8 +139,18 @@ class UdfSummary:
             if isinstance(each.value, ModuleType) and is_in_library(each.value):
                 continue
             label = f"the variable `{escaped(each.name)}`"
-            found[label].append(self._hash(hasher, label, each.value, each in in_order))
-        found["a value that it holds"].append(self._hash(hasher, "a value", self._target, False))
+            found[label].append(self._hash(hasher, label, each.value))
+            if each in in_order:
+                found[f"{ORDER} {label}"].append(self._hash(hasher, label, list(each.value)))
+        for name, text in self._environment().items():
+            found[f"the environment variable {name}"].append(hasher.hash(text))
+        for each in self._flow.returned() if self.is_source else ():
+            label, value = f"the variable `{escaped(each.whole.name)}`", each.whole.value
+            if (contents := contents_of_reader(value)) is not None:
+                found[label].append(self._hash(hasher, label, contents))
+            elif value is world and "rank" in self._names:
+                found["the rank"].append(_THIS_PROCESS)
+        found["a value that it holds"].append(self._hash(hasher, "a value", self._target))
         if self._callables and not self.is_source:
             for key in sorted({*zones, *hasher.zones}):
                 found[f"{TIME_ZONES} for {escaped(key)}"].append(time_zones.rules_of(key))
@@ -114,9 +160,9 @@ class UdfSummary:
                 found[f"{TIME_ZONES} for local time"].append(time_zones.local_rules())
         return {label: hasher.hash(sorted(set(each)))[:16] for label, each in found.items()}
 
-    def _hash(self, hasher: Hasher, label: str, value: Any, in_order: bool) -> bytes:
+    def _hash(self, hasher: Hasher, label: str, value: Any) -> bytes:
         try:
-            return hasher.hash(value, in_order=in_order)
+            return hasher.hash(value)
         except RecursionError:
             raise SPMDError(
                 f"{label} of the function {self.name} is nested more than {MAX_DEPTH} deep, so "

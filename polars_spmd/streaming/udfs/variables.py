@@ -1,21 +1,26 @@
 """The variables that a function captures, and the values that its code reaches through them."""
 
+import argparse
 import dataclasses
 import functools
+import importlib.util
 import inspect
 import sys
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from polars_spmd.streaming.udfs.packages import is_in_library
+from polars_spmd.streaming.udfs.packages import is_in_library, is_installed
 
 UNKNOWN: Any = object()
+NAMESPACES = (SimpleNamespace, argparse.Namespace)
 
 # A loop such as `node = node.next` would go on for ever.
-_LONGEST_PATH = 12
+_LONGEST_PATH = 8
+_DEEPEST_ELEMENT = 5
+_RANK = {"comm": "comm", "rank": "rank", "Get_rank": "rank"}
 _SLOTS = ("member_descriptor", "_tuplegetter")
 
 
@@ -26,16 +31,22 @@ class Variable:
     # The slots and objects on the way to it. State overlaps where one path holds the other's end.
     path: tuple[Hashable, ...]
     name: str = field(compare=False)
-    # For an element, the container's first one, which stands for their type.
+    # For an element, one that stands for all of its type.
     value: Any = field(compare=False)
     parent: "Variable | None" = field(default=None, compare=False)
-    is_element: bool = False
     # Whether it lies inside an object that ranks do not compare.
     is_hidden: bool = field(default=False, compare=False)
+    # For an element: how deep it lies, its last step and its type. Not the whole way, since the
+    # ways through a tree multiply.
+    place: tuple[int, str, Hashable] | None = None
 
     @staticmethod
     def in_slot(slot: Hashable, name: str, value: Any) -> "Variable":
         return Variable((slot, id(value)) if value is not UNKNOWN else (slot, slot), name, value)
+
+    @property
+    def is_element(self) -> bool:
+        return self.place is not None
 
     @property
     def slot(self) -> "Variable":
@@ -56,37 +67,58 @@ class Variable:
         return self.path[-1] in other.path or other.path[-1] in self.path
 
     def attribute(self, name: str) -> "Variable":
-        if len(self.path) >= _LONGEST_PATH:
-            return self
-        value = _attribute(self.value, name)
-        if self.is_element or (value is UNKNOWN and not hasattr(self.value, "__dict__")):
-            path = (*self.path[:-1], name, self.path[-1])
-            return Variable(path, f"{self.name}.{name}", value, self, True, self.is_hidden)
-        slot = id(self.value), name
-        # A bound method is a new object each time.
-        end = slot if value is UNKNOWN or inspect.isroutine(value) else id(value)
-        is_hidden = self.is_hidden or not (_is_namespace(self.value) or is_record(self.value))
-        return Variable(
-            (*self.path, slot, end), f"{self.name}.{name}", value, self, False, is_hidden
-        )
+        value, label = _attribute(self.value, name), f"{self.name}.{name}"
+        is_opaque = value is UNKNOWN and not hasattr(self.value, "__dict__")
+        if self.is_element or is_opaque or len(self.path) >= _LONGEST_PATH:
+            return self.part(name, label, value)
+        is_shown = _is_namespace(self.value) or is_record(self.value) or _on_class(self.value, name)
+        return self._member(name, label, value, self.is_hidden or not is_shown)
 
-    def element(self) -> "Variable":
-        if len(self.path) >= _LONGEST_PATH:
-            return self
-        first = UNKNOWN
+    def entry(self, key: object) -> "Variable | None":
+        """A dictionary's value for a constant key, which is as separate as an attribute is."""
+        if self.is_element or type(self.value) is not dict or len(self.path) >= _LONGEST_PATH:
+            return None
+        if not isinstance(key, str) or key not in self.value:
+            return None
+        return self._member(f"[{key}]", f"{self.name}[{key!r}]", self.value[key], self.is_hidden)
+
+    def elements(self) -> list["Variable"]:
+        """One for each type."""
+        values: Collection[Any] = ()
         if isinstance(self.value, dict | list | tuple):
             values = self.value.values() if isinstance(self.value, dict) else self.value
-            first = next(iter(values), UNKNOWN)
-        path = (*self.path[:-1], "[]", self.path[-1])
-        return Variable(path, self.name, first, self, True, self.is_hidden)
+        by_type = dict(zip(map(type, values), values, strict=False))
+        return [self.part("[]", self.name, each) for each in by_type.values() or [UNKNOWN]]
+
+    def part(self, step: str, name: str, value: Any) -> "Variable":
+        """Something inside it, whose changes count as its own."""
+        depth = min(self.place[0] + 1, _DEEPEST_ELEMENT) if self.place else 0
+        kind: Any = getattr(value, "__func__", None) if inspect.ismethod(value) else type(value)
+        return Variable(self.path, name, value, self, self.is_hidden, (depth, step, kind))
+
+    def _member(self, step: str, name: str, value: Any, is_hidden: bool) -> "Variable":
+        slot = self.path[-1], step
+        # A bound method is a new object each time.
+        is_bound = inspect.isroutine(value) and hasattr(value, "__self__")
+        end = slot if value is UNKNOWN or is_bound else id(value)
+        return Variable((*self.path, slot, end), name, value, self, is_hidden)
+
+
+def _on_class(instance: Any, name: str) -> bool:
+    """Whether it is a class's variable, of the user's, that is read through an instance."""
+    kind = type(instance)
+    if name in getattr(instance, "__dict__", ()) or is_in_library(kind):
+        return False
+    found = inspect.getattr_static(kind, name, UNKNOWN)
+    return found is not UNKNOWN and not hasattr(found, "__get__")
 
 
 def _attribute(owner: Any, name: str) -> Any:
     """Without running the user's code: a property gives its function, bound."""
     if owner is UNKNOWN:
         return UNKNOWN
-    if name == "rank" and type(owner).__module__.startswith(("polars_spmd.", "mpi4py.")):
-        return getattr(owner, name, UNKNOWN)
+    if name in _RANK and type(owner).__module__.startswith(("polars_spmd.", "mpi4py.")):
+        return getattr(owner, _RANK[name], UNKNOWN)
     found = inspect.getattr_static(owner, name, UNKNOWN)
     if isinstance(owner, ModuleType) or found is getattr(owner, "__dict__", {}).get(name, None):
         return getattr(owner, name) if isinstance(found, staticmethod | classmethod) else found
@@ -101,12 +133,30 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def global_variable(function: FunctionType, name: str) -> Variable:
-    builtins: Mapping[str, Any] = function.__builtins__
+    builtins: Mapping[str, Any] = function.__builtins__  # type: ignore[attr-defined]
     value = function.__globals__.get(name, builtins.get(name, UNKNOWN))
     # The same slot as the attribute of its module.
     module = sys.modules.get(function.__globals__.get("__name__", ""))
     owner = module if getattr(module, "__dict__", None) is function.__globals__ else None
     return Variable.in_slot((id(owner or function.__globals__), name), name, value)
+
+
+def imported_module(function: FunctionType, name: str, members: Sequence[str] | None) -> Any:
+    """What an `import` inside it gives, if that is Python's or the user's own.
+
+    The user's is imported now, since whether it is loaded yet may differ by rank.
+    """
+    # The function will meet the same error, if it gets that far.
+    with suppress(Exception):
+        name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+        package = name.partition(".")[0]
+        is_own = package not in sys.stdlib_module_names
+        if is_own and package != function.__module__.partition(".")[0] and is_installed(package):
+            return None
+        if is_own and name not in sys.modules:
+            importlib.import_module(name)
+        return sys.modules.get(name if members else package)
+    return None
 
 
 def captured_variables(function: FunctionType) -> Collection[Variable]:
@@ -128,7 +178,7 @@ def is_record(value: Any) -> bool:
     if isinstance(value, type):
         return False
     is_named_tuple = isinstance(value, tuple) and hasattr(value, "_fields")
-    return is_named_tuple or isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+    return is_named_tuple or isinstance(value, NAMESPACES) or dataclasses.is_dataclass(value)
 
 
 def _is_namespace(value: Any) -> bool:

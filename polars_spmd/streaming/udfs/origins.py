@@ -1,0 +1,62 @@
+"""The kinds of thing that a value in a UDF may be, or be computed from."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from polars_spmd.streaming.udfs.bytecode import Origins
+from polars_spmd.streaming.udfs.variables import Variable
+
+# Stands for every set that the code makes.
+NEW_SET = Variable(("set", "set"), "a set", frozenset(), is_hidden=True)
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A value that was computed from the variable. A bare `Variable` is that very object."""
+
+    variable: Variable
+    # Whether it depends on the order in which a set or a dictionary gives its members.
+    from_order: bool = False
+
+
+@dataclass(frozen=True)
+class Instance:
+    """Stands for every object of a user's class that the code makes."""
+
+    kind: type
+
+
+class Mark(Enum):
+    """What the code shows about a local value: by a constant, or by a method's name."""
+
+    # A constant, and so perhaps the start of a sum.
+    NUMBER = auto()
+    SHOWS_ORDER = auto()
+    SORTS = auto()
+    # It acts as a set.
+    VIEW = auto()
+
+
+MARKS = {
+    "extend": Mark.SHOWS_ORDER,
+    "format": Mark.SHOWS_ORDER,
+    "items": Mark.VIEW,
+    "join": Mark.SHOWS_ORDER,
+    "keys": Mark.VIEW,
+    "sort": Mark.SORTS,
+}
+
+
+def aliases(origins: Iterable[Hashable]) -> list[Variable]:
+    return [each for each in origins if isinstance(each, Variable)]
+
+
+def variables(origins: Iterable[Hashable]) -> Iterator[Variable]:
+    for each in origins:
+        if isinstance(each, Variable | Derived):
+            yield each if isinstance(each, Variable) else each.variable
+
+
+def without_order(origins: Origins) -> Origins:
+    return frozenset(Derived(e.variable) if isinstance(e, Derived) else e for e in origins)
