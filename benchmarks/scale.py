@@ -13,6 +13,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from unittest.mock import patch
 
 import polars as pl
@@ -27,7 +28,11 @@ from polars_spmd.streaming.memory.intake import Intake
 MEMORY_LIMIT = 256 << 20
 SHUFFLED_ROWS = 1 << 13
 
-Query = Callable[[spmd.SPMDEngine], None]
+
+class Query(NamedTuple):
+    # A rank's own. Making a table of them is not counted.
+    rows: Callable[[spmd.SPMDEngine], pl.DataFrame]
+    run: Callable[[spmd.SPMDEngine, pl.LazyFrame], None]
 
 
 @dataclass
@@ -39,25 +44,30 @@ class Traffic:
     payload_received: Counter[int] = field(default_factory=Counter)
 
 
-def trivial(engine: spmd.SPMDEngine) -> None:
-    """One row from each rank to rank 0, and their sum back to all."""
-    table = engine.partitioned(pl.DataFrame({"x": [engine.rank]}))
+def _check_sum(engine: spmd.SPMDEngine, table: pl.LazyFrame) -> None:
     if table.select(pl.col("x").sum()).collect(engine=engine).item() != sum(range(engine.size)):
         raise AssertionError("The sum is wrong.")
 
 
-def shuffle(engine: spmd.SPMDEngine) -> None:
-    """Every rank has rows for every other."""
+def _rows_for_every_rank(engine: spmd.SPMDEngine) -> pl.DataFrame:
     rows = pl.select(key=pl.int_range(SHUFFLED_ROWS) * engine.size + engine.rank)
-    total = _medians(engine, rows.with_columns(value=pl.col("key") * 0 + 1))
-    if total != SHUFFLED_ROWS * engine.size:
+    return rows.with_columns(value=pl.col("key") * 0 + 1)
+
+
+def _check_medians(engine: spmd.SPMDEngine, table: pl.LazyFrame) -> None:
+    if _medians(engine, table) != SHUFFLED_ROWS * engine.size:
         raise AssertionError("The sum of the medians is wrong.")
 
 
-def _medians(engine: spmd.SPMDEngine, rows: pl.DataFrame) -> object:
+def _medians(engine: spmd.SPMDEngine, table: pl.LazyFrame) -> object:
     """A median needs whole groups, so all rows are shuffled."""
-    medians = engine.partitioned(rows).group_by("key").agg(pl.col("value").median())
+    medians = table.group_by("key").agg(pl.col("value").median())
     return medians.select(pl.col("value").sum()).collect(engine=engine).item()
+
+
+# One row from each rank to rank 0, and their sum back to all.
+trivial = Query(lambda engine: pl.DataFrame({"x": [engine.rank]}), _check_sum)
+shuffle = Query(_rows_for_every_rank, _check_medians)
 
 
 def count_traffic(query: Query, ranks: int) -> Traffic:
@@ -81,14 +91,14 @@ def count_buffers(ranks: int, memory_limit: int, quiet_seconds: float = 1.0) -> 
             time.sleep(quiet_seconds)
         raise spmd.QueryCancelledError("All senders are waiting.")
 
-    def query(engine: spmd.SPMDEngine) -> None:
+    def run(engine: spmd.SPMDEngine, table: pl.LazyFrame) -> None:
         engine._settings = replace(engine._settings, always_spill=True)
         with contextlib.suppress(spmd.QueryCancelledError):
-            _medians(engine, rows)
+            _medians(engine, table)
             raise AssertionError("No rank needed its disk.")
 
     with patch.object(Intake, "_write_one", stall):
-        _run(query, ranks, memory_limit, traffic)
+        _run(Query(lambda _: rows, run), ranks, memory_limit, traffic)
     return max(traffic.payload_received.values())
 
 
@@ -115,8 +125,9 @@ def _run(query: Query, ranks: int, memory_limit: int, traffic: Traffic) -> None:
     def program(comm: spmd.Communicator) -> None:
         with spmd.SPMDEngine(comm, memory_limit=memory_limit, progress=False) as engine:
             try:
+                table = engine.partitioned(query.rows(engine))
                 together.wait()
-                query(engine)
+                query.run(engine, table)
                 together.wait()
             except BaseException:
                 together.abort()
@@ -149,8 +160,8 @@ def main() -> None:
         parser.error("a single rank sends nothing")
     # Each thread that waits for the interpreter lock wakes this often, and there are hundreds.
     sys.setswitchinterval(1.0)
-    for query in (trivial, shuffle):
-        header = [query.__name__, "most messages", "mean", "most KiB", "mean"]
+    for name, query in {"trivial": trivial, "shuffle": shuffle}.items():
+        header = [name, "most messages", "mean", "most KiB", "mean"]
         print_table(header, [[f"{n} ranks", *_figures(count_traffic(query, n))] for n in sizes])
     print_table(
         ["stalled disk", f"MiB in buffers, with a limit of {mebibytes(MEMORY_LIMIT)}"],

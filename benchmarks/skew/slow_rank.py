@@ -12,6 +12,7 @@ from pathlib import Path
 import polars as pl
 from polars import col
 
+import polars_spmd as spmd
 from benchmarks.digests import Digest, digest
 from benchmarks.harness.results import check_shares
 from benchmarks.ranks import Ranks
@@ -50,6 +51,7 @@ def measure(
     def run(wait: float) -> Work:
         heights = []
 
+        @spmd.rank_local
         def pay(batch: pl.Series) -> pl.Series:
             with one_at_a_time:
                 heights.append(len(batch))

@@ -205,6 +205,16 @@ def test_xor_of_booleans_that_are_equal_on_all_ranks():
     assert on_ranks(lambda engine: query.collect(engine=engine))[0].rows() == [(True, None)]
 
 
+def test_xor_of_the_booleans_in_an_empty_window():
+    def query(rows):
+        return rows.rolling("x", period="3i", offset="1i").agg(
+            (c("x") > 0).bitwise_xor().alias("b")
+        )
+
+    table = cut(pl.DataFrame({"x": [1, 1, 10, 10, 11]}), 2, 0)
+    assert check(query, table)["b"].to_list() == [False] * 5
+
+
 def test_a_part_made_of_plain_numbers_takes_the_type_of_the_column_beside_it():
     schema = {"u": pl.UInt8, "f": pl.Float32}
     table = cut(pl.DataFrame({"u": [0, None, 2], "f": [0.1, 2, 3]}, schema), 1, 1)

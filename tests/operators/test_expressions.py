@@ -149,6 +149,8 @@ def batches(place, cases, engine):
         if place != "select" and plain(query) is None:
             continue
         kind = [case.height if place == "select" else None, case.example.is_distributed]
+        # Polars takes a window over a range for one over a literal, if one query has both.
+        kind.append(".over(pl.int_range" in case.example.text)
         if case.example.is_distributed is None or (place in ("agg", "over") and case.height == 1):
             plan = engine.explain(query)
             kind += ["FALLBACK" in plan, "partial results" in plan]

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+import polars_spmd as spmd
 from polars_spmd.streaming.runtime import Runtime
 from tests.ranks import on_ranks
 
@@ -72,6 +73,7 @@ def test_idle_ranks_take_the_unread_rows_of_a_slow_one(name, tmp_path):
     seen, lock, rest_is_read = Counter(), threading.Lock(), threading.Event()
 
     def work(engine):
+        @spmd.rank_local
         def slow_on_rank_1(values):
             with lock:
                 seen.update((engine.rank, value) for value in values)

@@ -6,7 +6,7 @@ from polars_spmd.collectives.communicator import endpoint_of
 
 AWKWARD = 'say "hi" \\N \\l <b>&amp;</b> {0} %s é中\x1b[2J\nend'
 # As it is shown: on one line, and with nothing that a terminal would obey.
-AWKWARD_SHOWN = 'say "hi" \\N \\l <b>&amp;</b> {0} %s é中\\x1b[2J end'
+AWKWARD_SHOWN = 'say "hi" \\N \\l <b>&amp;</b> {0} %s é中\\x1b[2J\\nend'
 SECRET_URL = "https://me:hunter2@example.invalid/t?token=hunter2"
 
 

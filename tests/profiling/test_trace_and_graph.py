@@ -121,7 +121,7 @@ def test_the_graph_has_the_fragments_and_exchanges_of_explain():
 
 def test_user_text_in_the_graph_is_quoted(engine):
     source = engine.show_graph(awkward_query(), raw_output=True)
-    assert r"say \"hi\" \\N \\l <b>&amp;amp;</b> {0} %s é中\\x1b[2J end" in source
+    assert r"say \"hi\" \\N \\l <b>&amp;amp;</b> {0} %s é中\\x1b[2J\\nend" in source
     assert "hunter2" not in source
 
 

@@ -31,10 +31,10 @@ def test_a_shuffle_adds_a_frame_and_an_end_for_each_pair_of_ranks():
 
 
 def test_a_small_sort_and_its_result_travel_along_the_hierarchy():
-    def sort(engine):
-        table = engine.partitioned(pl.DataFrame({"x": [-engine.rank] * 50}))
+    def check(engine, table):
         assert table.sort("x").collect(engine=engine)["x"][0] == 1 - engine.size
 
+    sort = scale.Query(lambda engine: pl.DataFrame({"x": [-engine.rank] * 50}), check)
     few, many = (scale.count_traffic(sort, ranks) for ranks in (13, 25))
     assert max(few.messages.values()) == max(many.messages.values())
 

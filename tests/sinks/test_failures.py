@@ -107,19 +107,21 @@ def test_cancelling_does_not_wait_for_a_rank_that_is_stuck_in_polars(tmp_path, t
 
 def test_a_rank_fails_after_rank_0_has_finished(tmp_path, target, monkeypatch):
     before, has_finished = contents(tmp_path), threading.Event()
-    finish = QueryScope.finish
+    finish, writing = QueryScope.finish, set()
 
     def finish_late_and_badly(scope, error):
-        if scope.rank == 0:
+        if scope.rank == 0 and 0 in writing:
             has_finished.set()
-        if scope.rank == 1:
+        if scope.rank == 1 and 1 in writing:
             assert has_finished.wait(60)
             error = KeyError("late")
         finish(scope, error)
 
     def work(engine):
+        table = spread(engine)
+        writing.add(engine.rank)
         with pytest.raises(KeyError, match="late"):
-            spread(engine).sink_parquet(target, mkdir=True, engine=engine)
+            table.sink_parquet(target, mkdir=True, engine=engine)
 
     monkeypatch.setattr(QueryScope, "finish", finish_late_and_badly)
     on_ranks(work)

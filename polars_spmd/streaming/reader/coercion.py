@@ -7,16 +7,18 @@ from polars_spmd.streaming.dsl.expression import Dtypes, Expression, variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 
-def with_casts(expression: Expression, dtypes: Dtypes) -> Expression:
-    return _with_xor_on_integers(_with_dynamic_types_settled(expression, dtypes), dtypes)
+def with_casts(expression: Expression, dtypes: Dtypes, *, in_group: bool) -> Expression:
+    settled = _with_dynamic_types_settled(expression, dtypes)
+    return settled if in_group else _with_xor_on_integers(settled, dtypes)
 
 
 def _with_xor_on_integers(expression: Expression, dtypes: Dtypes) -> Expression:
     """Polars' streaming engine takes a constant batch of Booleans for one value in `bitwise_xor`.
 
-    Equal rows from several ranks make such a batch, although the whole table has none.
+    Equal rows from several ranks make such a batch, although the whole table has none. Groups are
+    free of the fault, and an empty window of Booleans gives false where one of integers gives null.
     """
-    if b"Xor" not in expression.encoded:
+    if b"Xor" not in expression.encoded or expression.kind == "Rolling":
         return expression
     operands = [_with_xor_on_integers(each, dtypes) for each in expression.operands]
     if expression.operation == "Bitwise.Xor" and dtypes(operands) == [pl.Boolean]:

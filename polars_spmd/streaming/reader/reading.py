@@ -89,8 +89,9 @@ def as_written(
         if b"seed" in expression.encoded and is_random(expression.raw):
             expression = Expression(numbered(expression.raw, draws))
         expression = rewritten(source, expression)
-        checks.check(source, expression, in_group=keys is not None)
-        expressions.append(coercion.with_casts(expression, probes.dtypes_on(source)))
+        in_group, dtypes = keys is not None, probes.dtypes_on(source)
+        checks.check(source, expression, in_group=in_group)
+        expressions.append(coercion.with_casts(expression, dtypes, in_group=in_group))
     return expressions
 
 
