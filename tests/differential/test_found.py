@@ -232,3 +232,16 @@ def test_a_null_struct_and_a_struct_of_nulls_are_duplicates_where_polars_says_so
     table = cut(pl.DataFrame({"w": values}), 1, 1)
     tests = {"a": c("w").is_duplicated(), "b": c("w").is_unique(), "c": c("w").is_first_distinct()}
     check(lambda rows: rows.select(**tests), table)
+
+
+@pytest.mark.parametrize("zone", ["UTC", None])
+@pytest.mark.parametrize("coalesce", [False, True])
+def test_an_asof_join_by_times_in_two_zones(zone, coalesce):
+    rows = pl.DataFrame({"by": [1, 2, 3, 1], "on": range(4)})
+    left = rows.cast({"by": pl.Datetime("ns", "Europe/Berlin")})
+    right = rows.cast({"by": pl.Datetime("ns", zone)}).with_columns(v="on")
+
+    def query(left, right):
+        return left.join_asof(right, on="on", by="by", coalesce=coalesce, check_sortedness=False)
+
+    assert check(query, cut(left, 1, 1), cut(right, 3, 0))["v"].to_list() == [0, 1, 2, 3]

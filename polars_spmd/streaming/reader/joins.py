@@ -164,18 +164,28 @@ def _join_asof(
         raise Unsupported("its key is not row-wise")
     if is_random(reading.fields["condition"]):
         raise Unsupported("its key is random, and would be drawn more than once")
-    by = [
-        JoinKey((ours, theirs), _common_type(left.schema[ours], right.schema[theirs]))
-        for ours, theirs in zip(options["left_by"] or (), options["right_by"] or (), strict=True)
-    ]
+    by = []
+    for ours, theirs in zip(options["left_by"] or (), options["right_by"] or (), strict=True):
+        dtype = left.schema[ours]
+        if _differ_in_zone(dtype, right.schema[theirs]):
+            # Polars compares the instants, and leaves this column out of the result.
+            cast = Expression.of(column(theirs).cast(dtype))
+            right = Project(right, right.schema | {theirs: dtype}, {theirs: cast})
+        by.append(JoinKey((ours, theirs), _common_type(dtype, right.schema[theirs])))
     on = (keys[LEFT][0], keys[RIGHT][0])
     checked = options["check_sortedness"]
     suffix = reading.fields["options"]["args"]["suffix"] or "_right"
     if b"Selector" in reading.step.encoded_fields:
         raise Unsupported("its key is a selector, whose meaning would change with the columns")
     return AsOfJoin(
-        reading.inputs, reading.schema, reading.step.on, on, by, checked=checked, suffix=suffix
+        [left, right], reading.schema, reading.step.on, on, by, checked=checked, suffix=suffix
     )
+
+
+def _differ_in_zone(left: pl.DataType, right: pl.DataType) -> bool:
+    if isinstance(left, pl.Datetime) and isinstance(right, pl.Datetime):
+        return left.time_unit == right.time_unit and left.time_zone != right.time_zone
+    return False
 
 
 def read_merge_sorted(reading: Reading) -> Operator:
