@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Packages are compiled on first use. Without the cache, every rank would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-gpu setup-openmpi demo test test-ray test-gpu test-torch test-openmpi test-install lint bench lock
+.PHONY: setup setup-gpu setup-openmpi demo test test-crashes test-ray test-gpu test-torch test-openmpi test-install lint bench lock
 
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
@@ -19,8 +19,14 @@ $(READY): requirements/polars$(POLARS).lock pyproject.toml
 	$(VENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
+# These kill a writer at each call of its commit, which takes minutes.
+CRASHES := tests/storage/test_crashes.py tests/storage/test_object_crashes.py tests/sinks/test_recovery.py
+
 test: $(READY)
-	$(VENV)/bin/$(PYTEST) $(ARGS)
+	$(VENV)/bin/$(PYTEST) $(addprefix --ignore=,$(CRASHES)) $(ARGS)
+
+test-crashes: $(READY)
+	$(VENV)/bin/$(PYTEST) $(CRASHES) $(ARGS)
 
 # `test` runs these too, with the same settings but without the network namespace.
 test-ray: $(READY)

@@ -10,7 +10,6 @@ import datetime as dt
 import enum
 import functools
 import hashlib
-import heapq
 import io
 import itertools
 import json
@@ -19,7 +18,6 @@ import math
 import operator
 import os
 import queue
-import random
 import re
 import sys
 import sysconfig
@@ -438,7 +436,8 @@ def test_state_that_is_changed_and_read_is_found(name, body):
     variables |= {"child": Inheriting(0), "numbering": Numbering(), "pair": ({}, [])}
     variables |= {"cached": functools.cache(lambda: Model(0)), "digest": hashlib.sha256()}
     variables |= {"text": io.StringIO(), "Interned": Interned, "Encoder": Encoder}
-    function = in_module(f"def f(x):\n {body}", heapq=heapq, random=random, **variables)
+    # Python compiles a call differently if it can see that the name is a module's.
+    function = in_module(f"import heapq, random\ndef f(x):\n {body}", **variables)
     assert summary(function).state == name
     assert summary(spmd.rank_local(function)).state is None
 
@@ -475,15 +474,19 @@ def test_state_that_is_changed_and_read_is_found(name, body):
     ],
 )
 def test_a_use_of_the_hash_seed_is_found(body, use):
-    source = f"def bucket(x): return hash(x)\ndef f(x):\n {body}"
-    assert summary(in_module(source, json=json, math=math, Frozen=Frozen)).hash_seed_use == use
+    source = f"import json, math\ndef bucket(x): return hash(x)\ndef f(x):\n {body}"
+    assert summary(in_module(source, Frozen=Frozen)).hash_seed_use == use
 
 
 def test_a_module_that_the_function_imports_is_looked_into(tmp_path, monkeypatch):
     (tmp_path / "not_loaded_yet.py").write_text("def bucket(x): return hash(x)")
     monkeypatch.syspath_prepend(tmp_path)
-    function = in_module("def f(x):\n from not_loaded_yet import bucket\n return bucket(x)")
-    assert summary(function).hash_seed_use == "calls hash()"
+    for source in (
+        "def f(x):\n from not_loaded_yet import bucket\n return bucket(x)",
+        "def f(x):\n import not_loaded_yet\n return not_loaded_yet.bucket(x)",
+        "import not_loaded_yet\ndef f(x): return not_loaded_yet.bucket(x)",
+    ):
+        assert summary(in_module(source)).hash_seed_use == "calls hash()"
 
 
 def test_an_environment_variable_that_it_names_is_compared(monkeypatch):

@@ -69,13 +69,13 @@ def _searches(code: CodeType) -> set[int]:
 
 def interpret(code: CodeType, semantics: Semantics) -> None:
     """One pass. Call it again until `semantics` learns nothing new from loops."""
-    machine = _Machine(code, semantics)
+    machine, searches = _Machine(code, semantics), _searches(code)
     at_jumps: dict[int, list[Origins]] = {}
     for instruction in _instructions(code):
         machine.merge(at_jumps.pop(instruction.offset, []))
         before, has_filled = machine.stack.copy(), machine.previous.startswith(_FILLS)
         machine.step(instruction)
-        if instruction.offset in _searches(code):
+        if instruction.offset in searches:
             semantics.give_back(semantics.compute(machine.stack[-1]))
         if instruction.opcode in dis.hasjrel:
             target = instruction.argval
@@ -167,7 +167,8 @@ class _Machine:
         """False unless it reads or writes a global, an attribute or an item."""
         semantics, name, operand = self._semantics, instruction.opname, instruction.argval
         if name in ("LOAD_GLOBAL", "LOAD_NAME"):
-            self.stack += [semantics.load_global(operand), *[NOTHING] * (effect - 1)]
+            # On top, since an imported module's attribute is loaded after the call's empty slot.
+            self.stack += [*[NOTHING] * (effect - 1), semantics.load_global(operand)]
         elif name == "STORE_GLOBAL":
             semantics.store_global(operand, *self._pop(1))
         elif name == "IMPORT_NAME":

@@ -23,8 +23,8 @@ from polars_spmd.streaming.udfs.packages import is_in_library, is_users_function
 from polars_spmd.streaming.udfs.rank_local import is_rank_local
 from polars_spmd.streaming.udfs.variables import UNKNOWN, Variable
 
-# Far more than a program's own helpers give, and a few seconds of work.
-MOST_FACTS = 200_000
+# About what a hundred entangled functions give, in a few seconds.
+MOST_FACTS = 50_000
 
 _SHOW_ORDER = (
     *("enumerate", "filter", "format", "iter", "join", "list", "map", "next", "repr", "str"),

@@ -123,6 +123,8 @@ class UdfSummary:
     @property
     def hash_seed_use(self) -> str | None:
         """How its result depends on Python's hash seed, if it does."""
+        if self.is_too_large:
+            return None
         if "__hash__" in self._names or any(each.value is hash for each in self._flow.used):
             return "calls hash()"
         in_order = self._flow.returned_in_order()
@@ -130,6 +132,13 @@ class UdfSummary:
 
     def hashes(self, zones: Iterable[str]) -> dict[str, bytes]:
         """By what each stands for. `zones` are those of the columns that it may be given."""
+        if self.is_too_large:  # Where the analysis stopped differs between ranks.
+            if self.is_source:
+                raise SPMDError(
+                    f"the Python source {self.name} reaches too much code and data to be compared "
+                    "between ranks; if rank 0's rows are meant, wrap it in polars_spmd.rank_local"
+                )
+            return {}
         hasher, found = Hasher(), defaultdict[str, list[bytes]](list)
         for frame in self._flow.frames.values():
             name = escaped(frame.function.__qualname__)
