@@ -323,6 +323,7 @@ def _noted(x, table, log):
 HARMLESS = {
     "a tree": lambda n: _walking([Node(Node(), Node(), Node())]),
     "properties": lambda n: lambda x, path=Path("a/b"): path.parent.name + x,
+    "method of a property": lambda n: (lambda path: lambda x: path.parent.joinpath(x))(Path()),
     "log beside a value": lambda n: lambda x, d={"k": 1, "log": [n]}: d["log"].append(x) or d["k"],
     "log in a new object": lambda n: lambda x, log=[n]: Parser(log).parse(x),
     "log by keyword": lambda n: lambda x, a={}, b=[n]: _noted(x, log=b, table=a),

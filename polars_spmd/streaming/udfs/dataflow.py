@@ -178,7 +178,7 @@ class Dataflow:
         result = self.in_order(arguments) if Mark.SHOWS_ORDER in callee else self.compute(arguments)
         for each in callee:
             if isinstance(each, Local):
-                each.frame.store(each.name, result)
+                each.frame.fill(each.name, result)
                 if Mark.SORTS in callee and not arguments:
                     each.frame.sorted_in_place.add(each.name)
         return result

@@ -96,6 +96,10 @@ class Frame:
         else:
             self._flow.learn(owner._locals[name], value)
 
+    def fill(self, name: str, value: Origins) -> None:
+        """The object that the variable holds may now contain this."""
+        self._flow.learn(self._locals[name], value)
+
     def load_global(self, name: str) -> Origins:
         variable = global_variable(self.function, name)
         return frozenset([Super(self) if variable.value is super else variable])
@@ -198,7 +202,7 @@ class Frame:
             self.act_on(value)
             for each in owner:
                 if isinstance(each, Local):
-                    each.frame.store(each.name, self.compute(value))
+                    each.frame.fill(each.name, self.compute(value))
 
     def iterate(self, iterable: Origins) -> Origins:
         instances = {each for each in iterable if isinstance(each, Instance)}
