@@ -245,3 +245,12 @@ def test_an_asof_join_by_times_in_two_zones(zone, coalesce):
         return left.join_asof(right, on="on", by="by", coalesce=coalesce, check_sortedness=False)
 
     assert check(query, cut(left, 1, 1), cut(right, 3, 0))["v"].to_list() == [0, 1, 2, 3]
+
+
+def test_decimals_of_another_scale_are_stacked_as_polars_does():
+    narrow, wide = (
+        cut(pl.DataFrame({"d": ["1.25", last]}).cast(dtype), 1, 0)
+        for dtype, last in [(pl.Decimal(4, 2), "2"), (pl.Decimal(38, 4), "1.2345")]
+    )
+    result = check(lambda *tables: pl.concat(tables), narrow, wide)
+    assert result["d"].cast(pl.String).to_list() == ["1.25", "2.00", "1.25", "1.23"]

@@ -23,14 +23,17 @@ def read_concat(reading: Reading) -> Operator:
     options = known(reading.fields["args"], _UNION_OPTIONS)
     for source in reading.inputs:
         same_names = options["diagonal"] or list(source.schema) == list(reading.schema)
-        same_types = all(
-            dtype == reading.schema.get(name) or pl.Null() in nested_types(dtype)
-            for name, dtype in source.schema.items()
-        )
+        same_types = all(_stacks(t, reading.schema.get(name)) for name, t in source.schema.items())
         if not same_names or not (same_types or options["to_supertypes"]):
             raise Unsupported("its inputs have different schemas")
     inputs = [_conformed(source, reading.schema) for source in reading.inputs]
     return Union(inputs, maintain_order=options["maintain_order"])
+
+
+def _stacks(dtype: pl.DataType, onto: pl.DataType | None) -> bool:
+    """Polars casts nulls, and decimals to the precision and scale of the first table."""
+    are_decimals = isinstance(dtype, pl.Decimal) and isinstance(onto, pl.Decimal)
+    return dtype == onto or are_decimals or pl.Null() in nested_types(dtype)
 
 
 def _conformed(source: Operator, schema: Schema) -> Operator:
