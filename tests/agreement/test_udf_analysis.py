@@ -133,6 +133,8 @@ PLAIN = [
     lambda n: [pl.Int8, pl.Int16][n],
     lambda n: pa.table({"x": [n]}),
     lambda n: pa.array([n], pa.decimal256(50, 0)),
+    lambda n: pa.table([[n], [0]], names=["x", "x"]),
+    lambda n: collections.defaultdict(lambda: (0,), a=(np.full(2, n),)),
     lambda n: argparse.Namespace(x=n),
     operator.itemgetter,
 ]
@@ -467,6 +469,10 @@ def test_state_that_is_changed_and_read_is_found(name, body):
         ("return {w: x.count(w) for w in set(x)}.get('a')", None),
         ("return math.fsum(x.count(w) for w in set(x))", None),
         ("return Frozen(x).factor", None),
+        ("return [w for w in {'a', 'b', 'c'} if w in x]", "uses the order of a set"),
+        ("return ' '.join(WORDS[x])", "uses the order of a set"),
+        ("return x.startswith(tuple(WORDS[x]))", None),
+        ("words = set(x)\n words = sorted(words)\n return ' '.join(words)", None),
         ("return x.hash(0)", None),
         ("hash = 1\n return x + hash", None),
         ("return ' '.join(sorted(list(set(x.split()))))", None),
@@ -476,7 +482,7 @@ def test_state_that_is_changed_and_read_is_found(name, body):
 )
 def test_a_use_of_the_hash_seed_is_found(body, use):
     source = f"import json, math\ndef bucket(x): return hash(x)\ndef f(x):\n {body}"
-    assert summary(in_module(source, Frozen=Frozen)).hash_seed_use == use
+    assert summary(in_module(source, Frozen=Frozen, WORDS={0: {"a"}})).hash_seed_use == use
 
 
 def test_a_module_that_the_function_imports_is_looked_into(tmp_path, monkeypatch):
@@ -502,6 +508,45 @@ def test_a_function_that_cannot_be_followed_to_its_end_runs_on_one_rank(monkeypa
     monkeypatch.setattr(dataflow, "MOST_FACTS", 5)
     query = TABLE.select(pl.col("a").map_elements(_logging(0), pl.Int64))
     assert "too much code" in reason_for_one_rank(StepReader().read(query))
+
+
+CODE = "def code(x, table): return table.setdefault(x, len(table))\n"
+LOGGED = "def logged(g): return lambda *args, **kwargs: g(*args, **kwargs)\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "state"),
+    [
+        (f"{CODE}S = [{{}}]\ndef f(x): return [code(y, t) for t, y in zip(S, x)]", "S"),
+        (
+            f"{CODE}S = {{0: {{}}}}\ndef f(x): return [code(x, t) for _, t in sorted(S.items())]",
+            "S",
+        ),
+        (f"{CODE}S = [{{}}]\ndef f(x): return code(x, min(S, key=len))", "S"),
+        (f"{CODE}S, G = {{}}, [code, lambda *_: 0]\ndef f(x): return [g(x, S) for g in G]", "S"),
+        (f"{CODE}{LOGGED}S, g = {{}}, logged(code)\ndef f(x): return g(x, S)", "S"),
+        (f"{CODE}S = {{}}\ndef f(x): return map(functools.partial(code, table=S), x)", "S"),
+        (f"{CODE}S = {{}}\ndef f(x): return (lambda t=S: code(x, t))()", "S"),
+        ("m = Model(0)\ndef f(x): return getattr(m, x)(x)", "m.codes"),
+        ("class C:\n n = 0\n def __init__(s): type(s).n += 1\ndef f(x): return C().n", "C.n"),
+        ("class C:\n n = 0\n def __init__(s): s.__class__.n += 1\ndef f(x): return C().n", "C.n"),
+        (
+            "class C:\n def __enter__(s):\n  s.n += 1\n  return s.n\n"
+            "c = C()\ndef f(x):\n with c as n: return n",
+            "c.n",
+        ),
+        ("def f(x):\n import numpy as np\n return np.random.rand()", "numpy.random.rand"),
+        ("def f(x, out=None):\n if out is None: out = {}\n out[x] = 1\n return out", None),
+        ("S = {}\ndef g(): return {}, S\ndef f(x):\n a, b = g()\n a[x] = b[x]\n return a", None),
+        (f"{LOGGED}S = {{}}\n@logged\ndef g(a, b): a[0] = b[0]\ndef f(x): return g({{}}, S)", None),
+        ("S = {0: {}}\ndef f(x):\n a = S[x]\n a = a.copy()\n a[x] = 1\n return a", None),
+        ("class C: __slots__ = 'a'\ndef f(x):\n c = C()\n c.a[x] = 1\n return c.a", None),
+        ("S = collections.defaultdict(lambda: math.nan)\ndef f(x): return S[x]", None),
+    ],
+)
+def test_objects_are_told_apart_on_their_way_through_a_script(source, state):
+    function = in_module(f"import collections, functools, math\n{source}", Model=Model)
+    assert summary(function).state == state
 
 
 @pytest.mark.parametrize(("header", "state"), [("import polars as pl", "codes"), ("", None)])

@@ -9,8 +9,10 @@ from typing import Any, Protocol
 # All that a value on the stack may be, or be computed from.
 Origins = frozenset[Hashable]
 NOTHING: Origins = frozenset()
-# The names of a call's last arguments, or `None` if it unpacks some with a star.
-Keywords = tuple[str, ...] | None
+# The names of a call's last arguments.
+Keywords = tuple[str, ...]
+# As such a name: what is unpacked with stars, and may go to any parameter that is left.
+ANY_NAME = "**"
 
 _ENDS = (
     "RETURN_VALUE",
@@ -30,7 +32,7 @@ _LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST", "STORE_DEREF")
 class Semantics(Protocol):
     """What each kind of instruction does to the origins of its operands."""
 
-    def load(self, name: str) -> Origins: ...
+    def load(self, name: str, latest: Origins | None) -> Origins: ...
     def store(self, name: str, value: Origins) -> None: ...
     def load_global(self, name: str) -> Origins: ...
     def store_global(self, name: str, value: Origins) -> None: ...
@@ -41,7 +43,11 @@ class Semantics(Protocol):
     def item(self, owner: Origins, key: Origins, constant: object) -> Origins: ...
     def store_item(self, owner: Origins, value: Origins) -> None: ...
     def iterate(self, iterable: Origins) -> Origins: ...
-    def unpack(self, sequence: Origins) -> Origins: ...
+    def pack(self, place: int, items: Sequence[Origins]) -> Origins: ...
+    def unpack(self, sequence: Origins, count: int) -> list[Origins]: ...
+    def spread(self, sequence: Origins) -> tuple[list[Origins], Origins]: ...
+    def make_function(self, parts: Origins) -> Origins: ...
+    def special(self, owner: Origins, name: str) -> Origins: ...
     def in_order(self, iterable: Origins) -> Origins: ...
     def call(self, callee: Origins, arguments: Sequence[Origins], names: Keywords) -> Origins: ...
     def compute(self, operands: Origins) -> Origins: ...
@@ -102,6 +108,8 @@ class _Machine:
         self._code, self._semantics = code, semantics
         # Those that the latest instructions have loaded.
         self._constants: list[Any] = []
+        # What local variables were given since the last place that a jump can lead to.
+        self._latest: dict[str, Origins] = {}
         self.stack: list[Origins] = []
         self.previous = ""
 
@@ -121,10 +129,10 @@ class _Machine:
 
     def step(self, instruction: dis.Instruction) -> None:
         name = instruction.opname
+        if instruction.is_jump_target or self.previous.startswith(_ENDS):
+            self._constants, self._latest = [], {}
         if name in ("PRECALL", "EXTENDED_ARG"):  # Python 3.11 counts a call's arguments twice.
             return
-        if instruction.is_jump_target:
-            self._constants = []
         effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=False)
         if name in ("CALL", "CALL_KW", "CALL_FUNCTION_EX"):
             self._call(instruction, effect)
@@ -145,8 +153,11 @@ class _Machine:
         # One of the first two is empty, except that a comprehension has its iterator there.
         if first and second:
             arguments.insert(0, second)
-        names: Keywords = None if name == "CALL_FUNCTION_EX" else ()
-        if name == "CALL_KW" or self.previous == "KW_NAMES":
+        names: Keywords = ()
+        if name == "CALL_FUNCTION_EX":
+            known, others = self._semantics.spread(arguments[0])
+            arguments, names = [*known, others.union(*arguments[1:])], (ANY_NAME,)
+        elif name == "CALL_KW" or self.previous == "KW_NAMES":
             names = self._constants[-1]
             arguments = arguments[:-1] if name == "CALL_KW" else arguments
         self.stack.append(self._semantics.call(first or second, arguments, names))
@@ -159,9 +170,12 @@ class _Machine:
         verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
         for verb, name in zip(verbs, names, strict=True):
             if verb == "LOAD":
-                self.stack.append(self._semantics.load(name))
+                self.stack.append(self._semantics.load(name, self._latest.get(name)))
             else:
-                self._semantics.store(name, *self._pop(1))
+                (value,) = self._pop(1)
+                self._semantics.store(name, value)
+                if "FAST" in instruction.opname:  # No other function can assign it.
+                    self._latest[name] = value
 
     def _access(self, instruction: dis.Instruction, effect: int) -> bool:
         """False unless it reads or writes a global, an attribute or an item."""
@@ -178,9 +192,11 @@ class _Machine:
         elif name == "LOAD_SUPER_ATTR":
             found = semantics.attribute(self._pop(3)[0], operand)
             self.stack += [found, *[NOTHING] * (effect + 2)]
-        elif name in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM"):
+        elif name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SPECIAL", "IMPORT_FROM"):
             (owner,) = self._pop(1)
-            found = semantics.attribute(owner, operand)
+            found = semantics.attribute(
+                owner, instruction.argrepr if "SPECIAL" in name else operand
+            )
             self.stack += [owner, found] if name == "IMPORT_FROM" else [found, *[NOTHING] * effect]
         elif name in ("STORE_ATTR", "DELETE_ATTR"):
             *value, owner = self._pop(-effect)
@@ -231,10 +247,14 @@ class _Machine:
             added = semantics.iterate(added) if name == "LIST_EXTEND" else added
             self._reach(operand)
             self.stack[-operand] |= semantics.compute(added)
-        elif name in ("BUILD_TUPLE", "MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
-            self.stack.append(NOTHING.union(*self._pop(1 - effect)))
+        elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
+            self.stack.append(semantics.make_function(NOTHING.union(*self._pop(1 - effect))))
+        elif name == "BUILD_TUPLE":
+            self.stack.append(semantics.pack(instruction.offset, self._pop(operand)))
         elif name.startswith("UNPACK_"):
-            self.stack += [semantics.unpack(*self._pop(1))] * (effect + 1)
+            self.stack += reversed(semantics.unpack(self._pop(1)[0], effect + 1))
+        elif name == "BEFORE_WITH":
+            self.stack.append(semantics.special(self.stack[-1], "__enter__"))
         elif name.startswith("FORMAT_"):
             self.stack.append(semantics.in_order(NOTHING.union(*self._pop(1 - effect))))
         elif effect < 0 or name.startswith("BUILD_"):

@@ -12,9 +12,12 @@ from polars_spmd.streaming.udfs.bytecode import NOTHING, Keywords, Origins, inte
 from polars_spmd.streaming.udfs.frames import Frame, Local, Method, Super
 from polars_spmd.streaming.udfs.origins import (
     NEW_SET,
+    AnyAttribute,
     Derived,
+    Holder,
     Instance,
     Mark,
+    Packed,
     aliases,
     variables,
     without_order,
@@ -31,9 +34,11 @@ _SHOW_ORDER = (
     *("tuple", "zip"),
 )
 _HIDE_ORDER = (
-    *("all", "any", "fmean", "frozenset", "fsum", "len", "max", "mean", "median", "min", "prod"),
-    *("set", "sorted", "sum"),
+    *("all", "any", "fmean", "frozenset", "fsum", "isin", "len", "max", "mean", "median", "min"),
+    *("prod", "set", "sorted", "sum"),
 )
+_COPIES = (dict, enumerate, filter, iter, list, reversed, sorted, tuple, zip)
+_HOLDERS = (dict, list, tuple)
 _CACHED: Any = type(functools.cache(len))
 _VIEWS = ("items", "keys", "values")
 _LOOKUPS = ("get", "pop", "setdefault", "__getitem__")
@@ -55,6 +60,7 @@ class Dataflow:
         # By changed variable, what is put into it.
         self._stored: dict[Variable, set[Hashable]] = defaultdict(set)
         self.fields: dict[tuple[Instance, str], set[Hashable]] = defaultdict(set)
+        self.items: dict[Packed, list[set[Hashable]]] = defaultdict(list)
         self._elements: dict[Variable, Origins] = {}
         self._facts = 0
 
@@ -108,6 +114,11 @@ class Dataflow:
         if container not in self._elements:
             self._elements[container] = frozenset(container.elements())
         return self._elements[container]
+
+    def held(self, origins: Origins) -> Origins:
+        """The elements of the holders among these."""
+        holders = (each for each in origins if isinstance(each, Holder))
+        return NOTHING.union(*(self.elements(each.variable) for each in holders))
 
     def learn(self, known: set[Hashable], origins: Iterable[Hashable]) -> None:
         self._facts -= len(known)
@@ -163,6 +174,8 @@ class Dataflow:
                 results.append(each.bind(arguments, names))
             elif isinstance(each, Method):
                 results.append(each.frame.bind([NOTHING, *arguments], names))
+            elif isinstance(each, AnyAttribute):
+                results += [self._call(e, arguments, names) for e in each.variable.methods()]
             elif isinstance(each, Super):
                 results.append(frozenset([each]))
             elif isinstance(each, Instance) and is_users_function(call := each.kind.__call__):
@@ -176,6 +189,7 @@ class Dataflow:
         """A method of a local object, which may keep its arguments."""
         self.act_on(arguments)
         result = self.in_order(arguments) if Mark.SHOWS_ORDER in callee else self.compute(arguments)
+        result = without_order(result) if Mark.HIDES_ORDER in callee else result
         for each in callee:
             if isinstance(each, Local):
                 each.frame.fill(each.name, result)
@@ -211,7 +225,27 @@ class Dataflow:
         ):
             self.use(frozenset([callee]))
             return self._call(call, arguments, names)
-        return self._call_library(callee, arguments, names)
+        if target is functools.partial and arguments:
+            return self.call(arguments[0], arguments[1:], names)
+        return self._call_library(callee, arguments, names) | self._handed_on(target, every)
+
+    def _handed_on(self, function: Any, arguments: Origins) -> Origins:
+        """The objects themselves, that one of Python's functions gives back."""
+        containers = (each for each in aliases(arguments) if isinstance(each.value, _HOLDERS))
+        holders = frozenset(e for e in (*map(Holder, containers), *arguments) if type(e) is Holder)
+        if any(function is each for each in _COPIES):
+            return holders
+        if any(function is each for each in (max, min, next)):
+            return self.held(holders)
+        if function is defaultdict and any(each.value is set for each in aliases(arguments)):
+            return frozenset([Mark.HOLDS_SETS])
+        if function is getattr:
+            return frozenset(map(AnyAttribute, aliases(arguments)))
+        if function is type:
+            kinds = [each.kind for each in arguments if isinstance(each, Instance)]
+            kinds += [type(each.value) for each in aliases(arguments)]
+            return frozenset(Variable.of_class(each) for each in kinds if not is_in_library(each))
+        return NOTHING
 
     def _call_partial(
         self, callee: Variable, arguments: Sequence[Origins], names: Keywords
@@ -223,10 +257,9 @@ class Dataflow:
         code = getattr(function, "__code__", None)
         labels = code.co_varnames[inspect.ismethod(function) : code.co_argcount] if code else ()
         labels += tuple(f"argument {number + 1}" for number in range(len(labels), len(given)))
-        keywords = {k: v for k, v in callee.value.keywords.items() if k not in (names or ())}
+        keywords = {k: v for k, v in callee.value.keywords.items() if k not in names}
         bound = [*map(part, labels, given), *arguments, *map(part, keywords, keywords.values())]
-        names = None if names is None else (*names, *keywords)
-        return self.call(part(callee.name, function), bound, names)
+        return self.call(part(callee.name, function), bound, (*names, *keywords))
 
     def _construct(self, kind: Variable, arguments: Sequence[Origins], names: Keywords) -> Origins:
         """Any of its methods may be called on the new object, also by a library."""
@@ -271,7 +304,7 @@ class Dataflow:
         self, callee: Variable, arguments: Sequence[Origins], names: Keywords
     ) -> Origins:
         function, arguments = callee.value, list(arguments)
-        written = arguments.pop(names.index("out") - len(names)) if names and "out" in names else ()
+        written = arguments.pop(names.index("out") - len(names)) if "out" in names else ()
         every = NOTHING.union(*arguments)
         first = aliases(arguments[0]) if arguments else []
         changed = [each for each in first if state.changes_first_argument(function, each.value)]
@@ -282,7 +315,7 @@ class Dataflow:
         if not is_builtin:
             self.act_on(every)
         # With a key, equal members stay in their order.
-        if name in _HIDE_ORDER and "key" not in (names or ()):
+        if name in _HIDE_ORDER and "key" not in names:
             return without_order(result) | ({NEW_SET} if name.endswith("set") else NOTHING)
         if not is_builtin:
             return result | self.in_order(every, set | frozenset)

@@ -5,16 +5,18 @@ import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from polars_spmd.streaming.udfs import state
-from polars_spmd.streaming.udfs.bytecode import NOTHING, Keywords, Origins
+from polars_spmd.streaming.udfs.bytecode import ANY_NAME, NOTHING, Keywords, Origins
 from polars_spmd.streaming.udfs.origins import (
     MARKS,
     NEW_SET,
     Instance,
     Mark,
+    Packed,
     aliases,
     without_order,
 )
@@ -59,33 +61,38 @@ class Frame:
         self.returned: set[Hashable] = set()
         self.sorted_in_place: set[str] = set()
         self._locals: dict[str, set[Hashable]] = defaultdict(set)
+        self._filled: dict[str, set[Hashable]] = defaultdict(set)
         self._captured = {} if outer else {each.name: each for each in captured_variables(function)}
         for name, variable in self._captured.items():
             self._locals[name].add(variable)
-        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(
-            code.co_flags & inspect.CO_VARKEYWORDS
-        )
-        self._parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+        self._named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        starred = iter(code.co_varnames[len(self._named) :])
+        self._args = next(starred) if code.co_flags & inspect.CO_VARARGS else "*"
+        self._kwargs = next(starred) if code.co_flags & inspect.CO_VARKEYWORDS else ANY_NAME
         self.compute, self.act_on = flow.compute, flow.act_on
         self.call, self.in_order = flow.call, flow.in_order
 
     def bind(self, arguments: Sequence[Origins], names: Keywords) -> Origins:
-        count = len(arguments) - len(names or ())
-        if names is None or count > self.code.co_argcount or {*names} - {*self._parameters}:
-            pairs = [(name, NOTHING.union(*arguments)) for name in self._parameters]
-        else:
-            pairs = [*zip((*self._parameters[:count], *names), arguments, strict=True)]
-        for name, value in pairs:
+        count, positional = len(arguments) - len(names), self.code.co_argcount
+        for name, value in zip(self._named[:positional], arguments[:count], strict=False):
             self.store(name, value)
+        if count > positional:
+            self.store(self._args, self.pack(-1, arguments[positional:count]))
+        for keyword, value in zip(names, arguments[count:], strict=True):
+            left = (*self._named[min(count, positional) :], self._args, self._kwargs)
+            own = keyword if keyword in self._named else self._kwargs
+            for name in left if keyword == ANY_NAME else [own]:
+                self.store(name, value)
         return frozenset(self.returned)
 
     def _owner(self, name: str) -> "Frame":
         is_free = self._outer is not None and name in self.code.co_freevars
         return self._outer._owner(name) if self._outer and is_free else self
 
-    def load(self, name: str) -> Origins:
+    def load(self, name: str, latest: Origins | None = None) -> Origins:
         owner = self._owner(name)
-        value = frozenset([*owner._locals[name], Local(owner, name)])
+        given = owner._locals[name] if latest is None else latest
+        value = frozenset([*given, *owner._filled[name], Local(owner, name)])
         # The first pass has seen the uses before the sort.
         return without_order(value) if name in owner.sorted_in_place else value
 
@@ -98,7 +105,7 @@ class Frame:
 
     def fill(self, name: str, value: Origins) -> None:
         """The object that the variable holds may now contain this."""
-        self._flow.learn(self._locals[name], value)
+        self._flow.learn(self._filled[name], value)
 
     def load_global(self, name: str) -> Origins:
         variable = global_variable(self.function, name)
@@ -110,6 +117,8 @@ class Frame:
     def load_constant(self, value: object) -> Origins:
         if isinstance(value, CodeType):
             return frozenset([self._flow.frame(self.function, value, self)])
+        if isinstance(value, frozenset):
+            return frozenset([NEW_SET])
         return frozenset([Mark.NUMBER]) if isinstance(value, int | float) else NOTHING
 
     def load_module(self, name: str, members: Sequence[str] | None) -> Origins:
@@ -132,9 +141,9 @@ class Frame:
         return without_order(frozenset(result)) if name == "get" else frozenset(result)
 
     def _of_super(self, name: str) -> Origins:
-        if "__class__" not in self._captured or not self._parameters:
+        if "__class__" not in self._captured or not self._named:
             return NOTHING
-        own, itself = self._captured["__class__"].value, self.load(self._parameters[0])
+        own, itself = self._captured["__class__"].value, self.load(self._named[0])
         kinds = [each.kind for each in itself if isinstance(each, Instance)]
         kinds += [type(each.value) for each in aliases(itself)]
         orders = [each.__mro__ for each in (own, *kinds) if own in getattr(each, "__mro__", ())]
@@ -153,13 +162,17 @@ class Frame:
             frame = self._flow.frame(function, function.__code__, None)
             result = frame.bind([itself], ())
             return frozenset([Method(frame)]) if function is member else result
+        if name == "__class__":
+            return frozenset([Variable.of_class(classes[0])])
+        if inspect.isdatadescriptor(member):  # A slot, or a named tuple's field.
+            return NOTHING
         if inspect.isroutine(member) and not isinstance(member, staticmethod | classmethod):
             parts = (each.part(name, f"{each.name}.{name}", UNKNOWN) for each in aliases(itself))
             return self.compute(itself - {*aliases(itself)}) | {*parts}
-        return frozenset([Variable.in_slot(id(kind), kind.__name__, kind).attribute(name)])
+        return frozenset([Variable.of_class(kind).attribute(name)])
 
     def store_attribute(self, owner: Origins, name: str, value: Origins) -> None:
-        for each in aliases(owner):
+        for each in _mutable(owner):
             self._flow.change(each.attribute(name).slot, value)
         instances = [each for each in owner if isinstance(each, Instance)]
         for instance in instances:
@@ -168,7 +181,8 @@ class Frame:
             self._fill_locals(owner, value)
 
     def item(self, owner: Origins, key: Origins, constant: object) -> Origins:
-        result = {each for each in owner if not isinstance(each, Variable | Instance | Mark)}
+        result = {e for e in owner if not isinstance(e, Variable | Instance | Mark | Packed)}
+        result |= self._flow.held(owner) | ({NEW_SET} if Mark.HOLDS_SETS in owner else NOTHING)
         for each in aliases(owner):
             if (entry := each.entry(constant)) is not None:
                 result.add(entry)
@@ -177,17 +191,17 @@ class Frame:
             if state.lookup_changes(each.value):
                 self._flow.change(each, key)
             result |= self._flow.elements(each)
-        looked_up = (self._special(owner, name, key) for name in ("__getitem__", "__missing__"))
+        looked_up = (self.special(owner, name, key) for name in ("__getitem__", "__missing__"))
         instances = frozenset(each for each in owner if isinstance(each, Instance))
         return self.compute(key | instances).union(result, *looked_up)
 
     def store_item(self, owner: Origins, value: Origins) -> None:
-        for each in aliases(owner):
+        for each in _mutable(owner):
             self._flow.change(each, value)
-        self._special(owner, "__setitem__", value, value)
+        self.special(owner, "__setitem__", value, value)
         self._fill_locals(owner, value)
 
-    def _special(self, owner: Origins, name: str, *arguments: Origins) -> Origins:
+    def special(self, owner: Origins, name: str, *arguments: Origins) -> Origins:
         """Calls the user's own method for an operator."""
         own = frozenset(
             each
@@ -198,7 +212,7 @@ class Frame:
         return self.call(self.attribute(own, name), arguments, ()) if own else NOTHING
 
     def _fill_locals(self, owner: Origins, value: Origins) -> None:
-        if not aliases(owner):
+        if not _mutable(owner):
             self.act_on(value)
             for each in owner:
                 if isinstance(each, Local):
@@ -206,13 +220,40 @@ class Frame:
 
     def iterate(self, iterable: Origins) -> Origins:
         instances = {each for each in iterable if isinstance(each, Instance)}
-        own = self._special(iterable, "__iter__")
-        return self.in_order(iterable) | self._elements(iterable) | own | instances
+        own = self.special(iterable, "__iter__")
+        elements = self._elements(iterable) | self._flow.held(iterable)
+        return self.in_order(iterable) | elements | own | instances
 
-    def unpack(self, sequence: Origins) -> Origins:
-        """A tuple that the code builds has the origins of its items."""
-        sequences = (each for each in aliases(sequence) if isinstance(each.value, list | tuple))
-        return sequence | self._elements(frozenset(sequences))
+    def pack(self, place: int, items: Sequence[Origins]) -> Origins:
+        known = self._flow.items[packed := Packed((self, place))]
+        known += [set() for _ in items[len(known) :]]
+        for held, item in zip(known, items, strict=False):
+            self._flow.learn(held, item)
+        return frozenset([packed]).union(*items)
+
+    def spread(self, sequence: Origins) -> tuple[list[Origins], Origins]:
+        """What is known to be at each position, and what may be at any."""
+        packed = {each for each in sequence if isinstance(each, Packed)}
+        inner = {e for tuple_ in packed for item in self._flow.items[tuple_] for e in item}
+        columns = zip_longest(*(self._flow.items[e] for e in packed - inner), fillvalue=NOTHING)
+        known = [NOTHING.union(*column) for column in columns]
+        others = sequence.difference(packed, *known)
+        sequences = (each for each in aliases(others) if isinstance(each.value, list | tuple))
+        return known, others | self._elements(frozenset(sequences)) | self._flow.held(others)
+
+    def unpack(self, sequence: Origins, count: int) -> list[Origins]:
+        known, others = self.spread(sequence)
+        if len(known) != count:
+            known = [NOTHING.union(*known)] * count
+        return [each | others for each in known]
+
+    def make_function(self, parts: Origins) -> Origins:
+        """The parts are its code, its default values and its annotations."""
+        frames = frozenset(each for each in parts if isinstance(each, Frame))
+        defaults = frozenset(each for each in aliases(parts) if state.is_container(each.value))
+        for frame in frames:
+            frame.bind([defaults], (ANY_NAME,))
+        return frames | self.compute(parts - frames)
 
     def _elements(self, containers: Origins) -> Origins:
         return NOTHING.union(*(self._flow.elements(e) for e in aliases(containers) if e != NEW_SET))
@@ -233,6 +274,11 @@ class Frame:
     def give_back(self, value: Origins) -> None:
         self._flow.use(value)
         self._flow.learn(self.returned, (each for each in value if not isinstance(each, Local)))
+
+
+def _mutable(origins: Origins) -> list[Variable]:
+    """A `None` among them, say, is a default value that the code has replaced."""
+    return [each for each in aliases(origins) if not state.is_immutable(each.value)]
 
 
 def _class_of(origin: Variable | Instance) -> type:

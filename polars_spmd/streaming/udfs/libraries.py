@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 import sys
+from contextlib import suppress
 from types import GeneratorType
 from typing import Any
 
@@ -30,10 +31,7 @@ _SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 def parts_of(value: Any) -> list[Any] | None:
     """`None` for a value that is none of these."""
     if isinstance(value, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
-        types = str(value.schema.types if hasattr(value, "schema") else value.type)
-        return (
-            [types, value.to_pylist()] if _NOT_IN_POLARS.search(types) else [pl.from_arrow(value)]
-        )
+        return _arrow_parts(value)
     if _is(value, "pyarrow.dataset", "FileSystemDataset"):
         return [value.schema, sorted(map(identity_of, value.files)), _filter_of(value)]
     if _is(value, "pyarrow.dataset", "InMemoryDataset"):
@@ -67,6 +65,15 @@ def contents_of_reader(value: Any) -> Any:
     if _is(value, "pyarrow.parquet", "ParquetFile"):
         return value.metadata.to_dict()
     return None
+
+
+def _arrow_parts(value: Any) -> list[Any]:
+    if isinstance(value, pa.Table | pa.RecordBatch):
+        return [value.column_names, *value.columns]
+    if not _NOT_IN_POLARS.search(str(value.type)):  # For some of these it panics.
+        with suppress(pl.exceptions.PolarsError):
+            return [pl.from_arrow(value)]
+    return [value.type, value.to_pylist()]
 
 
 def _filter_of(dataset: Any) -> bytes:

@@ -27,11 +27,34 @@ class Instance:
     kind: type
 
 
+@dataclass(frozen=True)
+class Holder:
+    """A new container or iterator with the variable's own elements, as from `zip` or `sorted`."""
+
+    variable: Variable
+
+
+@dataclass(frozen=True)
+class AnyAttribute:
+    """What `getattr` gives."""
+
+    variable: Variable
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A tuple that the code builds. Its items' origins stand beside it, and it tells them apart."""
+
+    place: Hashable
+
+
 class Mark(Enum):
     """What the code shows about a local value: by a constant, or by a method's name."""
 
     # A constant, and so perhaps the start of a sum.
     NUMBER = auto()
+    HIDES_ORDER = auto()
+    HOLDS_SETS = auto()
     SHOWS_ORDER = auto()
     SORTS = auto()
     # It acts as a set.
@@ -39,6 +62,7 @@ class Mark(Enum):
 
 
 MARKS = {
+    **dict.fromkeys(("endswith", "is_in", "isin", "startswith"), Mark.HIDES_ORDER),
     "extend": Mark.SHOWS_ORDER,
     "format": Mark.SHOWS_ORDER,
     "items": Mark.VIEW,

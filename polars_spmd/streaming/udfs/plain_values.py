@@ -61,7 +61,8 @@ def _parts(value: Any) -> list[Any] | None:
         items = list(value.items())
         if isinstance(value, defaultdict) and (default := constant_default(value)) is not UNKNOWN:
             # A lookup adds such entries on one rank alone.
-            items = [(k, v) for k, v in items if type(v) is not type(default) or v != default]
+            shown = type(default), repr(default)
+            items = [(k, v) for k, v in items if type(v) is not shown[0] or repr(v) != shown[1]]
             items.append((None, default))
         return [*map(operator.itemgetter(0), items), *map(operator.itemgetter(1), items)]
     if isinstance(value, (*_SEQUENCES, set, frozenset)):

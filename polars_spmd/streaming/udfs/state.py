@@ -1,11 +1,14 @@
 """Which calls change an object, as far as its type tells."""
 
 import array
+import dis
 import io
 import queue
 import random
 from collections import defaultdict
 from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
+from enum import Enum
+from numbers import Number
 from types import FunctionType
 from typing import Any
 
@@ -26,12 +29,18 @@ WRITES = {
     *("reverse", "rotate", "sort", "subtract", "update", "__delitem__", "__setitem__"),
     *("write", "writelines"),
 }
+_ONLY_LOADS = ("BUILD_", "COPY_FREE_VARS", "LOAD_", "RESUME", "RETURN_")
 _TAKES = ("pop", "popitem", "popleft", "setdefault")
 # Functions of the standard library that change their first argument.
 _CHANGING = (
     *("heappop", "heappush", "heappushpop", "heapreplace", "insort_left", "insort_right"),
     "setattr",
 )
+
+
+def is_immutable(value: Any) -> bool:
+    is_marker = value is None or type(value).__module__ == "dataclasses"
+    return is_marker or isinstance(value, str | bytes | Number | Enum | tuple | frozenset)
 
 
 def is_container(value: Any) -> bool:
@@ -62,7 +71,7 @@ def any_use_changes(value: Any) -> bool:
     """Whether it is an iterator or a random number generator."""
     if isinstance(value, random.SystemRandom | io.IOBase):
         return False
-    return isinstance(value, (Iterator, *_RANDOM))
+    return isinstance(value, _RANDOM) or hasattr(type(value), "__next__")
 
 
 def lookup_changes(value: Any) -> bool:
@@ -74,7 +83,9 @@ def lookup_changes(value: Any) -> bool:
 def constant_default(value: defaultdict[Any, Any]) -> Any:
     factory = value.default_factory
     if isinstance(factory, FunctionType):
-        is_constant = not (factory.__code__.co_names or factory.__closure__ or factory.__defaults__)
+        is_constant = all(
+            each.opname.startswith(_ONLY_LOADS) for each in dis.get_instructions(factory)
+        )
     else:
         is_constant = factory in (bool, dict, float, int, list, set, str, tuple)
     return factory() if factory and is_constant else UNKNOWN

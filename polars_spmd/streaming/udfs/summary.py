@@ -117,7 +117,8 @@ class UdfSummary:
         if not self._names & {"environ", "getenv"}:
             return {}
         constants = (each for frame in self._flow.frames.values() for each in frame.code.co_consts)
-        names = (each for each in constants if isinstance(each, str) and each.isidentifier())
+        texts = (*constants, *(each.value for each in self._compared()))
+        names = (each for each in texts if isinstance(each, str) and each.isidentifier())
         return {name: os.environ.get(name) for name in names}
 
     @property
@@ -127,8 +128,12 @@ class UdfSummary:
             return None
         if "__hash__" in self._names or any(each.value is hash for each in self._flow.used):
             return "calls hash()"
-        in_order = self._flow.returned_in_order()
-        return "uses the order of a set" if NEW_SET in in_order else None
+        # The order of any other set is compared.
+        others = (
+            each for each in self._flow.returned_in_order() if each.is_hidden or each.is_element
+        )
+        is_set = any(isinstance(each.value, set | frozenset) for each in others)
+        return "uses the order of a set" if is_set else None
 
     def hashes(self, zones: Iterable[str]) -> dict[str, bytes]:
         """By what each stands for. `zones` are those of the columns that it may be given."""

@@ -20,6 +20,8 @@ NAMESPACES = (SimpleNamespace, argparse.Namespace)
 # A loop such as `node = node.next` would go on for ever.
 _LONGEST_PATH = 8
 _DEEPEST_ELEMENT = 5
+# Of more elements than this, or in a longer tuple, only the types are told apart.
+_FEW, _SHORT = 1000, 8
 _RANK = {"comm": "comm", "rank": "rank", "Get_rank": "rank"}
 _SLOTS = ("member_descriptor", "_tuplegetter")
 
@@ -43,6 +45,10 @@ class Variable:
     @staticmethod
     def in_slot(slot: Hashable, name: str, value: Any) -> "Variable":
         return Variable((slot, id(value)) if value is not UNKNOWN else (slot, slot), name, value)
+
+    @staticmethod
+    def of_class(kind: type) -> "Variable":
+        return Variable.in_slot(id(kind), kind.__name__, kind)
 
     @property
     def is_element(self) -> bool:
@@ -68,11 +74,20 @@ class Variable:
 
     def attribute(self, name: str) -> "Variable":
         value, label = _attribute(self.value, name), f"{self.name}.{name}"
-        is_opaque = value is UNKNOWN and not hasattr(self.value, "__dict__")
+        is_opaque = value is UNKNOWN and (
+            _own_attributes(self.value) is None or isinstance(self.value, dict)
+        )
         if self.is_element or is_opaque or len(self.path) >= _LONGEST_PATH:
             return self.part(name, label, value)
         is_shown = _is_namespace(self.value) or is_record(self.value) or _on_class(self.value, name)
         return self._member(name, label, value, self.is_hidden or not is_shown)
+
+    def methods(self) -> list["Variable"]:
+        """The user's own, but for the special ones."""
+        classes = (each for each in type(self.value).__mro__ if not is_in_library(each))
+        members = (item for each in classes for item in vars(each).items())
+        names = (name for name, member in members if isinstance(member, FunctionType))
+        return [self.attribute(name) for name in names if not name.startswith("__")]
 
     def entry(self, key: object) -> "Variable | None":
         """A dictionary's value for a constant key, which is as separate as an attribute is."""
@@ -87,14 +102,14 @@ class Variable:
         values: Collection[Any] = ()
         if isinstance(self.value, dict | list | tuple):
             values = self.value.values() if isinstance(self.value, dict) else self.value
-        by_type = dict(zip(map(type, values), values, strict=False))
+        kinds = map(_kind if len(values) <= _FEW else type, values)
+        by_type = dict(zip(kinds, values, strict=False))
         return [self.part("[]", self.name, each) for each in by_type.values() or [UNKNOWN]]
 
     def part(self, step: str, name: str, value: Any) -> "Variable":
         """Something inside it, whose changes count as its own."""
         depth = min(self.place[0] + 1, _DEEPEST_ELEMENT) if self.place else 0
-        kind: Any = getattr(value, "__func__", None) if inspect.ismethod(value) else type(value)
-        return Variable(self.path, name, value, self, self.is_hidden, (depth, step, kind))
+        return Variable(self.path, name, value, self, self.is_hidden, (depth, step, _kind(value)))
 
     def _member(self, step: str, name: str, value: Any, is_hidden: bool) -> "Variable":
         slot = self.path[-1], step
@@ -104,10 +119,25 @@ class Variable:
         return Variable((*self.path, slot, end), name, value, self, is_hidden)
 
 
+def _kind(value: Any) -> Any:
+    """Elements of one kind lead to the same code."""
+    if isinstance(value, tuple) and len(value) <= _SHORT:
+        return tuple(type(each) if isinstance(each, tuple) else _kind(each) for each in value)
+    value = value.__func__ if inspect.ismethod(value) else value
+    return value if isinstance(value, FunctionType | type) else type(value)
+
+
+def _own_attributes(owner: Any) -> Any:
+    """Without asking its `__getattr__`."""
+    with suppress(AttributeError):
+        return object.__getattribute__(owner, "__dict__")
+    return None
+
+
 def _on_class(instance: Any, name: str) -> bool:
     """Whether it is a class's variable, of the user's, that is read through an instance."""
     kind = type(instance)
-    if name in getattr(instance, "__dict__", ()) or is_in_library(kind):
+    if name in (_own_attributes(instance) or ()) or is_in_library(kind):
         return False
     found = inspect.getattr_static(kind, name, UNKNOWN)
     return found is not UNKNOWN and not hasattr(found, "__get__")
@@ -120,7 +150,7 @@ def _attribute(owner: Any, name: str) -> Any:
     if name in _RANK and type(owner).__module__.startswith(("polars_spmd.", "mpi4py.")):
         return getattr(owner, _RANK[name], UNKNOWN)
     found = inspect.getattr_static(owner, name, UNKNOWN)
-    if isinstance(owner, ModuleType) or found is getattr(owner, "__dict__", {}).get(name, None):
+    if isinstance(owner, ModuleType) or found is (_own_attributes(owner) or {}).get(name):
         return getattr(owner, name) if isinstance(found, staticmethod | classmethod) else found
     if isinstance(found, property | functools.cached_property) and not isinstance(owner, type):
         getter = found.fget if isinstance(found, property) else found.func
@@ -142,7 +172,7 @@ def global_variable(function: FunctionType, name: str) -> Variable:
 
 
 def imported_module(function: FunctionType, name: str, members: Sequence[str] | None) -> Any:
-    """What an `import` inside it gives, if that is Python's or the user's own.
+    """What an `import` inside it gives, if that is Python's, NumPy's or the user's own.
 
     The user's is imported now, since whether it is loaded yet may differ by rank.
     """
@@ -150,7 +180,7 @@ def imported_module(function: FunctionType, name: str, members: Sequence[str] | 
     with suppress(Exception):
         name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
         package = name.partition(".")[0]
-        is_own = package not in sys.stdlib_module_names
+        is_own = package not in sys.stdlib_module_names and package != "numpy"
         if is_own and package != function.__module__.partition(".")[0] and is_installed(package):
             return None
         if is_own and name not in sys.modules:
