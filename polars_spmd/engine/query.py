@@ -313,7 +313,10 @@ class Query(Generic[T]):
             runtime = GpuRuntime(*parts, report_refusal=report)
         try:
             with inside_query():
-                process_state.require_agreement([state for _, state in observations])
+                if self._scope.size > 1:
+                    states = [state for _, state in observations]
+                    process_state.require_agreement(states)
+                    process_state.draw_apart(self._steps, states, self._scope.rank)
                 plan.agree([seen for seen, _ in observations])
                 rows = run_and_commit(plan, runtime, inputs, self._output)
                 answer = request.answer(self._scope.id, plan.results, rows)

@@ -38,7 +38,7 @@ class Report:
             [
                 self.headline,
                 f"{self.with_rows} have rows, {self.in_order} are compared in order.",
-                f"{self.with_literals} have a literal Series or range; {self.fell_back} fell back.",
+                f"{self.with_literals} have a literal Series or range. {self.fell_back} fell back.",
                 f"{self.over_files} read files, with {len(keys)} types of key:",
                 *(
                     f"{n:8} {label}"

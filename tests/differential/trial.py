@@ -29,6 +29,8 @@ _FELL_BACK = "fallback"
 _STRATEGIES_FOR_FILES = [*STRATEGIES, *["by range"] * 14, "surveyed", "bloom filter"]
 # Only a query with a literal Series or a range may need a fallback.
 _LITERAL = re.compile(r"pl\.(Series|int_range|date_range|repeat)\(")
+# Or an as-of join by times in two units, which two writers may give. Polars does not convert them.
+_MIXED_UNITS = re.compile(r"its keys have the types (Datetime|Duration)\(time_unit=")
 
 
 @dataclass(frozen=True)
@@ -133,7 +135,10 @@ class Trial:
         cluster, inputs = self._tables.cluster, self._tables.inputs
         runs = cluster.run([case.function for case in cases], inputs)
         for at, case in enumerate(cases):
-            if isinstance(runs[at].outcomes[0], FallbackError) and self._may_fall_back(case):
+            error = runs[at].outcomes[0]
+            if isinstance(error, FallbackError) and (
+                self._may_fall_back(case) or _MIXED_UNITS.search(str(error))
+            ):
                 (runs[at],) = replace(cluster, fallback="silent").run([case.function], inputs)
                 runs[at].paths.add(_FELL_BACK)
         return runs

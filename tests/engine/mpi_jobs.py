@@ -147,6 +147,16 @@ def settings_are_compared_where_they_change_the_result(engine):
         assert_frame_equal(as_text.collect(engine=engine), as_text.collect())
 
 
+def ranks_with_one_seed_draw_different_numbers(engine):
+    pool = pl.int_range(10**5, eager=True)
+    in_udf = pl.col("a").map_batches(lambda a: pool.sample(len(a)), pl.Int64, is_elementwise=True)
+    in_list = pl.concat_list(pl.col("a") * 0 + at for at in range(64)).list.sample(8)
+    rows = engine.partitioned(pl.DataFrame({"a": range(4)}))
+    for drawn in (in_udf, in_list):
+        pl.set_random_seed(0)
+        assert rows.select(drawn).collect(engine=engine).n_unique() == 4 * engine.size
+
+
 def time_zones_are_compared_where_a_udf_uses_them(engine):
     local_hour = _mapped(lambda word: dt.datetime.fromtimestamp(len(word)).hour)
     with pytest.MonkeyPatch.context() as patch:
@@ -195,6 +205,7 @@ CASES = [
     equal_queries_meet_however_each_process_built_them,
     a_udf_that_depends_on_the_hash_seed_is_refused,
     settings_are_compared_where_they_change_the_result,
+    ranks_with_one_seed_draw_different_numbers,
     time_zones_are_compared_where_a_udf_uses_them,
 ]
 

@@ -12,7 +12,7 @@ from polars_spmd.engine.polars_config import FORMATTING
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.graph import inputs_first
 from polars_spmd.streaming.planner import Plan
-from polars_spmd.streaming.udfs.summary import ORDER, TIME_ZONES, UdfSummary, udfs_of
+from polars_spmd.streaming.udfs.summary import ORDER, THIS_PROCESS, TIME_ZONES, UdfSummary, udfs_of
 from polars_spmd.streaming.udfs.time_zones import zones_in
 
 # In an encoded step: what names a column or a bin after a number, makes a struct, or makes text.
@@ -35,6 +35,7 @@ class Function(NamedTuple):
 class ProcessState(NamedTuple):
     settings: dict[str, object]
     functions: list[Function]
+    process: bytes = THIS_PROCESS
 
 
 def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -> ProcessState:
@@ -68,8 +69,6 @@ def _observe(udf: UdfSummary, zones: set[str]) -> Function:
 def require_agreement(by_rank: Sequence[ProcessState]) -> None:
     first = by_rank[0]
     for rank, state in enumerate(by_rank):
-        if state == first:
-            continue
         if (name := _first_difference(first.settings, state.settings)) is not None:
             setting = name if name.isupper() else f"pl.Config.{name}"
             raise CollectiveMismatchError(
@@ -80,6 +79,17 @@ def require_agreement(by_rank: Sequence[ProcessState]) -> None:
         for ours, theirs in zip_longest(first.functions, state.functions):
             if ours != theirs:
                 raise CollectiveMismatchError(_difference(ours or theirs, theirs or ours, rank))
+
+
+def draw_apart(roots: Sequence[Step], by_rank: Sequence[ProcessState], rank: int) -> None:
+    """After `pl.set_random_seed`, all ranks would draw the same numbers for their rows."""
+    if rank == 0 or by_rank[0].process == THIS_PROCESS:
+        return
+    udfs = (udf for step in inputs_first(roots) for udf in udfs_of(step))
+    draws = any(udf.calls("sample") or udf.calls("shuffle") for udf in udfs)
+    if draws or any(root.is_random for root in roots):
+        bits = pl.Series([False, True]).sample(48, with_replacement=True)
+        pl.set_random_seed(sum(bit << at for at, bit in enumerate(bits)) + rank)
 
 
 def _first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:

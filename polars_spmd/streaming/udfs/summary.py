@@ -27,7 +27,7 @@ ORDER = "the order of"
 TIME_ZONES = "the time-zone data"
 
 _ARROW_STREAMS = ("PyArrowCStreamReader", "RecordBatchReader")
-_THIS_PROCESS = os.urandom(16)
+THIS_PROCESS = os.urandom(16)
 _summaries: weakref.WeakKeyDictionary[Step, list["UdfSummary"]] = weakref.WeakKeyDictionary()
 
 
@@ -163,7 +163,7 @@ class UdfSummary:
             if (contents := contents_of_reader(value)) is not None:
                 found[label].append(self._hash(hasher, label, contents))
             elif value is world and "rank" in self._names:
-                found["the rank"].append(_THIS_PROCESS)
+                found["the rank"].append(THIS_PROCESS)
         found["a value that it holds"].append(self._hash(hasher, "a value", self._target))
         if self._callables and not self.is_source:
             for key in sorted({*zones, *hasher.zones}):
