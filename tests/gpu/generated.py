@@ -24,7 +24,7 @@ from tests.gpu.support import PretendedGpus, plain_translation
 
 # Why docs/gpu.md says that a fragment of ours is refused, though its query is not.
 _PRUNED = "Polars' optimiser removes what cuDF refuses"
-DOCUMENTED = (_PRUNED, "Array columns", "condition of an outer join")
+DOCUMENTED = (_PRUNED, "Array columns", "condition of an outer join", "other columns or types")
 
 
 @dataclass

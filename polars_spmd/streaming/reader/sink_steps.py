@@ -36,7 +36,7 @@ class SinkStep(Step):
         is_private: bool = False,
     ) -> None:
         self.kind, self.inputs, self.known, self._layout = "Sink", tuple(inputs), True, None
-        self.fields = fields
+        self.fields, self.is_random = fields, any(each.is_random for each in inputs)
         self.original = original
         self.attach = attach
         # Whether it involves an object that the plan does not identify.
