@@ -163,7 +163,7 @@ def _attribute(owner: Any, name: str) -> Any:
 
 
 def global_variable(function: FunctionType, name: str) -> Variable:
-    builtins: Mapping[str, Any] = function.__builtins__  # type: ignore[attr-defined]
+    builtins: Mapping[str, Any] = function.__builtins__
     value = function.__globals__.get(name, builtins.get(name, UNKNOWN))
     # The same slot as the attribute of its module.
     module = sys.modules.get(function.__globals__.get("__name__", ""))
