@@ -20,8 +20,8 @@ import numpy as np
 
 from benchmarks.arrays import median_seconds_in_turns
 from benchmarks.tables import print_table
-from polars_spmd.collectives.arrays import places
-from polars_spmd.collectives.tcp_job import Listener
+from polars_spmd.collectives.algorithms import places
+from polars_spmd.collectives.bootstrap.tcp_job import Listener
 
 CLONE_NEWNET = 0x40000000
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import polars as pl
 
 import polars_spmd as spmd
-from polars_spmd.collectives.query_scope import open_query_scope
-from polars_spmd.collectives.signature import Signature
+from polars_spmd.collectives.api.query_scope import open_query_scope
+from polars_spmd.collectives.protocol.signature import Signature
 
 ROWS = 8_000_000
 

@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 
 import polars_spmd as spmd
 from benchmarks.collectives import measure
-from polars_spmd.collectives.tcp_job import Listener
+from polars_spmd.collectives.bootstrap.tcp_job import Listener
 
 
 def run(rank: int, pipe: Connection, secret: bytes) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from polars_spmd.engine.cli.processes import Family
+    from polars_spmd.engine.launcher.processes import Family
 
 _SECONDS_BETWEEN_SAMPLES = 0.01
 _SAMPLES_BETWEEN_SEARCHES = 10

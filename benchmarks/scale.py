@@ -21,9 +21,10 @@ import polars as pl
 import polars_spmd as spmd
 from benchmarks.arguments import count
 from benchmarks.tables import mebibytes, print_table
-from polars_spmd.collectives import driver, launch
+from polars_spmd.collectives.bootstrap import launch
+from polars_spmd.collectives.progress import thread
 from polars_spmd.collectives.transports.threads import ThreadTransport
-from polars_spmd.streaming.memory.intake import Intake
+from polars_spmd.streaming.runtime.intake import Intake
 
 MEMORY_LIMIT = 256 << 20
 SHUFFLED_ROWS = 1 << 13
@@ -139,7 +140,7 @@ def _run(query: Query, ranks: int, memory_limit: int, traffic: Traffic) -> None:
         patch.object(ThreadTransport, "send", counted),
         patch.object(launch, "_settings", patient),
         # Or hundreds of progress threads would spend the processor on their clocks.
-        patch.object(driver, "TICK", 0.25),
+        patch.object(thread, "TICK", 0.25),
     ):
         spmd.run_threads(program, ranks, timeout=None)
 

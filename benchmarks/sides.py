@@ -29,7 +29,7 @@ SIDES: tuple[Side, ...] = ("plain", "spmd")
 
 def python_for(side: Side, ranks: int) -> list[str]:
     """The command that starts a side's interpreters."""
-    from polars_spmd.engine.cli.launcher import find_launcher
+    from polars_spmd.engine.launcher.mpiexec import find_launcher
 
     launcher = find_launcher().command(ranks) if side == "spmd" else []
     return [*launcher, sys.executable]
@@ -37,7 +37,7 @@ def python_for(side: Side, ranks: int) -> list[str]:
 
 def run_job(command: Sequence[str], heaps: HeapLog | None = None) -> int:
     """Run a command that can import the benchmarks, and return its exit status."""
-    from polars_spmd.engine.cli.processes import Family
+    from polars_spmd.engine.launcher.processes import Family
 
     # Without this variable plain Polars takes all the cores, and the engine's ranks share them.
     environment = {k: v for k, v in os.environ.items() if k != "POLARS_MAX_THREADS"}

@@ -22,7 +22,7 @@ import polars_spmd as spmd
 from benchmarks.arguments import count, positive_number
 from benchmarks.folders import KEPT, REPOSITORY
 from benchmarks.tpch.data import ensure_dataset
-from polars_spmd.engine.cli.launcher import find_launcher
+from polars_spmd.engine.launcher.mpiexec import find_launcher
 
 CASES = ("new folder", "over the last run")
 

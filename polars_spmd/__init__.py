@@ -1,7 +1,12 @@
 """Run an unchanged Polars query across MPI ranks, Ray actors or threads."""
 
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.errors import (
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.api.fault_tolerance import PeerHealth
+from polars_spmd.collectives.api.leases import lease_op_ids
+from polars_spmd.collectives.api.scopes import collective_id_scope, reserve_op_id
+from polars_spmd.collectives.bootstrap.launch import run_threads, world
+from polars_spmd.collectives.protocol.ids import OpID
+from polars_spmd.common.errors import (
     CollectiveMismatchError,
     CollectiveTimeoutError,
     FallbackError,
@@ -12,11 +17,6 @@ from polars_spmd.collectives.errors import (
     ScopeError,
     SPMDError,
 )
-from polars_spmd.collectives.ids import OpID
-from polars_spmd.collectives.launch import run_threads, world
-from polars_spmd.collectives.leases import lease_op_ids
-from polars_spmd.collectives.scopes import collective_id_scope, reserve_op_id
-from polars_spmd.collectives.survival import PeerHealth
 from polars_spmd.engine.cudf.launch import cudf_engine
 from polars_spmd.engine.ray.engine import RayEngine
 from polars_spmd.engine.ray.groups import (
@@ -26,8 +26,8 @@ from polars_spmd.engine.ray.groups import (
     get_collective_group,
     get_collective_groups,
 )
-from polars_spmd.engine.ray.membership import group_communicator
-from polars_spmd.engine.spmd_engine import SPMDEngine
+from polars_spmd.engine.remote.membership import group_communicator
+from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.udfs.rank_local import rank_local
 
 __all__ = [

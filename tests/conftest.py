@@ -21,12 +21,12 @@ def pytest_collection_modifyitems(items):
 
 
 def _reaches_the_launcher(function, seen):
-    """Whether it names a function of `tests.mpi_launch`, directly or through the tests' helpers."""
+    """Whether it names a function of `tests.support.mpi_launch`, directly or through the tests' helpers."""
     function = inspect.unwrap(function)
     if not inspect.isfunction(function) or function in seen:
         return False
     seen.add(function)
-    if function.__module__ == "tests.mpi_launch":
+    if function.__module__ == "tests.support.mpi_launch":
         return True
     named = (function.__globals__.get(name) for name in _names_in(function.__code__))
     return function.__module__.startswith("tests.") and any(
@@ -43,7 +43,7 @@ def _names_in(code):
 
 @pytest.fixture(scope="session")
 def s3():
-    from tests.s3 import Server  # Not every environment has moto.
+    from tests.support.s3 import Server  # Not every environment has moto.
 
     server = Server()
     yield server

@@ -5,12 +5,12 @@ from typing import Any
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.scopes import collective_id_scope
-from polars_spmd.engine.spmd_engine import SPMDEngine
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.api.scopes import collective_id_scope
+from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
 from polars_spmd.streaming.dsl.references import References, referenced
-from polars_spmd.streaming.reader.sources import source_key
+from polars_spmd.streaming.translate.sources import source_key
 
 
 def assert_matches_polars(lf: pl.LazyFrame, engine: SPMDEngine, **options: Any) -> None:

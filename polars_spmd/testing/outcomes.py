@@ -7,7 +7,7 @@ from typing import Literal
 
 import pytest
 
-from polars_spmd.collectives.failure import Failure, capture, origin_of, rebuild
+from polars_spmd.collectives.protocol.failure import Failure, capture, origin_of, rebuild
 
 
 @dataclass(frozen=True)

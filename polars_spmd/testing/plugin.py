@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 import pytest
 
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.collectives.launch import duplicate, run_threads
-from polars_spmd.collectives.launcher_environment import is_launched
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.bootstrap.launch import duplicate, run_threads
+from polars_spmd.collectives.bootstrap.launcher_environment import is_launched
+from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.testing.outcomes import Outcome, outcome_of, raise_verdict
 from polars_spmd.testing.supervision import Case, run_case
 

@@ -12,13 +12,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from polars_spmd.collectives.communicator import Communicator, endpoint_of
-from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.collectives.failure import Failure, capture, verdict
-from polars_spmd.collectives.ids import OpID
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
+from polars_spmd.collectives.api.scopes import collective_id_scope, reserve_op_id
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.scopes import collective_id_scope, reserve_op_id
-from polars_spmd.engine.spmd_engine import SPMDEngine
+from polars_spmd.collectives.protocol.failure import Failure, capture, verdict
+from polars_spmd.collectives.protocol.ids import OpID
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.testing.outcomes import Outcome, outcome_of
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from polars_spmd.collectives import launch
+from polars_spmd.collectives.bootstrap import launch
 from tests.collectives.support import tuned
 
 

@@ -10,11 +10,11 @@ from typing import Any
 import polars as pl
 
 from polars_spmd import Communicator
-from polars_spmd.collectives import launch
-from polars_spmd.collectives.communicator import endpoint_of
-from polars_spmd.collectives.protocol.settings import Settings
-from polars_spmd.collectives.query_scope import QueryScope, open_query_scope
-from polars_spmd.collectives.signature import Signature
+from polars_spmd.collectives.api.communicator import endpoint_of
+from polars_spmd.collectives.api.query_scope import QueryScope, open_query_scope
+from polars_spmd.collectives.bootstrap import launch
+from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.signature import Signature
 
 # Seconds. Only ever reached by a test that is failing.
 PATIENCE = 30.0

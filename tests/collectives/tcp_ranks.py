@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from polars_spmd.collectives.tcp_job import Listener, disconnect
+from polars_spmd.collectives.bootstrap.tcp_job import Listener, disconnect
 from tests.collectives.support import PATIENCE
 
 SECRET = b"known to the ranks and nobody else"

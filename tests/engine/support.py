@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from polars_spmd.collectives.communicator import endpoint_of
+from polars_spmd.collectives.api.communicator import endpoint_of
 from tests.collectives.support import PATIENCE, eventually
 
 

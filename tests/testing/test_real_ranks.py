@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from tests.mpi_launch import run_python
+from tests.support.mpi_launch import run_python
 
 CONFTEST = """
 import json, pathlib
-from polars_spmd.collectives.launcher_environment import launched_rank
+from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
 
 reports = {}
 
@@ -23,7 +23,7 @@ def pytest_sessionfinish():
 SUITE = """
 import os, threading
 import polars as pl, pytest
-from polars_spmd.collectives.launcher_environment import launched_rank
+from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
 from polars_spmd.testing import assert_matches_polars
 
 pytestmark = pytest.mark.spmd(3)

@@ -13,7 +13,7 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
-import polars_spmd.engine.query
+import polars_spmd.engine.spmd.query
 
 RANKS = 3
 plain_collect = pl.LazyFrame.collect
@@ -76,7 +76,7 @@ class Recorder:
             self._queries[-1] = [f"{each.label}: {each.reason}" for each in plan.fallbacks]
 
         pl.LazyFrame.collect = collect
-        polars_spmd.engine.query.report_fallbacks = note_fallbacks
+        polars_spmd.engine.spmd.query.report_fallbacks = note_fallbacks
 
     def pytest_runtest_logstart(self, nodeid):
         self._queries = []

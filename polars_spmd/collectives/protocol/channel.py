@@ -7,18 +7,18 @@ from typing import Protocol, assert_never
 
 import msgspec
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.collectives.failure import Failure, out_of_step, verdict
-from polars_spmd.collectives.ids import Path, is_within, show
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.coordinator import Coordinator
-from polars_spmd.collectives.protocol.letters import ANY_LETTER, Letters, Recipient
+from polars_spmd.collectives.protocol.failure import Failure, out_of_step, verdict
+from polars_spmd.collectives.protocol.ids import Path, is_within, show
 from polars_spmd.collectives.protocol.link import Host, Link
+from polars_spmd.collectives.protocol.point_to_point import ANY_LETTER, Letters, Recipient
 from polars_spmd.collectives.protocol.questions import Questions
 from polars_spmd.collectives.protocol.relay import Relay
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 from polars_spmd.collectives.protocol.streams import Parcel, Streams
-from polars_spmd.collectives.protocol.vigil import Vigil
+from polars_spmd.collectives.protocol.watchdog import Vigil
+from polars_spmd.common.errors import CollectiveMismatchError
 
 COORDINATOR = 0
 

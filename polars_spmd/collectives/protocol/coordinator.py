@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
-from polars_spmd.collectives.failure import Failure, out_of_step
-from polars_spmd.collectives.ids import Path, show
+from polars_spmd.collectives.protocol.failure import Failure, out_of_step
+from polars_spmd.collectives.protocol.ids import Path, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import (
     Absent,
@@ -22,8 +22,8 @@ from polars_spmd.collectives.protocol.messages import (
     Weight,
 )
 from polars_spmd.collectives.protocol.relay import Relay, join_runs
-from polars_spmd.collectives.protocol.vigil import Vigil, Wait
-from polars_spmd.collectives.signature import PLACE
+from polars_spmd.collectives.protocol.signature import PLACE
+from polars_spmd.collectives.protocol.watchdog import Vigil, Wait
 
 
 @dataclass(eq=False, slots=True)

@@ -7,8 +7,8 @@ from itertools import chain
 
 from msgspec.msgpack import decode, encode
 
-from polars_spmd.collectives.errors import SPMDError
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
+from polars_spmd.common.errors import SPMDError
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from polars_spmd.collectives.protocol.config import Settings
 from polars_spmd.collectives.protocol.hierarchy import Hierarchy
 from polars_spmd.collectives.protocol.messages import Message, Parts
-from polars_spmd.collectives.protocol.settings import Settings
 
 
 class Host(Protocol):

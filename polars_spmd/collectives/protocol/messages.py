@@ -16,8 +16,8 @@ from enum import IntEnum
 
 import msgspec
 
-from polars_spmd.collectives.failure import Failure
-from polars_spmd.collectives.ids import Path
+from polars_spmd.collectives.protocol.failure import Failure
+from polars_spmd.collectives.protocol.ids import Path
 
 Buffer = bytes | memoryview
 Parts = Sequence[Buffer]

@@ -7,15 +7,15 @@ from itertools import count, islice
 
 import msgspec
 
-from polars_spmd.collectives.errors import RankLostError, SPMDError
-from polars_spmd.collectives.failure import Failure, verdict
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.farewells import Farewells
+from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.exit_notices import Farewells
+from polars_spmd.collectives.protocol.failure import Failure, verdict
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
 from polars_spmd.collectives.protocol.roster import Roster
-from polars_spmd.collectives.protocol.settings import Settings
-from polars_spmd.collectives.protocol.shrinking import Applicant, Shrinks
+from polars_spmd.collectives.protocol.shrink import Applicant, Shrinks
+from polars_spmd.common.errors import RankLostError, SPMDError
 
 _MAX_ACTIVITIES = 5
 _SHUT_DOWN = verdict(SPMDError, "the communicator's ranks have shut down")

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from polars_spmd.collectives.ids import Path
 from polars_spmd.collectives.protocol import messages as m
+from polars_spmd.collectives.protocol.ids import Path
 from polars_spmd.collectives.protocol.link import Link
 
 

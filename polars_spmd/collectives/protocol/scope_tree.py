@@ -3,8 +3,8 @@
 import threading
 from dataclasses import dataclass, field
 
-from polars_spmd.collectives.errors import ScopeError
-from polars_spmd.collectives.ids import IN_ORDER, Path, Step, show
+from polars_spmd.collectives.protocol.ids import IN_ORDER, Path, Step, show
+from polars_spmd.common.errors import ScopeError
 
 
 class _IndexSet:

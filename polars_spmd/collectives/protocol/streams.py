@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from polars_spmd.collectives.ids import Path
+from polars_spmd.collectives.protocol.ids import Path
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import Buffer, Credit, Data, Parts, WantCredit
 

@@ -21,7 +21,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from polars_spmd.collectives.errors import CollectiveTimeoutError, RankLostError, SPMDError
+from polars_spmd.common.errors import CollectiveTimeoutError, RankLostError, SPMDError
 
 # Connections between two ranks: one for packets, and one for what must not wait behind them.
 LANES = 2

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from polars_spmd.collectives.errors import ScopeError
-from polars_spmd.collectives.query_scope import QueryScope
-from polars_spmd.engine.duplicate_sinks.values import hash_of
+from polars_spmd.collectives.api.query_scope import QueryScope
+from polars_spmd.common.errors import ScopeError
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.engine.agreement.values import hash_of
 from polars_spmd.streaming.dsl.fingerprint import file_options
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, referenced
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.graph import inputs_first
 
 _REMEMBERED = 4096
 

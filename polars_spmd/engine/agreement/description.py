@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from polars_spmd.collectives.signature import PLACE
-from polars_spmd.collectives.text import escaped
+from polars_spmd.collectives.protocol.signature import PLACE
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.graph import inputs_first
-from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.reader import read
+from polars_spmd.streaming.planner.labels import Labels
+from polars_spmd.streaming.translate import read
 
 
 def describe_query(roots: Sequence[Step], options: str, place: str) -> str:

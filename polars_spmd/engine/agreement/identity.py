@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from polars_spmd.streaming.dsl import fingerprint
-from polars_spmd.streaming.operators.memory import PlainFrame
-from polars_spmd.streaming.planner import Plan
+from polars_spmd.streaming.operators.sources import PlainFrame
+from polars_spmd.streaming.planner.plan import Plan
 
 
 class Identity(NamedTuple):

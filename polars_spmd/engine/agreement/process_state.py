@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.engine.polars_config import FORMATTING
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.engine.host.polars_config import FORMATTING
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.graph import inputs_first
-from polars_spmd.streaming.planner import Plan
+from polars_spmd.streaming.planner.plan import Plan
 from polars_spmd.streaming.udfs.summary import ORDER, THIS_PROCESS, TIME_ZONES, UdfSummary, udfs_of
 from polars_spmd.streaming.udfs.time_zones import zones_in
 

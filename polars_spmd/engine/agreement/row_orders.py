@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import msgspec
 
-from polars_spmd.collectives.asking import answer_questions, ask_others
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.errors import ScopeError
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.api.requests import answer_questions, ask_others
+from polars_spmd.common.errors import ScopeError
 from polars_spmd.engine.agreement.identity import Identity
 
 # Seconds for a rank to start the query that has the other order as well.

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from polars_spmd.engine.cli.doctor import examine
-from polars_spmd.engine.cli.errors import CommandError
 from polars_spmd.engine.cli.recover import recover
 from polars_spmd.engine.cli.run import run_job
+from polars_spmd.engine.launcher.errors import CommandError
 
 __all__ = ["main"]
 

@@ -10,18 +10,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.errors import CollectiveTimeoutError, SPMDError
-from polars_spmd.collectives.launch import world
-from polars_spmd.collectives.launcher_environment import is_launched, launched_rank
-from polars_spmd.engine.cli import rank_main
-from polars_spmd.engine.cli.errors import CommandError
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.bootstrap.launch import world
+from polars_spmd.collectives.bootstrap.launcher_environment import is_launched, launched_rank
+from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
+from polars_spmd.common.sizes import show_size
 from polars_spmd.engine.cli.findings import Finding
 from polars_spmd.engine.cli.hosts import Host, RankFacts, by_host, look_around
-from polars_spmd.engine.cli.launcher import Launcher, find_launcher, find_library, identify
-from polars_spmd.engine.cli.supervision import run_captured
-from polars_spmd.engine.memory_options import agree_on_budget
-from polars_spmd.streaming.memory.sizes import show_size
+from polars_spmd.engine.launcher import rank_main
+from polars_spmd.engine.launcher.errors import CommandError
+from polars_spmd.engine.launcher.mpiexec import Launcher, find_launcher, find_library, identify
+from polars_spmd.engine.launcher.supervision import run_captured
+from polars_spmd.engine.spmd.memory_options import agree_on_budget
 
 _TIMEOUT = 60.0
 # Between hosts, in bytes a second: anything up to gigabit Ethernet.

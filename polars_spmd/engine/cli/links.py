@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.launch import world
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.bootstrap.launch import world
 
 _ROWS = 2 << 20
 _BYTES = 8 * _ROWS

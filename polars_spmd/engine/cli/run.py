@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from polars_spmd.collectives import rank_process
-from polars_spmd.collectives.hash_seed import shared_hash_seed
-from polars_spmd.collectives.launcher_environment import ABORT_TAG, ALONE, is_launched
-from polars_spmd.collectives.mpi_leftovers import remove_leftovers
-from polars_spmd.engine.cli import rank_main
-from polars_spmd.engine.cli.errors import CommandError
-from polars_spmd.engine.cli.launcher import find_launcher
-from polars_spmd.engine.cli.placement import place
-from polars_spmd.engine.cli.reports import Reports
-from polars_spmd.engine.cli.supervision import supervise
-from polars_spmd.engine.cores import usable_cores
-from polars_spmd.engine.host_memory import memory_settings
+from polars_spmd.collectives.bootstrap import rank_process
+from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
+from polars_spmd.collectives.bootstrap.launcher_environment import ABORT_TAG, ALONE, is_launched
+from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers
+from polars_spmd.engine.host.cores import usable_cores
+from polars_spmd.engine.host.memory import memory_settings
+from polars_spmd.engine.launcher import rank_main
+from polars_spmd.engine.launcher.errors import CommandError
+from polars_spmd.engine.launcher.mpiexec import find_launcher
+from polars_spmd.engine.launcher.placement import place
+from polars_spmd.engine.launcher.reports import Reports
+from polars_spmd.engine.launcher.supervision import supervise
 from polars_spmd.engine.profiling.progress import TERMINAL_COLUMNS
 
 # These describe this host or login, and would mislead a rank on another.

@@ -8,8 +8,8 @@ from rapidsmpf.progress_thread import ProgressThread
 from rapidsmpf.statistics import Statistics
 from ucxx._lib.libucxx import UCXAddress
 
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.common.errors import SPMDError
 
 
 def connect(comm: Communicator, options: Any) -> Any:

@@ -8,9 +8,9 @@ because UCX copies directly only between devices that both processes see.
 import os
 from functools import cache
 
-from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.collectives.launcher_environment import rank_on_this_host
-from polars_spmd.engine import gpu_devices
+from polars_spmd.collectives.bootstrap.launcher_environment import rank_on_this_host
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.engine.host import gpu_devices
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 

@@ -18,10 +18,10 @@ from cudf_polars.engine.hardware_binding import HardwareBindingPolicy, bind_to_g
 from cudf_polars.engine.options import StreamingOptions
 from cudf_polars.streaming.actor_graph.collectives import common
 
-from polars_spmd.collectives.communicator import Communicator
-from polars_spmd.collectives.errors import CollectiveMismatchError, SPMDError
-from polars_spmd.collectives.launch import abandon
-from polars_spmd.collectives.leases import lease_op_ids
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.api.leases import lease_op_ids
+from polars_spmd.collectives.bootstrap.launch import abandon
+from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.engine.cudf import bootstrap, device
 from polars_spmd.engine.cudf.outline import outline
 from polars_spmd.engine.cudf.supervisor import Supervisor

@@ -4,11 +4,11 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from polars_spmd.collectives.communicator import Communicator, endpoint_of, operation_at
-from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.collectives.launch import abandon, duplicate, valid_timeout
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
+from polars_spmd.collectives.bootstrap.launch import abandon, duplicate, valid_timeout
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.engine.base.options import DEFAULT_TIMEOUT, require_equal, timeout_for_joining
 from polars_spmd.engine.cudf import device
-from polars_spmd.engine.options import DEFAULT_TIMEOUT, require_equal, timeout_for_joining
 from polars_spmd.streaming.gpu.device import CUDF_VERSION
 
 if TYPE_CHECKING:

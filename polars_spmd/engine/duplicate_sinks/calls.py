@@ -11,11 +11,11 @@ import polars as pl
 import polars._warnings
 import polars.functions.lazy
 
-from polars_spmd.engine import handles
+from polars_spmd.engine.base import handles
+from polars_spmd.engine.base.lazy_sinks import is_single_sink
 from polars_spmd.engine.duplicate_sinks import keys
 from polars_spmd.engine.duplicate_sinks.claims import Claims
-from polars_spmd.engine.lazy_sinks import is_single_sink
-from polars_spmd.engine.threads import start_query_thread
+from polars_spmd.engine.host.threads import start_query_thread
 
 Function = Callable[..., Any]
 # Gives the claims of the rank that calls, or `None` if the call is not to be checked.

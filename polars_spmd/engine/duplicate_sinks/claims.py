@@ -9,9 +9,9 @@ from typing import Literal
 
 import msgspec
 
-from polars_spmd.collectives.asking import answer_questions, ask_others
-from polars_spmd.collectives.communicator import Communicator, endpoint_of
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
+from polars_spmd.collectives.api.requests import answer_questions, ask_others
+from polars_spmd.common.errors import SPMDError
 
 # What a call is about to write: for each key, the target's name in messages.
 Writes = Mapping[str, str]

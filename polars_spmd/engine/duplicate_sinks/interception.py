@@ -7,11 +7,11 @@ from typing import Any
 
 from polars.lazyframe.engine_config import get_engine_affinity_override
 
-from polars_spmd.collectives.communicator import Communicator, endpoint_of
-from polars_spmd.engine.affinity import is_called_by_polars
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
+from polars_spmd.engine.base.affinity import is_called_by_polars
+from polars_spmd.engine.base.sinks import SinkingEngine
 from polars_spmd.engine.duplicate_sinks import calls
 from polars_spmd.engine.duplicate_sinks.claims import Claims
-from polars_spmd.engine.sinks import SinkingEngine
 
 _lock = threading.Lock()
 _open: dict[Communicator, Claims] = {}

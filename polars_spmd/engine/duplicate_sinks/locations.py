@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from polars_spmd.collectives.arrays.places import this_host
-from polars_spmd.streaming.secrets import identity_of
+from polars_spmd.collectives.algorithms.places import this_host
+from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.storage.paths import local_path
 
 _HOST_FILE_SYSTEMS = frozenset(

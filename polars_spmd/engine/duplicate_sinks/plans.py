@@ -8,11 +8,11 @@ import polars as pl
 from polars._plr import PyDataFrame, PySeries
 from polars._utils.wrap import wrap_df, wrap_s
 
-from polars_spmd.engine.duplicate_sinks.values import hash_rows
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.engine.agreement.values import hash_rows
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.dsl.steps import StepReader
-from polars_spmd.streaming.graph import inputs_first
 
 # Bytes of in-memory frames, above which serialising the plan takes longer than writing them.
 _LARGE_FRAMES = 1 << 18

@@ -7,11 +7,11 @@ from functools import partial
 
 import msgspec
 
-from polars_spmd.collectives.asking import Received, answer_questions, ask_others
-from polars_spmd.collectives.communicator import Communicator
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.api.requests import Received, answer_questions, ask_others
 from polars_spmd.engine.profiling.history import History
-from polars_spmd.streaming.recording.recorder import EPOCH
-from polars_spmd.streaming.recording.records import Profile
+from polars_spmd.streaming.runtime.recorder import EPOCH
+from polars_spmd.streaming.runtime.records import Profile
 
 _TOPIC = "profiles"
 # Seconds without any reply, after which the ranks that have not replied are left out.

@@ -5,14 +5,14 @@ import threading
 from collections import deque
 from collections.abc import Collection
 
-from polars_spmd.collectives.errors import QueryCancelledError
-from polars_spmd.collectives.failure import INTERRUPTIONS, text_from
-from polars_spmd.collectives.logs import logger
-from polars_spmd.engine.call_site import place_in_the_program
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, text_from
+from polars_spmd.common.errors import QueryCancelledError
+from polars_spmd.common.logs import logger
+from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption, summary
-from polars_spmd.streaming.recording.recorder import Recorder
-from polars_spmd.streaming.recording.records import Profile, Status
-from polars_spmd.streaming.recording.text import displayable
+from polars_spmd.streaming.runtime.recorder import Recorder
+from polars_spmd.streaming.runtime.records import Profile, Status
+from polars_spmd.streaming.runtime.text import displayable
 
 _RECENT_QUERIES = 100
 # In the units of `len(recorder)`, a few hundred bytes each. Only very large plans reach it.

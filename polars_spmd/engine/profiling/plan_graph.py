@@ -8,11 +8,11 @@ from typing import Any
 
 from polars._utils.various import display_dot_graph
 
-from polars_spmd.streaming.fragments import Fragment, fragments_of
-from polars_spmd.streaming.labels import Labels
 from polars_spmd.streaming.operators.fallback import Fallback
-from polars_spmd.streaming.planner import Plan
-from polars_spmd.streaming.recording.text import displayable
+from polars_spmd.streaming.planner.fragments import Fragment, fragments_of
+from polars_spmd.streaming.planner.labels import Labels
+from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.runtime.text import displayable
 
 _LINE_WIDTH = 72
 # Graphviz reads backslashes and HTML entities even in a quoted label.

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
-from polars_spmd.streaming.memory.sizes import show_size
-from polars_spmd.streaming.recording.records import Profile
+from polars_spmd.common.sizes import show_size
+from polars_spmd.streaming.runtime.records import Profile
 
 ProgressOption = bool | Literal["bars", "lines"]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from polars_spmd.streaming.recording.records import Profile
+from polars_spmd.streaming.runtime.records import Profile
 
 _SCHEMA = pl.Schema(
     {

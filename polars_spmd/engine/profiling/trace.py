@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from polars_spmd.streaming.recording.records import Profile, StepRecord
+from polars_spmd.streaming.runtime.records import Profile, StepRecord
 
 _Event = dict[str, Any]
 

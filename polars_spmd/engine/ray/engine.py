@@ -15,37 +15,37 @@ from typing import Any, NoReturn, Self
 import polars as pl
 from polars.lazyframe.query_result import QueryResult
 
-from polars_spmd.collectives.errors import (
+from polars_spmd.collectives.bootstrap.launch import valid_timeout
+from polars_spmd.collectives.serialization.frame_encoding import read_frame
+from polars_spmd.common.errors import (
     FallbackError,
     FallbackWarning,
     QueryCancelledError,
     SPMDError,
 )
-from polars_spmd.collectives.frame_encoding import read_frame
-from polars_spmd.collectives.launch import valid_timeout
-from polars_spmd.engine import handles
-from polars_spmd.engine.affinity import is_local_work
-from polars_spmd.engine.options import require_lazy
-from polars_spmd.engine.polars_check import check_polars
+from polars_spmd.engine.base import handles
+from polars_spmd.engine.base.affinity import is_local_work
+from polars_spmd.engine.base.options import require_lazy
+from polars_spmd.engine.base.sinks import SinkCall, SinkingEngine
+from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.progress import check_progress
 from polars_spmd.engine.profiling.table import profile_table
-from polars_spmd.engine.ray import driver_sinks
-from polars_spmd.engine.ray.connection import Address, addresses_of
-from polars_spmd.engine.ray.crew import Crew, Setup
-from polars_spmd.engine.ray.job import Job
-from polars_spmd.engine.ray.jobs import Jobs, Work, warning_at_caller
 from polars_spmd.engine.ray.library import Actor, import_ray
-from polars_spmd.engine.ray.packing import pack
-from polars_spmd.engine.ray.tables import kept_result
-from polars_spmd.engine.sinks import SinkCall, SinkingEngine
-from polars_spmd.engine.spmd_engine import SPMDEngine
+from polars_spmd.engine.remote import driver_sinks
+from polars_spmd.engine.remote.connection import Address, addresses_of
+from polars_spmd.engine.remote.packing import pack
+from polars_spmd.engine.remote.queries import Jobs, Work, warning_at_caller
+from polars_spmd.engine.remote.query import Job
+from polars_spmd.engine.remote.tables import kept_result
+from polars_spmd.engine.remote.worker_pool import Crew, Setup
+from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
+from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.memory.tables import joined
-from polars_spmd.streaming.reader.sink_steps import TABLES
-from polars_spmd.streaming.reader.unstaged import refuse_unstaged
-from polars_spmd.streaming.spread_table import SpreadTable
+from polars_spmd.streaming.translate.sink_steps import TABLES
+from polars_spmd.streaming.translate.unstaged import refuse_unstaged
 
 _BATCHES_AHEAD = 8
 _SECONDS_BETWEEN_CHECKS = 0.02

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from polars_spmd.collectives.errors import RankLostError, SPMDError
+from polars_spmd.common.errors import RankLostError, SPMDError
 
 # Ray's classes, which cannot be named without importing it.
 Actor = Any

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from polars_spmd.streaming.caching import cached_property
+from polars_spmd.common.caching import cached_property
+from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.operations import UNREPEATABLE
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.helper_columns import helper_name
 
 _Path = tuple[str | int, ...]
 # Resolves the types of expressions.

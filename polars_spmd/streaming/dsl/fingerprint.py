@@ -14,14 +14,14 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, is_polars_own, referenced, wrapped
+from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.graph import inputs_first
-from polars_spmd.streaming.secrets import identity_of
-from polars_spmd.streaming.spread_table import SpreadTable
-from polars_spmd.streaming.value_hash import hash_exactly
+from polars_spmd.streaming.dsl.value_hash import hash_exactly
 
 # Credentials, and what a rank may set for itself without changing the answer.
 _LEFT_OUT = frozenset({"cloud_options", "decryption", "encryption"})

@@ -12,14 +12,14 @@ import cloudpickle
 import msgspec
 import polars as pl
 
+from polars_spmd.common.schemas import object_error
 from polars_spmd.streaming.dsl.document import Document, Node
 from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
-from polars_spmd.streaming.dsl.layouts import all_nodes, layout_of
+from polars_spmd.streaming.dsl.node_specs import all_nodes, layout_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
+from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.schemas import object_error
-from polars_spmd.streaming.spread_table import SpreadTable
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 
 # What a sink calls a function for: to take batches, to name a part, or to hear what was written.

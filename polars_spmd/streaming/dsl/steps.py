@@ -7,17 +7,17 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from polars_spmd.streaming.caching import cached_property
+from polars_spmd.common.caching import cached_property
+from polars_spmd.common.schemas import object_error
 from polars_spmd.streaming.dsl.document import Assembly, Document, Node, call_pipe
-from polars_spmd.streaming.dsl.layouts import input_nodes, layout_of, scans_in
+from polars_spmd.streaming.dsl.node_specs import input_nodes, layout_of, scans_in
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.set_order import settle_order
-from polars_spmd.streaming.dsl.sql.resolution import resolve_sql, table_behind
-from polars_spmd.streaming.dsl.sql.temporary_names import renumber_temporary_names
+from polars_spmd.streaming.dsl.sql_names import renumber_temporary_names
+from polars_spmd.streaming.dsl.sql_resolution import resolve_sql, table_behind
 from polars_spmd.streaming.dsl.unreadable import Outline, outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.schemas import object_error
 
 
 class Step:

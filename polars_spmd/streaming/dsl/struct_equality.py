@@ -7,7 +7,7 @@ although the whole table does not. `eq_missing` and `ne_missing` are free of the
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Dtypes, Expression
-from polars_spmd.streaming.helper_columns import helper_name
+from polars_spmd.streaming.dsl.helper_columns import helper_name
 
 _TOTAL_FORMS = {"Eq": pl.Expr.eq_missing, "NotEq": pl.Expr.ne_missing}
 _LEFT, _RIGHT = helper_name("left"), helper_name("right")

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import msgspec
 import polars as pl
 
+from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.dsl.references import References, referenced
-from polars_spmd.streaming.secrets import redacted
 
 # Polars writes the in-memory frames before the steps, as a list of integers for each.
 _FRAMES = re.compile(rb"\xaadataframes(.*?)(?<!\xcc)\xa9dsl_plans", re.DOTALL)

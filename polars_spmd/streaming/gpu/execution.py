@@ -5,26 +5,26 @@ from dataclasses import replace
 
 import polars as pl
 
+from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.gpu import recipes
 from polars_spmd.streaming.gpu.inspection import hidden_from_cudf
 from polars_spmd.streaming.gpu.placement import Placement
 from polars_spmd.streaming.gpu.recipes import Recipe
 from polars_spmd.streaming.gpu.runtime import GpuRuntime
-from polars_spmd.streaming.memory.state import is_held, size_here
 from polars_spmd.streaming.memory.tables import MemoryTable
 from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Union
 from polars_spmd.streaming.operators.distinct import Distinct
-from polars_spmd.streaming.operators.join import Join
-from polars_spmd.streaming.operators.memory import Partitioned
+from polars_spmd.streaming.operators.join.operator import Join
 from polars_spmd.streaming.operators.positional import RowIndex, Slice
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.scalars import WithScalars
 from polars_spmd.streaming.operators.sort import TopK
+from polars_spmd.streaming.operators.sources import Partitioned
+from polars_spmd.streaming.out_of_core.state import is_held, size_here
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.scans.operator import FileScan, scans_behind
-from polars_spmd.streaming.schemas import row_bytes
-from polars_spmd.streaming.share import Share
 
 RunOperator = Callable[[Operator, Sequence[Share]], Share]
 

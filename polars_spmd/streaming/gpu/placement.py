@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from polars_spmd.common.graph import count_readers
 from polars_spmd.streaming.gpu.device import Device
 from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
-from polars_spmd.streaming.graph import count_readers
 from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
-from polars_spmd.streaming.operators.join import Join, JoinWithWholeSide
-from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.operators.join.operator import Join, JoinWithWholeSide
 from polars_spmd.streaming.operators.positional import Reverse
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.operators.rowwise import RowWise
+from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.take import Take
 from polars_spmd.streaming.scans.operator import FileScan
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
+from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.streaming.gpu.inspection import can_be_sliced
 from polars_spmd.streaming.memory.tables import Table
-from polars_spmd.streaming.runtime import Step
+from polars_spmd.streaming.runtime.context import Step
 from polars_spmd.streaming.scans.table import count_rows
-from polars_spmd.streaming.schemas import row_bytes, schema_of
 
 _RECIPE = "_spmd_recipe"
 

@@ -6,18 +6,18 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.sizes import show_size
 from polars_spmd.streaming.gpu import recipes
 from polars_spmd.streaming.gpu.conditions import Differs
 from polars_spmd.streaming.gpu.device import DeviceFull
 from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
 from polars_spmd.streaming.gpu.recipes import Recipe, Stretch
-from polars_spmd.streaming.memory.sizes import show_size
-from polars_spmd.streaming.memory.state import is_held
+from polars_spmd.streaming.memory.batch_store import Store
 from polars_spmd.streaming.memory.tables import MemoryTable, Table
-from polars_spmd.streaming.runtime import Runtime, Step, stored
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.store import Store
+from polars_spmd.streaming.out_of_core.state import is_held
+from polars_spmd.streaming.runtime.context import Runtime, Step, stored
+from polars_spmd.streaming.runtime.partition import Share
 
 # cuDF holds a step's input, its output, and working copies and hash tables between them.
 COPIES = 4

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from polars_spmd.streaming.memory.budget import Lease
+from polars_spmd.streaming.memory.pool import Lease
 
 _NO_COLUMNS = pl.selectors.by_name([]).as_expr()
 _LEASE = "_spmd_lease"

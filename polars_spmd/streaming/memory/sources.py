@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import polars as pl
 from polars.io.plugins import register_io_source
 
+from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.memory.workspace import Workspace
-from polars_spmd.streaming.schemas import Schema
 
 # Gives the rows, any number of times, with the named columns in that order or else with all.
 Batches = Callable[[Sequence[str] | None], Iterator[pl.DataFrame]]

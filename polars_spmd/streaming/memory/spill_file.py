@@ -12,10 +12,10 @@ from typing import IO, NamedTuple
 import polars as pl
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from polars_spmd.collectives import wire
-from polars_spmd.collectives.errors import QueryAborted, SPMDError
-from polars_spmd.collectives.frame_encoding import read_frame
-from polars_spmd.streaming.memory.budget import Budget
+from polars_spmd.collectives.serialization import wire
+from polars_spmd.collectives.serialization.frame_encoding import read_frame
+from polars_spmd.common.errors import QueryAborted, SPMDError
+from polars_spmd.streaming.memory.pool import Budget
 
 
 class Extent(NamedTuple):

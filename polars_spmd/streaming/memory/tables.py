@@ -7,14 +7,14 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from polars_spmd.collectives import wire
-from polars_spmd.collectives.frame_encoding import read_frame
+from polars_spmd.collectives.serialization import wire
+from polars_spmd.collectives.serialization.frame_encoding import read_frame
+from polars_spmd.common.schemas import Schema, empty_frame, frame_of, has_type, row_bytes
+from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.memory import anchors
-from polars_spmd.streaming.memory.sizes import bytes_of
 from polars_spmd.streaming.memory.sources import source_of
 from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
 from polars_spmd.streaming.memory.workspace import Workspace
-from polars_spmd.streaming.schemas import Schema, empty_frame, frame_of, has_type, row_bytes
 
 _SMALLEST_USEFUL_CHUNK = 1024
 _LARGE_BATCH_BYTES = 32 << 20

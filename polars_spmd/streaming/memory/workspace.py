@@ -6,9 +6,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from polars_spmd.collectives.errors import QueryAborted, SPMDError
-from polars_spmd.streaming.memory.budget import Budget, Lease
-from polars_spmd.streaming.memory.sizes import show_size
+from polars_spmd.common.errors import QueryAborted, SPMDError
+from polars_spmd.common.sizes import show_size
+from polars_spmd.streaming.memory.pool import Budget, Lease
 from polars_spmd.streaming.memory.spill_file import SpillFile
 
 # All are fractions of the limit. What could go to disk stops short of it, and so leaves room for

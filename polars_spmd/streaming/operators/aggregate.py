@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from polars_spmd.streaming import movement
+from polars_spmd.common.schemas import Schema, only
+from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.gpu.nesting import unnested
-from polars_spmd.streaming.movement import POSITION
+from polars_spmd.streaming.dsl.nesting import unnested
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.movement import POSITION
+from polars_spmd.streaming.exchange.stealing import Stealing
 from polars_spmd.streaming.operators.base import (
     Operator,
     Run,
@@ -20,19 +22,17 @@ from polars_spmd.streaming.operators.base import (
 )
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
-from polars_spmd.streaming.operators.memory import Source
-from polars_spmd.streaming.operators.shrinking import (
+from polars_spmd.streaming.operators.partial_aggregation import (
     Shrinking,
     can_steal,
     has_few_groups,
     in_parts,
     reducing,
 )
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, only
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.stealing import Stealing
-from polars_spmd.streaming.versions import IS_POLARS_1
+from polars_spmd.streaming.operators.sources import Source
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.collectives.text import escaped, expression_text
+from polars_spmd.common.schemas import Schema, empty_frame, only, value_bytes
+from polars_spmd.common.text import escaped, expression_text
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.exchanges import Exchanges
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, empty_frame, only, value_bytes
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 # Called on every rank with the runtime and one share for each input.

@@ -7,17 +7,17 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from polars_spmd.streaming import movement
+from polars_spmd.common.schemas import frame_of, only
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.helper_columns import helper_name
-from polars_spmd.streaming.key_ranges import SortKey
-from polars_spmd.streaming.memory.sorting import sort_locally
-from polars_spmd.streaming.memory.stretches import Stretches
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import frame_of, only
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey
+from polars_spmd.streaming.out_of_core.sorting import sort_locally
+from polars_spmd.streaming.out_of_core.stretches import Stretches
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 _PART = helper_name("part")
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges
 from polars_spmd.streaming.operators.base import (
     Operator,
     Run,
@@ -13,9 +12,10 @@ from polars_spmd.streaming.operators.base import (
 )
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
-from polars_spmd.streaming.operators.shrinking import Shrinking, in_parts, reducing
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.operators.partial_aggregation import Shrinking, in_parts, reducing
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges
+from polars_spmd.streaming.runtime.partition import Share
 
 
 class Distinct(Grouping):

@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from polars_spmd.streaming import movement
-from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.common.schemas import Schema, row_bytes
+from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.tables import table_behind
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, row_bytes
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 

@@ -4,20 +4,20 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
+from polars_spmd.common.schemas import Schema, has_categories
+from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.exchanges import Exchanges
-from polars_spmd.streaming.facts import KeyFacts
-from polars_spmd.streaming.movement import POSITION
+from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.operators.base import (
     Operator,
     Run,
     listed,
 )
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, has_categories
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.versions import IS_POLARS_1
+from polars_spmd.streaming.operators.statistics import KeyFacts
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges
+from polars_spmd.streaming.runtime.partition import Share
 
 _GROUPS_PER_ROW = 0.3
 

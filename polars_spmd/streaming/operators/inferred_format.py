@@ -2,13 +2,13 @@
 
 import polars as pl
 
+from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.memory.stretches import Stretches
 from polars_spmd.streaming.operators.base import AddsColumns, Run, assigned
-from polars_spmd.streaming.runtime import Runtime, stored
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.versions import IS_POLARS_1
+from polars_spmd.streaming.out_of_core.stretches import Stretches
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 # No format reads both of a pair.
 _DATES = ("2000-01-31", "31-01-2000")

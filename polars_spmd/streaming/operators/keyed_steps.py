@@ -6,17 +6,18 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from polars_spmd.streaming import movement
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.key_ranges import SortKey
-from polars_spmd.streaming.memory import anchors, pieces
-from polars_spmd.streaming.memory.state import state_bytes
-from polars_spmd.streaming.movement import POSITION, sorted_by_position
+from polars_spmd.common.schemas import row_bytes, schema_of
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.movement import POSITION, sorted_by_position
+from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle
+from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.operators.base import Operator, listed
-from polars_spmd.streaming.range_shuffle import RangeShuffle
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import row_bytes, schema_of
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.out_of_core import pieces
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey
+from polars_spmd.streaming.out_of_core.state import state_bytes
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 
 @dataclass(frozen=True)

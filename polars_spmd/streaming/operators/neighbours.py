@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from polars_spmd.streaming import movement
+from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
-from polars_spmd.streaming.memory.stretches import Stretches
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.stealing import next_message
 from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
@@ -17,10 +17,10 @@ from polars_spmd.streaming.operators.base import (
     columns_of,
     named,
 )
-from polars_spmd.streaming.runtime import Runtime, stored
-from polars_spmd.streaming.schemas import Schema
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.stealing import next_message
+from polars_spmd.streaming.out_of_core.stretches import Stretches
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 # Gives the function that widens some positions to all those that their values depend on. It is
 # asked about whole shares, and about the stretches of this rank's.

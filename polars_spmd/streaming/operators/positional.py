@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import polars as pl
 
-from polars_spmd.streaming import movement
+from polars_spmd.common.schemas import index_type
+from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.memory.stretches import Stretches
+from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.row_counts import LARGEST_INDEX, check_count
-from polars_spmd.streaming.runtime import Runtime, stored
-from polars_spmd.streaming.schemas import index_type
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.versions import IS_POLARS_1
+from polars_spmd.streaming.out_of_core.stretches import Stretches
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.row_counts import LARGEST_INDEX, check_count
 
 _LONGEST_BOUNDED_SLICE = 1 << 16
 _TO_THE_END = 1 << 62  # More rows than any table has.

@@ -6,17 +6,17 @@ from types import MappingProxyType
 
 import polars as pl
 
-from polars_spmd.streaming import movement
-from polars_spmd.streaming.alignment import Unaligned, refuse_misaligned
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.graph import inputs_first
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.streaming.dsl.alignment import Unaligned, refuse_misaligned
+from polars_spmd.streaming.dsl.spread_table import Origin
+from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.operators.memory import Source
 from polars_spmd.streaming.operators.positional import Reverse, RowIndex
 from polars_spmd.streaming.operators.sort import Sort
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.spread_table import Origin
+from polars_spmd.streaming.operators.sources import Source
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 _HEAD_ROWS = 5
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import polars as pl
 
+from polars_spmd.common.schemas import Schema, only
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges
 from polars_spmd.streaming.operators.base import Operator, Run, columns_of, listed, named
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, only
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges
+from polars_spmd.streaming.runtime.partition import Share
 
 
 class RowWise(Operator):

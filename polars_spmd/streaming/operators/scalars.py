@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from polars_spmd.streaming import movement
+from polars_spmd.common.schemas import Schema, empty_frame
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
@@ -15,9 +15,9 @@ from polars_spmd.streaming.operators.base import (
     columns_of,
     named,
 )
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, empty_frame
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 
 class WithScalars(AddsColumns):

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from polars_spmd.streaming import movement
+from polars_spmd.common.schemas import Schema
+from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.key_ranges import SortKey, sort_by
-from polars_spmd.streaming.memory.sorting import in_ranges
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle
+from polars_spmd.streaming.memory.batch_store import Store
 from polars_spmd.streaming.memory.tables import Table
 from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run, listed
 from polars_spmd.streaming.operators.positional import Slice
-from polars_spmd.streaming.range_shuffle import RangeShuffle
-from polars_spmd.streaming.row_counts import check_count
-from polars_spmd.streaming.runtime import Runtime, stored
-from polars_spmd.streaming.schemas import Schema
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.store import Store
-from polars_spmd.streaming.versions import IS_POLARS_1
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey, sort_by
+from polars_spmd.streaming.out_of_core.sorting import in_ranges
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.row_counts import check_count
 
 _TIED_ROWS = "a set of rows that tie in rank()"
 

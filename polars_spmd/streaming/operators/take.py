@@ -2,14 +2,14 @@
 
 import polars as pl
 
-from polars_spmd.streaming import movement
-from polars_spmd.streaming.exchanges import Exchanges, Kind
-from polars_spmd.streaming.helper_columns import helper_name
-from polars_spmd.streaming.movement import POSITION
+from polars_spmd.common.schemas import frame_of, only
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import frame_of, only
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 _INDEX = helper_name("index")
 _POSITIONS = "the column of positions for gather"

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from polars_spmd.streaming import movement
+from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
-from polars_spmd.streaming.helper_columns import helper_name
-from polars_spmd.streaming.memory.stretches import Stretches
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle, SortKey
+from polars_spmd.streaming.memory.batch_store import Store
 from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
@@ -18,11 +19,10 @@ from polars_spmd.streaming.operators.base import (
     columns_of,
     named,
 )
-from polars_spmd.streaming.range_shuffle import RangeShuffle, SortKey
-from polars_spmd.streaming.runtime import Runtime, stored
-from polars_spmd.streaming.schemas import Schema
-from polars_spmd.streaming.share import Share
-from polars_spmd.streaming.store import Store
+from polars_spmd.streaming.out_of_core.stretches import Stretches
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 _IS_OWN = helper_name("is_own")
 _OPERANDS = "a rank's share of the columns that a window in time without keys reads"

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from polars_spmd.common.schemas import Schema, only
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchanges import Exchanges
+from polars_spmd.streaming.exchange.round_trip import RoundTrip
 from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
@@ -17,10 +18,9 @@ from polars_spmd.streaming.operators.base import (
 )
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.keyed_steps import ByKey, InPlace, KeyedStep, in_row_order
-from polars_spmd.streaming.round_trip import RoundTrip
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import Schema, only
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges
+from polars_spmd.streaming.runtime.partition import Share
 
 
 class Window(AddsColumns, Grouping):

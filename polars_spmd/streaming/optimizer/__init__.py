@@ -8,7 +8,7 @@ from polars_spmd.streaming.optimizer.order import mark_ordered
 from polars_spmd.streaming.optimizer.predicates import push_down_predicates
 from polars_spmd.streaming.optimizer.sharing import unshare_sources
 from polars_spmd.streaming.optimizer.slices import push_down_slices
-from polars_spmd.streaming.settings import Settings
+from polars_spmd.streaming.runtime.settings import Settings
 
 
 def optimize(results: Sequence[Operator], settings: Settings) -> None:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from polars_spmd.streaming.graph import inputs_first
+from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.operators.base import AddsColumns, Operator
 from polars_spmd.streaming.operators.rowwise import Project
 

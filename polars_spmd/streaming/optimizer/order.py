@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from polars_spmd.streaming.graph import count_readers, inputs_first
+from polars_spmd.common.graph import count_readers, inputs_first
 from polars_spmd.streaming.operators.base import Operator
 
 

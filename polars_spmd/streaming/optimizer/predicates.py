@@ -3,14 +3,14 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from polars_spmd.common.graph import count_readers, inputs_first
 from polars_spmd.streaming.dsl import conditions
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.graph import count_readers, inputs_first
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join import Join, JoinKey
-from polars_spmd.streaming.operators.memory import Source
+from polars_spmd.streaming.operators.join.operator import Join, JoinKey
+from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
 from polars_spmd.streaming.operators.rowwise import Filter, RowWise
-from polars_spmd.streaming.operators.sides import LEFT, RIGHT
+from polars_spmd.streaming.operators.sources import Source
 
 # More conditions than this do not travel together, which keeps long chains linear to plan.
 _MOST_IN_FLIGHT = 64

@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Sequence
 
+from polars_spmd.common.graph import count_readers, inputs_first
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.graph import count_readers, inputs_first
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.memory import Source
 from polars_spmd.streaming.operators.rowwise import Project
+from polars_spmd.streaming.operators.sources import Source
 
 _LONGEST_CHAIN = 4
 _MOST_READERS = 8

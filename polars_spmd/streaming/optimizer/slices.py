@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from polars_spmd.streaming.graph import count_readers, inputs_first
+from polars_spmd.common.graph import count_readers, inputs_first
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.memory import Source
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Sort, TopK
+from polars_spmd.streaming.operators.sources import Source
 
 
 def push_down_slices(results: Sequence[Operator], top_k_rows: int) -> None:

@@ -11,13 +11,13 @@ import pyarrow
 import pyarrow.parquet
 
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.facts import Sample, Zone
+from polars_spmd.streaming.operators.statistics import Sample, Zone
+from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK
 from polars_spmd.streaming.scans.cuts import Piece, locate_in, pieces_between
 from polars_spmd.streaming.scans.files import File, evenly_spaced
+from polars_spmd.streaming.scans.pruning import UNUSABLE, Skipping, bounds_in, statistics_of
 from polars_spmd.streaming.scans.remembered import remembered
-from polars_spmd.streaming.scans.statistics import UNUSABLE, Skipping, bounds_in, statistics_of
 from polars_spmd.streaming.scans.table import Job, ScanPart, Split, Table, count_rows
-from polars_spmd.streaming.share import PORTIONS_PER_RANK
 
 # Up to here every rank reads every footer, which is quicker than an exchange.
 _FEW_FILES = 4

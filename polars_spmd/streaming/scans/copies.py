@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.collectives.text import escaped
-from polars_spmd.streaming.exchanges import Exchange
-from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.secrets import redacted
+from polars_spmd.common.text import escaped
+from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.scans.files import SAME_FILES, File, digest
 from polars_spmd.streaming.scans.remembered import remembered
-from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.storage.snapshot import InputFile
 
 _BLOCK = 1 << 22

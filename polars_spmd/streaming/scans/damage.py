@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from polars.exceptions import InvalidOperationError, PanicException, PolarsError
 
-from polars_spmd.collectives.text import escaped
+from polars_spmd.common.secrets import redacted
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.scans.files import File
-from polars_spmd.streaming.secrets import redacted
 
 READ_ERRORS = (PolarsError, PanicException, OSError)
 # An error that has this names its file already.

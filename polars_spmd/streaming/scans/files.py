@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.streaming.secrets import identity_of
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.storage.paths import local_path
 
 _COMPARED_FILES = 8

@@ -4,14 +4,14 @@ import re
 
 import polars as pl
 
-from polars_spmd.collectives.errors import CollectiveMismatchError, SPMDError
+from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
+from polars_spmd.common.schemas import Schema, with_strings_for_categories
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
-from polars_spmd.streaming.runtime import ROOT, Runtime
-from polars_spmd.streaming.schemas import Schema, with_strings_for_categories
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 
 _REMEDY = "scan its path, or its bytes from file.read()"
 _ADDS_UP = re.compile(r"(?:corr\w*|cov\w*|entropy|kurtosis|mean|prod\w*|skew|std|sum|var)\(")

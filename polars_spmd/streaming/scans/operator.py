@@ -8,28 +8,28 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.secrets import redacted
+from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.exchanges import Exchange, Exchanges, Kind
-from polars_spmd.streaming.facts import Sample, Zone
-from polars_spmd.streaming.key_placement import belongs_to
+from polars_spmd.streaming.exchange.key_placement import belongs_to
 from polars_spmd.streaming.operators.base import Run, listed
-from polars_spmd.streaming.operators.memory import Source
-from polars_spmd.streaming.row_counts import check_count
-from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.streaming.operators.sources import Source
+from polars_spmd.streaming.operators.statistics import Sample, Zone
+from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import PlacedKey, Share
+from polars_spmd.streaming.runtime.row_counts import check_count
+from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.scans import copies
 from polars_spmd.streaming.scans.damage import DamageSearch
 from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, sightings
 from polars_spmd.streaming.scans.ranges import OwnRange, are_exact, find_range
 from polars_spmd.streaming.scans.remembered import remembered
 from polars_spmd.streaming.scans.table import Format, Job, Part, Table
-from polars_spmd.streaming.secrets import redacted
-from polars_spmd.streaming.share import PlacedKey, Share
-from polars_spmd.streaming.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
-from polars_spmd.streaming.versions import IS_POLARS_1
 
 # Rank 0 reads a head of up to this many rows alone, which touches nothing behind them.
 _SHORT_HEAD = 1 << 16

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.facts import Zone
-from polars_spmd.streaming.key_placement import belongs_to
-from polars_spmd.streaming.movement import even_spans
-from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.exchange.key_placement import belongs_to
+from polars_spmd.streaming.exchange.movement import even_spans
+from polars_spmd.streaming.operators.statistics import Zone
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.partition import PlacedKey
+from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag
 from polars_spmd.streaming.scans.table import count_rows
-from polars_spmd.streaming.share import PlacedKey
-from polars_spmd.streaming.sorted_flags import without_sorted_flag
 
 _TALLY = {"rows": pl.Int64, "has_strays": pl.Boolean}
 

@@ -6,11 +6,11 @@ from typing import Any, Protocol
 
 import polars as pl
 
+from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.facts import Sample, Zone
-from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.operators.statistics import Sample, Zone
+from polars_spmd.streaming.runtime.context import Runtime
 from polars_spmd.streaming.scans.files import File
-from polars_spmd.streaming.schemas import Schema
 
 
 class Table(Protocol):

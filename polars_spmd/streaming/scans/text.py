@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterator, Sequence, Set
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from polars_spmd.collectives.text import escaped
+from polars_spmd.common.schemas import Schema
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.facts import Sample, Zone
-from polars_spmd.streaming.helper_columns import helper_name
-from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.operators.statistics import Sample, Zone
+from polars_spmd.streaming.runtime.context import Runtime
 from polars_spmd.streaming.scans.cuts import Piece, own_pieces
 from polars_spmd.streaming.scans.damage import PLACE
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.records import Dialect, Records
 from polars_spmd.streaming.scans.table import Job, Part, ScanPart, Split, Table, count_rows
-from polars_spmd.streaming.schemas import Schema
 
 # How Polars recognises gzip, zstd and zlib.
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")

@@ -2,15 +2,15 @@
 
 import polars as pl
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.schemas import schema_of
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
-from polars_spmd.streaming.operators.memory import Source
-from polars_spmd.streaming.runtime import ROOT, Runtime
+from polars_spmd.streaming.operators.sources import Source
+from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.scans.open_files import checksum
-from polars_spmd.streaming.schemas import schema_of
-from polars_spmd.streaming.share import Share
 
 
 class UnsplitSource(Fallback, Source):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from polars_spmd.streaming.exchanges import Exchanges
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.results import Result
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.sinks.transaction import Transaction
 from polars_spmd.streaming.sinks.write_errors import naming_target
 

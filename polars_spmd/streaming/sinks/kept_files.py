@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.collectives.text import escaped
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.secrets import redacted
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.operators.base import listed
 from polars_spmd.streaming.scans.table import count_rows
-from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.sinks.earlier_parts import keys_of, table_files
 from polars_spmd.streaming.sinks.targets import PartsTarget, Scan
 from polars_spmd.streaming.storage.paths import local_path

@@ -21,12 +21,12 @@ from typing import Any
 import polars as pl
 from polars.io.partition import FileProviderArgs, SinkedPath
 
-from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime import Runtime
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.scans.files import digest
-from polars_spmd.streaming.share import Share
 from polars_spmd.streaming.sinks import earlier_parts
 from polars_spmd.streaming.sinks.base import run_sink
 from polars_spmd.streaming.sinks.kept_files import KeptFiles

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from polars_spmd.collectives.partitioning import destination
-from polars_spmd.streaming import movement
-from polars_spmd.streaming.exchanges import Exchange
-from polars_spmd.streaming.memory.pieces import in_groups
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.schemas import empty_frame, row_bytes, schema_of
-from polars_spmd.streaming.share import Share
+from polars_spmd.collectives.serialization.partitioning import destination
+from polars_spmd.common.schemas import empty_frame, row_bytes, schema_of
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.out_of_core.pieces import in_groups
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchange
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.sinks.base import rows_of
 from polars_spmd.streaming.sinks.targets import PartsTarget
 

@@ -15,10 +15,10 @@ from typing import Any
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from polars_spmd.streaming import movement
-from polars_spmd.streaming.exchanges import Exchange
-from polars_spmd.streaming.runtime import ROOT, Runtime, Send
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.runtime.context import ROOT, Runtime, Send
+from polars_spmd.streaming.runtime.exchanges import Exchange
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.sinks.base import rows_of, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 

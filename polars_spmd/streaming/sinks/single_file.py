@@ -8,10 +8,10 @@ from dataclasses import replace
 import polars as pl
 from polars.io.partition import SinkedPath
 
-from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.sinks.relay import write_on_root
 from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import FileTarget

@@ -6,12 +6,12 @@ from typing import Any
 
 from polars.io.partition import SinkedPath
 
-from polars_spmd.collectives.errors import CollectiveMismatchError
-from polars_spmd.collectives.text import escaped
-from polars_spmd.streaming.exchanges import Exchanges, Kind
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.secrets import redacted
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime import ROOT, Runtime
-from polars_spmd.streaming.secrets import redacted
+from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.targets import Destination
 from polars_spmd.streaming.storage.sources import Source

@@ -1,9 +1,9 @@
 """Sinks that rank 0 runs as the rows come: file objects and callbacks."""
 
-from polars_spmd.streaming.exchanges import Exchanges, Kind
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime import Runtime
-from polars_spmd.streaming.share import Share
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
 from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.relay import write_on_root
 from polars_spmd.streaming.sinks.targets import Attach

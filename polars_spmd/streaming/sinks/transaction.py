@@ -4,9 +4,9 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from polars_spmd.collectives.errors import QueryAborted, RankLostError, SPMDError
-from polars_spmd.collectives.failure import INTERRUPTIONS
-from polars_spmd.collectives.logs import Log
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS
+from polars_spmd.common.errors import QueryAborted, RankLostError, SPMDError
+from polars_spmd.common.logs import Log
 from polars_spmd.streaming.sinks.listener import current_listener
 from polars_spmd.streaming.storage import termination
 from polars_spmd.streaming.storage.journal import Decision

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import polars as pl
 
-from polars_spmd.collectives.text import escaped
+from polars_spmd.common.text import escaped
 
 # Only writing gives these, so they do not come from the query's sources.
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)

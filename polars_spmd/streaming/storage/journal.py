@@ -1,7 +1,7 @@
 """The commit journal: what one transaction changes at one target.
 
 It is a stored format. A change to it, or to the names around it, needs a new `VERSION`, a reader
-for the old one, and a sample in tests/storage/samples.
+for the old one, and a sample in tests/streaming/storage/samples.
 """
 
 import enum
@@ -13,7 +13,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage.paths import FOLDER, RESERVED, slot_of
 from polars_spmd.streaming.storage.store import Target
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage.store import Store
 
 LEASE_SECONDS = 30.0

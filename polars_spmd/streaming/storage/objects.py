@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import obstore
 from obstore.exceptions import BaseError, PermissionDeniedError, UnauthenticatedError
 
-from polars_spmd.streaming.caching import cached_property
-from polars_spmd.streaming.secrets import redacted
+from polars_spmd.common.caching import cached_property
+from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.paths import COMMIT, RESERVED
 from polars_spmd.streaming.storage.patterns import Pattern

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.collectives.logs import logger
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.logs import logger
 from polars_spmd.streaming.storage import commit, local
 from polars_spmd.streaming.storage.journal import Decision
 from polars_spmd.streaming.storage.leases import Check, Expiry, Holder, Lease, polling

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from polars.exceptions import PolarsError
 
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.dsl.expression import variant
-from polars_spmd.streaming.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.http import WebServers
 from polars_spmd.streaming.storage.leases import Check, polling

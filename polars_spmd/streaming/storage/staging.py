@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage import local
 from polars_spmd.streaming.storage.journal import MARKER
 from polars_spmd.streaming.storage.leases import Holder

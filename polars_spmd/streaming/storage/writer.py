@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
-from polars_spmd.collectives.errors import SPMDError
+from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage import commit
 from polars_spmd.streaming.storage.journal import Change, Decision, Journal, markers_for
 from polars_spmd.streaming.storage.leases import Check, Holder, Lease, polling

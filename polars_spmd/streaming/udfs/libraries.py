@@ -12,8 +12,8 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.dsl.references import is_polars_own
-from polars_spmd.streaming.secrets import identity_of
 
 # Of Polars' handles on Delta and Iceberg tables. The others hold credentials and caches.
 _TABLE_FIELDS = (

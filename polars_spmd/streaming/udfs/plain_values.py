@@ -23,10 +23,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.fingerprint import describe, functions_of
 from polars_spmd.streaming.dsl.references import is_polars_own
 from polars_spmd.streaming.dsl.steps import StepReader
-from polars_spmd.streaming.graph import inputs_first
+from polars_spmd.streaming.dsl.value_hash import hash_exactly
 from polars_spmd.streaming.udfs import libraries
 from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.rank_local import is_rank_local
@@ -37,7 +38,6 @@ from polars_spmd.streaming.udfs.variables import (
     captured_variables,
     is_record,
 )
-from polars_spmd.streaming.value_hash import hash_exactly
 
 MAX_DEPTH = 200
 

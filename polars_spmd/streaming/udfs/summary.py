@@ -9,9 +9,9 @@ from collections.abc import Iterable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from polars_spmd.collectives.errors import SPMDError
-from polars_spmd.collectives.launch import world
-from polars_spmd.collectives.text import escaped
+from polars_spmd.collectives.bootstrap.launch import world
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.fingerprint import function_name, functions_of
 from polars_spmd.streaming.dsl.references import is_polars_own
 from polars_spmd.streaming.dsl.steps import Step

@@ -1,0 +1,1 @@
+"""All-to-all, gathers and reductions, built on the protocol's streams."""

@@ -1,0 +1,209 @@
+"""Streams values between all ranks of a running operation."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.algorithms.termination import Manifest, Rider, RollCall
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.streams import Parcel
+from polars_spmd.collectives.serialization import wire
+
+# Below this a frame would be mostly its own header.
+_LEAST_WINDOW = 32 << 10
+
+
+class AllToAll:
+    """A streaming all-to-all. Every rank creates it under the same index, and finishes it.
+
+    `deliver(source, frame)` is called once for each frame sent to this rank, in each source's
+    order and never twice at once. It runs on the progress thread, or on a thread that sends or
+    finishes here, so it must be quick. If it raises, the operation fails.
+
+    Among a few ranks, each ends a stream to every other. Among many, streams go only where there is
+    something to carry, and a `RollCall` tells each rank how many to wait for.
+    """
+
+    def __init__(
+        self,
+        operation: Operation,
+        index: int,
+        deliver: Callable[[int, Any], None],
+        room: int | None = None,
+    ) -> None:
+        """`room` is for an exchange whose frames nobody reads before it is finished.
+
+        Small frames may then wait for `finish`. And if none is larger than `frame_bytes`, a rank's
+        buffers stay within `room` bytes, which must be the same on all ranks.
+        """
+        operation.check()
+        channel, settings = operation.channel, operation.channel.link.settings
+        self._operation = operation
+        self._index = index
+        self._deliver = deliver
+        self._decoders: defaultdict[int, wire.Decoder] = defaultdict(wire.Decoder)
+        self._streams_ended = 0
+        self._streams_to_end = operation.size - 1
+        self._sending = threading.Lock()
+        self._delivering = threading.Lock()
+        # Encoded bytes that wait for credit. A sender may run this far ahead of its receivers.
+        self._backlog = 0
+        self._max_backlog = settings.max_frame_bytes
+        self._eager_bytes = settings.eager_bytes
+        self._has_sent_all = False
+
+        window = channel.streams.window
+        if room is not None:
+            # From each sender: its allowance, its credit, an overdraft, and a frame half arrived.
+            window = min(window, max(_LEAST_WINDOW, room // 4 // operation.size))
+            self._max_backlog = min(self._max_backlog, room // 8)
+        self.frame_bytes = window // 2
+
+        self._is_flat = channel.link.hierarchy.is_flat
+        self._may_wait = room is not None
+        self._open_streams = set(self._others(range(operation.size)) if self._is_flat else ())
+        self._riders: list[tuple[Parcel, Sequence[int]]] = []
+        # Rank 0 has to hold the riders of all ranks. Its own only go down, copied for each child.
+        self._rider_room = min(settings.rider_bytes, window)
+        if operation.rank == 0:
+            copies = (settings.window_bytes if room is None else room) // 2
+            self._rider_room = min(settings.max_frame_bytes, copies // settings.fan_out)
+        if operation.size > 1:
+            operation.driver.post_soon(channel.streams.open, operation.key, index, self, window)
+
+    def send(self, df: pl.DataFrame, destinations: Sequence[int]) -> None:
+        """Encode `df` once and send it. Blocks only while the receivers give no credit."""
+        operation = self._operation
+        operation.check()
+        if self._has_sent_all:
+            raise RuntimeError("the exchange is already finished on this rank")
+        if peers := self._others(destinations):
+            if min(peers) < 0 or max(peers) >= operation.size:
+                raise ValueError(f"no such rank among {operation.size}: {peers}")
+            self._send_parcels(wire.encode(df), peers, ends_streams=False)
+        if len(peers) < len(destinations):
+            with self._delivering:
+                self._deliver(operation.rank, df)
+
+    def pause_senders(self, is_paused: bool) -> None:
+        """Make other ranks wait once their credit is spent, or let them go on. Never blocks."""
+        operation = self._operation
+        if operation.size > 1:
+            pause = operation.channel.streams.pause
+            operation.driver.queue(pause, operation.key, self._index, is_paused)
+
+    def finish(self) -> None:
+        """Say that this rank has sent everything, and wait until all ranks' frames are here."""
+        self.finish_with((), ())
+
+    def finish_with(self, parcels: Iterable[Parcel], peers: Sequence[int]) -> None:
+        """Like `finish`, after sending one last encoded value to other ranks."""
+        operation = self._operation
+        self._has_sent_all = True
+        if operation.size == 1:
+            operation.check()
+            return
+        if peers:
+            self._send_parcels(parcels, peers, ends_streams=True)
+        if others := sorted(self._open_streams.difference(peers)):
+            operation.driver.post(self._push, None, others, True)
+        if not self._is_flat:
+            self._streams_to_end = self._call_the_roll()
+        operation.wait(lambda: self._streams_ended == self._streams_to_end)
+        operation.driver.post_soon(operation.channel.streams.close, operation.key, self._index)
+
+    def on_parcel(self, source: int, tag: int, payload: bytes) -> None:
+        if self._operation.is_aborted:
+            return
+        try:
+            self._unpack(source, tag, payload)
+        except BaseException as error:
+            self._operation.fail(error)
+
+    def on_stream_end(self, source: int) -> None:
+        with self._operation.changed:
+            self._streams_ended += 1
+            if self._streams_ended == self._streams_to_end:
+                self._operation.changed.notify_all()
+
+    def _unpack(self, source: int, tag: int, payload: bytes) -> None:
+        value = self._decoders[source].feed(tag, payload)
+        if value is not None:
+            with self._delivering:
+                self._deliver(source, value)
+
+    def _others(self, ranks: Iterable[int]) -> list[int]:
+        return [rank for rank in ranks if rank != self._operation.rank]
+
+    def _call_the_roll(self) -> int:
+        """Deliver the riders for this rank, and return how many streams were opened to it."""
+        operation = self._operation
+        riders = [
+            Rider(
+                operation.rank,
+                None if len(set(peers)) == operation.size - 1 else list(peers),
+                parcel.tag,
+                b"".join(parcel.parts),
+            )
+            for parcel, peers in self._riders
+        ]
+        sent = Manifest(dict.fromkeys(self._open_streams, 1), riders)
+        arrived = RollCall(operation, self._index).take(sent)
+        for rider in arrived.riders:
+            if rider.source != operation.rank:
+                self._unpack(rider.source, rider.tag, rider.payload)
+        return arrived.streams.get(operation.rank, 0)
+
+    def _send_parcels(
+        self, parcels: Iterable[Parcel], peers: Sequence[int], *, ends_streams: bool
+    ) -> None:
+        # The pieces of two frames must not interleave.
+        with self._sending:
+            for parcel in parcels:
+                # Riders arrive last, so a rank that streams anything has to stream everything.
+                may_ride = not self._open_streams and (self._may_wait or ends_streams)
+                if may_ride and parcel.size <= self._rider_room:
+                    self._rider_room -= parcel.size
+                    self._riders.append((parcel, peers))
+                    continue
+                while self._riders:
+                    self._stream(*self._riders.pop(0), is_last=False)
+                is_last = ends_streams and parcel.tag != wire.Tag.LEADING_PIECE
+                self._stream(parcel, peers, is_last=is_last)
+
+    def _stream(self, parcel: Parcel, peers: Sequence[int], *, is_last: bool) -> None:
+        operation = self._operation
+        self._open_streams.update(peers)
+        operation.wait(lambda: self._backlog <= self._max_backlog)
+        with operation.changed:
+            self._backlog += parcel.size * len(peers)
+        # A few rows usually have `finish` right behind them, so let one wake-up serve both.
+        can_wait = not is_last and self._backlog <= self._eager_bytes
+        post = operation.driver.post_soon if can_wait else operation.driver.post
+        post(self._push, parcel, peers, is_last)
+
+    def _push(self, parcel: Parcel | None, peers: Sequence[int], ends_streams: bool) -> None:
+        streams, key = self._operation.channel.streams, self._operation.key
+        on_sent = None if parcel is None else partial(self._on_sent, parcel.size)
+        for peer in peers:
+            streams.push(key, self._index, peer, parcel, ends_streams, on_sent)
+
+    def _on_sent(self, size: int) -> None:
+        with self._operation.changed:
+            was_full = self._backlog > self._max_backlog
+            self._backlog -= size
+            if was_full:
+                self._operation.changed.notify_all()
+
+
+def swap(
+    operation: Operation, index: int, parcels: Iterable[Parcel], peers: Sequence[int]
+) -> dict[int, Any]:
+    """Send one encoded value to `peers`, and return those that other ranks sent here."""
+    received: dict[int, pl.DataFrame | wire.Pickled] = {}
+    AllToAll(operation, index, received.__setitem__).finish_with(parcels, peers)
+    return {source: wire.unwrap(value) for source, value in received.items()}

@@ -1,0 +1,146 @@
+"""The gathers and broadcast: each rank's value, for one rank or for all."""
+
+import pickle
+import struct
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from polars_spmd.collectives.algorithms import places, routes
+from polars_spmd.collectives.algorithms.all_to_all import swap
+from polars_spmd.collectives.algorithms.relay import Transfer, cut, relay, split
+from polars_spmd.collectives.algorithms.routes import Algorithm, Hosts
+from polars_spmd.collectives.algorithms.torch_backend import backend_of
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.protocol.streams import Parcel
+from polars_spmd.collectives.serialization import packing, wire
+from polars_spmd.collectives.serialization.frame_encoding import refuse_objects
+from polars_spmd.collectives.serialization.packing import Bytes, Form
+
+# What a rank says on entering: a `_Way`, and the bytes that it leaves to the backend.
+_NOTICE = struct.Struct("<BQ")
+
+
+class _Way(IntEnum):
+    """How a rank's value travels, and so what follows the notice."""
+
+    NOT_AT_ALL = 0
+    INLINE = 1  # The value.
+    STREAMED = 2
+    INLINE_ARRAY = 3  # Its form and bytes.
+    RELAYED_ARRAY = 4  # Its form.
+    BACKEND_ARRAY = 5  # Its form.
+
+
+def share(
+    operation: Operation,
+    kind: str,
+    value: Any,
+    *,
+    source: int | None = None,
+    target: int | None = None,
+    algorithm: Algorithm | None = None,
+) -> dict[int, Any]:
+    """Give the value of `source` to `target`, and there return the values by their ranks.
+
+    `None` stands for all ranks. Small values ride on the agreement.
+    """
+    routes.check_algorithm(algorithm)
+    rank = operation.rank
+    is_source, is_target = source in (None, rank), target in (None, rank)
+    recipients = range(operation.size) if target is None else [target]
+    peers = [each for each in recipients if each != rank] if is_source else []
+    limit = operation.channel.link.settings.eager_bytes // operation.size
+    backend = backend_of(operation.channel) if algorithm is None else None
+    form = packing.form_of(value) if is_source else None
+    way, content = _Way.NOT_AT_ALL, b""
+    parcels: Iterator[Parcel] = iter(())
+    own = tensor = None
+    if not peers:
+        if is_source and isinstance(value, pl.DataFrame):
+            refuse_objects(value)
+    elif form is None:
+        parcels = wire.encode(value)
+        first = next(parcels)
+        if first.size <= limit and first.tag != wire.Tag.LEADING_PIECE:
+            way, content = _Way.INLINE, wire.to_inline(first)
+        else:
+            way, parcels = _Way.STREAMED, chain([first], parcels)
+    elif backend is not None and backend.can_carry(value, form):
+        way, content, tensor = _Way.BACKEND_ARRAY, pickle.dumps(form), backend.snapshot(value)
+    elif algorithm is None and form.nbytes <= limit:
+        way, content = _Way.INLINE_ARRAY, pickle.dumps((form, packing.pack(value, form).tobytes()))
+    else:
+        way, content, own = _Way.RELAYED_ARRAY, pickle.dumps(form), packing.pack(value, form)
+
+    ticket = backend and backend.share(operation, tensor, target, _sizes_for_backend)
+    is_brief = way in (_Way.NOT_AT_ALL, _Way.INLINE, _Way.INLINE_ARRAY)
+    notice = _NOTICE.pack(way, 0 if tensor is None else len(tensor)) + content
+    operation.enter(
+        Signature(kind if algorithm is None else f"{kind} by {algorithm}"),
+        Weight.BRIEF if is_brief else Weight.STREAMING,
+        places.with_place(notice),
+    )
+    hosts, _, notices = places.take_apart(operation.wait_for_start())
+
+    def contents(way: _Way) -> dict[int, bytes]:
+        return {r: each[_NOTICE.size :] for r, each in enumerate(notices) if each[0] == way}
+
+    values: dict[int, Any] = {}
+    if contents(_Way.STREAMED):
+        values |= swap(operation, 0, parcels, peers if way is _Way.STREAMED else [])
+    if forms := {r: pickle.loads(each) for r, each in contents(_Way.RELAYED_ARRAY).items()}:
+        arrived = _relay_arrays(operation, hosts, forms, own, target, algorithm)
+        values |= {r: packing.unpack(data, forms[r], value) for r, data in arrived.items()}
+    # Only now, so that the other ranks need not wait for the copy.
+    if is_source and is_target:
+        values[rank] = value if form is None else packing.copy_of(value, form)
+    tensors = ticket.result() if ticket else None
+    for r, each in enumerate(notices if is_target else ()):
+        if r == rank:
+            continue
+        content = each[_NOTICE.size :]
+        if each[0] == _Way.INLINE:
+            values[r] = wire.from_inline(content)
+        elif each[0] == _Way.INLINE_ARRAY:
+            their_form, data = pickle.loads(content)
+            values[r] = packing.unpack_copy(data, their_form, value)
+        elif each[0] == _Way.BACKEND_ARRAY and tensors is not None:
+            values[r] = packing.unpack_tensor(tensors[r], pickle.loads(content), tensors[r])
+    return values
+
+
+def _sizes_for_backend(notices: Sequence[bytes]) -> list[int]:
+    return [_NOTICE.unpack_from(notice)[1] for notice in notices]
+
+
+def _relay_arrays(
+    operation: Operation,
+    hosts: Hosts,
+    forms: dict[int, Form],
+    own: Bytes | None,
+    target: int | None,
+    algorithm: Algorithm | None,
+) -> dict[int, Bytes]:
+    """The bytes that other ranks have for this one."""
+    rank = operation.rank
+    arrived: dict[int, Bytes] = {}
+    transfers = []
+    for source, form in forms.items():
+        if source != rank and target in (None, rank):
+            arrived[source] = np.empty(form.nbytes, np.uint8)
+        if target is None:
+            ways = routes.outward(hosts, rank, source, len(forms), algorithm)
+        else:
+            ways = [routes.star(rank, source, [target])]
+        for part, down in zip(split(range(form.nbytes), len(ways)), ways, strict=True):
+            data = cut(own, part) if source == rank else None
+            transfers.append(Transfer(len(part), data, cut(arrived.get(source), part), down))
+    relay(operation, hosts, transfers)
+    return arrived

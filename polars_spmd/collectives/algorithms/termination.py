@@ -1,0 +1,98 @@
+"""Ends an exchange among many ranks without a message from each to every other."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import msgspec
+
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.streams import Parcel
+
+
+class Rider(msgspec.Struct, array_like=True):
+    """A parcel too small to be worth a stream to each of its destinations."""
+
+    source: int
+    # `None` for all other ranks.
+    destinations: list[int] | None
+    tag: int
+    payload: bytes
+
+
+class Manifest(msgspec.Struct, array_like=True):
+    """What some ranks have sent."""
+
+    # By destination, how many streams were opened to it.
+    streams: dict[int, int]
+    # Each source's in the order sent.
+    riders: list[Rider]
+
+    def part_for(self, ranks: range) -> "Manifest":
+        streams = {rank: self.streams[rank] for rank in ranks if rank in self.streams}
+        riders = [
+            rider
+            for rider in self.riders
+            if rider.destinations is None or any(map(ranks.__contains__, rider.destinations))
+        ]
+        return Manifest(streams, riders)
+
+
+_decode = msgspec.msgpack.Decoder(Manifest).decode
+
+
+class RollCall:
+    """Manifests are merged on their way up the hierarchy, and divided on their way down."""
+
+    def __init__(self, operation: Operation, index: int) -> None:
+        self._operation = operation
+        # Its own streams, which go on while those of the exchange are paused.
+        self._index = ~index
+        self._heard: dict[int, bytes] = {}
+
+    def take(self, own: Manifest) -> Manifest:
+        """Collective. Given what this rank has sent, what all ranks have sent to it."""
+        operation = self._operation
+        hierarchy = operation.channel.link.hierarchy
+        operation.driver.post(self._open)
+        merged = _merge([own, *self._hear(hierarchy.children)])
+        if hierarchy.parent is not None:
+            self._tell(hierarchy.parent, merged)
+            (merged,) = self._hear([hierarchy.parent])
+        for branch in hierarchy.branches:
+            self._tell(branch.start, merged.part_for(branch))
+        operation.driver.post_soon(operation.channel.streams.close, operation.key, self._index)
+        return merged.part_for(range(operation.rank, operation.rank + 1))
+
+    def on_parcel(self, source: int, tag: int, payload: bytes) -> None:
+        with self._operation.changed:
+            self._heard[source] = payload
+            self._operation.changed.notify_all()
+
+    def on_stream_end(self, source: int) -> None:
+        pass
+
+    def _open(self) -> None:
+        channel, key = self._operation.channel, self._operation.key
+        channel.streams.open(key, self._index, self)
+        # From this empty frame, a child that ends the query without the exchange learns of it.
+        for child in channel.link.hierarchy.children:
+            channel.streams.push(key, self._index, child, None)
+
+    def _hear(self, ranks: Sequence[int]) -> list[Manifest]:
+        self._operation.wait(lambda: len(self._heard) == len(ranks))
+        return [_decode(self._heard.pop(rank)) for rank in ranks]
+
+    def _tell(self, rank: int, manifest: Manifest) -> None:
+        operation, payload = self._operation, msgspec.msgpack.encode(manifest)
+        parcel = Parcel(0, [payload], len(payload))
+        push = operation.channel.streams.push
+        operation.driver.post(push, operation.key, self._index, rank, parcel, True)
+
+
+def _merge(manifests: Iterable[Manifest]) -> Manifest:
+    streams: Counter[int] = Counter()
+    riders: list[Rider] = []
+    for manifest in manifests:
+        streams.update(manifest.streams)
+        riders += manifest.riders
+    return Manifest(dict(streams), riders)

@@ -1,0 +1,215 @@
+"""Lets a communicator hand its tensors to a `torch.distributed` process group of its own.
+
+Such a group matches calls by their order alone. So ranks first agree on an operation as always, and
+one thread on each makes the calls, in the order in which rank 0 started the operations.
+"""
+
+import pickle
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from polars_spmd.collectives.algorithms import places
+from polars_spmd.collectives.algorithms.torch_group import TorchGroup
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.serialization import packing
+from polars_spmd.collectives.serialization.packing import Form
+from polars_spmd.common.at_exit import after_exit_handlers
+from polars_spmd.common.errors import SPMDError
+
+if TYPE_CHECKING:
+    from polars_spmd.collectives.api.communicator import Communicator
+
+# Seconds: between looks at whether the communicator has ended; that the protocol gets to name a
+# lost rank before torch's own error is raised; and that the group gets to close at exit.
+_IDLE_CHECK = 0.05
+_LOSS_GRACE = 1.0
+_EXIT_GRACE = 2.0
+# Those that gloo and NCCL both reduce as NumPy would.
+_REDUCIBLE = {"uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32", "float64"}
+
+_backends: dict[Channel, "TorchBackend"] = {}
+# Also those that have stopped, and whose threads are still closing their groups.
+_running: WeakSet["TorchBackend"] = WeakSet()
+
+
+def use_torch_backend(comm: "Communicator", backend: str, address: str) -> None:
+    """Have "gloo" or "nccl" carry the array collectives of `comm` for tensors, until it ends.
+
+    Collective, and no other collective of `comm` may run meanwhile. This rank listens on `address`.
+    """
+    operation = comm._operation("use_torch_backend", None)
+    try:
+        if operation.channel in _backends:
+            raise ValueError("this communicator already has a torch backend")
+        TorchBackend(operation.channel, backend, address).connect(operation)
+    except BaseException as error:
+        operation.finish(error)
+        raise
+    operation.finish(None)
+
+
+def backend_of(channel: Channel) -> "TorchBackend | None":
+    return _backends.get(channel)
+
+
+class Ticket:
+    """Work for the backend's thread."""
+
+    def __init__(self, operation: Operation) -> None:
+        self.operation = operation
+        self.job: Callable[[], Any] | None = None
+        self._results: list[Any] = []
+
+    def result(self) -> Any:
+        """`None` if the operation, which must have started, gave the backend nothing to do."""
+        if self.job is None:
+            return None
+        self.operation.wait(lambda: bool(self._results))
+        return self._results[0]
+
+    def fulfil(self, result: Any) -> None:
+        with self.operation.changed:
+            self._results.append(result)
+            self.operation.changed.notify_all()
+
+
+class TorchBackend:
+    """Callers wait for their operation and never in torch, so its failure always reaches them."""
+
+    def __init__(self, channel: Channel, name: str, address: str) -> None:
+        self._channel = channel
+        self._name = name
+        self._is_stopped = False
+        link = channel.link
+        self._group = TorchGroup(name, address, link.rank, link.size, self._has_ended)
+        self._tickets: deque[Ticket] = deque()
+        self._queued = threading.Semaphore(0)
+        self._fault: str | None = None
+        self.thread = threading.Thread(target=self._serve, name=f"spmd-{name}", daemon=True)
+        _backends[channel] = self
+        _running.add(self)
+        self.thread.start()
+
+    def connect(self, operation: Operation) -> None:
+        operation.call_on_failure(self.stop)
+        ticket = self._on_start(
+            operation, lambda said: lambda: self._group.connect(*pickle.loads(said[0]))
+        )
+        facts = places.with_place(pickle.dumps(self._group.meeting_point))
+        operation.enter(Signature(f"use_torch_backend({self._name})"), Weight.STREAMING, facts)
+        operation.wait_for_start()
+        ticket.result()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._queued.release()
+        if _backends.get(self._channel) is self:
+            _backends.pop(self._channel, None)
+
+    def can_carry(self, x: Any, form: Form) -> bool:
+        return form.library == "torch" and form.nbytes > 0 and x.device == self._group.device
+
+    def can_reduce(self, x: Any, form: Form, op: str) -> bool:
+        if not self.can_carry(x, form) or form.dtype not in _REDUCIBLE:
+            return False
+        # Gloo's `min` and `max` keep or drop a NaN depending on the rank that has it.
+        return op in ("sum", "prod") or not x.isnan().any()
+
+    def reduce(
+        self,
+        operation: Operation,
+        x: Any,
+        op: str,
+        blocks: Sequence[tuple[range, int | None]],
+        is_agreed: Callable[[list[bytes]], bool],
+    ) -> Ticket:
+        """Call before entering. The result is the bytes of `x`, with each block reduced."""
+        tensor = self.snapshot(x).view(x.dtype)
+
+        def job() -> Any:
+            for span, owner in blocks:
+                part = tensor[span.start // x.itemsize : span.stop // x.itemsize]
+                if len(part):
+                    self._group.reduce(part, op, owner)
+            return packing.tensor_bytes(tensor)
+
+        return self._on_start(operation, lambda said: job if is_agreed(said) else None)
+
+    def share(
+        self,
+        operation: Operation,
+        own: Any,
+        root: int | None,
+        sizes_from: Callable[[list[bytes]], list[int]],
+    ) -> Ticket:
+        """Call before entering. The result is each rank's bytes, on `root` or else on all ranks."""
+
+        def job_for(said: list[bytes]) -> Callable[[], Any] | None:
+            sizes = sizes_from(said)
+            return (lambda: self._group.gather(own, sizes, root)) if any(sizes) else None
+
+        return self._on_start(operation, job_for)
+
+    def snapshot(self, x: Any) -> Any:
+        """The bytes of `x`. A copy, since a caller that fails may leave before torch is done."""
+        copy = x.detach().clone(memory_format=packing.import_torch().contiguous_format)
+        self._group.synchronize()
+        return packing.tensor_bytes(copy)
+
+    def _on_start(
+        self, operation: Operation, job_for: Callable[[list[bytes]], Callable[[], Any] | None]
+    ) -> Ticket:
+        """The job runs even if the operation has failed here: other ranks may be in the call."""
+        ticket = Ticket(operation)
+
+        def queue(facts: list[bytes | None]) -> None:
+            ticket.job = job_for(places.take_apart(facts).bodies)
+            if ticket.job is not None:
+                self._tickets.append(ticket)
+                self._queued.release()
+
+        operation.before_start = queue
+        return ticket
+
+    def _has_ended(self) -> bool:
+        return self._is_stopped or self._channel.broken is not None
+
+    def _serve(self) -> None:
+        while not self._has_ended():
+            if self._queued.acquire(timeout=_IDLE_CHECK) and self._tickets:
+                self._work(self._tickets.popleft())
+        self.stop()
+        self._tickets.clear()
+        self._group.close()
+
+    def _work(self, ticket: Ticket) -> None:
+        operation = ticket.operation
+        if self._fault is None:
+            try:
+                assert ticket.job is not None
+                ticket.fulfil(ticket.job())
+                return
+            except Exception as error:
+                self._fault = f"{type(error).__name__}: {error}"
+            with operation.changed:
+                operation.changed.wait_for(lambda: operation.is_aborted, _LOSS_GRACE)
+        # The ranks' calls are now out of step for good.
+        operation.fail(
+            SPMDError(f"the {self._name} backend has failed; create the group anew ({self._fault})")
+        )
+        # That ends the calls in which other ranks wait for this one.
+        self._group.close()
+
+
+@after_exit_handlers
+def _close_all() -> None:
+    """A thread that returns from torch while the interpreter shuts down aborts the process."""
+    for backend in list(_running):
+        backend.stop()
+        backend.thread.join(_EXIT_GRACE)

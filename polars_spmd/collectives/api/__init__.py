@@ -1,0 +1,1 @@
+"""The communicator and its ID scopes, as programs and the query engine call them."""

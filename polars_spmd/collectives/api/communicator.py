@@ -1,0 +1,385 @@
+"""The public collectives."""
+
+import functools
+import hashlib
+import operator
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+
+import polars as pl
+
+from polars_spmd.collectives.algorithms.all_to_all import AllToAll
+from polars_spmd.collectives.algorithms.gathers import share
+from polars_spmd.collectives.algorithms.reductions import reduce_scatter, reduce_to
+from polars_spmd.collectives.algorithms.routes import Algorithm
+from polars_spmd.collectives.api.fault_tolerance import PeerHealth, health_of, shrink
+from polars_spmd.collectives.progress.endpoint import Endpoint
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.progress.receive import receive
+from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild, verdict
+from polars_spmd.collectives.protocol.ids import OpID, Path, show
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.serialization import partitioning, wire
+from polars_spmd.collectives.serialization.frame_encoding import refuse_objects
+from polars_spmd.common.errors import CollectiveTimeoutError, ScopeError, SPMDError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# A shuffle partitions this much at a time, so that it never holds a second copy of its input.
+_SHUFFLE_BATCH_BYTES = 8 << 20
+# Among many ranks it takes more, or their parts would be tiny.
+_SHUFFLE_PART_BYTES = 128 << 10
+
+
+def _collective(
+    method: Callable[Concatenate["Communicator", P], T],
+) -> Callable[Concatenate["Communicator", P], T]:
+    """Fails the call on all ranks if Python refuses its arguments before it can take its ID."""
+
+    @functools.wraps(method)
+    def call(self: "Communicator", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(self, *args, **kwargs)
+        except TypeError as error:
+            if error.__traceback__ is None or error.__traceback__.tb_next is not None:
+                raise
+            op_ids = (each for each in (*args, *kwargs.values()) if isinstance(each, OpID))
+            _fail(self._operation(method.__name__, next(op_ids, None)), error)
+
+    return call
+
+
+class Communicator:
+    """A group of ranks, and the collectives among them. Get one from `world` or `run_threads`.
+
+    Every rank must make the same collective calls, in the same order within each scope. A call
+    returns on all ranks or raises on all ranks. Values may be DataFrames, arrays, or anything
+    small that pickles.
+    """
+
+    def __init__(self, endpoint: Endpoint, timeout: float | None) -> None:
+        self._endpoint = endpoint
+        self._timeout = timeout
+
+    @property
+    def rank(self) -> int:
+        return self._endpoint.rank
+
+    @property
+    def size(self) -> int:
+        return self._endpoint.size
+
+    def __repr__(self) -> str:
+        return f"<Communicator {self._endpoint.name}, rank {self.rank} of {self.size}>"
+
+    @_collective
+    def barrier(self, *, op_id: OpID | None = None) -> None:
+        """Wait until every rank has called this."""
+        _run(self._operation("barrier", op_id), lambda operation: _meet(operation, "barrier"))
+
+    @_collective
+    def allgather(
+        self, x: T, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
+    ) -> list[T]:
+        """Every rank's `x`, in rank order. `algorithm`, "ring" or "tree", is how arrays travel."""
+
+        def body(operation: Operation) -> list[T]:
+            values = share(operation, "allgather", x, algorithm=algorithm)
+            return [values[rank] for rank in range(self.size)]
+
+        return _run(self._operation("allgather", op_id), body)
+
+    @_collective
+    def gather(self, x: T, root: int = 0, *, op_id: OpID | None = None) -> list[T] | None:
+        """Every rank's `x`, in rank order, on `root`; `None` on the other ranks."""
+
+        def body(operation: Operation) -> list[T] | None:
+            target = self._valid_rank(root, "root")
+            values = share(operation, f"gather(root={target})", x, target=target)
+            return [values[rank] for rank in range(self.size)] if self.rank == target else None
+
+        return _run(self._operation("gather", op_id), body)
+
+    @_collective
+    def broadcast(
+        self, x: T, root: int = 0, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
+    ) -> T:
+        """The `x` of `root`. What the other ranks pass at most chooses the GPU for an array."""
+
+        def body(operation: Operation) -> T:
+            source = self._valid_rank(root, "root")
+            kind = f"broadcast(root={source})"
+            result: T = share(operation, kind, x, source=source, algorithm=algorithm)[source]
+            return result
+
+        return _run(self._operation("broadcast", op_id), body)
+
+    @_collective
+    def allreduce(
+        self,
+        a: T,
+        op: str = "sum",
+        *,
+        algorithm: Algorithm | None = None,
+        op_id: OpID | None = None,
+    ) -> T:
+        """The "sum", "prod", "min" or "max" of all ranks' `a`, element by element.
+
+        The result is a new array of the kind, dtype and device of `a`, with the same bits on every
+        rank. Python's numbers are combined by Python's arithmetic, so integers are exact.
+        `algorithm` is "ring" or "tree", or `None` to choose by size and hosts.
+        """
+        result: T = _run(
+            self._operation("allreduce", op_id),
+            lambda operation: reduce_to(operation, a, op, None, algorithm),
+        )
+        return result
+
+    @_collective
+    def reduce(
+        self,
+        a: T,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        algorithm: Algorithm | None = None,
+        op_id: OpID | None = None,
+    ) -> T | None:
+        """Like `allreduce` on `root`; `None` on the other ranks."""
+
+        def body(operation: Operation) -> Any:
+            return reduce_to(operation, a, op, self._valid_rank(root, "root"), algorithm)
+
+        result: T | None = _run(self._operation("reduce", op_id), body)
+        return result
+
+    @_collective
+    def reducescatter(
+        self,
+        a: T,
+        op: str = "sum",
+        *,
+        algorithm: Algorithm | None = None,
+        op_id: OpID | None = None,
+    ) -> T:
+        """This rank's part of the reduced array: `numpy.array_split(whole, size)[rank]`."""
+        result: T = _run(
+            self._operation("reducescatter", op_id),
+            lambda operation: reduce_scatter(operation, a, op, algorithm),
+        )
+        return result
+
+    @_collective
+    def shuffle(
+        self,
+        df: pl.DataFrame,
+        by: str | pl.Expr | Sequence[str | pl.Expr],
+        *,
+        op_id: OpID | None = None,
+    ) -> pl.DataFrame:
+        """This rank's rows, after all rows with equal keys have met on one rank.
+
+        The rows come in the order of the ranks they were on, and keep their order from there.
+        """
+        return _run(self._operation("shuffle", op_id), lambda op: _shuffle(op, df, by))
+
+    def send(self, x: object, dest: int) -> None:
+        """Send `x` as it is now, without waiting for the matching `recv`."""
+        endpoint = self._endpoint
+        scope, peer = self._current_scope(), self._valid_rank(dest, "dest")
+        if endpoint.channel.broken is not None:
+            raise rebuild(endpoint.channel.broken)
+        endpoint.driver.post(endpoint.channel.send, scope, peer, wire.encode_letter(x))
+
+    def recv(self, source: int) -> Any:
+        """The oldest value that `source` sent to this rank in the current scope."""
+        scope, peer = self._current_scope(), self._valid_rank(source, "source")
+        return receive(self._endpoint, scope, peer, self._timeout)
+
+    @_collective
+    def split(
+        self, color: int | None, key: int = 0, *, op_id: OpID | None = None
+    ) -> "Communicator | None":
+        """A communicator for each `color`, its ranks ordered by `key` and then by their rank here.
+
+        A rank that passes `None` joins none, and gets `None`.
+        """
+        operation = self._operation("split", op_id)
+        endpoint = derive(self._endpoint, operation, "split", color, key)
+        return None if endpoint is None else self._offspring(endpoint)
+
+    def health(self) -> list[PeerHealth]:
+        """What this rank knows about each rank, in rank order. Local, and never waits.
+
+        It also asks the ranks that have been quiet, so that the next call knows more.
+        """
+        return health_of(self._endpoint)
+
+    def shrink(self) -> "Communicator":
+        """A new communicator of the ranks that are not lost, in their order here. Not on MPI.
+
+        All of them must call this, whatever each has seen so far. It takes no ID.
+        """
+        return self._offspring(shrink(self._endpoint, self._timeout))
+
+    def close(self) -> None:
+        """Wait until every rank has called this, then free the communicator.
+
+        Work that is still pending then fails. Closing twice, or closing a communicator that has
+        already lost a rank, does nothing.
+        """
+        close_after(self, lambda: None)
+
+    def _operation(self, action: str, op_id: OpID | None) -> Operation:
+        endpoint = self._endpoint
+        try:
+            return operation_at(self, endpoint.take(action, op_id))
+        except (TypeError, ScopeError) as error:
+            # With no reserved ID to pass, the ranks that make this call rightly take the next one.
+            if op_id is None or not endpoint.has_only_next_id():
+                raise
+            _fail(operation_at(self, endpoint.take(action)), error)
+
+    def _current_scope(self) -> Path:
+        scope = self._endpoint.current().scope
+        if scope.is_closed or self._endpoint.tree.root.is_closed:
+            closed = f"scope {show(scope.path)}" if scope.path else "communicator"
+            raise ScopeError(f"the {closed} is closed")
+        return scope.path
+
+    def _offspring(self, endpoint: Endpoint) -> "Communicator":
+        return Communicator(endpoint.owned_like(self._endpoint), self._timeout)
+
+    def _valid_rank(self, rank: int, argument: str) -> int:
+        if not 0 <= operator.index(rank) < self.size:
+            raise ValueError(f"{argument} must be a rank from 0 to {self.size - 1}, not {rank}")
+        return operator.index(rank)
+
+
+def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
+    """Close `comm` once `wait` returns. The others hear at once that no more IDs will be taken."""
+    endpoint = comm._endpoint
+    if not endpoint.begin_closing():
+        return
+    driver, channel, root = endpoint.driver, endpoint.channel, endpoint.tree.root
+    # Not numbered in order: a rank that closes early must not pair with another's collective.
+    operation = operation_at(comm, endpoint.tree.take(root, "close"))
+    endpoint.tree.close(root)
+    driver.post(channel.leave_scope, root, None)
+    try:
+        wait()
+        _run(operation, lambda operation: _meet(operation, "close"))
+    except BaseException as error:
+        driver.post(channel.abandon, capture(error, comm.rank))
+        if isinstance(error, (CollectiveTimeoutError, *INTERRUPTIONS)):
+            raise
+    else:
+        driver.post(channel.dissolve, verdict(SPMDError, "the communicator was closed"))
+
+
+def endpoint_of(comm: Communicator) -> Endpoint:
+    if not isinstance(comm, Communicator):
+        raise TypeError(f"expected a Communicator (for queries, engine.comm), not {comm!r}")
+    return comm._endpoint
+
+
+def operation_at(comm: Communicator, key: Path) -> Operation:
+    endpoint = comm._endpoint
+    return Operation(endpoint.driver, endpoint.channel, key, comm._timeout)
+
+
+def derive(
+    parent: Endpoint,
+    operation: Operation,
+    kind: str,
+    color: int | None = 0,
+    key: int = 0,
+    name: str | None = None,
+) -> Endpoint | None:
+    """Collectively make communicators out of the ranks of `parent`, one for each colour."""
+    driver = parent.driver
+    created: list[Channel] = []
+
+    def body(operation: Operation) -> Endpoint | None:
+        own_color = None if color is None else operator.index(color)
+        # Not brief: the end of the operation tells each rank that all others are attached.
+        choice = wire.dumps((own_color, operator.index(key)))
+        operation.enter(Signature(kind), Weight.STREAMING, choice)
+        choices = [pickle.loads(blob or b"") for blob in operation.wait_for_start()]
+        if own_color is None:
+            return None
+        ranks = sorted((k, rank) for rank, (c, k) in enumerate(choices) if c == own_color)
+        members = [parent.channel.link.members[rank] for _, rank in ranks]
+        full_name = name or f"{parent.name}{show(operation.key)}:{own_color}"
+        channel = Channel(driver.node, full_name, members)
+        created.append(channel)
+        driver.post(driver.node.attach, channel)
+        return Endpoint(driver, channel)
+
+    try:
+        return _run(operation, body)
+    except BaseException as error:
+        for channel in created:
+            channel.tree.close(channel.tree.root)
+            driver.post(channel.abandon, capture(error, parent.rank))
+        raise
+
+
+def _run(operation: Operation, body: Callable[[Operation], T]) -> T:
+    """Run a collective's work on this rank so that all ranks share its outcome."""
+    try:
+        result = body(operation)
+    except BaseException as error:
+        operation.finish(error)
+        raise
+    operation.finish(None)
+    return result
+
+
+def _fail(operation: Operation, error: Exception) -> NoReturn:
+    operation.finish(error)
+    raise error
+
+
+def _meet(operation: Operation, kind: str) -> None:
+    operation.enter(Signature(kind), Weight.BRIEF, None)
+    operation.wait_for_start()
+
+
+def _shuffle(
+    operation: Operation, df: pl.DataFrame, by: str | pl.Expr | Sequence[str | pl.Expr]
+) -> pl.DataFrame:
+    if not isinstance(df, pl.DataFrame):
+        raise TypeError(f"shuffle takes a DataFrame, not {type(df).__name__}")
+    refuse_objects(df)
+    by = list(by) if isinstance(by, Iterator) else by
+    keys = df.select(by)
+    if keys.width == 0 or keys.height != df.height:
+        raise ValueError("`by` must give at least one key, with one value for each row")
+    lines = [f"by {key}" for key in ([by] if isinstance(by, str | pl.Expr) else by)]
+    lines += [f"key {name!r}: {dtype!r}" for name, dtype in keys.schema.items()]
+    lines += [f"column {name!r}: {dtype!r}" for name, dtype in df.schema.items()]
+    text = "\n".join(lines)
+    digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    operation.enter(Signature("shuffle", digest, lambda: text), Weight.STREAMING, None)
+    operation.wait_for_start()
+    if operation.size == 1:
+        return df.clone()
+
+    received: list[list[pl.DataFrame]] = [[] for _ in range(operation.size)]
+    exchange = AllToAll(operation, 0, lambda source, part: received[source].append(part))
+    columns = [pl.nth(position) for position in range(keys.width)]
+    rank_of_row = partitioning.destination(columns, keys.dtypes, operation.size)
+    batch_bytes = max(_SHUFFLE_BATCH_BYTES, _SHUFFLE_PART_BYTES * operation.size)
+    rows = max(1, df.height * batch_bytes // max(1, int(df.estimated_size())))
+    for offset in range(0, df.height, rows):
+        ranks = keys.slice(offset, rows).select(rank_of_row).to_series()
+        for rank, part in partitioning.split(df.slice(offset, rows), ranks, operation.size):
+            exchange.send(part, [rank])
+    exchange.finish()
+    return pl.concat(list(chain.from_iterable(received)) or [df.clear()], rechunk=False)

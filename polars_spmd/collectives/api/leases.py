@@ -1,0 +1,125 @@
+"""Leases of rapidsmpf's operation IDs. docs/operation-ids.md explains the scheme."""
+
+import numbers
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from weakref import WeakKeyDictionary
+
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.protocol.failure import capture
+from polars_spmd.collectives.protocol.ids import show
+from polars_spmd.collectives.protocol.lease import AwaitTurn, Meet, Steps, Use, lease_steps
+from polars_spmd.collectives.protocol.lease_pool import LeasePool
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.scope_tree import Scope
+from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.transports.threads import ThreadTransport
+from polars_spmd.common.errors import QueryAborted
+from polars_spmd.common.waiting import wait_interruptibly
+
+# A rank that is a process has a driver for each mpi4py communicator that it was given.
+_PROCESS_POOL = LeasePool()
+_THREAD_POOLS: WeakKeyDictionary[Driver, LeasePool] = WeakKeyDictionary()
+
+
+@contextmanager
+def lease_op_ids(comm: Communicator, count: int) -> Iterator[range]:
+    """Agree on `count` consecutive operation IDs for rapidsmpf, all below 2**20.
+
+    The range is the same on all ranks of `comm`, and disjoint from every other lease that any of
+    them holds, on whichever communicator. Entering and leaving are collective, and together take
+    one ID of the current scope. An exception that leaves the block on one rank is raised on the
+    others when they leave it, and that range is never leased again.
+    """
+    endpoint = endpoint_of(comm)
+    # Never the current scope: leases may end in any order, and on any thread.
+    scope = endpoint.tree.open(endpoint.owned_scope("lease_op_ids"))
+    failure = None
+    try:
+        yield from _follow_steps(comm, scope, count)
+    except GeneratorExit:
+        raise
+    except BaseException as error:
+        failure = capture(error, comm.rank)
+        raise
+    finally:
+        endpoint.tree.close(scope)
+        endpoint.driver.post(endpoint.channel.leave_scope, scope, failure)
+
+
+def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[range]:
+    endpoint = endpoint_of(comm)
+    pool = _pool_of(endpoint.driver)
+
+    def next_operation() -> Operation:
+        return operation_at(comm, endpoint.tree.take(scope))
+
+    steps = None
+    try:
+        steps = lease_steps(pool, endpoint.name + show(scope.path), _valid_count(count, pool))
+        step: Meet | AwaitTurn | Use | None = next(steps)
+        while step is not None:
+            answer = []
+            match step:
+                case Meet():
+                    answer = _meet(next_operation(), step)
+                case AwaitTurn():
+                    turn = threading.Event()
+                    step.subscribe(turn.set)
+                    wait_interruptibly(turn.wait)
+                case Use():
+                    yield step.ids
+            step = _advance(steps, answer)
+    except GeneratorExit:
+        assert steps is not None
+        _end_without_waiting(next_operation(), steps)
+        raise
+    except BaseException as error:
+        if steps is not None:
+            steps.close()
+        # The others are in the next operation or on their way to it, and all get one error there.
+        next_operation().finish(error)
+        raise
+
+
+def _advance(steps: Steps, answer: list[bytes]) -> Meet | AwaitTurn | Use | None:
+    with suppress(StopIteration):
+        return steps.send(answer)
+    return None
+
+
+def _meet(operation: Operation, meet: Meet) -> list[bytes]:
+    operation.enter(Signature(meet.kind), Weight.BRIEF, meet.facts)
+    with suppress(QueryAborted):
+        operation.wait_for_start()
+    operation.finish(None)
+    return [facts or b"" for facts in operation.facts or ()]
+
+
+def _end_without_waiting(operation: Operation, steps: Steps) -> None:
+    """For a generator that is closed inside the block, perhaps by the garbage collector."""
+
+    def conclude() -> None:
+        if operation.agreed_error() is None:
+            _advance(steps, [])
+
+    end = _advance(steps, [])
+    assert isinstance(end, Meet)
+    operation.enter(Signature(end.kind), Weight.BRIEF, end.facts, conclude)
+
+
+def _pool_of(driver: Driver) -> LeasePool:
+    if isinstance(driver._transport, ThreadTransport):
+        return _THREAD_POOLS.setdefault(driver, LeasePool())
+    return _PROCESS_POOL
+
+
+def _valid_count(count: object, pool: LeasePool) -> int:
+    if not isinstance(count, numbers.Integral) or isinstance(count, bool):
+        raise TypeError(f"count must be an integer, not {count!r}")
+    if not 1 <= int(count) <= pool.id_count:
+        raise ValueError(f"count must be from 1 to {pool.id_count}, not {count}")
+    return int(count)

@@ -1,0 +1,161 @@
+"""A query's view of its communicator."""
+
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import polars as pl
+
+from polars_spmd.collectives.algorithms.all_to_all import AllToAll, swap
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
+from polars_spmd.collectives.progress.endpoint import not_the_owner
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.ids import show
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.serialization import wire
+from polars_spmd.common.waiting import wait_interruptibly
+
+__all__ = ["AllToAll", "QueryScope", "open_query_scope", "run_collectively"]
+
+T = TypeVar("T")
+
+
+def open_query_scope(comm: Communicator, identify: Callable[[], str | None]) -> "QueryScope":
+    """Take a query's ID, on the user's thread or task. Never blocks.
+
+    `identify` is called only if the caller does not own the current scope. It returns the query's
+    fingerprint, or `None` if swapping the query with an equal one could change anything.
+    """
+    endpoint = endpoint_of(comm)
+    tenancy = endpoint.current()
+    if tenancy.is_callers():
+        key = endpoint.tree.take(tenancy.scope)
+    elif (fingerprint := identify()) is not None:
+        key = endpoint.tree.take(tenancy.scope, f"query:{fingerprint}")
+    else:
+        raise not_the_owner(
+            "a query that its plan alone does not identify (one with a UDF or an unseeded random "
+            "function, say)"
+        )
+    return QueryScope(operation_at(comm, key))
+
+
+def run_collectively(comm: Communicator, call: str, work: Callable[[str], T]) -> T:
+    """Return on all ranks or raise on all. `work` is local, and is given the call's ID."""
+    scope = QueryScope(operation_at(comm, endpoint_of(comm).take(call)))
+    try:
+        result = work(scope.id)
+        scope.enter(Signature(call), None, Weight.BRIEF)
+    except BaseException as error:
+        scope.finish(error)
+        raise
+    scope.finish(None)
+    return result
+
+
+class QueryScope:
+    """One query on one rank. Any thread may use it; every rank calls `finish` exactly once.
+
+    Once the query has failed on any rank, `allgather` and exchanges raise `QueryAborted`.
+    """
+
+    def __init__(self, operation: Operation) -> None:
+        self._operation = operation
+        self.id = operation.channel.link.name + show(operation.key)
+        # The ID without its last number: the same for equal queries that have a fingerprint.
+        self.series = self.id.rpartition("#")[0]
+        self.rank = operation.rank
+        self.size = operation.size
+        self._used_indexes: set[int] = set()
+        self._has_entered = False
+
+    @property
+    def seconds_waited(self) -> float:
+        """For other ranks' data or credit, by all threads so far."""
+        return self._operation.seconds_waited
+
+    def enter(self, signature: Signature, facts: Any, weight: Weight = Weight.QUERY) -> list[Any]:
+        """Wait until all ranks have entered and rank 0 admits the query; return their `facts`."""
+        try:
+            entered = self.enter_async(signature, facts, weight)
+            wait_interruptibly(lambda seconds: wait([entered], seconds).done)
+            return entered.result()
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def enter_async(
+        self, signature: Signature, facts: Any, weight: Weight = Weight.QUERY
+    ) -> Future[list[Any]]:
+        """`enter` without a waiting thread. Callbacks may run on the progress thread."""
+        operation = self._operation
+        future: Future[list[Any]] = Future()
+        future.set_running_or_notify_cancel()
+
+        def resolve() -> None:
+            if (agreed := operation.agreed_error()) is not None:
+                future.set_exception(agreed)
+                return
+            try:
+                blobs = operation.facts or ()
+                # Most ranks see the same.
+                seen = {blob: pickle.loads(blob) for blob in set(blobs) if blob is not None}
+                result = [facts if blob is None else seen[blob] for blob in blobs]
+            except (Exception, pl.exceptions.PanicException) as error:
+                operation.fail(error)
+                future.set_exception(error)
+            else:
+                future.set_result(result)
+
+        self._has_entered = True
+        encoded = None
+        try:
+            encoded = wire.dumps(facts) if self.size > 1 else None
+        except Exception as error:
+            operation.fail(error)
+        operation.enter(signature, weight, encoded, resolve)
+        return future
+
+    def allgather(self, index: int, value: Any) -> list[Any]:
+        """All ranks' values, in rank order. `index` is one that the planner fixed."""
+        self._use(index)
+        if self.size == 1:
+            return [value]
+        peers = [rank for rank in range(self.size) if rank != self.rank]
+        received = swap(self._operation, index, wire.encode(value), peers)
+        return [received.get(rank, value) for rank in range(self.size)]
+
+    def exchange(
+        self, index: int, deliver: Callable[[int, pl.DataFrame], None], room: int | None = None
+    ) -> AllToAll:
+        self._use(index)
+        return AllToAll(self._operation, index, deliver, room)
+
+    def fail(self, error: BaseException) -> None:
+        """Fail the query on all ranks, unless it has already failed or ended. Never blocks."""
+        self._operation.fail(error)
+
+    def on_failure(self, callback: Callable[[], None]) -> None:
+        """Call the quick `callback` once, when this rank learns that the query has failed."""
+        self._operation.call_on_failure(callback)
+
+    def finish(self, error: BaseException | None) -> None:
+        """Return on all ranks, or raise the agreed error on all ranks."""
+        if error is None and not self._has_entered:
+            error = RuntimeError("a query was finished without being entered")
+        try:
+            self._operation.finish(error)
+        finally:
+            del error  # The traceback holds this frame, which must not hold the error.
+
+    def _use(self, index: int) -> None:
+        operation = self._operation
+        operation.check()
+        with operation.changed:
+            if operation.facts is None or operation.is_over:
+                raise RuntimeError(f"query {self.id} is not running")
+            if index in self._used_indexes:
+                raise RuntimeError(f"query {self.id} has already used index {index}")
+            self._used_indexes.add(index)

@@ -1,0 +1,1 @@
+"""Starts and ends a job on MPI, TCP or threads."""

@@ -1,0 +1,264 @@
+"""Where communicators come from."""
+
+import importlib.metadata
+import itertools
+import numbers
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Callable
+from functools import cache
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
+
+import polars as pl
+from polars._cpu_check import get_runtime_repr
+
+from polars_spmd.collectives.api.communicator import Communicator, derive, endpoint_of
+from polars_spmd.collectives.bootstrap import forks, rank_process
+from polars_spmd.collectives.bootstrap.launcher_environment import (
+    WAY_TO_BE_ALONE,
+    is_launched,
+    is_told_to_be_alone,
+    own_launch,
+    ranks_on_this_host,
+)
+from polars_spmd.collectives.bootstrap.thread_ranks import run_thread_ranks
+from polars_spmd.collectives.bootstrap.uncaught import end_job_on_crash_until
+from polars_spmd.collectives.progress.endpoint import Endpoint
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.failure import capture
+from polars_spmd.collectives.protocol.ids import Path, show
+from polars_spmd.collectives.transports.threads import connect_threads
+from polars_spmd.common.errors import CollectiveMismatchError, ScopeError, SPMDError
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+__all__ = ["abandon", "duplicate", "ranks_on_this_host", "run_threads", "world"]
+
+T = TypeVar("T")
+
+# Private: tests replace this before the first communicator is made.
+_settings = Settings()
+
+# Imported only when needed, since that initialises MPI.
+_MPI_JOB = "polars_spmd.collectives.bootstrap.mpi_job"
+
+if is_launched():
+    rank_process.claim()
+_IS_AN_MPI_RANK = (_launch := own_launch()) is not None and _launch.is_mpi and is_launched()
+if _IS_AN_MPI_RANK:
+    end_job_on_crash_until(lambda: _MPI_JOB in sys.modules and _import_mpi_job().has_connected())
+
+
+def run_threads(
+    fn: Callable[[Communicator], T], ranks: int, *, timeout: float | None = 60.0
+) -> list[T]:
+    """Run `fn(comm)` on `ranks` threads, and return the results in rank order.
+
+    If a rank raises, so do the others' pending and later operations, and the first error is raised
+    here. `timeout` is how many seconds an operation waits for a rank that has not entered it.
+    """
+    return run_thread_ranks(fn, ranks, valid_timeout(timeout), _settings)
+
+
+def world(*, timeout: float | None = 1800.0) -> Communicator:
+    """The communicator of the ranks that the launcher started, or of one rank without a launcher.
+
+    The first call is collective, and its thread and task own the root scope. Later calls give the
+    same communicator until it is closed, each with the `timeout` that it asks for.
+    """
+    return _launcher.world(valid_timeout(timeout))
+
+
+def duplicate(
+    comm: "Communicator | MPI.Intracomm | None", *, timeout: float | None
+) -> Communicator:
+    """Collectively make a communicator over the same ranks, with IDs of its own.
+
+    `None` means the launcher's ranks. The caller owns the new root scope.
+    """
+    timeout = valid_timeout(timeout)
+    if comm is None:
+        _launcher.claim_for_this_thread()
+        return _launcher.new_communicator("job", timeout)
+    if isinstance(comm, Communicator):
+        parent = endpoint_of(comm)
+        return _copy(parent, parent.take("creating an engine"), timeout)
+    return _adopt(comm, timeout)
+
+
+def abandon(comm: Communicator, error: BaseException) -> None:
+    """Close `comm` without waiting. The others' pending and later work on it raises `error`."""
+    endpoint = endpoint_of(comm)
+    endpoint.begin_closing()
+    endpoint.tree.close(endpoint.tree.root)
+    endpoint.driver.post(endpoint.channel.abandon, capture(error, endpoint.rank))
+
+
+class _Launcher:
+    """The connection to the launcher's ranks, made on first use and kept until exit."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._lobby: Endpoint | None = None
+        self._world: Communicator | None = None
+        self._creator: threading.Thread | None = None
+
+    def claim_for_this_thread(self) -> None:
+        """Ranks match their engines by counting them, which only one thread at a time can do."""
+        caller = threading.current_thread()
+        with self._lock:
+            creator = self._creator
+            if is_launched() and creator and creator is not caller and creator.is_alive():
+                raise ScopeError(
+                    f"the thread {creator.name!r} creates this process's engines, and ranks could "
+                    "pair one from another thread with the wrong engine. Share one engine, or "
+                    "create `SPMDEngine(comm)` inside a scope that has the same name on every "
+                    'rank: `with polars_spmd.collective_id_scope(comm, name="..."):`'
+                )
+            self._creator = caller
+
+    def world(self, timeout: float | None) -> Communicator:
+        with self._lock:
+            if self._world is None or endpoint_of(self._world).tree.root.is_closed:
+                self._world = self.new_communicator("world", timeout)
+            elif self._world._timeout != timeout:
+                self._world = Communicator(endpoint_of(self._world), timeout)
+            return self._world
+
+    def new_communicator(self, label: str, timeout: float | None) -> Communicator:
+        with self._lock:
+            if self._lobby is None:
+                self._lobby = _join_launched_ranks(timeout)
+        # Counted by label, so it takes no ID from any scope of the program's.
+        key = self._lobby.tree.take(self._lobby.tree.root, label)
+        return _copy(self._lobby, key, timeout, show(key).removeprefix("/"))
+
+
+_launcher = _Launcher()
+_adoptions = itertools.count()
+
+
+def _after_fork() -> None:
+    """The child is no rank, and the threads that served the rank's communicators are gone."""
+    global _launcher
+    _launcher = _Launcher()
+    if _IS_AN_MPI_RANK or _MPI_JOB in sys.modules:
+        forks.exit_without_mpi()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _join_launched_ranks(timeout: float | None) -> Endpoint:
+    if not is_launched():
+        _warn_if_below_a_wrapper()
+        driver = Driver(connect_threads(1)[0], _settings, "alone")
+        return Endpoint(driver, driver.first_channel)
+    _check_that_mpi_can_join()
+    mpi_job = _import_mpi_job()
+    driver = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
+    lobby = Endpoint(driver, driver.first_channel)
+    compare_versions(lobby, timeout)
+    return lobby
+
+
+def _warn_if_below_a_wrapper() -> None:
+    rank = rank_process.rank_above()
+    if rank is not None and not rank.has_joined and not is_told_to_be_alone():
+        warnings.warn(
+            f"this process works alone, as rank 0 of 1: the launcher's rank is process {rank.pid} "
+            "above it, which imported polars_spmd first. If that is only a wrapper, leave out its "
+            f"import. {WAY_TO_BE_ALONE}",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+
+
+def _check_that_mpi_can_join() -> None:
+    launch = own_launch()
+    assert launch is not None
+    if not launch.is_mpi:
+        raise SPMDError(
+            f"this process is one of {launch.size or 'several'} that were started by "
+            f"{launch.launcher.name}, and polars_spmd cannot join those into ranks. Start the job "
+            f"with `polars-spmd run`, mpirun or srun. {WAY_TO_BE_ALONE}"
+        )
+    needs_socket = "PMI_FD" in os.environ and "PMIX_RANK" not in os.environ
+    if needs_socket and "mpi4py.MPI" not in sys.modules and not rank_process.launcher_socket():
+        raise SPMDError(
+            f"this process cannot join the ranks of {launch.launcher.name}, because a program "
+            "between them has closed the socket that PMI_FD names. Have that program use `exec`, "
+            f"or give `subprocess` close_fds=False. {WAY_TO_BE_ALONE}"
+        )
+
+
+def _adopt(comm: "MPI.Intracomm", timeout: float | None) -> Communicator:
+    mpi = sys.modules.get("mpi4py.MPI")
+    if mpi is None or not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+        raise TypeError(
+            f"comm must be a Communicator, an mpi4py intracommunicator or None, not {comm!r}"
+        )
+    mpi_job = _import_mpi_job()
+    # No other group has this one's first process together with that process's count.
+    proposal = f"mpi{mpi_job.launched_world().Get_rank()}#{next(_adoptions)}"
+    driver = mpi_job.connect(comm, timeout, _settings)
+    lobby = Endpoint(driver, driver.first_channel)
+    try:
+        compare_versions(lobby, timeout)
+        name = Communicator(lobby, timeout).broadcast(proposal)
+        return _copy(lobby, lobby.take("joining"), timeout, name)
+    finally:
+        driver.post(driver.node.depart_when_unused)
+
+
+def _import_mpi_job() -> ModuleType:
+    try:
+        return importlib.import_module(_MPI_JOB)
+    except (ImportError, RuntimeError, OSError) as error:
+        by = f" by {launch.launcher.name}" if (launch := own_launch()) else ""
+        raise SPMDError(
+            f"this process was started{by} as one of several ranks, but cannot load MPI to join "
+            "them. Install 'polars-spmd[mpi]' to use the cluster's own MPI, or "
+            f"'polars-spmd[mpich]' to get one as well ({error})"
+        ) from error
+
+
+def _copy(
+    parent: Endpoint, key: Path, timeout: float | None, name: str | None = None
+) -> Communicator:
+    operation = Operation(parent.driver, parent.channel, key, timeout)
+    endpoint = derive(parent, operation, "creating a communicator", name=name)
+    assert endpoint is not None
+    return Communicator(endpoint.owned_like(parent, is_copy=True), timeout)
+
+
+def compare_versions(lobby: Endpoint, timeout: float | None) -> None:
+    """Hashes and serialised plans differ between versions, and row counts between runtimes."""
+    versions = Communicator(lobby, timeout).allgather(_versions())
+    for rank, theirs in enumerate(versions):
+        if theirs != versions[0]:
+            raise CollectiveMismatchError(
+                f"all ranks must run the same versions and the same Polars runtime, but rank 0 "
+                f"has {versions[0]} and rank {rank} has {theirs}"
+            )
+
+
+@cache
+def _versions() -> str:
+    try:
+        own = importlib.metadata.version("polars-spmd")
+    except importlib.metadata.PackageNotFoundError:
+        own = "(not installed)"
+    return f"polars {pl.__version__} with polars-spmd {own} on {get_runtime_repr()}"
+
+
+def valid_timeout(timeout: float | None, name: str = "timeout") -> float | None:
+    if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
+        raise ValueError(f"{name} must be a positive number of seconds or None, not {timeout!r}")
+    return None if timeout is None or timeout > threading.TIMEOUT_MAX else float(timeout)

@@ -1,0 +1,227 @@
+"""Prints an uncaught exception or a warning once for the job, and without this package's frames.
+
+Only the printing changes. Every rank still raises and warns, and can catch either.
+"""
+
+import concurrent.futures
+import contextlib
+import hashlib
+import io
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any, TextIO
+
+from polars_spmd.collectives.bootstrap import claims, host_claims
+from polars_spmd.collectives.bootstrap.launcher_environment import (
+    ABORT_TAG,
+    is_launched,
+    launched_rank,
+)
+from polars_spmd.collectives.protocol.failure import is_copy, origin_of, text_from
+from polars_spmd.common import tracebacks
+from polars_spmd.common.text import escaped, escaped_lines, one_line, show_ranks
+
+_Hook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
+
+INTERRUPTED = 130
+# Seconds that the rank where an error began gets to print it, since it has the whole traceback.
+_HEAD_START = 1.0
+_POLL = 0.02
+_WAIT_FOR_ABORT = 2.0
+# Each costs a question to rank 0, and a UDF may give another for every row.
+_MOST_WARNINGS = 1000
+_NOT_THE_USERS = (
+    str(Path(__file__).parents[2]) + os.sep,
+    os.path.dirname(concurrent.futures.__file__) + os.sep,
+    threading.__file__,
+)
+
+_query_place = ContextVar("polars_spmd_query_place", default="")
+_warnings_given = Counter[str]()
+_is_interrupted = False
+
+
+def install() -> None:
+    sys.excepthook = partial(_on_uncaught, sys.excepthook)
+    # A function of the program's own is its way to catch warnings.
+    if warnings.showwarning.__module__ in ("warnings", "_py_warnings"):
+        warnings.showwarning = partial(_on_warning, warnings.showwarning)
+
+
+def place_warnings_at(place: str) -> None:
+    """This thread works for the query at `place`, such as "job.py:12"."""
+    _query_place.set(place)
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or bool(sys.flags.inspect)
+
+
+def is_interrupted() -> bool:
+    """Whether the program has ended through Ctrl-C, on this rank or another."""
+    return _is_interrupted
+
+
+def headline(error: BaseException) -> str:
+    first_line = text_from(error.__str__).partition("\n")[0]
+    return one_line(f"uncaught {type(error).__name__}: {first_line}".removesuffix(": "))
+
+
+def announce_abort(rank: int, cause: str) -> int:
+    """Say why this rank ends the job, and return the exit status to end it with."""
+    if not host_claims.claim("abort"):
+        time.sleep(_WAIT_FOR_ABORT)  # Only one has to, and MPI prints a line for each that does.
+    list_shared_errors()
+    tag = os.environ.get(ABORT_TAG)
+    if tag is not None or not _is_interrupted:
+        text = f"{tag or 'polars-spmd'}: rank {rank} is ending the job: {cause}\n"
+        os.write(2, text.encode(errors="backslashreplace"))
+    return INTERRUPTED if _is_interrupted else 1
+
+
+def list_shared_errors() -> None:
+    """On rank 0, once the others have ended. A traceback names only the rank that printed it."""
+    for what, ranks in claims.take_shared_errors():
+        _write(f"polars-spmd: {show_ranks(ranks)} all raised {what}\n")
+
+
+def print_after_leaving(error: BaseException) -> None:
+    """For an error that all ranks raise together, once their connection is closed."""
+    if not is_launched() or host_claims.claim(headline(error)):
+        _shorten(error)
+        _write(escaped_lines(_output_of(sys.__excepthook__, error)))
+    if is_launched():
+        time.sleep(host_claims.LINGER)
+
+
+def _on_uncaught(
+    previous: _Hook, kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    global _is_interrupted
+    failure = origin_of(error)
+    is_ours = failure is not None or tracebacks.passes_through_this_package(error)
+    if is_interactive() or not (is_ours or is_launched() or host_claims.LAUNCHER in os.environ):
+        previous(kind, error, trace)
+    elif isinstance(error, KeyboardInterrupt) or (failure and failure.is_from_ctrl_c):
+        _is_interrupted = True
+        # Launchers pass Ctrl-C on more than once.
+        with contextlib.suppress(KeyboardInterrupt):
+            _print_interruption(error)
+        raise SystemExit(INTERRUPTED)
+    else:
+        _print_exception(previous, error)
+
+
+def _print_interruption(error: BaseException) -> None:
+    failure = origin_of(error)
+    place = tracebacks.place_of(error) if failure is None else failure.place
+    own = f"rank {_rank()}" if is_launched() else ""
+    source = own if failure is None else f"rank {failure.rank}"
+    words = ["polars-spmd: KeyboardInterrupt", source and f"on {source}", place and f"at {place}"]
+    if _is_first("Ctrl-C", error):
+        _write(escaped(" ".join(filter(None, words))) + "\n")
+
+
+def _print_exception(previous: _Hook, error: BaseException) -> None:
+    failure, name = origin_of(error), type(error).__qualname__
+    if failure is None:
+        message, place = text_from(error.__str__), tracebacks.place_of(error)
+    else:
+        message, place = failure.message, failure.place
+    what = text_from(lambda: escaped(f"{name} at {place}" if place else name))
+    raised = (_rank(), what) if failure is None else None
+    if not _is_first(f"{what}: {message}", error, raised):
+        _output_of(previous, error)  # The program's hook may do more than print.
+    elif place and (failure is None or failure.rank is not None) and not _is_first(what):
+        rank = _rank() if failure is None else failure.rank
+        _write(f"polars-spmd: rank {rank} raised {what}: {one_line(message)}\n")
+        _output_of(previous, error)
+    else:
+        _shorten(error)
+        if failure is None and is_launched():
+            error.add_note(f"Raised on rank {_rank()}, on {socket.gethostname()}.")
+        if previous is sys.__excepthook__:
+            _write(escaped_lines(_output_of(previous, error)))
+        else:  # It may end the process, and then must have printed.
+            previous(type(error), error, error.__traceback__)
+
+
+def _is_first(
+    message: str, error: BaseException | None = None, raised: tuple[int, str] | None = None
+) -> bool:
+    if not is_launched():
+        return True
+    key = _key(message)
+    if error is not None and is_copy(error):
+        deadline = time.monotonic() + _HEAD_START
+        while claims.is_unclaimed(key) is not False and time.monotonic() < deadline:
+            time.sleep(_POLL)
+    # The second also counts for ranks that rank 0 has stopped answering, or has never met.
+    return claims.claim(key, raised=raised) is not False and host_claims.claim(message)
+
+
+def _shorten(error: BaseException) -> None:
+    for each in (error, *tracebacks.causes_of(error)):
+        is_raised_again = origin_of(each) is not None
+        each.__traceback__ = tracebacks.shortened(each, is_raised_again=is_raised_again)
+
+
+def _output_of(hook: _Hook, error: BaseException) -> str:
+    with contextlib.redirect_stderr(io.StringIO()) as text:
+        hook(type(error), error, error.__traceback__)
+    return text.getvalue()
+
+
+def _on_warning(
+    previous: Callable[..., None],
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
+) -> None:
+    stack = [*traceback.walk_stack(sys._getframe(1))]
+    packages = {tracebacks.package_of(frame) for frame, _ in stack}
+    is_misplaced = filename.startswith(_NOT_THE_USERS) and "polars_spmd" in packages
+    is_shared = is_launched() and not packages.isdisjoint(tracebacks.OWN_PACKAGES)
+    if file is None and (is_misplaced or is_shared):
+        # Polars blames its caller, and so one query's warning comes from many lines of ours.
+        if is_misplaced and (place := tracebacks.place_in(stack) or _query_place.get()):
+            filename, _, number = place.rpartition(":")
+            lineno, line = int(number), ""
+        place = f"{os.path.basename(filename)}:{lineno}"
+        key = _key(f"{category.__qualname__} at {place}: {message}")
+        if key in _warnings_given or len(_warnings_given) < _MOST_WARNINGS:
+            _warnings_given[key] += 1
+            repeat = _warnings_given[key]
+            if (is_misplaced and repeat > 1) or claims.claim(key, repeat=repeat) is False:
+                return
+        message = escaped_lines(str(message))
+    previous(message, category, filename, lineno, file, line)
+
+
+def _key(message: str) -> str:
+    return hashlib.blake2b(message.encode(errors="backslashreplace"), digest_size=16).hexdigest()
+
+
+def _rank() -> int:
+    return launched_rank() or 0
+
+
+def _write(text: str) -> None:
+    """In one piece, or a launcher would mix it with other ranks' lines."""
+    with contextlib.suppress(Exception):
+        sys.stderr.write(text)
+        sys.stderr.flush()

@@ -1,0 +1,216 @@
+"""The blocking face of one operation, for threads other than the driver's."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.failure import (
+    INTERRUPTIONS,
+    Failure,
+    capture,
+    rebuild,
+    text_from,
+)
+from polars_spmd.collectives.protocol.ids import Path, show
+from polars_spmd.collectives.protocol.messages import Enter, Weight
+from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.common.errors import QueryAborted
+from polars_spmd.common.logs import log_for
+from polars_spmd.common.waiting import wait_interruptibly
+
+_MAX_DESCRIPTION = 8 << 20
+
+
+class Operation:
+    """Enter once, then `finish` once, whatever happened in between.
+
+    A failure is stored once, and from then on every wait raises `QueryAborted`. Only `finish`
+    raises the error that the ranks agreed on.
+    """
+
+    def __init__(self, driver: Driver, channel: Channel, key: Path, timeout: float | None) -> None:
+        self.driver = driver
+        self.channel = channel
+        self.key = key
+        self.rank = channel.link.rank
+        self.size = channel.link.size
+        self._timeout = timeout
+        # Guards the fields below, and those of the operation's exchanges.
+        self.changed = threading.Condition(threading.Lock())
+        self._describe: Callable[[], str] = str
+        self._has_entered = False
+        self._on_entered: Callable[[], None] | None = None
+        self._failure_callbacks: list[Callable[[], None]] = []
+        self._own: tuple[Failure, BaseException] | None = None
+        self._outcome: Failure | None = None
+        self._error: BaseException | None = None
+        # Gets the facts on the progress thread, even if the operation has already failed here. All
+        # ranks see their operations start in the same order. It must neither block nor raise.
+        self.before_start: Callable[[list[bytes | None]], None] | None = None
+        self.facts: list[bytes | None] | None = None
+        self.is_aborted = False
+        self.is_over = False
+        self.seconds_waited = 0.0
+
+    def enter(
+        self,
+        signature: Signature,
+        weight: Weight,
+        facts: bytes | None,
+        on_entered: Callable[[], None] | None = None,
+    ) -> None:
+        """Does not block. `on_entered` runs once the operation has started or is over."""
+        enter = Enter(self.key, signature.kind, signature.digest, weight, facts, self._timeout)
+        with self.changed:
+            is_over = self.is_over
+            if not is_over:
+                self._on_entered = on_entered
+                self._describe = signature.describe
+            self._queue_enter(enter)
+        self.driver.run_if_inline()
+        if is_over and on_entered is not None:
+            on_entered()
+
+    def wait_for_start(self) -> list[bytes | None]:
+        self.wait(lambda: self.facts is not None)
+        assert self.facts is not None
+        return self.facts
+
+    def wait(self, is_ready: Callable[[], bool]) -> None:
+        """Block until `is_ready`, which is called with `changed` held."""
+        began = time.monotonic()
+        self._block(lambda: self.is_aborted or is_ready())
+        self.seconds_waited += time.monotonic() - began
+        self.check()
+
+    def check(self) -> None:
+        if self.is_aborted:
+            raise QueryAborted("the operation has failed")
+
+    def fail(self, error: BaseException) -> None:
+        if self.is_aborted or self.is_over:
+            return
+        failure = capture(error, self.rank)
+        with self.changed:
+            if self.is_aborted or self.is_over:
+                return
+            self._own = failure, error
+            if not self._queue_enter(Enter(self.key, "operation", failure=failure)):
+                self.driver.queue(self.channel.fail, self.key, failure)
+            callbacks = self._abort()
+        self.driver.run_if_inline()
+        self._run_all(callbacks)
+
+    def call_on_failure(self, callback: Callable[[], None]) -> None:
+        with self.changed:
+            if not self.is_aborted:
+                if not self.is_over:
+                    self._failure_callbacks.append(callback)
+                return
+        callback()
+
+    def finish(self, error: BaseException | None) -> None:
+        """Return on all ranks, or raise the agreed error on all ranks."""
+        if error is not None:
+            self.fail(error)
+            # Whoever pressed Ctrl-C does not want to wait for rank 0.
+            if isinstance(error, INTERRUPTIONS):
+                raise error
+        elif not self.is_over:
+            self.driver.post(self.channel.done, self.key)
+        self._block(lambda: self.is_over)
+        if self._outcome is not None:
+            self._raise_agreed()
+        if error is not None and not isinstance(error, QueryAborted):
+            # A brief operation had already succeeded everywhere when this went wrong.
+            raise error
+
+    def agreed_error(self) -> BaseException | None:
+        """The error that ended the operation: always the same object."""
+        if self._error is None and self._outcome is not None:
+            own, original = self._own or (None, None)
+            error = rebuild(self._outcome, original if own == self._outcome else None)
+            with self.changed:
+                self._error = self._error or error
+        return self._error
+
+    def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
+        before_start, self.before_start = self.before_start, None
+        if before_start is not None:
+            before_start(facts)
+        with self.changed:
+            self.facts = facts
+            self.is_over = is_over
+            self._describe = str
+            callback = None
+            if not self.is_aborted:
+                callback, self._on_entered = self._on_entered, None
+            self.changed.notify_all()
+        if callback is not None:
+            self._run_all([callback])
+
+    def on_describe(self) -> None:
+        describe = self._describe
+
+        def answer() -> None:
+            text = text_from(describe, _MAX_DESCRIPTION)
+            self.driver.post(self.channel.describe, self.key, text)
+
+        # Describing a plan can be slow, and the driver must keep answering meanwhile.
+        threading.Thread(target=answer, name="spmd-describe", daemon=True).start()
+
+    def on_end(self, failure: Failure | None) -> None:
+        with self.changed:
+            self._outcome = failure
+            self.before_start = None
+            self.is_over = True
+            callbacks = [] if failure is None else self._abort()
+            if self._on_entered is not None:
+                callbacks.append(self._on_entered)
+            self._on_entered, self._failure_callbacks, self._describe = None, [], str
+            self.changed.notify_all()
+        self._run_all(callbacks)
+
+    def _queue_enter(self, enter: Enter) -> bool:
+        # Queued with the lock held, so that a `fail` on another thread cannot overtake it.
+        if self._has_entered:
+            return False
+        self._has_entered = True
+        self.driver.queue(self.channel.enter, enter, self)
+        return True
+
+    def _abort(self) -> list[Callable[[], None]]:
+        self.is_aborted = True
+        self.changed.notify_all()
+        callbacks, self._failure_callbacks = self._failure_callbacks, []
+        return callbacks
+
+    def _block(self, is_ready: Callable[[], bool]) -> None:
+        try:
+            with self.changed:
+                wait_interruptibly(lambda seconds: self.changed.wait_for(is_ready, seconds))
+        except BaseException as interruption:
+            self.fail(interruption)
+            raise
+
+    def _raise_agreed(self) -> NoReturn:
+        error = self.agreed_error()
+        assert error is not None
+        # The traceback will refer to this object, so holding on would make a cycle.
+        self._own = self._error = None
+        try:
+            # Hides `QueryAborted`, which the caller is probably handling.
+            raise error from error.__cause__
+        finally:
+            del error
+
+    def _run_all(self, callbacks: list[Callable[[], None]]) -> None:
+        for callback in callbacks:
+            try:
+                callback()
+            except Exception:
+                log = log_for(self.rank, self.channel.link.name + show(self.key))
+                log.exception("a callback of an operation has failed")

@@ -1,0 +1,61 @@
+"""The blocking face of one `recv`."""
+
+import threading
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.progress.endpoint import Endpoint
+from polars_spmd.collectives.progress.thread import TICK
+from polars_spmd.collectives.protocol.failure import Failure, rebuild
+from polars_spmd.collectives.protocol.ids import Path
+from polars_spmd.collectives.serialization import wire
+from polars_spmd.common.waiting import SLICE
+
+
+def receive(endpoint: Endpoint, scope: Path, source: int, timeout: float | None) -> Any:
+    driver, channel = endpoint.driver, endpoint.channel
+    receipt = _Receipt()
+    try:
+        driver.post(channel.recv, scope, source, receipt, timeout)
+        # Without a progress thread, nothing else makes time pass.
+        while not receipt.is_complete.wait(TICK if driver.is_inline else SLICE):
+            driver.run_if_inline()
+    except BaseException:
+        driver.post(channel.letters.withdraw, receipt)
+        raise
+    if receipt.failure is not None:
+        raise rebuild(receipt.failure)
+    if receipt.error is not None:
+        raise receipt.error
+    assert receipt.value is not None
+    return wire.unwrap(receipt.value)
+
+
+class _Receipt:
+    def __init__(self) -> None:
+        self._decoder = wire.Decoder()
+        self.is_complete = threading.Event()
+        self.value: pl.DataFrame | wire.Pickled | wire.ArrayAssembler | None = None
+        self.failure: Failure | None = None
+        self.error: BaseException | None = None
+
+    def on_parcel(self, source: int, tag: int, payload: bytes) -> None:
+        if self.error is not None:
+            return
+        try:
+            if isinstance(self.value, wire.ArrayAssembler):
+                self.value.feed(payload)
+            elif tag == wire.Tag.ARRAY:
+                self.value = wire.ArrayAssembler(payload)
+            else:
+                self.value = self._decoder.feed(tag, payload)
+        except BaseException as error:
+            self.error = error
+
+    def on_stream_end(self, source: int) -> None:
+        self.is_complete.set()
+
+    def on_failure(self, failure: Failure) -> None:
+        self.failure = failure
+        self.is_complete.set()

@@ -1,0 +1,224 @@
+"""Runs a rank's protocol against a real transport and a real clock."""
+
+import contextlib
+import os
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from polars_spmd.collectives.protocol import messages
+from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.failure import text_from
+from polars_spmd.collectives.protocol.node import Node
+from polars_spmd.collectives.transports.base import Transport
+from polars_spmd.common.logs import log_for
+
+TICK = 0.02
+# Pauses of a transport that must be polled. A pause is a fraction of the time since anything
+# last happened, which bounds both the delay that it adds to a wait and the cost of a long wait.
+_PAUSE_FRACTION = 1 / 16
+_MIN_PAUSE = 20e-6
+_MAX_BUSY_PAUSE = 0.002
+_MAX_IDLE_PAUSE = 0.01
+# How long to poll without any pause: for a reply, which often comes sooner than a sleeping thread
+# can wake, and for an unfinished transfer.
+_REPLY_SPIN = 0.0003
+_TRANSFER_SPIN = 0.002
+
+_LIBRARY_FOLDERS = (
+    str(Path(__file__).parents[2]) + os.sep,
+    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib")),
+)
+
+_Command = tuple[Callable[..., object], tuple[Any, ...]]
+
+
+class Driver:
+    """Owns a node. Other threads reach it only by posting calls, which run in the order posted.
+
+    So the protocol needs no locks, and Ctrl-C, which only the main thread gets, cannot leave it
+    half way through a step. A single rank has nothing to listen for and gets no thread: there,
+    and after shutdown, posted calls run on the thread that posts them.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        settings: Settings,
+        first_channel: str,
+        *,
+        program: threading.Thread | None = None,
+        on_tick: Callable[[Node], None] | None = None,
+    ) -> None:
+        """`first_channel` names a channel over all ranks, attached before any packet is read.
+
+        `program` is the thread whose place reports give for this rank; by default, the caller's.
+        """
+        self._transport = transport
+        self._on_tick = on_tick
+        self._program = program or threading.current_thread()
+        self.node = Node(
+            transport.rank,
+            transport.size,
+            settings,
+            transmit=transport.send,
+            clock=time.monotonic,
+            locate=lambda: text_from(self._locate),
+            cut_off=transport.cut_off,
+            survives_loss=transport.survives_loss,
+        )
+        # A notice that repeats is a heartbeat like any other.
+        notice = messages.Heartbeat(is_stalled=not transport.repeats_stall_notice)
+        self._stall_notice = messages.encode(("", notice))
+        self.first_channel = Channel(self.node, first_channel, range(transport.size))
+        self.node.attach(self.first_channel)
+        # Not a `SimpleQueue`, whose `get` can block for ever when its timeout is very short.
+        self._commands: deque[_Command] = deque()
+        self._doorbell = transport.doorbell()
+        self._inline_lock = threading.Lock()
+        self._is_aborted = False
+        self._next_tick = 0.0
+        self._next_stall_check = 0.0
+        self.is_inline = transport.size == 1
+        self._thread: threading.Thread | None = None
+        if not self.is_inline:
+            name = f"spmd-progress-{transport.rank}"
+            self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+            self._thread.start()
+
+    def post(self, function: Callable[..., object], *args: Any) -> None:
+        self.queue(function, *args)
+        self.run_if_inline()
+
+    def queue(self, function: Callable[..., object], *args: Any) -> None:
+        """`post` for a caller that holds a lock. It calls `run_if_inline` after releasing it."""
+        self._commands.append((function, args))
+        self._doorbell.ring()
+
+    def post_soon(self, function: Callable[..., object], *args: Any) -> None:
+        """`post` without waking the progress thread, for a call that can wait until it next runs.
+
+        A hand-over between threads costs more than most calls do.
+        """
+        self._commands.append((function, args))
+        self.run_if_inline()
+
+    def run_if_inline(self) -> None:
+        # If the lock is taken, its holder sees this thread's command when it checks again.
+        while self.is_inline and self._inline_lock.acquire(blocking=False):
+            try:
+                self._run_commands()
+                self._tick(time.monotonic())
+            finally:
+                self._inline_lock.release()
+            if not self._commands:
+                return
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Wait until every rank has departed, and say whether they have."""
+        if self._thread is None:
+            return True
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def stop(self) -> None:
+        """Shut down without waiting for the other ranks."""
+        self.post(self.node.shut_down)
+
+    def abort(self) -> None:
+        """`stop`, without even waiting for the other ranks to take what was sent."""
+        self._is_aborted = True
+        self.stop()
+
+    def _serve(self) -> None:
+        try:
+            self._loop()
+        except BaseException as error:
+            log_for(self.node.rank).exception(
+                "the progress thread of rank %d has failed", self.node.rank
+            )
+            with contextlib.suppress(Exception):
+                self.node.declare_lost(self.node.rank, f"failed to communicate: {error!r}")
+                self.node.flush()
+        finally:
+            self.node.shut_down()
+            self.is_inline = True
+            self.run_if_inline()
+        if self._is_aborted:
+            self._transport.abort()
+        if self._transport.survives_loss or not self.node.lost:
+            self._transport.close()
+
+    def _loop(self) -> None:
+        is_woken = self._transport.wake_on_arrival(self._doorbell.ring)
+        last_activity = time.monotonic()
+        while not self.node.is_dismissed:
+            is_active = self._run_commands() | self._receive()
+            now = time.monotonic()
+            self._tick(now)
+            if is_active:
+                last_activity = now
+            elif pause := TICK if is_woken else self._pause(now - last_activity):
+                self._doorbell.wait(pause)
+            else:
+                os.sched_yield()
+
+    def _receive(self) -> bool:
+        packets = self._transport.poll()
+        for packet in packets:
+            self.node.receive(*packet)
+            self.node.flush()
+        for loss in self._transport.take_losses():
+            self.node.declare_lost(*loss)
+            self.node.flush()
+        return bool(packets)
+
+    def _pause(self, quiet: float) -> float:
+        if quiet < _TRANSFER_SPIN and self._transport.is_transferring():
+            return 0.0
+        if quiet < _REPLY_SPIN and self.node.is_busy():
+            return 0.0
+        pause = max(_MIN_PAUSE, quiet * _PAUSE_FRACTION)
+        if pause <= _MAX_BUSY_PAUSE:
+            return pause
+        return _MAX_BUSY_PAUSE if self.node.is_busy() else min(pause, _MAX_IDLE_PAUSE)
+
+    def _run_commands(self) -> bool:
+        # Only those already queued, so that busy callers cannot starve the transport.
+        pending = len(self._commands)
+        for _ in range(pending):
+            function, args = self._commands.popleft()
+            function(*args)
+            self.node.flush()
+        return pending > 0
+
+    def _tick(self, now: float) -> None:
+        if now < self._next_tick or self.node.is_dismissed:
+            return
+        self._next_tick = now + TICK
+        self.node.tick()
+        self.node.flush()
+        interval = self.node.settings.heartbeat_interval
+        if interval is not None and not self.is_inline and now >= self._next_stall_check:
+            self._next_stall_check = now + interval
+            watcher = self.node.heartbeats.watcher
+            self._transport.send_if_stalled(watcher, self._stall_notice, 5 * interval)
+        if self._on_tick is not None:
+            self._on_tick(self.node)
+
+    def _locate(self) -> str:
+        """The innermost line of the user's own code that the rank's first thread is in."""
+        frame = sys._current_frames().get(self._program.ident or 0)
+        if frame is None or not self._program.is_alive():
+            return "its first thread has ended"
+        stack = traceback.extract_stack(frame)
+        own = [entry for entry in stack if not entry.filename.startswith(_LIBRARY_FOLDERS)]
+        entry = (own or stack)[-1]
+        return f"at {entry.filename}:{entry.lineno} in {entry.name}"

@@ -1,0 +1,1 @@
+"""Turns frames and arrays into bytes for each destination, and back."""

@@ -1,0 +1,169 @@
+"""Values as bytes. Frames travel as Arrow IPC, arrays as their memory, and the rest pickled."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import IO, Any, cast
+
+import numpy as np
+import polars as pl
+
+from polars_spmd.collectives.protocol.streams import Parcel
+from polars_spmd.collectives.serialization import packing
+from polars_spmd.collectives.serialization.frame_encoding import (
+    Compression,
+    read_frame,
+    refuse_objects,
+    write_frame,
+)
+
+# A large frame is encoded piece by piece: that bounds the extra memory, overlaps encoding with
+# sending, and keeps each piece in the processor's cache.
+PIECE_BYTES = 2 << 20
+
+
+class Tag(IntEnum):
+    PICKLE = 0
+    FRAME = 1
+    LEADING_PIECE = 2  # More rows of the same frame follow.
+    ARRAY = 3  # An array's form.
+    ARRAY_PIECE = 4  # Some of its bytes.
+
+
+def encode(value: object) -> Iterator[Parcel]:
+    """At least one parcel. They share no memory that `value`'s owner could change."""
+    if not isinstance(value, pl.DataFrame):
+        chunks = _Chunks()
+        _Pickler(chunks, pickle.HIGHEST_PROTOCOL).dump(value)
+        yield chunks.parcel(Tag.PICKLE)
+        return
+    refuse_objects(value)
+    pieces = -(-int(value.estimated_size()) // PIECE_BYTES)
+    rows = max(1, -(-value.height // max(1, pieces)))
+    offset = 0
+    while offset + rows < value.height:
+        yield _write_frame(value.slice(offset, rows)).parcel(Tag.LEADING_PIECE)
+        offset += rows
+    yield _write_frame(value.slice(offset) if offset else value).parcel(Tag.FRAME)
+
+
+def encode_letter(value: object) -> list[Parcel]:
+    """Like `encode`, for a value that has a stream to itself. An array is copied only once."""
+    form = packing.form_of(value)
+    if form is None:
+        return list(encode(value))
+    data = packing.pack(value, form).copy().data
+    pieces = (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
+    head = pickle.dumps(form)
+    return [
+        Parcel(Tag.ARRAY.value, [head], len(head)),
+        *(Parcel(Tag.ARRAY_PIECE.value, [piece], len(piece)) for piece in pieces),
+    ]
+
+
+class ArrayAssembler:
+    """Turns the parcels of `encode_letter` back into an array."""
+
+    def __init__(self, head: bytes) -> None:
+        self._form: packing.Form = pickle.loads(head)
+        self._data = np.empty(self._form.nbytes, np.uint8)
+        self._filled = 0
+
+    def feed(self, piece: bytes) -> None:
+        start, self._filled = self._filled, self._filled + len(piece)
+        self._data[start : self._filled] = np.frombuffer(piece, np.uint8)
+
+    def load(self) -> Any:
+        return packing.unpack(self._data, self._form)
+
+
+class Pickled:
+    """Stays bytes until the thread that wants the value asks: unpickling can run any code."""
+
+    def __init__(self, payload: bytes) -> None:
+        self._payload = payload
+
+    def load(self) -> Any:
+        return pickle.loads(self._payload)
+
+
+class Decoder:
+    """Turns one sender's parcels back into values."""
+
+    def __init__(self) -> None:
+        self._rows: pl.DataFrame | None = None
+
+    def feed(self, tag: int, payload: bytes) -> pl.DataFrame | Pickled | None:
+        """The value that this parcel completes, if it completes one."""
+        if tag == Tag.PICKLE:
+            return Pickled(payload)
+        frame = read_frame(payload)
+        if self._rows is not None:
+            frame = self._rows.vstack(frame, in_place=True)
+        self._rows = frame if tag == Tag.LEADING_PIECE else None
+        return None if tag == Tag.LEADING_PIECE else frame
+
+
+def unwrap(value: pl.DataFrame | Pickled | ArrayAssembler) -> Any:
+    return value.load() if isinstance(value, Pickled | ArrayAssembler) else value
+
+
+def dumps(value: object) -> bytes:
+    """A value in one piece, for those small enough to travel inside a message."""
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def frame_bytes(frame: pl.DataFrame, compression: Compression = "uncompressed") -> bytes:
+    """A frame in one piece, for `read_frame`."""
+    refuse_objects(frame)
+    return b"".join(_write_frame(frame, compression).parts)
+
+
+def to_inline(parcel: Parcel) -> bytes:
+    return b"".join((bytes([parcel.tag]), *parcel.parts))
+
+
+def from_inline(data: bytes) -> Any:
+    return pickle.loads(data[1:]) if data[0] == Tag.PICKLE else read_frame(data[1:])
+
+
+class _Chunks:
+    """A file that keeps what is written as it comes, many times faster than one that grows."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        # Pickle hands over an array's own memory, in whatever layout it has.
+        chunk = bytes(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+        self.parts.append(chunk)
+        return len(chunk)
+
+    def flush(self) -> None:
+        pass
+
+    def parcel(self, tag: Tag) -> Parcel:
+        return Parcel(tag.value, self.parts, sum(map(len, self.parts)))
+
+
+class _Pickler(pickle.Pickler):
+    """Gives frames and arrays inside other values the encoding and the checks of bare ones."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, pl.DataFrame):
+            return read_frame, (frame_bytes(value),)
+        if isinstance(value, pl.Series):
+            return pl.DataFrame.to_series, (value.to_frame(),)
+        # Their own pickles name the sender's GPU, and a tensor's holds all that it is a view of.
+        if (form := packing.form_of(value)) and form.library != "numpy":
+            return packing.unpack_copy, (packing.pack(value, form).tobytes(), form)
+        return NotImplemented
+
+
+def _write_frame(frame: pl.DataFrame, compression: Compression = "uncompressed") -> _Chunks:
+    chunks = _Chunks()
+    write_frame(frame, cast(IO[bytes], chunks), compression)
+    return chunks

@@ -1,0 +1,1 @@
+"""Errors, logging, types and Polars' private names: what every layer may import."""

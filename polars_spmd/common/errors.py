@@ -1,0 +1,47 @@
+"""The errors and warnings of the whole package."""
+
+from polars_spmd.common.text import escaped_lines
+
+
+class SPMDError(Exception):
+    """Base of every error that comes from running on several ranks."""
+
+    def __init__(self, *args: object) -> None:
+        # Messages quote names that come from the user's data.
+        super().__init__(*(escaped_lines(a) if isinstance(a, str) else a for a in args))
+
+
+class CollectiveMismatchError(SPMDError):
+    """The ranks did different things where they had to do the same."""
+
+
+class CollectiveTimeoutError(SPMDError):
+    """A rank did not enter an operation in time."""
+
+
+class RankLostError(SPMDError):
+    """A rank has exited or stopped answering."""
+
+
+class RemoteError(SPMDError):
+    """Stands in for an error whose own type cannot be raised on every rank."""
+
+
+class QueryCancelledError(SPMDError):
+    """A rank cancelled the work, was interrupted, or raised `SystemExit`."""
+
+
+class ScopeError(SPMDError):
+    """A call cannot be given an ID that the other ranks are sure to agree on."""
+
+
+class FallbackError(SPMDError):
+    """A query cannot be distributed, and `fallback="raise"` forbids running it on one rank."""
+
+
+class FallbackWarning(UserWarning):
+    """Part of a query cannot be distributed and runs on one rank."""
+
+
+class QueryAborted(Exception):
+    """Unwinds the threads of an operation that has failed. Users get the agreed error instead."""

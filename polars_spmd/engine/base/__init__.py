@@ -1,0 +1,1 @@
+"""What all engines have in common towards Polars: options, sink methods and result handles."""

@@ -1,0 +1,228 @@
+"""What callers hold while a query runs in the background, or after it has left rows in place."""
+
+import asyncio
+import contextlib
+import queue
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+from polars._utils.async_ import _GeventDataFrameResult
+from polars.lazyframe.in_process import InProcessQuery
+
+from polars_spmd.common.waiting import SLICE, wait_interruptibly
+from polars_spmd.streaming.dsl.spread_table import SpreadTable
+
+
+def wait_for(outcome: Future[Any]) -> None:
+    wait_interruptibly(lambda seconds: wait([outcome], seconds).done)
+
+
+@dataclass
+class Running:
+    outcome: Future[Any]
+    cancel: Callable[[], None]
+    interrupt: Callable[[], None]
+    # Whether the program has cancelled the query or seen its outcome. The handle sets it.
+    is_handled: Callable[[], bool] = lambda: False
+
+    def mark_handled(self) -> None:
+        self.is_handled = lambda: True
+
+    @contextlib.contextmanager
+    def cancelled_on_interrupt(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            self.mark_handled()
+            self.interrupt()
+            raise
+
+
+class BackgroundQuery(InProcessQuery):
+    """The result of `collect(background=True)`."""
+
+    def __init__(self, running: Running) -> None:
+        self._running = running
+
+    def cancel(self) -> None:
+        """Stop the query on all ranks."""
+        self._running.mark_handled()
+        self._running.cancel()
+
+    def fetch(self) -> pl.DataFrame | None:
+        """The result if it is ready, or else `None`."""
+        return self.fetch_blocking() if self._running.outcome.done() else None
+
+    def fetch_blocking(self) -> pl.DataFrame:
+        with self._running.cancelled_on_interrupt():
+            wait_for(self._running.outcome)
+        self._running.mark_handled()
+        try:
+            result: pl.DataFrame = self._running.outcome.result()
+        finally:
+            del self  # It holds the error, whose traceback holds this frame.
+        return result
+
+
+def awaitable(start: Callable[[], Running]) -> asyncio.Future[Any]:
+    """Cancelling it, or the task that awaits it, stops the query on all ranks."""
+    loop = asyncio.get_event_loop()
+    running = start()
+    future = loop.create_future()
+
+    def settle(outcome: Future[Any]) -> None:
+        if future.cancelled():
+            return
+        if (error := outcome.exception()) is None:
+            future.set_result(outcome.result())
+        else:
+            future.set_exception(_deliverable(error))
+
+    def hand_over(outcome: Future[Any]) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
+            loop.call_soon_threadsafe(settle, outcome)
+
+    # asyncio keeps this flag for its message that an exception was never retrieved.
+    running.is_handled = lambda: future.done() and not future._log_traceback
+    cancel = running.cancel
+    future.add_done_callback(lambda done: cancel() if done.cancelled() else None)
+    running.outcome.add_done_callback(hand_over)
+    return future
+
+
+def _deliverable(error: BaseException) -> Exception:
+    """A UDF's StopIteration or a panic of Polars' would never reach whoever waits in a loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    wrapper = RuntimeError(f"the query raised {error!r}")
+    wrapper.__cause__ = error
+    return wrapper
+
+
+class _GeventResult(_GeventDataFrameResult[Any]):
+    is_read = False
+
+    @property
+    def result(self) -> Any:
+        self.is_read = True
+        return super().result
+
+
+def gevent_result(start: Callable[[], Running]) -> Any:
+    result: Any = _GeventResult()
+
+    def hand_over(outcome: Future[Any]) -> None:
+        error = outcome.exception()
+        value = outcome.result() if error is None else _deliverable(error)
+        if isinstance(value, list):
+            result._callback_all([frame._df for frame in value])
+        else:
+            result._callback(value._df if isinstance(value, pl.DataFrame) else value)
+
+    running = start()
+    running.is_handled = lambda: result.is_read
+    running.outcome.add_done_callback(hand_over)
+    return result
+
+
+class Outlet:
+    """Takes batches for a reader, without keeping it alive."""
+
+    def __init__(self, arrived: queue.SimpleQueue[pl.DataFrame | None]) -> None:
+        self._arrived = weakref.ref(arrived)
+
+    def __call__(self, batch: pl.DataFrame | None) -> None:
+        if (arrived := self._arrived()) is not None:
+            arrived.put(batch)
+
+    def unread(self) -> int | None:
+        """How many batches wait; `None` once the reader has been dropped."""
+        arrived = self._arrived()
+        return None if arrived is None else arrived.qsize()
+
+
+class BatchReader:
+    """The result of `collect_batches`. Dropping it discards the batches on this rank alone."""
+
+    def __init__(
+        self,
+        frame: pl.LazyFrame,
+        start: Callable[[Outlet], Running],
+        chunk_size: int | None,
+    ) -> None:
+        self._frame = frame
+        # Without a bound, so that a rank that stops reading never holds up the others.
+        arrived: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
+        put = Outlet(arrived)
+        running = start(put)
+        running.outcome.add_done_callback(lambda _: put(None))
+        batches = _until_done(arrived, running)
+        self._batches = batches if chunk_size is None else _in_chunks(batches, chunk_size)
+
+    def __iter__(self) -> "BatchReader":
+        return self
+
+    def __next__(self) -> pl.DataFrame:
+        return next(self._batches)
+
+    def __arrow_c_stream__(self, requested_schema: object | None = None) -> object:
+        import pyarrow
+
+        schema = pl.DataFrame(schema=self._frame.collect_schema()).to_arrow().schema
+        batches = (batch for frame in self for batch in frame.to_arrow().to_batches())
+        reader = pyarrow.RecordBatchReader.from_batches(schema, batches)
+        return reader.__arrow_c_stream__(requested_schema)
+
+
+def _until_done(
+    arrived: queue.SimpleQueue[pl.DataFrame | None], running: Running
+) -> Iterator[pl.DataFrame]:
+    with running.cancelled_on_interrupt():
+        while True:
+            try:
+                batch = arrived.get(timeout=SLICE)
+            except queue.Empty:
+                continue
+            if batch is None:
+                break
+            if batch.height:
+                yield batch
+    running.outcome.result()
+
+
+def _in_chunks(batches: Iterator[pl.DataFrame], size: int) -> Iterator[pl.DataFrame]:
+    rest = None
+    for batch in batches:
+        rest = batch if rest is None else rest.vstack(batch)
+        whole = rest.height - rest.height % size
+        yield from rest.head(whole).iter_slices(size)
+        rest = rest.slice(whole)
+    if rest is not None and rest.height:
+        yield rest
+
+
+class SpreadResult:
+    """The result of `execute`: its rows stay on the ranks. Nothing here communicates."""
+
+    def __init__(self, table: SpreadTable, head: pl.DataFrame, total_rows: int) -> None:
+        self._lazy = table.lazy()
+        self._head = head
+        self._total_rows = total_rows
+
+    @property
+    def head(self) -> pl.DataFrame:
+        return self._head
+
+    @property
+    def n_rows_total(self) -> int:
+        return self._total_rows
+
+    def lazy(self) -> pl.LazyFrame:
+        return self._lazy
+
+    def __repr__(self) -> str:
+        return f"{self._total_rows} rows spread over the ranks, starting with\n{self._head}"

@@ -1,0 +1,1 @@
+"""This process and its machine: cores, memory, GPUs, threads and the installed Polars."""

@@ -1,0 +1,19 @@
+"""Open MPI gives each rank a terminal of no width, to which Polars would squeeze its tables."""
+
+import contextlib
+import os
+
+from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
+
+# Rows and columns. The width is the one that Polars prints at when it has no terminal.
+_SIZE = (24, 100)
+
+
+def give_terminal_a_size() -> None:
+    if launched_rank() is None:
+        return
+    with contextlib.suppress(OSError, ImportError):  # No terminal, or no POSIX.
+        if os.get_terminal_size(1).columns == 0:
+            import termios
+
+            termios.tcsetwinsize(1, _SIZE)

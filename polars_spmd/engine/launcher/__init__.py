@@ -1,0 +1,1 @@
+"""Starts an MPI launcher and supervises its ranks."""

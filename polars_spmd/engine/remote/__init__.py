@@ -1,0 +1,1 @@
+"""One driver with remote workers, whatever starts them."""

@@ -1,0 +1,122 @@
+"""What the driver and a rank tell each other about a query.
+
+The driver sends an `Order`. The rank answers with `Done`, or first with any number of `Call`s.
+"""
+
+import pickle
+from dataclasses import dataclass, field
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.protocol.failure import Failure
+from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.remote.process_state import ProcessState
+from polars_spmd.streaming.dsl.portable import Role
+from polars_spmd.streaming.runtime.records import Profile
+
+# Queries that the ranks are given at once. Each has a lane, whose number names its scope.
+LANES = 32
+# The driver does not ask about the progress of a query that is younger.
+SLOW_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Table:
+    """One that the ranks hold under its `id`, or whose rows come with the order."""
+
+    id: str
+    # A frame without rows, as on the wire.
+    schema: bytes
+
+
+@dataclass(frozen=True)
+class Order:
+    # The user's call, such as "collect" or "explain", and its file and line.
+    call: str
+    location: str
+    # `None` for a call that has no plans.
+    state: ProcessState | None
+    import_path: list[str]
+    plans: list[bytes] = field(default_factory=list)
+    optimizations: dict[str, bool] = field(default_factory=dict)
+    relative_paths: list[str] = field(default_factory=list)
+    # What the keys in the plans stand for. The functions are pickled together.
+    functions: bytes = b""
+    # Those of the functions that are Python sources.
+    sources: list[bytes] = field(default_factory=list)
+    tables: dict[bytes, Table] = field(default_factory=dict)
+    callbacks: dict[bytes, Role] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One attempt at a query."""
+
+    connection: str
+    lane: int
+    number: int
+
+
+@dataclass(frozen=True)
+class Call:
+    """The rank waits for the driver to do something."""
+
+    # The key of a callback, or the name of some news.
+    subject: bytes | str
+    argument: bytes
+
+
+@dataclass(frozen=True)
+class Reply:
+    value: Any = None
+    has_failed: bool = False
+
+
+@dataclass(frozen=True)
+class Notice:
+    """A warning. Its class is pickled apart, since the other side may lack it."""
+
+    text: str
+    pickled_category: bytes
+
+    @classmethod
+    def of(cls, category: type[Warning], text: str) -> "Notice":
+        try:
+            return cls(text, import_ray().cloudpickle.dumps(category))
+        except Exception:
+            return cls(text, b"")
+
+    @property
+    def category(self) -> type[Warning]:
+        try:
+            category: type[Warning] = pickle.loads(self.pickled_category)
+        except Exception:
+            return UserWarning
+        return category
+
+
+@dataclass(frozen=True)
+class Done:
+    value: Any = None
+    failure: Failure | None = None
+    # An error whose class only cloudpickle can find, such as one from the driver's script.
+    original: bytes | None = None
+    # The failure may be only a result of the communicator's end.
+    is_disconnected: bool = False
+    # Rank 0's, of a query that may have shown its progress.
+    profile: Profile | None = None
+    warnings: list[Notice] = field(default_factory=list)
+
+
+def flags_of(optimizations: pl.QueryOptFlags) -> dict[str, bool]:
+    """Polars cannot pickle them."""
+    names = (name for name, each in vars(pl.QueryOptFlags).items() if isinstance(each, property))
+    return {name: getattr(optimizations, name) for name in names}
+
+
+def optimizations_from(flags: dict[str, bool]) -> pl.QueryOptFlags:
+    optimizations = pl.QueryOptFlags()
+    for name, value in flags.items():
+        setattr(optimizations, name, value)
+    return optimizations

@@ -1,0 +1,139 @@
+"""What a query has read, handed to the driver or written, across all attempts at it."""
+
+import pickle
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.common.errors import FallbackWarning, RankLostError, SPMDError
+from polars_spmd.engine.remote.messages import Call, Notice
+from polars_spmd.engine.remote.packing import Package
+
+# Takes the text and the category.
+Warn = Callable[[str, type[Warning]], None]
+
+
+class Delivery:
+    """Hands batches to a callback, and after a rerun only the rows that it has not had.
+
+    A rerun may give rows in another order. It is good only if it starts with the same rows.
+    """
+
+    def __init__(self, callback: Callable[[Any], bool]) -> None:
+        self._callback = callback
+        self._has_enough = False
+        self._rows = self._checksum = 0
+        self.restart()
+
+    def restart(self) -> None:
+        self._rows_to_skip, self._expected = self._rows, self._checksum
+
+    def take(self, batch: pl.DataFrame) -> bool:
+        """Whether the callback wants no more."""
+        if self._has_enough:
+            return True
+        if self._rows_to_skip:
+            old, batch = batch.head(self._rows_to_skip), batch.slice(self._rows_to_skip)
+            self._rows_to_skip -= old.height
+            self._expected -= _checksum(old)
+            if not self._rows_to_skip and self._expected % 2**64:
+                raise self._diverged()
+            if not batch.height:
+                return False
+        self._rows += batch.height
+        self._checksum += _checksum(batch)
+        self._has_enough = self._callback(batch._df)
+        return self._has_enough
+
+    def finish(self) -> None:
+        if self._rows_to_skip and not self._has_enough:
+            raise self._diverged()
+
+    def _diverged(self) -> RankLostError:
+        return RankLostError(
+            f"a rank was lost after {self._rows} rows had been handed out, and the rerun does not "
+            "start with the same rows, so it cannot go on from there; run the query again, and "
+            "sort its result if it should survive such a loss"
+        )
+
+
+def _checksum(rows: pl.DataFrame) -> int:
+    return int(rows.hash_rows().to_numpy().sum()) if rows.width else 0
+
+
+@dataclass
+class Written:
+    """What the ranks have said of one attempt's sinks."""
+
+    # Pickled, since only the actors need to load them.
+    stagings: list[bytes] = field(default_factory=list)
+    may_be_committed: bool = False
+    is_lasting: bool = False
+    is_complete: bool = False
+    # Calls of `sinked_paths_callback`, put off until no rerun can repeat them.
+    reports: list[tuple[Callable[[Any], None], Any]] = field(default_factory=list)
+
+
+class Output:
+    """Answers the ranks' calls."""
+
+    def __init__(self, package: Package, warn: Warn) -> None:
+        self._roles, self._callbacks = package.order.callbacks, package.callbacks
+        takers = (key for key, role in self._roles.items() if role == "batches")
+        self._deliveries = {key: Delivery(self._callbacks[key]) for key in takers}
+        self._warn = warn
+        self._warnings: set[tuple[str, type[Warning]]] = set()
+        self.written = Written()
+        self.has_read_python_source = False
+
+    def restart(self) -> None:
+        self.written = Written()
+        for delivery in self._deliveries.values():
+            delivery.restart()
+
+    def answer(self, call: Call) -> Any:
+        argument = pickle.loads(call.argument)
+        match call.subject:
+            case bytes(key):
+                return self._call_back(key, argument)
+            case "staging":
+                self.written.stagings.append(argument)
+            case "commit" | "abort":
+                self.written.may_be_committed = call.subject == "commit"
+            case "lasting output":
+                self.written.is_lasting = True
+            case "success":
+                self.written.is_complete = True
+            case "source":
+                self.has_read_python_source = True
+            case "warning":
+                self._warn_once(argument, FallbackWarning)
+        return None
+
+    def _warn_once(self, text: str, category: type[Warning]) -> None:
+        if (text, category) not in self._warnings:
+            self._warnings.add((text, category))
+            self._warn(text, category)
+
+    def _call_back(self, key: bytes, argument: Any) -> Any:
+        if self._roles[key] == "batches":
+            return self._deliveries[key].take(argument)
+        if self._roles[key] == "report":
+            return self.written.reports.append((self._callbacks[key], argument))
+        if not isinstance(path := self._callbacks[key](argument), str | Path):
+            raise SPMDError(
+                "the actors write the parts, so a file_path_provider must return paths, "
+                f"not {type(path).__name__}"
+            )
+        return path
+
+    def finish(self, warnings: Iterable[Notice]) -> None:
+        for delivery in self._deliveries.values():
+            delivery.finish()
+        for callback, written in self.written.reports:
+            callback(written)
+        for notice in warnings:
+            self._warn_once(notice.text, notice.category)

@@ -1,0 +1,1 @@
+"""`SPMDEngine`, which every rank of a job calls with the same queries."""

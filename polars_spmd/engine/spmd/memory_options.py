@@ -1,0 +1,77 @@
+"""`memory_limit` and `spill_dir`, which may differ from rank to rank."""
+
+import os
+import socket
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from polars_spmd.collectives.bootstrap.launch import ranks_on_this_host
+from polars_spmd.common.sizes import parse_size
+from polars_spmd.engine.host.memory import share_memory, usable_bytes
+from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.workspace import SMALL_TABLE
+
+# The rest is for what the budget does not see: Python, buffers, and the program's own data.
+_DEFAULT_SHARE = 0.6
+# Below this it is surely a number that lacks its unit.
+_LEAST_LIMIT = 1 << 16
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    """One rank's. A mistake travels in them, so that all ranks raise it."""
+
+    limit: int | None
+    spill_dir: str
+    host: str
+    process: int
+    host_bytes: int
+    ranks_on_host: int
+    mistake: tuple[type[Exception], str] | None
+
+
+def read_options(memory_limit: object, spill_dir: object) -> MemoryOptions:
+    mistake: tuple[type[Exception], str] | None = None
+    limit = parse_size(memory_limit)
+    if memory_limit is not None and (limit is None or limit < _LEAST_LIMIT):
+        wanted = 'a number of bytes or text such as "4GiB", of at least 64 KiB'
+        mistake = ValueError, f"memory_limit must be {wanted}, not {memory_limit!r}"
+    folder = ""
+    if spill_dir is None:
+        folder = _temporary_folder()
+    elif not isinstance(spill_dir, str | os.PathLike):
+        mistake = TypeError, f"spill_dir must be the path of a folder, not {spill_dir!r}"
+    elif "://" in (path := os.fsdecode(spill_dir)) or "\0" in path or not path:
+        mistake = ValueError, f"spill_dir must be a folder in the file system, not {path!r}"
+    else:
+        folder = os.path.abspath(os.path.expanduser(path))
+        if os.path.exists(folder) and not os.path.isdir(folder):
+            mistake = ValueError, f"spill_dir must be a folder, but {folder} is a file"
+    host, ranks = socket.gethostname(), ranks_on_this_host()
+    return MemoryOptions(limit, folder, host, os.getpid(), usable_bytes(), ranks, mistake)
+
+
+def agree_on_budget(options: Sequence[MemoryOptions], rank: int) -> tuple[Budget, int]:
+    """This rank's budget, and the size of a table that every rank has room for."""
+    for source, theirs in enumerate(options):
+        if theirs.mistake is not None:
+            kind, message = theirs.mistake
+            raise kind(f"{message} (on rank {source})")
+    # Where no launcher has said how many share the host, as on Ray.
+    share_memory(len({each.process for each in options if each.host == options[rank].host}))
+    hosts = Counter(each.host for each in options)
+    limits = [
+        each.limit
+        or int(each.host_bytes * _DEFAULT_SHARE / max(each.ranks_on_host, hosts[each.host]))
+        for each in options
+    ]
+    return Budget(limits[rank], options[rank].spill_dir), int(min(limits) * SMALL_TABLE)
+
+
+def _temporary_folder() -> str:
+    try:
+        return tempfile.gettempdir()
+    except OSError:  # None is writable, which matters only to a query that spills.
+        return "/tmp"

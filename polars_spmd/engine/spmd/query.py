@@ -1,0 +1,357 @@
+"""One query on one rank, from taking its ID to the outcome that all ranks share."""
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import polars as pl
+
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.api.query_scope import open_query_scope
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
+from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.common.caching import cached_property
+from polars_spmd.common.errors import (
+    QueryAborted,
+    QueryCancelledError,
+    RankLostError,
+    SPMDError,
+)
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.common.secrets import redact_error
+from polars_spmd.common.waiting import wait_interruptibly
+from polars_spmd.engine.agreement import process_state
+from polars_spmd.engine.agreement.credentials import CredentialsSeen
+from polars_spmd.engine.agreement.description import describe_query
+from polars_spmd.engine.agreement.identity import Identity, row_order_of
+from polars_spmd.engine.agreement.row_orders import RowOrders
+from polars_spmd.engine.base.affinity import inside_query
+from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_cpu_run, report_fallbacks
+from polars_spmd.engine.host.call_site import place_in_the_program
+from polars_spmd.engine.host.polars_config import result_settings
+from polars_spmd.engine.host.threads import start_query_thread
+from polars_spmd.engine.profiling.history import History
+from polars_spmd.streaming.dsl import fingerprint
+from polars_spmd.streaming.dsl.steps import Step, StepReader
+from polars_spmd.streaming.executor.commit import run_and_commit
+from polars_spmd.streaming.gpu.runtime import GpuRuntime
+from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.results import Result
+from polars_spmd.streaming.planner.plan import Plan, plan_query
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.settings import Settings
+from polars_spmd.streaming.scans.inputs import Inputs
+from polars_spmd.streaming.sinks.transaction import Transaction
+from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
+from polars_spmd.streaming.translate.sink_steps import has_private_sink, read_root
+
+T = TypeVar("T")
+
+# Seconds that an interrupted query gets to come out of Polars.
+_INTERRUPT_GRACE = 2.0
+
+
+@dataclass(frozen=True)
+class Request(Generic[T]):
+    """What the user asked for."""
+
+    call: str
+    frames: Sequence[pl.LazyFrame]
+    optimizations: pl.QueryOptFlags
+    finish: Callable[[Operator], Result]
+    # Makes the caller's value from the query's ID, its results and this rank's rows of them.
+    answer: Callable[[str, Sequence[Result], list[pl.DataFrame]], T]
+    # Whether two such calls with equal plans give values that can stand in for each other.
+    interchangeable: bool = True
+    read: Callable[[StepReader, pl.LazyFrame], Step] = read_root
+
+
+class Query(Generic[T]):
+    """Creating it takes the query's ID. Then call `run` or `submit`, once."""
+
+    def __init__(
+        self,
+        request: Request[T],
+        comm: Communicator,
+        settings: Settings,
+        fallback: FallbackPolicy,
+        row_orders: RowOrders,
+        credentials: CredentialsSeen,
+        budget: Budget,
+        history: History,
+    ) -> None:
+        self._request = request
+        self._comm = comm
+        self._settings = settings
+        self._fallback = fallback
+        self._row_orders = row_orders
+        self._identity: Identity | None = None
+        self._place = place_in_the_program()
+        self._polars_settings = result_settings()
+        self._handled_by_caller = id(sys.exception())
+        self._has_entered = threading.Event()
+        self._worker: threading.Thread | None = None
+        self._workspace = Workspace(budget, always_spill=settings.always_spill)
+        # What every rank sees of the inputs, once the query is admitted.
+        self._observations: list[Any] | None = None
+        has_failed = threading.Event()
+        self._check = partial(_abort_if, has_failed)
+        self._snapshot, self._is_snapshot_used = Snapshot(self._check), False
+        with inside_query():
+            self._scope = open_query_scope(comm, self._identify)
+        self._scope.on_failure(has_failed.set)
+        self.id = self._scope.id
+        self._entry = history.begin(self._scope.id, request.call)
+        self._recorder = self._entry.recorder
+        self._output = Transaction(self._recorder.log)
+        if self._identity is not None and comm.size > 1:
+            credentials.check(self._scope, self._steps)
+            row_orders.watch(self.id, self._identity, self._scope.fail)
+
+    @cached_property
+    def _steps(self) -> list[Step]:
+        reader = StepReader(self._snapshot.add_scan)
+        return [self._request.read(reader, frame) for frame in self._request.frames]
+
+    @cached_property
+    def _plan(self) -> Plan:
+        steps = self._steps
+        self._snapshot.raise_error()
+        self._check_tables()
+        return plan_query(steps, self._request.finish, self._settings)
+
+    def _identify(self) -> str | None:
+        if not self._request.interchangeable or not fingerprint.is_self_describing(self._steps):
+            return None
+        if has_private_sink(self._steps):
+            return None
+        description = fingerprint.describe(self._steps, frame_values=True)
+        plan, order = f"{self._request.call}\n{description}\n{self._options}", ""
+        if any(step.kind == "DataFrameScan" for step in inputs_first(self._steps)):
+            # The error is raised when the query is planned again, under its ID.
+            with suppress(Exception, pl.exceptions.PanicException):
+                order = row_order_of(self._plan)
+        self._identity = Identity(fingerprint.digest(plan), order)
+        return self._identity.fingerprint
+
+    @property
+    def _options(self) -> str:
+        """Without an optimisation, Polars may meet a faulty row that it would have skipped."""
+        return " ".join(str(self._request.optimizations).split())
+
+    def _signature(self) -> Signature:
+        steps, options, place = self._steps, self._options, self._place
+        fallbacks = [each.label for each in self._plan.fallbacks]
+        digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
+        return Signature(self._request.call, digest, lambda: describe_query(steps, options, place))
+
+    def cancel(self) -> None:
+        self._scope.fail(QueryCancelledError("the query was cancelled"))
+
+    def interrupt(self) -> None:
+        """Cancel after Ctrl-C, and give Polars a moment to stop."""
+        self.cancel()
+        if self._worker is not None:
+            self._worker.join(_INTERRUPT_GRACE)
+
+    def run(self) -> T:
+        try:
+            with self._entry:
+                self._enter(lambda: None)
+                return self._complete()
+        except KeyboardInterrupt:
+            self.interrupt()
+            raise
+
+    def submit(self, planners: Executor) -> Future[T]:
+        """Run in the background. The query holds no thread while it waits for other ranks."""
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def complete() -> None:
+            try:
+                with self._entry:
+                    answer = self._complete()
+                outcome.set_result(answer)
+            except BaseException as error:
+                # Its traceback would hold the future that holds it.
+                outcome.set_exception(error.with_traceback(None))
+
+        def start() -> None:
+            try:
+                self._start_thread(complete)
+            except RuntimeError as error:
+                self._fail(error)
+                self._entry.end(error)
+                outcome.set_exception(error)
+
+        try:
+            planners.submit(self._enter, start)
+        except RuntimeError:  # The pool shuts down when the main thread ends; others may go on.
+            self._enter(start)
+        return outcome
+
+    def _start_thread(self, work: Callable[[], None]) -> threading.Thread:
+        def stop() -> None:
+            self._scope.fail(RankLostError(f"rank {self._scope.rank} has exited"))
+
+        return start_query_thread(work, stop, f"query {self._scope.id}")
+
+    def _enter(self, then: Callable[[], None]) -> None:
+        """Plan, and ask to start. Calls `then` once the query is admitted or has failed."""
+
+        def on_entered(entry: Future[list[Any]]) -> None:
+            self._row_orders.forget(self.id)
+            if entry.exception() is None:
+                self._recorder.admit()
+                self._observations = entry.result()
+            self._has_entered.set()
+            then()
+
+        try:
+            self._recorder.plan_on_this_thread()
+            with inside_query():
+                observed = on_one_version(self._plan_and_observe, self._take_snapshot)
+                report_fallbacks(self._plan, self._fallback)
+                signature, state = self._signature(), None
+                if self._scope.size > 1:
+                    state = process_state.observe(self._steps, self._plan, self._polars_settings)
+            self._recorder.wait_to_start()
+            self._scope.enter_async(signature, (observed, state)).add_done_callback(on_entered)
+        except BaseException as error:
+            self._row_orders.forget(self.id)
+            self._fail(error)
+            self._has_entered.set()
+            then()
+            if isinstance(error, INTERRUPTIONS):
+                raise
+
+    def _take_snapshot(self) -> Snapshot:
+        """The first is the one that the steps may have been read with already."""
+        if self._is_snapshot_used:
+            vars(self).pop("_steps", None)
+            vars(self).pop("_plan", None)
+            self._snapshot = Snapshot(self._check)
+        self._is_snapshot_used = True
+        return self._snapshot
+
+    def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
+        observed = self._plan.observe()
+        self._inputs = Inputs([stage.operator for stage in self._plan.stages], snapshot)
+        return observed
+
+    def _check_tables(self) -> None:
+        tables = filter(None, map(fingerprint.spread_table, inputs_first(self._steps)))
+        if any(table.owner is not self._comm for table in tables):
+            raise SPMDError(
+                "this query reads a table that another engine has spread over its ranks; "
+                "run it with the engine whose partitioned() or execute() made the table"
+            )
+
+    def _complete(self) -> T:
+        answer: list[T] = []
+        try:
+            try:
+                wait_interruptibly(self._has_entered.wait)
+                if self._observations is not None:
+                    self._execute(self._observations, answer.append)
+            except BaseException as error:
+                with self._output.ending(has_voted_yes=False):
+                    self._scope.finish(error)
+                    raise
+            self._recorder.wait_to_finish()
+            with self._output.ending(has_voted_yes=bool(answer)):
+                self._scope.finish(None if answer else QueryAborted())
+            return answer[0]
+        finally:
+            # A handle or a traceback can hold this query for long, and must hold no rows with it.
+            answer.clear()
+            self._workspace.remove_files()
+            for name in ("_request", "_steps", "_plan", "_snapshot", "_inputs", "_observations"):
+                vars(self).pop(name, None)
+
+    def _execute(self, observations: list[Any], deliver: Callable[[T], None]) -> None:
+        """Work on another thread, so that a failure or Ctrl-C does not have to wait for Polars."""
+        is_over = threading.Event()
+        self._scope.on_failure(is_over.set)
+        self._worker = self._start_thread(
+            partial(
+                self._compute,
+                self._request,
+                self._plan,
+                self._inputs,
+                observations,
+                deliver,
+                is_over,
+            )
+        )
+        wait_interruptibly(is_over.wait)
+
+    def _compute(
+        self,
+        request: Request[T],
+        plan: Plan,
+        inputs: Inputs,
+        observations: list[Any],
+        deliver: Callable[[T], None],
+        is_over: threading.Event,
+    ) -> None:
+        self._worker = threading.current_thread()  # Its starter may not have noted it yet.
+        self._recorder.run_on_this_thread()
+        parts = self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
+        if plan.settings.device is None:
+            runtime = Runtime(*parts)
+        else:
+            report = partial(report_cpu_run, plan, self._fallback, "a step of the query")
+            runtime = GpuRuntime(*parts, report_refusal=report)
+        try:
+            with inside_query():
+                if self._scope.size > 1:
+                    states = [state for _, state in observations]
+                    process_state.require_agreement(states)
+                    process_state.draw_apart(self._steps, states, self._scope.rank)
+                plan.agree([seen for seen, _ in observations])
+                rows = run_and_commit(plan, runtime, inputs, self._output)
+                answer = request.answer(self._scope.id, plan.results, rows)
+            if not runtime.stopped:
+                deliver(answer)
+        except BaseException as error:
+            if runtime.stopped:  # Then this is only Polars' report of being stopped.
+                _drop_tracebacks(error, self._handled_by_caller)
+            else:
+                self._fail(error)
+        finally:
+            self._workspace.close()
+            is_over.set()
+
+    def _fail(self, error: BaseException) -> None:
+        """Fail on all ranks. The traceback goes into a note, since its frames hold buffers."""
+        redact_error(error)
+        if not isinstance(error, INTERRUPTIONS):
+            error = rebuild(capture(error, self._scope.rank), error)
+            _drop_tracebacks(error, self._handled_by_caller)
+        self._scope.fail(error)
+
+
+def _abort_if(has_failed: threading.Event) -> None:
+    if has_failed.is_set():
+        raise QueryAborted
+
+
+def _drop_tracebacks(error: BaseException, unrelated: int) -> None:
+    """Of `error` and of its causes, up to the exception whose `id` is `unrelated`."""
+    seen = {unrelated, id(None)}
+    pending: list[Any] = [error]
+    while pending:
+        link = pending.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = None
+            pending += [link.__cause__, link.__context__]

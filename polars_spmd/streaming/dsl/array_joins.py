@@ -1,0 +1,38 @@
+"""Joins frames with Array columns in a way that Polars 1.44 can always compute.
+
+It panics when a join takes no rows from an Array column of several chunks. A rank's share can meet
+that case although the whole table does not. Lists are free of the fault.
+"""
+
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.common.schemas import Schema, has_type, schema_of
+from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.streaming.dsl.expression import column
+
+
+def join_frames(left: pl.LazyFrame, right: pl.LazyFrame, **options: Any) -> pl.LazyFrame:
+    """`left.join(right, **options)`."""
+    joined = left.join(right, **options)
+    if not IS_POLARS_1 or not any(arrays := [_arrays(left), _arrays(right)]):
+        return joined
+    left, right = (
+        frame.with_columns(column(name).cast(_with_lists(dtype)) for name, dtype in own.items())
+        for frame, own in zip((left, right), arrays, strict=True)
+    )
+    restored = [column(name).cast(dtype) for name, dtype in _arrays(joined).items()]
+    return left.join(right, **options).with_columns(restored)
+
+
+def _arrays(frame: pl.LazyFrame) -> Schema:
+    return {name: dtype for name, dtype in schema_of(frame).items() if has_type(pl.Array, [dtype])}
+
+
+def _with_lists(dtype: Any) -> Any:
+    if isinstance(dtype, pl.List | pl.Array):
+        return pl.List(_with_lists(dtype.inner))
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({each.name: _with_lists(each.dtype) for each in dtype.fields})
+    return dtype

@@ -1,0 +1,58 @@
+"""Hashes of a frame's values that every process agrees on."""
+
+import hashlib
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from polars_spmd.common.schemas import frame_of, with_strings_for_categories
+
+_BATCH_ROWS = 1 << 20
+
+
+class ValueHashes(NamedTuple):
+    in_order: str
+    any_order: str
+
+
+def hash_values(frame: pl.DataFrame) -> ValueHashes:
+    columns = [series for series in frame if not _holds_nothing(series)]
+    if not columns or frame.height == 0:
+        return ValueHashes(str(frame.height), str(frame.height))
+    in_order, total = hashlib.sha256(), 0
+    for batch in frame_of(columns).iter_slices(_BATCH_ROWS):
+        portable = [series.cast(with_strings_for_categories(series.dtype)) for series in batch]
+        rows = frame_of(portable).hash_rows().to_numpy()
+        in_order.update(np.ascontiguousarray(rows).data)
+        total += int(rows.sum())
+    return ValueHashes(in_order.hexdigest()[:16], f"{frame.height}:{total % 2**64:016x}")
+
+
+def _holds_nothing(values: pl.Series) -> bool:
+    """Such a column takes no memory, so it can have billions of rows."""
+    is_empty_struct = isinstance(values.dtype, pl.Struct) and not values.dtype.fields
+    return values.dtype == pl.Null or (is_empty_struct and not values.has_nulls())
+
+
+def hash_exactly(frame: pl.DataFrame) -> ValueHashes:
+    """Polars hashes -0.0 as 0.0, but a query can tell them apart."""
+    columns = []
+    for series in frame:
+        if series.dtype.is_float():  # The same distinction as text makes, at far less cost.
+            columns += [series, 1 / series < 0]
+        else:
+            exact = _with_text_for_floats(series.dtype)
+            columns.append(series if exact == series.dtype else series.cast(exact))
+    named = {str(position): series for position, series in enumerate(columns)}
+    return hash_values(pl.DataFrame(named) if named else frame)
+
+
+def _with_text_for_floats(dtype: Any) -> Any:
+    if isinstance(dtype, pl.List):
+        return pl.List(_with_text_for_floats(dtype.inner))
+    if isinstance(dtype, pl.Array):
+        return pl.Array(_with_text_for_floats(dtype.inner), dtype.size)
+    if isinstance(dtype, pl.Struct):
+        return pl.Struct({each.name: _with_text_for_floats(each.dtype) for each in dtype.fields})
+    return pl.String() if dtype.is_float() else dtype

@@ -1,0 +1,1 @@
+"""Moves a table's rows between ranks."""

@@ -1,0 +1,107 @@
+"""Adds columns that depend on all rows with the same key, while the rows stay where they are.
+
+Only what the new columns are computed from is shuffled, and only they come back. Each rank answers
+in the order in which it was asked, so neither positions nor a sort are needed.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from polars_spmd.collectives.serialization.partitioning import evaluate, split
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.key_placement import place_by_hash
+from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.tables import Table, joined
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
+
+# For each row of a batch, the rank that it was sent to.
+_Ranks = npt.NDArray[np.unsignedinteger]
+# Those, and how many rows went to each rank that got any.
+_Sent = tuple[_Ranks, dict[int, int]]
+# Up to this many ranks, a pass over the rows for each is faster than a sort.
+_MOST_PASSES = 4
+
+
+class RoundTrip:
+    def __init__(self, exchanges: Exchanges, keys: str) -> None:
+        self._out = exchanges.add(Kind.SHUFFLE, f"the columns that are read, by {keys}")
+        self._back = exchanges.add(Kind.SEND, "the new columns, back to their rows")
+
+    def run(
+        self,
+        runtime: Runtime,
+        share: Share,
+        keys: Sequence[tuple[str, pl.DataType]],
+        reads: Sequence[str],
+        compute: Callable[[Share], pl.LazyFrame],
+        empty: pl.LazyFrame,
+    ) -> Share:
+        """Collective. `compute` gives the new columns for some rows of `reads`, in their order.
+
+        It is called only where there are such rows. `empty` has the schema of the result.
+        """
+        table = runtime.table(share)
+        asked = Store(runtime.workspace)
+        sent = self._ask(runtime, table.select(reads), keys, asked)
+        spans = movement.spans_of([asked.heights[rank] for rank in range(runtime.size)])
+        rows = movement.received(asked.take(like=share.frame), share.estimated_rows)
+        answers = runtime.table(rows.then(compute(rows))) if spans[-1].stop else None
+        del rows
+        returned = Store(runtime.workspace)
+        with runtime.sending(self._back, returned) as send:
+            for rank, span in enumerate(spans):
+                for batch in runtime.batches(answers.slice(span)) if answers and span else ():
+                    send(batch, [rank])
+        del answers
+        by_rank = {rank: returned.table(empty, [rank]) for rank in returned.heights}
+        return stored(share, _merged(runtime, table, sent, by_rank).take(like=empty))
+
+    def _ask(
+        self, runtime: Runtime, table: Table, keys: Sequence[tuple[str, pl.DataType]], into: Store
+    ) -> list[_Sent]:
+        rank_of_row = place_by_hash(keys, runtime.size)
+        sent = []
+        with runtime.sending(self._out, into) as send:
+            for batch in runtime.batches(table):
+                ranks = evaluate(batch, rank_of_row)
+                counts: dict[int, int] = {}
+                for rank, part in split(batch, ranks, runtime.size):
+                    send(part, [rank])
+                    counts[rank] = len(part)
+                compact = ranks.to_numpy().astype(np.min_scalar_type(runtime.size))
+                sent.append((compact, dict(sorted(counts.items()))))
+        return sent
+
+
+def _merged(
+    runtime: Runtime, table: Table, sent: Sequence[_Sent], answers: dict[int, Table]
+) -> Store:
+    result = Store(runtime.workspace)
+    start, used = 0, dict.fromkeys(answers, 0)
+    for ranks, counts in sent:
+        runtime.check()
+        parts = []
+        for rank, count in counts.items():
+            parts.append(answers[rank].slice(range(used[rank], used[rank] + count)).read())
+            used[rank] += count
+        added = joined(parts).rechunk()[pl.Series(_places(ranks, counts))]
+        result.add(0, table.slice(range(start, start + len(ranks))).read().hstack(added))
+        start += len(ranks)
+    return result
+
+
+def _places(ranks: _Ranks, counts: dict[int, int]) -> npt.NDArray[np.uint32]:
+    """Where each row stands once all are grouped by rank, and otherwise kept in order."""
+    places, start = np.zeros(len(ranks), np.uint32), 0
+    if len(counts) > _MOST_PASSES:
+        places[np.argsort(ranks, kind="stable")] = np.arange(len(ranks), dtype=np.uint32)
+        return places
+    for rank, count in counts.items():
+        places[np.flatnonzero(ranks == rank)] = np.arange(start, start + count, dtype=np.uint32)
+        start += count
+    return places

@@ -1,0 +1,1 @@
+"""The query pipeline: plans a query, schedules its stages and commits its sinks."""

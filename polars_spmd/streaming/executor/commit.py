@@ -1,0 +1,55 @@
+"""Runs a plan so that its sinks' output appears only after every rank has computed everything."""
+
+from collections.abc import Callable, Iterable
+
+import polars as pl
+
+from polars_spmd.streaming.executor.scheduler import execute
+from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.scans.inputs import Inputs
+from polars_spmd.streaming.sinks.base import Sink
+from polars_spmd.streaming.sinks.transaction import Transaction
+from polars_spmd.streaming.sinks.write_errors import naming_target
+
+
+def run_and_commit(
+    plan: Plan, runtime: Runtime, inputs: Inputs, transaction: Transaction
+) -> list[pl.DataFrame]:
+    """`execute`, between the steps of the plan's sinks.
+
+    Files are put in place while the query still runs, so that a failure to do so is the query's,
+    and no rank returns before they are there. The caller ends the transaction by the outcome.
+    """
+    sinks = [stage.operator for stage in plan.stages if isinstance(stage.operator, Sink)]
+
+    def run(steps: Iterable[Callable[[Runtime], None]]) -> None:
+        for sink, step in zip(sinks, steps, strict=True):
+            runtime.check()
+            with naming_target(sink.shown_target):
+                step(runtime)
+
+    if any(each.label == "sink" for each in plan.fallbacks):  # It writes as plain Polars does.
+        transaction.will_write_for_good()
+    for result in (*sinks, *plan.results):
+        if result.needs_origin:
+            result.origin = inputs.origin_of(result)
+    for sink in sinks:
+        sink.transaction = transaction
+    run(sink.begin for sink in sinks)
+    with inputs.verified():
+        rows = execute(plan, runtime)
+    run(sink.vote for sink in sinks)
+    run(sink.prepare for sink in sinks)
+    # A driver keeps the reports until the outcome is final, so it needs them before a rank can die.
+    reports_first = transaction.listener is not None
+    if reports_first:
+        run(sink.report for sink in sinks)
+    has_callbacks = not reports_first and any(sink.has_callback for sink in sinks)
+    # Again under the lock, or two jobs that update one table could each miss the other's change.
+    with naming_target(" and ".join(sink.shown_target for sink in sinks)):
+        transaction.commit(inputs.verify, has_callbacks=has_callbacks)
+    run(sink.publish for sink in sinks)
+    if not reports_first:
+        run(sink.report for sink in sinks)
+    return rows

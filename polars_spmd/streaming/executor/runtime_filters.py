@@ -1,0 +1,181 @@
+"""Chooses which side of a join runs first, and sends that side's keys ahead into the other.
+
+The keys go as deep as a filter on them could: through other joins and through aggregations, so
+that rows without a partner are neither joined, grouped nor exchanged.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.join.operator import Join
+from polars_spmd.streaming.operators.join.runtime_filter import KeyFilter
+from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
+from polars_spmd.streaming.operators.join.strategy import SELECTIVE, JoinRun
+from polars_spmd.streaming.operators.rowwise import RowWise
+from polars_spmd.streaming.operators.sources import Source
+from polars_spmd.streaming.optimizer.estimates import key_facts
+from polars_spmd.streaming.optimizer.lineage import passed_down
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.partition import Share
+
+_MOST_STEPS = 96
+# A table must have this many rows for each key, or making the filter costs more than it saves.
+_ROWS_PER_KEY = 4
+
+
+@dataclass(frozen=True)
+class _Landing:
+    """The input of an operator at which a filter is applied."""
+
+    # From the join's side down to that operator.
+    path: tuple[Operator, ...]
+    position: int
+    name: str
+
+    @property
+    def table(self) -> Operator:
+        return self.path[-1].inputs[self.position]
+
+
+class Lookahead:
+    """Decides from agreed facts alone, so every rank runs the operators in the same order."""
+
+    def __init__(
+        self, runtime: Runtime, operators: Sequence[Operator], readers: Counter[Operator]
+    ) -> None:
+        self._runtime = runtime
+        self._readers = readers.copy()
+        self._is_forced = runtime.settings.join_strategy == "prune"
+        self._filters: defaultdict[tuple[Operator, int], list[tuple[KeyFilter, str, float]]]
+        self._filters = defaultdict(list)
+        self._rows: dict[Operator, float] = {}
+        if self._is_forced or any(isinstance(each, Source) and each.facts for each in operators):
+            for operator in operators:
+                self._estimate(operator)
+
+    def first_input(self, operator: Operator) -> int:
+        if not (self._rows and isinstance(operator, Join)):
+            return 0
+        return min((LEFT, RIGHT), key=lambda side: self._rows[operator.inputs[side]])
+
+    def note(self, operator: Operator, share: Share) -> None:
+        if self._rows:
+            self._rows[operator] = share.estimated_rows
+
+    def filtered(self, operator: Operator, position: int, share: Share) -> Share:
+        """One of an operator's inputs, after the filters that have been sent there."""
+        in_order = operator.observes_order()[position]
+        for keys, name, fraction in self._filters.pop((operator, position), ()):
+            share = keys.applied_to(share, [name], in_order=in_order).filtered_to(fraction)
+        return share
+
+    def send_ahead(self, join: Join, run: JoinRun, side: int, share: Share) -> Share:
+        """Given one side before the other has begun to run. Returns it, computed if need be."""
+        other = 1 - side
+        if not self._rows or other not in run.prunable or self._readers[join.inputs[other]] > 1:
+            return share
+        landings = {
+            at: self._landings(join.inputs[other], key.names[other])
+            for at, key in enumerate(join.keys[: len(run.ahead)])
+        }
+        landings = {
+            at: found
+            for at, found in landings.items()
+            if any(self._may_gain(share, each) for each in found)
+        }
+        if not landings:
+            return share
+        names = {at: join.keys[at].names[side] for at in landings}
+        share, values, widths = self._counted(run, share, names)
+        for at, found in landings.items():
+            keys = KeyFilter(
+                self._runtime,
+                run.ahead[at],
+                share,
+                [(names[at], join.keys[at].dtype)],
+                values=values[at],
+                width=widths[at],
+                nulls_equal=join.nulls_equal,
+            )
+            fractions = [self._land(keys, values[at], each) for each in found]
+            run.already_kept[other] = min(run.already_kept[other], *fractions)
+        return share
+
+    def _landings(self, side: Operator, name: str) -> list[_Landing]:
+        """Below the lowest operator that does real work. Under it Polars moves the filter on."""
+        found: list[_Landing] = []
+        pending: list[tuple[tuple[Operator, ...], str, _Landing | None]] = [((side,), name, None)]
+        for _ in range(_MOST_STEPS):
+            if not pending:
+                break
+            path, name, best = pending.pop()
+            is_shared = self._readers[path[-1]] > 1
+            steps = [] if is_shared else passed_down(path[-1], name)
+            if isinstance(join := path[-1], Join) and join.how not in ("inner", "semi"):
+                # Filtering only its other side would leave rows without their partners.
+                steps = [step for step in steps if step[0] in join.driving_sides]
+            if not steps and best:
+                found.append(best)
+            for position, old in steps:
+                here = best if isinstance(path[-1], RowWise) else _Landing(path, position, old)
+                pending.append(((*path, path[-1].inputs[position]), old, here))
+        return list(dict.fromkeys(found))
+
+    def _may_gain(self, share: Share, landing: _Landing) -> bool:
+        if self._is_forced:
+            return True
+        known = key_facts(landing.table, landing.name)
+        if known is None or self._rows[landing.table] < self._runtime.settings.spread_rows:
+            return False
+        return min(share.kept, share.estimated_rows / known.values) < SELECTIVE
+
+    def _counted(
+        self, run: JoinRun, share: Share, names: Mapping[int, str]
+    ) -> tuple[Share, dict[int, float], dict[int, float]]:
+        """The share, held; and of each named column, about how many values, and how wide."""
+        runtime = self._runtime
+        table = runtime.table(share)
+        counts = (column(n).hash().approx_n_unique().alias(str(at)) for at, n in names.items())
+        with runtime.on_cpu():
+            own = runtime.collect(table.lazy().select(pl.len(), *counts)).row(0)
+        sizes = {at: table.select([name]).bytes for at, name in names.items()}
+        counted, sized = zip(*runtime.allgather(run.ahead_counts, (own, sizes)), strict=True)
+        heights, *by_column = zip(*counted, strict=True)
+        widths = {at: sum(each[at] for each in sized) / max(sum(heights), 1) for at in names}
+        values = {}
+        for (at, name), found in zip(names.items(), by_column, strict=True):
+            # Values that repeat within a rank are likely to be on the other ranks too.
+            are_common = sum(found) * 8 < sum(heights) and not share.keeps_together([name])
+            values[at] = float(max(found) if are_common else sum(found))
+        return stored(share, table).counted(sum(heights)), values, widths
+
+    def _land(self, keys: KeyFilter, values: float, landing: _Landing) -> float:
+        """Place the filter if it pays. Returns the fraction of the rows that it should keep."""
+        known = key_facts(landing.table, landing.name)
+        fraction = min(1.0, max(values, 0.5) / known.values) if known else 1.0
+        pays = fraction < SELECTIVE and values * _ROWS_PER_KEY <= self._rows[landing.table]
+        if not (pays or self._is_forced):
+            return 1.0
+        filters = self._filters[landing.path[-1], landing.position]
+        # Keys that have come here from a later join have also gone into this one's first side.
+        before = min((kept for _, name, kept in filters if name == landing.name), default=1.0)
+        if fraction > before * SELECTIVE and not self._is_forced:
+            return 1.0
+        filters.append((keys, landing.name, min(1.0, fraction / before)))
+        for operator in reversed(landing.path):
+            self._estimate(operator)
+        return fraction
+
+    def _estimate(self, operator: Operator) -> None:
+        inputs = []
+        for position, source in enumerate(operator.inputs):
+            rows = self._rows[source]
+            for _, _, fraction in self._filters.get((operator, position), ()):
+                rows *= fraction
+            inputs.append(rows)
+        self._rows[operator] = operator.estimate_rows(*inputs)

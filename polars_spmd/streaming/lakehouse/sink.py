@@ -1,0 +1,51 @@
+"""Sinks to Delta and Iceberg tables, whose own commit makes the output appear."""
+
+from typing import Protocol
+
+import polars as pl
+
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.sinks.base import Sink, run_sink
+from polars_spmd.streaming.sinks.targets import Attach
+
+
+class CommitResult(Protocol):
+    """Where Polars leaves the value that `sink_iceberg` returns."""
+
+    def get(self) -> pl.DataFrame | None: ...
+
+    def set(self, value: pl.DataFrame | None) -> None: ...
+
+
+class TableSink(Sink):
+    """Rank 0 takes in the whole table, and writes it once every rank has succeeded."""
+
+    def __init__(self, source: Operator, label: str, attach: Attach, result: CommitResult) -> None:
+        super().__init__(source, in_order=True)
+        self.shown_target = label
+        self._attach = attach
+        self._result = result
+
+    def describe(self) -> str:
+        return f"sink {self.shown_target} on rank 0"
+
+    def declare(self, exchanges: Exchanges) -> None:
+        self._rows = exchanges.add(Kind.GATHER, "all rows")
+        self._votes = exchanges.add(Kind.ALL_GATHER, "that every rank has succeeded")
+        self._outcome = exchanges.add(Kind.ALL_GATHER, "the result of the commit")
+
+    def write(self, runtime: Runtime, share: Share) -> None:
+        self._whole = runtime.hold(movement.gather(runtime, self._rows, share))
+
+    def vote(self, runtime: Runtime) -> None:
+        runtime.allgather(self._votes, None)
+
+    def publish(self, runtime: Runtime) -> None:
+        if runtime.is_root:
+            self.transaction.will_write_for_good()
+            run_sink(runtime, self._attach(self._whole.frame))
+        self._result.set(runtime.allgather(self._outcome, self._result.get())[ROOT])

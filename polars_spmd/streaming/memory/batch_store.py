@@ -1,0 +1,98 @@
+"""Where computed rows wait: in memory while the budget allows, and from then on in a file."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+import polars as pl
+
+from polars_spmd.common.schemas import empty_frame
+from polars_spmd.common.sizes import bytes_of
+from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
+from polars_spmd.streaming.memory.tables import MemoryTable, SpilledTable, Table, joined
+from polars_spmd.streaming.memory.workspace import Workspace
+
+
+class Store:
+    """Holds batches in numbered slots, such as one for each sender, and keeps their order.
+
+    One thread at a time adds to it.
+    """
+
+    def __init__(self, workspace: Workspace, *, needed_for: tuple[str, str] | None = None) -> None:
+        """A store that is `needed_for` something, with a remedy, raises instead of spilling."""
+        self._workspace = workspace
+        self._needed_for = needed_for
+        self._lease = workspace.lease()
+        self._batches: defaultdict[int, list[pl.DataFrame]] = defaultdict(list)
+        self._extents: defaultdict[int, list[Extent]] = defaultdict(list)
+        self._file: SpillFile | None = None
+        # An empty batch only carries a schema, and a less exact one than computed rows have.
+        self._empty: pl.DataFrame | None = None
+        self.heights: Counter[int] = Counter()
+        self.sizes: Counter[int] = Counter()
+        self.count_spill = workspace.count_spill
+
+    def keep(self, slot: int, batch: pl.DataFrame) -> bool:
+        """Add the batch if that takes no disk. Never blocks."""
+        if not batch.height:
+            self._empty = batch if self._empty is None else self._empty
+            return True
+        size = bytes_of(batch)
+        if self._needed_for is not None:
+            self._workspace.require(self._lease, size, *self._needed_for)
+        elif self._file or (batch.width and not self._workspace.keeps(self._lease, size)):
+            return False
+        self._batches[slot].append(batch)
+        self.heights[slot] += batch.height
+        self.sizes[slot] += size
+        return True
+
+    def add(self, slot: int, batch: pl.DataFrame) -> None:
+        if self.keep(slot, batch):
+            return
+        if self._file is None:
+            self._schema = dict(batch.schema)
+            self._spill()
+        self.heights[slot] += batch.height
+        self.sizes[slot] += self._write(slot, batch)
+
+    def _spill(self) -> None:
+        """All rows go, not only the excess: whatever reads so large a table needs the room."""
+        self._file = self._workspace.spill_file()
+        while self._batches:
+            slot, batches = self._batches.popitem()
+            batches.reverse()
+            while batches:
+                self._write(slot, batches.pop())
+        self._lease.release()
+
+    def _write(self, slot: int, batch: pl.DataFrame) -> int:
+        assert self._file is not None
+        size = bytes_of(batch)
+        height = max(1, batch.height * self._workspace.batch_bytes // max(size, 1))
+        for part in batch.iter_slices(height) if height < batch.height else [batch]:
+            self._workspace.check()
+            self._extents[slot].append(self._file.write(part, size * part.height // batch.height))
+            self.count_spill(self._extents[slot][-1].length)
+        return size
+
+    def table(self, like: pl.LazyFrame, slots: Iterable[int] | None = None) -> Table:
+        """The rows of `slots` or of all, in that order; if there are none, the schema of `like`."""
+        slots = sorted(self.heights) if slots is None else list(slots)
+        if extents := [extent for slot in slots for extent in self._extents.get(slot, ())]:
+            assert self._file is not None
+            return SpilledTable(self._file, extents, self._schema, self._workspace)
+        if batches := [batch for slot in slots for batch in self._batches.get(slot, ())]:
+            return MemoryTable(anchors.charged(joined(batches).clone(), self._lease))
+        return MemoryTable(
+            empty_frame(like.collect_schema()) if self._empty is None else self._empty
+        )
+
+    def take(self, like: pl.LazyFrame) -> Table:
+        """All rows, which the store then forgets."""
+        table = self.table(like)
+        self._batches.clear()
+        self._file = None
+        self._lease = self._workspace.lease()
+        return table

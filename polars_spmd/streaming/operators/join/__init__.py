@@ -1,0 +1,1 @@
+"""Joins, their strategies and their runtime filters."""

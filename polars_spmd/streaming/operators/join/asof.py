@@ -1,0 +1,210 @@
+"""`join_asof`, whose result has the rows of its left side, in their order."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import polars as pl
+
+from polars_spmd.common.schemas import Schema, empty_frame, only, schema_of
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.round_trip import RoundTrip
+from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.operators.base import Operator, Run, listed
+from polars_spmd.streaming.operators.join.operator import JoinKey
+from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
+from polars_spmd.streaming.operators.keyed_steps import in_row_order
+from polars_spmd.streaming.out_of_core.stretches import Stretches
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
+
+# A rank with no more left rows than this names their keys, since their range may span everything.
+_FEW_KEYS = 4096
+_CANDIDATES = "the right side of join_asof between two left rows that are worked on together"
+
+
+class AsOfJoin(Operator):
+    def __init__(
+        self,
+        inputs: Sequence[Operator],
+        schema: Schema,
+        step: Callable[[pl.LazyFrame, pl.LazyFrame], pl.LazyFrame],
+        on: tuple[Expression, Expression],
+        by: Sequence[JoinKey],
+        *,
+        checked: bool,
+        suffix: str,
+    ) -> None:
+        super().__init__(inputs, schema)
+        self._suffix = suffix
+        self._step = step
+        self._on = on
+        self._by = by
+        self._checked = checked
+
+    def describe(self) -> str:
+        by = f" by {listed(key.names[LEFT] for key in self._by)}" if self._by else ""
+        return f"as-of join on {self._on[LEFT]}{by}"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self._step(*frames)
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return input_rows[LEFT]
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        left, right = (source.schema for source in self.inputs)
+        read = [
+            {*self._on[at].columns, *(key.names[at] for key in self._by)} for at in (LEFT, RIGHT)
+        ]
+        read[RIGHT] |= {n for n in right if (n + self._suffix if n in left else n) in needed}
+        # A left column that gives a right one its suffix has to stay for that.
+        read[LEFT] |= left.keys() & (needed | read[RIGHT])
+        sides = (only(schema, names) for schema, names in zip((left, right), read, strict=True))
+        self.schema = schema_of(self._step(*(empty_frame(side).lazy() for side in sides)))
+        return read
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(LEFT, predicate)] if predicate.columns <= self.inputs[LEFT].schema.keys() else []
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        return self._lower_by_key(exchanges) if self._by else self._lower_by_range(exchanges)
+
+    def _lower_by_key(self, exchanges: Exchanges) -> Run:
+        by = [[(key.names[side], key.dtype) for key in self._by] for side in (LEFT, RIGHT)]
+        left_schema, right_schema = (source.schema for source in self.inputs)
+        added = [column(name) for name in self.schema if name not in left_schema]
+        # With the columns that give those of the right side their suffix.
+        reads = {*self._on[LEFT].columns, *(name for name, _ in by[LEFT]), *right_schema}
+        shuffle_right = exchanges.add(Kind.SHUFFLE, "right side by key")
+        round_trip = RoundTrip(exchanges, "key") if self.ordered and added else None
+        if round_trip is None:
+            shuffle_left = exchanges.add(Kind.SHUFFLE, "left side by key")
+
+        def run(runtime: Runtime, left: Share, right: Share) -> Share:
+            if self.ordered and not added:
+                return left
+            right = movement.shuffle(runtime, shuffle_right, right, by[RIGHT], in_order=True)
+
+            def joined(rows: Share) -> pl.LazyFrame:
+                return in_row_order(runtime, self.apply, [rows, right], by, copies=2)
+
+            if round_trip is None:
+                left = movement.shuffle(runtime, shuffle_left, left, by[LEFT], in_order=True)
+                return Share(joined(left), left.estimated_rows)
+            sent = list(only(left_schema, reads))
+            return round_trip.run(
+                runtime, left, by[LEFT], sent, lambda rows: joined(rows).select(added), self.empty
+            )
+
+        return run
+
+    def _lower_by_range(self, exchanges: Exchanges) -> Run:
+        bounds = exchanges.add(Kind.ALL_GATHER, "each rank's range of keys")
+        candidates = exchanges.add(Kind.SEND, "right rows in and next to each rank's range")
+
+        def run(runtime: Runtime, left: Share, right: Share) -> Share:
+            tables = [runtime.table(left), runtime.table(right)]
+            keys = [self._keys(runtime, tables[side], side) for side in (LEFT, RIGHT)]
+            summaries = pl.concat(runtime.allgather(bounds, _summary(keys)))
+            if self._checked:
+                _check_sorted(summaries)
+            store = Store(runtime.workspace)
+            with runtime.sending(candidates, store) as send:
+                for rank, ends in enumerate(summaries["ends 0"]):
+                    if (few := summaries["few keys"][rank]) is not None and self._checked:
+                        wanted = _is_next_to(keys[RIGHT], few)
+                    elif len(ends):
+                        wanted = _could_match(keys[RIGHT], ends)
+                    else:
+                        continue
+                    for batch in _filtered(runtime, tables[RIGHT], wanted):
+                        send(batch, [rank])
+            nearby = store.take(like=right.frame)
+            if tables[LEFT].rows is not None and nearby.rows is not None:
+                return Share(self.apply(tables[LEFT].lazy(), nearby.lazy()), left.estimated_rows)
+            joined = self._in_stretches(runtime, tables[LEFT], keys[LEFT], nearby)
+            return movement.received(joined, left.estimated_rows)
+
+        return run
+
+    def _keys(self, runtime: Runtime, table: Table, side: int) -> pl.Series:
+        on = self._on[side]
+        operands = table.select(sorted(on.columns)) if on.columns else table
+        rows = runtime.load(operands, "a rank's share of the keys of join_asof without `by`")
+        return rows.with_columns(key=on.polars).get_column("key")
+
+    def _in_stretches(self, runtime: Runtime, left: Table, keys: pl.Series, right: Table) -> Table:
+        right_keys = self._keys(runtime, right, RIGHT)
+        nothing = right.slice(range(0)).read()
+
+        def joined(span: range) -> pl.DataFrame:
+            own = keys.slice(span.start, len(span)).drop_nulls()
+            near = Store(runtime.workspace, needed_for=(_CANDIDATES, "give the join a `by`"))
+            if len(own):
+                ends = pl.concat([own.head(1), own.tail(1)])
+                is_few = len(own) <= _FEW_KEYS and self._checked
+                wanted = _is_next_to(right_keys, own) if is_few else _could_match(right_keys, ends)
+                for batch in _filtered(runtime, right, wanted):
+                    near.add(0, batch)
+            sides = (left.slice(span).read().lazy(), near.take(like=nothing.lazy()).lazy())
+            return runtime.collect(self.apply(*sides))
+
+        return Stretches(runtime, [left, right], height=left.height).map(joined)
+
+
+def _filtered(runtime: Runtime, table: Table, wanted: pl.Series) -> Iterator[pl.DataFrame]:
+    """The wanted rows. Only the stretch from the first to the last of them is read."""
+    wanted = wanted.fill_null(False)
+    if not wanted.any():
+        return
+    start, stop = wanted.arg_max() or 0, len(wanted) - (wanted.reverse().arg_max() or 0)
+    for batch in runtime.batches(table.slice(range(start, stop))):
+        yield batch.filter(wanted.slice(start, len(batch)))
+        start += len(batch)
+
+
+def _summary(keys: Sequence[pl.Series]) -> pl.DataFrame:
+    """One row: for each side its smallest and largest key, if any, and whether it is sorted."""
+    columns = []
+    for side, values in enumerate(keys):
+        present = values.drop_nulls()
+        ordered = present if present.is_sorted() else present.sort()
+        columns.append(
+            pl.concat([ordered.head(1), ordered.tail(1)]).implode().alias(f"ends {side}")
+        )
+        columns.append(pl.Series(f"sorted {side}", [ordered is present]))
+    few = keys[LEFT].drop_nulls().head(_FEW_KEYS).implode()
+    columns.append((few if len(keys[LEFT]) <= _FEW_KEYS else few.clear(1)).alias("few keys"))
+    return pl.DataFrame(columns)
+
+
+def _check_sorted(summaries: pl.DataFrame) -> None:
+    for side in (LEFT, RIGHT):
+        ends = summaries[f"ends {side}"].explode(empty_as_null=False)
+        if not (summaries[f"sorted {side}"].all() and ends.is_sorted()):
+            raise pl.exceptions.InvalidOperationError(
+                "argument in operation 'asof_join' is not sorted, "
+                "please sort the 'expr/series/column' first"
+            )
+
+
+def _could_match(keys: pl.Series, ends: pl.Series) -> pl.Series:
+    """The keys in a range and the nearest on each side of it, with all their duplicates."""
+    key, low, high = pl.col("key"), pl.lit(ends).first(), pl.lit(ends).last()
+    below, above = key.filter(key < low).last(), key.filter(key > high).first()
+    return keys.to_frame().select((key >= below.fill_null(low)) & (key <= above.fill_null(high)))[
+        "key"
+    ]
+
+
+def _is_next_to(keys: pl.Series, wanted: pl.Series) -> pl.Series:
+    """The sorted keys that equal a wanted one or are the nearest on either side of it."""
+    present = keys.drop_nulls()
+    first, stop = (
+        present.search_sorted(wanted, side=side).cast(pl.Int64) for side in ("left", "right")
+    )
+    positions = pl.concat([first - 1, first, stop])
+    nearest = present.gather(positions.filter((positions >= 0) & (positions < len(present))))
+    return keys.is_in(nearest.implode())

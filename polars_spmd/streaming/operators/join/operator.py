@@ -1,0 +1,219 @@
+"""Equi-joins and cross joins. The two inputs have no column name in common."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.common.schemas import Schema, has_type, only
+from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.streaming.dsl.array_joins import join_frames
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.operators.base import Operator, Run, listed
+from polars_spmd.streaming.operators.join.local import beside_whole_side
+from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
+from polars_spmd.streaming.operators.join.strategy import JoinRun
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Share
+
+_INDEXES = (helper_name("left_index"), helper_name("right_index"))
+_CONSTANT = helper_name("constant")
+_LARGE_PRODUCT = 1 << 16
+# Keeps the estimate for a long chain of joins finite.
+_MOST_ROWS = 1e18
+_ORDER_SIDES = {
+    "none": (),
+    "left": (LEFT,),
+    "right": (RIGHT,),
+    "left_right": (LEFT, RIGHT),
+    "right_left": (RIGHT, LEFT),
+}
+
+
+@dataclass(frozen=True)
+class JoinKey:
+    names: tuple[str, str]
+    # Values that Polars finds equal are equal after a cast to this type.
+    dtype: pl.DataType
+
+
+class Join(Operator):
+    # From the survey: one in this many pairs of rows has equal keys.
+    key_values: float | None = None
+
+    def __init__(
+        self,
+        left: Operator,
+        right: Operator,
+        how: str,
+        keys: Sequence[JoinKey] = (),
+        *,
+        nulls_equal: bool = False,
+        validate: str = "m:m",
+        maintain_order: str = "none",
+    ) -> None:
+        super().__init__([left, right], left.schema | ({} if _is_filter(how) else right.schema))
+        self.bounded = False
+        self.how = how
+        self.keys = list(keys)
+        self.nulls_equal = nulls_equal
+        self.validate = validate
+        self.maintain_order = maintain_order
+
+    def describe(self) -> str:
+        on = listed(" = ".join(key.names) for key in self.keys)
+        return f"{self.how} join" + (f" on {on}" if on else "")
+
+    def row_sources(self) -> Sequence[Operator]:
+        return self.inputs[:1] if _is_filter(self.how) else self.inputs
+
+    def key_names(self, side: int) -> list[str]:
+        return [key.names[side] for key in self.keys]
+
+    @property
+    def driving_sides(self) -> tuple[int, ...]:
+        # A check for duplicate keys has to see every row of a key, on one rank.
+        return DRIVING_SIDES[self.how] if self.validate == "m:m" else ()
+
+    @property
+    def order_sides(self) -> tuple[int, ...]:
+        sides = _ORDER_SIDES[self.maintain_order] if self.ordered else ()
+        return tuple(side for side in sides if side == LEFT or not _is_filter(self.how))
+
+    def apply(
+        self, *frames: pl.LazyFrame, build_side: str = "auto", is_checked: bool = False
+    ) -> pl.LazyFrame:
+        options: dict[str, Any] = {"how": self.how, "build_side": build_side}
+        if self.ordered:
+            options["maintain_order"] = self.maintain_order
+        if self.how != "cross":
+            options |= {
+                "left_on": [column(name) for name in self.key_names(LEFT)],
+                "right_on": [column(name) for name in self.key_names(RIGHT)],
+                "nulls_equal": self.nulls_equal,
+                "validate": "m:m" if is_checked else self.validate,
+                "coalesce": False,
+            }
+        elif any(pl.Struct in each.schema.values() for each in self.inputs):
+            # A cross join repeats a row as a scalar, and Polars panics on a null struct in that
+            # form. Which side is repeated depends on the sizes of a rank's shares.
+            left, right = (frame.with_columns(pl.lit(0).alias(_CONSTANT)) for frame in frames)
+            options["how"] = "inner"
+            return join_frames(left, right, on=_CONSTANT, **options).drop(_CONSTANT)
+        if IS_POLARS_1 and self._orders_unmatched_rows:
+            # Its streaming engine leaves those of the second side in any order.
+            left, right = map(pl.LazyFrame.with_row_index, frames, _INDEXES)
+            by = [_INDEXES[side] for side in self.order_sides]
+            return join_frames(left, right, **options).sort(by, nulls_last=True).drop(by)
+        return join_frames(frames[LEFT], frames[RIGHT], **options)
+
+    @property
+    def _orders_unmatched_rows(self) -> bool:
+        return len(self.order_sides) > 1 and self.how in ("full", SIDE_NAMES[self.order_sides[1]])
+
+    def lower(self, exchanges: Exchanges) -> JoinRun:
+        return JoinRun(self, exchanges)
+
+    def stays_on_root(self, runtime: Runtime, estimated_rows: float) -> bool:
+        if runtime.on_gpu and self.validate != "m:m":  # cuDF would skip the check.
+            return False
+        # A cross join can make a large table from two small ones.
+        return bool(self.keys) or runtime.size == 1 or estimated_rows < _LARGE_PRODUCT
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        left, right = input_rows
+        if self.how == "cross":
+            return min(left * right, _MOST_ROWS)
+        if self.key_values is None:
+            return left if _is_filter(self.how) else max(left, right)
+        pairs = min(left * right / self.key_values, _MOST_ROWS)
+        unmatched = {"left": left, "right": right, "full": max(left, right)}.get(self.how, 0)
+        return {"semi": min(left, pairs), "anti": left}.get(self.how, max(pairs, unmatched))
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        read = [
+            source.at_least_one((needed & source.schema.keys()) | set(self.key_names(side)))
+            for side, source in enumerate(self.inputs)
+        ]
+        self.schema = only(self.schema, read[LEFT] | read[RIGHT])
+        return read
+
+    def cheapest_column(self) -> str:
+        return self.keys[0].names[LEFT] if self.keys else super().cheapest_column()
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        for side in self.driving_sides:
+            if predicate.columns <= self.inputs[side].schema.keys():
+                return [(side, predicate), *self._on_other_side(side, predicate)]
+        return []
+
+    def _on_other_side(self, side: int, predicate: Expression) -> list[tuple[int, Expression]]:
+        """A condition on keys also holds for the rows that match them."""
+        other = 1 - side
+        twins = {
+            key.names[side]: key.names[other]
+            for key in self.keys
+            if all(self.inputs[at].schema[key.names[at]] == key.dtype for at in (LEFT, RIGHT))
+            # 0.0 matches -0.0, and a condition could tell them apart.
+            and not (key.dtype.is_float() or key.dtype.is_nested())
+        }
+        if not predicate.columns or not predicate.columns <= twins.keys():
+            return []
+        return [(other, predicate.with_columns_renamed(twins))]
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        return any(inputs_do[side] for side in _ORDER_SIDES[self.maintain_order])
+
+    def observes_order(self) -> list[bool]:
+        return [side in self.order_sides for side in (LEFT, RIGHT)]
+
+
+def _is_filter(how: str) -> bool:
+    return how in ("semi", "anti")
+
+
+class JoinWithWholeSide(Operator):
+    """A join on any condition, for which every rank gets all of the side that does not drive."""
+
+    def __init__(
+        self,
+        inputs: Sequence[Operator],
+        schema: Schema,
+        how: str,
+        step: Callable[[pl.LazyFrame, pl.LazyFrame], pl.LazyFrame],
+    ) -> None:
+        super().__init__(inputs, schema)
+        self._how = how
+        self._step = step
+
+    def describe(self) -> str:
+        return f"{self._how} join on a condition"
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return self._step(*frames)
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        driving = DRIVING_SIDES[self._how][0]
+        all_gather = exchanges.add(Kind.ALL_GATHER, f"{SIDE_NAMES[1 - driving]} side")
+
+        def run(runtime: Runtime, *shares: Share) -> Share:
+            sides, kept, other = list(shares), shares[driving], shares[1 - driving]
+            sides[1 - driving] = other.holding(movement.replicate(runtime, all_gather, other))
+            if IS_POLARS_1 and has_type(pl.Array, self.schema.values()):
+                # It panics on taking no rows from an Array column of several chunks, which is
+                # what its streaming engine would hand to this join.
+                frames = [share.frame for share in sides]
+                frames[driving] = runtime.materialize(kept).rechunk().lazy()
+                joined = self.apply(*frames).collect(engine="in-memory").lazy()
+            else:
+                joined = beside_whole_side(runtime, self.apply, sides, 1 - driving)
+            return Share(joined, kept.estimated_rows, on_root=kept.on_root)
+
+        return run
+
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        return False

@@ -1,0 +1,125 @@
+"""Drops rows that will find no partner in a join, as early as the join's other side is known."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+from polars_spmd.common.caching import cached_property
+from polars_spmd.streaming.dsl.array_joins import join_frames
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.key_placement import place_by_hash
+from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.exchanges import Exchange
+from polars_spmd.streaming.runtime.partition import Share, are_placed_alike
+
+_KEEP = helper_name("keep")
+_BIT = helper_name("bit")
+# With one hash function, this lets one row in sixteen through by mistake.
+_BITS_PER_KEY = 16
+_MOST_BITS = (1 << 32) - 1
+
+
+def seen_as_filtered(rows: pl.LazyFrame) -> pl.LazyFrame:
+    """Polars 2 sends a join side's range and Bloom filter into the scan of the other side only
+    if it sees a filter on it. The real one has already run; this one keeps every row.
+    """
+    return rows.with_columns(pl.lit(True).alias(_KEEP)).filter(_KEEP).drop(_KEEP)
+
+
+class KeyFilter:
+    """The keys of a held table. They travel once, when a share first needs other ranks' keys."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        exchange: Exchange,
+        table: Share,
+        keys: Sequence[tuple[str, pl.DataType]],
+        *,
+        values: float,
+        width: float,
+        nulls_equal: bool,
+    ) -> None:
+        """Each key comes with the type in which it is compared.
+
+        Together they have about so many `values`, each of `width` bytes at most.
+        """
+        self._runtime = runtime
+        self._exchange = exchange
+        self._table = table
+        self._names = [name for name, _ in keys]
+        self._dtypes = [dtype for _, dtype in keys]
+        self._values = values
+        self._width = width
+        self._nulls_equal = nulls_equal
+
+    def applied_to(self, share: Share, names: Sequence[str], *, in_order: bool) -> Share:
+        """Collective. The share with every row whose `names` are among the keys, and few others."""
+        runtime, settings = self._runtime, self._runtime.settings
+        key_bytes = self._values * self._width
+        if are_placed_alike(share, names, self._table, self._names, self._dtypes):
+            if key_bytes > settings.gather_bytes * self._runtime.size:
+                return share
+            return self._matching(share, names, self._own_keys, in_order=in_order)
+        if self._values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
+            return self._matching(share, names, self._all_keys, in_order=in_order)
+        # It takes a byte for each bit while it is built, and cuDF cannot look bits up.
+        if self._bit_count > settings.gather_bytes or runtime.on_gpu:
+            return share
+        bits = self._bloom_filter
+        is_set = self._bit(names).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
+        return share.then(share.frame.filter(is_set))
+
+    def _matching(
+        self, share: Share, names: Sequence[str], keys: Share, *, in_order: bool
+    ) -> Share:
+        def step(frame: pl.LazyFrame) -> pl.LazyFrame:
+            return join_frames(
+                frame,
+                seen_as_filtered(keys.frame),
+                left_on=[column(name) for name in names],
+                right_on=[column(name) for name in self._names],
+                how="semi",
+                nulls_equal=self._nulls_equal,
+                maintain_order="left" if in_order else "none",
+            )
+
+        # Keys that would fill a GPU are left to the join, which can take some of them at a time.
+        if not self._runtime.has_room(keys, keys):
+            return share
+        return self._runtime.in_parts(share, step, beside=keys)
+
+    @property
+    def _own_keys(self) -> Share:
+        keys = [*map(column, dict.fromkeys(self._names))]
+        return self._runtime.in_parts(self._table, lambda frame: frame.select(keys))
+
+    @cached_property
+    def _all_keys(self) -> Share:
+        return stored(self._table, self._replicated(self._own_keys))
+
+    @property
+    def _bit_count(self) -> int:
+        return min(int(max(self._values, 1) * _BITS_PER_KEY), _MOST_BITS)
+
+    def _bit(self, names: Sequence[str]) -> pl.Expr:
+        return place_by_hash(list(zip(names, self._dtypes, strict=True)), self._bit_count)
+
+    @cached_property
+    def _bloom_filter(self) -> pl.Series:
+        # The positions of the set bits travel: each rank's own bits would be as long as all.
+        own = self._table.frame.select(self._bit(self._names).alias(_BIT))
+        positions = self._replicated(self._table.then(own))
+        bits = np.zeros(self._bit_count, dtype=bool)
+        for batch in self._runtime.batches(positions):
+            bits[batch[_BIT].to_numpy()] = True
+        return pl.Series(bits)
+
+    def _replicated(self, own: Share) -> Table:
+        if self._values * 2 < self._table.estimated_rows:
+            own = self._runtime.in_parts(own, lambda keys: keys.unique())
+        return movement.replicate_held(self._runtime, self._exchange, own)

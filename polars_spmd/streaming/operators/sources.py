@@ -1,0 +1,175 @@
+"""Sources whose rows are already in memory."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.schemas import frame_of, only, row_bytes
+from polars_spmd.streaming.dsl.alignment import Unaligned
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.spread_table import SpreadTable
+from polars_spmd.streaming.dsl.value_hash import hash_exactly
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.operators.base import Operator, Run, listed
+from polars_spmd.streaming.operators.statistics import Sample, TableFacts, Zone
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import PlacedKey, Share
+from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
+
+_UNKNOWN_ROWS = 1 << 24
+
+
+class Source(Operator):
+    """A table that can be read column by column."""
+
+    # Whether reading it again gives the same rows in the same order.
+    repeatable = True
+    # From the optimiser: the filter or the head that stands directly above, and stays there.
+    conditions: Sequence[Expression] = ()
+    row_limit: int | None = None
+    # From the survey: what a sample shows, and the ranges to read the table by.
+    facts: TableFacts | None = None
+    placement: PlacedKey | None = None
+    # The frames whose order, as rank 0 has it, its rows follow.
+    unaligned: Sequence[Unaligned] = ()
+
+    @property
+    def stored_bytes(self) -> float:
+        """About how large the table is, from facts that all ranks have agreed on."""
+        return 0
+
+    def forms(self) -> list[pl.LazyFrame]:
+        return []
+
+    def sample(self, rows: int) -> Sample | None:
+        """Any rank may call it alone. Reading the sample must not run a user's function."""
+        return None
+
+    def zones(self, name: str) -> Sequence[Zone]:
+        """All of the table's zones, if they may be in the order of this column."""
+        return ()
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return self.facts.rows if self.facts else _UNKNOWN_ROWS
+
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        if len(needed) < len(self.schema):
+            self.schema = only(self.schema, needed)
+        return []
+
+    def selected(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        return frame.select(map(column, self.schema)) if self.schema else frame
+
+
+class PlainFrame(Source):
+    """A frame that every rank holds, and that counts once."""
+
+    def __init__(self, rows: pl.DataFrame) -> None:
+        super().__init__([], dict(rows.schema))
+        self.bounded = rows.height <= 1
+        self._rows = rows
+        self._hashes = functools.cache(lambda: hash_exactly(rows))  # Shared with its copies.
+
+    def describe(self) -> str:
+        return f"in-memory frame of {self._rows.height} rows: {listed(self.schema)}"
+
+    @property
+    def row_order(self) -> str:
+        return self._hashes().in_order
+
+    @property
+    def stored_bytes(self) -> float:
+        return self._rows.height * row_bytes(self.schema)
+
+    def sample(self, rows: int) -> Sample:
+        return Sample(_middle(self._rows, rows), self._rows.height)
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return self._rows.height
+
+    def observe(self) -> Any:
+        return tuple(self._hashes())
+
+    def agree(self, observations: Sequence[Any]) -> None:
+        in_order, any_order = zip(*observations, strict=True)
+        for rank, rows in enumerate(any_order):
+            if rows != any_order[0]:
+                raise CollectiveMismatchError(
+                    f"the in-memory frame with the columns {listed(self._rows.columns)} has other "
+                    f"rows on rank {rank} than on rank 0. A plain frame in a query must be the "
+                    "same on all ranks; for a table of which each rank holds a part, use "
+                    "engine.partitioned(frame)"
+                )
+        if len(set(in_order)) > 1:
+            self.unaligned = [Unaligned(listed(self._rows.columns), self._rows.height)]
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        spread = exchanges.add(Kind.SEND, "rank 0's copy, if the copies differ in row order")
+
+        def run(runtime: Runtime) -> Share:
+            rows = self._rows
+            if len(self.schema) < rows.width:
+                rows = frame_of(map(rows.get_column, self.schema))
+            total = rows.height
+            if runtime.size == 1 or total < runtime.settings.spread_rows or not rows.width:
+                rows = rows if runtime.is_root else rows.clear()
+                return Share(rows.lazy(), total, on_root=True, rows=rows)
+            spans = movement.even_spans(total, runtime.size)
+            if not self.unaligned:
+                rows = rows.slice(spans[runtime.rank].start, len(spans[runtime.rank]))
+            else:
+                copy = movement.all_on_root(runtime, rows)
+                return movement.spread(runtime, spread, copy)
+            return Share(rows.lazy(), total, rows=rows)
+
+        return run
+
+
+class Partitioned(Source):
+    """The result of `engine.partitioned` or `execute`: each rank holds its own rows."""
+
+    def __init__(self, table: SpreadTable) -> None:
+        super().__init__([], dict(table.schema))
+        self.table = table
+        self.unaligned = table.unaligned
+        self.repeatable = isinstance(table.rows, pl.DataFrame)
+        self._total = 0
+
+    def describe(self) -> str:
+        return f"partitioned table: {listed(self.schema)}"
+
+    def observe(self) -> Any:
+        rows = self.table.rows
+        return rows.height if isinstance(rows, pl.DataFrame) else _UNKNOWN_ROWS
+
+    def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
+        return self.table.files
+
+    def agree(self, observations: Sequence[Any]) -> None:
+        self._total = sum(observations)
+
+    @property
+    def stored_bytes(self) -> float:
+        return self._total * row_bytes(self.schema)
+
+    def sample(self, rows: int) -> Sample | None:
+        own = self.table.rows
+        return Sample(_middle(own, rows), self._total) if isinstance(own, pl.DataFrame) else None
+
+    def estimate_rows(self, *input_rows: float) -> float:
+        return self._total
+
+    def lower(self, exchanges: Exchanges) -> Run:
+        def run(runtime: Runtime) -> Share:
+            frame = self.selected(self.table.rows.lazy())
+            return Share(frame, self._total, on_root=runtime.size == 1)
+
+        return run
+
+
+def _middle(table: pl.DataFrame, rows: int) -> pl.LazyFrame:
+    return table.slice(max(0, table.height - rows) // 2, rows).lazy()

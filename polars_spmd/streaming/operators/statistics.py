@@ -1,0 +1,125 @@
+"""What a sample says about a table. These are guesses: they choose plans and never lose a row."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from polars_spmd.common.schemas import Schema
+from polars_spmd.streaming.dsl.expression import column
+
+_COMPUTED_VALUES = 1000
+
+
+class Sample(NamedTuple):
+    # Consecutive rows, which are far cheaper to read than scattered ones.
+    rows: pl.LazyFrame
+    # Of the table, less what a scan will skip unread.
+    total_rows: float
+
+
+class Zone(NamedTuple):
+    """Rows that a scan can skip together, and the claimed bounds of a column's physical values."""
+
+    low: Any
+    high: Any
+    weight: float
+    # Given only if no value is said to be null.
+    rows: int | None = None
+    # Whether the table's filter is expected to rule it out.
+    is_skipped: bool = False
+
+
+@dataclass(frozen=True)
+class KeyFacts:
+    """Of one column, or of several taken together."""
+
+    values: float
+    # The fraction of the rows that have the most common value.
+    hottest: float = 0.0
+    # Equal values lie together, so that each rank's rows have values of their own.
+    is_sorted: bool = False
+    # For a computed key, `values` are its operand's, and only a bound. This is the better guess.
+    likely_values: float | None = None
+
+    def computed(self) -> "KeyFacts":
+        """Most functions in a key, such as `dt.year`, make it far coarser."""
+        return replace(self, likely_values=min(self.values, _COMPUTED_VALUES))
+
+    @property
+    def _likely(self) -> float:
+        return self.likely_values or self.values
+
+    def values_among(self, rows: float, ranks: int) -> float:
+        """How many distinct values one rank will find in its share of `rows`."""
+        if self.is_sorted:
+            return min(self._likely, rows) / ranks
+        return self._likely * -math.expm1(-rows / ranks / self._likely)
+
+    @staticmethod
+    def together(keys: Sequence["KeyFacts"]) -> "KeyFacts":
+        """As if the columns were independent, which gives the most values that they can have."""
+        if len(keys) == 1:
+            return keys[0]
+        values = min(math.prod(key.values for key in keys), 1e18)
+        likely = min(math.prod(key._likely for key in keys), 1e18)
+        return KeyFacts(values, min(key.hottest for key in keys), likely_values=likely)
+
+
+@dataclass(frozen=True)
+class TableFacts:
+    rows: float
+    # The fraction of `rows` that the filter on the table keeps.
+    passing: float
+    keys: Mapping[str, KeyFacts]
+    # For the columns by whose ranges it may pay to divide the table.
+    zones: Mapping[str, Sequence[Zone]]
+
+
+def study(
+    sample: Sample, schema: Schema, names: Iterable[str], conditions: Sequence[pl.Expr]
+) -> tuple[float, dict[str, KeyFacts]]:
+    """The fraction of the rows that pass `conditions`, and facts about the named columns."""
+    names = list(names)
+    keys = [_as_numbers(name, schema[name]).alias(str(at)) for at, name in enumerate(names)]
+    passes = pl.all_horizontal(conditions).mean() if conditions else pl.lit(1.0)
+    rows = sample.rows.select(*keys, passing=passes.fill_null(0)).collect(engine="in-memory")
+    if rows.is_empty():
+        return 1.0, {}
+    total = max(sample.total_rows, rows.height)
+    facts = {
+        name: _key_facts(rows[str(at)], total, is_ordinal=_is_ordinal(schema[name]))
+        for at, name in enumerate(names)
+    }
+    return max(rows["passing"][0], 0.5 / rows.height), facts
+
+
+def _is_ordinal(dtype: pl.DataType) -> bool:
+    return dtype.is_integer() or dtype.is_temporal()
+
+
+def _as_numbers(name: str, dtype: pl.DataType) -> pl.Expr:
+    value = column(name)
+    return value.to_physical().cast(pl.Int64, strict=False) if _is_ordinal(dtype) else value.hash()
+
+
+def _key_facts(sample: pl.Series, total_rows: float, *, is_ordinal: bool) -> KeyFacts:
+    values, nulls = sample.drop_nulls().to_numpy(), sample.null_count()
+    distinct, counts = np.unique(values, return_counts=True)
+    seen, hottest = len(counts) + bool(nulls), int(counts.max(initial=nulls)) / len(sample)
+    if len(sample) >= total_rows:
+        return KeyFacts(seen, hottest)
+    at_this_rate = seen * total_rows / len(sample)
+    runs = 1 + int((values[1:] != values[:-1]).sum())
+    is_monotonic = is_ordinal and (values[1:] >= values[:-1]).sum() in (0, len(values) - 1)
+    if seen > 1 and (is_monotonic or (runs <= seen * 1.1 and runs < len(values) * 0.9)):
+        return KeyFacts(at_this_rate, hottest * len(sample) / total_rows, is_sorted=True)
+    # Chao's estimator: values that were seen once or twice tell how many were never seen.
+    once, twice = int((counts == 1).sum()), int((counts == 2).sum())
+    estimate = min(seen + once * (once - 1) / (2 * (twice + 1)), at_this_rate)
+    if is_ordinal and len(distinct):
+        estimate = min(estimate, int(distinct[-1]) - int(distinct[0]) + 1)
+    return KeyFacts(estimate, hottest)

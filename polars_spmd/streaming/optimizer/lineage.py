@@ -1,0 +1,55 @@
+"""Traces a column back to the sources that its values come from."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.join.operator import Join
+from polars_spmd.streaming.operators.rowwise import Project
+from polars_spmd.streaming.operators.sources import Source
+
+# Keeps the work for a plan in proportion to its size.
+_MOST_STEPS = 96
+
+
+class Origin(NamedTuple):
+    source: Source
+    name: str
+
+
+def passed_down(operator: Operator, name: str) -> list[tuple[int, str]]:
+    """The input columns, by position, on which a filter does what one on this column does."""
+    moves = operator.pass_down(Expression.column(name))
+    return [(position, old) for position, moved in moves for old in moved.columns]
+
+
+def origins(operator: Operator, name: str, *, computed: bool = False) -> list[Origin]:
+    """The source columns that this one is a copy of, or with `computed` a function of.
+
+    None at all if any of its values come from elsewhere.
+    """
+    found: list[Origin] = []
+    pending = [(operator, name)]
+    for _ in range(_MOST_STEPS):
+        if not pending:
+            return list(dict.fromkeys(found))
+        operator, name = pending.pop()
+        if isinstance(operator, Source):
+            found.append(Origin(operator, name))
+        elif steps := list(_inputs_of(operator, name, computed=computed)):
+            pending.extend((operator.inputs[position], old) for position, old in steps)
+        else:
+            break
+    return []
+
+
+def _inputs_of(operator: Operator, name: str, *, computed: bool) -> Iterator[tuple[int, str]]:
+    if isinstance(operator, Join):
+        yield next((at, name) for at, side in enumerate(operator.inputs) if name in side.schema)
+    elif isinstance(operator, Project) and name in operator.computed:
+        read = operator.computed[name].columns
+        if computed and len(read) == 1:
+            yield 0, min(read)
+    else:
+        yield from passed_down(operator, name)

@@ -1,0 +1,96 @@
+"""Finds tables that are stored in the order of a key, so that a scan can do a shuffle's work.
+
+Each rank then reads the rows in its own range of the key. Good bounds let it skip the other ranks'
+part unread. The scan checks what it finds there, so that wrong ones only cost time.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from polars_spmd.streaming.operators.statistics import Zone
+from polars_spmd.streaming.optimizer.lineage import Origin
+from polars_spmd.streaming.runtime.partition import PlacedKey
+
+# Small tables have few row groups, so a rank may also read this much of a share of the largest.
+_ALLOWANCE = 0.05
+
+
+@dataclass(eq=False)
+class KeyClass:
+    """Source columns that joins equate, directly or through each other."""
+
+    members: list[Origin] = field(default_factory=list)
+    # Whether something groups by them, which gains from placement without a second table.
+    is_grouped: bool = False
+
+    @property
+    def can_gain(self) -> bool:
+        return self.is_grouped or len(self.members) > 1
+
+
+class KeyClasses:
+    def __init__(self) -> None:
+        self._class_of: dict[Origin, KeyClass] = {}
+
+    def __iter__(self) -> Iterator[KeyClass]:
+        return iter(dict.fromkeys(self._class_of.values()))
+
+    def unite(self, columns: Iterable[Origin], *, is_grouped: bool = False) -> None:
+        classes = [self._class_of.setdefault(each, KeyClass([each])) for each in columns]
+        if not classes:
+            return
+        largest = max(classes, key=lambda each: len(each.members))
+        for other in dict.fromkeys(classes):
+            largest.is_grouped |= other.is_grouped or is_grouped
+            if other is not largest:
+                largest.members += other.members
+                self._class_of.update(dict.fromkeys(other.members, largest))
+
+
+def place(classes: Iterable[KeyClass], ranks: int, slack: float) -> None:
+    """Give sources their `placement`. One that could go by several keys follows the larger."""
+    zoned = [(each, sorted(filter(_zones, each.members), key=_rows)) for each in classes]
+    for key_class, members in sorted(zoned, key=lambda each: -sum(map(_rows, each[1]))):
+        members = [each for each in members if each.source.placement is None]
+        if not members:
+            continue
+        bounds = _even_bounds(_zones(members[-1]), ranks)
+        allowance = _ALLOWANCE * _rows(members[-1])
+        placed = {
+            each.source: each.name
+            for each in members
+            if _largest_share(_zones(each), bounds) * ranks * _rows(each)
+            <= slack * _rows(each) + allowance
+        }
+        if members[-1].source in placed and (key_class.is_grouped or len(placed) > 1):
+            for source, name in placed.items():
+                source.placement = PlacedKey(frozenset({name}), source.schema[name], bounds)
+
+
+def _zones(origin: Origin) -> Sequence[Zone]:
+    return origin.source.facts.zones.get(origin.name, ()) if origin.source.facts else ()
+
+
+def _rows(origin: Origin) -> float:
+    return origin.source.facts.rows if origin.source.facts else 0
+
+
+def _even_bounds(zones: Sequence[Zone], ranks: int) -> tuple[Any, ...]:
+    """Where each rank's range but the first begins: at the start of a zone."""
+    zones = sorted(zones, key=lambda zone: zone.low)
+    ends = list(itertools.accumulate(zone.weight for zone in zones))
+    middles = [end - zone.weight / 2 for end, zone in zip(ends, zones, strict=True)]
+    firsts = (bisect.bisect_left(middles, ends[-1] * rank / ranks) for rank in range(1, ranks))
+    return tuple(zones[min(first, len(zones) - 1)].low for first in firsts)
+
+
+def _largest_share(zones: Sequence[Zone], bounds: Sequence[Any]) -> float:
+    """The fraction of the table that the busiest rank reads."""
+    changes = [0.0] * (len(bounds) + 2)
+    for zone in zones:
+        changes[bisect.bisect_right(bounds, zone.low)] += zone.weight
+        changes[bisect.bisect_right(bounds, zone.high) + 1] -= zone.weight
+    return max(itertools.accumulate(changes)) / (sum(zone.weight for zone in zones) or 1)

@@ -1,0 +1,53 @@
+"""Finds the scans that must not skip row groups by the keys of a join.
+
+Polars 2 sends the range of a join side's keys into the scan of the other side if it sees a filter
+or a slice on the first, and the scan then believes its footers. A rank's share is a slice, and
+keys that are sent ahead look filtered, so that would also happen where the user filters nothing.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.join.operator import Join
+from polars_spmd.streaming.operators.positional import Slice
+from polars_spmd.streaming.operators.rowwise import Filter, RowWise
+from polars_spmd.streaming.operators.sort import TopK
+from polars_spmd.streaming.scans.operator import FileScan
+
+
+def guard_scans(operators: Sequence[Operator]) -> set[Operator]:
+    """Turn off the statistics of scans that are joined to nothing filtered.
+
+    A scan with filters of its own needs its statistics. Returns the last of those filters for each
+    such scan, which no further filter may pass.
+    """
+    if IS_POLARS_1:
+        return set()
+    is_filtered: dict[Operator, bool] = {}
+    for operator in operators:
+        drops_rows = isinstance(operator, Filter | Slice | TopK)
+        is_filtered[operator] = drops_rows or any(is_filtered[each] for each in operator.inputs)
+
+    # For each join above an operator, whether its other side is filtered.
+    partners: defaultdict[Operator, set[bool]] = defaultdict(set)
+    filter_above: dict[Operator, Operator] = {}
+    barriers = set()
+    for operator in reversed(operators):
+        last_filter = filter_above.get(operator, operator if isinstance(operator, Filter) else None)
+        for position, source in enumerate(operator.inputs):
+            partners[source] |= partners[operator]
+            if isinstance(operator, Join):
+                partners[source].add(is_filtered[operator.inputs[1 - position]])
+            if last_filter is not None and isinstance(operator, RowWise):
+                filter_above[source] = last_filter
+        if not isinstance(operator, FileScan):
+            continue
+        operator.takes_join_filters = True in partners[operator]
+        if partners[operator] == {False}:
+            if last_filter is None:
+                operator.skips_by_statistics = False
+            elif operator.has_statistics:
+                barriers.add(last_filter)
+    return barriers

@@ -1,0 +1,140 @@
+"""Cuts the values of sort keys into ranges that hold equal numbers of rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+
+import numpy as np
+import polars as pl
+from polars.functions import _row_encode
+
+from polars_spmd.common.schemas import frame_of, with_strings_for_categories
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag
+
+# Up to this many bounds, comparing with each is faster than encoding rows and searching.
+_MOST_COMPARISONS = 12
+_POSITION = "position"
+_WEIGHT = "weight"
+
+
+@dataclass(frozen=True)
+class SortKey:
+    name: str
+    descending: bool = False
+    nulls_last: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} descending" if self.descending else self.name
+
+
+def sort_by(frame: pl.LazyFrame, keys: Sequence[SortKey], *, stable: bool) -> pl.LazyFrame:
+    return frame.sort(
+        [column(key.name) for key in keys],
+        descending=[key.descending for key in keys],
+        nulls_last=[key.nulls_last for key in keys],
+        maintain_order=stable,
+    )
+
+
+def sample_keys(table: Table, keys: Sequence[SortKey], count: int, start: int = 0) -> pl.DataFrame:
+    """About `count` rows' keys, each with its position from `start` and the rows it stands for."""
+    count = min(count, table.height)
+    edges = np.arange(count + 1) * table.height // max(count, 1)
+    weights = np.diff(edges)
+    # At random within each stretch, since a fixed stride could fall in with a period of the data.
+    positions = edges[:-1] + np.random.default_rng(0).integers(weights)
+    rows = table.select(list(dict.fromkeys(key.name for key in keys))).take(positions)
+    extras = [pl.Series(_POSITION, positions + start), pl.Series(_WEIGHT, weights)]
+    return frame_of([*_comparable(rows, keys), *extras])
+
+
+def rows_sampled(sample: pl.DataFrame) -> int:
+    return int(sample[_WEIGHT].sum())
+
+
+class Ranges:
+    """Call it on a table's batches in order: it gives the number of each row's range.
+
+    With `splits_ties`, rows with equal keys are told apart by position, so that a hot key fills
+    several ranges, and still in its order.
+    """
+
+    def __init__(
+        self,
+        sample: pl.DataFrame,
+        keys: Sequence[SortKey],
+        count: int,
+        *,
+        splits_ties: bool,
+        start: int = 0,
+    ) -> None:
+        """`sample` is not empty, and `start` is the position of the first batch."""
+        self.count = count
+        self._keys = keys
+        self._splits_ties = splits_ties
+        self._position = start
+        self._order = [SortKey(str(at), k.descending, k.nulls_last) for at, k in enumerate(keys)]
+        self._order += [SortKey(_POSITION)] * splits_ties
+        ordered = sample[self._encoded(sample).arg_sort()]
+        rows_up_to = ordered[_WEIGHT].to_numpy().cumsum()
+        # The last row of every range but the last.
+        self._bounds = ordered[
+            rows_up_to.searchsorted(np.arange(1, count) * rows_up_to[-1] // count)
+        ]
+        is_plain = all(map(_compares_as_it_sorts, sample.dtypes))
+        compares = is_plain and 0 < len(self._bounds) <= _MOST_COMPARISONS
+        self._encoded_bounds = None if compares else self._encoded(self._bounds)
+
+    def __call__(self, batch: pl.DataFrame) -> pl.Series:
+        columns = _comparable(batch, self._keys)
+        start, self._position = self._position, self._position + batch.height
+        if self._splits_ties:
+            columns.append(pl.Series(_POSITION, np.arange(start, self._position)))
+        if self._encoded_bounds is not None:
+            return self._encoded_bounds.search_sorted(self._encoded(frame_of(columns)), side="left")
+        passed = (self._is_after(columns, bound) for bound in self._bounds.iter_slices(1))
+        return reduce(add, (each.cast(pl.UInt32) for each in passed))
+
+    def _is_after(
+        self, columns: Sequence[pl.Series], bound: pl.DataFrame, at: int = 0
+    ) -> pl.Series:
+        key, values = self._order[at], columns[at]
+        limit = bound[key.name]
+        if limit.null_count():
+            is_after = values.is_not_null() & (not key.nulls_last)
+        else:
+            is_after = values < limit if key.descending else values > limit
+            is_after = is_after.fill_null(key.nulls_last) if values.has_nulls() else is_after
+        if at + 1 < len(columns) and (is_equal := values.eq_missing(limit)).any():
+            return is_after | (is_equal & self._is_after(columns, bound, at + 1))
+        return is_after
+
+    def _encoded(self, keys: pl.DataFrame) -> pl.Series:
+        """One byte string for each row, which compares as the keys do."""
+        encoded = _row_encode(
+            [pl.col(key.name) for key in self._order],
+            descending=[key.descending for key in self._order],
+            nulls_last=[key.nulls_last for key in self._order],
+        )
+        return keys.select(encoded.cast(pl.Binary)).to_series()
+
+
+def _comparable(rows: pl.DataFrame, keys: Sequence[SortKey]) -> list[pl.Series]:
+    """The keys, named by their numbers, in types that order the same in every process."""
+    columns = []
+    for at, key in enumerate(keys):
+        values = without_sorted_flag(rows.get_column(key.name))
+        dtype = values.dtype
+        if dtype.is_temporal() or isinstance(dtype, pl.Decimal | pl.Enum):
+            values = values.to_physical()
+        elif (portable := with_strings_for_categories(dtype)) is not dtype:
+            values = values.cast(portable)
+        columns.append(values.alias(str(at)))
+    return columns
+
+
+def _compares_as_it_sorts(dtype: pl.DataType) -> bool:
+    return dtype.is_integer() or isinstance(dtype, pl.Float32 | pl.Float64 | pl.String | pl.Boolean)

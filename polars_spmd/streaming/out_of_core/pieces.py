@@ -1,0 +1,166 @@
+"""Runs a join, a group-by or the like on some keys at a time, when all at once would not fit."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from polars_spmd.collectives.serialization.partitioning import destination, split
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.pool import Lease
+from polars_spmd.streaming.memory.tables import MemoryTable, Table
+from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.partition import Share
+
+Keys = Sequence[tuple[str, pl.DataType]]
+Step = Callable[..., pl.LazyFrame]
+
+_FEWEST_BUCKETS = 8
+_MOST_BUCKETS = 64
+# Each batch is cut into buckets, and smaller parts than this are slow to write.
+_PART_BYTES = 128 << 10
+_FORCED_BUCKETS = 3
+# A step holds its input, its own copy and its output, and an entry in a hash table for each row.
+_COPIES = 3
+_ENTRY_BYTES = 48
+# Before it streams a join's larger side, Polars holds several times as many rows as the other has.
+_SAMPLING = 4
+_LARGEST_HASH = (1 << 32) - 1
+_HASH = helper_name("hash")
+
+
+def by_key(
+    runtime: Runtime,
+    step: Step,
+    shares: Sequence[Share],
+    keys: Sequence[Keys],
+    state_bytes: float,
+    *,
+    streams_hot_keys: bool | None = None,
+) -> pl.LazyFrame:
+    """`step(*frames)`, for a step in which rows with different keys have nothing to do together.
+
+    It involves no other rank. If `state_bytes`, the most that Polars will hold for the step, can
+    be reserved, the result is lazy and holds the reservation. Otherwise it is computed now, piece
+    by piece. Each key's rows then reach the step in their order, but the result is in no order.
+
+    `streams_hot_keys` says that the step need not hold all rows of one key; by default, that it
+    has two inputs. Without it, a key whose rows do not fit is an error.
+    """
+    if lease := runtime.workspace.reserve(state_bytes):
+        return anchors.anchored(step(*(share.frame for share in shares)), lease)
+    streams = len(shares) > 1 if streams_hot_keys is None else streams_hot_keys
+    values = [[column(name).cast(dtype, strict=False) for name, dtype in each] for each in keys]
+    output = Store(runtime.workspace)
+    for tables in in_groups(runtime, shares, values, streams_hot_keys=streams):
+        rows = math.prod(max(1, table.height) for table in tables)
+        result = Share(step(*(table.lazy() for table in tables)), rows)
+        runtime.stream(result, lambda batch: output.add(0, batch))
+        del tables, result  # Before the next piece is read.
+    return output.take(like=step(*(share.frame for share in shares))).lazy()
+
+
+def in_groups(
+    runtime: Runtime,
+    shares: Sequence[Share],
+    keys: Sequence[Sequence[pl.Expr]],
+    *,
+    streams_hot_keys: bool,
+) -> Iterator[list[Table]]:
+    """All rows of some keys at a time, as a table for each share; not all of them are empty.
+
+    A piece is in memory, unless it has a hot key and the caller `streams_hot_keys`.
+    """
+    runtime.recorder.note("in pieces")
+    room = runtime.workspace.reserve_piece()
+    yield from _Divider(runtime, keys, streams_hot_keys, room.bytes).pieces(shares, level=1)
+
+
+def _cost(height: int, size: int) -> int:
+    return _COPIES * size + _ENTRY_BYTES * height
+
+
+@dataclass(frozen=True)
+class _Divider:
+    runtime: Runtime
+    keys: Sequence[Sequence[pl.Expr]]
+    streams_hot_keys: bool
+    room: int
+
+    def pieces(self, shares: Sequence[Share], level: int) -> Iterator[list[Table]]:
+        hashes: defaultdict[int, set[object]] = defaultdict(set)
+        stores = [
+            self._divided(share, keys, level, hashes)
+            for share, keys in zip(shares, self.keys, strict=True)
+        ]
+        costs = {
+            bucket: sum(_cost(store.heights[bucket], store.sizes[bucket]) for store in stores)
+            for bucket in sorted(hashes)
+        }
+        for buckets in self._packed(costs):
+            tables = [
+                store.table(share.frame, buckets)
+                for store, share in zip(stores, shares, strict=True)
+            ]
+            cost = sum(costs[bucket] for bucket in buckets)
+            is_one_key = len(hashes[buckets[0]]) == 1
+            # Polars builds a join's table from the side that ends first, and streams the other.
+            smallest = min(_cost(table.height, table.bytes) for table in tables)
+            if cost <= self.room:
+                yield [MemoryTable(table.read()) for table in tables]
+            elif self.streams_hot_keys and (is_one_key or smallest * _SAMPLING <= self.room):
+                yield tables
+            elif is_one_key:
+                more = self._room_for_one_key(tables, cost)
+                yield [MemoryTable(table.read()) for table in tables]
+                more.release()
+            else:
+                parts = [Share(table.lazy(), table.height, rows=table.rows) for table in tables]
+                yield from self.pieces(parts, level + 1)
+
+    def _divided(
+        self, share: Share, keys: Sequence[pl.Expr], level: int, hashes: dict[int, set[object]]
+    ) -> Store:
+        """The share in buckets. Notes enough of each one's `hashes` to tell if it has one key."""
+        workspace = self.runtime.workspace
+        count = min(max(workspace.batch_bytes // _PART_BYTES, _FEWEST_BUCKETS), _MOST_BUCKETS)
+        count = _FORCED_BUCKETS if workspace.always_spill else count
+        named = (key.alias(str(at)) for at, key in enumerate(keys))
+        dtypes = share.frame.select(named).collect_schema().dtypes()
+        hash_of_row = destination(keys, dtypes, _LARGEST_HASH, salt=level)
+        store = Store(workspace)
+
+        def add(batch: pl.DataFrame) -> None:
+            hashed = batch.with_columns(hash_of_row.alias(_HASH))
+            for bucket, part in split(hashed, hashed[_HASH] % count, count):
+                values = part.drop_in_place(_HASH)
+                if len(hashes[bucket]) < 2:
+                    hashes[bucket] |= {values.min(), values.max()}
+                store.add(bucket, part)
+
+        self.runtime.stream(share, add)
+        return store
+
+    def _packed(self, costs: dict[int, int]) -> Iterator[list[int]]:
+        """Runs of buckets that fit together, and alone those that do not fit."""
+        room = 0 if self.runtime.workspace.always_spill else self.room
+        buckets: list[int] = []
+        for bucket, cost in costs.items():
+            if buckets and sum(costs[each] for each in buckets) + cost > room:
+                yield buckets
+                buckets = []
+            buckets.append(bucket)
+        if buckets:
+            yield buckets
+
+    def _room_for_one_key(self, tables: Sequence[Table], cost: int) -> Lease:
+        lease = self.runtime.workspace.lease()
+        names = ", ".join(key.meta.output_name() for key in self.keys[0])
+        what = f"a group of {max(table.height for table in tables)} rows with one value of {names}"
+        self.runtime.workspace.require(lease, cost - self.room, what, "filter out that value")
+        return lease

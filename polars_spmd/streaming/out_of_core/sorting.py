@@ -1,0 +1,135 @@
+"""Sorts a rank's rows one range of keys at a time, when all at once would not fit."""
+
+from collections.abc import Iterator, Sequence
+
+import polars as pl
+
+from polars_spmd.collectives.serialization.partitioning import split
+from polars_spmd.common.schemas import schema_of
+from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.sources import source_of
+from polars_spmd.streaming.memory.tables import MemoryTable, Table
+from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, sample_keys, sort_by
+from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.partition import Share
+
+# Beside its input, a sort holds that input in one chunk, its output, and each row's key and index.
+_COPIES = 2
+_ENTRY_BYTES = 24
+SAMPLES_PER_PIECE = 128
+_MOST_PIECES = 128
+_FORCED_PIECES = 3
+# Pieces are cut from a sample, so they are aimed below the size that fits.
+_MARGIN = 1.25
+
+
+def sort_locally(runtime: Runtime, share: Share, keys: Sequence[SortKey], *, stable: bool) -> Share:
+    """The share with this rank's rows sorted, within the budget. It involves no other rank."""
+    table = runtime.table(share)
+    if table.rows is not None:
+        if table.height < 2:
+            return share.then(table.lazy())
+        if lease := runtime.workspace.reserve(_extra_bytes(table.height, table.bytes)):
+            return share.then(anchors.anchored(sort_by(table.lazy(), keys, stable=stable), lease))
+    return sort_ranges(runtime, share, [table], keys, stable=stable)
+
+
+def sort_ranges(
+    runtime: Runtime,
+    share: Share,
+    ranges: Sequence[Table],
+    keys: Sequence[SortKey],
+    *,
+    stable: bool,
+) -> Share:
+    """`sort_locally` for a share whose rows are already divided into `ranges` of the keys."""
+    pieces = [p for table in ranges for p in in_ranges(runtime, table, keys, splits_ties=True)]
+
+    def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:
+        for piece in pieces:
+            yield from _sorted_batches(runtime, piece, keys, columns, stable=stable)
+
+    if runtime.on_gpu:  # The fragment that read such a source would be holding the device.
+        store = Store(runtime.workspace)
+        for batch in batches(None):
+            store.add(0, batch)
+        return stored(share, store.take(like=ranges[0].lazy()))
+    return share.then(source_of(batches, schema_of(ranges[0].lazy()), runtime.workspace))
+
+
+def in_ranges(
+    runtime: Runtime, table: Table, keys: Sequence[SortKey], *, splits_ties: bool
+) -> list[Table]:
+    """The table cut into ranges of its keys, in their order, that each fit as a piece.
+
+    Rows keep their order. Without `splits_ties`, the piece with a hot key may be too large.
+    """
+    runtime.recorder.note("in pieces")
+    room = runtime.workspace.reserve_piece()
+    least = _FORCED_PIECES if runtime.workspace.always_spill else 1
+    return list(_cut(runtime, table, keys, room.bytes, least, splits_ties=splits_ties))
+
+
+def count_pieces(runtime: Runtime, height: int, size: int) -> int:
+    """Into how many ranges to divide so many rows and bytes, with the memory that is free now."""
+    least = _FORCED_PIECES if runtime.workspace.always_spill else 1
+    return _count(height, size, runtime.workspace.reserve_piece().bytes, least)
+
+
+def _count(height: int, size: int, room: int, least: int) -> int:
+    needed = int((size + _extra_bytes(height, size)) * _MARGIN / room) + 1
+    return max(1, min(max(least, needed), _MOST_PIECES, height))
+
+
+def _cut(
+    runtime: Runtime,
+    table: Table,
+    keys: Sequence[SortKey],
+    room: int,
+    least: int,
+    *,
+    splits_ties: bool,
+) -> Iterator[Table]:
+    cost = table.bytes + _extra_bytes(table.height, table.bytes)
+    if table.height < 2 or (cost <= room and least == 1):
+        yield table
+        return
+    count = _count(table.height, table.bytes, room, least)
+    sample = sample_keys(table, keys, count * SAMPLES_PER_PIECE)
+    ranges = Ranges(sample, keys, count, splits_ties=splits_ties)
+    store, like = Store(runtime.workspace), table.lazy()
+    for batch in runtime.batches(table):
+        for number, part in split(batch, ranges(batch), count):
+            store.add(number, part)
+    for number in sorted(store.heights):
+        piece = store.table(like, [number])
+        if piece.height == table.height:
+            yield piece
+        else:
+            yield from _cut(runtime, piece, keys, room, 1, splits_ties=splits_ties)
+
+
+def _extra_bytes(height: int, size: int) -> int:
+    return _COPIES * size + _ENTRY_BYTES * height
+
+
+def _sorted_batches(
+    runtime: Runtime,
+    piece: Table,
+    keys: Sequence[SortKey],
+    columns: Sequence[str] | None,
+    *,
+    stable: bool,
+) -> Iterator[pl.DataFrame]:
+    room = runtime.workspace.reserve_piece()
+    if columns is not None:
+        piece = piece.select(list(dict.fromkeys([*columns, *(key.name for key in keys)])))
+    ordered = sort_by(piece.read().lazy(), keys, stable=stable)
+    if runtime.on_gpu:
+        rows = MemoryTable(runtime.collect(ordered))
+    else:
+        rows = MemoryTable(ordered.collect(engine="in-memory"))
+    del ordered  # It holds the unsorted rows.
+    yield from runtime.batches(rows if columns is None else rows.select(columns))
+    room.release()

@@ -1,0 +1,1 @@
+"""Lowers operators to a physical plan, and shows it."""

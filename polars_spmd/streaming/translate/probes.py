@@ -1,0 +1,163 @@
+"""Asks Polars for the types of expressions, and whether those that can be row-wise are."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.common.schemas import Schema, empty_frame, has_type
+from polars_spmd.streaming.dsl import operations, struct_equality
+from polars_spmd.streaming.dsl.expression import Dtypes, Expression, variant
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.operators.base import Operator
+
+_PROBE = helper_name("probe")
+_NARROW_TABLE = 64
+
+
+def dtypes(source: Operator, expressions: Sequence[Expression]) -> list[pl.DataType]:
+    names = [each.column_name for each in expressions]
+    if all(name in source.schema for name in names):
+        return [source.schema[name] for name in names if name is not None]
+    numbered = [each.polars.alias(str(number)) for number, each in enumerate(expressions)]
+    return _table(source, expressions).select(numbered).collect_schema().dtypes()
+
+
+def dtypes_on(source: Operator) -> Dtypes:
+    return functools.partial(dtypes, source)
+
+
+def dtype(source: Operator, expression: Expression) -> pl.DataType:
+    return dtypes(source, [expression])[0]
+
+
+def schema(source: Operator, outputs: dict[str, Expression]) -> Schema:
+    return dict(zip(outputs, dtypes(source, list(outputs.values())), strict=True))
+
+
+def output_name(source: Operator, expression: Expression) -> str:
+    if expression.kind == "Alias":
+        return str(expression.fields[1])
+    if expression.kind == "Column":
+        return str(expression.fields)
+    return _table(source, [expression]).select(expression.polars).collect_schema().names()[0]
+
+
+def _table(source: Operator, expressions: Sequence[Expression]) -> pl.LazyFrame:
+    """An empty table to resolve expressions on. Resolving takes time for each of its columns."""
+    if len(source.schema) <= _NARROW_TABLE:
+        return source.empty
+    names = {name for each in expressions for name in each.columns}
+    return empty_frame({name: source.schema[name] for name in names}).lazy()
+
+
+def constant(expression: Expression) -> Any:
+    """The Python value of an argument such as the `n` of `shift(n)`."""
+    if expression.is_constant:
+        values = pl.LazyFrame().select(expression.polars).collect(engine="in-memory")
+        if values.shape == (1, 1):
+            return values.item()
+    raise Unsupported(f"the argument {expression} is not a single constant")
+
+
+def integer(expression: Expression) -> int:
+    value = constant(expression)
+    if type(value) is not int:
+        raise Unsupported(f"the argument {expression} is not an integer")
+    return value
+
+
+def is_row_wise(source: Operator, expression: Expression) -> bool:
+    """Whether each rank can evaluate it on its own rows. A single literal counts."""
+    return _is_row_wise_on(expression, lambda: _table(source, [expression]))
+
+
+def _is_row_wise_on(expression: Expression, table: Callable[[], pl.LazyFrame]) -> bool:
+    # Polars' word alone is not enough: it also moves filters past single values such as
+    # `lower_bound()`, and past a Series that has a list for each row.
+    needs_probe = False
+    pending = [expression]
+    while pending:
+        node = pending.pop()
+        if node.operation not in operations.OPERATORS and not is_single_literal(node):
+            if node.operation not in operations.ROW_WISE or _has_many_lists(node):
+                return False
+            if node.may_vary and not node.reads_rows:  # Each rank would get its own value.
+                return False
+            needs_probe = True
+        pending.extend(node.children if node.kind == "StructEval" else node.operands)
+    return not needs_probe or _filter_passes(table(), expression)
+
+
+def _has_many_lists(node: Expression) -> bool:
+    if node.kind != "Literal" or variant(node.fields)[0] != "Series":
+        return False
+    values = pl.LazyFrame().select(node.polars).collect(engine="in-memory").to_series()
+    return isinstance(values.dtype, pl.List | pl.Array) and len(values) != 1
+
+
+def infers_format(node: Expression) -> bool:
+    return node.operation == "StringExpr.Strptime" and node.options[1]["format"] is None
+
+
+def row_wise_operands(source: Operator, expression: Expression) -> list[bool] | None:
+    """If the outermost function is row-wise: which operands it takes a value from in each row.
+
+    The others are constant arguments, such as the Series in `is_in(series)`.
+    """
+    operands = expression.operands
+    if expression.operation not in operations.ROW_WISE or not operands:
+        return None
+    if expression.operation in operations.OPERATORS:
+        return [True] * len(operands)
+    varying = [expression.may_vary or not each.is_constant for each in operands]
+    long = [not (each.is_constant and is_row_wise(source, each)) for each in operands]
+    for by_row in dict.fromkeys((tuple(varying), tuple(long))):
+        if any(by_row) and _is_row_wise_in(source, expression, by_row):
+            return list(by_row)
+    return None
+
+
+def _is_row_wise_in(source: Operator, expression: Expression, by_row: Sequence[bool]) -> bool:
+    operands = list(expression.operands)
+    columns = {name: source.schema[name] for name in expression.columns}
+    for position, operand in enumerate(operands):
+        if by_row[position]:
+            name = f"{_PROBE}_{position}"
+            columns[name] = dtype(source, operand)
+            operands[position] = Expression.column(name).alias(output_name(source, operand))
+    try:
+        return _is_row_wise_on(
+            expression.with_children(operands), lambda: empty_frame(columns).lazy()
+        )
+    except pl.exceptions.PolarsError:  # The function wants a single value there.
+        return False
+
+
+def is_single_literal(node: Expression) -> bool:
+    return node.kind == "Literal" and variant(node.fields)[0] in ("Dyn", "Scalar")
+
+
+@functools.cache
+def _only_predicate_pushdown() -> pl.QueryOptFlags:
+    return pl.QueryOptFlags.none(predicate_pushdown=True)
+
+
+def _filter_passes(table: pl.LazyFrame, expression: Expression) -> bool:
+    """Polars moves a filter below the expressions that it takes for row-wise."""
+    plan = (
+        table.with_row_index(_PROBE)
+        .with_columns(expression.polars.alias(f"{_PROBE}_output"))
+        .filter(pl.col(_PROBE) > 0)
+        .explain(optimizations=_only_predicate_pushdown(), engine="in-memory")
+    )
+    return plan.lstrip().startswith("WITH_COLUMNS")
+
+
+def with_struct_equality_guarded(source: Operator, expression: Expression) -> Expression:
+    read = (source.schema.get(name, pl.Null()) for name in expression.columns)
+    if b"Struct" not in expression.encoded and not has_type(pl.Struct, read):
+        return expression
+    return struct_equality.guarded(expression, dtypes_on(source))

@@ -1,0 +1,190 @@
+"""Expressions that reduce the whole table to one value."""
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import polars as pl
+
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.operations import ROW_WISE
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.exchange.range_shuffle import SortKey
+from polars_spmd.streaming.operators.aggregate import Aggregate
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.concat import Zip
+from polars_spmd.streaming.operators.distinct import Distinct
+from polars_spmd.streaming.operators.fallback import OnRoot
+from polars_spmd.streaming.operators.positional import RowIndex
+from polars_spmd.streaming.operators.rowwise import Filter, Project
+from polars_spmd.streaming.operators.sort import Sort
+from polars_spmd.streaming.translate import probes, relations
+from polars_spmd.streaming.translate.partials import Decomposer, is_separable, reduced
+from polars_spmd.streaming.translate.shapes import Shape, function_name, is_reduction, shape_of
+
+if TYPE_CHECKING:
+    from polars_spmd.streaming.translate.evaluator import Evaluator
+
+
+def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression]) -> Operator:
+    """A table of one row, with each reduction under its name."""
+    if not parts:
+        name = evaluator.new_name()
+        row = pl.LazyFrame({name: [True]})
+        return OnRoot([], {name: pl.Boolean()}, "one row", lambda: row, bounded=True)
+    tables = []
+    in_one_pass = {}
+    for name, part in parts.items():
+        if not is_reduction(part):
+            tables.append(relations.applied(evaluator, source, name, part))
+        elif part.operation == "Product" and probes.dtype(source, part).is_float():
+            tables.append(_float_product(evaluator, source, name, part))
+        elif special := _SPECIAL.get(part.operation):
+            tables.append(special(evaluator, source, name, part))
+        elif all(
+            is_separable(source, operand) or shape_of(source, operand) is Shape.ROWS
+            for operand in reduced(part)
+        ):
+            in_one_pass[name] = part
+        else:
+            table, names = evaluator.columns(source, reduced(part), keep_rows=False)
+            reduction = part.with_children([Expression.column(each) for each in names])
+            tables.append(_aggregate(table, {name: reduction}))
+    if in_one_pass:
+        tables.append(_in_one_pass(evaluator, source, in_one_pass))
+    return tables[0] if len(tables) == 1 else Zip(tables, "equal")
+
+
+def _in_one_pass(
+    evaluator: "Evaluator", source: Operator, parts: dict[str, Expression]
+) -> Operator:
+    operands = [operand for part in parts.values() for operand in reduced(part)]
+    nested = [operand for operand in operands if not is_separable(source, operand)]
+    table, evaluated = evaluator.evaluate(source, nested, keep_rows=True)
+    row_wise = dict(zip(nested, evaluated, strict=True))
+    rewritten = {
+        name: part.with_children([row_wise.get(operand, operand) for operand in part.operands])
+        for name, part in parts.items()
+    }
+    table, hoisted = with_functions_called(evaluator, table, list(rewritten.values()))
+    return _aggregate(table, dict(zip(rewritten, hoisted, strict=True)))
+
+
+def with_functions_called(
+    evaluator: "Evaluator", source: Operator, expressions: Sequence[Expression]
+) -> tuple[Operator, list[Expression]]:
+    """Give UDFs and random draws columns of their own, as a mean reads its operand twice."""
+    calls = [
+        each
+        for expression in expressions
+        for each in _outermost_calls(expression)
+        if each.columns and probes.is_row_wise(source, each)
+    ]
+    table, names = evaluator.columns(source, calls)
+    columns = {
+        call: Expression.column(name).alias(probes.output_name(source, call))
+        for call, name in zip(calls, names, strict=True)
+    }
+
+    def replaced(node: Expression) -> Expression:
+        if node in columns or not node.operands:
+            return columns.get(node, node)
+        return node.with_children([replaced(each) for each in node.operands])
+
+    return table, [replaced(each) if calls else each for each in expressions]
+
+
+def _outermost_calls(node: Expression) -> Iterator[Expression]:
+    if node.may_vary and node.operation in ROW_WISE:
+        yield node
+    else:
+        for operand in node.operands:
+            yield from _outermost_calls(operand)
+
+
+def _aggregate(source: Operator, parts: dict[str, Expression]) -> Operator:
+    decomposer = Decomposer(source, grouped=False)
+    aggregations = {name: decomposer.aggregation(part) for name, part in parts.items()}
+    for aggregation in aggregations.values():
+        if aggregation.combine is None:
+            raise Unsupported(f"{function_name(aggregation.expression)} needs all rows at once")
+    return Aggregate(source, [], aggregations, probes.schema(source, parts))
+
+
+def _values(evaluator: "Evaluator", source: Operator, part: Expression) -> tuple[Operator, str]:
+    table, (name,) = evaluator.columns(source, part.operands[:1], keep_rows=False)
+    return Project.keeping(table, [name]), name
+
+
+def _count_distinct(
+    evaluator: "Evaluator", source: Operator, name: str, part: Expression
+) -> Operator:
+    table, values = _values(evaluator, source, part)
+    return _aggregate(Distinct(table, [values]), {name: Expression("Len")})
+
+
+def _float_product(
+    evaluator: "Evaluator", source: Operator, name: str, part: Expression
+) -> Operator:
+    """In the order of the rows: one rank's own product may overflow where the whole does not."""
+    table, values = _values(evaluator, source, part)
+    product = Expression.of(column(values).cum_prod().last(ignore_nulls=True).fill_null(1))
+    return relations.applied(evaluator, table, name, product)
+
+
+def _at_best(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
+    """`min_by` and its kin: the first of the rows that have the best value."""
+    table, (value, *others) = evaluator.columns(source, part.operands, keep_rows=False)
+    by = column(others[0] if others else value)
+    if not others:
+        value = evaluator.new_name()
+        table = RowIndex(table, value)
+    is_best = Expression.of(by == (by.min() if "Min" in part.operation else by.max()))
+    best_rows = Filter(*evaluator.evaluate(table, [is_best], keep_rows=True))
+    return _aggregate(best_rows, {name: Expression.of(column(value).first())})
+
+
+def _quantile(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
+    """Sort, and let Polars interpolate between the one or two rows at the quantile."""
+    is_median = part.operation == "Agg.Median"
+    quantile = 0.5 if is_median else probes.constant(part.children[1])
+    if not isinstance(quantile, int | float) or not 0 <= quantile <= 1:
+        raise Unsupported(f"{function_name(part)} does not ask for one quantile from 0 to 1")
+    table, values = _values(evaluator, source, part)
+    present = Filter(table, [Expression.build(pl.Expr.is_not_null, Expression.column(values))])
+    index = evaluator.new_name()
+    ranked = RowIndex(Sort(present, [SortKey(values)], stable=False), index)
+
+    count = pl.len().cast(pl.Float64)
+    position = (count - 1) * quantile
+    if not is_median and part.options["method"] == "Equiprobable":
+        position = ((count * quantile).ceil() - 1).clip(0)
+    wanted = [
+        pl.col(index).is_between(position.floor(), position.ceil()),
+        position - position.floor(),
+    ]
+    table, (is_wanted, fraction) = evaluator.columns(ranked, [*map(Expression.of, wanted)])
+    neighbours = Project.keeping(Filter(table, [Expression.column(is_wanted)]), [values, fraction])
+
+    arguments = [column(values), pl.col(fraction).first().fill_null(0)][: len(part.children)]
+    value = part.with_children([*map(Expression.of, arguments)]).polars.alias(name)
+    schema = probes.schema(source, {name: part})
+    label = "quantile between two rows"
+    return OnRoot([neighbours], schema, label, lambda rows: rows.select(value), bounded=True)
+
+
+def _get(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
+    if shape_of(source, part.operands[1]) is not Shape.SCALAR:
+        raise Unsupported(f"{function_name(part)} may have more than one position")
+    return relations.gathered(evaluator, source, name, part)
+
+
+_SPECIAL = {
+    "Agg.Median": _quantile,
+    "Agg.NUnique": _count_distinct,
+    "ArgMax": _at_best,
+    "ArgMin": _at_best,
+    "MaxBy": _at_best,
+    "MinBy": _at_best,
+    "Gather": _get,
+    "Quantile": _quantile,
+}

@@ -1,0 +1,244 @@
+"""Asks Polars which files a scan reads, and points the scan at some of them."""
+
+import contextlib
+import copy
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import polars as pl
+
+from polars_spmd.common.caching import cached_property
+from polars_spmd.common.schemas import Schema, schema_of
+from polars_spmd.common.secrets import redacted
+from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.streaming.dsl.references import References
+from polars_spmd.streaming.dsl.steps import Step, StepReader
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
+from polars_spmd.streaming.scans.files import File
+from polars_spmd.streaming.scans.table import count_rows
+from polars_spmd.streaming.storage.paths import for_scan
+from polars_spmd.streaming.storage.patterns import GLOB
+from polars_spmd.streaming.translate import scan_options
+
+_BUFFER_PATH = "in-mem"  # What `include_file_paths` shows for a buffer.
+_HIVE_KEY = re.compile(r"(?:^|(?<=/))([^/=]*)=[^/=]*/")
+_STATISTICS = {"Parquet": "use_statistics", "Ipc": "record_batch_statistics"}
+
+
+class _SerialisedScan:
+    has_statistics = False
+
+    def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
+        self._step = step
+        self._options = scan_options.shared_options(step.fields)
+        index = self._options["row_index"]
+        self.scan = scan
+        self.serialised = step.fields
+        self.schema = schema_of(scan)
+        self.row_index: tuple[str, int] | None = index and (index["name"], index["offset"])
+        self.n_rows = scan_options.row_limit(self._options)
+        self.path_column: str | None = self._options["include_file_paths"]
+        self.adapts_files = scan_options.adapts_files(self._options)
+        added = (self.path_column, index and index["name"])
+        # Those that come from the files and their hive keys.
+        self.columns = {name: dtype for name, dtype in self.schema.items() if name not in added}
+        self._hive_keys: list[str] = []
+        self._hive_values = pl.DataFrame()
+
+        kind, sources = variant(step.fields["sources"])
+        self.names: Sequence[str]
+        if kind == "Buffers":
+            self.names = [f"{len(sources)} in memory"]
+            self._files = [File(_BUFFER_PATH, len(each), bytes(each)) for each in sources]
+        elif kind == "Paths":
+            paths = [each["inner"] for each in sources]
+            self.names = list(map(redacted, paths))
+            self._files = self._expanded(paths)
+        else:
+            raise Unsupported("it reads neither paths nor buffers")
+
+    def _expanded(self, paths: Sequence[str]) -> list[File]:
+        hive = self._options["hive_options"]
+        is_plain = not (hive["enabled"] or hive["schema"] or self._options["hidden_file_prefix"])
+        if is_plain and all(os.path.isfile(each) and not GLOB.search(each) for each in paths):
+            return list(map(File.at, paths))
+        node = _scan_node(self._listable)
+        if node is None:
+            return []
+        if node.hive_parts is not None:
+            self._hive_values = pl.DataFrame._from_pydf(node.hive_parts)
+            self._hive_keys = self._hive_values.columns
+        sizes = getattr(node, "source_sizes", None) or [None] * len(node.paths)
+        return list(map(File.at, node.paths, sizes))
+
+    @cached_property
+    def _listable(self) -> pl.LazyFrame:
+        """A scan of the same paths whose resolved form Polars will show."""
+        return self.scan
+
+    def files(self, conditions: Sequence[Expression] = ()) -> Sequence[File]:
+        on_keys = [c.polars for c in conditions if c.columns and c.columns <= {*self._hive_keys}]
+        if not on_keys:
+            return self._files
+        node = _scan_node(self._listable.filter(*on_keys))
+        kept = set() if node is None else set(node.paths)
+        return [file for file in self._files if file.path in kept]
+
+    def hive_values(self, name: str, files: Sequence[File]) -> pl.Series | None:
+        if name not in self._hive_keys or len(self._hive_values) != len(self._files):
+            return None
+        positions = {file.path: at for at, file in enumerate(self._files)}
+        return self._hive_values[name].gather([positions[file.path] for file in files])
+
+    def without_statistics(self) -> Self:
+        return self
+
+    def _is_scan_itself(self, files: Sequence[File]) -> bool:
+        return list(files) == self._files and self.row_index is None and self.n_rows is None
+
+
+class ColumnarTable(_SerialisedScan):
+    """Its types are those of its first file, and of the hive keys of all its files."""
+
+    def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
+        super().__init__(step, scan)
+        self._scan_type = step.fields["scan_type"]
+        kind, contents = variant(self._scan_type)
+        self.has_statistics = bool(contents["options"].get(_STATISTICS[kind]))
+        # Given files instead of their directory, Polars also takes keys from the path above it.
+        keys = _HIVE_KEY.findall(self._files[0].path) if self._hive_keys else []
+        self._outer_keys = keys[: max(0, len(keys) - len(self._hive_keys))]
+        names = [*self._outer_keys, *self.schema]
+        if len(set(names)) < len(names):
+            raise Unsupported(
+                "a directory above it is named like a hive key for one of its columns"
+            )
+
+    @cached_property
+    def _listable(self) -> pl.LazyFrame:
+        kind, contents = variant(self._step.fields["scan_type"])
+        if kind == "Parquet" and contents["options"].get("decryption") is None:
+            return self.scan
+        # Polars shows no IPC or encrypted scan.
+        return _unopened(self._step, self.columns)
+
+    @cached_property
+    def _hive_options(self) -> dict[str, Any]:
+        if not self._hive_keys:
+            return {"enabled": False, "schema": None}
+        dtypes: Schema = dict.fromkeys(self._outer_keys, pl.String())
+        dtypes |= {key: self.columns[key] for key in self._hive_keys}
+        return {"enabled": True, "schema": _fields(pl.LazyFrame(schema=dtypes))["schema"]}
+
+    def without_statistics(self) -> Self:
+        kind, contents = variant(self._scan_type)
+        table = copy.copy(self)
+        table._scan_type = {kind: {"options": contents["options"] | {_STATISTICS[kind]: False}}}
+        return table
+
+    def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
+        if self._is_scan_itself(files) and self._scan_type is self._step.fields["scan_type"]:
+            return self.scan
+        frame = self._unaligned(files)
+        found = schema_of(frame)
+        for name in (*self._outer_keys, self.path_column):
+            found.pop(name or "", None)
+        if found == self.columns:
+            return frame
+        # Lead with the first file, so that Polars aligns the others to it, and skip its rows.
+        first = self._files[0]
+        return self._unaligned([first, *files]).slice(count_rows(self._unaligned([first])))
+
+    def _unaligned(self, files: Sequence[File]) -> pl.LazyFrame:
+        hive = self._options["hive_options"] | self._hive_options
+        return _pointed_at(self._step, files, self._scan_type, hive_options=hive)
+
+
+class TextTable(_SerialisedScan):
+    """Its types are inferred once, as Polars does for the whole scan, and then given."""
+
+    def __init__(
+        self,
+        step: Step,
+        scan: pl.LazyFrame,
+        parser: Callable[[Schema], Callable[..., pl.LazyFrame]],
+    ) -> None:
+        super().__init__(step, scan)
+        self._parse = parser(self.columns)
+        self._policies = scan_options.column_policies(self._options)
+
+    def parse(self, text: bytes, width_rows: int) -> pl.LazyFrame | None:
+        if not width_rows:
+            return self._aligned(self._parse(text), self.columns)
+        frame = self._parse(text, infer_schema_length=width_rows)
+        return frame if list(schema_of(frame)) == list(self.columns) else None
+
+    def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
+        if self._is_scan_itself(files):
+            return self.scan
+        frame = _pointed_at(self._step, files, _fields(self._parse(b""))["scan_type"])
+        added: Schema = {} if self.path_column is None else {self.path_column: pl.String()}
+        return self._aligned(frame, self.columns | added)
+
+    def _aligned(self, frame: pl.LazyFrame, schema: Schema) -> pl.LazyFrame:
+        """Some of a scan's CSV files can have fewer columns than the whole, or more."""
+        if list(schema_of(frame).items()) == list(schema.items()):
+            return frame
+        return frame.match_to_schema(schema, **self._policies)
+
+
+def look_for_damage(step: Step, search: DamageSearch) -> None:
+    """After Polars has failed to find the schema of a scan."""
+    kind, sources = variant(step.fields["sources"])
+    options = step.fields["unified_scan_args"]
+    no_hive = {"hive_options": options["hive_options"] | {"enabled": False, "schema": None}}
+    if kind not in ("Buffers", "Paths") or variant(step.fields["scan_type"])[0] == "PythonDataset":
+        return
+
+    def read(files: Sequence[File], _gives_up: Callable[[], bool]) -> None:
+        for file in files:  # Of several, Polars may open only the first.
+            _pointed_at(step, [file], step.fields["scan_type"], **no_hive).collect_schema()
+
+    with contextlib.suppress(*READ_ERRORS):  # Then it is the listing that has failed.
+        if kind == "Buffers":
+            files = [File(_BUFFER_PATH, len(each), bytes(each)) for each in sources]
+        else:
+            node = _scan_node(_unopened(step, {"": pl.Int8()}, **no_hive))
+            files = [] if node is None else list(map(File.at, node.paths))
+        search.look_at(files, read)
+
+
+def _unopened(step: Step, columns: Schema, **changes: Any) -> pl.LazyFrame:
+    """A Parquet scan of the same paths. Since it has a schema, Polars lists them and opens none."""
+    options = scan_options.without_staged_files(step.fields["unified_scan_args"])
+    options |= {"row_index": None, "pre_slice": None, **changes}
+    parquet = _fields(pl.scan_parquet(b"", schema=columns))["scan_type"]
+    return step.on(unified_scan_args=options, scan_type=parquet)
+
+
+def _pointed_at(step: Step, files: Sequence[File], scan_type: Any, **changes: Any) -> pl.LazyFrame:
+    sources: dict[str, Any] = {"Paths": [{"inner": for_scan(file.path)} for file in files]}
+    if files[0].buffer is not None:
+        sources = {"Buffers": [file.buffer for file in files]}
+    cleared = dict.fromkeys(["row_index", "pre_slice", "hidden_file_prefix"])
+    options = {**step.fields["unified_scan_args"], **cleared, "glob": False, **changes}
+    return step.on(sources=sources, unified_scan_args=options, scan_type=scan_type)
+
+
+def _fields(frame: pl.LazyFrame) -> dict[str, Any]:
+    """How Polars serialises a source, which saves spelling out schemas and options here."""
+    return dict(StepReader().read(frame).fields)
+
+
+def _scan_node(frame: pl.LazyFrame) -> Any:
+    """The optimised scan under `frame`, or `None` if Polars has found that it reads nothing."""
+    frame.collect_schema()  # Lists the files without the GIL, which `visit` would keep.
+    plan = frame._ldf.visit()
+    while inputs := plan.get_inputs():
+        plan.set_node(inputs[0])
+    with References().instead_of_pickles():  # Of the credential provider.
+        node = plan.view_current_node()
+    return node if hasattr(node, "paths") else None

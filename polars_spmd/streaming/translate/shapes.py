@@ -1,0 +1,152 @@
+"""How long an expression's result is, and where its row-wise outside ends."""
+
+import enum
+from collections.abc import Callable
+
+import polars as pl
+
+from polars_spmd.common.text import expression_text
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.translate import probes
+
+
+class Shape(enum.IntEnum):
+    """A row-wise function has the largest shape among its operands."""
+
+    SCALAR = 0
+    ROWS = 1
+    OWN_LENGTH = 2
+
+
+_REDUCTIONS = frozenset(
+    """
+    ArgMax ArgMin Bitwise.And Bitwise.Or Bitwise.Xor Boolean.All Boolean.Any Boolean.HasNulls
+    Boolean.IsEmpty IndexOf Len MaxBy MinBy NullCount Product Quantile
+    """.split()  # noqa: SIM905
+)
+_SAME_LENGTH = frozenset(
+    """
+    Boolean.IsDuplicated Boolean.IsFirstDistinct Boolean.IsLastDistinct Boolean.IsUnique CumCount
+    CumMax CumMin CumProd CumSum Diff.Ignore FillNullWithStrategy.Backward
+    FillNullWithStrategy.Forward FillNullWithStrategy.Max FillNullWithStrategy.Mean
+    FillNullWithStrategy.Min PctChange PeakMax PeakMin Rank RollingExpr RollingExprBy Shift
+    ShiftAndFill StringExpr.Strptime
+    """.split()  # noqa: SIM905
+)
+
+
+def is_reduction(part: Expression) -> bool:
+    if part.kind == "Gather":
+        return bool(part.fields["returns_scalar"])
+    return part.kind == "Agg" or part.operation in _REDUCTIONS
+
+
+def keeps_length(part: Expression) -> bool:
+    """Whether the result is as long as the first operand."""
+    return part.operation in _SAME_LENGTH or part.operation.startswith("Interpolate.")
+
+
+def first_row_number(part: Expression) -> int | None:
+    """The `n` of `pl.int_range(n, pl.len() + n)`."""
+    if part.operation != "Range.IntRange" or part.options["step"] != 1:
+        return None
+    start, stop = part.children
+    terms = stop.children if stop.operation == "Plus" else (stop,)
+    added = [each for each in terms if each.kind != "Len"]
+    if len(terms) - len(added) != 1 or any(each.kind != "Literal" for each in (start, *added)):
+        return None
+    first = probes.constant(start)
+    return (
+        first if type(first) is int and [first] == ([*map(probes.constant, added)] or [0]) else None
+    )
+
+
+def is_repeated_for_each_row(part: Expression) -> bool:
+    """Whether it is `pl.repeat(constant, pl.len())`."""
+    if part.operation != "Repeat":
+        return False
+    value, count = part.children
+    return count.kind == "Len" and _is_literal(value)
+
+
+def _is_literal(value: Expression) -> bool:
+    return all(each.kind == "Cast" or probes.is_single_literal(each) for each in value.walk())
+
+
+def split(
+    source: Operator,
+    expression: Expression,
+    replace: Callable[[Expression], Expression],
+    *,
+    once: bool = False,
+) -> Expression:
+    """Pass the outermost parts that are not row-wise through `replace`.
+
+    With `once`, so is a UDF or random function of values that may then be repeated in many rows.
+    """
+    if probes.is_row_wise(source, expression):
+        return expression
+    if once and expression.may_vary and shape_of(source, expression) is not Shape.ROWS:
+        return replace(expression)
+    expression = _spelled_out(source, expression)
+    by_row = probes.row_wise_operands(source, expression)
+    if by_row is None:
+        return replace(expression)
+    operands = zip(expression.operands, by_row, strict=True)
+    return expression.with_children(
+        [split(source, each, replace, once=once) if varies else each for each, varies in operands]
+    )
+
+
+def _spelled_out(source: Operator, expression: Expression) -> Expression:
+    """Make explicit the reduction that `is_in` of a flat column hides."""
+    if expression.operation == "Boolean.IsIn":
+        values, members = expression.children
+        if not isinstance(probes.dtype(source, members), pl.List | pl.Array):
+            return expression.with_children([values, Expression.build(pl.Expr.implode, members)])
+    return expression
+
+
+def shape_of(source: Operator, expression: Expression) -> Shape:
+    shapes = [Shape.SCALAR]
+
+    def note(part: Expression) -> Expression:
+        shapes.append(_shape_of_part(source, part))
+        return Expression("Len")  # Anything without columns.
+
+    reads_rows = bool(split(source, expression, note).columns)
+    return max(*shapes, Shape.ROWS if reads_rows else Shape.SCALAR)
+
+
+def is_single_constant(source: Operator, expression: Expression) -> bool:
+    """Unlike a Series or a range, which reads no column either."""
+    return expression.is_constant and shape_of(source, expression) is Shape.SCALAR
+
+
+def require_constant_arguments(source: Operator, part: Expression) -> None:
+    if not all(is_single_constant(source, argument) for argument in part.operands[1:]):
+        raise Unsupported(f"{function_name(part)} has an argument that is not a single constant")
+
+
+def _shape_of_part(source: Operator, part: Expression) -> Shape:
+    if is_reduction(part):
+        return Shape.SCALAR
+    if part.kind in ("Over", "Rolling"):
+        return Shape.ROWS
+    if first_row_number(part) is not None or is_repeated_for_each_row(part):
+        return Shape.ROWS
+    if part.operation == "RollingExprBy" and shape_of(source, part.operands[1]) is Shape.ROWS:
+        return Shape.ROWS
+    if keeps_length(part) and shape_of(source, part.operands[0]) is Shape.ROWS:
+        return Shape.ROWS
+    return Shape.OWN_LENGTH
+
+
+def function_name(part: Expression) -> str:
+    """For the reason of a fallback."""
+    if part.kind == "AnonymousFunction":
+        return "a Python function that is not marked is_elementwise"
+    text = expression_text(str(part))
+    return text if len(text) <= 120 else f"{text[:50]} ... {text[-65:]}"

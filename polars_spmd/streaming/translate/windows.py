@@ -1,0 +1,284 @@
+"""Expressions that give each row a value from other rows."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
+
+import polars as pl
+
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.randomness import seeds
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.exchange.range_shuffle import SortKey
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.inferred_format import InferredFormat
+from polars_spmd.streaming.operators.neighbours import NearbyRows, NearestValues, Running
+from polars_spmd.streaming.operators.positional import RowIndex
+from polars_spmd.streaming.operators.rowwise import Project
+from polars_spmd.streaming.operators.sort import Rank, Sort
+from polars_spmd.streaming.operators.temporal import NearbyTimes
+from polars_spmd.streaming.operators.window import Window
+from polars_spmd.streaming.translate import checks, durations, probes
+from polars_spmd.streaming.translate.partials import observes_order
+from polars_spmd.streaming.translate.shapes import (
+    first_row_number,
+    function_name,
+    is_repeated_for_each_row,
+    is_single_constant,
+    require_constant_arguments,
+)
+
+if TYPE_CHECKING:
+    from polars_spmd.streaming.translate.evaluator import Evaluator
+
+_Parts = dict[str, Expression]
+_Family = Callable[["Evaluator", Operator, _Parts], Operator]
+
+_CUMULATIVE = ("CumCount", "CumMax", "CumMin", "CumProd", "CumSum")
+_FILLS = ("FillNullWithStrategy.Backward", "FillNullWithStrategy.Forward")
+_FILL_VALUES: dict[str, Callable[[pl.Expr], pl.Expr]] = {
+    "FillNullWithStrategy.Max": pl.Expr.max,
+    "FillNullWithStrategy.Mean": pl.Expr.mean,
+    "FillNullWithStrategy.Min": pl.Expr.min,
+}
+_DUPLICATE_TESTS = ("IsDuplicated", "IsFirstDistinct", "IsLastDistinct", "IsUnique")
+
+
+def add_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    """`source` with a column for each part. Parts that need the same exchange share it."""
+    batches: defaultdict[tuple[_Family, Hashable], _Parts] = defaultdict(dict)
+    for name, part in parts.items():
+        batches[_family(source, part)][name] = part
+    for (family, _), batch in batches.items():
+        source = family(evaluator, source, batch)
+    return source
+
+
+def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
+    operation = part.operation
+    if part.kind == "Function" and [*seeds(part.fields["function"])]:
+        raise Unsupported(f"{function_name(part)} draws from one sequence of random numbers")
+    if part.kind == "Over":
+        if all(is_single_constant(source, key) for key in _partition_keys(part)):
+            return _over_everything, part
+        return _over, _partition_keys(part)
+    if operation.removeprefix("Boolean.") in _DUPLICATE_TESTS:
+        return _duplicate_tests, part.operands
+    if operation in _CUMULATIVE or (operation in _FILLS and part.options is None):
+        return _running, (_runs_backward(part), operation == "CumProd")
+    if operation == "StringExpr.Strptime":
+        return _inferred_format, None
+    if operation.startswith("Interpolate."):
+        return _interpolation, part
+    if operation == "Rank":
+        return _rank, part
+    if first_row_number(part) is not None:
+        return _row_number, part
+    if is_repeated_for_each_row(part):
+        return _repeated, None
+    if operation in _FILL_VALUES:
+        return _filled_with_statistic, None
+    if operation in ("Rolling", "RollingExprBy"):
+        return _nearby_times, part.operands[1]
+    return _nearby_rows, None
+
+
+def _on_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> tuple[Operator, _Parts]:
+    """Make each part's first operand a column, and require constants for the others."""
+    for part in parts.values():
+        require_constant_arguments(source, part)
+    table, names = evaluator.columns(source, [part.operands[0] for part in parts.values()])
+    return table, {
+        name: part.with_children([Expression.column(operand)])
+        for (name, part), operand in zip(parts.items(), names, strict=True)
+    }
+
+
+def _partition_keys(over: Expression) -> tuple[Expression, ...]:
+    return over.children[1 : 1 + len(over.fields["partition_by"])]
+
+
+def _order_key(over: Expression) -> Expression:
+    """Polars packs several keys into one, of a type that a Python schema cannot hold."""
+    key = over.children[-1]
+    is_packed = key.operation.startswith("RowEncode")
+    return Expression.build(lambda x: x.cast(pl.Binary), key) if is_packed else key
+
+
+def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    keys = _partition_keys(next(iter(parts.values())))
+    table, names = evaluator.columns(source, keys)
+    outputs = {}
+    for name, part in parts.items():
+        if part.fields["mapping"] not in ("GroupsToRows", "Join"):
+            raise Unsupported(f"{function_name(part)} reorders the rows")
+        if part.fields["order_by"] is not None:
+            table, order = evaluator.columns(table, [_order_key(part)])
+        else:
+            order = []
+        columns = [Expression.column(each) for each in [*names, *order]]
+        outputs[name] = part.with_children([part.children[0], *columns])
+    ordered = any(observes_order(source, part.children[0]) for part in parts.values())
+    keys_once = list(dict.fromkeys(names))
+    return Window(table, keys_once, outputs, probes.schema(table, outputs), observes_order=ordered)
+
+
+def _over_everything(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    """A window without keys is its function on the whole table, sorted if it has `order_by`."""
+    ((name, part),) = parts.items()
+    if part.fields["mapping"] != "GroupsToRows":
+        raise Unsupported(f"{function_name(part)} has no keys to spread the rows by")
+    table, index = source, evaluator.new_name()
+    if part.fields["order_by"] is not None:
+        options = part.fields["order_by"][1]
+        table, (key,) = evaluator.columns(RowIndex(table, index), [_order_key(part)])
+        table = Sort(
+            table, [SortKey(key, options["descending"], options["nulls_last"])], stable=True
+        )
+    table, (value,) = evaluator.evaluate(table, part.children[:1], keep_rows=True)
+    table = _with_columns(table, {name: value})
+    return Sort(table, [SortKey(index)], stable=False) if index in table.schema else table
+
+
+def _with_columns(table: Operator, columns: _Parts) -> Operator:
+    return Project(table, table.schema | probes.schema(table, columns), columns)
+
+
+def _duplicate_tests(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    table, outputs = _on_columns(evaluator, source, parts)
+    keys = list(next(iter(outputs.values())).columns)
+    if isinstance(dtype := table.schema[keys[0]], pl.Struct) and dtype.fields:
+        # For Polars 1.44, a null struct is a duplicate of one whose fields are all null.
+        names = [str(at) for at in range(len(dtype.fields))]
+        fields = map(column(keys[0]).struct.rename_fields(names).struct.field, names)
+        table, keys = evaluator.columns(table, [*map(Expression.of, fields)])
+    ordered = any(part.operation.endswith("Distinct") for part in parts.values())
+    return Window(table, keys, outputs, probes.schema(table, outputs), observes_order=ordered)
+
+
+def _runs_backward(part: Expression) -> bool:
+    return part.operation == _FILLS[0] if part.operation in _FILLS else part.options["reverse"]
+
+
+def _running(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    backward = _runs_backward(next(iter(parts.values())))
+    dtypes = probes.schema(source, parts)
+    for name, dtype in dtypes.items():
+        if parts[name].operation in ("CumSum", "CumProd"):
+            operand = probes.dtype(source, parts[name].operands[0])
+            if not (operand.is_numeric() or isinstance(operand, pl.Boolean | pl.Duration)):
+                raise Unsupported(f"{function_name(parts[name])} is on the type {operand}")
+        if parts[name].operation == "CumSum" and isinstance(dtype, pl.Decimal):
+            dtypes[name] = pl.Decimal(38, dtype.scale)  # Polars 1 declares the operand's.
+    narrow = {
+        name: dtype
+        for name, dtype in dtypes.items()
+        if parts[name].operation == "CumSum" and dtype in (pl.Float16, pl.Float32)
+    }
+    dtypes |= dict.fromkeys(narrow, pl.Float64())  # As Polars sums them.
+    # A sum would wrap in silence, where the cast back raises.
+    counts = {name: dtypes[name] for name, part in parts.items() if part.operation == "CumCount"}
+    narrow |= counts
+    dtypes |= dict.fromkeys(counts, pl.UInt64())
+    uniform = {name: _in_result_type(part, dtypes[name], backward) for name, part in parts.items()}
+    table, outputs = _on_columns(evaluator, source, uniform)
+    # A rank's own product may overflow, or round, where that of all rows so far does not.
+    in_turn = any(
+        part.operation == "CumProd" and not dtypes[name].is_integer()
+        for name, part in parts.items()
+    )
+    table = Running(table, outputs, dtypes, backward=backward, in_turn=in_turn)
+    casts = {name: Expression.of(column(name).cast(dtype)) for name, dtype in narrow.items()}
+    return _with_columns(table, casts) if casts else table
+
+
+def _in_result_type(part: Expression, dtype: pl.DataType, backward: bool) -> Expression:
+    """A carried result is put in front of the operand, so the two need one type and meaning."""
+    if part.operation == "CumCount":
+        return Expression.build(
+            lambda x: x.is_not_null().cast(dtype).cum_sum(reverse=backward), *part.operands
+        )
+    if part.operation in ("CumSum", "CumProd"):
+        return part.with_children([Expression.build(lambda x: x.cast(dtype), *part.operands)])
+    return part
+
+
+def _inferred_format(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    table, outputs = _on_columns(evaluator, source, parts)
+    return InferredFormat([table], outputs, probes.schema(table, outputs))
+
+
+def _interpolation(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    table, outputs = _on_columns(evaluator, source, parts)
+    return NearestValues(table, outputs, probes.schema(table, outputs), 0, 0)
+
+
+def _nearby_rows(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    table, outputs = _on_columns(evaluator, source, parts)
+    before, after = zip(*map(_reach, outputs.values()), strict=True)
+    return NearbyRows(table, outputs, probes.schema(table, outputs), max(before), max(after))
+
+
+def _reach(part: Expression) -> tuple[int, int]:
+    """How many rows before and after its own a value can depend on."""
+    if part.operation in ("Shift", "ShiftAndFill", "Diff.Ignore", "PctChange"):
+        distance = probes.integer(part.children[1])
+        return max(distance, 0), max(-distance, 0)
+    if part.operation in _FILLS:
+        return (0, part.options) if _runs_backward(part) else (part.options, 0)
+    if part.operation == "RollingExpr":
+        options: dict[str, Any] = part.options["options"]
+        return options["window_size"], options["window_size"] if options["center"] else 0
+    assert part.operation in ("PeakMax", "PeakMin")
+    return 1, 1
+
+
+def _nearby_times(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    table, (index,) = evaluator.columns(source, [next(iter(parts.values())).operands[1]])
+    outputs, reaches = {}, []
+    for name, part in parts.items():
+        values = part.operands[0]
+        if part.kind == "Rolling":
+            checks.refuse_draws_for_each_row(values)
+            spans = [part.fields["period"], part.fields["offset"]]
+        else:
+            spans = [part.options["options"]["window_size"]]
+            table, (values,) = evaluator.evaluate(table, [values], keep_rows=True)
+        outputs[name] = part.with_children([values, Expression.column(index)])
+        reaches.append(durations.reach(spans, table.schema[index]))
+    return NearbyTimes(table, outputs, probes.schema(table, outputs), index, max(reaches))
+
+
+def _rank(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    table, outputs = _on_columns(evaluator, source, parts)
+    (part,) = outputs.values()
+    options = part.options["options"]
+    key = SortKey(min(part.columns), options["descending"])
+    return Rank(table, outputs, probes.schema(table, outputs), key, options["method"].lower())
+
+
+def _row_number(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    ((name, part),) = parts.items()
+    index = evaluator.new_name()
+    number = Expression.of(
+        (pl.col(index).cast(pl.Int64) + first_row_number(part)).cast(probes.dtype(source, part))
+    )
+    return _with_columns(RowIndex(source, index), {name: number})
+
+
+def _repeated(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    return _with_columns(source, {name: part.children[0] for name, part in parts.items()})
+
+
+def _filled_with_statistic(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+    table, outputs = _on_columns(evaluator, source, parts)
+    filled = []
+    for part in outputs.values():
+        statistic, name = _FILL_VALUES[part.operation], min(part.columns)
+        dtype = table.schema[name]
+        is_number = dtype.is_integer() or dtype.is_float()
+        if not is_number and (statistic is pl.Expr.mean or dtype.is_nested()):
+            raise Unsupported(f"{function_name(part)} is on the type {dtype}")
+        filled.append(Expression.of(column(name).fill_null(statistic(column(name)).cast(dtype))))
+    table, values = evaluator.evaluate(table, filled, keep_rows=True)
+    return _with_columns(table, dict(zip(outputs, values, strict=True)))

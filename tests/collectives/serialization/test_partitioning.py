@@ -1,0 +1,67 @@
+import struct
+
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from polars_spmd.collectives.serialization.partitioning import destination, split
+
+NEGATIVE_NAN = struct.unpack("<d", b"\x01\0\0\0\0\0\xf8\xff")[0]
+
+
+def ranks_of(frame, size):
+    keys = [pl.col(name) for name in frame.columns]
+    return frame.select(destination(keys, frame.dtypes, size)).to_series()
+
+
+@pytest.mark.parametrize("dtype", [pl.Float16, pl.Float32, pl.Float64])
+@pytest.mark.parametrize("wrap", [pl.col, pl.concat_list, pl.concat_arr, pl.struct])
+def test_floats_that_polars_groups_together_go_together(dtype, wrap):
+    frame = pl.DataFrame({"x": pl.Series([0.0, -0.0, float("nan"), NEGATIVE_NAN]).cast(dtype)})
+    zero, negative_zero, nan, negative_nan = ranks_of(frame.select(wrap("x")), 1_000_003)
+    assert zero == negative_zero != nan == negative_nan
+
+
+@pytest.mark.parametrize("wrap", [pl.col, pl.concat_list, pl.concat_arr, pl.struct])
+@pytest.mark.parametrize("dtype", [pl.Int64, pl.Float64, pl.String, pl.Categorical])
+def test_nulls_go_together_whatever_value_they_hide(wrap, dtype):
+    values = pl.int_range(8, eager=True).cast(pl.String).cast(dtype).alias("x").to_frame()
+    masked = values.select(pl.when(pl.int_range(8) == 0).then(wrap("x")))
+    ranks = ranks_of(masked, 1_000_003)
+    assert ranks.null_count() == 0
+    assert ranks[1:].n_unique() == 1
+    # Without any other row, and without a null, Polars takes other paths.
+    assert ranks_of(masked.clear(1), 1_000_003)[0] == ranks[1]
+    assert ranks_of(values.select(wrap("x")), 1_000_003)[0] == ranks[0]
+
+
+@pytest.mark.parametrize("size", [2, 3, 16])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"a": pl.col("n")},
+        {"a": pl.col("n") * 4096},
+        {"a": pl.col("n").cast(pl.Int32) * 6},
+        {"a": pl.col("n").cast(pl.String)},
+        {"a": pl.col("n"), "b": pl.col("n")},
+        {"a": pl.col("n") % 200, "b": pl.col("n") // 200},
+    ],
+)
+def test_regular_keys_are_spread_evenly(keys, size):
+    frame = pl.select(n=pl.int_range(48_000)).select(**keys)
+    counts = ranks_of(frame, size).value_counts()["count"]
+    assert len(counts) == size
+    assert counts.max() < 1.1 * frame.height / size
+
+
+@given(st.sampled_from([1, 3, 40]), st.lists(st.integers(0, 1000), max_size=50), st.booleans())
+def test_split_keeps_every_row_in_order(size, picks, has_columns):
+    ranks = pl.Series([pick % size for pick in picks], dtype=pl.UInt32)
+    frame = pl.DataFrame({"rank": range(len(picks))} if has_columns else None, height=len(picks))
+    parts = dict(split(frame, ranks, size))
+    assert set(parts) == set(ranks)
+    for rank, part in parts.items():
+        rows = (ranks == rank).arg_true().to_list()
+        assert part.shape == (len(rows), frame.width)
+        assert not has_columns or part["rank"].to_list() == rows

@@ -1,0 +1,93 @@
+from datetime import date
+from decimal import Decimal
+
+import numpy as np
+import polars as pl
+import pytest
+from polars.testing import assert_frame_equal
+
+from polars_spmd.collectives.api.query_scope import QueryScope
+from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, sample_keys, sort_by
+from polars_spmd.streaming.out_of_core.sorting import in_ranges
+from tests.streaming.memory.support import check, lone_runtime, on_ranks, sales
+from tests.support.ranks import cut
+
+NAN = float("nan")
+VALUES = [
+    pl.Series([3, -1, None, 2**62, 0]),
+    pl.Series([0.0, -0.0, NAN, -NAN, None, float("-inf"), 1.5]),
+    pl.Series(["b", "", None, "é", "a long text, longer than a view"]),
+    pl.Series([True, None, False]),
+    pl.Series([date(2026, 1, 1), None, date(1900, 1, 1)]),
+    pl.Series([Decimal("1.10"), None, Decimal("-2.25")]),
+    pl.Series(["z", None, "a", "m"], dtype=pl.Categorical),
+    pl.Series(["z", None, "a", "m"], dtype=pl.Enum(["m", "z", "a"])),
+    pl.Series([b"\xff", None, b""]),
+    pl.Series([None, None]),
+]
+HOT = sales(90_000).with_columns(key=pl.when(pl.col("row") % 10 > 0).then(9000).otherwise("key"))
+
+
+@pytest.mark.parametrize("values", VALUES, ids=lambda values: str(values.dtype.base_type()))
+@pytest.mark.parametrize("count", [2, 7, 20], ids="{} ranges".format)
+def test_ranges_follow_polars_order(values, count):
+    picks = np.random.default_rng(0).integers(len(values), size=(2, 100))
+    rows = pl.DataFrame({"a": values.gather(picks[0]), "b": values.gather(picks[1])})
+    for descending, nulls_last in [(False, False), (False, True), (True, False), (True, True)]:
+        keys = [SortKey("a", descending, nulls_last), SortKey("b", not descending, nulls_last)]
+        sample = sample_keys(MemoryTable(rows), keys, 100)
+        ranges = Ranges(sample, keys, count, splits_ties=True)
+        numbers = pl.concat([ranges(batch) for batch in rows.iter_slices(33)])
+        ordered = sort_by(rows.with_columns(range=numbers).lazy(), keys, stable=True).collect()
+        assert ordered["range"].is_sorted()
+        assert numbers.n_unique() == count
+
+
+def test_a_hot_key_is_spread_over_the_ranks_in_its_order():
+    parts = cut(HOT, 70_000, 0)
+
+    def work(engine):
+        table = engine.partitioned(parts[engine.rank])
+        return engine.collect_local(table.sort("key", maintain_order=True))
+
+    shares = on_ranks(work)
+    assert_frame_equal(pl.concat(shares), HOT.sort("key", maintain_order=True))
+    assert max(map(len, shares)) < 1.1 * len(HOT) / 3
+
+
+def test_a_hot_key_is_spread_over_the_pieces(tmp_path):
+    runtime = lone_runtime(Budget(4 << 20, str(tmp_path)))
+    pieces = in_ranges(runtime, MemoryTable(HOT), [SortKey("key")], splits_ties=True)
+    assert max(piece.bytes for piece in pieces) < 1 << 20
+
+
+@pytest.mark.parametrize("method", ["min", "average", "dense", "ordinal"])
+def test_rank_in_pieces(method):
+    def query(table):
+        ranked = table.with_columns(rank=pl.col("amount").rank(method, descending=True))
+        return ranked.filter(pl.col("row") % 97 == 0).select("rank", "note")
+
+    usages = check(query, cut(sales(60_000), 0, 40_000), memory_limit="2MiB")
+    assert all(usage.spilled for usage in usages)
+
+
+@pytest.mark.parametrize(("heights", "exchanges"), [((9000, 0), 1), ((20_000, 0), 2)])
+def test_few_rows_are_sorted_on_rank_0(monkeypatch, heights, exchanges):
+    rows, used, exchange = sales(21_000), set(), QueryScope.exchange
+    parts = cut(rows, *heights)
+
+    def noted(scope, index, *rest):
+        used.add(index)
+        return exchange(scope, index, *rest)
+
+    def work(engine):
+        table = engine.partitioned(parts[engine.rank])
+        return engine.collect_local(table.sort("key", maintain_order=True))
+
+    monkeypatch.setattr(QueryScope, "exchange", noted)
+    first, *others = on_ranks(work)
+    assert_frame_equal(first, rows.sort("key", maintain_order=True))
+    assert not any(map(len, others))
+    assert len(used) == exchanges + 1  # `collect_local` has one of its own.
