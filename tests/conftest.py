@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 
 def _reaches_the_launcher(function, seen):
-    """Whether it names a function of `tests.support.mpi_launch`, directly or through the tests' helpers."""
+    """Whether it names a function of `mpi_launch`, directly or through the tests' helpers."""
     function = inspect.unwrap(function)
     if not inspect.isfunction(function) or function in seen:
         return False

@@ -1,8 +1,9 @@
 """Makes names that users or their data chose safe to print."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
+from typing import Any
 
 _LONGEST = 500
 _QUOTED_OR_SPACE = re.compile(r'("[^"]*")|\s+')
@@ -39,3 +40,14 @@ def show_ranks(ranks: Collection[int]) -> str:
 def expression_text(text: str) -> str:
     """`escaped` for an expression as Polars prints it, which may be laid out on several lines."""
     return escaped(_QUOTED_OR_SPACE.sub(lambda match: match[1] or " ", text).strip())
+
+
+def listed(items: Iterable[Any], limit: int = 8, show: Callable[[Any], str] = str) -> str:
+    """For `explain`: a list that stays readable for a frame of thousands of columns."""
+    items = list(items)
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(_on_one_line(each, show(each)) for each in items[:limit]) + more
+
+
+def _on_one_line(item: object, text: str) -> str:
+    return escaped(text) if isinstance(item, str) and text == item else expression_text(text)

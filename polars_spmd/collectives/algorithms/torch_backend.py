@@ -8,7 +8,7 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from polars_spmd.collectives.algorithms import places
@@ -22,9 +22,6 @@ from polars_spmd.collectives.serialization.packing import Form
 from polars_spmd.common.at_exit import after_exit_handlers
 from polars_spmd.common.errors import SPMDError
 
-if TYPE_CHECKING:
-    from polars_spmd.collectives.api.communicator import Communicator
-
 # Seconds: between looks at whether the communicator has ended; that the protocol gets to name a
 # lost rank before torch's own error is raised; and that the group gets to close at exit.
 _IDLE_CHECK = 0.05
@@ -36,22 +33,6 @@ _REDUCIBLE = {"uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32
 _backends: dict[Channel, "TorchBackend"] = {}
 # Also those that have stopped, and whose threads are still closing their groups.
 _running: WeakSet["TorchBackend"] = WeakSet()
-
-
-def use_torch_backend(comm: "Communicator", backend: str, address: str) -> None:
-    """Have "gloo" or "nccl" carry the array collectives of `comm` for tensors, until it ends.
-
-    Collective, and no other collective of `comm` may run meanwhile. This rank listens on `address`.
-    """
-    operation = comm._operation("use_torch_backend", None)
-    try:
-        if operation.channel in _backends:
-            raise ValueError("this communicator already has a torch backend")
-        TorchBackend(operation.channel, backend, address).connect(operation)
-    except BaseException as error:
-        operation.finish(error)
-        raise
-    operation.finish(None)
 
 
 def backend_of(channel: Channel) -> "TorchBackend | None":

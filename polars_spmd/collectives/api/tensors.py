@@ -1,5 +1,20 @@
-"""Collectives on NumPy, CuPy and torch arrays. docs/arrays.md explains the algorithms."""
+"""Hands a communicator's tensor collectives to `torch.distributed`."""
 
-from polars_spmd.collectives.algorithms.torch_backend import use_torch_backend
+from polars_spmd.collectives.algorithms.torch_backend import TorchBackend, backend_of
+from polars_spmd.collectives.api.communicator import Communicator
 
-__all__ = ["use_torch_backend"]
+
+def use_torch_backend(comm: Communicator, backend: str, address: str) -> None:
+    """Have "gloo" or "nccl" carry the array collectives of `comm` for tensors, until it ends.
+
+    Collective, and no other collective of `comm` may run meanwhile. This rank listens on `address`.
+    """
+    operation = comm._operation("use_torch_backend", None)
+    try:
+        if backend_of(operation.channel) is not None:
+            raise ValueError("this communicator already has a torch backend")
+        TorchBackend(operation.channel, backend, address).connect(operation)
+    except BaseException as error:
+        operation.finish(error)
+        raise
+    operation.finish(None)

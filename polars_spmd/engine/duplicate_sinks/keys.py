@@ -8,12 +8,12 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.engine.agreement.values import hash_of
 from polars_spmd.engine.duplicate_sinks.claims import Writes
 from polars_spmd.engine.duplicate_sinks.locations import locate, state_of_source
 from polars_spmd.engine.duplicate_sinks.plans import Contents, read_plan
-from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 

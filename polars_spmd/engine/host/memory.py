@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from polars_spmd.common.cgroups import memory_limits
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.polars_compat import IS_POLARS_1
 
 # Polars sizes its buffers for reads and uploads by this. Polars 2 reads it when it is imported.
 _TOTAL = "POLARS_OVERRIDE_TOTAL_MEMORY" if IS_POLARS_1 else "POLARS_OVERRIDE_TOTAL_MEMORY_MB"

@@ -8,7 +8,7 @@ import polars as pl
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.base.options import require_equal
 from polars_spmd.engine.host import gpu_devices
 from polars_spmd.engine.host.gpu_devices import Sighting, Unusable

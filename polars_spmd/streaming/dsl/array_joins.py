@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema, has_type, schema_of
-from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import column
 
 

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 import polars as pl
 
-from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.common.polars_compat import variant
+from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 # These take all the columns of a selector as inputs; every other function is repeated.

@@ -9,6 +9,7 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common.caching import cached_property
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.operations import UNREPEATABLE
 from polars_spmd.streaming.dsl.randomness import is_random
@@ -44,14 +45,6 @@ _FIELDS = {
     "Ternary": ("predicate truthy falsy", ""),
 }
 _AGGREGATE_FIELDS = {"input", "propagate_nans", "allow_empty", "maintain_order", "include_nulls"}
-
-
-def variant(value: Any) -> tuple[str, Any]:
-    """The name and contents of a serialised Rust enum."""
-    if isinstance(value, str):
-        return value, None
-    ((name, contents),) = value.items()
-    return name, contents
 
 
 class Expression:

@@ -12,9 +12,9 @@ import cloudpickle
 import msgspec
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import object_error
 from polars_spmd.streaming.dsl.document import Document, Node
-from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
 from polars_spmd.streaming.dsl.node_specs import all_nodes, layout_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced

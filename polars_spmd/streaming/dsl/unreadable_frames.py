@@ -7,7 +7,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.collectives.serialization.frame_encoding import converted, needs_stand_in, stand_in
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.polars_compat import IS_POLARS_1
 
 
 def unreadable_scans(nodes: list[dict[str, Any]], encoded: bytes) -> list[dict[str, Any]]:

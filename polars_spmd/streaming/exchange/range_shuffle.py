@@ -6,9 +6,9 @@ from dataclasses import replace
 import polars as pl
 
 from polars_spmd.common.schemas import Schema, only, row_bytes
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.memory.tables import MemoryTable, Table, joined
-from polars_spmd.streaming.operators.base import listed
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, rows_sampled, sample_keys
 from polars_spmd.streaming.out_of_core.range_store import RangeStore
 from polars_spmd.streaming.out_of_core.sorting import (

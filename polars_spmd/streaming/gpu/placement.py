@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import polars as pl
 
 from polars_spmd.common.graph import count_readers
-from polars_spmd.streaming.gpu.device import Device
 from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
 from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
@@ -18,6 +17,7 @@ from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.take import Take
+from polars_spmd.streaming.runtime.settings import Device
 from polars_spmd.streaming.scans.operator import FileScan
 
 

@@ -5,21 +5,15 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema, only
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.nesting import unnested
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.exchange.stealing import Stealing
-from polars_spmd.streaming.operators.base import (
-    Operator,
-    Run,
-    assigned,
-    columns_of,
-    listed,
-    named,
-)
+from polars_spmd.streaming.operators.base import Operator, Run, assigned, columns_of, named
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
 from polars_spmd.streaming.operators.partial_aggregation import (

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.common.schemas import Schema, empty_frame, only, value_bytes
-from polars_spmd.common.text import escaped, expression_text
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.runtime.context import Runtime
 from polars_spmd.streaming.runtime.exchanges import Exchanges
@@ -118,17 +118,6 @@ def columns_of(expressions: Iterable[Expression]) -> set[str]:
 
 def named(expressions: dict[str, Expression]) -> list[pl.Expr]:
     return [expression.polars.alias(name) for name, expression in expressions.items()]
-
-
-def listed(items: Iterable[Any], limit: int = 8, show: Callable[[Any], str] = str) -> str:
-    """For `explain`: a list that stays readable for a frame of thousands of columns."""
-    items = list(items)
-    more = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(_on_one_line(each, show(each)) for each in items[:limit]) + more
-
-
-def _on_one_line(item: object, text: str) -> str:
-    return escaped(text) if isinstance(item, str) and text == item else expression_text(text)
 
 
 def assigned(outputs: Mapping[str, Expression]) -> str:

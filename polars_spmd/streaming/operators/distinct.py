@@ -4,12 +4,9 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.operators.base import (
-    Operator,
-    Run,
-    listed,
-)
+from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
 from polars_spmd.streaming.operators.partial_aggregation import Shrinking, in_parts, reducing

@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema, has_categories
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.movement import POSITION
-from polars_spmd.streaming.operators.base import (
-    Operator,
-    Run,
-    listed,
-)
+from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
 from polars_spmd.streaming.operators.statistics import KeyFacts
 from polars_spmd.streaming.runtime.context import Runtime

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.base import AddsColumns, Run, assigned
 from polars_spmd.streaming.out_of_core.stretches import Stretches

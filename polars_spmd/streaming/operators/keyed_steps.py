@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import polars as pl
 
 from polars_spmd.common.schemas import row_bytes, schema_of
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.movement import POSITION, sorted_by_position
 from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle
 from polars_spmd.streaming.memory import anchors
-from polars_spmd.streaming.operators.base import Operator, listed
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.out_of_core import pieces
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.state import state_bytes

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import index_type
-from polars_spmd.common.versions import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator, Run

@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import polars as pl
 
 from polars_spmd.common.schemas import Schema, only
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.operators.base import Operator, Run, columns_of, listed, named
+from polars_spmd.streaming.operators.base import Operator, Run, columns_of, named
 from polars_spmd.streaming.runtime.context import Runtime
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Share

@@ -4,14 +4,15 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle
 from polars_spmd.streaming.memory.batch_store import Store
 from polars_spmd.streaming.memory.tables import Table
-from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run, listed
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey, sort_by
 from polars_spmd.streaming.out_of_core.sorting import in_ranges

@@ -8,12 +8,13 @@ import polars as pl
 
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.schemas import frame_of, only, row_bytes
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.alignment import Unaligned
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.value_hash import hash_exactly
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import Operator, Run, listed
+from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.statistics import Sample, TableFacts, Zone
 from polars_spmd.streaming.runtime.context import Runtime
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind

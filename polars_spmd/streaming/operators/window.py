@@ -6,16 +6,10 @@ from collections.abc import Sequence
 import polars as pl
 
 from polars_spmd.common.schemas import Schema, only
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange.round_trip import RoundTrip
-from polars_spmd.streaming.operators.base import (
-    AddsColumns,
-    Operator,
-    Run,
-    assigned,
-    columns_of,
-    listed,
-)
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run, assigned, columns_of
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.keyed_steps import ByKey, InPlace, KeyedStep, in_row_order
 from polars_spmd.streaming.runtime.context import Runtime

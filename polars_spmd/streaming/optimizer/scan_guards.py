@@ -8,7 +8,7 @@ keys that are sent ahead look filtered, so that would also happen where the user
 from collections import defaultdict
 from collections.abc import Sequence
 
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.join.operator import Join
 from polars_spmd.streaming.operators.positional import Slice

@@ -1,11 +1,32 @@
 """How a query runs. Every rank must have the same settings."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Protocol
 
-from polars_spmd.streaming.gpu.device import Device
+import polars as pl
 
 LocalEngine = Literal["streaming", "in-memory"]
+
+
+class Device(Protocol):
+    """A rank's GPU. `streaming/gpu/device.py` implements it."""
+
+    @property
+    def room(self) -> int:
+        """The bytes of device memory that one piece of work may plan with."""
+
+    @property
+    def forbids_cpu(self) -> bool:
+        """The user's `raise_on_fail`."""
+
+    def refusal(self, plan: Any) -> str | None:
+        """Why the device cannot give Polars' answer to an optimised plan, if it cannot."""
+
+    def collect(
+        self, frame: pl.LazyFrame, optimizations: pl.QueryOptFlags, check: Callable[[], None]
+    ) -> pl.DataFrame:
+        """Compute `frame` there. `check` raises if the work is no longer wanted by its turn."""
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.secrets import redacted
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.key_placement import belongs_to
-from polars_spmd.streaming.operators.base import Run, listed
+from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import Sample, Zone
 from polars_spmd.streaming.runtime.context import ROOT, Runtime

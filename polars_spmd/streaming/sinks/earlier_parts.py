@@ -11,8 +11,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote
 
-from polars_spmd.common.text import escaped
-from polars_spmd.streaming.operators.base import listed
+from polars_spmd.common.text import escaped, listed
 from polars_spmd.streaming.sinks.parts import part_name
 from polars_spmd.streaming.sinks.targets import EXTENSIONS
 

@@ -11,8 +11,7 @@ import polars as pl
 
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.secrets import redacted
-from polars_spmd.common.text import escaped
-from polars_spmd.streaming.operators.base import listed
+from polars_spmd.common.text import escaped, listed
 from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.sinks.earlier_parts import keys_of, table_files
 from polars_spmd.streaming.sinks.targets import PartsTarget, Scan

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 from polars.exceptions import PolarsError
 
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
-from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.http import WebServers
 from polars_spmd.streaming.storage.leases import Check, polling

@@ -2,8 +2,9 @@
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl import operations
-from polars_spmd.streaming.dsl.expression import Dtypes, Expression, variant
+from polars_spmd.streaming.dsl.expression import Dtypes, Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 

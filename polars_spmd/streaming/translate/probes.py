@@ -6,9 +6,10 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema, empty_frame, has_type
 from polars_spmd.streaming.dsl import operations, struct_equality
-from polars_spmd.streaming.dsl.expression import Dtypes, Expression, variant
+from polars_spmd.streaming.dsl.expression import Dtypes, Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.conditions import conjuncts
-from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator, columns_of
 from polars_spmd.streaming.operators.positional import Slice

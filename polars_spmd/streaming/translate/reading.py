@@ -7,9 +7,10 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expansion import expand
-from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.randomness import is_random, numbered
 from polars_spmd.streaming.dsl.set_sorted import without_set_sorted
 from polars_spmd.streaming.dsl.steps import Step

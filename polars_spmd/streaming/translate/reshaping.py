@@ -5,9 +5,10 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema, nested_types
 from polars_spmd.streaming.dsl.expansion import selected_names
-from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Heights, Union, Zip

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema
-from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.scans.records import Dialect
 from polars_spmd.streaming.storage.paths import RESERVED

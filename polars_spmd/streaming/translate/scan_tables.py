@@ -10,9 +10,10 @@ from typing import Any, Self
 import polars as pl
 
 from polars_spmd.common.caching import cached_property
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema, schema_of
 from polars_spmd.common.secrets import redacted
-from polars_spmd.streaming.dsl.expression import Expression, variant
+from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unsupported import Unsupported

@@ -6,9 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema
 from polars_spmd.common.secrets import redact_error
-from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator

@@ -9,8 +9,8 @@ from typing import Any
 import polars as pl
 from polars.io.cloud._utils import NoPickleOption
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
-from polars_spmd.streaming.dsl.expression import variant
 from polars_spmd.streaming.dsl.fingerprint import is_self_describing
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unreadable import outline_of

@@ -8,7 +8,7 @@ import msgspec
 import polars as pl
 from polars.io.partition import SinkedPathsCallbackArgs
 
-from polars_spmd.streaming.dsl.expression import variant
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.dsl.steps import Step, StepReader

@@ -8,7 +8,7 @@ import pytest
 
 from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
 from polars_spmd.common import cgroups
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.cli import main, run
 from polars_spmd.engine.host import cores, memory
 from polars_spmd.engine.launcher.mpiexec import Launcher

@@ -12,7 +12,7 @@ from datetime import date, datetime, time, timedelta
 
 import polars as pl
 
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.polars_compat import IS_POLARS_1
 
 
 def _column(values, dtype=None):

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 import polars as pl
 
 from polars_spmd.common.schemas import Schema, empty_frame, only, schema_of
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.round_trip import RoundTrip
 from polars_spmd.streaming.memory.batch_store import Store
 from polars_spmd.streaming.memory.tables import Table
-from polars_spmd.streaming.operators.base import Operator, Run, listed
+from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.join.operator import JoinKey
 from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
 from polars_spmd.streaming.operators.keyed_steps import in_row_order

@@ -6,13 +6,14 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema, has_type, only
-from polars_spmd.common.versions import IS_POLARS_1
+from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import Operator, Run, listed
+from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.join.local import beside_whole_side
 from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.operators.join.strategy import JoinRun
