@@ -13,7 +13,7 @@ from polars_spmd import Communicator
 from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.api.query_scope import QueryScope, open_query_scope
 from polars_spmd.collectives.bootstrap import launch
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.signature import Signature
 
 # Seconds. Only ever reached by a test that is failing.
@@ -21,7 +21,7 @@ PATIENCE = 30.0
 QUERY = Signature("query", "digest", lambda: "a plan")
 
 
-def tuned(**changes: Any) -> Settings:
+def tuned(**changes: Any) -> ProtocolConfig:
     return replace(launch._settings, **changes)
 
 

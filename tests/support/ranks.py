@@ -11,9 +11,9 @@ import polars_spmd as spmd
 # Small data would otherwise stay on rank 0 and take none of the paths that large data takes.
 _SURVEYED = {
     "spread_rows": 0,
-    "survey_bytes": 0,
+    "sampling_bytes": 0,
     "sample_rows": 8,
-    "shrinking_rows": 0,
+    "partial_aggregation_rows": 0,
     "reordering_gain": math.inf,
 }
 STRATEGIES = {

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
 from polars_spmd.collectives.progress.operation import Operation
-from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import show
 from polars_spmd.collectives.protocol.lease import AwaitTurn, Meet, Steps, Use, lease_steps
@@ -22,7 +22,7 @@ from polars_spmd.common.waiting import wait_interruptibly
 
 # A rank that is a process has a driver for each mpi4py communicator that it was given.
 _PROCESS_POOL = LeasePool()
-_THREAD_POOLS: WeakKeyDictionary[Driver, LeasePool] = WeakKeyDictionary()
+_THREAD_POOLS: WeakKeyDictionary[ProgressThread, LeasePool] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -111,7 +111,7 @@ def _end_without_waiting(operation: Operation, steps: Steps) -> None:
     operation.enter(Signature(end.kind), Weight.BRIEF, end.facts, conclude)
 
 
-def _pool_of(driver: Driver) -> LeasePool:
+def _pool_of(driver: ProgressThread) -> LeasePool:
     if isinstance(driver._transport, ThreadTransport):
         return _THREAD_POOLS.setdefault(driver, LeasePool())
     return _PROCESS_POOL

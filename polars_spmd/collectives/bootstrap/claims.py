@@ -10,7 +10,7 @@ from collections import defaultdict
 
 import msgspec
 
-from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.progress.thread import ProgressThread
 
 _TOPIC = "claims"
 # Seconds to wait for rank 0, which may hold the interpreter lock.
@@ -26,14 +26,14 @@ class _Question(msgspec.Struct, array_like=True):
     raised: tuple[int, str] | None = None
 
 
-_drivers: list[Driver] = []
+_drivers: list[ProgressThread] = []
 _lock = threading.Lock()
 # These two are used on rank 0.
 _granted: dict[str, int] = {}
 _raisers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
 
 
-def serve(driver: Driver) -> None:
+def serve(driver: ProgressThread) -> None:
     """Called on every rank of a new connection."""
     driver.first_channel.questions.answers[_TOPIC] = _answer
     _drivers[:] = [each for each in (*_drivers, driver) if not each.join(0)]

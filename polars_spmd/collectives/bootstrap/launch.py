@@ -28,8 +28,8 @@ from polars_spmd.collectives.bootstrap.thread_ranks import run_thread_ranks
 from polars_spmd.collectives.bootstrap.uncaught import end_job_on_crash_until
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.operation import Operation
-from polars_spmd.collectives.progress.thread import Driver
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.progress.thread import ProgressThread
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import Path, show
 from polars_spmd.collectives.transports.threads import connect_threads
@@ -43,7 +43,7 @@ __all__ = ["abandon", "duplicate", "ranks_on_this_host", "run_threads", "world"]
 T = TypeVar("T")
 
 # Private: tests replace this before the first communicator is made.
-_settings = Settings()
+_settings = ProtocolConfig()
 
 # Imported only when needed, since that initialises MPI.
 _MPI_JOB = "polars_spmd.collectives.bootstrap.mpi_job"
@@ -158,7 +158,7 @@ os.register_at_fork(after_in_child=_after_fork)
 def _join_launched_ranks(timeout: float | None) -> Endpoint:
     if not is_launched():
         _warn_if_below_a_wrapper()
-        driver = Driver(connect_threads(1)[0], _settings, "alone")
+        driver = ProgressThread(connect_threads(1)[0], _settings, "alone")
         return Endpoint(driver, driver.first_channel)
     _check_that_mpi_can_join()
     mpi_job = _import_mpi_job()

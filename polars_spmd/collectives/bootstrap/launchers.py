@@ -10,7 +10,7 @@ from pathlib import Path
 Environment = Mapping[str, str]
 
 
-class Kind(enum.Enum):
+class LauncherKind(enum.Enum):
     # An MPI library's own. Inside a batch job its ranks inherit the scheduler's variables.
     MPIRUN = enum.auto()
     # Starts any program, and may offer MPI a way to connect the copies.
@@ -23,7 +23,7 @@ class Launcher:
     """Each field holds the names of variables, of which the first that is set counts."""
 
     name: str
-    kind: Kind
+    kind: LauncherKind
     rank: str
     size: str = ""
     local_rank: str = ""
@@ -65,7 +65,7 @@ class Launch:
 
     @property
     def is_mpi(self) -> bool:
-        return self.launcher.kind is not Kind.WITHOUT_MPI
+        return self.launcher.kind is not LauncherKind.WITHOUT_MPI
 
     @property
     def may_have_peers(self) -> bool:
@@ -76,66 +76,68 @@ class Launch:
 # `SLURM_NTASKS` and `SLURM_PROCID` are no mark, since a batch script has them too.
 SRUN = Launcher(
     "Slurm's srun",
-    Kind.SCHEDULER,
+    LauncherKind.SCHEDULER,
     "SLURM_PROCID",
     "SLURM_STEP_NUM_TASKS",
     "SLURM_LOCALID",
     mark="SLURM_STEP_NUM_TASKS",
 )
-FLUX = Launcher("Flux", Kind.SCHEDULER, "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID")
+FLUX = Launcher(
+    "Flux", LauncherKind.SCHEDULER, "FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"
+)
 _PALS = Launcher(
-    "Cray PALS", Kind.SCHEDULER, "PALS_RANKID", "", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"
+    "Cray PALS", LauncherKind.SCHEDULER, "PALS_RANKID", "", "PALS_LOCAL_RANKID", "PALS_LOCAL_SIZE"
 )
 _PMI = Launcher(
     "a PMI launcher",
-    Kind.SCHEDULER,
+    LauncherKind.SCHEDULER,
     "PMI_RANK PMI_ID",
     "PMI_SIZE",
     "PMI_LOCAL_RANK",
     "PMI_LOCAL_SIZE",
 )
-PMIX = Launcher("a PMIx launcher", Kind.SCHEDULER, "PMIX_RANK")
+PMIX = Launcher("a PMIx launcher", LauncherKind.SCHEDULER, "PMIX_RANK")
 _TORCH = ("RANK LOCAL_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE LOCAL_SIZE")
 # DeepSpeed's, for one. MPI programs also set these themselves, for `torch.distributed`.
 _LIKE_TORCHRUN = Launcher(
     "torchrun, or another launcher that sets RANK and WORLD_SIZE",
-    Kind.WITHOUT_MPI,
+    LauncherKind.WITHOUT_MPI,
     *_TORCH,
     mark="RANK LOCAL_RANK",
 )
 
 
-def _standard(name: str, kind: Kind, prefix: str) -> Launcher:
+def _standard(name: str, kind: LauncherKind, prefix: str) -> Launcher:
     names = (f"{prefix}_{each}" for each in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))
     return Launcher(name, kind, next(names), next(names), next(names), next(names))
 
 
 # Of two that say the same, the earlier one is named.
 _LAUNCHERS = (
-    _standard("Open MPI's mpirun", Kind.MPIRUN, "OMPI_COMM_WORLD"),
-    _standard("MVAPICH's mpirun_rsh", Kind.MPIRUN, "MV2_COMM_WORLD"),
+    _standard("Open MPI's mpirun", LauncherKind.MPIRUN, "OMPI_COMM_WORLD"),
+    _standard("MVAPICH's mpirun_rsh", LauncherKind.MPIRUN, "MV2_COMM_WORLD"),
     Launcher(
         "the mpiexec of MPICH or Intel MPI",
-        Kind.MPIRUN,
+        LauncherKind.MPIRUN,
         "PMI_RANK PMI_ID PMIX_RANK",
         "PMI_SIZE",
         "MPI_LOCALRANKID",
         "MPI_LOCALNRANKS",
         mark="MPI_LOCALNRANKS",
     ),
-    _standard("LSF's jsrun", Kind.SCHEDULER, "JSM_NAMESPACE"),
+    _standard("LSF's jsrun", LauncherKind.SCHEDULER, "JSM_NAMESPACE"),
     FLUX,
     SRUN,
     _PALS,
-    Launcher("Cray's aprun", Kind.SCHEDULER, "ALPS_APP_PE"),
+    Launcher("Cray's aprun", LauncherKind.SCHEDULER, "ALPS_APP_PE"),
     _PMI,
     PMIX,
-    Launcher("torchrun", Kind.WITHOUT_MPI, *_TORCH, mark="TORCHELASTIC_RUN_ID"),
-    Launcher("rapidsmpf's rrun", Kind.WITHOUT_MPI, "RRUN_RANK", "RRUN_NRANKS"),
-    _standard("horovodrun", Kind.WITHOUT_MPI, "HOROVOD"),
+    Launcher("torchrun", LauncherKind.WITHOUT_MPI, *_TORCH, mark="TORCHELASTIC_RUN_ID"),
+    Launcher("rapidsmpf's rrun", LauncherKind.WITHOUT_MPI, "RRUN_RANK", "RRUN_NRANKS"),
+    _standard("horovodrun", LauncherKind.WITHOUT_MPI, "HOROVOD"),
     _LIKE_TORCHRUN,
-    Launcher("PBS's pbsdsh", Kind.WITHOUT_MPI, "PBS_VNODENUM PBS_NODENUM"),
-    Launcher("LSF's blaunch", Kind.WITHOUT_MPI, "LSF_PM_TASKID", first_rank=1),
+    Launcher("PBS's pbsdsh", LauncherKind.WITHOUT_MPI, "PBS_VNODENUM PBS_NODENUM"),
+    Launcher("LSF's blaunch", LauncherKind.WITHOUT_MPI, "LSF_PM_TASKID", first_rank=1),
 )
 _JOB_IDS = "PMI_FD PMI_PORT PMIX_NAMESPACE SLURM_STEP_ID FLUX_JOB_ID PALS_APID TORCHELASTIC_RUN_ID"
 _INTERACTIVE_STEP = str(0xFFFFFFFA)
@@ -146,13 +148,15 @@ _PROMPT = re.compile(r"(.*/)?-?(\w*sh|tmux|screen|i?python[\d.]*)\0(-(-[\w-]+|[a
 def find_launch(environment: Environment, *, only_mpi: bool = False) -> Launch | None:
     """The innermost launcher's, since a process also inherits the variables of those around it."""
     found = [each for each in _launches(environment) if each.launcher.is_in(environment)]
-    of_kind = {kind: [each for each in found if each.launcher.kind is kind] for kind in Kind}
+    of_kind = {
+        kind: [each for each in found if each.launcher.kind is kind] for kind in LauncherKind
+    }
     mpi = max(
-        of_kind[Kind.MPIRUN] or of_kind[Kind.SCHEDULER],
+        of_kind[LauncherKind.MPIRUN] or of_kind[LauncherKind.SCHEDULER],
         key=lambda each: (each.least_size, each.size is not None),
         default=None,
     )
-    for other in () if only_mpi else of_kind[Kind.WITHOUT_MPI]:
+    for other in () if only_mpi else of_kind[LauncherKind.WITHOUT_MPI]:
         if other.may_have_peers and (mpi is None or _is_inside(other, mpi)):
             return other
     return mpi

@@ -21,8 +21,8 @@ from polars_spmd.collectives.bootstrap.launcher_environment import (
 )
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers, unlink_own_segments
 from polars_spmd.collectives.bootstrap.uncaught import call_when_uncaught, flush_output
-from polars_spmd.collectives.progress.thread import Driver
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.progress.thread import ProgressThread
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import Failure, capture
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.transports.mpi import MPITransport
@@ -53,13 +53,13 @@ def has_connected() -> bool:
     return _job.is_installed
 
 
-def connect(comm: MPI.Intracomm, timeout: float | None, settings: Settings) -> Driver:
+def connect(comm: MPI.Intracomm, timeout: float | None, settings: ProtocolConfig) -> ProgressThread:
     """Collective over `comm`."""
     _job.install(settings)
     transport = MPITransport(comm, timeout)
     if transport.size == MPI.COMM_WORLD.Get_size():
         unlink_own_segments()
-    driver = Driver(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
+    driver = ProgressThread(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
     _job.add(driver)
     claims.serve(driver)
     return driver
@@ -70,7 +70,7 @@ class _Job:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._drivers: list[Driver] = []
+        self._drivers: list[ProgressThread] = []
         self._grace = 0.0
         self._pid: int | None = None
         self._crash: BaseException | None = None
@@ -81,7 +81,7 @@ class _Job:
     def is_installed(self) -> bool:
         return self._pid is not None
 
-    def install(self, settings: Settings) -> None:
+    def install(self, settings: ProtocolConfig) -> None:
         with self._lock:
             if self.is_installed:
                 return
@@ -106,7 +106,7 @@ class _Job:
             driver.node.is_dismissed = driver.is_inline = True
             driver.queue(driver.node.shut_down)
 
-    def add(self, driver: Driver) -> None:
+    def add(self, driver: ProgressThread) -> None:
         with self._lock:
             self._drivers = [each for each in self._drivers if not each.join(0)] + [driver]
 

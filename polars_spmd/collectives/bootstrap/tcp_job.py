@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.progress.endpoint import Endpoint
-from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.transports.tcp import TCPTransport, close_in_forks
 from polars_spmd.collectives.transports.tcp_handshake import Contact, Handshakes
 from polars_spmd.common.at_exit import after_exit_handlers
@@ -22,7 +22,7 @@ from polars_spmd.common.errors import SPMDError
 _STOP_TIME = 10.0
 
 _lock = threading.Lock()
-_drivers: list[Driver] = []
+_drivers: list[ProgressThread] = []
 
 
 class Listener:
@@ -53,7 +53,7 @@ class Listener:
         """
         timeout = launch.valid_timeout(timeout)
         transport = self.open_transport(rank, contacts, secret, name, timeout)
-        driver = Driver(transport, launch._settings, name)
+        driver = ProgressThread(transport, launch._settings, name)
         driver.post(driver.node.leave_when_all_closed)
         if driver.is_inline:
             transport.abort()

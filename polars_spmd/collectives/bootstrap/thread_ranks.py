@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.progress.endpoint import Endpoint
-from polars_spmd.collectives.progress.thread import Driver
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.progress.thread import ProgressThread
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import Failure, capture, origin_of
 from polars_spmd.collectives.transports.threads import connect_threads
 from polars_spmd.common.text import one_line, show_ranks
@@ -23,13 +23,13 @@ _INTERRUPT_GRACE = 2.0
 
 
 def run_thread_ranks(
-    fn: Callable[[Communicator], T], ranks: int, timeout: float | None, settings: Settings
+    fn: Callable[[Communicator], T], ranks: int, timeout: float | None, settings: ProtocolConfig
 ) -> list[T]:
     if operator.index(ranks) < 1:
         raise ValueError(f"ranks must be at least 1, not {ranks}")
     # Threads of one process freeze together or not at all.
     settings = replace(settings, lost_after=None)
-    drivers: list[Driver] = []
+    drivers: list[ProgressThread] = []
     results: dict[int, T] = {}
     errors: list[tuple[BaseException, Failure]] = []
     ended = threading.Semaphore(0)
@@ -54,7 +54,7 @@ def run_thread_ranks(
     ]
     try:
         for transport, thread in zip(connect_threads(ranks), threads, strict=True):
-            drivers.append(Driver(transport, settings, "threads", program=thread))
+            drivers.append(ProgressThread(transport, settings, "threads", program=thread))
         for thread in threads:
             thread.start()
         for _ in threads:

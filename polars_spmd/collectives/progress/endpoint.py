@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import NamedTuple
 
-from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.ids import OpID, Path, path_of
 from polars_spmd.collectives.protocol.scope_tree import Scope
@@ -62,7 +62,7 @@ _CURRENT: ContextVar[Mapping["Endpoint", Tenancy]] = ContextVar(
 class Endpoint:
     """One rank's end of a communicator. Whoever creates it owns its root scope."""
 
-    def __init__(self, driver: Driver, channel: Channel) -> None:
+    def __init__(self, driver: ProgressThread, channel: Channel) -> None:
         self.driver = driver
         self.channel = channel
         self.tree = channel.tree

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
-from polars_spmd.collectives.progress.thread import Driver
+from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import (
     INTERRUPTIONS,
@@ -31,7 +31,9 @@ class Operation:
     raises the error that the ranks agreed on.
     """
 
-    def __init__(self, driver: Driver, channel: Channel, key: Path, timeout: float | None) -> None:
+    def __init__(
+        self, driver: ProgressThread, channel: Channel, key: Path, timeout: float | None
+    ) -> None:
         self.driver = driver
         self.channel = channel
         self.key = key

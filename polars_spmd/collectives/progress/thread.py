@@ -14,7 +14,7 @@ from typing import Any
 
 from polars_spmd.collectives.protocol import messages
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import text_from
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.transports.base import Transport
@@ -40,7 +40,7 @@ _LIBRARY_FOLDERS = (
 _Command = tuple[Callable[..., object], tuple[Any, ...]]
 
 
-class Driver:
+class ProgressThread:
     """Owns a node. Other threads reach it only by posting calls, which run in the order posted.
 
     So the protocol needs no locks, and Ctrl-C, which only the main thread gets, cannot leave it
@@ -51,7 +51,7 @@ class Driver:
     def __init__(
         self,
         transport: Transport,
-        settings: Settings,
+        settings: ProtocolConfig,
         first_channel: str,
         *,
         program: threading.Thread | None = None,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class ProtocolConfig:
     # Queries that run at once on a communicator. Each holds threads and memory.
     max_running_queries: int = 32
     # The most children that a rank has in the hierarchy along which ranks agree.

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 # One level of an ID: a label, and how often the parent scope had seen that label before.
-Step = tuple[str, int]
+PathPart = tuple[str, int]
 # The steps from a communicator's root scope down to a scope or an operation.
-Path = tuple[Step, ...]
+Path = tuple[PathPart, ...]
 
 # Collectives, queries and unnamed scopes share this label, and so one counter. Ranks that do
 # different things at the same point of a program then meet under one ID, and find out.

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.hierarchy import Hierarchy
 from polars_spmd.collectives.protocol.messages import Message, Parts
 
@@ -12,7 +12,7 @@ class Host(Protocol):
     """The node, as its channels see it. Ranks here are the transport's."""
 
     rank: int
-    settings: Settings
+    settings: ProtocolConfig
     clock: Callable[[], float]
 
     def send(self, rank: int, channel: str, message: Message, parts: Parts = ()) -> None: ...

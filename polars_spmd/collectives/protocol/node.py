@@ -9,7 +9,7 @@ import msgspec
 
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.exit_notices import Farewells
 from polars_spmd.collectives.protocol.failure import Failure, verdict
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
@@ -39,7 +39,7 @@ class Node:
         self,
         rank: int,
         size: int,
-        settings: Settings,
+        settings: ProtocolConfig,
         *,
         transmit: Callable[[int, bytes, m.Parts], None],
         clock: Callable[[], float],

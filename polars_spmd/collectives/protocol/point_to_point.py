@@ -11,14 +11,14 @@ from polars_spmd.collectives.protocol.failure import Failure
 from polars_spmd.collectives.protocol.ids import Path, is_within, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import Absent, Discard, Letter
-from polars_spmd.collectives.protocol.streams import Parcel, Sink, Streams
+from polars_spmd.collectives.protocol.streams import Parcel, StreamReceiver, Streams
 from polars_spmd.collectives.protocol.watchdog import Vigil, Wait
 
 # No rank ever takes this step, so a probe for it asks: are you still in the scope above it?
 ANY_LETTER = ("letter", 0)
 
 
-class Recipient(Sink, Protocol):
+class Recipient(StreamReceiver, Protocol):
     """One call of `recv`. It gets the end of its stream or a failure, never both."""
 
     def on_failure(self, failure: Failure) -> None: ...

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 
-from polars_spmd.collectives.protocol.ids import IN_ORDER, Path, Step, show
+from polars_spmd.collectives.protocol.ids import IN_ORDER, Path, PathPart, show
 from polars_spmd.common.errors import ScopeError
 
 
@@ -35,7 +35,7 @@ class Scope:
     # The next number for each label. Everything below it that is not live has ended.
     counters: dict[str, int] = field(default_factory=dict)
     # Child scopes, and operations (as `None`), that have an ID and have not ended.
-    live: "dict[Step, Scope | None]" = field(default_factory=dict)
+    live: "dict[PathPart, Scope | None]" = field(default_factory=dict)
     reserved: _IndexSet = field(default_factory=_IndexSet)
     # A scope is closed the moment its user leaves. It is retired when the protocol has caught up
     # with all that the user did in it; only then may other ranks be told that nothing more comes.
@@ -138,7 +138,7 @@ class ScopeTree:
             _, rest = self._descend(scope_path)
             return bool(rest) and self.why_never(scope_path) is not None
 
-    def _next_step(self, scope: Scope, label: str) -> Step:
+    def _next_step(self, scope: Scope, label: str) -> PathPart:
         if scope.is_closed:
             if scope is self.root:
                 raise ScopeError("the communicator is closed")

@@ -18,7 +18,7 @@ class Parcel(NamedTuple):
     size: int
 
 
-class Sink(Protocol):
+class StreamReceiver(Protocol):
     """Takes what arrives on streams. It must neither block nor raise."""
 
     def on_parcel(self, source: int, tag: int, payload: bytes) -> None: ...
@@ -38,7 +38,7 @@ class _Port:
     """What this rank's streams under one index have in common."""
 
     # Takes the streams of all senders, unless each has a sink of its own.
-    sink: Sink | None
+    sink: StreamReceiver | None
     # A sender's credit.
     window: int
     is_paused: bool = False
@@ -54,7 +54,7 @@ class _Outflow:
 
 @dataclass(slots=True)
 class _Inflow:
-    sink: Sink | None
+    sink: StreamReceiver | None
     # What came before the sink did. The sender's eager allowance bounds it.
     early: list[tuple[Data | WantCredit, bytes]] = field(default_factory=list)
     fragments: list[bytes] = field(default_factory=list)
@@ -99,7 +99,7 @@ class Streams:
     def clear(self) -> None:
         self._flows.clear()
 
-    def open(self, key: Path, index: int, sink: Sink, window: int | None = None) -> None:
+    def open(self, key: Path, index: int, sink: StreamReceiver, window: int | None = None) -> None:
         """Give `sink` the streams of all senders. It costs nothing for those that send none.
 
         A `window` must be the same on all ranks. It replaces the usual credit, and also bounds
@@ -143,7 +143,7 @@ class Streams:
         outflow.frames.append(_Frame(Data(key, index, tag, ends_stream), parts, size, on_sent))
         self._pump(flows, peer, outflow)
 
-    def listen(self, key: Path, index: int, peer: int, sink: Sink) -> None:
+    def listen(self, key: Path, index: int, peer: int, sink: StreamReceiver) -> None:
         if inflow := self._inflow(key, index, peer):
             inflow.sink = sink
             early, inflow.early = inflow.early, []

@@ -21,7 +21,7 @@ from polars_spmd.engine.launcher import rank_main
 from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.engine.launcher.mpiexec import Launcher, find_launcher, find_library, identify
 from polars_spmd.engine.launcher.supervision import run_captured
-from polars_spmd.engine.spmd.memory_options import agree_on_budget
+from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool
 
 _TIMEOUT = 60.0
 # Between hosts, in bytes a second: anything up to gigabit Ethernet.
@@ -153,7 +153,7 @@ def _examine_hosts(facts: Sequence[RankFacts]) -> Iterator[Finding]:
     options = [each.memory for each in facts]
     hosts = by_host(facts)
     for host in hosts:
-        budget, _ = agree_on_budget(options, min(host.ranks))
+        budget, _ = agree_on_memory_pool(options, min(host.ranks))
         _say_host(host, budget.limit)
     for host in hosts:
         yield from host.findings()

@@ -11,20 +11,20 @@ from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.storage import local
 from polars_spmd.streaming.storage.credentials import CloudOptions
-from polars_spmd.streaming.storage.recovery import Outcome, Recovery
-from polars_spmd.streaming.storage.sources import Source, list_sources
+from polars_spmd.streaming.storage.recovery import Recovery, RecoveryOutcome
+from polars_spmd.streaming.storage.sources import ListedSource, list_sources
 
 
 def recover(path: str) -> int:
     """Returns the exit status."""
     # Polars finds the credentials, as it would for a scan.
     shared = StepReader().read(pl.scan_csv(path)).fields["unified_scan_args"]
-    source = Source.of(path, CloudOptions.from_polars(shared["cloud_options"]))
+    source = ListedSource.of(path, CloudOptions.from_polars(shared["cloud_options"]))
     if source is None:
         raise CommandError(f"{redacted(path)} is in neither a file system nor an object store")
     lines: list[str] = []
 
-    def report(outcome: Outcome, place: str) -> None:
+    def report(outcome: RecoveryOutcome, place: str) -> None:
         if (line := outcome.value.format(place)) not in lines:
             lines.append(line)
             print(escaped(line))

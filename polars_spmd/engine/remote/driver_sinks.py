@@ -13,8 +13,8 @@ from polars_spmd.collectives.bootstrap.launch import run_threads
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.dsl.steps import StepReader
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 from polars_spmd.streaming.translate.sink_steps import SinkStep, read_root
@@ -69,9 +69,9 @@ def write_table(
             "call collect_all without lazy=True"
         )
     rows = step.inputs[0].subplan()
-    workspace = Workspace(Budget(_SPOOL_BYTES, tempfile.gettempdir()), always_spill=True)
+    workspace = Workspace(MemoryPool(_SPOOL_BYTES, tempfile.gettempdir()), always_spill=True)
     try:
-        store = Store(workspace)
+        store = BatchStore(workspace)
         for batch in batches_of(rows):
             store.add(0, batch)
         return step.original.on(store.take(like=rows).lazy()).collect(engine="streaming")

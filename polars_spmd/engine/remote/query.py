@@ -20,7 +20,7 @@ from polars_spmd.engine.remote.process_state import ProcessState
 from polars_spmd.engine.remote.requests import recover_stagings
 from polars_spmd.engine.remote.worker_pool import Crew, Team
 from polars_spmd.streaming.runtime.records import Profile
-from polars_spmd.streaming.storage.recovery import Outcome
+from polars_spmd.streaming.storage.recovery import RecoveryOutcome
 
 logger = logging.getLogger("polars_spmd")
 
@@ -210,9 +210,9 @@ class Job:
             (outcomes,) = gather([heir.recover.remote(written.stagings)])
         except SPMDError:  # There is no new rank 0, but the driver may see the same files.
             outcomes = recover_stagings(written.stagings)
-        if written.may_be_committed and Outcome.FINISHED in outcomes:
+        if written.may_be_committed and RecoveryOutcome.FINISHED in outcomes:
             written.is_complete = True
-        elif Outcome.UNDONE in outcomes:
+        elif RecoveryOutcome.UNDONE in outcomes:
             written.may_be_committed = False
 
 

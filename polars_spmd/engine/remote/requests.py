@@ -21,13 +21,13 @@ from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.engine.spmd.query import Request
 from polars_spmd.streaming.dsl.portable import Role, restore
 from polars_spmd.streaming.dsl.references import References
-from polars_spmd.streaming.dsl.spread_table import Origin, SpreadTable
+from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.results import Keep, Result
 from polars_spmd.streaming.planner.plan import Plan, plan_query
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.storage.recovery import Outcome, recover_transaction
+from polars_spmd.streaming.storage.recovery import RecoveryOutcome, recover_transaction
 from polars_spmd.streaming.translate.sink_steps import read_root
 
 
@@ -41,7 +41,7 @@ class Summary(NamedTuple):
 
 class Kept(NamedTuple):
     rows: pl.DataFrame
-    origin: Origin
+    origin: SourceFiles
     summary: Summary
 
 
@@ -93,7 +93,7 @@ def unpacked(
     order: Order,
     frames: dict[str, bytes],
     held: Mapping[str, pl.DataFrame],
-    origins: Mapping[str, Origin],
+    origins: Mapping[str, SourceFiles],
     comm: Communicator,
     line: Line,
 ) -> Iterator[list[pl.LazyFrame]]:
@@ -111,7 +111,7 @@ def unpacked(
     yield restore(order.plans, objects, references)
 
 
-def recover_stagings(pickled: Sequence[bytes]) -> set[Outcome]:
+def recover_stagings(pickled: Sequence[bytes]) -> set[RecoveryOutcome]:
     return recover_transaction(list(map(pickle.loads, pickled)))
 
 

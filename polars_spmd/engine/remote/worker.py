@@ -29,10 +29,10 @@ from polars_spmd.engine.remote.requests import (
     unpacked,
 )
 from polars_spmd.engine.spmd.query import Query
-from polars_spmd.streaming.dsl.spread_table import Origin
+from polars_spmd.streaming.dsl.spread_table import SourceFiles
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.sinks.listener import reporting_to
-from polars_spmd.streaming.storage.recovery import Outcome
+from polars_spmd.streaming.storage.recovery import RecoveryOutcome
 
 
 class Host(NamedTuple):
@@ -55,7 +55,7 @@ class Rank:
         self._cancelled: dict[int, int] = {}
         # This rank's rows of the results of `execute`. They outlive a communicator.
         self._tables: dict[str, pl.DataFrame] = {}
-        self._origins: dict[str, Origin] = {}
+        self._origins: dict[str, SourceFiles] = {}
         forward_warnings(self._current_lines)
 
     def host(self) -> Host:
@@ -106,7 +106,7 @@ class Rank:
         self._tables.pop(table, None)
         self._origins.pop(table, None)
 
-    def recover(self, stagings: Sequence[bytes]) -> set[Outcome]:
+    def recover(self, stagings: Sequence[bytes]) -> set[RecoveryOutcome]:
         return recover_stagings(stagings)
 
     def _current_lines(self) -> list[Line]:

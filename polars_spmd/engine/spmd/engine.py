@@ -41,7 +41,7 @@ from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
 from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.engine.spmd import origins
 from polars_spmd.engine.spmd.gpu_options import agree_on_gpus
-from polars_spmd.engine.spmd.memory_options import agree_on_budget, read_options
+from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool, read_options
 from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import StepReader
@@ -117,7 +117,7 @@ class SPMDEngine(SinkingEngine):
             kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine
             self._agree_on_options(local_engine=kind, fallback=fallback)
             options = self._comm.allgather(read_options(memory_limit, spill_dir))
-            self._budget, gather_bytes = agree_on_budget(options, self.rank)
+            self._pool, gather_bytes = agree_on_memory_pool(options, self.rank)
             if kind == "gpu":
                 self._settings = agree_on_gpus(self._comm, local_engine, gather_bytes)
             else:
@@ -390,7 +390,7 @@ class SPMDEngine(SinkingEngine):
             self._fallback,
             self._row_orders,
             self._credentials,
-            self._budget,
+            self._pool,
             self._history,
         )
 

@@ -12,8 +12,8 @@ from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.base.options import require_equal
 from polars_spmd.engine.host import gpu_devices
 from polars_spmd.engine.host.gpu_devices import Sighting, Unusable
-from polars_spmd.streaming.gpu.device import CUDF_VERSION, Device
-from polars_spmd.streaming.gpu.runtime import COPIES
+from polars_spmd.streaming.gpu.context import COPIES
+from polars_spmd.streaming.gpu.device import CUDF_VERSION, CudfDevice
 from polars_spmd.streaming.runtime.settings import Settings
 
 T = TypeVar("T")
@@ -39,7 +39,7 @@ def agree_on_gpus(comm: Communicator, local_engine: object, gather_bytes: int) -
     _on_all_ranks(comm, lambda: gpu_devices.take(number))
     rooms = [int(each.memory * _PLANNED_SHARE) for each in assignments]
     return Settings(
-        device=Device(_engine(given, number), rooms[comm.rank], forbids_cpu),
+        device=CudfDevice(_engine(given, number), rooms[comm.rank], forbids_cpu),
         # A gathered table stands beside every piece, and leaves it half the room.
         gather_bytes=min(gather_bytes, min(rooms) // COPIES // 2),
     )

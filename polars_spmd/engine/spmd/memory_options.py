@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from polars_spmd.collectives.bootstrap.launch import ranks_on_this_host
 from polars_spmd.common.sizes import parse_size
 from polars_spmd.engine.host.memory import share_memory, usable_bytes
-from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import SMALL_TABLE
 
 # The rest is for what the budget does not see: Python, buffers, and the program's own data.
@@ -53,7 +53,7 @@ def read_options(memory_limit: object, spill_dir: object) -> MemoryOptions:
     return MemoryOptions(limit, folder, host, os.getpid(), usable_bytes(), ranks, mistake)
 
 
-def agree_on_budget(options: Sequence[MemoryOptions], rank: int) -> tuple[Budget, int]:
+def agree_on_memory_pool(options: Sequence[MemoryOptions], rank: int) -> tuple[MemoryPool, int]:
     """This rank's budget, and the size of a table that every rank has room for."""
     for source, theirs in enumerate(options):
         if theirs.mistake is not None:
@@ -67,7 +67,7 @@ def agree_on_budget(options: Sequence[MemoryOptions], rank: int) -> tuple[Budget
         or int(each.host_bytes * _DEFAULT_SHARE / max(each.ranks_on_host, hosts[each.host]))
         for each in options
     ]
-    return Budget(limits[rank], options[rank].spill_dir), int(min(limits) * SMALL_TABLE)
+    return MemoryPool(limits[rank], options[rank].spill_dir), int(min(limits) * SMALL_TABLE)
 
 
 def _temporary_folder() -> str:

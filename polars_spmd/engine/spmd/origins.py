@@ -10,16 +10,16 @@ from polars_spmd.common.schemas import refuse_objects
 from polars_spmd.streaming.dsl.document import Document
 from polars_spmd.streaming.dsl.node_specs import scans_in
 from polars_spmd.streaming.dsl.references import References
-from polars_spmd.streaming.dsl.spread_table import Origin, SpreadTable
+from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot, on_one_version
 from polars_spmd.streaming.translate.scan_options import without_staged_files
 
 # By the `id` of a result of `collect_local`, while that frame lives.
-_origins: dict[int, Origin] = {}
+_origins: dict[int, SourceFiles] = {}
 
 
-def remember(rows: pl.DataFrame, origin: Origin) -> pl.DataFrame:
+def remember(rows: pl.DataFrame, origin: SourceFiles) -> pl.DataFrame:
     if origin:
         _origins[id(rows)] = origin
         weakref.finalize(rows, _origins.pop, id(rows), None)

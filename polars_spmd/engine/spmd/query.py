@@ -39,13 +39,13 @@ from polars_spmd.engine.profiling.history import History
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.executor.commit import run_and_commit
-from polars_spmd.streaming.gpu.runtime import GpuRuntime
-from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.gpu.context import GpuContext
+from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.plan import Plan, plan_query
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.transaction import Transaction
@@ -84,7 +84,7 @@ class Query(Generic[T]):
         fallback: FallbackPolicy,
         row_orders: RowOrders,
         credentials: CredentialsSeen,
-        budget: Budget,
+        budget: MemoryPool,
         history: History,
     ) -> None:
         self._request = request
@@ -307,10 +307,10 @@ class Query(Generic[T]):
         self._recorder.run_on_this_thread()
         parts = self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
         if plan.settings.device is None:
-            runtime = Runtime(*parts)
+            context = ExecutionContext(*parts)
         else:
             report = partial(report_cpu_run, plan, self._fallback, "a step of the query")
-            runtime = GpuRuntime(*parts, report_refusal=report)
+            context = GpuContext(*parts, report_refusal=report)
         try:
             with inside_query():
                 if self._scope.size > 1:
@@ -318,12 +318,12 @@ class Query(Generic[T]):
                     process_state.require_agreement(states)
                     process_state.draw_apart(self._steps, states, self._scope.rank)
                 plan.agree([seen for seen, _ in observations])
-                rows = run_and_commit(plan, runtime, inputs, self._output)
+                rows = run_and_commit(plan, context, inputs, self._output)
                 answer = request.answer(self._scope.id, plan.results, rows)
-            if not runtime.stopped:
+            if not context.stopped:
                 deliver(answer)
         except BaseException as error:
-            if runtime.stopped:  # Then this is only Polars' report of being stopped.
+            if context.stopped:  # Then this is only Polars' report of being stopped.
                 _drop_tracebacks(error, self._handled_by_caller)
             else:
                 self._fail(error)

@@ -15,7 +15,7 @@ from polars_spmd.streaming.dsl.unreadable_frames import (
 )
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
-Node = dict[str, Any]
+PlanNode = dict[str, Any]
 Key = dict[str, int]
 
 _MAGIC = b"DSL_VERSION"
@@ -28,7 +28,7 @@ _TOO_DEEP = "an expression is nested too deeply"
 
 
 class _PlanSlot(msgspec.Struct):
-    value: Node | None
+    value: PlanNode | None
     version: int
 
 
@@ -74,7 +74,7 @@ class Document:
         if _is_too_deep(self.nodes):
             raise Unsupported(_TOO_DEEP)
 
-    def _replace_frames(self, scans: list[Node], plan: pl.LazyFrame) -> bool:
+    def _replace_frames(self, scans: list[PlanNode], plan: pl.LazyFrame) -> bool:
         """Turn each of these scans into a `select` on a frame that Polars can read back.
 
         False if one of their frames was not found. The plan must then be read again.
@@ -99,18 +99,18 @@ class Document:
         return True
 
     @property
-    def root(self) -> Node:
+    def root(self) -> PlanNode:
         return self.node(self._body.root)
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[PlanNode]:
         return [slot.value for slot in self._body.dsl_plans if slot.value is not None]
 
-    def node(self, key_or_node: Mapping[str, Any]) -> Node:
+    def node(self, key_or_node: Mapping[str, Any]) -> PlanNode:
         """Most inputs are the key of a slot; those of a concat stand in place."""
         if "idx" not in key_or_node:
             return key_or_node  # type: ignore[return-value]
-        node: Node | None = self._body.dsl_plans[key_or_node["idx"]].value
+        node: PlanNode | None = self._body.dsl_plans[key_or_node["idx"]].value
         assert node is not None
         return node
 
@@ -125,7 +125,7 @@ class Document:
         slots = self._body.dsl_plans
         return self._encode([*slots, slots[self._body.root["idx"]]], self._body.dataframes)
 
-    def subplan(self, node: Node, swaps: Mapping[bytes, bytes] | None = None) -> pl.LazyFrame:
+    def subplan(self, node: PlanNode, swaps: Mapping[bytes, bytes] | None = None) -> pl.LazyFrame:
         """`node` with everything under it; `swaps` exchanges the keys of Python objects."""
         slots = [*self._body.dsl_plans, _PlanSlot(node, 1)]
         encoded = self._encode(slots, self._body.dataframes)
@@ -159,14 +159,14 @@ class Assembly:
         self._slots = list(_blank()._body.dsl_plans)
         self._frames = list(_blank()._body.dataframes)
 
-    def stand_in(self, frame: pl.LazyFrame) -> Node:
+    def stand_in(self, frame: pl.LazyFrame) -> PlanNode:
         """A node that Polars replaces with `frame` when it resolves the plan."""
         encoded, old_key = _stand_in_model()
         key = self._references.key_of(lambda _: frame._ldf)
-        node: Node = msgspec.msgpack.decode(encoded.replace(old_key, key.encode()))
+        node: PlanNode = msgspec.msgpack.decode(encoded.replace(old_key, key.encode()))
         return node
 
-    def add_node(self, node: Node) -> Key:
+    def add_node(self, node: PlanNode) -> Key:
         self._slots.append(_PlanSlot(node, 1))
         return {"idx": len(self._slots) - 1, "version": 1}
 
@@ -174,7 +174,7 @@ class Assembly:
         self._frames.append(_FrameSlot(encoded, 1))
         return {"idx": len(self._frames) - 1, "version": 1}
 
-    def finish(self, root: Node) -> pl.LazyFrame:
+    def finish(self, root: PlanNode) -> pl.LazyFrame:
         self.add_node(root)
         return pl.LazyFrame.deserialize(_blank()._encode(self._slots, self._frames))
 

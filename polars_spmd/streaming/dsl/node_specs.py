@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from polars_spmd.streaming.dsl.document import Document, Node
+from polars_spmd.streaming.dsl.document import Document, PlanNode
 
 
 @dataclass(frozen=True)
-class Layout:
+class NodeSpec:
     inputs: str = ""
     others: str = ""
     frame: str = ""
@@ -20,43 +20,43 @@ class Layout:
 
 
 # An unknown field may hold an input, so a node with one is never taken apart.
-_LAYOUTS = {
-    "Cache": Layout("input", "id"),
-    "DataFrameScan": Layout("", "schema", frame="df"),
-    "Distinct": Layout("input", "options"),
-    "Filter": Layout("input", "predicate"),
-    "Gather": Layout("input idxs", "null_on_oob"),
-    "GroupBy": Layout("input", "keys aggs predicates maintain_order options apply"),
-    "HConcat": Layout("inputs", "options"),
-    "HStack": Layout("input", "exprs options"),
-    "IR": Layout("dsl", "version"),
-    "Join": Layout("input_left input_right", "condition options"),
-    "MapFunction": Layout("input", "function"),
-    "MatchToSchema": Layout("input", "match_schema per_column extra_columns"),
-    "MergeSorted": Layout("input_left input_right", "key maintain_order"),
-    "PipeWithSchema": Layout("input", "callback"),
-    "Pivot": Layout(
+_SPECS = {
+    "Cache": NodeSpec("input", "id"),
+    "DataFrameScan": NodeSpec("", "schema", frame="df"),
+    "Distinct": NodeSpec("input", "options"),
+    "Filter": NodeSpec("input", "predicate"),
+    "Gather": NodeSpec("input idxs", "null_on_oob"),
+    "GroupBy": NodeSpec("input", "keys aggs predicates maintain_order options apply"),
+    "HConcat": NodeSpec("inputs", "options"),
+    "HStack": NodeSpec("input", "exprs options"),
+    "IR": NodeSpec("dsl", "version"),
+    "Join": NodeSpec("input_left input_right", "condition options"),
+    "MapFunction": NodeSpec("input", "function"),
+    "MatchToSchema": NodeSpec("input", "match_schema per_column extra_columns"),
+    "MergeSorted": NodeSpec("input_left input_right", "key maintain_order"),
+    "PipeWithSchema": NodeSpec("input", "callback"),
+    "Pivot": NodeSpec(
         "input", "on index values agg maintain_order separator column_naming", frame="on_columns"
     ),
-    "PythonScan": Layout("", "options"),
-    "Scan": Layout("", "sources unified_scan_args scan_type"),
-    "Select": Layout("input", "expr options"),
-    "Sink": Layout("input", "payload"),
-    "SinkMultiple": Layout("inputs"),
-    "Slice": Layout("input", "slice offset len"),
-    "Sort": Layout("input", "by_column slice sort_options"),
-    "SQL": Layout("relations catalog_tables", "query"),
-    "Union": Layout("inputs", "args"),
+    "PythonScan": NodeSpec("", "options"),
+    "Scan": NodeSpec("", "sources unified_scan_args scan_type"),
+    "Select": NodeSpec("input", "expr options"),
+    "Sink": NodeSpec("input", "payload"),
+    "SinkMultiple": NodeSpec("inputs"),
+    "Slice": NodeSpec("input", "slice offset len"),
+    "Sort": NodeSpec("input", "by_column slice sort_options"),
+    "SQL": NodeSpec("relations catalog_tables", "query"),
+    "Union": NodeSpec("inputs", "args"),
 }
 
 
-def layout_of(node: Node) -> Layout | None:
+def layout_of(node: PlanNode) -> NodeSpec | None:
     ((kind, fields),) = node.items()
-    layout = _LAYOUTS.get(kind)
+    layout = _SPECS.get(kind)
     return layout if layout is not None and layout.knows(fields) else None
 
 
-def input_nodes(document: Document, node: Node) -> Iterator[Node]:
+def input_nodes(document: Document, node: PlanNode) -> Iterator[PlanNode]:
     ((kind, fields),) = node.items()
     layout = layout_of(node)
     for name in layout.inputs.split() if layout else ():
@@ -66,7 +66,7 @@ def input_nodes(document: Document, node: Node) -> Iterator[Node]:
         yield from map(document.node, value if isinstance(value, list) else [value])
 
 
-def all_nodes(document: Document) -> Iterator[Node]:
+def all_nodes(document: Document) -> Iterator[PlanNode]:
     """With those that stand in place of a key."""
     pending = document.nodes
     seen = set(map(id, pending))
@@ -76,5 +76,5 @@ def all_nodes(document: Document) -> Iterator[Node]:
         pending += [each for each in input_nodes(document, node) if id(each) not in seen]
 
 
-def scans_in(document: Document) -> list[Node]:
+def scans_in(document: Document) -> list[PlanNode]:
     return [node["Scan"] for node in all_nodes(document) if "Scan" in node]

@@ -14,7 +14,7 @@ import polars as pl
 
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import object_error
-from polars_spmd.streaming.dsl.document import Document, Node
+from polars_spmd.streaming.dsl.document import Document, PlanNode
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
 from polars_spmd.streaming.dsl.node_specs import all_nodes, layout_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
@@ -40,7 +40,7 @@ class PortablePlans:
 
     def __init__(self, frames: Sequence[pl.LazyFrame]) -> None:
         self._references = References()
-        self._frames: dict[bytes, Node] = {}
+        self._frames: dict[bytes, PlanNode] = {}
         self.encoded: list[bytes] = []
         # The kinds of sink in each plan, such as "File" and "Iceberg".
         self.sinks: list[set[str]] = []
@@ -76,7 +76,7 @@ class PortablePlans:
         is_edited = all(map(layout_of, nodes)) and self._take_out_frames(document, nodes)
         self.encoded.append(document.encode() if is_edited else document.encoded)
 
-    def _note_sink(self, sink: Node) -> str:
+    def _note_sink(self, sink: PlanNode) -> str:
         kind, options = variant(sink["payload"])
         if kind in ("Callback", "File", "Partitioned"):
             self._note_paths(options[name] for name in ("target", "base_path") if name in options)
@@ -94,9 +94,9 @@ class PortablePlans:
             if (path := local_path(each["inner"])) and not os.path.isabs(path):
                 self.relative_paths.append(path)
 
-    def _take_out_frames(self, document: Document, nodes: Sequence[Node]) -> bool:
+    def _take_out_frames(self, document: Document, nodes: Sequence[PlanNode]) -> bool:
         staying = {node["Pivot"]["on_columns"]["idx"] for node in nodes if "Pivot" in node}
-        sources: dict[int, Node | None] = dict.fromkeys(staying)
+        sources: dict[int, PlanNode | None] = dict.fromkeys(staying)
         for node in [node for node in nodes if "DataFrameScan" in node]:
             key = node["DataFrameScan"]["df"]
             if key["idx"] not in sources:
@@ -107,7 +107,7 @@ class PortablePlans:
                 node.update(source)
         return any(sources.values())
 
-    def _source_for(self, encoded: msgspec.Raw) -> Node | None:
+    def _source_for(self, encoded: msgspec.Raw) -> PlanNode | None:
         if len(encoded) < _LARGE_FRAME:
             return None
         digest = hashlib.sha256(encoded).digest()

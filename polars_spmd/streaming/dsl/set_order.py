@@ -9,13 +9,13 @@ from typing import Any
 
 import msgspec
 
-from polars_spmd.streaming.dsl.document import Document, Node
+from polars_spmd.streaming.dsl.document import Document, PlanNode
 from polars_spmd.streaming.dsl.expression import Expression
 
 _UPDATE_SUFFIX = "__POLARS_RIGHT"  # Of the join that `LazyFrame.update` makes.
 
 
-def settle_order(document: Document, node: Node) -> None:
+def settle_order(document: Document, node: PlanNode) -> None:
     """Change a known node in place. Call it before its inputs are read."""
     ((kind, fields),) = node.items()
     if kind in _SETTLERS:

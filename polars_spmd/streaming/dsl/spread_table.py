@@ -12,7 +12,7 @@ from polars_spmd.streaming.dsl.alignment import Unaligned
 from polars_spmd.streaming.storage.snapshot import InputFile
 
 # The format of each file, by its URL, that a table's rows were read from.
-Origin = Mapping[str, str]
+SourceFiles = Mapping[str, str]
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class SpreadTable:
     owner: object
     rows: pl.DataFrame | pl.LazyFrame
     schema: pl.Schema
-    origin: Origin = field(default_factory=dict)
+    origin: SourceFiles = field(default_factory=dict)
     # Those that lazy rows are yet to be read from, as they were when Polars listed them.
     files: Sequence[InputFile] = ()
     # Keeps the functions in their plan alive.

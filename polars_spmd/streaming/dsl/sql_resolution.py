@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from polars_spmd.streaming.dsl.steps import Step, StepReader
 
 
-class _Table:
+class _SqlTable:
     """Stands for an input in the translated plan, so that it is not serialised and read again."""
 
     def __init__(self, step: "Step") -> None:
@@ -33,12 +33,12 @@ class _Table:
 
 def table_behind(callback: Any) -> "Step | None":
     """The input of an SQL step that this callback of `pipe_with_schema` stands for."""
-    return next((each.step for each in wrapped(callback) if isinstance(each, _Table)), None)
+    return next((each.step for each in wrapped(callback) if isinstance(each, _SqlTable)), None)
 
 
 def resolve_sql(step: "Step", reader: "StepReader") -> "Step":
     """The ordinary steps; or `step` itself, with the reason why it must run on one rank."""
-    tables = [pl.LazyFrame().pipe_with_schema(_Table(each)) for each in step.inputs]
+    tables = [pl.LazyFrame().pipe_with_schema(_SqlTable(each)) for each in step.inputs]
     try:
         _rehearse(step, [pl.LazyFrame(schema=t.collect_schema()) for t in tables], type(reader)())
         return reader.read(translate(step.fields, tables))

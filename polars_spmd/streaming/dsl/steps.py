@@ -9,14 +9,14 @@ import polars as pl
 
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.schemas import object_error
-from polars_spmd.streaming.dsl.document import Assembly, Document, Node, call_pipe
+from polars_spmd.streaming.dsl.document import Assembly, Document, PlanNode, call_pipe
 from polars_spmd.streaming.dsl.node_specs import input_nodes, layout_of, scans_in
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.set_order import settle_order
 from polars_spmd.streaming.dsl.sql_names import renumber_temporary_names
 from polars_spmd.streaming.dsl.sql_resolution import resolve_sql, table_behind
-from polars_spmd.streaming.dsl.unreadable import Outline, outline_of
+from polars_spmd.streaming.dsl.unreadable import OpaquePlan, outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 
@@ -27,7 +27,7 @@ class Step:
     # The step that Polars wrote, if this one stands in for it.
     original: "Step | None" = None
 
-    def __init__(self, document: Document, node: Node, inputs: Sequence["Step"]) -> None:
+    def __init__(self, document: Document, node: PlanNode, inputs: Sequence["Step"]) -> None:
         self.document = document
         self.node = node
         self.inputs = tuple(inputs)
@@ -58,7 +58,7 @@ class Step:
         return referenced(self.encoded_fields if self.known else self.document.encoded)
 
     @cached_property
-    def outline(self) -> Outline | None:
+    def outline(self) -> OpaquePlan | None:
         """What stands in for the fields and inputs of a step that is not known."""
         return None if self.known else outline_of(self.subplan())
 
@@ -131,7 +131,7 @@ class StepReader:
     `on_scan` gets the fields of every scan, also in unknown steps, before Polars opens a file.
     """
 
-    def __init__(self, on_scan: Callable[[Node], None] | None = None) -> None:
+    def __init__(self, on_scan: Callable[[PlanNode], None] | None = None) -> None:
         self._on_scan = on_scan
         self._references = References()
         self._by_identity: dict[tuple[Any, ...], Step] = {}

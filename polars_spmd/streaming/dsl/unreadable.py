@@ -18,7 +18,7 @@ _OPEN_FILE = re.compile(r" SCAN \[open-file")
 _PYTHON = re.compile(r"python_udf|rolling_map|PYTHON|MAP_GROUPS")
 
 
-class Outline(NamedTuple):
+class OpaquePlan(NamedTuple):
     # As Polars' `explain` shows it.
     text: str
     frames: list[pl.DataFrame]
@@ -34,14 +34,14 @@ class Outline(NamedTuple):
         return _PYTHON.search(self.text) is not None
 
 
-def outline_of(plan: pl.LazyFrame) -> Outline:
+def outline_of(plan: pl.LazyFrame) -> OpaquePlan:
     references, file = References(), io.BytesIO()
     with references.instead_of_pickles(), suppress(pl.exceptions.ComputeError):
         plan._ldf.serialize_binary(file)  # `serialize` would write nothing before it fails.
     encoded = file.getvalue()
     slots = msgspec.msgpack.decode(found[1]) if (found := _FRAMES.search(encoded)) else []
     frames = [b"".join(map(bytes, slot["value"])) for slot in slots if slot["value"] is not None]
-    return Outline(
+    return OpaquePlan(
         redacted(_CACHE_ID.sub("CACHE", plan.explain(optimized=False))),
         [pl.DataFrame.deserialize(io.BytesIO(each)) for each in frames],
         list(referenced(encoded).values()),

@@ -6,7 +6,7 @@ import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import destination
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.runtime.partition import PlacedKey
+from polars_spmd.streaming.runtime.partition import PartitionKey
 
 
 def place_by_hash(keys: Sequence[tuple[str, pl.DataType]], places: int) -> pl.Expr:
@@ -19,7 +19,7 @@ def can_place_by_range(dtype: pl.DataType) -> bool:
     return dtype.is_integer() or isinstance(dtype, pl.Date | pl.Datetime | pl.String)
 
 
-def belongs_to(rank: int, name: str, key: PlacedKey) -> pl.Expr:
+def belongs_to(rank: int, name: str, key: PartitionKey) -> pl.Expr:
     """The filter for one rank's rows, in a form for which Polars skips files and row groups."""
     assert key.bounds is not None
     bounds = [pl.lit(bound, key.dtype) for bound in key.bounds]
@@ -31,7 +31,7 @@ def belongs_to(rank: int, name: str, key: PlacedKey) -> pl.Expr:
     return (value >= bounds[rank - 1]) & (value < bounds[rank])
 
 
-def rank_by_range(name: str, key: PlacedKey) -> pl.Expr:
+def rank_by_range(name: str, key: PartitionKey) -> pl.Expr:
     """The rank whose `belongs_to` each row passes."""
     bounds = pl.Series(key.bounds, dtype=key.dtype)
     value = column(name).cast(key.dtype, strict=False)

@@ -10,13 +10,13 @@ from polars_spmd.collectives.serialization.partitioning import evaluate, split
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange.key_placement import place_by_hash
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.tables import MemoryTable, Table
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.sorting import sort_locally
-from polars_spmd.streaming.runtime.context import ROOT, Runtime, stored
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.partition import PlacedKey, Share
+from polars_spmd.streaming.runtime.partition import Partition, PartitionKey
 
 POSITION = helper_name("position")
 RANK_STRIDE = 1 << 40
@@ -26,9 +26,9 @@ RANK_STRIDE = 1 << 40
 class Measured:
     """A held share, with the size of every rank's."""
 
-    share: Share
+    partition: Partition
     # This rank's part, in memory or on disk.
-    table: Table
+    table: MaterializedTable
     counts: list[int]
     sizes: list[int]
 
@@ -42,7 +42,7 @@ class Measured:
 
     def select(self, columns: Sequence[str]) -> "Measured":
         table = self.table.select(columns)
-        return replace(self, share=stored(self.share, table), table=table)
+        return replace(self, partition=stored(self.partition, table), table=table)
 
     @property
     def spans(self) -> list[range]:
@@ -59,156 +59,188 @@ def even_spans(total: int, size: int) -> list[range]:
     return [range(total * rank // size, total * (rank + 1) // size) for rank in range(size)]
 
 
-def measure(runtime: Runtime, exchange: Exchange, share: Share) -> Measured:
-    return measure_all(runtime, exchange, [share])[0]
+def measure(context: ExecutionContext, exchange: Exchange, partition: Partition) -> Measured:
+    return measure_all(context, exchange, [partition])[0]
 
 
-def measure_all(runtime: Runtime, exchange: Exchange, shares: Sequence[Share]) -> list[Measured]:
-    tables = [runtime.table(share) for share in shares]
-    amounts = runtime.allgather(exchange, [(table.height, table.bytes) for table in tables])
+def measure_all(
+    context: ExecutionContext, exchange: Exchange, partitions: Sequence[Partition]
+) -> list[Measured]:
+    tables = [context.table(partition) for partition in partitions]
+    amounts = context.allgather(exchange, [(table.height, table.bytes) for table in tables])
     measured = []
-    for share, table, by_rank in zip(shares, tables, zip(*amounts, strict=True), strict=True):
+    for partition, table, by_rank in zip(
+        partitions, tables, zip(*amounts, strict=True), strict=True
+    ):
         counts, sizes = map(list, zip(*by_rank, strict=True))
-        measured.append(Measured(stored(share, table).counted(sum(counts)), table, counts, sizes))
+        measured.append(
+            Measured(stored(partition, table).counted(sum(counts)), table, counts, sizes)
+        )
     return measured
 
 
-def all_on_root(runtime: Runtime, rows: pl.DataFrame) -> Measured:
+def all_on_root(context: ExecutionContext, rows: pl.DataFrame) -> Measured:
     """Rank 0's copy of a frame that has the same size on every rank."""
-    table, others = MemoryTable(rows if runtime.is_root else rows.clear()), [0] * (runtime.size - 1)
-    share = received(table, rows.height, on_root=True)
-    return Measured(share, table, [rows.height, *others], [bytes_of(rows), *others])
+    table, others = MemoryTable(rows if context.is_root else rows.clear()), [0] * (context.size - 1)
+    partition = received(table, rows.height, on_root=True)
+    return Measured(partition, table, [rows.height, *others], [bytes_of(rows), *others])
 
 
-def received(table: Table, rows: float, *, on_root: bool = False, kept: float = 1.0) -> Share:
+def received(
+    table: MaterializedTable, rows: float, *, on_root: bool = False, kept: float = 1.0
+) -> Partition:
     """A share of a table of about `rows` rows, in no known layout."""
-    return Share(table.lazy(), rows, on_root=on_root, rows=table.rows, kept=kept)
+    return Partition(table.lazy(), rows, on_root=on_root, rows=table.rows, kept=kept)
 
 
 def route(
-    runtime: Runtime, exchange: Exchange, share: Share, rank_of_row: pl.Expr, *, in_order: bool
-) -> Share:
+    context: ExecutionContext,
+    exchange: Exchange,
+    partition: Partition,
+    rank_of_row: pl.Expr,
+    *,
+    in_order: bool,
+) -> Partition:
     """Send each row to the rank that an expression gives; with `in_order`, in table order."""
     return scatter(
-        runtime, exchange, share, lambda batch: evaluate(batch, rank_of_row), in_order=in_order
+        context, exchange, partition, lambda batch: evaluate(batch, rank_of_row), in_order=in_order
     )
 
 
 def scatter(
-    runtime: Runtime,
+    context: ExecutionContext,
     exchange: Exchange,
-    share: Share,
+    partition: Partition,
     ranks_of: Callable[[pl.DataFrame], pl.Series],
     *,
     in_order: bool,
-    into: Store | None = None,
-) -> Share:
+    into: BatchStore | None = None,
+) -> Partition:
     """`route` by a function, which is called for one batch after another."""
-    store = into or Store(runtime.workspace)
-    with runtime.sending(exchange, store) as send:
+    store = into or BatchStore(context.workspace)
+    with context.sending(exchange, store) as send:
 
         def send_parts(batch: pl.DataFrame) -> None:
-            for rank, part in split(batch, ranks_of(batch), runtime.size):
+            for rank, part in split(batch, ranks_of(batch), context.size):
                 send(part, [rank])
 
-        if runtime.is_root or not share.on_root:
-            runtime.stream(share, send_parts, in_order=in_order)
-    return received(store.take(like=share.frame), share.estimated_rows, kept=share.kept)
+        if context.is_root or not partition.on_root:
+            context.stream(partition, send_parts, in_order=in_order)
+    return received(store.take(like=partition.frame), partition.estimated_rows, kept=partition.kept)
 
 
 def shuffle(
-    runtime: Runtime,
+    context: ExecutionContext,
     exchange: Exchange,
-    share: Share,
+    partition: Partition,
     keys: Sequence[tuple[str, pl.DataType]],
     *,
     in_order: bool,
-) -> Share:
+) -> Partition:
     """Bring rows with equal keys to one rank. Each key is hashed as the type given with it."""
-    rank_of_row = place_by_hash(keys, runtime.size)
-    placed_by = tuple(PlacedKey(frozenset({name}), dtype) for name, dtype in keys)
-    routed = route(runtime, exchange, share, rank_of_row, in_order=in_order)
+    rank_of_row = place_by_hash(keys, context.size)
+    placed_by = tuple(PartitionKey(frozenset({name}), dtype) for name, dtype in keys)
+    routed = route(context, exchange, partition, rank_of_row, in_order=in_order)
     return replace(routed, placed_by=placed_by)
 
 
-def gather(runtime: Runtime, exchange: Exchange, share: Share) -> Share:
-    if share.on_root:
-        return share
-    table = _send_whole(runtime, exchange, share, [ROOT], Store(runtime.workspace))
-    return received(table, share.estimated_rows, on_root=True)
+def gather(context: ExecutionContext, exchange: Exchange, partition: Partition) -> Partition:
+    if partition.on_root:
+        return partition
+    table = _send_whole(context, exchange, partition, [ROOT], BatchStore(context.workspace))
+    return received(table, partition.estimated_rows, on_root=True)
 
 
 def replicate(
-    runtime: Runtime,
+    context: ExecutionContext,
     exchange: Exchange,
-    share: Share,
+    partition: Partition,
     what: str = "a table that every rank needs whole",
     remedy: str = "make that table smaller",
 ) -> pl.DataFrame:
     """The whole table, identical on every rank; or an error about `what`, if it does not fit."""
-    if runtime.size == 1:
-        return runtime.materialize(share, what, remedy)
-    store = Store(runtime.workspace, needed_for=(what, remedy))
-    return _send_whole(runtime, exchange, share, range(runtime.size), store).read()
+    if context.size == 1:
+        return context.materialize(partition, what, remedy)
+    store = BatchStore(context.workspace, needed_for=(what, remedy))
+    return _send_whole(context, exchange, partition, range(context.size), store).read()
 
 
-def replicate_held(runtime: Runtime, exchange: Exchange, share: Share) -> Table:
+def replicate_held(
+    context: ExecutionContext, exchange: Exchange, partition: Partition
+) -> MaterializedTable:
     """`replicate`, onto the disk if need be."""
-    if runtime.size == 1:
-        return runtime.table(share)
-    return _send_whole(runtime, exchange, share, range(runtime.size), Store(runtime.workspace))
+    if context.size == 1:
+        return context.table(partition)
+    return _send_whole(
+        context, exchange, partition, range(context.size), BatchStore(context.workspace)
+    )
 
 
 def _send_whole(
-    runtime: Runtime, exchange: Exchange, share: Share, ranks: Sequence[int], store: Store
-) -> Table:
-    with runtime.sending(exchange, store) as send:
-        if share.on_root and runtime.is_root:
-            share = runtime.hold(share)
-            if share.rows is not None and share.rows.is_empty():
-                send(share.rows, ranks)  # It has the exact schema.
-        if runtime.is_root or not share.on_root:
-            runtime.stream(share, lambda batch: send(batch, ranks))
-    return store.take(like=share.frame)
+    context: ExecutionContext,
+    exchange: Exchange,
+    partition: Partition,
+    ranks: Sequence[int],
+    store: BatchStore,
+) -> MaterializedTable:
+    with context.sending(exchange, store) as send:
+        if partition.on_root and context.is_root:
+            partition = context.hold(partition)
+            if partition.rows is not None and partition.rows.is_empty():
+                send(partition.rows, ranks)  # It has the exact schema.
+        if context.is_root or not partition.on_root:
+            context.stream(partition, lambda batch: send(batch, ranks))
+    return store.take(like=partition.frame)
 
 
-def fetch(runtime: Runtime, exchange: Exchange, source: Measured, wanted: Sequence[range]) -> Table:
+def fetch(
+    context: ExecutionContext, exchange: Exchange, source: Measured, wanted: Sequence[range]
+) -> MaterializedTable:
     """The rows at the positions `wanted[rank]` of the whole table. Ranges may overlap."""
-    held = source.spans[runtime.rank]
-    store = Store(runtime.workspace)
-    with runtime.sending(exchange, store) as send:
+    held = source.spans[context.rank]
+    store = BatchStore(context.workspace)
+    with context.sending(exchange, store) as send:
         for rank, span in enumerate(wanted):
             start, stop = max(span.start, held.start), min(span.stop, held.stop)
             part = range(start - held.start, stop - held.start)
-            for batch in runtime.batches(source.table.slice(part)) if part else ():
+            for batch in context.batches(source.table.slice(part)) if part else ():
                 send(batch, [rank])
-    return store.take(like=source.share.frame)
+    return store.take(like=source.partition.frame)
 
 
-def spread(runtime: Runtime, exchange: Exchange, source: Measured) -> Share:
+def spread(context: ExecutionContext, exchange: Exchange, source: Measured) -> Partition:
     """The table in equal shares."""
-    table = fetch(runtime, exchange, source, even_spans(source.total, runtime.size))
-    return received(table, source.total, kept=source.share.kept)
+    table = fetch(context, exchange, source, even_spans(source.total, context.size))
+    return received(table, source.total, kept=source.partition.kept)
 
 
-def with_positions(runtime: Runtime, share: Share, name: str = POSITION) -> Share:
+def with_positions(
+    context: ExecutionContext, partition: Partition, name: str = POSITION
+) -> Partition:
     """Add a column that sorts in table order and tells each row's rank, without any exchange."""
-    offset = pl.lit(runtime.rank * RANK_STRIDE, pl.UInt64)
+    offset = pl.lit(context.rank * RANK_STRIDE, pl.UInt64)
     position = pl.col(name).cast(pl.UInt64) + offset
-    return runtime.labelled(share, lambda frame: frame.with_row_index(name).with_columns(position))
+    return context.labelled(
+        partition, lambda frame: frame.with_row_index(name).with_columns(position)
+    )
 
 
 def restore_order(
-    runtime: Runtime, exchange: Exchange, share: Share, by: Sequence[str] = (POSITION,)
-) -> Share:
+    context: ExecutionContext,
+    exchange: Exchange,
+    partition: Partition,
+    by: Sequence[str] = (POSITION,),
+) -> Partition:
     """Sort by columns from `with_positions`, and drop them. Rows without a position come last."""
-    home = (pl.col(by[0]) // RANK_STRIDE).fill_null(runtime.size - 1).cast(pl.UInt32)
-    returned = route(runtime, exchange, share, home, in_order=True)
-    return sorted_by_position(runtime, returned, by)
+    home = (pl.col(by[0]) // RANK_STRIDE).fill_null(context.size - 1).cast(pl.UInt32)
+    returned = route(context, exchange, partition, home, in_order=True)
+    return sorted_by_position(context, returned, by)
 
 
-def sorted_by_position(runtime: Runtime, share: Share, by: Sequence[str] = (POSITION,)) -> Share:
+def sorted_by_position(
+    context: ExecutionContext, partition: Partition, by: Sequence[str] = (POSITION,)
+) -> Partition:
     """The part of `restore_order` that involves no other rank."""
     keys = [SortKey(name, nulls_last=True) for name in by]
-    ordered = sort_locally(runtime, share, keys, stable=True)
+    ordered = sort_locally(context, partition, keys, stable=True)
     return ordered.then(ordered.frame.drop(by))

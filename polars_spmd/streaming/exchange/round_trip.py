@@ -13,11 +13,11 @@ import polars as pl
 from polars_spmd.collectives.serialization.partitioning import evaluate, split
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.key_placement import place_by_hash
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.tables import Table, joined
-from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable, joined
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 # For each row of a batch, the rank that it was sent to.
 _Ranks = npt.NDArray[np.unsignedinteger]
@@ -34,57 +34,64 @@ class RoundTrip:
 
     def run(
         self,
-        runtime: Runtime,
-        share: Share,
+        context: ExecutionContext,
+        partition: Partition,
         keys: Sequence[tuple[str, pl.DataType]],
         reads: Sequence[str],
-        compute: Callable[[Share], pl.LazyFrame],
+        compute: Callable[[Partition], pl.LazyFrame],
         empty: pl.LazyFrame,
-    ) -> Share:
+    ) -> Partition:
         """Collective. `compute` gives the new columns for some rows of `reads`, in their order.
 
         It is called only where there are such rows. `empty` has the schema of the result.
         """
-        table = runtime.table(share)
-        asked = Store(runtime.workspace)
-        sent = self._ask(runtime, table.select(reads), keys, asked)
-        spans = movement.spans_of([asked.heights[rank] for rank in range(runtime.size)])
-        rows = movement.received(asked.take(like=share.frame), share.estimated_rows)
-        answers = runtime.table(rows.then(compute(rows))) if spans[-1].stop else None
+        table = context.table(partition)
+        asked = BatchStore(context.workspace)
+        sent = self._ask(context, table.select(reads), keys, asked)
+        spans = movement.spans_of([asked.heights[rank] for rank in range(context.size)])
+        rows = movement.received(asked.take(like=partition.frame), partition.estimated_rows)
+        answers = context.table(rows.then(compute(rows))) if spans[-1].stop else None
         del rows
-        returned = Store(runtime.workspace)
-        with runtime.sending(self._back, returned) as send:
+        returned = BatchStore(context.workspace)
+        with context.sending(self._back, returned) as send:
             for rank, span in enumerate(spans):
-                for batch in runtime.batches(answers.slice(span)) if answers and span else ():
+                for batch in context.batches(answers.slice(span)) if answers and span else ():
                     send(batch, [rank])
         del answers
         by_rank = {rank: returned.table(empty, [rank]) for rank in returned.heights}
-        return stored(share, _merged(runtime, table, sent, by_rank).take(like=empty))
+        return stored(partition, _merged(context, table, sent, by_rank).take(like=empty))
 
     def _ask(
-        self, runtime: Runtime, table: Table, keys: Sequence[tuple[str, pl.DataType]], into: Store
+        self,
+        context: ExecutionContext,
+        table: MaterializedTable,
+        keys: Sequence[tuple[str, pl.DataType]],
+        into: BatchStore,
     ) -> list[_Sent]:
-        rank_of_row = place_by_hash(keys, runtime.size)
+        rank_of_row = place_by_hash(keys, context.size)
         sent = []
-        with runtime.sending(self._out, into) as send:
-            for batch in runtime.batches(table):
+        with context.sending(self._out, into) as send:
+            for batch in context.batches(table):
                 ranks = evaluate(batch, rank_of_row)
                 counts: dict[int, int] = {}
-                for rank, part in split(batch, ranks, runtime.size):
+                for rank, part in split(batch, ranks, context.size):
                     send(part, [rank])
                     counts[rank] = len(part)
-                compact = ranks.to_numpy().astype(np.min_scalar_type(runtime.size))
+                compact = ranks.to_numpy().astype(np.min_scalar_type(context.size))
                 sent.append((compact, dict(sorted(counts.items()))))
         return sent
 
 
 def _merged(
-    runtime: Runtime, table: Table, sent: Sequence[_Sent], answers: dict[int, Table]
-) -> Store:
-    result = Store(runtime.workspace)
+    context: ExecutionContext,
+    table: MaterializedTable,
+    sent: Sequence[_Sent],
+    answers: dict[int, MaterializedTable],
+) -> BatchStore:
+    result = BatchStore(context.workspace)
     start, used = 0, dict.fromkeys(answers, 0)
     for ranks, counts in sent:
-        runtime.check()
+        context.check()
         parts = []
         for rank, count in counts.items():
             parts.append(answers[rank].slice(range(used[rank], used[rank] + count)).read())

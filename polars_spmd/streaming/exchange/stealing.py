@@ -8,10 +8,10 @@ from typing import TypeVar
 import polars as pl
 
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Share
+from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Partition
 
 # A rank first takes a sixth of its share, so that one eight times slower than the others is not
 # stuck with too much, and then half of what is left: few runs, each of which restarts Polars.
@@ -53,61 +53,61 @@ class Stealing:
 
     def run(
         self,
-        runtime: Runtime,
-        share: Share,
+        context: ExecutionContext,
+        partition: Partition,
         step: Callable[[pl.LazyFrame], pl.LazyFrame],
         rows: float,
-    ) -> Share:
+    ) -> Partition:
         """Collective: `step` on parts of an unread share, each part on some rank, in no order.
 
         `rows` is a guess at the size of the whole result, which is held.
         """
-        assert share.unread is not None
-        results = Store(runtime.workspace)
-        rows_per_portion = max(1, share.estimated_rows / share.kept / runtime.size)
+        assert partition.unread is not None
+        results = BatchStore(context.workspace)
+        rows_per_portion = max(1, partition.estimated_rows / partition.kept / context.size)
         rows_per_portion /= PORTIONS_PER_RANK
-        enough = min(_ROWS_PER_THREAD, runtime.settings.stealing_rows) * pl.thread_pool_size()
+        enough = min(_ROWS_PER_THREAD, context.settings.stealing_rows) * pl.thread_pool_size()
         least = max(1, round(enough / rows_per_portion))
-        first = runtime.rank * PORTIONS_PER_RANK
+        first = context.rank * PORTIONS_PER_RANK
         backlog = _Backlog(range(first, first + PORTIONS_PER_RANK))
         grants: queue.Queue[range] = queue.Queue()
 
         def on_grant(_rank: int, message: pl.DataFrame) -> None:
             grants.put(range(*message.row(0)))
 
-        with runtime.sending(self._grants, on_grant) as grant:
+        with context.sending(self._grants, on_grant) as grant:
 
             def on_request(thief: int, _message: pl.DataFrame) -> None:
                 grant(_as_message(backlog.give_up_half()), [thief])
 
-            with runtime.sending(self._requests, on_request) as request:
+            with context.sending(self._requests, on_request) as request:
 
                 def steal_from(victim: int) -> range:
                     request(_as_message(range(0)), [victim])
-                    with runtime.recorder.waiting(self._grants):
-                        stolen = next_message(runtime, grants)
+                    with context.recorder.waiting(self._grants):
+                        stolen = next_message(context, grants)
                     if stolen:
-                        runtime.recorder.note("took over part of a scan")
+                        context.recorder.note("took over part of a scan")
                     return stolen
 
-                for portions in _work(runtime, backlog, least, steal_from):
-                    part = share.then(share.unread(portions))
-                    results.add(0, runtime.collect(step(runtime.stoppable(part))))
-        return movement.received(results.take(like=step(share.frame)), rows)
+                for portions in _work(context, backlog, least, steal_from):
+                    part = partition.then(partition.unread(portions))
+                    results.add(0, context.collect(step(context.stoppable(part))))
+        return movement.received(results.take(like=step(partition.frame)), rows)
 
 
 def _work(
-    runtime: Runtime, backlog: _Backlog, least: int, steal_from: Callable[[int], range]
+    context: ExecutionContext, backlog: _Backlog, least: int, steal_from: Callable[[int], range]
 ) -> Iterator[range]:
     most = _FIRST_PORTIONS
     # Ranks 1, 2, 4... places on, so that requests grow with the logarithm of the job's size.
-    distances = [1 << power for power in range((runtime.size - 1).bit_length())]
+    distances = [1 << power for power in range((context.size - 1).bit_length())]
     while True:
         while portions := backlog.take(least, most):
             yield portions
             most = PORTIONS_PER_RANK
         while distances and not (
-            stolen := steal_from((runtime.rank + distances[0]) % runtime.size)
+            stolen := steal_from((context.rank + distances[0]) % context.size)
         ):
             del distances[0]
         if not distances:
@@ -119,10 +119,10 @@ def _as_message(portions: range) -> pl.DataFrame:
     return pl.DataFrame({"start": [portions.start], "stop": [portions.stop]})
 
 
-def next_message(runtime: Runtime, messages: queue.Queue[_T]) -> _T:
+def next_message(context: ExecutionContext, messages: queue.Queue[_T]) -> _T:
     """Wait for it, unless the query fails."""
     while True:
-        runtime.check()
+        context.check()
         try:
             return messages.get(timeout=_SECONDS_BETWEEN_CHECKS)
         except queue.Empty:

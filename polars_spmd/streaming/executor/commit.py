@@ -6,7 +6,7 @@ import polars as pl
 
 from polars_spmd.streaming.executor.scheduler import execute
 from polars_spmd.streaming.planner.plan import Plan
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.transaction import Transaction
@@ -14,7 +14,7 @@ from polars_spmd.streaming.sinks.write_errors import naming_target
 
 
 def run_and_commit(
-    plan: Plan, runtime: Runtime, inputs: Inputs, transaction: Transaction
+    plan: Plan, context: ExecutionContext, inputs: Inputs, transaction: Transaction
 ) -> list[pl.DataFrame]:
     """`execute`, between the steps of the plan's sinks.
 
@@ -23,11 +23,11 @@ def run_and_commit(
     """
     sinks = [stage.operator for stage in plan.stages if isinstance(stage.operator, Sink)]
 
-    def run(steps: Iterable[Callable[[Runtime], None]]) -> None:
+    def run(steps: Iterable[Callable[[ExecutionContext], None]]) -> None:
         for sink, step in zip(sinks, steps, strict=True):
-            runtime.check()
+            context.check()
             with naming_target(sink.shown_target):
-                step(runtime)
+                step(context)
 
     if any(each.label == "sink" for each in plan.fallbacks):  # It writes as plain Polars does.
         transaction.will_write_for_good()
@@ -38,7 +38,7 @@ def run_and_commit(
         sink.transaction = transaction
     run(sink.begin for sink in sinks)
     with inputs.verified():
-        rows = execute(plan, runtime)
+        rows = execute(plan, context)
     run(sink.vote for sink in sinks)
     run(sink.prepare for sink in sinks)
     # A driver keeps the reports until the outcome is final, so it needs them before a rank can die.

@@ -10,18 +10,21 @@ from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.fragments import Fragment
 from polars_spmd.streaming.planner.labels import Labels
-from polars_spmd.streaming.runtime.context import Runtime
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.text import displayable
 
 
 class Outline:
     def __init__(
-        self, runtime: Runtime, planned: Sequence[Fragment], operators: Collection[Operator]
+        self,
+        context: ExecutionContext,
+        planned: Sequence[Fragment],
+        operators: Collection[Operator],
     ) -> None:
         """`operators` come inputs first. Joins that the survey reordered were not `planned`."""
-        self._runtime = runtime
-        self._recorder = runtime.recorder
+        self._context = context
+        self._recorder = context.recorder
         kept = (each for each in planned if each.operators[0] in operators)
         self._numbers = {operator: each.number for each in kept for operator in each.operators}
         self._reordered: list[Operator] = []
@@ -40,7 +43,7 @@ class Outline:
             labels.show,
         )
 
-    def begin(self, operator: Operator, inputs: Sequence[Share]) -> None:
+    def begin(self, operator: Operator, inputs: Sequence[Partition]) -> None:
         self._recorder.begin_operator(self._numbers[operator], [each.fragment for each in inputs])
         if isinstance(operator, Fallback):
             self._recorder.note("fallback")
@@ -51,17 +54,19 @@ class Outline:
         """For an operator that has run."""
         self._recorder.note(strategy, self._numbers[operator])
 
-    def end(self, operator: Operator, share: Share) -> Share:
+    def end(self, operator: Operator, partition: Partition) -> Partition:
         """The operator's output, marked if Polars has yet to compute it."""
-        if share.on_root and self._runtime.size > 1 and not isinstance(operator, Result):
+        if partition.on_root and self._context.size > 1 and not isinstance(operator, Result):
             self._recorder.note("on rank 0")
-        elif share.placed_by and not operator.inputs:
+        elif partition.placed_by and not operator.inputs:
             self._recorder.note("read by ranges of a key")
-        is_elsewhere = share.on_root and not self._runtime.is_root
-        is_lazy = share.rows is None and table_behind(share.frame) is None and not is_elsewhere
+        is_elsewhere = partition.on_root and not self._context.is_root
+        is_lazy = (
+            partition.rows is None and table_behind(partition.frame) is None and not is_elsewhere
+        )
         self._recorder.end_operator(is_lazy=is_lazy)
         fragment = self._numbers[operator] if is_lazy else None
-        return share if share.fragment == fragment else share.of_fragment(fragment)
+        return partition if partition.fragment == fragment else partition.of_fragment(fragment)
 
 
 def _described(operator: Operator, labels: Labels) -> str:

@@ -13,15 +13,15 @@ import polars as pl
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.join.operator import Join
-from polars_spmd.streaming.operators.join.runtime_filter import KeyFilter
+from polars_spmd.streaming.operators.join.runtime_filter import RuntimeFilter
 from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
 from polars_spmd.streaming.operators.join.strategy import SELECTIVE, JoinRun
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.optimizer.estimates import key_facts
+from polars_spmd.streaming.optimizer.estimates import key_statistics
 from polars_spmd.streaming.optimizer.lineage import passed_down
-from polars_spmd.streaming.runtime.context import Runtime, stored
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.partition import Partition
 
 _MOST_STEPS = 96
 # A table must have this many rows for each key, or making the filter costs more than it saves.
@@ -42,19 +42,21 @@ class _Landing:
         return self.path[-1].inputs[self.position]
 
 
-class Lookahead:
+class RuntimeFilters:
     """Decides from agreed facts alone, so every rank runs the operators in the same order."""
 
     def __init__(
-        self, runtime: Runtime, operators: Sequence[Operator], readers: Counter[Operator]
+        self, context: ExecutionContext, operators: Sequence[Operator], readers: Counter[Operator]
     ) -> None:
-        self._runtime = runtime
+        self._context = context
         self._readers = readers.copy()
-        self._is_forced = runtime.settings.join_strategy == "prune"
-        self._filters: defaultdict[tuple[Operator, int], list[tuple[KeyFilter, str, float]]]
+        self._is_forced = context.settings.join_strategy == "prune"
+        self._filters: defaultdict[tuple[Operator, int], list[tuple[RuntimeFilter, str, float]]]
         self._filters = defaultdict(list)
         self._rows: dict[Operator, float] = {}
-        if self._is_forced or any(isinstance(each, Source) and each.facts for each in operators):
+        if self._is_forced or any(
+            isinstance(each, Source) and each.statistics for each in operators
+        ):
             for operator in operators:
                 self._estimate(operator)
 
@@ -63,22 +65,22 @@ class Lookahead:
             return 0
         return min((LEFT, RIGHT), key=lambda side: self._rows[operator.inputs[side]])
 
-    def note(self, operator: Operator, share: Share) -> None:
+    def note(self, operator: Operator, partition: Partition) -> None:
         if self._rows:
-            self._rows[operator] = share.estimated_rows
+            self._rows[operator] = partition.estimated_rows
 
-    def filtered(self, operator: Operator, position: int, share: Share) -> Share:
+    def filtered(self, operator: Operator, position: int, partition: Partition) -> Partition:
         """One of an operator's inputs, after the filters that have been sent there."""
         in_order = operator.observes_order()[position]
         for keys, name, fraction in self._filters.pop((operator, position), ()):
-            share = keys.applied_to(share, [name], in_order=in_order).filtered_to(fraction)
-        return share
+            partition = keys.applied_to(partition, [name], in_order=in_order).filtered_to(fraction)
+        return partition
 
-    def send_ahead(self, join: Join, run: JoinRun, side: int, share: Share) -> Share:
+    def send_ahead(self, join: Join, run: JoinRun, side: int, partition: Partition) -> Partition:
         """Given one side before the other has begun to run. Returns it, computed if need be."""
         other = 1 - side
         if not self._rows or other not in run.prunable or self._readers[join.inputs[other]] > 1:
-            return share
+            return partition
         landings = {
             at: self._landings(join.inputs[other], key.names[other])
             for at, key in enumerate(join.keys[: len(run.ahead)])
@@ -86,17 +88,17 @@ class Lookahead:
         landings = {
             at: found
             for at, found in landings.items()
-            if any(self._may_gain(share, each) for each in found)
+            if any(self._may_gain(partition, each) for each in found)
         }
         if not landings:
-            return share
+            return partition
         names = {at: join.keys[at].names[side] for at in landings}
-        share, values, widths = self._counted(run, share, names)
+        partition, values, widths = self._counted(run, partition, names)
         for at, found in landings.items():
-            keys = KeyFilter(
-                self._runtime,
+            keys = RuntimeFilter(
+                self._context,
                 run.ahead[at],
-                share,
+                partition,
                 [(names[at], join.keys[at].dtype)],
                 values=values[at],
                 width=widths[at],
@@ -104,7 +106,7 @@ class Lookahead:
             )
             fractions = [self._land(keys, values[at], each) for each in found]
             run.already_kept[other] = min(run.already_kept[other], *fractions)
-        return share
+        return partition
 
     def _landings(self, side: Operator, name: str) -> list[_Landing]:
         """Below the lowest operator that does real work. Under it Polars moves the filter on."""
@@ -126,37 +128,37 @@ class Lookahead:
                 pending.append(((*path, path[-1].inputs[position]), old, here))
         return list(dict.fromkeys(found))
 
-    def _may_gain(self, share: Share, landing: _Landing) -> bool:
+    def _may_gain(self, partition: Partition, landing: _Landing) -> bool:
         if self._is_forced:
             return True
-        known = key_facts(landing.table, landing.name)
-        if known is None or self._rows[landing.table] < self._runtime.settings.spread_rows:
+        known = key_statistics(landing.table, landing.name)
+        if known is None or self._rows[landing.table] < self._context.settings.spread_rows:
             return False
-        return min(share.kept, share.estimated_rows / known.values) < SELECTIVE
+        return min(partition.kept, partition.estimated_rows / known.values) < SELECTIVE
 
     def _counted(
-        self, run: JoinRun, share: Share, names: Mapping[int, str]
-    ) -> tuple[Share, dict[int, float], dict[int, float]]:
+        self, run: JoinRun, partition: Partition, names: Mapping[int, str]
+    ) -> tuple[Partition, dict[int, float], dict[int, float]]:
         """The share, held; and of each named column, about how many values, and how wide."""
-        runtime = self._runtime
-        table = runtime.table(share)
+        context = self._context
+        table = context.table(partition)
         counts = (column(n).hash().approx_n_unique().alias(str(at)) for at, n in names.items())
-        with runtime.on_cpu():
-            own = runtime.collect(table.lazy().select(pl.len(), *counts)).row(0)
+        with context.on_cpu():
+            own = context.collect(table.lazy().select(pl.len(), *counts)).row(0)
         sizes = {at: table.select([name]).bytes for at, name in names.items()}
-        counted, sized = zip(*runtime.allgather(run.ahead_counts, (own, sizes)), strict=True)
+        counted, sized = zip(*context.allgather(run.ahead_counts, (own, sizes)), strict=True)
         heights, *by_column = zip(*counted, strict=True)
         widths = {at: sum(each[at] for each in sized) / max(sum(heights), 1) for at in names}
         values = {}
         for (at, name), found in zip(names.items(), by_column, strict=True):
             # Values that repeat within a rank are likely to be on the other ranks too.
-            are_common = sum(found) * 8 < sum(heights) and not share.keeps_together([name])
+            are_common = sum(found) * 8 < sum(heights) and not partition.keeps_together([name])
             values[at] = float(max(found) if are_common else sum(found))
-        return stored(share, table).counted(sum(heights)), values, widths
+        return stored(partition, table).counted(sum(heights)), values, widths
 
-    def _land(self, keys: KeyFilter, values: float, landing: _Landing) -> float:
+    def _land(self, keys: RuntimeFilter, values: float, landing: _Landing) -> float:
         """Place the filter if it pays. Returns the fraction of the rows that it should keep."""
-        known = key_facts(landing.table, landing.name)
+        known = key_statistics(landing.table, landing.name)
         fraction = min(1.0, max(values, 0.5) / known.values) if known else 1.0
         pays = fraction < SELECTIVE and values * _ROWS_PER_KEY <= self._rows[landing.table]
         if not (pays or self._is_forced):

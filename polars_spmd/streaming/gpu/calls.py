@@ -23,11 +23,11 @@ _OPERANDS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class ExpressionCall:
     # Such as `Column`, `Operator.Plus`, `Agg.sum`, `StringFunction.Contains` or `cum_sum`.
     name: str
     dtype: Any
-    operands: tuple["Call", ...] = ()
+    operands: tuple["ExpressionCall", ...] = ()
     options: tuple[Any, ...] = ()
     context: Context = "table"
     # Of a `Literal`, which is a single value, or of a `Series`.
@@ -44,7 +44,7 @@ class Call:
         return self.name in ("Column", "Len") or any(each.reads_rows for each in self.operands)
 
 
-def read_call(visitor: Any, number: int, context: Context) -> Call:
+def read_call(visitor: Any, number: int, context: Context) -> ExpressionCall:
     node = visitor.view_expression(number)
     kind, dtype = type(node).__name__, visitor.get_dtype(number)
     if dtype == pl.UInt128:
@@ -55,7 +55,7 @@ def read_call(visitor: Any, number: int, context: Context) -> Call:
         read_call(visitor, each, "window" if kind == "Window" and at == 0 else context)
         for at, each in enumerate(numbers)
     )
-    call = Call(kind, dtype, operands, context=context, number=number)
+    call = ExpressionCall(kind, dtype, operands, context=context, number=number)
     match kind:
         case "Agg":
             return replace(call, name=f"Agg.{node.name}", options=(node.options,))
@@ -79,7 +79,7 @@ def _listed(numbers: int | list[int] | None) -> list[int]:
     return [] if numbers is None else [numbers] if isinstance(numbers, int) else numbers
 
 
-def _folded(cast: Call) -> Call:
+def _folded(cast: ExpressionCall) -> ExpressionCall:
     """cuDF has Polars cast a literal, except a float to a Decimal."""
     (source,) = cast.operands
     if not source.is_literal or (source.dtype.is_float() and cast.dtype.is_decimal()):

@@ -5,7 +5,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.streaming.gpu.calls import Call
+from polars_spmd.streaming.gpu.calls import ExpressionCall
 from polars_spmd.streaming.gpu.conditions import Condition, Differs, bounds_of_type, in_range
 
 _WRAPPING = 2
@@ -29,14 +29,14 @@ def is_utc(dtype: Any) -> bool:
     return bool(dtype == pl.Date or (dtype == pl.Datetime and dtype.time_zone in (None, "UTC")))
 
 
-def of_cast(call: Call) -> Iterator[Condition]:
+def of_cast(call: ExpressionCall) -> Iterator[Condition]:
     (operand,) = call.operands
     if call.options == (_WRAPPING,) and operand.dtype.is_integer() and call.dtype.is_integer():
         return
     yield from of_conversion(operand, call.dtype)
 
 
-def of_conversion(operand: Call, target: Any) -> Iterator[Condition]:
+def of_conversion(operand: ExpressionCall, target: Any) -> Iterator[Condition]:
     source = operand.dtype
     if source == target or _is_exact(source, target):
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.streaming.gpu.calls import Call
+from polars_spmd.streaming.gpu.calls import ExpressionCall
 
 Bounds = tuple[float, float]
 
@@ -23,7 +23,7 @@ class Differs(Exception):
 class InRange:
     """Each value is null or within the bounds, which are of the physical type. NaN is not."""
 
-    operand: Call
+    operand: ExpressionCall
     low: float
     high: float
     reason: str
@@ -31,14 +31,14 @@ class InRange:
 
 @dataclass(frozen=True)
 class IsAscii:
-    operand: Call
+    operand: ExpressionCall
     reason: str
 
 
 Condition = InRange | IsAscii
 
 
-def in_range(operand: Call, low: float, high: float, reason: str) -> Iterator[Condition]:
+def in_range(operand: ExpressionCall, low: float, high: float, reason: str) -> Iterator[Condition]:
     """The condition, unless the plan alone shows that it holds."""
     known = _known_bounds(operand)
     if known is not None and low <= known[0] and known[1] <= high:
@@ -49,7 +49,7 @@ def in_range(operand: Call, low: float, high: float, reason: str) -> Iterator[Co
     yield InRange(operand, max(low, least), min(high, most), reason)
 
 
-def without_nan(operand: Call, reason: str) -> Iterator[Condition]:
+def without_nan(operand: ExpressionCall, reason: str) -> Iterator[Condition]:
     if operand.dtype.is_float():
         yield from in_range(operand, -math.inf, math.inf, reason)
 
@@ -72,7 +72,7 @@ _BITS = {
 }
 
 
-def _known_bounds(call: Call) -> Bounds | None:
+def _known_bounds(call: ExpressionCall) -> Bounds | None:
     """Nothing for floats that may be NaN."""
     if call.is_literal:
         value = pl.Series([call.value], dtype=call.dtype).to_physical().item()

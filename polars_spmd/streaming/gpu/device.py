@@ -24,7 +24,7 @@ class DeviceFull(Exception):
 
 
 @dataclass(frozen=True)
-class Device:
+class CudfDevice:
     # It names the device, uses the in-memory executor, and never falls back by itself.
     engine: pl.GPUEngine
     # The bytes of device memory that one piece of work may plan with.

@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.streaming.gpu import casts
-from polars_spmd.streaming.gpu.calls import Call
+from polars_spmd.streaming.gpu.calls import ExpressionCall
 from polars_spmd.streaming.gpu.conditions import (
     MOST_ROWS,
     Condition,
@@ -24,7 +24,7 @@ from polars_spmd.streaming.gpu.conditions import (
 )
 
 Conditions = Iterator[Condition]
-Rule = Callable[[Call], Iterable[Condition] | None]
+Rule = Callable[[ExpressionCall], Iterable[Condition] | None]
 
 _RULES: dict[str, Rule] = {}
 _ROW_WISE: set[str] = set()
@@ -39,7 +39,7 @@ _BRANCH = rf"\^?{_ATOM}\+?(?:{_ATOM}[*+?]?)*"
 _PLAIN_REGEX = re.compile(rf"{_BRANCH}(?:\|{_BRANCH})*")
 
 
-def conditions_of(call: Call) -> list[Condition]:
+def conditions_of(call: ExpressionCall) -> list[Condition]:
     """For this call alone; each of its operands has its own."""
     if call.context != "table" and not (call.is_literal or call.reads_rows):
         raise Differs("cuDF does not repeat an expression of literals for each group")
@@ -54,7 +54,7 @@ def is_flat(dtype: Any) -> bool:
     return not dtype.is_nested()
 
 
-def members(haystack: Call) -> pl.Series | None:
+def members(haystack: ExpressionCall) -> pl.Series | None:
     """The values that `is_in` looks among, if they are a literal."""
     if haystack.name == "Agg.implode" and haystack.operands[0].name == "Series":
         values = haystack.operands[0].value
@@ -77,18 +77,18 @@ def _rule(names: str, prefix: str = "", *, row_wise: bool = True) -> Callable[[R
     return register
 
 
-def _require(call: Call, is_known: object) -> None:
+def _require(call: ExpressionCall, is_known: object) -> None:
     if not is_known:
         types = ", ".join(str(each.dtype) for each in call.operands)
         operands = f" of {types}" if types else ""
         raise Differs(f"cuDF's {_short(call)}{operands} is not known to equal Polars'")
 
 
-def _short(call: Call) -> str:
+def _short(call: ExpressionCall) -> str:
     return call.name.rpartition(".")[2]
 
 
-def _is_row_wise(call: Call) -> bool:
+def _is_row_wise(call: ExpressionCall) -> bool:
     return call.name in _ROW_WISE and all(map(_is_row_wise, call.operands))
 
 
@@ -105,15 +105,15 @@ def _are_alike(first: Any, *others: Any) -> bool:
     return is_flat(first) and all(held(each) == held(first) for each in others)
 
 
-def _keeps_type(call: Call, operands: Iterable[Call] | None = None) -> bool:
+def _keeps_type(call: ExpressionCall, operands: Iterable[ExpressionCall] | None = None) -> bool:
     return _are_alike(call.dtype, *(each.dtype for each in operands or call.operands))
 
 
-def _is_given(call: Call) -> bool:
+def _is_given(call: ExpressionCall) -> bool:
     return call.is_literal and call.value is not None
 
 
-def _without_nans(call: Call) -> Conditions:
+def _without_nans(call: ExpressionCall) -> Conditions:
     for operand in call.operands:
         yield from without_nan(operand, f"cuDF's {_short(call)} treats NaN otherwise than Polars'")
 
@@ -124,13 +124,13 @@ def _without_nans(call: Call) -> Conditions:
 @_rule("Column as_struct BooleanFunction.IsNull BooleanFunction.IsNotNull set_sorted rechunk")
 @_rule("StructFunction.FieldByName")
 @_rule("Len null_count BooleanFunction.HasNulls drop_nulls drop_nans reverse", row_wise=False)
-def _always(call: Call) -> None:
+def _always(call: ExpressionCall) -> None:
     pass
 
 
 @_rule("Literal")
 @_rule("Series", row_wise=False)
-def _literal(call: Call) -> None:
+def _literal(call: ExpressionCall) -> None:
     if not is_flat(call.dtype):
         raise Differs("cuDF flattens a literal list")
     if _is_given(call) and call.dtype == pl.Datetime and call.dtype.time_unit == "ns":
@@ -141,22 +141,22 @@ _rule("Cast")(casts.of_cast)
 
 
 @_rule("to_physical")
-def _physical(call: Call) -> None:
+def _physical(call: ExpressionCall) -> None:
     _require(call, is_flat(call.dtype) and not call.operands[0].dtype.is_decimal())
 
 
 @_rule("Ternary")
-def _ternary(call: Call) -> None:
+def _ternary(call: ExpressionCall) -> None:
     _require(call, _keeps_type(call, call.operands[1:]))
 
 
 @_rule("fill_null coalesce")
-def _filling(call: Call) -> None:
+def _filling(call: ExpressionCall) -> None:
     _require(call, _keeps_type(call) and not call.operands[0].is_literal)
 
 
 @_rule("hash approx_n_unique")
-def _hashing(call: Call) -> None:
+def _hashing(call: ExpressionCall) -> None:
     raise Differs(f"cuDF's {call.name} gives other values than Polars'")
 
 
@@ -164,7 +164,7 @@ def _hashing(call: Call) -> None:
 
 
 @_rule("Eq NotEq EqValidity NotEqValidity Lt LtEq Gt GtEq", "Operator.")
-def _comparison(call: Call) -> Conditions:
+def _comparison(call: ExpressionCall) -> Conditions:
     left, right = call.operands
     _require(call, _are_alike(left.dtype, right.dtype))
     # For Polars NaN equals itself and is the largest value; for cuDF it only differs from all.
@@ -177,7 +177,7 @@ def _comparison(call: Call) -> Conditions:
 
 
 @_rule("BooleanFunction.IsBetween")
-def _between(call: Call) -> Conditions:
+def _between(call: ExpressionCall) -> Conditions:
     _require(call, _are_alike(*(each.dtype for each in call.operands)))
     value, *limits = call.operands
     # For both, NaN lies between no two numbers.
@@ -186,28 +186,28 @@ def _between(call: Call) -> Conditions:
 
 
 @_rule("Operator.And Operator.Or Operator.Xor BooleanFunction.Not")
-def _bitwise(call: Call) -> None:
+def _bitwise(call: ExpressionCall) -> None:
     _require(call, _keeps_type(call) and (call.dtype == pl.Boolean or call.dtype.is_integer()))
 
 
 @_rule("Operator.LogicalAnd Operator.LogicalOr")
 @_rule("Any All", "BooleanFunction.", row_wise=False)
-def _logical(call: Call) -> None:
+def _logical(call: ExpressionCall) -> None:
     _require(call, _keeps_type(call))
 
 
 @_rule("AllHorizontal AnyHorizontal", "BooleanFunction.")
-def _logical_across(call: Call) -> None:
+def _logical_across(call: ExpressionCall) -> None:
     _require(call, _keeps_type(call) and all(each.reads_rows for each in call.operands))
 
 
 @_rule("IsNan IsNotNan IsFinite IsInfinite", "BooleanFunction.")
-def _float_class(call: Call) -> None:
+def _float_class(call: ExpressionCall) -> None:
     _require(call, _is_number(call.operands[0].dtype))
 
 
 @_rule("BooleanFunction.IsIn")
-def _membership(call: Call) -> Conditions:
+def _membership(call: ExpressionCall) -> Conditions:
     needles, haystack = call.operands
     values, (nulls_equal,) = members(haystack), call.options
     _require(call, values is not None and _are_alike(needles.dtype, values.dtype))
@@ -222,7 +222,7 @@ def _membership(call: Call) -> Conditions:
 
 
 @_rule("Operator.Plus Operator.Minus Operator.Multiply fused")
-def _arithmetic(call: Call) -> Conditions:
+def _arithmetic(call: ExpressionCall) -> Conditions:
     types = [each.dtype for each in call.operands]
     overflow = f"cuDF does not check that a result fits {call.dtype}"
     if call.dtype.is_decimal():
@@ -247,12 +247,12 @@ def _arithmetic(call: Call) -> Conditions:
 
 @_rule("Operator.TrueDivide log sqrt cbrt exp sin cos tan arcsin arccos arctan sinh cosh tanh")
 @_rule("degrees radians")
-def _float_function(call: Call) -> None:
+def _float_function(call: ExpressionCall) -> None:
     _require(call, call.dtype.is_float() and all(_is_number(each.dtype) for each in call.operands))
 
 
 @_rule("pow")
-def _power(call: Call) -> None:
+def _power(call: ExpressionCall) -> None:
     base, exponent = call.operands
     # For 0.5 Polars takes a square root, which differs at -0.0 and minus infinity.
     is_whole = _is_given(exponent) and exponent.value % 1 == 0
@@ -260,7 +260,7 @@ def _power(call: Call) -> None:
 
 
 @_rule("Operator.FloorDivide Operator.Modulus")
-def _integer_division(call: Call) -> Conditions:
+def _integer_division(call: ExpressionCall) -> Conditions:
     _require(call, call.dtype.is_integer() and _keeps_type(call))
     dividend, divisor = call.operands
     low, high = bounds_of_type(call.dtype)
@@ -272,13 +272,13 @@ def _integer_division(call: Call) -> Conditions:
 
 
 @_rule("abs negate sign floor ceil")
-def _sign_or_whole(call: Call) -> None:
+def _sign_or_whole(call: ExpressionCall) -> None:
     is_signed = call.dtype.is_signed_integer() and call.name not in ("floor", "ceil")
     _require(call, _keeps_type(call) and (call.dtype.is_float() or is_signed))
 
 
 @_rule("round")
-def _round(call: Call) -> None:
+def _round(call: ExpressionCall) -> None:
     decimals, mode = call.options
     if decimals:
         raise Differs("cuDF rounds to decimal places otherwise than Polars")
@@ -286,7 +286,7 @@ def _round(call: Call) -> None:
 
 
 @_rule("clip")
-def _clip(call: Call) -> Conditions:
+def _clip(call: ExpressionCall) -> Conditions:
     limits = call.operands[1:]
     _require(call, _is_number(call.dtype) and all(map(_is_given, limits)))
     _require(call, limits[0].value <= limits[-1].value)
@@ -294,7 +294,7 @@ def _clip(call: Call) -> Conditions:
 
 
 @_rule("min_horizontal max_horizontal sum_horizontal")
-def _across(call: Call) -> Conditions:
+def _across(call: ExpressionCall) -> Conditions:
     _require(call, _is_number(call.dtype) and _keeps_type(call))
     if call.name != "sum_horizontal":
         yield from _without_nans(call)
@@ -304,13 +304,13 @@ def _across(call: Call) -> Conditions:
 
 
 @_rule("LenBytes LenChars", "StringFunction.")
-def _length(call: Call) -> None:
+def _length(call: ExpressionCall) -> None:
     _require(call, call.operands[0].dtype == pl.String)
 
 
 @_rule("StartsWith EndsWith StripPrefix StripSuffix", "StringFunction.")
 @_rule("StripChars StripCharsStart StripCharsEnd", "StringFunction.")
-def _with_text(call: Call) -> None:
+def _with_text(call: ExpressionCall) -> None:
     text, pattern = call.operands
     # Without a pattern they strip whitespace, which for cuDF is any control character.
     _require(
@@ -319,7 +319,7 @@ def _with_text(call: Call) -> None:
 
 
 @_rule("StringFunction.Contains")
-def _contains(call: Call) -> None:
+def _contains(call: ExpressionCall) -> None:
     _with_text(call)
     is_literal, _ = call.options
     if not is_literal and not _PLAIN_REGEX.fullmatch(call.operands[1].value):
@@ -327,14 +327,14 @@ def _contains(call: Call) -> None:
 
 
 @_rule("StringFunction.Replace")
-def _replace(call: Call) -> None:
+def _replace(call: ExpressionCall) -> None:
     count, is_literal = call.options
     _require(call, is_literal and count in (1, -1) and all(map(_is_given, call.operands[1:])))
     _require(call, _keeps_type(call) and "$" not in call.operands[2].value)
 
 
 @_rule("Slice Head Tail", "StringFunction.")
-def _substring(call: Call) -> None:
+def _substring(call: ExpressionCall) -> None:
     text, first, *others = call.operands
     _require(call, text.dtype == pl.String and _is_given(first))
     for each in (first, *others):
@@ -342,14 +342,14 @@ def _substring(call: Call) -> None:
 
 
 @_rule("Lowercase Uppercase", "StringFunction.")
-def _case(call: Call) -> Conditions:
+def _case(call: ExpressionCall) -> Conditions:
     (text,) = call.operands
     _require(call, text.dtype == pl.String and not text.is_literal)
     yield IsAscii(text, "cuDF changes the case of text beyond ASCII otherwise than Polars")
 
 
 @_rule("StringFunction.ConcatHorizontal")
-def _concatenation(call: Call) -> None:
+def _concatenation(call: ExpressionCall) -> None:
     _, ignores_nulls = call.options
     is_text = [each.dtype == pl.String or each.dtype.is_integer() for each in call.operands]
     _require(call, all(is_text) and not ignores_nulls and call.reads_rows)
@@ -359,7 +359,7 @@ def _concatenation(call: Call) -> None:
 
 
 @_rule("Year Quarter Month Day WeekDay OrdinalDay DaysInMonth IsLeapYear Date", "TemporalFunction.")
-def _calendar(call: Call) -> Conditions:
+def _calendar(call: ExpressionCall) -> Conditions:
     time = call.operands[0]
     if not casts.is_utc(time.dtype):
         raise Differs(f"cuDF takes the {_short(call)} of a {time.dtype} in UTC")
@@ -368,23 +368,23 @@ def _calendar(call: Call) -> Conditions:
 
 
 @_rule("Hour Minute Second Millisecond Microsecond Nanosecond Truncate", "TemporalFunction.")
-def _clock(call: Call) -> Conditions:
+def _clock(call: ExpressionCall) -> Conditions:
     _require(call, call.operands[0].dtype == pl.Datetime)
     yield from _calendar(call) or ()
 
 
 @_rule("TemporalFunction.ConvertTimeZone")
-def _other_zone(call: Call) -> None:
+def _other_zone(call: ExpressionCall) -> None:
     _require(call, call.operands[0].dtype == pl.Datetime)
 
 
 @_rule("TemporalFunction.CastTimeUnit")
-def _other_unit(call: Call) -> Conditions:
+def _other_unit(call: ExpressionCall) -> Conditions:
     yield from casts.of_conversion(call.operands[0], call.dtype)
 
 
 @_rule("TotalDays TotalHours TotalMinutes TotalSeconds TotalMilliseconds", "TemporalFunction.")
-def _total(call: Call) -> None:
+def _total(call: ExpressionCall) -> None:
     _require(call, call.operands[0].dtype == pl.Duration and call.dtype == pl.Int64)
 
 
@@ -392,24 +392,24 @@ def _total(call: Call) -> None:
 
 
 @_rule("count first last first_non_null last_non_null", "Agg.", row_wise=False)
-def _position_or_count(call: Call) -> None:
+def _position_or_count(call: ExpressionCall) -> None:
     _require(call, is_flat(call.dtype))
 
 
 @_rule("Agg.n_unique", row_wise=False)
 @_rule("IsUnique IsDuplicated IsFirstDistinct IsLastDistinct", "BooleanFunction.", row_wise=False)
-def _distinct(call: Call) -> None:
+def _distinct(call: ExpressionCall) -> None:
     _require(call, is_flat(call.operands[0].dtype))
 
 
 @_rule("Agg.min Agg.max", row_wise=False)
-def _extreme(call: Call) -> Conditions:
+def _extreme(call: ExpressionCall) -> Conditions:
     _require(call, _keeps_type(call))
     yield from _without_nans(call)
 
 
 @_rule("Agg.sum", row_wise=False)
-def _sum(call: Call) -> Conditions:
+def _sum(call: ExpressionCall) -> Conditions:
     (operand,) = call.operands
     _require(call, operand.dtype.is_numeric() or operand.dtype in (pl.Boolean, pl.Duration))
     if operand.dtype.is_decimal():
@@ -418,13 +418,13 @@ def _sum(call: Call) -> Conditions:
 
 
 @_rule("Agg.mean Agg.std Agg.var", row_wise=False)
-def _moment(call: Call) -> None:
+def _moment(call: ExpressionCall) -> None:
     dtype = call.operands[0].dtype
     _require(call, call.dtype.is_float() and (dtype.is_numeric() or dtype == pl.Boolean))
 
 
 @_rule("Agg.median quantile", row_wise=False)
-def _quantile(call: Call) -> Conditions:
+def _quantile(call: ExpressionCall) -> Conditions:
     operand, *share = call.operands
     _require(call, _is_number(operand.dtype) and call.dtype == pl.Float64)
     _require(call, all(_is_given(each) and 0 <= each.value <= 1 for each in share))
@@ -434,7 +434,7 @@ def _quantile(call: Call) -> Conditions:
 
 
 @_rule("Agg.implode", row_wise=False)
-def _implode(call: Call) -> None:
+def _implode(call: ExpressionCall) -> None:
     (operand,) = call.operands
     _require(call, call.context == "groups" and is_flat(operand.dtype) and _is_row_wise(operand))
 
@@ -443,7 +443,7 @@ def _implode(call: Call) -> None:
 
 
 @_rule("Window", row_wise=False)
-def _window(call: Call) -> None:
+def _window(call: ExpressionCall) -> None:
     function, *keys = call.operands
     _require(call, call.context == "table" and function.reads_rows)
     _require(call, is_flat(call.dtype) and all(is_flat(each.dtype) for each in keys))
@@ -452,18 +452,18 @@ def _window(call: Call) -> None:
         raise Differs("cuDF's variance loses digits in an ordered window")
 
 
-def _uses(call: Call, *names: str) -> bool:
+def _uses(call: ExpressionCall, *names: str) -> bool:
     return call.name in names or any(_uses(each, *names) for each in call.operands)
 
 
-def _require_own_group(call: Call) -> None:
+def _require_own_group(call: ExpressionCall) -> None:
     """In a window, cuDF evaluates their operands on the whole table."""
     _require(call, call.context == "table" or all(map(_is_row_wise, call.operands)))
     _require(call, is_flat(call.operands[0].dtype))
 
 
 @_rule("shift shift_and_fill diff", row_wise=False)
-def _shift(call: Call) -> None:
+def _shift(call: ExpressionCall) -> None:
     _require_own_group(call)
     operand, distance, *fill = call.operands
     _require(call, _is_given(distance) and abs(distance.value) <= MOST_ROWS)
@@ -473,13 +473,13 @@ def _shift(call: Call) -> None:
 
 
 @_rule("fill_null_with_strategy", row_wise=False)
-def _fill(call: Call) -> None:
+def _fill(call: ExpressionCall) -> None:
     _require_own_group(call)
     _require(call, call.options in (("forward", None), ("backward", None)))
 
 
 @_rule("cum_sum cum_min cum_max cum_count", row_wise=False)
-def _cumulative(call: Call) -> Conditions:
+def _cumulative(call: ExpressionCall) -> Conditions:
     _require_own_group(call)
     if call.name != "cum_count":
         _require(call, _is_number(call.dtype) and _keeps_type(call))
@@ -490,11 +490,11 @@ def _cumulative(call: Call) -> Conditions:
 
 
 @_rule("rank", row_wise=False)
-def _rank(call: Call) -> Conditions:
+def _rank(call: ExpressionCall) -> Conditions:
     _require_own_group(call)
     yield from _without_nans(call)
 
 
 @_rule("Filter Sort SortBy", row_wise=False)
-def _selection(call: Call) -> None:
+def _selection(call: ExpressionCall) -> None:
     _require(call, all(is_flat(each.dtype) and each.reads_rows for each in call.operands))

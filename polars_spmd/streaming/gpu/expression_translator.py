@@ -11,7 +11,7 @@ from cudf_polars.containers import DataType
 from cudf_polars.dsl import expr
 from cudf_polars.dsl.expressions.base import ExecutionContext
 
-from polars_spmd.streaming.gpu.calls import Call, read_call
+from polars_spmd.streaming.gpu.calls import ExpressionCall, read_call
 from polars_spmd.streaming.gpu.conditions import Condition, Differs
 from polars_spmd.streaming.gpu.equivalence import conditions_of, members
 from polars_spmd.streaming.gpu.guard import guarded, literal
@@ -23,7 +23,7 @@ class ExpressionTranslator(Translator):  # type: ignore[misc]
     def __init__(self, visitor: Any, engine: pl.GPUEngine) -> None:
         super().__init__(visitor, engine)
         # The calls whose operands are being translated, innermost last.
-        self._callers: list[tuple[Call, list[Condition]]] = []
+        self._callers: list[tuple[ExpressionCall, list[Condition]]] = []
 
     def translate_expr(self, *, n: int, **options: Any) -> expr.Expr:
         if not self._callers:
@@ -45,7 +45,7 @@ class ExpressionTranslator(Translator):  # type: ignore[misc]
         return _as_operand(operand, caller)
 
     @contextmanager
-    def operands_of(self, call: Call) -> Iterator[None]:
+    def operands_of(self, call: ExpressionCall) -> Iterator[None]:
         refusal = None
         try:
             conditions = conditions_of(call)
@@ -60,7 +60,7 @@ class ExpressionTranslator(Translator):  # type: ignore[misc]
         if refusal is not None:
             self.errors.append(refusal)
 
-    def _translated(self, call: Call, options: dict[str, Any]) -> expr.Expr:
+    def _translated(self, call: ExpressionCall, options: dict[str, Any]) -> expr.Expr:
         with self.operands_of(call):
             if call.name == "Agg.last_non_null" and call.context == "table":
                 translated = self._last_non_null(call, options["schema"])
@@ -68,14 +68,14 @@ class ExpressionTranslator(Translator):  # type: ignore[misc]
                 translated = super().translate_expr(n=call.number, **options)
         return translated if self.errors else _corrected(translated, call)
 
-    def _last_non_null(self, call: Call, schema: Any) -> expr.Expr:
+    def _last_non_null(self, call: ExpressionCall, schema: Any) -> expr.Expr:
         """cuDF lacks it, and it is what a rank hands on for `cum_sum` or a forward fill."""
         operand = self.translate_expr(n=call.operands[0].number, schema=schema)
         present = expr.UnaryFunction(operand.dtype, "drop_nulls", (), operand)
         return expr.Agg(operand.dtype, "last", None, ExecutionContext.FRAME, present)
 
 
-def _as_operand(operand: expr.Expr, caller: Call) -> expr.Expr:
+def _as_operand(operand: expr.Expr, caller: ExpressionCall) -> expr.Expr:
     if caller.name == "Agg.sum" and caller.context != "table" and _sums(operand):
         # Inside a larger expression, cuDF's sum of a group of nulls is null.
         return _or_zero(operand)
@@ -94,7 +94,7 @@ def _sums(operand: expr.Expr) -> bool:
     return bool(kind.is_numeric() or kind in (pl.Boolean, pl.Duration))
 
 
-def _corrected(translated: expr.Expr, call: Call) -> expr.Expr:
+def _corrected(translated: expr.Expr, call: ExpressionCall) -> expr.Expr:
     dtype, on_table = translated.dtype, call.context == "table"
     match call.name:
         case "Literal" if isinstance(call.value, datetime) and call.value.microsecond:

@@ -29,7 +29,7 @@ class OnCpu:
 
 
 # Operators that are not in it run on the GPU.
-Placement = Mapping[Operator, OnCpu]
+CpuOperators = Mapping[Operator, OnCpu]
 
 _AT_HOME: Sequence[tuple[type[Operator], OnCpu]] = [
     (Result, OnCpu("it only sends or writes rows")),
@@ -41,7 +41,7 @@ _AT_HOME: Sequence[tuple[type[Operator], OnCpu]] = [
 ]
 
 
-def place(operators: Sequence[Operator], device: Device) -> Placement:
+def place(operators: Sequence[Operator], device: Device) -> CpuOperators:
     """`operators` has inputs first. cuDF is shown each of them on tables without rows."""
     placement: dict[Operator, OnCpu] = {}
     for head, *steps in _fragments(operators):

@@ -16,7 +16,7 @@ from pylibcudf.binaryop import BinaryOperator
 from pylibcudf.expressions import TableReference
 from pylibcudf.stream_compaction import DuplicateKeepOption
 
-from polars_spmd.streaming.gpu.calls import Call, read_call
+from polars_spmd.streaming.gpu.calls import ExpressionCall, read_call
 from polars_spmd.streaming.gpu.conditions import Differs
 from polars_spmd.streaming.gpu.equivalence import is_flat
 from polars_spmd.streaming.gpu.expression_translator import ExpressionTranslator
@@ -100,7 +100,7 @@ class PlanTranslator(ExpressionTranslator):
             for number, key in zip(inputs, keys, strict=True):
                 with set_node(self.visitor, number):
                     calls.append(read_call(self.visitor, key.node, "table"))
-            with self.operands_of(Call(str(operator), pl.Boolean(), tuple(calls))):
+            with self.operands_of(ExpressionCall(str(operator), pl.Boolean(), tuple(calls))):
                 for at, table in enumerate((TableReference.LEFT, TableReference.RIGHT)):
                     with set_node(self.visitor, inputs[at]):
                         value = self.translate_expr(n=keys[at].node, schema=sides[at].schema)

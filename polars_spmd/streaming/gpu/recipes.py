@@ -11,15 +11,15 @@ import polars as pl
 
 from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.streaming.gpu.inspection import can_be_sliced
-from polars_spmd.streaming.memory.tables import Table
-from polars_spmd.streaming.runtime.context import Step
+from polars_spmd.streaming.memory.tables import MaterializedTable
+from polars_spmd.streaming.runtime.context import Transform
 from polars_spmd.streaming.scans.table import count_rows
 
 _RECIPE = "_spmd_recipe"
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SliceableInput:
     """Consecutive input rows, of which any span can be read alone."""
 
     height: int
@@ -32,9 +32,9 @@ class Recipe:
     # Of the input rows: exact for a held table, and else a guess.
     bytes: float = math.inf
     # The input, if it can be cut. Finding out reads the files' footers.
-    stretches: Callable[[], Sequence[Stretch]] | None = None
+    stretches: Callable[[], Sequence[SliceableInput]] | None = None
     # They make the frame from the input, and a part of it from a part of the input.
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Transform, ...] = ()
     # Of the tables that every piece needs whole, such as a join's small side.
     bytes_beside: float = 0
 
@@ -42,29 +42,29 @@ class Recipe:
     def total_bytes(self) -> float:
         return self.bytes + self.bytes_beside
 
-    def then(self, step: Step, bytes_beside: float = 0) -> "Recipe":
+    def then(self, step: Transform, bytes_beside: float = 0) -> "Recipe":
         beside = self.bytes_beside + bytes_beside
         return replace(self, steps=(*self.steps, step), bytes_beside=beside)
 
-    def piece(self, stretch: Stretch, span: range) -> pl.LazyFrame:
+    def piece(self, stretch: SliceableInput, span: range) -> pl.LazyFrame:
         frame = stretch.read(span)
         for step in self.steps:
             frame = step(frame)
         return frame
 
 
-def of_table(table: Table) -> Recipe:
+def of_table(table: MaterializedTable) -> Recipe:
     def read(span: range) -> pl.LazyFrame:
         return table.slice(span).lazy()
 
-    return Recipe(table.bytes, lambda: [Stretch(table.height, table.bytes, read)])
+    return Recipe(table.bytes, lambda: [SliceableInput(table.height, table.bytes, read)])
 
 
 def of_scans(scans: Sequence[pl.LazyFrame], guessed_bytes: float) -> Recipe:
-    def stretch(scan: pl.LazyFrame) -> Stretch:
+    def stretch(scan: pl.LazyFrame) -> SliceableInput:
         height = count_rows(scan)
         size = height * row_bytes(schema_of(scan))
-        return Stretch(height, size, lambda span: scan.slice(span.start, len(span)))
+        return SliceableInput(height, size, lambda span: scan.slice(span.start, len(span)))
 
     if not all(map(can_be_sliced, scans)):
         return Recipe(guessed_bytes)

@@ -6,9 +6,9 @@ import polars as pl
 
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.base import Sink, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 
@@ -38,14 +38,14 @@ class TableSink(Sink):
         self._votes = exchanges.add(Kind.ALL_GATHER, "that every rank has succeeded")
         self._outcome = exchanges.add(Kind.ALL_GATHER, "the result of the commit")
 
-    def write(self, runtime: Runtime, share: Share) -> None:
-        self._whole = runtime.hold(movement.gather(runtime, self._rows, share))
+    def write(self, context: ExecutionContext, partition: Partition) -> None:
+        self._whole = context.hold(movement.gather(context, self._rows, partition))
 
-    def vote(self, runtime: Runtime) -> None:
-        runtime.allgather(self._votes, None)
+    def vote(self, context: ExecutionContext) -> None:
+        context.allgather(self._votes, None)
 
-    def publish(self, runtime: Runtime) -> None:
-        if runtime.is_root:
+    def publish(self, context: ExecutionContext) -> None:
+        if context.is_root:
             self.transaction.will_write_for_good()
-            run_sink(runtime, self._attach(self._whole.frame))
-        self._result.set(runtime.allgather(self._outcome, self._result.get())[ROOT])
+            run_sink(context, self._attach(self._whole.frame))
+        self._result.set(context.allgather(self._outcome, self._result.get())[ROOT])

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from polars_spmd.streaming.memory.pool import Lease
+from polars_spmd.streaming.memory.pool import MemoryReservation
 
 _NO_COLUMNS = pl.selectors.by_name([]).as_expr()
 _LEASE = "_spmd_lease"
@@ -10,32 +10,32 @@ _LEASE = "_spmd_lease"
 _LEAST_BYTES = 1 << 18
 
 
-def anchored(frame: pl.LazyFrame, lease: Lease) -> pl.LazyFrame:
+def anchored(frame: pl.LazyFrame, reservation: MemoryReservation) -> pl.LazyFrame:
     """`frame`, such that it and every LazyFrame built on it refer to `lease`.
 
     The reference is a function that renames no columns, which the optimiser drops. One in
     `pipe_with_schema` would double the time to plan with each level of nesting.
     """
-    if lease.bytes < _LEAST_BYTES:
+    if reservation.bytes < _LEAST_BYTES:
         return frame
 
-    def rename(name: str, _lease: Lease = lease) -> str:
+    def rename(name: str, _reservation: MemoryReservation = reservation) -> str:
         return name
 
     return frame.with_columns(_NO_COLUMNS.name.map(rename))
 
 
-def charged(rows: pl.DataFrame, lease: Lease) -> pl.DataFrame:
+def charged(rows: pl.DataFrame, reservation: MemoryReservation) -> pl.DataFrame:
     """`rows`, which from now on refers to `lease`."""
-    vars(rows)[_LEASE] = lease
+    vars(rows)[_LEASE] = reservation
     return rows
 
 
-def lease_of(rows: pl.DataFrame) -> Lease | None:
+def reservation_of(rows: pl.DataFrame) -> MemoryReservation | None:
     return vars(rows).get(_LEASE)
 
 
 def lazy(rows: pl.DataFrame) -> pl.LazyFrame:
     """`rows.lazy()`, which would let go of the lease that `rows` is charged to."""
-    lease = lease_of(rows)
-    return rows.lazy() if lease is None else anchored(rows.lazy(), lease)
+    reservation = reservation_of(rows)
+    return rows.lazy() if reservation is None else anchored(rows.lazy(), reservation)

@@ -9,11 +9,11 @@ from polars_spmd.common.schemas import empty_frame
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
-from polars_spmd.streaming.memory.tables import MemoryTable, SpilledTable, Table, joined
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, SpilledTable, joined
 from polars_spmd.streaming.memory.workspace import Workspace
 
 
-class Store:
+class BatchStore:
     """Holds batches in numbered slots, such as one for each sender, and keeps their order.
 
     One thread at a time adds to it.
@@ -23,7 +23,7 @@ class Store:
         """A store that is `needed_for` something, with a remedy, raises instead of spilling."""
         self._workspace = workspace
         self._needed_for = needed_for
-        self._lease = workspace.lease()
+        self._reservation = workspace.reservation()
         self._batches: defaultdict[int, list[pl.DataFrame]] = defaultdict(list)
         self._extents: defaultdict[int, list[Extent]] = defaultdict(list)
         self._file: SpillFile | None = None
@@ -40,8 +40,8 @@ class Store:
             return True
         size = bytes_of(batch)
         if self._needed_for is not None:
-            self._workspace.require(self._lease, size, *self._needed_for)
-        elif self._file or (batch.width and not self._workspace.keeps(self._lease, size)):
+            self._workspace.require(self._reservation, size, *self._needed_for)
+        elif self._file or (batch.width and not self._workspace.keeps(self._reservation, size)):
             return False
         self._batches[slot].append(batch)
         self.heights[slot] += batch.height
@@ -65,7 +65,7 @@ class Store:
             batches.reverse()
             while batches:
                 self._write(slot, batches.pop())
-        self._lease.release()
+        self._reservation.release()
 
     def _write(self, slot: int, batch: pl.DataFrame) -> int:
         assert self._file is not None
@@ -77,22 +77,22 @@ class Store:
             self.count_spill(self._extents[slot][-1].length)
         return size
 
-    def table(self, like: pl.LazyFrame, slots: Iterable[int] | None = None) -> Table:
+    def table(self, like: pl.LazyFrame, slots: Iterable[int] | None = None) -> MaterializedTable:
         """The rows of `slots` or of all, in that order; if there are none, the schema of `like`."""
         slots = sorted(self.heights) if slots is None else list(slots)
         if extents := [extent for slot in slots for extent in self._extents.get(slot, ())]:
             assert self._file is not None
             return SpilledTable(self._file, extents, self._schema, self._workspace)
         if batches := [batch for slot in slots for batch in self._batches.get(slot, ())]:
-            return MemoryTable(anchors.charged(joined(batches).clone(), self._lease))
+            return MemoryTable(anchors.charged(joined(batches).clone(), self._reservation))
         return MemoryTable(
             empty_frame(like.collect_schema()) if self._empty is None else self._empty
         )
 
-    def take(self, like: pl.LazyFrame) -> Table:
+    def take(self, like: pl.LazyFrame) -> MaterializedTable:
         """All rows, which the store then forgets."""
         table = self.table(like)
         self._batches.clear()
         self._file = None
-        self._lease = self._workspace.lease()
+        self._reservation = self._workspace.reservation()
         return table

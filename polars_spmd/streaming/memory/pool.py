@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class BudgetStatistics:
+class PoolStatistics:
     used: int
     peak: int
     # Bytes ever written to spill files, and the files that exist now.
@@ -17,7 +17,7 @@ class BudgetStatistics:
     open_files: int
 
 
-class Budget:
+class MemoryPool:
     def __init__(self, limit: int, spill_dir: str) -> None:
         self.limit = limit
         self.spill_dir = spill_dir
@@ -29,9 +29,9 @@ class Budget:
     def free(self) -> int:
         return max(0, self.limit - self._used)
 
-    def statistics(self) -> BudgetStatistics:
+    def statistics(self) -> PoolStatistics:
         with self._lock:
-            return BudgetStatistics(self._used, self._peak, self._spilled, self._open_files)
+            return PoolStatistics(self._used, self._peak, self._spilled, self._open_files)
 
     def count_spill(self, *, written: int = 0, files: int = 0) -> None:
         with self._lock:
@@ -39,44 +39,44 @@ class Budget:
             self._open_files += files
 
 
-class Lease:
+class MemoryReservation:
     """Bytes of a budget, held until `release` or until nothing refers to the lease."""
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, pool: MemoryPool) -> None:
+        self._pool = pool
         self.bytes = 0
         self._in_tables = 0
 
     def grow(self, size: int, *, up_to: float) -> bool:
         """Take `size` more, unless all leases together would pass that fraction of the limit."""
-        budget = self._budget
-        with budget._lock:
-            if size and budget._used + size > up_to * budget.limit:
+        pool = self._pool
+        with pool._lock:
+            if size and pool._used + size > up_to * pool.limit:
                 return False
             self.bytes += size
-            budget._used += size
-            budget._peak = max(budget._peak, budget._used)
+            pool._used += size
+            pool._peak = max(pool._peak, pool._used)
             return True
 
     def grow_table(self, size: int, *, up_to: float, tables_up_to: float) -> bool:
         """`grow` for rows that could go to disk, of which all leases hold at most a fraction."""
-        budget = self._budget
-        with budget._lock:
-            fits = budget._in_tables + size <= tables_up_to * budget.limit
+        pool = self._pool
+        with pool._lock:
+            fits = pool._in_tables + size <= tables_up_to * pool.limit
             if not (fits and self.grow(size, up_to=up_to)):
                 return False
             self._in_tables += size
-            budget._in_tables += size
+            pool._in_tables += size
             return True
 
     def grow_by_what_is_free(self, least: int, most: int) -> None:
-        with self._budget._lock:
-            self.grow(max(least, min(most, self._budget.free)), up_to=float("inf"))
+        with self._pool._lock:
+            self.grow(max(least, min(most, self._pool.free)), up_to=float("inf"))
 
     def release(self) -> None:
-        with self._budget._lock:
-            self._budget._used -= self.bytes
-            self._budget._in_tables -= self._in_tables
+        with self._pool._lock:
+            self._pool._used -= self.bytes
+            self._pool._in_tables -= self._in_tables
             self.bytes = self._in_tables = 0
 
     def __del__(self) -> None:

@@ -9,10 +9,10 @@ from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.memory.workspace import Workspace
 
 # Gives the rows, any number of times, with the named columns in that order or else with all.
-Batches = Callable[[Sequence[str] | None], Iterator[pl.DataFrame]]
+BatchSource = Callable[[Sequence[str] | None], Iterator[pl.DataFrame]]
 
 
-def source_of(batches: Batches, schema: Schema, workspace: Workspace) -> pl.LazyFrame:
+def source_of(batches: BatchSource, schema: Schema, workspace: Workspace) -> pl.LazyFrame:
     def read(
         columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _batch_size: object
     ) -> Iterator[pl.DataFrame]:

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common.errors import QueryAborted, SPMDError
-from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.pool import MemoryPool
 
 
 class Extent(NamedTuple):
@@ -38,15 +38,15 @@ class SpillFile:
     It is encrypted under a key that is only in memory, so the disk never shows a row.
     """
 
-    def __init__(self, budget: Budget) -> None:
-        self._budget = budget
+    def __init__(self, pool: MemoryPool) -> None:
+        self._pool = pool
         self._lock = threading.Lock()
         self._end = 0
         self._key = os.urandom(32)
-        self._file = _unnamed_file(budget.spill_dir)
-        budget.count_spill(files=1)
+        self._file = _unnamed_file(pool.spill_dir)
+        pool.count_spill(files=1)
         # Whoever keeps this function does not keep the file. It returns once the file is gone.
-        self.close = partial(_close, self._file, self._lock, budget)
+        self.close = partial(_close, self._file, self._lock, pool)
         weakref.finalize(self, self.close)
 
     def write(self, batch: pl.DataFrame, bytes_in_memory: int) -> Extent:
@@ -56,18 +56,18 @@ class SpillFile:
             extent = Extent(self._end, len(plain), batch.height, bytes_in_memory)
             self._end += extent.length
         data = memoryview(self._ciphered(plain, extent))
-        with self._lock, _explaining("write", self._budget.spill_dir):
+        with self._lock, _explaining("write", self._pool.spill_dir):
             self._check_open()
             self._file.seek(extent.offset)
             while data:
                 data = data[self._file.write(data) :]
-        self._budget.count_spill(written=extent.length)
+        self._pool.count_spill(written=extent.length)
         return extent
 
     def read(self, extent: Extent, columns: list[int] | None = None) -> pl.DataFrame:
         """`columns` are positions, in ascending order."""
         parts, missing = [], extent.length
-        with self._lock, _explaining("read", self._budget.spill_dir):
+        with self._lock, _explaining("read", self._pool.spill_dir):
             self._check_open()
             self._file.seek(extent.offset)
             while missing and (part := self._file.read(missing)):
@@ -105,9 +105,9 @@ def _explaining(action: str, folder: str) -> Iterator[None]:
         ) from None
 
 
-def _close(file: IO[bytes], lock: "threading.Lock", budget: Budget) -> None:
+def _close(file: IO[bytes], lock: "threading.Lock", pool: MemoryPool) -> None:
     with lock:
         if not file.closed:
             with suppress(OSError):  # A late report of a failed write, which nobody will read.
                 file.close()
-            budget.count_spill(files=-1)
+            pool.count_spill(files=-1)

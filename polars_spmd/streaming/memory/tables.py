@@ -20,10 +20,10 @@ _SMALLEST_USEFUL_CHUNK = 1024
 _LARGE_BATCH_BYTES = 32 << 20
 _TABLE = "_spmd_table"
 
-Positions = npt.NDArray[np.int64]
+RowPositions = npt.NDArray[np.int64]
 
 
-class Table(Protocol):
+class MaterializedTable(Protocol):
     @property
     def rows(self) -> pl.DataFrame | None:
         """The rows, if they are in memory."""
@@ -40,14 +40,14 @@ class Table(Protocol):
     def read(self) -> pl.DataFrame:
         """All rows. The caller has made room for them."""
 
-    def slice(self, span: range) -> "Table": ...
+    def slice(self, span: range) -> "MaterializedTable": ...
 
-    def select(self, columns: Sequence[str]) -> "Table": ...
+    def select(self, columns: Sequence[str]) -> "MaterializedTable": ...
 
     def batches(self, height: int) -> Iterator[pl.DataFrame]:
         """The rows in order, in batches of 1 to `height`."""
 
-    def take(self, positions: Positions) -> pl.DataFrame:
+    def take(self, positions: RowPositions) -> pl.DataFrame:
         """The rows at ascending `positions`."""
 
 
@@ -66,21 +66,21 @@ class MemoryTable:
     def read(self) -> pl.DataFrame:
         return self.rows
 
-    def slice(self, span: range) -> Table:
+    def slice(self, span: range) -> MaterializedTable:
         return self._sharing(self.rows.slice(span.start, len(span)))
 
-    def select(self, columns: Sequence[str]) -> Table:
+    def select(self, columns: Sequence[str]) -> MaterializedTable:
         return self._sharing(_with_only(self.rows, columns))
 
     def batches(self, height: int) -> Iterator[pl.DataFrame]:
         return self.rows.iter_slices(height)
 
-    def take(self, positions: Positions) -> pl.DataFrame:
+    def take(self, positions: RowPositions) -> pl.DataFrame:
         return frame_of(values.gather(positions) for values in self.rows)
 
-    def _sharing(self, rows: pl.DataFrame) -> Table:
-        lease = anchors.lease_of(self.rows)
-        return MemoryTable(rows if lease is None else anchors.charged(rows, lease))
+    def _sharing(self, rows: pl.DataFrame) -> MaterializedTable:
+        reservation = anchors.reservation_of(self.rows)
+        return MemoryTable(rows if reservation is None else anchors.charged(rows, reservation))
 
 
 class SpilledTable:
@@ -116,7 +116,7 @@ class SpilledTable:
     def read(self) -> pl.DataFrame:
         return joined([self._read(extent) for extent in self._extents])
 
-    def slice(self, span: range) -> Table:
+    def slice(self, span: range) -> MaterializedTable:
         extents, start = [], 0
         for extent in self._extents:
             first, stop = max(span.start, start), min(span.stop, start + extent.height)
@@ -127,7 +127,7 @@ class SpilledTable:
             return MemoryTable(empty_frame(self._schema))
         return SpilledTable(self._file, extents, self._stored, self._workspace, self._columns)
 
-    def select(self, columns: Sequence[str]) -> Table:
+    def select(self, columns: Sequence[str]) -> MaterializedTable:
         return SpilledTable(self._file, self._extents, self._stored, self._workspace, columns)
 
     def batches(self, height: int) -> Iterator[pl.DataFrame]:
@@ -140,7 +140,7 @@ class SpilledTable:
                 yield from joined(pending).iter_slices(height)
                 pending, size = [], 0
 
-    def take(self, positions: Positions) -> pl.DataFrame:
+    def take(self, positions: RowPositions) -> pl.DataFrame:
         taken, start = [], 0
         for extent in self._extents:
             first, stop = positions.searchsorted([start, start + extent.height])

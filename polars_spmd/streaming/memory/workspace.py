@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from polars_spmd.common.errors import QueryAborted, SPMDError
 from polars_spmd.common.sizes import show_size
-from polars_spmd.streaming.memory.pool import Budget, Lease
+from polars_spmd.streaming.memory.pool import MemoryPool, MemoryReservation
 from polars_spmd.streaming.memory.spill_file import SpillFile
 
 # All are fractions of the limit. What could go to disk stops short of it, and so leaves room for
@@ -24,18 +24,18 @@ SMALL_TABLE = 1 / 8
 
 
 class Workspace:
-    def __init__(self, budget: Budget, *, always_spill: bool) -> None:
-        self.limit = budget.limit
-        self.batch_bytes = int(budget.limit * _BATCH)
+    def __init__(self, pool: MemoryPool, *, always_spill: bool) -> None:
+        self.limit = pool.limit
+        self.batch_bytes = int(pool.limit * _BATCH)
         self.always_spill = always_spill
         # While steps run on a GPU: the most that one of them may take there.
         self.device_room: int | None = None
         # Is told of the bytes that stores write to disk.
         self.count_spill: Callable[[int], None] = lambda _: None
         self._error: Exception | None = None
-        self._budget = budget
+        self._pool = pool
         self._lock = threading.Lock()
-        self._leases: weakref.WeakSet[Lease] = weakref.WeakSet()
+        self._reservations: weakref.WeakSet[MemoryReservation] = weakref.WeakSet()
         self._closers: list[Callable[[], None]] = []
         self._has_ended = False
 
@@ -64,38 +64,40 @@ class Workspace:
                 raise
             raise self._error from None
 
-    def lease(self) -> Lease:
-        lease = Lease(self._budget)
+    def reservation(self) -> MemoryReservation:
+        reservation = MemoryReservation(self._pool)
         with self._lock:
-            self._leases.add(lease)
-        return lease
+            self._reservations.add(reservation)
+        return reservation
 
-    def keeps(self, lease: Lease, size: int) -> bool:
+    def keeps(self, reservation: MemoryReservation, size: int) -> bool:
         """Grow the lease of a table that could go to disk instead."""
-        return not self.always_spill and lease.grow_table(
+        return not self.always_spill and reservation.grow_table(
             size, up_to=_FULL_FOR_TABLES, tables_up_to=_ALL_TABLES
         )
 
-    def reserve(self, size: float) -> Lease | None:
+    def reserve(self, size: float) -> MemoryReservation | None:
         """Room for a step to run in one go, if there is."""
         if self.always_spill or size > (self.device_room or self.limit):
             return None
-        lease = self.lease()
-        return lease if lease.grow(int(size), up_to=_FULL_FOR_STEPS) else None
+        reservation = self.reservation()
+        return reservation if reservation.grow(int(size), up_to=_FULL_FOR_STEPS) else None
 
-    def reserve_piece(self) -> Lease:
+    def reserve_piece(self) -> MemoryReservation:
         """Room to work on one piece. There always is a little, or a query could not go on."""
-        lease = self.lease()
+        reservation = self.reservation()
         most = min(int(self.limit * _LARGEST_PIECE), self.device_room or self.limit)
-        lease.grow_by_what_is_free(min(int(self.limit * _SMALLEST_PIECE), most), most)
-        return lease
+        reservation.grow_by_what_is_free(min(int(self.limit * _SMALLEST_PIECE), most), most)
+        return reservation
 
-    def require(self, lease: Lease, size: int, what: str, remedy: str = "") -> None:
+    def require(
+        self, reservation: MemoryReservation, size: int, what: str, remedy: str = ""
+    ) -> None:
         """Grow the lease of something that has no way to disk, or raise."""
-        needed = lease.bytes + size
-        if lease.grow(size, up_to=math.inf if needed <= self.limit * SMALL_TABLE else 1):
+        needed = reservation.bytes + size
+        if reservation.grow(size, up_to=math.inf if needed <= self.limit * SMALL_TABLE else 1):
             return
-        in_use = self.limit - self._budget.free - lease.bytes
+        in_use = self.limit - self._pool.free - reservation.bytes
         others = f", of which {show_size(in_use)} is in use" if needed <= self.limit else ""
         raise SPMDError(
             f"{what} does not fit in memory: it needs at least {show_size(needed)} on this rank, "
@@ -106,7 +108,7 @@ class Workspace:
     def spill_file(self) -> SpillFile:
         with self._lock:
             self.check()
-            file = SpillFile(self._budget)
+            file = SpillFile(self._pool)
             self._closers.append(file.close)
         return file
 
@@ -122,6 +124,6 @@ class Workspace:
         self.remove_files()
         self._error = None
         with self._lock:
-            leases = list(self._leases)
-        for lease in leases:
-            lease.release()
+            leases = list(self._reservations)
+        for reservation in leases:
+            reservation.release()

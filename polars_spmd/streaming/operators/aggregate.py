@@ -17,16 +17,16 @@ from polars_spmd.streaming.operators.base import Operator, Run, assigned, column
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
 from polars_spmd.streaming.operators.partial_aggregation import (
-    Shrinking,
+    PartialAggregation,
     can_steal,
     has_few_groups,
     in_parts,
     reducing,
 )
 from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Aggregate(Grouping):
 
     @property
     def has_small_partials(self) -> bool:
-        return has_few_groups(self.key_facts) and self._halves() is not None
+        return has_few_groups(self.key_statistics) and self._halves() is not None
 
     def lower(self, exchanges: Exchanges) -> Run:
         return self._lower_grouped(exchanges) if self.keys else self._lower_global(exchanges)
@@ -128,24 +128,26 @@ class Aggregate(Grouping):
         stealing = None if counts_source or self.observes_order()[0] else Stealing(exchanges)
         gather = exchanges.add(Kind.GATHER, "one row of partial results from each rank")
 
-        def run(runtime: Runtime, share: Share) -> Share:
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
             def checked(rows: pl.LazyFrame) -> pl.LazyFrame:
-                return rows if counts_source else runtime.stoppable(share.then(rows))
+                return rows if counts_source else context.stoppable(partition.then(rows))
 
-            if share.on_root and not runtime.is_root:
-                return Share(self.empty, 1, on_root=True)
-            if share.on_root and runtime.has_room(share):
-                return Share(self.apply(checked(share.frame)), 1, on_root=True)
-            if stealing and can_steal(runtime, share):
-                partial = stealing.run(runtime, share, lambda f: f.select(partials), runtime.size)
+            if partition.on_root and not context.is_root:
+                return Partition(self.empty, 1, on_root=True)
+            if partition.on_root and context.has_room(partition):
+                return Partition(self.apply(checked(partition.frame)), 1, on_root=True)
+            if stealing and can_steal(context, partition):
+                partial = stealing.run(
+                    context, partition, lambda f: f.select(partials), context.size
+                )
             else:
-                reduced = runtime.in_parts(share, lambda part: checked(part).select(partials))
-                partial = Share(reduced.frame, runtime.size)
-            if share.on_root:
-                return Share(runtime.hold(partial).frame.select(combined), 1, on_root=True)
-            gathered = movement.gather(runtime, gather, partial)
-            result = gathered.frame.select(combined) if runtime.is_root else self.empty
-            return Share(result, 1, on_root=True)
+                reduced = context.in_parts(partition, lambda part: checked(part).select(partials))
+                partial = Partition(reduced.frame, context.size)
+            if partition.on_root:
+                return Partition(context.hold(partial).frame.select(combined), 1, on_root=True)
+            gathered = movement.gather(context, gather, partial)
+            result = gathered.frame.select(combined) if context.is_root else self.empty
+            return Partition(result, 1, on_root=True)
 
         return run
 
@@ -153,24 +155,26 @@ class Aggregate(Grouping):
         def apply(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
             return self._aggregate(rows, [*values, *[pl.col(POSITION).min()] * with_position])
 
-        return reducing(KeyedStep(apply), self.key_facts) if decomposes else KeyedStep(apply)
+        return reducing(KeyedStep(apply), self.key_statistics) if decomposes else KeyedStep(apply)
 
     def _lower_grouped(self, exchanges: Exchanges) -> Run:
         halves = self._halves()
-        shrinking = Shrinking(self, self.keys, exchanges) if halves else None
+        partial_aggregation = PartialAggregation(self, self.keys, exchanges) if halves else None
         what = "partial results" if halves else "whole groups"
         by_key = ByKey(self, self.keys, exchanges, what)
 
-        def run(runtime: Runtime, share: Share) -> Share:
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
             values = self._values()
-            if halves and shrinking and not share.keeps_together(self.keys):
+            if halves and partial_aggregation and not partition.keeps_together(self.keys):
                 partial = self._step(halves[0], decomposes=True)
-                share, is_partial = shrinking.run(runtime, share, partial, self.key_facts)
+                partition, is_partial = partial_aggregation.run(
+                    context, partition, partial, self.key_statistics
+                )
                 values = halves[1] if is_partial else values
-            elif halves and not runtime.has_room(share):
-                share = in_parts(runtime, share, self._step(halves[0], decomposes=True))
+            elif halves and not context.has_room(partition):
+                partition = in_parts(context, partition, self._step(halves[0], decomposes=True))
                 values = halves[1]
-            result = by_key.run(runtime, share, self._step(values, decomposes=bool(halves)))
+            result = by_key.run(context, partition, self._step(values, decomposes=bool(halves)))
             return result.with_keys_renamed({name: name for name in self.keys})
 
         return run

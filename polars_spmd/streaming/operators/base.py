@@ -8,13 +8,13 @@ import polars as pl
 from polars_spmd.common.schemas import Schema, empty_frame, only, value_bytes
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 # Called on every rank with the runtime and one share for each input.
-Run = Callable[..., Share]
+Run = Callable[..., Partition]
 
 
 class Operator:
@@ -33,7 +33,7 @@ class Operator:
         self.bounded: bool = bool(inputs) and all(each.bounded for each in inputs)
         self._empty: tuple[Schema, pl.LazyFrame] | None = None
 
-    def stays_on_root(self, runtime: Runtime, estimated_rows: float) -> bool:
+    def stays_on_root(self, context: ExecutionContext, estimated_rows: float) -> bool:
         """Whether, with all inputs on rank 0, `apply` is called there instead of the run."""
         return self.runs_on_root_as_is
 

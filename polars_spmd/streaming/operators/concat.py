@@ -15,9 +15,9 @@ from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.sorting import sort_locally
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 _PART = helper_name("part")
 
@@ -37,39 +37,45 @@ class Union(Operator):
 
     def lower(self, exchanges: Exchanges) -> Run:
         if not self.ordered:
-            return lambda runtime, *shares: self._interleaved(shares, [s.frame for s in shares])
+            return lambda context, *partitions: self._interleaved(
+                partitions, [s.frame for s in partitions]
+            )
         counts = exchanges.add(Kind.ALL_GATHER, "row counts")
         placement = exchanges.add(Kind.SEND, "rows to the rank that their position belongs to")
 
-        def run(runtime: Runtime, *shares: Share) -> Share:
+        def run(context: ExecutionContext, *partitions: Partition) -> Partition:
             tagged = [
-                share.frame.with_columns(pl.lit(part, pl.UInt32).alias(_PART))
-                for part, share in enumerate(shares)
+                partition.frame.with_columns(pl.lit(part, pl.UInt32).alias(_PART))
+                for part, partition in enumerate(partitions)
             ]
-            share = runtime.hold(self._interleaved(shares, tagged))
-            own = np.zeros(len(shares), np.int64)
-            for batch in runtime.batches(runtime.table(share).select([_PART])):
-                own += np.bincount(batch.to_series().to_numpy(), minlength=len(shares))
-            heights = np.array(runtime.allgather(counts, own.tolist()))
+            partition = context.hold(self._interleaved(partitions, tagged))
+            own = np.zeros(len(partitions), np.int64)
+            for batch in context.batches(context.table(partition).select([_PART])):
+                own += np.bincount(batch.to_series().to_numpy(), minlength=len(partitions))
+            heights = np.array(context.allgather(counts, own.tolist()))
             # In the result, each part's rows from rank 0 come first, then those from rank 1.
-            ends = heights.T.cumsum().reshape(len(shares), runtime.size)[:, runtime.rank]
+            ends = heights.T.cumsum().reshape(len(partitions), context.size)[:, context.rank]
             shifts, total, done = ends - own.cumsum(), int(heights.sum()), 0
 
             def ranks_of(batch: pl.DataFrame) -> pl.Series:
                 nonlocal done
                 positions = shifts[batch[_PART].to_numpy()] + np.arange(done, done + len(batch))
                 done += len(batch)
-                return pl.Series(positions * runtime.size // total)
+                return pl.Series(positions * context.size // total)
 
-            share = replace(share, estimated_rows=total)
-            share = movement.scatter(runtime, placement, share, ranks_of, in_order=True)
-            share = sort_locally(runtime, share, [SortKey(_PART)], stable=True)
-            return share.then(share.frame.drop(_PART))
+            partition = replace(partition, estimated_rows=total)
+            partition = movement.scatter(context, placement, partition, ranks_of, in_order=True)
+            partition = sort_locally(context, partition, [SortKey(_PART)], stable=True)
+            return partition.then(partition.frame.drop(_PART))
 
         return run
 
-    def _interleaved(self, shares: Sequence[Share], frames: Sequence[pl.LazyFrame]) -> Share:
-        return Share(self.apply(*frames), sum(share.estimated_rows for share in shares))
+    def _interleaved(
+        self, partitions: Sequence[Partition], frames: Sequence[pl.LazyFrame]
+    ) -> Partition:
+        return Partition(
+            self.apply(*frames), sum(partition.estimated_rows for partition in partitions)
+        )
 
     def estimate_rows(self, *input_rows: float) -> float:
         return sum(input_rows)
@@ -113,18 +119,18 @@ class Zip(Operator):
             for number in range(len(self.inputs))
         ]
 
-        def run(runtime: Runtime, *shares: Share) -> Share:
-            tables = movement.measure_all(runtime, counts, shares)
+        def run(context: ExecutionContext, *partitions: Partition) -> Partition:
+            tables = movement.measure_all(context, counts, partitions)
             leader = tables[self._leader([table.total for table in tables])]
             aligned, repeated = [], []
             for table, alignment in zip(tables, alignments, strict=True):
                 if table.counts == leader.counts:
                     aligned.append(table.table)
                 elif table.total == 1 != leader.total and self._heights != "pad":
-                    row = movement.replicate(runtime, alignment, table.share)
+                    row = movement.replicate(context, alignment, table.partition)
                     repeated += [pl.lit(series).first() for series in row]
                 else:
-                    aligned.append(movement.fetch(runtime, alignment, table, leader.spans))
+                    aligned.append(movement.fetch(context, alignment, table, leader.spans))
 
             def zipped(span: range) -> pl.DataFrame:
                 columns = [
@@ -138,8 +144,8 @@ class Zip(Operator):
                 whole = frame_of(columns).lazy().with_columns(repeated)
                 return whole.select(map(column, self.schema)).collect(engine="in-memory")
 
-            rows = Stretches(runtime, aligned).map(zipped)
-            return movement.received(rows, leader.total, on_root=leader.share.on_root)
+            rows = Stretches(context, aligned).map(zipped)
+            return movement.received(rows, leader.total, on_root=leader.partition.on_root)
 
         return run
 

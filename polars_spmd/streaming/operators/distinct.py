@@ -9,10 +9,14 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
-from polars_spmd.streaming.operators.partial_aggregation import Shrinking, in_parts, reducing
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.operators.partial_aggregation import (
+    PartialAggregation,
+    in_parts,
+    reducing,
+)
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 
 class Distinct(Grouping):
@@ -36,22 +40,26 @@ class Distinct(Grouping):
 
     def lower(self, exchanges: Exchanges) -> Run:
         # To keep none of a row's duplicates, a rank must see them all.
-        shrinking = None if self._keep == "none" else Shrinking(self, self.keys, exchanges)
+        partial_aggregation = (
+            None if self._keep == "none" else PartialAggregation(self, self.keys, exchanges)
+        )
         by_key = ByKey(self, self.keys, exchanges)
 
-        def run(runtime: Runtime, share: Share) -> Share:
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
             unique = KeyedStep(lambda rows, _: self.apply(rows))
-            step = reducing(unique, self.key_facts)
-            if shrinking and not share.keeps_together(self.keys):
-                share, _ = shrinking.run(runtime, share, step, self.key_facts)
-            elif shrinking and not runtime.has_room(share):
-                share = in_parts(runtime, share, step)
-            return by_key.run(runtime, share, step)
+            step = reducing(unique, self.key_statistics)
+            if partial_aggregation and not partition.keeps_together(self.keys):
+                partition, _ = partial_aggregation.run(
+                    context, partition, step, self.key_statistics
+                )
+            elif partial_aggregation and not context.has_room(partition):
+                partition = in_parts(context, partition, step)
+            return by_key.run(context, partition, step)
 
         return run
 
     def estimate_rows(self, *input_rows: float) -> float:
-        return self.estimate_groups(input_rows[0]) if self.key_facts else input_rows[0]
+        return self.estimate_groups(input_rows[0]) if self.key_statistics else input_rows[0]
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         return [self.keep_columns(needed | set(self.keys))]

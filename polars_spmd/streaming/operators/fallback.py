@@ -9,9 +9,9 @@ from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.tables import table_behind
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 
@@ -46,45 +46,49 @@ class OnRoot(Operator):
             count = exchanges.add(Kind.ALL_GATHER, "row count")
             spread = exchanges.add(Kind.SEND, "the result to all ranks, if it is large")
 
-        def run(runtime: Runtime, *shares: Share) -> Share:
+        def run(context: ExecutionContext, *partitions: Partition) -> Partition:
             gathered = [
-                movement.gather(runtime, gather, share)
-                for gather, share in zip(gathers, shares, strict=True)
+                movement.gather(context, gather, partition)
+                for gather, partition in zip(gathers, partitions, strict=True)
             ]
-            frame = self._applied(runtime, gathered) if runtime.is_root else self.empty
-            result = Share(frame, 1 if self.bounded else float("inf"), on_root=True)
-            if self.bounded or runtime.size == 1:
+            frame = self._applied(context, gathered) if context.is_root else self.empty
+            result = Partition(frame, 1 if self.bounded else float("inf"), on_root=True)
+            if self.bounded or context.size == 1:
                 return result
             # So that one such step does not put all that follows on one rank too.
-            table = movement.measure(runtime, count, result)
-            if table.total < runtime.settings.spread_rows or not self.schema:
-                return table.share
-            return movement.spread(runtime, spread, table)
+            table = movement.measure(context, count, result)
+            if table.total < context.settings.spread_rows or not self.schema:
+                return table.partition
+            return movement.spread(context, spread, table)
 
         return run
 
-    def _applied(self, runtime: Runtime, shares: Sequence[Share]) -> pl.LazyFrame:
+    def _applied(self, context: ExecutionContext, partitions: Sequence[Partition]) -> pl.LazyFrame:
         """Nothing is known about the step, so it gets room for its inputs and as much again."""
-        pairs = zip(shares, self.inputs, strict=True)
-        guess = sum(share.estimated_rows * row_bytes(source.schema) for share, source in pairs)
-        is_lazy = all(each.rows is None and table_behind(each.frame) is None for each in shares)
-        if is_lazy and guess <= runtime.settings.gather_bytes:
+        pairs = zip(partitions, self.inputs, strict=True)
+        guess = sum(
+            partition.estimated_rows * row_bytes(source.schema) for partition, source in pairs
+        )
+        is_lazy = all(each.rows is None and table_behind(each.frame) is None for each in partitions)
+        if is_lazy and guess <= context.settings.gather_bytes:
             # Polars optimises it whole.
-            return self.apply(*(_in_single_chunks(runtime, share.frame) for share in shares))
-        tables = [runtime.table(share) for share in shares]
+            return self.apply(
+                *(_in_single_chunks(context, partition.frame) for partition in partitions)
+            )
+        tables = [context.table(partition) for partition in partitions]
         what = f"{self.label}, which runs on rank 0 alone,"
         remedy = "give it fewer rows or columns"
-        inputs = [anchors.lazy(runtime.load(table, what, remedy)) for table in tables]
-        room = runtime.workspace.lease()
-        runtime.workspace.require(room, sum(table.bytes for table in tables), what, remedy)
+        inputs = [anchors.lazy(context.load(table, what, remedy)) for table in tables]
+        room = context.workspace.reservation()
+        context.workspace.require(room, sum(table.bytes for table in tables), what, remedy)
         return anchors.anchored(
-            self.apply(*(_in_single_chunks(runtime, each) for each in inputs)), room
+            self.apply(*(_in_single_chunks(context, each) for each in inputs)), room
         )
 
 
-def _in_single_chunks(runtime: Runtime, frame: pl.LazyFrame) -> pl.LazyFrame:
+def _in_single_chunks(context: ExecutionContext, frame: pl.LazyFrame) -> pl.LazyFrame:
     """Gathered rows have a chunk from each sender, and `rle` panics on a batch of several."""
-    if runtime.on_gpu:
+    if context.on_gpu:
         return frame
     return frame.map_batches(
         pl.DataFrame.rechunk,

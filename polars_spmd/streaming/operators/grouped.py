@@ -11,10 +11,10 @@ from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
-from polars_spmd.streaming.operators.statistics import KeyFacts
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.operators.statistics import ColumnStatistics
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 _GROUPS_PER_ROW = 0.3
 
@@ -35,7 +35,7 @@ class Grouping(Operator):
 
     keys: Sequence[str]
     # From the survey.
-    key_facts: KeyFacts | None = None
+    key_statistics: ColumnStatistics | None = None
 
     @property
     def has_small_partials(self) -> bool:
@@ -44,7 +44,9 @@ class Grouping(Operator):
 
     def estimate_groups(self, rows: float) -> float:
         return (
-            rows * _GROUPS_PER_ROW if self.key_facts is None else min(rows, self.key_facts.values)
+            rows * _GROUPS_PER_ROW
+            if self.key_statistics is None
+            else min(rows, self.key_statistics.values)
         )
 
 
@@ -83,11 +85,11 @@ class WholeGroups(Operator):
                 rows = rows.with_columns(pl.col(POSITION).min().over(*map(column, self._keys)))
             return self._step(rows, with_position)
 
-        def run(runtime: Runtime, share: Share) -> Share:
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
             # Placed rows are shuffled all the same: that is how an empty rank is known as one.
-            place = by_key.run if share.on_root else by_key.shuffled
+            place = by_key.run if partition.on_root else by_key.shuffled
             # The step may return anything under the names of its keys.
-            return place(runtime, share, KeyedStep(step)).unplaced()
+            return place(context, partition, KeyedStep(step)).unplaced()
 
         return run
 

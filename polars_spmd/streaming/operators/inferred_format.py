@@ -6,9 +6,9 @@ from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.base import AddsColumns, Run, assigned
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 # No format reads both of a pair.
 _DATES = ("2000-01-31", "31-01-2000")
@@ -29,50 +29,50 @@ class InferredFormat(AddsColumns):
     def lower(self, exchanges: Exchanges) -> Run:
         firsts = exchanges.add(Kind.ALL_GATHER, "each rank's first usable value")
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            table = runtime.table(share)
-            stretches = Stretches(runtime, [table])
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            table = context.table(partition)
+            stretches = Stretches(context, [table])
 
             def first_usable(name: str) -> str | None:
                 read = table.select([*self.outputs[name].columns])
                 samples = _TIMES if self.schema[name] == pl.Time else _DATES
                 for span in stretches.spans:
                     values = read.slice(span).read().to_series().drop_nulls()
-                    found = _first_usable(runtime, self.outputs[name], values, samples)
+                    found = _first_usable(context, self.outputs[name], values, samples)
                     if found is not None:
                         return found
                 return None
 
-            with runtime.on_cpu():
+            with context.on_cpu():
                 own = {name: first_usable(name) for name in self.outputs}
-            by_rank = runtime.allgather(firsts, own)
+            by_rank = context.allgather(firsts, own)
 
             def parsed(name: str, rows: pl.DataFrame) -> pl.Series:
                 values = rows.get_column(min(self.outputs[name].columns))
                 front = [each[name] for each in by_rank if each[name] is not None][:1]
                 if front:
                     values = pl.concat([pl.Series(values.name, front), values])
-                return _parsed(runtime, self.outputs[name], values).slice(len(front)).alias(name)
+                return _parsed(context, self.outputs[name], values).slice(len(front)).alias(name)
 
             def with_values(span: range) -> pl.DataFrame:
                 rows = table.slice(span).read()
                 return rows.hstack([parsed(name, rows) for name in self.outputs])
 
-            return stored(share, stretches.map(with_values))
+            return stored(partition, stretches.map(with_values))
 
         return run
 
 
-def _parsed(runtime: Runtime, call: Expression, values: pl.Series) -> pl.Series:
+def _parsed(context: ExecutionContext, call: Expression, values: pl.Series) -> pl.Series:
     query = values.alias(min(call.columns)).to_frame().lazy().select(call.polars)
-    if IS_POLARS_1 and not runtime.on_gpu:
+    if IS_POLARS_1 and not context.on_gpu:
         # Its streaming engine tries only the first value of each batch.
         return query.collect(engine="in-memory").to_series()
-    return runtime.collect(query).to_series()
+    return context.collect(query).to_series()
 
 
 def _first_usable(
-    runtime: Runtime, call: Expression, values: pl.Series, samples: tuple[str, ...]
+    context: ExecutionContext, call: Expression, values: pl.Series, samples: tuple[str, ...]
 ) -> str | None:
     """The first value that settles the format, which shows in how a later sample is read."""
     dtype, options = call.options
@@ -82,7 +82,7 @@ def _first_usable(
     def samples_after(front: pl.Series) -> list[object] | None:
         columns = (pl.concat([front, pl.Series(front.name, [each])]) for each in samples)
         try:
-            return [_parsed(runtime, lenient, each).to_physical()[-1] for each in columns]
+            return [_parsed(context, lenient, each).to_physical()[-1] for each in columns]
         except pl.exceptions.ComputeError:  # Then the whole table fails on the same value.
             return None
 

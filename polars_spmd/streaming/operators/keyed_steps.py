@@ -16,9 +16,9 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.out_of_core import pieces
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.state import state_bytes
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,9 @@ class KeyedStep:
 
 
 def in_pieces(
-    runtime: Runtime,
+    context: ExecutionContext,
     step: Callable[..., pl.LazyFrame],
-    shares: Sequence[Share],
+    partitions: Sequence[Partition],
     keys: Sequence[pieces.Keys],
     positions: Mapping[int, str],
     *,
@@ -47,30 +47,30 @@ def in_pieces(
     The result is in the order of the inputs in `positions`. Each of them gets a column of the name
     given there, which the step must hand on.
     """
-    numbered = list(shares)
+    numbered = list(partitions)
     for at, name in positions.items():
-        numbered[at] = movement.with_positions(runtime, shares[at], name)
+        numbered[at] = movement.with_positions(context, partitions[at], name)
     frame = pieces.by_key(
-        runtime, step, numbered, keys, math.inf, streams_hot_keys=streams_hot_keys
+        context, step, numbered, keys, math.inf, streams_hot_keys=streams_hot_keys
     )
     if not positions:
         return frame
-    result = Share(frame, max(share.estimated_rows for share in shares))
-    return sorted_by_position(runtime, result, list(positions.values())).frame
+    result = Partition(frame, max(partition.estimated_rows for partition in partitions))
+    return sorted_by_position(context, result, list(positions.values())).frame
 
 
 def in_row_order(
-    runtime: Runtime,
+    context: ExecutionContext,
     step: Callable[..., pl.LazyFrame],
-    shares: Sequence[Share],
+    partitions: Sequence[Partition],
     keys: Sequence[pieces.Keys],
     copies: float,
 ) -> pl.LazyFrame:
     """On held shares, a step by key that keeps the rows and columns of the first."""
-    state = sum(state_bytes(runtime, share, 0, copies)[1] for share in shares)
-    if lease := runtime.workspace.reserve(state):
-        return anchors.anchored(step(*(share.frame for share in shares)), lease)
-    return in_pieces(runtime, step, shares, keys, {0: POSITION}, streams_hot_keys=False)
+    state = sum(state_bytes(context, partition, 0, copies)[1] for partition in partitions)
+    if reservation := context.workspace.reserve(state):
+        return anchors.anchored(step(*(partition.frame for partition in partitions)), reservation)
+    return in_pieces(context, step, partitions, keys, {0: POSITION}, streams_hot_keys=False)
 
 
 class InPlace:
@@ -80,23 +80,25 @@ class InPlace:
         self._operator = operator
         self.keys = [(name, operator.inputs[0].schema[name]) for name in keys]
 
-    def run(self, runtime: Runtime, share: Share, step: KeyedStep) -> Share:
-        rows = self._operator.estimate_rows(share.estimated_rows)
-        return replace(share.then(self._result(runtime, share, step)), estimated_rows=rows)
+    def run(self, context: ExecutionContext, partition: Partition, step: KeyedStep) -> Partition:
+        rows = self._operator.estimate_rows(partition.estimated_rows)
+        return replace(partition.then(self._result(context, partition, step)), estimated_rows=rows)
 
-    def _result(self, runtime: Runtime, share: Share, step: KeyedStep) -> pl.LazyFrame:
+    def _result(
+        self, context: ExecutionContext, partition: Partition, step: KeyedStep
+    ) -> pl.LazyFrame:
         operator = self._operator
-        if share.on_root and not runtime.is_root:
+        if partition.on_root and not context.is_root:
             return operator.empty
         width = row_bytes(operator.inputs[0].schema)
-        share, state = state_bytes(runtime, share, width, step.copies)
-        if lease := runtime.workspace.reserve(state):
-            rows = share.frame if share.rows is not None else runtime.stoppable(share)
-            return anchors.anchored(step.apply(rows, False), lease)
+        partition, state = state_bytes(context, partition, width, step.copies)
+        if reservation := context.workspace.reserve(state):
+            rows = partition.frame if partition.rows is not None else context.stoppable(partition)
+            return anchors.anchored(step.apply(rows, False), reservation)
         return in_pieces(
-            runtime,
+            context,
             lambda rows: step.apply(rows, operator.ordered),
-            [share],
+            [partition],
             [self.keys],
             {0: POSITION} if operator.ordered else {},
             streams_hot_keys=step.reduces,
@@ -127,24 +129,30 @@ class ByKey:
         elif operator.ordered:
             self._restore = exchanges.add(Kind.SEND, "rows back into their order")
 
-    def run(self, runtime: Runtime, share: Share, step: KeyedStep) -> Share:
-        if not share.keeps_together(self._names):
-            return self.shuffled(runtime, share, step)
-        runtime.recorder.note("in place")
-        return self._in_place.run(runtime, share, step)
+    def run(self, context: ExecutionContext, partition: Partition, step: KeyedStep) -> Partition:
+        if not partition.keeps_together(self._names):
+            return self.shuffled(context, partition, step)
+        context.recorder.note("in place")
+        return self._in_place.run(context, partition, step)
 
-    def shuffled(self, runtime: Runtime, share: Share, step: KeyedStep) -> Share:
-        runtime.recorder.note("shuffled")
+    def shuffled(
+        self, context: ExecutionContext, partition: Partition, step: KeyedStep
+    ) -> Partition:
+        context.recorder.note("shuffled")
         ordered, keys = self._operator.ordered, self._in_place.keys
         if ordered:
-            share = movement.with_positions(runtime, share)
-        share = movement.shuffle(runtime, self._shuffle, share, keys, in_order=self._in_order)
-        if runtime.table(share).height:
-            _, state = state_bytes(runtime, share, row_bytes(schema_of(share.frame)), step.copies)
+            partition = movement.with_positions(context, partition)
+        partition = movement.shuffle(
+            context, self._shuffle, partition, keys, in_order=self._in_order
+        )
+        if context.table(partition).height:
+            _, state = state_bytes(
+                context, partition, row_bytes(schema_of(partition.frame)), step.copies
+            )
             result = pieces.by_key(
-                runtime,
+                context,
                 lambda rows: step.apply(rows, ordered),
-                [share],
+                [partition],
                 [keys],
                 state,
                 streams_hot_keys=step.reduces,
@@ -155,8 +163,8 @@ class ByKey:
             result = (
                 result.with_columns(pl.lit(0, pl.UInt64).alias(POSITION)) if ordered else result
             )
-        rows = self._operator.estimate_rows(share.estimated_rows)
-        share = replace(share.then(result), estimated_rows=rows)
+        rows = self._operator.estimate_rows(partition.estimated_rows)
+        partition = replace(partition.then(result), estimated_rows=rows)
         if self._ranges is not None:
-            return sorted_by_position(runtime, self._ranges.run(runtime, share))
-        return movement.restore_order(runtime, self._restore, share) if ordered else share
+            return sorted_by_position(context, self._ranges.run(context, partition))
+        return movement.restore_order(context, self._restore, partition) if ordered else partition

@@ -18,13 +18,13 @@ from polars_spmd.streaming.operators.base import (
     named,
 )
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 # Gives the function that widens some positions to all those that their values depend on. It is
 # asked about whole shares, and about the stretches of this rank's.
-_Reach = Callable[[Runtime, movement.Measured, Sequence[range]], Callable[[range], range]]
+_Reach = Callable[[ExecutionContext, movement.Measured, Sequence[range]], Callable[[range], range]]
 # The last values after a stretch, given those before it; and the latter for each stretch.
 _HandOn = Callable[[pl.DataFrame | None, range], pl.DataFrame]
 _Carried = dict[range, pl.DataFrame | None]
@@ -57,25 +57,25 @@ class NearbyRows(AddsColumns):
         borders = exchanges.add(Kind.SEND, "rows across the borders between ranks")
         operands = sorted(columns_of(self.outputs.values()))
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            table = movement.measure(runtime, counts, share)
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            table = movement.measure(context, counts, partition)
             read = table.select(operands)
-            stretches = Stretches(runtime, [table.table])
-            widened = reach(runtime, read, stretches.spans)
+            stretches = Stretches(context, [table.table])
+            widened = reach(context, read, stretches.spans)
             wanted = [widened(span) if span else span for span in table.spans]
-            extended = movement.fetch(runtime, borders, read, wanted)
-            start = table.spans[runtime.rank].start
+            extended = movement.fetch(context, borders, read, wanted)
+            start = table.spans[context.rank].start
 
             def with_values(span: range) -> pl.DataFrame:
-                wide = widened(_moved(span, start)) if span else wanted[runtime.rank]
-                nearby = runtime.load(extended.slice(_moved(wide, -wanted[runtime.rank].start)))
+                wide = widened(_moved(span, start)) if span else wanted[context.rank]
+                nearby = context.load(extended.slice(_moved(wide, -wanted[context.rank].start)))
                 if nearby.is_empty():  # On Polars 1.44 `rolling_skew` panics without rows.
                     nearby = nearby.clear(1)
-                values = runtime.collect(nearby.lazy().select(named(self.outputs)))
+                values = context.collect(nearby.lazy().select(named(self.outputs)))
                 own = values.slice(start + span.start - wide.start, len(span))
                 return table.table.slice(span).read().hstack(own)
 
-            return stored(table.share, stretches.map(with_values))
+            return stored(table.partition, stretches.map(with_values))
 
         return run
 
@@ -83,7 +83,7 @@ class NearbyRows(AddsColumns):
         def widened(span: range) -> range:
             return range(max(0, span.start - self._before), span.stop + self._after)
 
-        return lambda runtime, table, stretches: widened
+        return lambda context, table, stretches: widened
 
 
 class NearestValues(NearbyRows):
@@ -93,15 +93,15 @@ class NearestValues(NearbyRows):
         ends = exchanges.add(Kind.ALL_GATHER, "where each rank's first and last value are")
 
         def reach(
-            runtime: Runtime, table: movement.Measured, stretches: Sequence[range]
+            context: ExecutionContext, table: movement.Measured, stretches: Sequence[range]
         ) -> Callable[[range], range]:
             own = []
             for span in stretches:
                 present = table.table.slice(span).read().to_series().is_not_null().arg_true()
-                start = table.spans[runtime.rank].start + span.start
+                start = table.spans[context.rank].start + span.start
                 own += [start + present[0], start + present[-1]] if len(present) else []
             known = own + [
-                at for each in runtime.allgather(ends, own[:1] + own[-1:]) for at in each
+                at for each in context.allgather(ends, own[:1] + own[-1:]) for at in each
             ]
             return lambda span: range(
                 max((each for each in known if each < span.start), default=span.start),
@@ -111,7 +111,7 @@ class NearestValues(NearbyRows):
         return reach
 
 
-class Running(AddsColumns):
+class Cumulative(AddsColumns):
     """Expressions of one column for which the last value so far stands for all earlier rows.
 
     Each rank puts the earlier ranks' last values in front of its own rows. With `in_turn`, a rank
@@ -151,9 +151,9 @@ class Running(AddsColumns):
         running = named(outputs)
         last = [*map(self._carry, running)]
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            table = runtime.table(share)
-            stretches = Stretches(runtime, [table])
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            table = context.table(partition)
+            stretches = Stretches(context, [table])
             read = table.select(sorted({*operands.values()}))
 
             def after(carried: pl.DataFrame | None, rows: pl.DataFrame) -> pl.LazyFrame:
@@ -163,19 +163,19 @@ class Running(AddsColumns):
                 return pl.concat([each for each in parts if each.height] or parts).lazy()
 
             def hand_on(carried: pl.DataFrame | None, span: range) -> pl.DataFrame:
-                return runtime.collect(after(carried, read.slice(span).read()).select(last))
+                return context.collect(after(carried, read.slice(span).read()).select(last))
 
             carry = self._carried_in_turn if self._in_turn else self._carried_at_once
-            carried = carry(runtime, carries, stretches.spans, hand_on)
+            carried = carry(context, carries, stretches.spans, hand_on)
 
             def with_values(span: range) -> pl.DataFrame:
                 rows = table.slice(span).read()
-                values = runtime.collect(after(carried[span], rows).select(running))
+                values = context.collect(after(carried[span], rows).select(running))
                 return rows.hstack(
                     values.head(len(rows)) if self._backward else values.tail(len(rows))
                 )
 
-            return stored(share, stretches.map(with_values))
+            return stored(partition, stretches.map(with_values))
 
         return run
 
@@ -183,29 +183,37 @@ class Running(AddsColumns):
         return running.drop_nulls().first() if self._backward else running.drop_nulls().last()
 
     def _carried_at_once(
-        self, runtime: Runtime, exchange: Exchange, spans: Sequence[range], hand_on: _HandOn
+        self,
+        context: ExecutionContext,
+        exchange: Exchange,
+        spans: Sequence[range],
+        hand_on: _HandOn,
     ) -> _Carried:
-        by_rank = runtime.allgather(exchange, pl.concat([hand_on(None, span) for span in spans]))
-        lasts, earlier = pl.concat(by_rank), sum(map(len, by_rank[: runtime.rank]))
+        by_rank = context.allgather(exchange, pl.concat([hand_on(None, span) for span in spans]))
+        lasts, earlier = pl.concat(by_rank), sum(map(len, by_rank[: context.rank]))
         return {
             span: lasts.slice(at + 1) if self._backward else lasts.head(at)
             for at, span in enumerate(spans, earlier)
         }
 
     def _carried_in_turn(
-        self, runtime: Runtime, exchange: Exchange, spans: Sequence[range], hand_on: _HandOn
+        self,
+        context: ExecutionContext,
+        exchange: Exchange,
+        spans: Sequence[range],
+        hand_on: _HandOn,
     ) -> _Carried:
-        step, ranks = -1 if self._backward else 1, range(runtime.size)
+        step, ranks = -1 if self._backward else 1, range(context.size)
         arrived: queue.Queue[pl.DataFrame] = queue.Queue()
         carried: _Carried = {}
-        with runtime.sending(exchange, lambda _, frame: arrived.put(frame)) as send:
+        with context.sending(exchange, lambda _, frame: arrived.put(frame)) as send:
             value = None
-            if runtime.rank - step in ranks:
-                with runtime.recorder.waiting(exchange):
-                    value = next_message(runtime, arrived)
+            if context.rank - step in ranks:
+                with context.recorder.waiting(exchange):
+                    value = next_message(context, arrived)
             for span in spans[::step]:
                 carried[span] = value
                 value = hand_on(value, span)
-            if value is not None and runtime.rank + step in ranks:
-                send(value, [runtime.rank + step])
+            if value is not None and context.rank + step in ranks:
+                send(value, [context.rank + step])
         return carried

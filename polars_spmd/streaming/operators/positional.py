@@ -10,9 +10,9 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.row_counts import LARGEST_INDEX, check_count
 
 _LONGEST_BOUNDED_SLICE = 1 << 16
@@ -47,18 +47,20 @@ class Slice(Operator):
     def lower(self, exchanges: Exchanges) -> Run:
         counts = exchanges.add(Kind.ALL_GATHER, "row counts")
 
-        def run(runtime: Runtime, share: Share) -> Share:
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
             # No rank needs more of its rows than would fill the slice alone.
             reach = self.offset + self.length if self.offset >= 0 else -self.offset
             if reach < _LONGEST_HEAD:
-                frame = share.frame
-                share = share.then(frame.head(reach) if self.offset >= 0 else frame.tail(reach))
-            table = movement.measure(runtime, counts, share)
+                frame = partition.frame
+                partition = partition.then(
+                    frame.head(reach) if self.offset >= 0 else frame.tail(reach)
+                )
+            table = movement.measure(context, counts, partition)
             start = self.offset if self.offset >= 0 else table.total + self.offset
-            held = table.spans[runtime.rank]
+            held = table.spans[context.rank]
             first, stop = max(start, held.start), min(start + self.length, held.stop)
             own = table.table.slice(range(first - held.start, max(first, stop) - held.start))
-            return replace(stored(share, own), estimated_rows=self.estimate_rows(table.total))
+            return replace(stored(partition, own), estimated_rows=self.estimate_rows(table.total))
 
         return run
 
@@ -84,11 +86,11 @@ class RowIndex(Operator):
     def lower(self, exchanges: Exchanges) -> Run:
         counts = exchanges.add(Kind.ALL_GATHER, "row counts")
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            table = movement.measure(runtime, counts, share)
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            table = movement.measure(context, counts, partition)
             check_count(self._offset + table.total, "a row index, or a position in the table,")
-            first = self._offset + table.spans[runtime.rank].start
-            return table.share.then(table.share.frame.with_row_index(self.name, first))
+            first = self._offset + table.spans[context.rank].start
+            return table.partition.then(table.partition.frame.with_row_index(self.name, first))
 
         return run
 
@@ -114,18 +116,18 @@ class Reverse(Operator):
     def lower(self, exchanges: Exchanges) -> Run:
         mirror = exchanges.add(Kind.SEND, "each share to the rank opposite")
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            opposite = pl.lit(runtime.size - 1 - runtime.rank, pl.UInt32)
-            share = movement.route(runtime, mirror, share, opposite, in_order=True)
-            if share.rows is not None:
-                return share.then(self.apply(share.frame))
-            table = runtime.table(share)
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            opposite = pl.lit(context.size - 1 - context.rank, pl.UInt32)
+            partition = movement.route(context, mirror, partition, opposite, in_order=True)
+            if partition.rows is not None:
+                return partition.then(self.apply(partition.frame))
+            table = context.table(partition)
 
             def mirrored(span: range) -> pl.DataFrame:
                 rows = table.slice(range(table.height - span.stop, table.height - span.start))
-                return runtime.collect(self.apply(rows.read().lazy()))
+                return context.collect(self.apply(rows.read().lazy()))
 
-            return stored(share, Stretches(runtime, [table]).map(mirrored))
+            return stored(partition, Stretches(context, [table]).map(mirrored))
 
         return run
 

@@ -8,15 +8,15 @@ import polars as pl
 
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.alignment import Unaligned, refuse_misaligned
-from polars_spmd.streaming.dsl.spread_table import Origin
+from polars_spmd.streaming.dsl.spread_table import SourceFiles
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.positional import Reverse, RowIndex
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 _HEAD_ROWS = 5
 
@@ -27,7 +27,7 @@ class Result(Operator):
     runs_on_root_as_is = False
     # Whether the run needs to know which files its rows come from.
     needs_origin = False
-    origin: Origin = MappingProxyType({})
+    origin: SourceFiles = MappingProxyType({})
 
     def __init__(self, source: Operator) -> None:
         super().__init__([source], source.schema)
@@ -63,10 +63,10 @@ class Collect(Result):
         all_gather = exchanges.add(Kind.ALL_GATHER, "the result")
         remedy = "leave the result on the ranks with execute(), or write it with a sink"
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            rows = movement.replicate(runtime, all_gather, share, "the query's result", remedy)
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            rows = movement.replicate(context, all_gather, partition, "the query's result", remedy)
             refuse_misaligned(self.unaligned(), rows.height)
-            return share.holding(rows)
+            return partition.holding(rows)
 
         return run
 
@@ -85,16 +85,16 @@ class Keep(Result):
         summary = exchanges.add(Kind.ALL_GATHER, "row counts")
         first_rows = exchanges.add(Kind.SEND, "the first rows")
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            measured = movement.measure(runtime, summary, share)
-            rows = runtime.load(
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            measured = movement.measure(context, summary, partition)
+            rows = context.load(
                 measured.table, "a share of the query's result", "write it with a sink"
             )
             self.total_rows = measured.total
-            wanted = [range(_HEAD_ROWS)] * runtime.size
-            self.head = movement.fetch(runtime, first_rows, measured, wanted).read()
+            wanted = [range(_HEAD_ROWS)] * context.size
+            self.head = movement.fetch(context, first_rows, measured, wanted).read()
             # A rank without rows has only the planned schema; computed rows have the exact one.
-            return share.holding(rows if len(rows) else self.head.clear())
+            return partition.holding(rows if len(rows) else self.head.clear())
 
         return run
 
@@ -113,23 +113,23 @@ class Batches(Result):
         early = exchanges.add(Kind.ALL_GATHER, "rank 0's batches, as they are computed")
         late = exchanges.add(Kind.ALL_GATHER, "the other ranks' rows")
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            everyone, heights = range(runtime.size), []
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            everyone, heights = range(context.size), []
 
             def consume(batch: pl.DataFrame) -> None:
                 heights.append(batch.height)
                 self._consume(batch)
 
-            with runtime.sending(early, lambda _, batch: consume(batch)) as send:
-                if runtime.is_root:
-                    runtime.stream(share, lambda batch: send(batch, everyone))
-                    share = share.then(self.empty)
+            with context.sending(early, lambda _, batch: consume(batch)) as send:
+                if context.is_root:
+                    context.stream(partition, lambda batch: send(batch, everyone))
+                    partition = partition.then(self.empty)
                 else:
-                    share = runtime.hold(share)
-            if not share.on_root:
-                for batch in runtime.batches(movement.replicate_held(runtime, late, share)):
+                    partition = context.hold(partition)
+            if not partition.on_root:
+                for batch in context.batches(movement.replicate_held(context, late, partition)):
                     consume(batch)
             refuse_misaligned(self.unaligned(), sum(heights))
-            return share.holding(pl.DataFrame())
+            return partition.holding(pl.DataFrame())
 
         return run

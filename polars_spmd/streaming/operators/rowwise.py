@@ -8,9 +8,9 @@ from polars_spmd.common.schemas import Schema, only
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.operators.base import Operator, Run, columns_of, named
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 
 class RowWise(Operator):
@@ -19,9 +19,9 @@ class RowWise(Operator):
         raise NotImplementedError
 
     def lower(self, exchanges: Exchanges) -> Run:
-        def run(runtime: Runtime, share: Share) -> Share:
-            result = share.through(self.apply).filtered_to(self.estimate_rows(1))
-            return result.with_keys_renamed(self.copies()) if share.placed_by else result
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            result = partition.through(self.apply).filtered_to(self.estimate_rows(1))
+            return result.with_keys_renamed(self.copies()) if partition.placed_by else result
 
         return run
 

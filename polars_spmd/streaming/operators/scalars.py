@@ -15,9 +15,9 @@ from polars_spmd.streaming.operators.base import (
     columns_of,
     named,
 )
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 
 class WithScalars(AddsColumns):
@@ -39,9 +39,9 @@ class WithScalars(AddsColumns):
     def lower(self, exchanges: Exchanges) -> Run:
         all_gather = exchanges.add(Kind.ALL_GATHER, "one row of values")
 
-        def run(runtime: Runtime, share: Share, scalars: Share) -> Share:
-            outputs = self._outputs_given(movement.replicate(runtime, all_gather, scalars))
-            return runtime.in_parts(share, lambda frame: frame.with_columns(outputs))
+        def run(context: ExecutionContext, partition: Partition, scalars: Partition) -> Partition:
+            outputs = self._outputs_given(movement.replicate(context, all_gather, scalars))
+            return context.in_parts(partition, lambda frame: frame.with_columns(outputs))
 
         return run
 

@@ -10,15 +10,15 @@ from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey, sort_by
 from polars_spmd.streaming.out_of_core.sorting import in_ranges
-from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.row_counts import check_count
 
 _TIED_ROWS = "a set of rows that tie in rank()"
@@ -41,9 +41,9 @@ class Sort(Operator):
 
     def lower(self, exchanges: Exchanges) -> Run:
         if not self.ordered:
-            return lambda runtime, share: share
+            return lambda context, partition: partition
         ranges = RangeShuffle(self.keys, self.schema, exchanges)
-        return lambda runtime, share: ranges.sort(runtime, share, stable=self.stable)
+        return lambda context, partition: ranges.sort(context, partition, stable=self.stable)
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         return [self.keep_columns(needed | {key.name for key in self.keys})]
@@ -86,12 +86,12 @@ class TopK(Sort):
         best = self._offset + self._length
         gather = exchanges.add(Kind.GATHER, f"each rank's best {best} rows")
 
-        def run(runtime: Runtime, share: Share) -> Share:
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
             def best_of(rows: pl.LazyFrame) -> pl.LazyFrame:
-                return self.sorted(runtime.stoppable(share.then(rows))).head(best)
+                return self.sorted(context.stoppable(partition.then(rows))).head(best)
 
-            candidates = Share(runtime.in_parts(share, best_of).frame, best)
-            gathered = movement.gather(runtime, gather, candidates)
+            candidates = Partition(context.in_parts(partition, best_of).frame, best)
+            gathered = movement.gather(context, gather, candidates)
             return gathered.then(self.apply(gathered.frame))
 
         return run
@@ -106,7 +106,7 @@ class TopK(Sort):
         return [self.stable]
 
 
-class Rank(AddsColumns):
+class RankRows(AddsColumns):
     """`rank` of one column: the rank within a range of values, plus what the ranges before hold."""
 
     def __init__(
@@ -129,32 +129,32 @@ class Rank(AddsColumns):
         counts = exchanges.add(Kind.ALL_GATHER, "how many values each range holds")
         restore = exchanges.add(Kind.SEND, "rows back into their order") if self.ordered else None
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            share = ranges.run(
-                runtime, movement.with_positions(runtime, share) if restore else share
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            partition = ranges.run(
+                context, movement.with_positions(context, partition) if restore else partition
             )
-            table = runtime.table(share)
-            room = None if table.rows is None else runtime.workspace.reserve(table.bytes)
-            pieces = [table] if room else in_ranges(runtime, table, [self._key], splits_ties=False)
-            own = [self._count(runtime, piece) for piece in pieces]
-            by_rank = runtime.allgather(counts, sum(own))
+            table = context.table(partition)
+            room = None if table.rows is None else context.workspace.reserve(table.bytes)
+            pieces = [table] if room else in_ranges(context, table, [self._key], splits_ties=False)
+            own = [self._count(context, piece) for piece in pieces]
+            by_rank = context.allgather(counts, sum(own))
             if self._method != "average":
                 check_count(sum(by_rank), "rank()")
-            before = sum(by_rank[: runtime.rank])
-            ranked = Store(runtime.workspace)
+            before = sum(by_rank[: context.rank])
+            ranked = BatchStore(context.workspace)
             for piece, count in zip(pieces, own, strict=True):
                 shifted = [pl.col(n) + pl.lit(before, self.schema[n]) for n in self.outputs]
-                rows = runtime.load(piece, _TIED_ROWS).lazy()
-                ranked.add(0, runtime.collect(self.apply(rows).with_columns(shifted)))
+                rows = context.load(piece, _TIED_ROWS).lazy()
+                ranked.add(0, context.collect(self.apply(rows).with_columns(shifted)))
                 before += count
-            share = stored(share, ranked.take(like=self.empty))
-            return movement.restore_order(runtime, restore, share) if restore else share
+            partition = stored(partition, ranked.take(like=self.empty))
+            return movement.restore_order(context, restore, partition) if restore else partition
 
         return run
 
-    def _count(self, runtime: Runtime, piece: Table) -> int:
+    def _count(self, context: ExecutionContext, piece: MaterializedTable) -> int:
         """How many ranks the piece's values use up."""
-        values = runtime.load(piece.select([self._key.name]), _TIED_ROWS).to_series().drop_nulls()
+        values = context.load(piece.select([self._key.name]), _TIED_ROWS).to_series().drop_nulls()
         return values.n_unique() if self._method == "dense" else len(values)
 
     def keys_read(self) -> set[str]:

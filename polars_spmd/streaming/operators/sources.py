@@ -15,10 +15,10 @@ from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.value_hash import hash_exactly
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.operators.statistics import Sample, TableFacts, Zone
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.operators.statistics import Sample, TableStatistics, Zone
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import PlacedKey, Share
+from polars_spmd.streaming.runtime.partition import Partition, PartitionKey
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 _UNKNOWN_ROWS = 1 << 24
@@ -33,8 +33,8 @@ class Source(Operator):
     conditions: Sequence[Expression] = ()
     row_limit: int | None = None
     # From the survey: what a sample shows, and the ranges to read the table by.
-    facts: TableFacts | None = None
-    placement: PlacedKey | None = None
+    statistics: TableStatistics | None = None
+    placement: PartitionKey | None = None
     # The frames whose order, as rank 0 has it, its rows follow.
     unaligned: Sequence[Unaligned] = ()
 
@@ -55,7 +55,7 @@ class Source(Operator):
         return ()
 
     def estimate_rows(self, *input_rows: float) -> float:
-        return self.facts.rows if self.facts else _UNKNOWN_ROWS
+        return self.statistics.rows if self.statistics else _UNKNOWN_ROWS
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         if len(needed) < len(self.schema):
@@ -111,21 +111,21 @@ class PlainFrame(Source):
     def lower(self, exchanges: Exchanges) -> Run:
         spread = exchanges.add(Kind.SEND, "rank 0's copy, if the copies differ in row order")
 
-        def run(runtime: Runtime) -> Share:
+        def run(context: ExecutionContext) -> Partition:
             rows = self._rows
             if len(self.schema) < rows.width:
                 rows = frame_of(map(rows.get_column, self.schema))
             total = rows.height
-            if runtime.size == 1 or total < runtime.settings.spread_rows or not rows.width:
-                rows = rows if runtime.is_root else rows.clear()
-                return Share(rows.lazy(), total, on_root=True, rows=rows)
-            spans = movement.even_spans(total, runtime.size)
+            if context.size == 1 or total < context.settings.spread_rows or not rows.width:
+                rows = rows if context.is_root else rows.clear()
+                return Partition(rows.lazy(), total, on_root=True, rows=rows)
+            spans = movement.even_spans(total, context.size)
             if not self.unaligned:
-                rows = rows.slice(spans[runtime.rank].start, len(spans[runtime.rank]))
+                rows = rows.slice(spans[context.rank].start, len(spans[context.rank]))
             else:
-                copy = movement.all_on_root(runtime, rows)
-                return movement.spread(runtime, spread, copy)
-            return Share(rows.lazy(), total, rows=rows)
+                copy = movement.all_on_root(context, rows)
+                return movement.spread(context, spread, copy)
+            return Partition(rows.lazy(), total, rows=rows)
 
         return run
 
@@ -165,9 +165,9 @@ class Partitioned(Source):
         return self._total
 
     def lower(self, exchanges: Exchanges) -> Run:
-        def run(runtime: Runtime) -> Share:
+        def run(context: ExecutionContext) -> Partition:
             frame = self.selected(self.table.rows.lazy())
-            return Share(frame, self._total, on_root=runtime.size == 1)
+            return Partition(frame, self._total, on_root=context.size == 1)
 
         return run
 

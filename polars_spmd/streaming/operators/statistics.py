@@ -34,7 +34,7 @@ class Zone(NamedTuple):
 
 
 @dataclass(frozen=True)
-class KeyFacts:
+class ColumnStatistics:
     """Of one column, or of several taken together."""
 
     values: float
@@ -45,7 +45,7 @@ class KeyFacts:
     # For a computed key, `values` are its operand's, and only a bound. This is the better guess.
     likely_values: float | None = None
 
-    def computed(self) -> "KeyFacts":
+    def computed(self) -> "ColumnStatistics":
         """Most functions in a key, such as `dt.year`, make it far coarser."""
         return replace(self, likely_values=min(self.values, _COMPUTED_VALUES))
 
@@ -60,28 +60,28 @@ class KeyFacts:
         return self._likely * -math.expm1(-rows / ranks / self._likely)
 
     @staticmethod
-    def together(keys: Sequence["KeyFacts"]) -> "KeyFacts":
+    def together(keys: Sequence["ColumnStatistics"]) -> "ColumnStatistics":
         """As if the columns were independent, which gives the most values that they can have."""
         if len(keys) == 1:
             return keys[0]
         values = min(math.prod(key.values for key in keys), 1e18)
         likely = min(math.prod(key._likely for key in keys), 1e18)
-        return KeyFacts(values, min(key.hottest for key in keys), likely_values=likely)
+        return ColumnStatistics(values, min(key.hottest for key in keys), likely_values=likely)
 
 
 @dataclass(frozen=True)
-class TableFacts:
+class TableStatistics:
     rows: float
     # The fraction of `rows` that the filter on the table keeps.
     passing: float
-    keys: Mapping[str, KeyFacts]
+    keys: Mapping[str, ColumnStatistics]
     # For the columns by whose ranges it may pay to divide the table.
     zones: Mapping[str, Sequence[Zone]]
 
 
 def study(
     sample: Sample, schema: Schema, names: Iterable[str], conditions: Sequence[pl.Expr]
-) -> tuple[float, dict[str, KeyFacts]]:
+) -> tuple[float, dict[str, ColumnStatistics]]:
     """The fraction of the rows that pass `conditions`, and facts about the named columns."""
     names = list(names)
     keys = [_as_numbers(name, schema[name]).alias(str(at)) for at, name in enumerate(names)]
@@ -90,11 +90,11 @@ def study(
     if rows.is_empty():
         return 1.0, {}
     total = max(sample.total_rows, rows.height)
-    facts = {
-        name: _key_facts(rows[str(at)], total, is_ordinal=_is_ordinal(schema[name]))
+    statistics = {
+        name: _column_statistics(rows[str(at)], total, is_ordinal=_is_ordinal(schema[name]))
         for at, name in enumerate(names)
     }
-    return max(rows["passing"][0], 0.5 / rows.height), facts
+    return max(rows["passing"][0], 0.5 / rows.height), statistics
 
 
 def _is_ordinal(dtype: pl.DataType) -> bool:
@@ -106,20 +106,22 @@ def _as_numbers(name: str, dtype: pl.DataType) -> pl.Expr:
     return value.to_physical().cast(pl.Int64, strict=False) if _is_ordinal(dtype) else value.hash()
 
 
-def _key_facts(sample: pl.Series, total_rows: float, *, is_ordinal: bool) -> KeyFacts:
+def _column_statistics(
+    sample: pl.Series, total_rows: float, *, is_ordinal: bool
+) -> ColumnStatistics:
     values, nulls = sample.drop_nulls().to_numpy(), sample.null_count()
     distinct, counts = np.unique(values, return_counts=True)
     seen, hottest = len(counts) + bool(nulls), int(counts.max(initial=nulls)) / len(sample)
     if len(sample) >= total_rows:
-        return KeyFacts(seen, hottest)
+        return ColumnStatistics(seen, hottest)
     at_this_rate = seen * total_rows / len(sample)
     runs = 1 + int((values[1:] != values[:-1]).sum())
     is_monotonic = is_ordinal and (values[1:] >= values[:-1]).sum() in (0, len(values) - 1)
     if seen > 1 and (is_monotonic or (runs <= seen * 1.1 and runs < len(values) * 0.9)):
-        return KeyFacts(at_this_rate, hottest * len(sample) / total_rows, is_sorted=True)
+        return ColumnStatistics(at_this_rate, hottest * len(sample) / total_rows, is_sorted=True)
     # Chao's estimator: values that were seen once or twice tell how many were never seen.
     once, twice = int((counts == 1).sum()), int((counts == 2).sum())
     estimate = min(seen + once * (once - 1) / (2 * (twice + 1)), at_this_rate)
     if is_ordinal and len(distinct):
         estimate = min(estimate, int(distinct[-1]) - int(distinct[0]) + 1)
-    return KeyFacts(estimate, hottest)
+    return ColumnStatistics(estimate, hottest)

@@ -7,9 +7,9 @@ from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 _INDEX = helper_name("index")
 _POSITIONS = "the column of positions for gather"
@@ -34,28 +34,28 @@ class Take(Operator):
         requests = exchanges.add(Kind.SEND, "positions to the ranks that hold their rows")
         replies = exchanges.add(Kind.SEND, "those rows back, in the order asked for")
 
-        def run(runtime: Runtime, share: Share, positions: Share) -> Share:
-            table = movement.measure(runtime, counts, share)
-            wanted = runtime.materialize(positions, _POSITIONS).to_series()
+        def run(context: ExecutionContext, partition: Partition, positions: Partition) -> Partition:
+            table = movement.measure(context, counts, partition)
+            wanted = context.materialize(positions, _POSITIONS).to_series()
             indexes = self._from_start(wanted, table.total)
-            asked = movement.with_positions(runtime, positions.holding(indexes.to_frame(_INDEX)))
+            asked = movement.with_positions(context, positions.holding(indexes.to_frame(_INDEX)))
             ends = pl.lit(pl.Series([span.stop for span in table.spans], dtype=pl.Int64))
             holder = ends.search_sorted(pl.col(_INDEX).fill_null(0), side="right")
-            holder = holder.clip(upper_bound=runtime.size - 1)
-            routed = movement.route(runtime, requests, asked, holder, in_order=False)
-            here = runtime.materialize(routed, _POSITIONS)
-            local = here[_INDEX] - table.spans[runtime.rank].start
+            holder = holder.clip(upper_bound=context.size - 1)
+            routed = movement.route(context, requests, asked, holder, in_order=False)
+            here = context.materialize(routed, _POSITIONS)
+            local = here[_INDEX] - table.spans[context.rank].start
             source = table.table.rows
             if source is None:
                 distinct = local.drop_nulls().unique().sort()
-                room = runtime.workspace.lease()
+                room = context.workspace.reservation()
                 size = table.table.bytes * len(local) // table.table.height
-                runtime.workspace.require(room, 2 * size, "the rows that gather picks on one rank")
+                context.workspace.require(room, 2 * size, "the rows that gather picks on one rank")
                 source = table.table.take(distinct.to_numpy())
                 local = local.rank("dense") - 1
             rows = frame_of([*(series.gather(local) for series in source), here[POSITION]])
-            found = Share(rows.lazy(), positions.estimated_rows, rows=rows)
-            return movement.restore_order(runtime, replies, found)
+            found = Partition(rows.lazy(), positions.estimated_rows, rows=rows)
+            return movement.restore_order(context, replies, found)
 
         return run
 

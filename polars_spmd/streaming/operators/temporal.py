@@ -10,7 +10,7 @@ from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle, SortKey
-from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.operators.base import (
     AddsColumns,
     Operator,
@@ -20,9 +20,9 @@ from polars_spmd.streaming.operators.base import (
     named,
 )
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 _IS_OWN = helper_name("is_own")
 _OPERANDS = "a rank's share of the columns that a window in time without keys reads"
@@ -43,25 +43,25 @@ class _Borrowing:
         self._bounds = exchanges.add(Kind.ALL_GATHER, f"each rank's range of {index}")
         self._borders = exchanges.add(Kind.SEND, "rows near another rank's range")
 
-    def run(self, runtime: Runtime, rows: pl.DataFrame) -> _Extended:
+    def run(self, context: ExecutionContext, rows: pl.DataFrame) -> _Extended:
         index = rows.get_column(self._index).to_physical().cast(pl.Int128)
-        bounds = runtime.allgather(self._bounds, (len(rows), index.min(), index.max()))
+        bounds = context.allgather(self._bounds, (len(rows), index.min(), index.max()))
         # With every rank's first and last row, Polars starts its windows where it would on the
         # whole table, and notices if the table is not sorted.
         positions = pl.int_range(len(rows), eager=True)
         is_end = (positions == 0) | (positions == len(rows) - 1)
-        store = Store(runtime.workspace)
-        with runtime.sending(self._borders, store) as send:
+        store = BatchStore(context.workspace)
+        with context.sending(self._borders, store) as send:
             for rank, (count, low, high) in enumerate(bounds):
-                if rank == runtime.rank:
+                if rank == context.rank:
                     send(rows, [rank])
                 elif count and len(rows):
                     wanted = is_end
                     if low is not None:
                         wanted |= (index >= low - self._reach) & (index <= high + self._reach)
                     send(rows.filter(wanted), [rank])
-        before = sum(store.heights[rank] for rank in range(runtime.rank))
-        extended = runtime.load(store.take(like=rows.lazy()), _OPERANDS)
+        before = sum(store.heights[rank] for rank in range(context.rank))
+        extended = context.load(store.take(like=rows.lazy()), _OPERANDS)
         return _Extended(extended, range(before, before + len(rows)))
 
 
@@ -94,29 +94,31 @@ class NearbyTimes(AddsColumns):
         # `Expr.rolling` has to see an unsorted index, to refuse it.
         may_sort = all(each.kind != "Rolling" for each in self.outputs.values())
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            share = runtime.hold(share)
-            overlap = may_sort and self._ranges_overlap(runtime, spans, share)
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            partition = context.hold(partition)
+            overlap = may_sort and self._ranges_overlap(context, spans, partition)
             if overlap:  # Every rank would have to borrow all rows.
-                share = ranges.run(runtime, movement.with_positions(runtime, share))
-            table = runtime.table(share)
-            extended = borrowing.run(runtime, runtime.load(table.select(operands), _OPERANDS))
-            values = runtime.collect(extended.rows.lazy().select(named(self.outputs)))
+                partition = ranges.run(context, movement.with_positions(context, partition))
+            table = context.table(partition)
+            extended = borrowing.run(context, context.load(table.select(operands), _OPERANDS))
+            values = context.collect(extended.rows.lazy().select(named(self.outputs)))
 
             def with_values(span: range) -> pl.DataFrame:
                 own = values.slice(extended.own.start + span.start, len(span))
                 return table.slice(span).read().hstack(own)
 
-            share = stored(share, Stretches(runtime, [table]).map(with_values))
-            return movement.restore_order(runtime, restore, share) if overlap else share
+            partition = stored(partition, Stretches(context, [table]).map(with_values))
+            return movement.restore_order(context, restore, partition) if overlap else partition
 
         return run
 
-    def _ranges_overlap(self, runtime: Runtime, exchange: Exchange, share: Share) -> bool:
-        column = runtime.load(runtime.table(share).select([self._index]), _OPERANDS)
+    def _ranges_overlap(
+        self, context: ExecutionContext, exchange: Exchange, partition: Partition
+    ) -> bool:
+        column = context.load(context.table(partition).select([self._index]), _OPERANDS)
         index = column.to_series().to_physical().drop_nulls()
         own = [index.min(), index.max()] if len(index) else []
-        ends = [end for each in runtime.allgather(exchange, own) for end in each]
+        ends = [end for each in context.allgather(exchange, own) for end in each]
         return ends != sorted(ends)
 
 
@@ -151,8 +153,8 @@ class TimeWindows(Operator):
     def lower(self, exchanges: Exchanges) -> Run:
         borrowing = _Borrowing(self._index, self._reach, exchanges)
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            extended = borrowing.run(runtime, runtime.materialize(share, _OPERANDS))
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            extended = borrowing.run(context, context.materialize(partition, _OPERANDS))
             rows, own = extended.rows.lazy(), extended.own
             if not own:
                 windows = self.empty
@@ -163,6 +165,6 @@ class TimeWindows(Operator):
                 marked = rows.with_columns(is_own.alias(_IS_OWN))
                 windows = self._step(marked, _IS_OWN).filter(_IS_OWN).drop(_IS_OWN)
             # Computed now: a filter or slice that Polars moved into the windows would shift them.
-            return Share(windows, share.estimated_rows).holding(runtime.collect(windows))
+            return Partition(windows, partition.estimated_rows).holding(context.collect(windows))
 
         return run

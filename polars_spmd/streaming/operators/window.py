@@ -12,9 +12,9 @@ from polars_spmd.streaming.exchange.round_trip import RoundTrip
 from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run, assigned, columns_of
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.keyed_steps import ByKey, InPlace, KeyedStep, in_row_order
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 
 class Window(AddsColumns, Grouping):
@@ -47,15 +47,15 @@ class Window(AddsColumns, Grouping):
             only(self.inputs[0].schema, columns_of(self.outputs.values()) | self.keys_read())
         )
 
-        def run(runtime: Runtime, share: Share) -> Share:
-            if share.keeps_together(self.keys):
-                return in_place.run(runtime, share, step)
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
+            if partition.keeps_together(self.keys):
+                return in_place.run(context, partition, step)
 
-            def compute(rows: Share) -> pl.LazyFrame:
-                result = in_row_order(runtime, self.apply, [rows], [in_place.keys], step.copies)
+            def compute(rows: Partition) -> pl.LazyFrame:
+                result = in_row_order(context, self.apply, [rows], [in_place.keys], step.copies)
                 return result.select(map(column, self.outputs))
 
-            return round_trip.run(runtime, share, in_place.keys, reads, compute, self.empty)
+            return round_trip.run(context, partition, in_place.keys, reads, compute, self.empty)
 
         return run
 

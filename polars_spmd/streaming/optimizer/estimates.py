@@ -7,7 +7,7 @@ from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.join.operator import Join
 from polars_spmd.streaming.operators.rowwise import Filter
 from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.operators.statistics import KeyFacts
+from polars_spmd.streaming.operators.statistics import ColumnStatistics
 from polars_spmd.streaming.optimizer.lineage import origins
 
 # An operator with more keys than this goes without facts.
@@ -17,19 +17,21 @@ _MOST_KEYS = 12
 def inform(operator: Operator) -> None:
     """Give the operator the numbers that its `estimate_rows` uses."""
     if isinstance(operator, Filter) and isinstance(source := operator.inputs[0], Source):
-        if source.facts and operator.conditions == list(source.conditions):
-            operator.keeps = source.facts.passing
+        if source.statistics and operator.conditions == list(source.conditions):
+            operator.keeps = source.statistics.passing
     elif isinstance(operator, Grouping) and keys_of(operator):
-        keys = [key_facts(operator.inputs[0], name) for name in operator.keys]
-        operator.key_facts = KeyFacts.together(list(filter(None, keys))) if all(keys) else None
+        keys = [key_statistics(operator.inputs[0], name) for name in operator.keys]
+        operator.key_statistics = (
+            ColumnStatistics.together(list(filter(None, keys))) if all(keys) else None
+        )
     elif isinstance(operator, Join) and keys_of(operator):
         operator.key_values = matched_values(*keys_of(operator))
 
 
-def key_facts(table: Operator, name: str) -> KeyFacts | None:
+def key_statistics(table: Operator, name: str) -> ColumnStatistics | None:
     """Of the column as its source has it, before any filter."""
     found = [
-        source.facts.keys.get(old) if source.facts else None
+        source.statistics.keys.get(old) if source.statistics else None
         for source, old in origins(table, name, computed=True)
     ]
     if not found or not all(found):
@@ -42,7 +44,7 @@ def matched_values(*sides: tuple[Operator, Sequence[str]]) -> float | None:
     """One in how many pairs of rows match, if the side with fewer values has none of its own."""
     keys = []
     for names in zip(*(names for _, names in sides), strict=True):
-        known = [key_facts(table, name) for (table, _), name in zip(sides, names, strict=True)]
+        known = [key_statistics(table, name) for (table, _), name in zip(sides, names, strict=True)]
         if not any(known):
             return None
         keys.append(max(filter(None, known), key=lambda key: key.values))
@@ -50,12 +52,14 @@ def matched_values(*sides: tuple[Operator, Sequence[str]]) -> float | None:
         return keys[0].values
     # Several columns are seldom independent: more likely they are the key of the smaller table.
     rows = (max(_source_rows(table, name) for name in names) for table, names in sides)
-    return min(KeyFacts.together(keys).values, *rows)
+    return min(ColumnStatistics.together(keys).values, *rows)
 
 
 def _source_rows(table: Operator, name: str) -> float:
     sources = (origin.source for origin in origins(table, name, computed=True))
-    return max((max(each.facts.rows, 1) for each in sources if each.facts), default=float("inf"))
+    return max(
+        (max(each.statistics.rows, 1) for each in sources if each.statistics), default=float("inf")
+    )
 
 
 def keys_of(operator: Operator) -> list[tuple[Operator, Sequence[str]]]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from polars_spmd.common.graph import count_readers
 from polars_spmd.common.schemas import value_bytes
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.optimizer.estimates import key_facts, matched_values
+from polars_spmd.streaming.optimizer.estimates import key_statistics, matched_values
 from polars_spmd.streaming.optimizer.join_graph import JoinGraph, Tree, is_free_to_move
 
 # What a join spends on a row beside copying its values, in bytes that it could copy instead.
@@ -60,7 +60,7 @@ class _Costs:
             return None
         values = []
         for equal in graph.equal_columns:
-            known = filter(None, (key_facts(graph.tables[at], name) for at, name in equal))
+            known = filter(None, (key_statistics(graph.tables[at], name) for at, name in equal))
             values.append(max((each.values for each in known), default=0))
         return _Costs(graph, rows, values) if all(values) else None
 

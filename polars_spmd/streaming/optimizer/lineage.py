@@ -13,7 +13,7 @@ from polars_spmd.streaming.operators.sources import Source
 _MOST_STEPS = 96
 
 
-class Origin(NamedTuple):
+class SourceColumn(NamedTuple):
     source: Source
     name: str
 
@@ -24,19 +24,19 @@ def passed_down(operator: Operator, name: str) -> list[tuple[int, str]]:
     return [(position, old) for position, moved in moves for old in moved.columns]
 
 
-def origins(operator: Operator, name: str, *, computed: bool = False) -> list[Origin]:
+def origins(operator: Operator, name: str, *, computed: bool = False) -> list[SourceColumn]:
     """The source columns that this one is a copy of, or with `computed` a function of.
 
     None at all if any of its values come from elsewhere.
     """
-    found: list[Origin] = []
+    found: list[SourceColumn] = []
     pending = [(operator, name)]
     for _ in range(_MOST_STEPS):
         if not pending:
             return list(dict.fromkeys(found))
         operator, name = pending.pop()
         if isinstance(operator, Source):
-            found.append(Origin(operator, name))
+            found.append(SourceColumn(operator, name))
         elif steps := list(_inputs_of(operator, name, computed=computed)):
             pending.extend((operator.inputs[position], old) for position, old in steps)
         else:

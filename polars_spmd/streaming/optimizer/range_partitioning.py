@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from polars_spmd.streaming.operators.statistics import Zone
-from polars_spmd.streaming.optimizer.lineage import Origin
-from polars_spmd.streaming.runtime.partition import PlacedKey
+from polars_spmd.streaming.optimizer.lineage import SourceColumn
+from polars_spmd.streaming.runtime.partition import PartitionKey
 
 # Small tables have few row groups, so a rank may also read this much of a share of the largest.
 _ALLOWANCE = 0.05
@@ -22,7 +22,7 @@ _ALLOWANCE = 0.05
 class KeyClass:
     """Source columns that joins equate, directly or through each other."""
 
-    members: list[Origin] = field(default_factory=list)
+    members: list[SourceColumn] = field(default_factory=list)
     # Whether something groups by them, which gains from placement without a second table.
     is_grouped: bool = False
 
@@ -33,12 +33,12 @@ class KeyClass:
 
 class KeyClasses:
     def __init__(self) -> None:
-        self._class_of: dict[Origin, KeyClass] = {}
+        self._class_of: dict[SourceColumn, KeyClass] = {}
 
     def __iter__(self) -> Iterator[KeyClass]:
         return iter(dict.fromkeys(self._class_of.values()))
 
-    def unite(self, columns: Iterable[Origin], *, is_grouped: bool = False) -> None:
+    def unite(self, columns: Iterable[SourceColumn], *, is_grouped: bool = False) -> None:
         classes = [self._class_of.setdefault(each, KeyClass([each])) for each in columns]
         if not classes:
             return
@@ -67,15 +67,15 @@ def place(classes: Iterable[KeyClass], ranks: int, slack: float) -> None:
         }
         if members[-1].source in placed and (key_class.is_grouped or len(placed) > 1):
             for source, name in placed.items():
-                source.placement = PlacedKey(frozenset({name}), source.schema[name], bounds)
+                source.placement = PartitionKey(frozenset({name}), source.schema[name], bounds)
 
 
-def _zones(origin: Origin) -> Sequence[Zone]:
-    return origin.source.facts.zones.get(origin.name, ()) if origin.source.facts else ()
+def _zones(origin: SourceColumn) -> Sequence[Zone]:
+    return origin.source.statistics.zones.get(origin.name, ()) if origin.source.statistics else ()
 
 
-def _rows(origin: Origin) -> float:
-    return origin.source.facts.rows if origin.source.facts else 0
+def _rows(origin: SourceColumn) -> float:
+    return origin.source.statistics.rows if origin.source.statistics else 0
 
 
 def _even_bounds(zones: Sequence[Zone], ranks: int) -> tuple[Any, ...]:

@@ -12,20 +12,20 @@ from polars_spmd.streaming.operators import statistics
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.operators.statistics import TableFacts
+from polars_spmd.streaming.operators.statistics import TableStatistics
 from polars_spmd.streaming.optimizer.estimates import inform, keys_of
 from polars_spmd.streaming.optimizer.join_order import reorder_joins
-from polars_spmd.streaming.optimizer.lineage import Origin, origins
+from polars_spmd.streaming.optimizer.lineage import SourceColumn, origins
 from polars_spmd.streaming.optimizer.range_partitioning import KeyClasses, place
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
 
 
-def survey(runtime: Runtime, exchange: Exchange, results: Sequence[Operator]) -> None:
+def survey(context: ExecutionContext, exchange: Exchange, results: Sequence[Operator]) -> None:
     """Collective. It gives sources their `facts` and `placement`, and may replace joins."""
     operators = inputs_first(results)
     sizes = (each.stored_bytes for each in operators if isinstance(each, Source))
-    if max(sizes, default=0) < runtime.settings.survey_bytes:
+    if max(sizes, default=0) < context.settings.sampling_bytes:
         return
     keys = [
         origin
@@ -36,21 +36,21 @@ def survey(runtime: Runtime, exchange: Exchange, results: Sequence[Operator]) ->
     ]
     if not keys:
         return
-    classes = _key_classes(operators) if runtime.size > 1 else KeyClasses()
+    classes = _key_classes(operators) if context.size > 1 else KeyClasses()
     ranged = {origin for each in classes if each.can_gain for origin in each.members}
     wanted: defaultdict[Source, dict[str, bool]] = defaultdict(dict)
     for origin in keys:
         wanted[origin.source][origin.name] = origin in ranged and not origin.source.ordered
 
     sources = sorted(wanted, key=lambda source: -source.stored_bytes)
-    own = [_study(runtime, each, wanted[each]) for each in sources[runtime.rank :: runtime.size]]
-    for rank, findings in enumerate(runtime.allgather(exchange, own)):
-        for source, found in zip(sources[rank :: runtime.size], findings, strict=True):
-            source.facts = found
+    own = [_study(context, each, wanted[each]) for each in sources[context.rank :: context.size]]
+    for rank, findings in enumerate(context.allgather(exchange, own)):
+        for source, found in zip(sources[rank :: context.size], findings, strict=True):
+            source.statistics = found
     for operator in operators:
         inform(operator)
-    place(_key_classes(operators), runtime.size, runtime.settings.placement_slack)
-    if reorder_joins(operators, runtime.settings.reordering_gain):
+    place(_key_classes(operators), context.size, context.settings.placement_slack)
+    if reorder_joins(operators, context.settings.reordering_gain):
         known = set(operators)
         for operator in inputs_first(results):
             if operator not in known:
@@ -62,7 +62,7 @@ def _key_classes(operators: Sequence[Operator]) -> KeyClasses:
     for operator in operators:
         inputs = keys_of(operator)
         for names in zip(*(names for _, names in inputs), strict=True):
-            columns: list[Origin] = []
+            columns: list[SourceColumn] = []
             for (table, _), name in zip(inputs, names, strict=True):
                 columns += origins(table, name)
             dtypes = {source.schema[name] for source, name in columns}
@@ -73,15 +73,17 @@ def _key_classes(operators: Sequence[Operator]) -> KeyClasses:
     return classes
 
 
-def _study(runtime: Runtime, source: Source, wanted: dict[str, bool]) -> TableFacts | None:
+def _study(
+    context: ExecutionContext, source: Source, wanted: dict[str, bool]
+) -> TableStatistics | None:
     """`wanted` says for each column whether its zones are of use."""
-    runtime.check()
+    context.check()
     # What is wrong with a file is for the scan to report, if it gets that far.
     with contextlib.suppress(pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        if (sample := source.sample(runtime.settings.sample_rows)) is None:
+        if (sample := source.sample(context.settings.sample_rows)) is None:
             return None
         conditions = [each.polars for each in source.conditions]
         passing, keys = statistics.study(sample, source.schema, wanted, conditions)
         zones = {name: source.zones(name) for name, is_ranged in wanted.items() if is_ranged}
-        return TableFacts(sample.total_rows, passing, keys, zones)
+        return TableStatistics(sample.total_rows, passing, keys, zones)
     return None

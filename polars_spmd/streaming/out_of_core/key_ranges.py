@@ -11,7 +11,7 @@ from polars.functions import _row_encode
 
 from polars_spmd.common.schemas import frame_of, with_strings_for_categories
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag
 
 # Up to this many bounds, comparing with each is faster than encoding rows and searching.
@@ -39,7 +39,9 @@ def sort_by(frame: pl.LazyFrame, keys: Sequence[SortKey], *, stable: bool) -> pl
     )
 
 
-def sample_keys(table: Table, keys: Sequence[SortKey], count: int, start: int = 0) -> pl.DataFrame:
+def sample_keys(
+    table: MaterializedTable, keys: Sequence[SortKey], count: int, start: int = 0
+) -> pl.DataFrame:
     """About `count` rows' keys, each with its position from `start` and the rows it stands for."""
     count = min(count, table.height)
     edges = np.arange(count + 1) * table.height // max(count, 1)

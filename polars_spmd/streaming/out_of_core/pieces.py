@@ -11,14 +11,14 @@ from polars_spmd.collectives.serialization.partitioning import destination, spli
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.memory import anchors
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.pool import Lease
-from polars_spmd.streaming.memory.tables import MemoryTable, Table
-from polars_spmd.streaming.runtime.context import Runtime
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.pool import MemoryReservation
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.partition import Partition
 
 Keys = Sequence[tuple[str, pl.DataType]]
-Step = Callable[..., pl.LazyFrame]
+KeyedTransform = Callable[..., pl.LazyFrame]
 
 _FEWEST_BUCKETS = 8
 _MOST_BUCKETS = 64
@@ -35,9 +35,9 @@ _HASH = helper_name("hash")
 
 
 def by_key(
-    runtime: Runtime,
-    step: Step,
-    shares: Sequence[Share],
+    context: ExecutionContext,
+    step: KeyedTransform,
+    partitions: Sequence[Partition],
     keys: Sequence[Keys],
     state_bytes: float,
     *,
@@ -52,33 +52,33 @@ def by_key(
     `streams_hot_keys` says that the step need not hold all rows of one key; by default, that it
     has two inputs. Without it, a key whose rows do not fit is an error.
     """
-    if lease := runtime.workspace.reserve(state_bytes):
-        return anchors.anchored(step(*(share.frame for share in shares)), lease)
-    streams = len(shares) > 1 if streams_hot_keys is None else streams_hot_keys
+    if reservation := context.workspace.reserve(state_bytes):
+        return anchors.anchored(step(*(partition.frame for partition in partitions)), reservation)
+    streams = len(partitions) > 1 if streams_hot_keys is None else streams_hot_keys
     values = [[column(name).cast(dtype, strict=False) for name, dtype in each] for each in keys]
-    output = Store(runtime.workspace)
-    for tables in in_groups(runtime, shares, values, streams_hot_keys=streams):
+    output = BatchStore(context.workspace)
+    for tables in in_groups(context, partitions, values, streams_hot_keys=streams):
         rows = math.prod(max(1, table.height) for table in tables)
-        result = Share(step(*(table.lazy() for table in tables)), rows)
-        runtime.stream(result, lambda batch: output.add(0, batch))
+        result = Partition(step(*(table.lazy() for table in tables)), rows)
+        context.stream(result, lambda batch: output.add(0, batch))
         del tables, result  # Before the next piece is read.
-    return output.take(like=step(*(share.frame for share in shares))).lazy()
+    return output.take(like=step(*(partition.frame for partition in partitions))).lazy()
 
 
 def in_groups(
-    runtime: Runtime,
-    shares: Sequence[Share],
+    context: ExecutionContext,
+    partitions: Sequence[Partition],
     keys: Sequence[Sequence[pl.Expr]],
     *,
     streams_hot_keys: bool,
-) -> Iterator[list[Table]]:
+) -> Iterator[list[MaterializedTable]]:
     """All rows of some keys at a time, as a table for each share; not all of them are empty.
 
     A piece is in memory, unless it has a hot key and the caller `streams_hot_keys`.
     """
-    runtime.recorder.note("in pieces")
-    room = runtime.workspace.reserve_piece()
-    yield from _Divider(runtime, keys, streams_hot_keys, room.bytes).pieces(shares, level=1)
+    context.recorder.note("in pieces")
+    room = context.workspace.reserve_piece()
+    yield from _Divider(context, keys, streams_hot_keys, room.bytes).pieces(partitions, level=1)
 
 
 def _cost(height: int, size: int) -> int:
@@ -87,16 +87,18 @@ def _cost(height: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class _Divider:
-    runtime: Runtime
+    context: ExecutionContext
     keys: Sequence[Sequence[pl.Expr]]
     streams_hot_keys: bool
     room: int
 
-    def pieces(self, shares: Sequence[Share], level: int) -> Iterator[list[Table]]:
+    def pieces(
+        self, partitions: Sequence[Partition], level: int
+    ) -> Iterator[list[MaterializedTable]]:
         hashes: defaultdict[int, set[object]] = defaultdict(set)
         stores = [
-            self._divided(share, keys, level, hashes)
-            for share, keys in zip(shares, self.keys, strict=True)
+            self._divided(partition, keys, level, hashes)
+            for partition, keys in zip(partitions, self.keys, strict=True)
         ]
         costs = {
             bucket: sum(_cost(store.heights[bucket], store.sizes[bucket]) for store in stores)
@@ -104,8 +106,8 @@ class _Divider:
         }
         for buckets in self._packed(costs):
             tables = [
-                store.table(share.frame, buckets)
-                for store, share in zip(stores, shares, strict=True)
+                store.table(partition.frame, buckets)
+                for store, partition in zip(stores, partitions, strict=True)
             ]
             cost = sum(costs[bucket] for bucket in buckets)
             is_one_key = len(hashes[buckets[0]]) == 1
@@ -120,20 +122,24 @@ class _Divider:
                 yield [MemoryTable(table.read()) for table in tables]
                 more.release()
             else:
-                parts = [Share(table.lazy(), table.height, rows=table.rows) for table in tables]
+                parts = [Partition(table.lazy(), table.height, rows=table.rows) for table in tables]
                 yield from self.pieces(parts, level + 1)
 
     def _divided(
-        self, share: Share, keys: Sequence[pl.Expr], level: int, hashes: dict[int, set[object]]
-    ) -> Store:
+        self,
+        partition: Partition,
+        keys: Sequence[pl.Expr],
+        level: int,
+        hashes: dict[int, set[object]],
+    ) -> BatchStore:
         """The share in buckets. Notes enough of each one's `hashes` to tell if it has one key."""
-        workspace = self.runtime.workspace
+        workspace = self.context.workspace
         count = min(max(workspace.batch_bytes // _PART_BYTES, _FEWEST_BUCKETS), _MOST_BUCKETS)
         count = _FORCED_BUCKETS if workspace.always_spill else count
         named = (key.alias(str(at)) for at, key in enumerate(keys))
-        dtypes = share.frame.select(named).collect_schema().dtypes()
+        dtypes = partition.frame.select(named).collect_schema().dtypes()
         hash_of_row = destination(keys, dtypes, _LARGEST_HASH, salt=level)
-        store = Store(workspace)
+        store = BatchStore(workspace)
 
         def add(batch: pl.DataFrame) -> None:
             hashed = batch.with_columns(hash_of_row.alias(_HASH))
@@ -143,12 +149,12 @@ class _Divider:
                     hashes[bucket] |= {values.min(), values.max()}
                 store.add(bucket, part)
 
-        self.runtime.stream(share, add)
+        self.context.stream(partition, add)
         return store
 
     def _packed(self, costs: dict[int, int]) -> Iterator[list[int]]:
         """Runs of buckets that fit together, and alone those that do not fit."""
-        room = 0 if self.runtime.workspace.always_spill else self.room
+        room = 0 if self.context.workspace.always_spill else self.room
         buckets: list[int] = []
         for bucket, cost in costs.items():
             if buckets and sum(costs[each] for each in buckets) + cost > room:
@@ -158,9 +164,11 @@ class _Divider:
         if buckets:
             yield buckets
 
-    def _room_for_one_key(self, tables: Sequence[Table], cost: int) -> Lease:
-        lease = self.runtime.workspace.lease()
+    def _room_for_one_key(
+        self, tables: Sequence[MaterializedTable], cost: int
+    ) -> MemoryReservation:
+        reservation = self.context.workspace.reservation()
         names = ", ".join(key.meta.output_name() for key in self.keys[0])
         what = f"a group of {max(table.height for table in tables)} rows with one value of {names}"
-        self.runtime.workspace.require(lease, cost - self.room, what, "filter out that value")
-        return lease
+        self.context.workspace.require(reservation, cost - self.room, what, "filter out that value")
+        return reservation

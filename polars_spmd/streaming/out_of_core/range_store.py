@@ -9,13 +9,13 @@ import polars as pl
 from polars_spmd.collectives.serialization.partitioning import split
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.sizes import bytes_of
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.tables import Table, joined
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable, joined
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges
 
 
-class RangeStore(Store):
+class RangeStore(BatchStore):
     """Divides what it spills into ranges of the keys. Equal keys stay together, in their order."""
 
     def __init__(self, workspace: Workspace, senders: int, ranges: Callable[[], Ranges]) -> None:
@@ -26,7 +26,7 @@ class RangeStore(Store):
         self._waiting: defaultdict[int, list[pl.DataFrame]] = defaultdict(list)
         self._waiting_bytes = 0
         # After `take`, the ranges in order, if the rows were spilled.
-        self.pieces: list[Table] = []
+        self.pieces: list[MaterializedTable] = []
 
     @cached_property
     def _ranges(self) -> Ranges:
@@ -48,7 +48,7 @@ class RangeStore(Store):
             for number, part in split(rows, self._ranges(rows), self._ranges.count):
                 super()._write(number * self._senders + sender, part)
 
-    def take(self, like: pl.LazyFrame) -> Table:
+    def take(self, like: pl.LazyFrame) -> MaterializedTable:
         self._flush()
         if not self._extents:
             return super().take(like)

@@ -7,12 +7,12 @@ import polars as pl
 from polars_spmd.collectives.serialization.partitioning import split
 from polars_spmd.common.schemas import schema_of
 from polars_spmd.streaming.memory import anchors
-from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.sources import source_of
-from polars_spmd.streaming.memory.tables import MemoryTable, Table
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, sample_keys, sort_by
-from polars_spmd.streaming.runtime.context import Runtime, stored
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.partition import Partition
 
 # Beside its input, a sort holds that input in one chunk, its output, and each row's key and index.
 _COPIES = 2
@@ -24,57 +24,65 @@ _FORCED_PIECES = 3
 _MARGIN = 1.25
 
 
-def sort_locally(runtime: Runtime, share: Share, keys: Sequence[SortKey], *, stable: bool) -> Share:
+def sort_locally(
+    context: ExecutionContext, partition: Partition, keys: Sequence[SortKey], *, stable: bool
+) -> Partition:
     """The share with this rank's rows sorted, within the budget. It involves no other rank."""
-    table = runtime.table(share)
+    table = context.table(partition)
     if table.rows is not None:
         if table.height < 2:
-            return share.then(table.lazy())
-        if lease := runtime.workspace.reserve(_extra_bytes(table.height, table.bytes)):
-            return share.then(anchors.anchored(sort_by(table.lazy(), keys, stable=stable), lease))
-    return sort_ranges(runtime, share, [table], keys, stable=stable)
+            return partition.then(table.lazy())
+        if reservation := context.workspace.reserve(_extra_bytes(table.height, table.bytes)):
+            return partition.then(
+                anchors.anchored(sort_by(table.lazy(), keys, stable=stable), reservation)
+            )
+    return sort_ranges(context, partition, [table], keys, stable=stable)
 
 
 def sort_ranges(
-    runtime: Runtime,
-    share: Share,
-    ranges: Sequence[Table],
+    context: ExecutionContext,
+    partition: Partition,
+    ranges: Sequence[MaterializedTable],
     keys: Sequence[SortKey],
     *,
     stable: bool,
-) -> Share:
+) -> Partition:
     """`sort_locally` for a share whose rows are already divided into `ranges` of the keys."""
-    pieces = [p for table in ranges for p in in_ranges(runtime, table, keys, splits_ties=True)]
+    pieces = [p for table in ranges for p in in_ranges(context, table, keys, splits_ties=True)]
 
     def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:
         for piece in pieces:
-            yield from _sorted_batches(runtime, piece, keys, columns, stable=stable)
+            yield from _sorted_batches(context, piece, keys, columns, stable=stable)
 
-    if runtime.on_gpu:  # The fragment that read such a source would be holding the device.
-        store = Store(runtime.workspace)
+    if context.on_gpu:  # The fragment that read such a source would be holding the device.
+        store = BatchStore(context.workspace)
         for batch in batches(None):
             store.add(0, batch)
-        return stored(share, store.take(like=ranges[0].lazy()))
-    return share.then(source_of(batches, schema_of(ranges[0].lazy()), runtime.workspace))
+        return stored(partition, store.take(like=ranges[0].lazy()))
+    return partition.then(source_of(batches, schema_of(ranges[0].lazy()), context.workspace))
 
 
 def in_ranges(
-    runtime: Runtime, table: Table, keys: Sequence[SortKey], *, splits_ties: bool
-) -> list[Table]:
+    context: ExecutionContext,
+    table: MaterializedTable,
+    keys: Sequence[SortKey],
+    *,
+    splits_ties: bool,
+) -> list[MaterializedTable]:
     """The table cut into ranges of its keys, in their order, that each fit as a piece.
 
     Rows keep their order. Without `splits_ties`, the piece with a hot key may be too large.
     """
-    runtime.recorder.note("in pieces")
-    room = runtime.workspace.reserve_piece()
-    least = _FORCED_PIECES if runtime.workspace.always_spill else 1
-    return list(_cut(runtime, table, keys, room.bytes, least, splits_ties=splits_ties))
+    context.recorder.note("in pieces")
+    room = context.workspace.reserve_piece()
+    least = _FORCED_PIECES if context.workspace.always_spill else 1
+    return list(_cut(context, table, keys, room.bytes, least, splits_ties=splits_ties))
 
 
-def count_pieces(runtime: Runtime, height: int, size: int) -> int:
+def count_pieces(context: ExecutionContext, height: int, size: int) -> int:
     """Into how many ranges to divide so many rows and bytes, with the memory that is free now."""
-    least = _FORCED_PIECES if runtime.workspace.always_spill else 1
-    return _count(height, size, runtime.workspace.reserve_piece().bytes, least)
+    least = _FORCED_PIECES if context.workspace.always_spill else 1
+    return _count(height, size, context.workspace.reserve_piece().bytes, least)
 
 
 def _count(height: int, size: int, room: int, least: int) -> int:
@@ -83,14 +91,14 @@ def _count(height: int, size: int, room: int, least: int) -> int:
 
 
 def _cut(
-    runtime: Runtime,
-    table: Table,
+    context: ExecutionContext,
+    table: MaterializedTable,
     keys: Sequence[SortKey],
     room: int,
     least: int,
     *,
     splits_ties: bool,
-) -> Iterator[Table]:
+) -> Iterator[MaterializedTable]:
     cost = table.bytes + _extra_bytes(table.height, table.bytes)
     if table.height < 2 or (cost <= room and least == 1):
         yield table
@@ -98,8 +106,8 @@ def _cut(
     count = _count(table.height, table.bytes, room, least)
     sample = sample_keys(table, keys, count * SAMPLES_PER_PIECE)
     ranges = Ranges(sample, keys, count, splits_ties=splits_ties)
-    store, like = Store(runtime.workspace), table.lazy()
-    for batch in runtime.batches(table):
+    store, like = BatchStore(context.workspace), table.lazy()
+    for batch in context.batches(table):
         for number, part in split(batch, ranges(batch), count):
             store.add(number, part)
     for number in sorted(store.heights):
@@ -107,7 +115,7 @@ def _cut(
         if piece.height == table.height:
             yield piece
         else:
-            yield from _cut(runtime, piece, keys, room, 1, splits_ties=splits_ties)
+            yield from _cut(context, piece, keys, room, 1, splits_ties=splits_ties)
 
 
 def _extra_bytes(height: int, size: int) -> int:
@@ -115,21 +123,21 @@ def _extra_bytes(height: int, size: int) -> int:
 
 
 def _sorted_batches(
-    runtime: Runtime,
-    piece: Table,
+    context: ExecutionContext,
+    piece: MaterializedTable,
     keys: Sequence[SortKey],
     columns: Sequence[str] | None,
     *,
     stable: bool,
 ) -> Iterator[pl.DataFrame]:
-    room = runtime.workspace.reserve_piece()
+    room = context.workspace.reserve_piece()
     if columns is not None:
         piece = piece.select(list(dict.fromkeys([*columns, *(key.name for key in keys)])))
     ordered = sort_by(piece.read().lazy(), keys, stable=stable)
-    if runtime.on_gpu:
-        rows = MemoryTable(runtime.collect(ordered))
+    if context.on_gpu:
+        rows = MemoryTable(context.collect(ordered))
     else:
         rows = MemoryTable(ordered.collect(engine="in-memory"))
     del ordered  # It holds the unsorted rows.
-    yield from runtime.batches(rows if columns is None else rows.select(columns))
+    yield from context.batches(rows if columns is None else rows.select(columns))
     room.release()

@@ -3,43 +3,45 @@
 import math
 
 from polars_spmd.streaming.memory.tables import table_behind
-from polars_spmd.streaming.runtime.context import Runtime
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.partition import Partition
 
 _ENTRY_BYTES = 48
 # Up to this fraction of the limit, a step reserves for the worst case instead of finding out.
 _RESERVED_UNSEEN = 1 / 3
 
 
-def is_held(share: Share) -> bool:
-    return share.rows is not None or table_behind(share.frame) is not None
+def is_held(partition: Partition) -> bool:
+    return partition.rows is not None or table_behind(partition.frame) is not None
 
 
-def size_here(runtime: Runtime, share: Share, width: int) -> tuple[float, float]:
+def size_here(context: ExecutionContext, partition: Partition, width: int) -> tuple[float, float]:
     """This rank's rows and their bytes: exact if the share is held, and else a guess."""
-    if is_held(share):
-        table = runtime.table(share)
+    if is_held(partition):
+        table = context.table(partition)
         return table.height, table.bytes
-    rows = share.estimated_rows * (runtime.is_root if share.on_root else 1 / runtime.size)
+    rows = partition.estimated_rows * (context.is_root if partition.on_root else 1 / context.size)
     return rows, rows * width
 
 
-def state_bytes(runtime: Runtime, share: Share, width: int, copies: float) -> tuple[Share, float]:
+def state_bytes(
+    context: ExecutionContext, partition: Partition, width: int, copies: float
+) -> tuple[Partition, float]:
     """The most that Polars will hold for a step. Where that is in doubt, it computes the share."""
 
-    def needed(share: Share) -> float:
-        rows, size = size_here(runtime, share, width)
+    def needed(partition: Partition) -> float:
+        rows, size = size_here(context, partition, width)
         return copies * size + min(copies, 1) * _ENTRY_BYTES * rows
 
-    if not runtime.has_room(share):
-        share = runtime.hold(share)
-        if not runtime.has_room(share):
-            return share, math.inf
-    guess, limit = needed(share), runtime.workspace.limit
-    if is_held(share) or not copies:
-        return share, guess
-    most = math.inf if share.is_unbounded else guess / share.kept
+    if not context.has_room(partition):
+        partition = context.hold(partition)
+        if not context.has_room(partition):
+            return partition, math.inf
+    guess, limit = needed(partition), context.workspace.limit
+    if is_held(partition) or not copies:
+        return partition, guess
+    most = math.inf if partition.is_unbounded else guess / partition.kept
     if guess > limit / 2 or most <= max(2 * guess, limit * _RESERVED_UNSEEN):
-        return share, most
-    share = runtime.hold(share)
-    return share, needed(share)
+        return partition, most
+    partition = context.hold(partition)
+    return partition, needed(partition)

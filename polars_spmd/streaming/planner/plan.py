@@ -7,7 +7,7 @@ from typing import Any
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.fingerprint import spread_table
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.gpu.placement import Placement, place
+from polars_spmd.streaming.gpu.placement import CpuOperators, place
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.results import Result
@@ -34,7 +34,7 @@ class Plan:
     survey: Exchange
     exchanges: Exchanges
     # Empty without a GPU.
-    on_cpu: Placement
+    on_cpu: CpuOperators
     # They keep alive the Python objects that the operators' expressions refer to.
     roots: Sequence[Step]
 
@@ -78,7 +78,7 @@ def plan_query(
         run = operator.lower(exchanges)
         stages.append(Stage(operator, exchanges.declared[declared_before:], run))
     survey = exchanges.add(Kind.ALL_GATHER, "samples of the sources")
-    on_cpu: Placement = {}
+    on_cpu: CpuOperators = {}
     if settings.device is not None:
         on_cpu = place([stage.operator for stage in stages], settings.device)
         if any(each.refused for operator, each in on_cpu.items() if operator.inputs):

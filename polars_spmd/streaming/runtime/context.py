@@ -13,12 +13,12 @@ from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.memory import anchors
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.tables import MemoryTable, Table, table_behind
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, table_behind
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.intake import Intake
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.row_counts import naming_the_64_bit_runtime
 from polars_spmd.streaming.runtime.settings import Settings
@@ -27,7 +27,7 @@ from polars_spmd.streaming.runtime.traffic import Traffic
 ROOT = 0
 
 Send = Callable[[pl.DataFrame, Sequence[int]], None]
-Step = Callable[[pl.LazyFrame], pl.LazyFrame]
+Transform = Callable[[pl.LazyFrame], pl.LazyFrame]
 
 
 _WHOLE_SHARE = "a table that one step of the query needs whole"
@@ -37,12 +37,12 @@ _FEW_ROWS = 256
 _RANKS_PER_BATCH = 16
 
 
-def stored(share: Share, table: Table) -> Share:
+def stored(partition: Partition, table: MaterializedTable) -> Partition:
     """The share once `table` has its rows."""
-    return replace(share.then(table.lazy()), rows=table.rows, fragment=None)
+    return replace(partition.then(table.lazy()), rows=table.rows, fragment=None)
 
 
-class Runtime:
+class ExecutionContext:
     # Whether the running operator is on the GPU, as it then is on all ranks.
     on_gpu = False
 
@@ -95,91 +95,95 @@ class Runtime:
         ):
             yield
 
-    def _output(self, share: Share, frame: pl.LazyFrame) -> pl.DataFrame:
+    def _output(self, partition: Partition, frame: pl.LazyFrame) -> pl.DataFrame:
         """`collect` for a frame that gives the share's rows."""
-        with self.recorder.computing(share.fragment):
+        with self.recorder.computing(partition.fragment):
             rows = self.collect(frame)
             self.recorder.count_output(rows)
         return rows
 
     def materialize(
-        self, share: Share, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
+        self, partition: Partition, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
     ) -> pl.DataFrame:
         """The share in memory, or an error about `what`. Where the disk will do, use `hold`."""
-        if share.rows is not None:
-            return share.rows
-        if (table := table_behind(share.frame)) is not None:
+        if partition.rows is not None:
+            return partition.rows
+        if (table := table_behind(partition.frame)) is not None:
             return self.load(table, what, remedy)
-        if self._is_small(share):
-            return self._output(share, share.frame)
-        lease = self.workspace.lease()
+        if self._is_small(partition):
+            return self._output(partition, partition.frame)
+        reservation = self.workspace.reservation()
 
         def count(batch: pl.DataFrame) -> pl.DataFrame:
             self.check()
             with self.workspace.noting_errors():
-                self.workspace.require(lease, bytes_of(batch), what, remedy)
+                self.workspace.require(reservation, bytes_of(batch), what, remedy)
             return batch
 
-        return anchors.charged(self._output(share, _passing(share.frame, count)), lease)
+        return anchors.charged(
+            self._output(partition, _passing(partition.frame, count)), reservation
+        )
 
     def load(
-        self, table: Table, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
+        self, table: MaterializedTable, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
     ) -> pl.DataFrame:
         if table.rows is not None:
             return table.rows
-        lease = self.workspace.lease()
-        self.workspace.require(lease, table.bytes, what, remedy)
-        return anchors.charged(table.read(), lease)
+        reservation = self.workspace.reservation()
+        self.workspace.require(reservation, table.bytes, what, remedy)
+        return anchors.charged(table.read(), reservation)
 
-    def hold(self, share: Share) -> Share:
+    def hold(self, partition: Partition) -> Partition:
         """The share computed once: in memory, with `rows` set, if it fits, and else on disk."""
-        return share if share.rows is not None else stored(share, self.table(share))
+        return partition if partition.rows is not None else stored(partition, self.table(partition))
 
-    def table(self, share: Share) -> Table:
+    def table(self, partition: Partition) -> MaterializedTable:
         """The rows that `hold` would hold. For a held share it computes nothing."""
-        if (table := _computed(share)) is not None:
+        if (table := _computed(partition)) is not None:
             return table
-        store = Store(self.workspace)
-        if self._streams(share):
-            self.stream(share, lambda batch: store.add(0, batch))
+        store = BatchStore(self.workspace)
+        if self._streams(partition):
+            self.stream(partition, lambda batch: store.add(0, batch))
         else:
-            store.add(0, self._output(share, self.stoppable(share)))
-        return store.take(like=share.frame)
+            store.add(0, self._output(partition, self.stoppable(partition)))
+        return store.take(like=partition.frame)
 
-    def has_room(self, *shares: Share) -> bool:
+    def has_room(self, *partitions: Partition) -> bool:
         """Whether one step can read them all. A GPU has to load them; the CPU streams them.
 
         The answer is this rank's alone.
         """
         return True
 
-    def in_parts(self, share: Share, step: Step, beside: Share | None = None) -> Share:
+    def in_parts(
+        self, partition: Partition, step: Transform, beside: Partition | None = None
+    ) -> Partition:
         """The share after a step that a GPU may apply to one stretch of its rows at a time.
 
         `beside` is a table that the step reads whole.
         """
-        return share.then(step(share.frame))
+        return partition.then(step(partition.frame))
 
-    def labelled(self, share: Share, step: Step) -> Share:
+    def labelled(self, partition: Partition, step: Transform) -> Partition:
         """The share after a step that only numbers its rows, which the CPU may do for a GPU."""
-        return share.then(step(share.frame))
+        return partition.then(step(partition.frame))
 
     def on_cpu(self) -> AbstractContextManager[None]:
         """Around the engine's own look at rows that are held."""
         return nullcontext()
 
-    def _is_small(self, share: Share) -> bool:
-        return share.most_rows < self.settings.spread_rows
+    def _is_small(self, partition: Partition) -> bool:
+        return partition.most_rows < self.settings.spread_rows
 
-    def _streams(self, share: Share) -> bool:
-        return not self._is_small(share) and self.settings.local_engine == "streaming"
+    def _streams(self, partition: Partition) -> bool:
+        return not self._is_small(partition) and self.settings.local_engine == "streaming"
 
-    def stoppable(self, share: Share) -> pl.LazyFrame:
+    def stoppable(self, partition: Partition) -> pl.LazyFrame:
         """The share, passing through a check for failure batch by batch.
 
         Polars has no way to stop a streaming query from outside.
         """
-        return share.frame if self._is_small(share) else self.checked(share.frame)
+        return partition.frame if self._is_small(partition) else self.checked(partition.frame)
 
     def checked(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         return _passing(frame, self._unless_stopped)
@@ -189,12 +193,16 @@ class Runtime:
         return batch
 
     def stream(
-        self, share: Share, consume: Callable[[pl.DataFrame], None], *, in_order: bool = True
+        self,
+        partition: Partition,
+        consume: Callable[[pl.DataFrame], None],
+        *,
+        in_order: bool = True,
     ) -> None:
         """Hand the share to `consume` in batches, as they are computed."""
-        table = _computed(share)
-        if table is None and not self._streams(share):
-            table = MemoryTable(self._output(share, self.stoppable(share)))
+        table = _computed(partition)
+        if table is None and not self._streams(partition):
+            table = MemoryTable(self._output(partition, self.stoppable(partition)))
         if table is not None:
             for batch in self.batches(table):
                 consume(batch)
@@ -211,10 +219,10 @@ class Runtime:
                 errors.append(error)
             return bool(errors)
 
-        with self._running_polars(share.fragment):
-            share.frame.sink_batches(
+        with self._running_polars(partition.fragment):
+            partition.frame.sink_batches(
                 take,
-                chunk_size=self._batch_rows(row_bytes(schema_of(share.frame))),
+                chunk_size=self._batch_rows(row_bytes(schema_of(partition.frame))),
                 maintain_order=in_order,
                 engine="streaming",
                 optimizations=self._optimizations,
@@ -222,7 +230,7 @@ class Runtime:
         if errors:
             raise errors[0]
 
-    def batches(self, table: Table) -> Iterator[pl.DataFrame]:
+    def batches(self, table: MaterializedTable) -> Iterator[pl.DataFrame]:
         is_few = table.height <= min(self.settings.batch_rows, _FEW_ROWS)
         height = _FEW_ROWS if is_few else self._batch_rows(table.bytes // table.height)
         for batch in table.batches(height):
@@ -243,7 +251,7 @@ class Runtime:
     def sending(
         self,
         exchange: Exchange,
-        into: Store | Callable[[int, pl.DataFrame], None],
+        into: BatchStore | Callable[[int, pl.DataFrame], None],
         *,
         may_wait: bool = False,
     ) -> Iterator[Send]:
@@ -254,7 +262,7 @@ class Runtime:
         # The part of the lowest memory limit that tables leave free.
         room = self.settings.gather_bytes
         traffic = Traffic(self.recorder, self._scope, exchange)
-        if not isinstance(into, Store):
+        if not isinstance(into, BatchStore):
             deliver = traffic.receiving(into)
             direct = self._scope.exchange(exchange.index, deliver, room if may_wait else None)
             yield traffic.sending(direct.send)
@@ -275,8 +283,8 @@ class Runtime:
         self.check()
 
 
-def _computed(share: Share) -> Table | None:
-    return table_behind(share.frame) if share.rows is None else MemoryTable(share.rows)
+def _computed(partition: Partition) -> MaterializedTable | None:
+    return table_behind(partition.frame) if partition.rows is None else MemoryTable(partition.rows)
 
 
 def _passing(frame: pl.LazyFrame, visit: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.LazyFrame:

@@ -9,7 +9,7 @@ import polars as pl
 from polars_spmd.collectives.algorithms.all_to_all import AllToAll
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.sizes import bytes_of
-from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.workspace import Workspace
 
 _MAX_QUEUED_BYTES = 64 << 20
@@ -19,7 +19,7 @@ class Intake:
     """Once the store needs the disk, a thread writes to it. While that is behind, senders wait."""
 
     def __init__(
-        self, store: Store, workspace: Workspace, fail: Callable[[BaseException], None]
+        self, store: BatchStore, workspace: Workspace, fail: Callable[[BaseException], None]
     ) -> None:
         self.exchange: AllToAll | None = None
         self._store = store

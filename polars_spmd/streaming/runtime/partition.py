@@ -14,7 +14,7 @@ PORTIONS_PER_RANK = 12
 
 
 @dataclass(frozen=True)
-class PlacedKey:
+class PartitionKey:
     """A key that decided each row's rank: the columns that now hold it, and its type then."""
 
     names: frozenset[str]
@@ -24,7 +24,7 @@ class PlacedKey:
 
 
 @dataclass(frozen=True)
-class Share:
+class Partition:
     """The shares in rank order make up the table.
 
     Everything but `frame`, `rows`, `fragment` and what `unread` returns is the same on all ranks,
@@ -37,7 +37,7 @@ class Share:
     # Every other rank's share is empty.
     on_root: bool = False
     # Rows with equal values of these keys are on one rank, which those values decide.
-    placed_by: tuple[PlacedKey, ...] = ()
+    placed_by: tuple[PartitionKey, ...] = ()
     # The result of `frame`, once it has been computed.
     rows: pl.DataFrame | None = None
     # A guess at the fraction of the source's rows that filters and joins have left.
@@ -54,46 +54,46 @@ class Share:
         """What the table would have if its filters, which a sample can misjudge, kept all rows."""
         return math.inf if self.is_unbounded else self.estimated_rows / self.kept
 
-    def _with(self, **changes: Any) -> "Share":
+    def _with(self, **changes: Any) -> "Partition":
         """`replace` at a fraction of its cost, for what happens to a share at every operator."""
-        copy = object.__new__(Share)
+        copy = object.__new__(Partition)
         vars(copy).update(vars(self), **changes)
         return copy
 
-    def of_fragment(self, fragment: int | None) -> "Share":
+    def of_fragment(self, fragment: int | None) -> "Partition":
         return self._with(fragment=fragment)
 
-    def then(self, frame: pl.LazyFrame) -> "Share":
+    def then(self, frame: pl.LazyFrame) -> "Partition":
         """The share after a step that leaves rows where they are and keys as they are."""
         return self._with(frame=frame, rows=None, unread=None)
 
-    def through(self, step: Callable[[pl.LazyFrame], pl.LazyFrame]) -> "Share":
+    def through(self, step: Callable[[pl.LazyFrame], pl.LazyFrame]) -> "Partition":
         """`then`, for a step that looks at one row at a time."""
         result, unread = self.then(step(self.frame)), self.unread
         return result if unread is None else replace(result, unread=lambda at: step(unread(at)))
 
-    def holding(self, rows: pl.DataFrame) -> "Share":
+    def holding(self, rows: pl.DataFrame) -> "Partition":
         return self._with(frame=anchors.lazy(rows), rows=rows, unread=None, fragment=None)
 
-    def unplaced(self) -> "Share":
+    def unplaced(self) -> "Partition":
         return replace(self, placed_by=())
 
-    def filtered_to(self, fraction: float) -> "Share":
+    def filtered_to(self, fraction: float) -> "Partition":
         """The guesses after a filter that keeps this fraction of the rows."""
         fewer = self._with(estimated_rows=self.estimated_rows * fraction)
         return fewer.having_kept(self.kept * fraction)
 
-    def having_kept(self, fraction: float) -> "Share":
+    def having_kept(self, fraction: float) -> "Partition":
         return self._with(kept=min(1.0, max(fraction, 1e-9)))
 
-    def counted(self, total: int) -> "Share":
+    def counted(self, total: int) -> "Partition":
         """The share once the table's exact row count is known."""
         correction = total / self.estimated_rows if 0 < self.estimated_rows < math.inf else 1
         # A table that no filter has touched is whole, however wrong the guess at its size was.
         kept = self.kept * correction if self.kept < 1 else 1
         return replace(self, estimated_rows=total).having_kept(kept)
 
-    def with_keys_renamed(self, sources: Mapping[str, str]) -> "Share":
+    def with_keys_renamed(self, sources: Mapping[str, str]) -> "Partition":
         """`sources` gives, for each column that is a copy of an earlier one, that one's name."""
         if not self.placed_by:
             return self
@@ -136,9 +136,9 @@ class Layout:
 
 
 def are_placed_alike(
-    left: Share,
+    left: Partition,
     left_keys: Sequence[str],
-    right: Share,
+    right: Partition,
     right_keys: Sequence[str],
     dtypes: Sequence[pl.DataType],
 ) -> bool:

@@ -129,7 +129,7 @@ class Recorder:
             self._computed_with[source] = step.fragment
         self._uncomputed, self._only_input = [], None
 
-    def computing(self, fragment: int | None) -> "Stretch":
+    def computing(self, fragment: int | None) -> "Interval":
         """Around a run of Polars: for `fragment`, or if that is not known, the likeliest one."""
         if self._is_computing or self._thread != threading.get_ident():
             return _IGNORED
@@ -146,7 +146,7 @@ class Recorder:
                 self._computed.add(fragment)
             self._turn_to(before)
 
-        return Stretch(leave)
+        return Interval(leave)
 
     def count_output(self, rows: pl.DataFrame) -> None:
         """Of the fragment that is being computed."""
@@ -175,19 +175,19 @@ class Recorder:
             self._exchanges[exchange.index] = self._add(step)
         return step
 
-    def waiting(self, exchange: Exchange) -> "Stretch":
+    def waiting(self, exchange: Exchange) -> "Interval":
         """Around a wait for other ranks."""
         before, step = self._step, self.exchange(exchange)
         if self._thread == threading.get_ident() and len(self._turns) < _MOST_TURNS:
             self._turn_to(step, is_waiting=True)
-            return Stretch(lambda: self._turn_to(before))
+            return Interval(lambda: self._turn_to(before))
         began = time.monotonic()
 
         def leave() -> None:
             seconds = time.monotonic() - began
             self.move_time(step, seconds, seconds)
 
-        return Stretch(leave)
+        return Interval(leave)
 
     def move_time(self, step: StepRecord, seconds: float, waiting_seconds: float) -> None:
         """Time that has just passed belongs to `step`. For any thread, and for short spells."""
@@ -271,7 +271,7 @@ def count(step: StepRecord, rows: int, size: int) -> None:
     step.bytes = (step.bytes or 0) + size
 
 
-class Stretch:
+class Interval:
     """A context manager that costs a fraction of one from `contextlib`."""
 
     __slots__ = ("_leave",)
@@ -286,4 +286,4 @@ class Stretch:
         self._leave()
 
 
-_IGNORED = Stretch(lambda: None)
+_IGNORED = Interval(lambda: None)

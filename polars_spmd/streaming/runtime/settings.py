@@ -52,7 +52,7 @@ class Settings:
     stoppable_rows: int = 1 << 26
     join_strategy: Literal["by size", "shuffle", "all-gather", "prune"] = "by size"
     # Sources are sampled if one of them is stored in this many bytes.
-    survey_bytes: int = 1 << 22
+    sampling_bytes: int = 1 << 22
     sample_rows: int = 1 << 13
     # A table is read by ranges of a key if no rank then reads more than this many even shares.
     placement_slack: float = 1.2
@@ -65,4 +65,4 @@ class Settings:
     # A scan with fewer rows for each rank is over before taking another rank's would pay.
     stealing_rows: int = 1 << 20
     # An aggregation of fewer rows for each rank is not worth asking whether it will shrink them.
-    shrinking_rows: int = 1 << 16
+    partial_aggregation_rows: int = 1 << 16

@@ -7,9 +7,9 @@ import polars as pl
 
 from polars_spmd.collectives.api.query_scope import QueryScope
 from polars_spmd.common.sizes import bytes_of
-from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.recorder import Recorder, Stretch, count
+from polars_spmd.streaming.runtime.recorder import Interval, Recorder, count
 
 Send = Callable[[pl.DataFrame, Sequence[int]], None]
 Deliver = Callable[[int, pl.DataFrame], None]
@@ -43,7 +43,7 @@ class Traffic:
 
         return counted
 
-    def filling(self, store: Store) -> Stretch:
+    def filling(self, store: BatchStore) -> Interval:
         """Like `receiving`, for a store that starts empty and does its own counting."""
         step = self._step
 
@@ -51,4 +51,4 @@ class Traffic:
             step.spilled_bytes += size
 
         store.count_spill = count_spill
-        return Stretch(lambda: count(step, store.heights.total(), store.sizes.total()))
+        return Interval(lambda: count(step, store.heights.total(), store.sizes.total()))

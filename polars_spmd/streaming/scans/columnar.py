@@ -17,7 +17,13 @@ from polars_spmd.streaming.scans.cuts import Piece, locate_in, pieces_between
 from polars_spmd.streaming.scans.files import File, evenly_spaced
 from polars_spmd.streaming.scans.pruning import UNUSABLE, Skipping, bounds_in, statistics_of
 from polars_spmd.streaming.scans.remembered import remembered
-from polars_spmd.streaming.scans.table import Job, ScanPart, Split, Table, count_rows
+from polars_spmd.streaming.scans.table import (
+    ScanPart,
+    ScanRequest,
+    Split,
+    TableProvider,
+    count_rows,
+)
 
 # Up to here every rank reads every footer, which is quicker than an exchange.
 _FEW_FILES = 4
@@ -32,7 +38,7 @@ _SKIPPED = 1e-6
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _RowGroups:
     """The row groups of one file, and the work that each is expected to be."""
 
     rows: Sequence[int]
@@ -57,10 +63,10 @@ class Columnar:
     name = "IPC"
     cuts_at = "row"
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: TableProvider) -> None:
         self._table = table
 
-    def split(self, job: Job) -> Split:
+    def split(self, job: ScanRequest) -> Split:
         read_layout, footers = self._layout_reader(job.conditions)
         layout = functools.cache(lambda at: read_layout(job.files[at]))
         if len(job.files) <= _FEW_FILES:
@@ -69,7 +75,7 @@ class Columnar:
         else:
             found = _sizes_from_sample(job, layout, footers)
         rows = sum(rows for rows, _ in found)
-        if job.is_tiny(rows) or job.runtime.size == 1:
+        if job.is_tiny(rows) or job.context.size == 1:
             return Split(rows)
         weights = [weight for _, weight in found]
 
@@ -81,7 +87,7 @@ class Columnar:
             pieces = pieces_between(job, weights, rows, locate, start, stop)
             return [self._part(job, piece) for piece in pieces]
 
-        first = job.runtime.rank * PORTIONS_PER_RANK
+        first = job.context.rank * PORTIONS_PER_RANK
         return Split(rows, parts(range(first, first + PORTIONS_PER_RANK)), parts)
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
@@ -104,15 +110,15 @@ class Columnar:
 
     def _layout_reader(
         self, conditions: Sequence[Expression]
-    ) -> tuple[Callable[[File], _Layout], int]:
+    ) -> tuple[Callable[[File], _RowGroups], int]:
         """How to read a file's layout, and of how many files a rank should."""
         return self._counted, _FOOTERS_FOR_SIZE
 
-    def _counted(self, file: File) -> _Layout:
+    def _counted(self, file: File) -> _RowGroups:
         rows = count_rows(self._table.of_files([file]))
-        return _Layout([rows], [file.size or rows], rows)
+        return _RowGroups([rows], [file.size or rows], rows)
 
-    def _part(self, job: Job, piece: Piece) -> ScanPart:
+    def _part(self, job: ScanRequest, piece: Piece) -> ScanPart:
         frame = job.table.of_files([job.files[at] for at in piece.files])
         length = None if piece.stop is None else piece.stop - piece.start
         return ScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
@@ -122,7 +128,7 @@ class Parquet(Columnar):
     name = "Parquet"
     cuts_at = "row group"
 
-    def __init__(self, table: Table, *, uses_statistics: bool) -> None:
+    def __init__(self, table: TableProvider, *, uses_statistics: bool) -> None:
         super().__init__(table)
         self._uses_statistics = uses_statistics
         self._footer = functools.lru_cache(_FEW_FILES)(_read_footer)
@@ -183,12 +189,12 @@ class Parquet(Columnar):
 
     def _layout_reader(
         self, conditions: Sequence[Expression]
-    ) -> tuple[Callable[[File], _Layout], int]:
+    ) -> tuple[Callable[[File], _RowGroups], int]:
         skipping = Skipping(conditions, self._table.schema)
         read = functools.partial(self._from_footer, skipping)
         return read, _FOOTERS_FOR_SKIPPING if skipping else _FOOTERS_FOR_SIZE
 
-    def _from_footer(self, skipping: Skipping, file: File) -> _Layout:
+    def _from_footer(self, skipping: Skipping, file: File) -> _RowGroups:
         if (footer := self._footer(file)) is None:
             return self._counted(file)
         groups = [footer.row_group(at) for at in range(footer.num_row_groups)]
@@ -200,7 +206,7 @@ class Parquet(Columnar):
         scale = (file.size or 0) / (sum(sizes) or 1)
         weights = [size * scale * factor for size, factor in zip(sizes, factors, strict=True)]
         rows_to_read = sum(n * f for n, f in zip(rows, factors, strict=True))
-        return _Layout(rows, weights, rows_to_read, [factor < 1 for factor in factors])
+        return _RowGroups(rows, weights, rows_to_read, [factor < 1 for factor in factors])
 
     @property
     def _has_neighbours(self) -> bool:
@@ -219,10 +225,10 @@ def _read_footer(file: File) -> Any:
 
 
 def _sizes_from_sample(
-    job: Job, layout: Callable[[int], _Layout], footers: int
+    job: ScanRequest, layout: Callable[[int], _RowGroups], footers: int
 ) -> list[tuple[float, float]]:
     """The rows and weight of each file, from a sample that the ranks read between them."""
-    files, rank, size = job.files, job.runtime.rank, job.runtime.size
+    files, rank, size = job.files, job.context.rank, job.context.size
     sample = evenly_spaced(len(files), footers * size)
     own = sample[len(sample) * rank // size : len(sample) * (rank + 1) // size]
     reports = job.allgather([(layout(at).rows_to_read, sum(layout(at).weights)) for at in own])

@@ -12,7 +12,7 @@ from pathlib import Path
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
-from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.scans.files import SAME_FILES, File, digest
 from polars_spmd.streaming.scans.remembered import remembered
@@ -53,7 +53,7 @@ def _local_disk(device: int) -> tuple[str, int] | None:
 
 
 def compare(
-    runtime: Runtime, exchange: Exchange, files: Sequence[File], copies: Sequence[bytes]
+    context: ExecutionContext, exchange: Exchange, files: Sequence[File], copies: Sequence[bytes]
 ) -> None:
     """Collective. `copies` has what `identify` gave on each rank, for files of equal sizes.
 
@@ -61,11 +61,11 @@ def compare(
     """
     if len(set(copies)) == 1:
         return
-    sharing = [rank for rank, copy in enumerate(copies) if copy == copies[runtime.rank]]
-    turn = sharing.index(runtime.rank), len(sharing)
-    own = remembered(files, ("checksums", turn), lambda: _checksums(runtime, files, *turn))
+    sharing = [rank for rank, copy in enumerate(copies) if copy == copies[context.rank]]
+    turn = sharing.index(context.rank), len(sharing)
+    own = remembered(files, ("checksums", turn), lambda: _checksums(context, files, *turn))
     totals: defaultdict[bytes, list[int]] = defaultdict(lambda: [0] * len(files))
-    for copy, checksums in zip(copies, runtime.allgather(exchange, own), strict=True):
+    for copy, checksums in zip(copies, context.allgather(exchange, own), strict=True):
         for at, checksum in checksums.items():
             totals[copy][at] ^= checksum
     for rank, copy in enumerate(copies):
@@ -78,10 +78,12 @@ def compare(
             )
 
 
-def compare_objects(runtime: Runtime, exchange: Exchange, objects: Sequence[InputFile]) -> None:
+def compare_objects(
+    context: ExecutionContext, exchange: Exchange, objects: Sequence[InputFile]
+) -> None:
     """Collective. Each rank's options may name another server for the same URLs."""
     tags = digest([each.stamp and each.stamp.version for each in objects])
-    for rank, theirs in enumerate(seen := runtime.allgather(exchange, tags)):
+    for rank, theirs in enumerate(seen := context.allgather(exchange, tags)):
         if theirs != seen[ROOT]:
             raise CollectiveMismatchError(
                 f"the objects of the scan that starts with {escaped(redacted(objects[0].url))} "
@@ -89,7 +91,9 @@ def compare_objects(runtime: Runtime, exchange: Exchange, objects: Sequence[Inpu
             )
 
 
-def _checksums(runtime: Runtime, files: Sequence[File], turn: int, turns: int) -> dict[int, int]:
+def _checksums(
+    context: ExecutionContext, files: Sequence[File], turn: int, turns: int
+) -> dict[int, int]:
     """Of every `turns`th block, by the position of its file. They combine in any order."""
     blocks = (
         (at, start)
@@ -99,7 +103,7 @@ def _checksums(runtime: Runtime, files: Sequence[File], turn: int, turns: int) -
     )
     checksums: defaultdict[int, int] = defaultdict(int)
     for at, start in itertools.islice(blocks, turn, None, turns):
-        runtime.check()
+        context.check()
         checksum = hashlib.sha256(start.to_bytes(8))
         checksum.update(_block(files[at], start))
         checksums[at] ^= int.from_bytes(checksum.digest()[:8], signed=True)

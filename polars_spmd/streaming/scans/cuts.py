@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from polars_spmd.streaming.scans.table import Job
+from polars_spmd.streaming.scans.table import ScanRequest
 
 # A file below this part of a share goes to one rank whole: cutting it would gain too little.
 _SMALL_FILE = 1 / 16
@@ -46,16 +46,23 @@ def locate_in(weights: Sequence[float], target: float) -> tuple[int, float]:
     return at, max(0.0, 1 - (ends[at] - target) / weights[at])
 
 
-def own_pieces(job: Job, weights: Sequence[float], rows: float, locate: Locate) -> list[Piece]:
+def own_pieces(
+    job: ScanRequest, weights: Sequence[float], rows: float, locate: Locate
+) -> list[Piece]:
     """This rank's share. Neighbours work out the cut between them alike, without talking."""
-    return pieces_between(job, weights, rows, locate, job.runtime.rank, job.runtime.rank + 1)
+    return pieces_between(job, weights, rows, locate, job.context.rank, job.context.rank + 1)
 
 
 def pieces_between(
-    job: Job, weights: Sequence[float], rows: float, locate: Locate, start: float, stop: float
+    job: ScanRequest,
+    weights: Sequence[float],
+    rows: float,
+    locate: Locate,
+    start: float,
+    stop: float,
 ) -> list[Piece]:
     """`start` and `stop` count in shares: rank 1's share is from 1 to 2."""
-    size = job.runtime.size
+    size = job.context.size
     # Under a limit only the front is divided. The last rank has the rest, in case `rows` is off.
     wanted = 1.0 if job.limit is None or not rows else min(1.0, job.limit / rows)
     share = sum(weights) * wanted / size

@@ -17,7 +17,7 @@ _COMPARED_BYTES = 1 << 16
 _UNKNOWN_SIZE = 1 << 26
 
 # A file's name, its size, and a checksum of both ends if it is one of the compared files.
-Sighting = tuple[str, int | None, int | None]
+FileVersion = tuple[str, int | None, int | None]
 
 SAME_FILES = "All ranks must see the same files under the same paths"
 
@@ -77,7 +77,7 @@ def evenly_spaced(total: int, most: int) -> list[int]:
     return [total * step // count for step in range(count)]
 
 
-def sightings(files: Sequence[File]) -> list[Sighting]:
+def sightings(files: Sequence[File]) -> list[FileVersion]:
     """Modification times are left out, so that each host may have a copy of its own."""
     checksums = {at: _checksum(files[at]) for at in evenly_spaced(len(files), _COMPARED_FILES)}
     return [(identity_of(file.path), file.size, checksums.get(at)) for at, file in enumerate(files)]
@@ -94,12 +94,14 @@ def digest(value: object) -> bytes:
     return hashlib.blake2b(ascii(value).encode(), digest_size=16).digest()
 
 
-def difference(rank: int, theirs: Sequence[Sighting], roots: Sequence[Sighting]) -> Exception:
+def difference(rank: int, theirs: Sequence[FileVersion], roots: Sequence[FileVersion]) -> Exception:
     """The error for a rank that does not see what rank 0 sees."""
     return CollectiveMismatchError(f"{_first_difference(rank, theirs, roots)}. {SAME_FILES}")
 
 
-def _first_difference(rank: int, theirs: Sequence[Sighting], roots: Sequence[Sighting]) -> str:
+def _first_difference(
+    rank: int, theirs: Sequence[FileVersion], roots: Sequence[FileVersion]
+) -> str:
     their_sizes = {name: size for name, size, _ in theirs}
     root_sizes = {name: size for name, size, _ in roots}
     for name in root_sizes | their_sizes:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.graph import inputs_first
-from polars_spmd.streaming.dsl.spread_table import Origin
+from polars_spmd.streaming.dsl.spread_table import SourceFiles
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.sources import Partitioned
 from polars_spmd.streaming.storage.snapshot import Snapshot, verify
@@ -32,7 +32,7 @@ class Inputs:
             raise
         self.verify()
 
-    def origin_of(self, result: Operator) -> Origin:
+    def origin_of(self, result: Operator) -> SourceFiles:
         origin: dict[str, str] = {}
         for operator in inputs_first([result], lambda each: each.row_sources()):
             origin |= {file.url: file.format for file in self._files.get(operator, ())}

@@ -9,9 +9,9 @@ from polars_spmd.common.schemas import Schema, with_strings_for_categories
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
-from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 _REMEDY = "scan its path, or its bytes from file.read()"
 _ADDS_UP = re.compile(r"(?:corr\w*|cov\w*|entropy|kurtosis|mean|prod\w*|skew|std|sum|var)\(")
@@ -29,18 +29,18 @@ class OpenFileQuery(Fallback):
         checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own result")
         on_root = super().lower(exchanges)
 
-        def run(runtime: Runtime) -> Share:
-            if runtime.size > 1:
+        def run(context: ExecutionContext) -> Partition:
+            if context.size > 1:
                 if self._effect is not None:
                     raise _uncheckable(self._effect)
                 # Sums round differently each time.
                 rounds = _ADDS_UP.search(self.apply().explain(optimized=False)) is not None
-                own = runtime.collect(checksum(self.apply(), self.schema, rounds=rounds)).row(0)
-                by_rank = runtime.allgather(checksums, own)
+                own = context.collect(checksum(self.apply(), self.schema, rounds=rounds)).row(0)
+                by_rank = context.allgather(checksums, own)
                 for rank, theirs in enumerate(by_rank):
                     if theirs != by_rank[ROOT]:
                         raise _other_rows(rank)
-            return on_root(runtime)
+            return on_root(context)
 
         return run
 

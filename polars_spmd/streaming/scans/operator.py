@@ -17,9 +17,9 @@ from polars_spmd.streaming.exchange.key_placement import belongs_to
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import Sample, Zone
-from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import PlacedKey, Share
+from polars_spmd.streaming.runtime.partition import Partition, PartitionKey
 from polars_spmd.streaming.runtime.row_counts import check_count
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.scans import copies
@@ -27,7 +27,7 @@ from polars_spmd.streaming.scans.damage import DamageSearch
 from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, sightings
 from polars_spmd.streaming.scans.ranges import OwnRange, are_exact, find_range
 from polars_spmd.streaming.scans.remembered import remembered
-from polars_spmd.streaming.scans.table import Format, Job, Part, Table
+from polars_spmd.streaming.scans.table import Format, Part, ScanRequest, TableProvider
 from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
@@ -63,7 +63,7 @@ class FileScan(Source):
     # Set where it is joined to a filtered table, whose keys Polars should send into it.
     takes_join_filters = False
 
-    def __init__(self, table: Table, file_format: Format) -> None:
+    def __init__(self, table: TableProvider, file_format: Format) -> None:
         super().__init__([], table.schema)
         self._table = table
         self._format = file_format
@@ -99,7 +99,7 @@ class FileScan(Source):
         return self.has_statistics and not self.skips_by_statistics
 
     @property
-    def _table_to_read(self) -> Table:
+    def _table_to_read(self) -> TableProvider:
         return self._table.without_statistics() if self._ignores_statistics else self._table
 
     @property
@@ -168,7 +168,7 @@ class FileScan(Source):
         return [Zone(value, value, file.weight) for value, file in pairs]
 
     def estimate_rows(self, *input_rows: float) -> float:
-        rows = self.facts.rows if self.facts else self.stored_bytes / _BYTES_PER_ROW
+        rows = self.statistics.rows if self.statistics else self.stored_bytes / _BYTES_PER_ROW
         return rows if self._limit is None else min(rows, self._limit)
 
     def lower(self, exchanges: Exchanges) -> Run:
@@ -177,108 +177,118 @@ class FileScan(Source):
         contents = exchanges.add_minor("facts about the files")
         counts = exchanges.add(Kind.ALL_GATHER, "row counts") if self._needs_positions else None
 
-        def read(runtime: Runtime) -> Share:
+        def read(context: ExecutionContext) -> Partition:
             if self._odd_rank is not None:
-                raise self._disagreement(runtime, findings, self._odd_rank)
+                raise self._disagreement(context, findings, self._odd_rank)
             limit = self._limit
-            is_short = limit is not None and limit <= _SHORT_HEAD and runtime.settings.spread_rows
+            is_short = limit is not None and limit <= _SHORT_HEAD and context.settings.spread_rows
             if self._objects:
-                copies.compare_objects(runtime, contents, self._objects)
+                copies.compare_objects(context, contents, self._objects)
             elif not is_short or self.stored_bytes <= _COMPARED_FOR_HEAD:
-                copies.compare(runtime, contents, self._files, self._copies)
+                copies.compare(context, contents, self._files, self._copies)
             if is_short or not self._files:
-                return self._on_root(runtime, limit or 0)
-            if self.facts and runtime.size == 1:
-                return self._on_root(runtime, self.facts.rows)
-            if self.placement and (placed := self._by_range(runtime, check, self.placement)):
+                return self._on_root(context, limit or 0)
+            if self.statistics and context.size == 1:
+                return self._on_root(context, self.statistics.rows)
+            if self.placement and (placed := self._by_range(context, check, self.placement)):
                 return placed
-            conditions = () if self._needs_positions or runtime.size == 1 else self.conditions
+            conditions = () if self._needs_positions or context.size == 1 else self.conditions
             # Text is never placed by range, and nothing else needs a second exchange.
-            gathers = (functools.partial(runtime.allgather, each) for each in (findings, check))
+            gathers = (functools.partial(context.allgather, each) for each in (findings, check))
             table, files = self._table_to_read, self._files
-            job = Job(runtime, table, self.schema, files, conditions, limit, *gathers)
+            job = ScanRequest(context, table, self.schema, files, conditions, limit, *gathers)
             split = self._format.split(job)
             rows = split.rows if limit is None else min(split.rows, limit)
             if split.parts is None or not self.schema:
-                return self._on_root(runtime, rows)
+                return self._on_root(context, rows)
             if counts is not None:
-                return Share(self._positioned(runtime, counts, split.parts), rows)
-            share = Share(self._joined([part.frame for part in split.parts]), rows)
+                return Partition(self._positioned(context, counts, split.parts), rows)
+            partition = Partition(self._joined([part.frame for part in split.parts]), rows)
             if self.ordered or (portions := split.portions) is None:
-                return share
-            return replace(share, unread=lambda at: self._joined([p.frame for p in portions(at)]))
+                return partition
+            return replace(
+                partition, unread=lambda at: self._joined([p.frame for p in portions(at)])
+            )
 
-        def run(runtime: Runtime) -> Share:
-            share = read(runtime)
-            if self.takes_join_filters or runtime.on_gpu:
-                return share
+        def run(context: ExecutionContext) -> Partition:
+            partition = read(context)
+            if self.takes_join_filters or context.on_gpu:
+                return partition
             # A rank's share would keep a false flag that the whole table loses.
             claimed = self._format.sorting_columns(self._files) & self.schema.keys()
-            return share.through(lambda f: without_sorted_flags(f, claimed)) if claimed else share
+            return (
+                partition.through(lambda f: without_sorted_flags(f, claimed))
+                if claimed
+                else partition
+            )
 
         return run
 
-    def look_for_damage(self, runtime: Runtime, search: DamageSearch) -> None:
+    def look_for_damage(self, context: ExecutionContext, search: DamageSearch) -> None:
         """After an error on this rank. It begins near the rank's own share."""
         conditions = [] if self._needs_positions else [each.polars for each in self.conditions]
 
         def read(files: Sequence[File], gives_up: Callable[[], bool]) -> None:
-            runtime.check()
+            context.check()
             rows = self._joined([self._table.of_files(files)]).filter(True, *conditions)
-            rows.sink_batches(lambda _: runtime.stopped or gives_up(), engine="streaming")
+            rows.sink_batches(lambda _: context.stopped or gives_up(), engine="streaming")
 
-        search.look_at(self._files, read, len(self._files) * runtime.rank // runtime.size)
+        search.look_at(self._files, read, len(self._files) * context.rank // context.size)
 
-    def _by_range(self, runtime: Runtime, exchange: Exchange, key: PlacedKey) -> Share | None:
+    def _by_range(
+        self, context: ExecutionContext, exchange: Exchange, key: PartitionKey
+    ) -> Partition | None:
         """Collective. `None` if the rows are not where the footers say."""
         (name,) = key.names
         span = None
         # A hive key's values are those in the paths, to Polars as well.
         if self._table.hive_values(name, self._files) is None:
-            own = self._own_range(runtime, key)
-            if not are_exact(runtime.allgather(exchange, own)):
-                runtime.recorder.note("statistics disagree with the rows")
+            own = self._own_range(context, key)
+            if not are_exact(context.allgather(exchange, own)):
+                context.recorder.note("statistics disagree with the rows")
                 return None
             span = own.span
         if span is None:
             whole = self._joined([self._table.of_files(self._files)])
-            frame = whole.filter(belongs_to(runtime.rank, name, key))
+            frame = whole.filter(belongs_to(context.rank, name, key))
             frame = closed_to_filters(frame) if self._ignores_statistics else frame
         else:
             frame = self._joined([self._table_to_read.of_files(self._files)]).slice(*span)
-        return Share(frame, self.estimate_rows(), placed_by=(key,))
+        return Partition(frame, self.estimate_rows(), placed_by=(key,))
 
-    def _own_range(self, runtime: Runtime, key: PlacedKey) -> OwnRange:
+    def _own_range(self, context: ExecutionContext, key: PartitionKey) -> OwnRange:
         (name,) = key.names
-        assert self.facts is not None
-        zones = self.facts.zones[name]
+        assert self.statistics is not None
+        zones = self.statistics.zones[name]
         # Only rows that pass the filter have to be in place, but to apply it takes more columns.
         skips_most = 2 * sum(zone.is_skipped for zone in zones) > len(zones)
         conditions = self.conditions if skips_most else ()
 
         def find() -> OwnRange:
             whole = self._joined([self._table.of_files(self._files)])
-            return find_range(runtime, whole, key, zones, [each.polars for each in conditions])
+            return find_range(context, whole, key, zones, [each.polars for each in conditions])
 
-        question = (key, runtime.rank, [each.encoded for each in conditions], self._table.schema)
+        question = (key, context.rank, [each.encoded for each in conditions], self._table.schema)
         return remembered(self._files, question, find)
 
-    def _disagreement(self, runtime: Runtime, exchange: Exchange, odd_rank: int) -> Exception:
+    def _disagreement(
+        self, context: ExecutionContext, exchange: Exchange, odd_rank: int
+    ) -> Exception:
         """Only now do the lists of files travel, and only two of them."""
-        own = sightings(self._files) if runtime.rank in (ROOT, odd_rank) else None
-        seen = runtime.allgather(exchange, own)
+        own = sightings(self._files) if context.rank in (ROOT, odd_rank) else None
+        seen = context.allgather(exchange, own)
         return difference(odd_rank, seen[odd_rank], seen[ROOT])
 
-    def _on_root(self, runtime: Runtime, rows: float) -> Share:
-        if not runtime.is_root:
-            return Share(self.empty, rows, on_root=True)
+    def _on_root(self, context: ExecutionContext, rows: float) -> Partition:
+        if not context.is_root:
+            return Partition(self.empty, rows, on_root=True)
         frame = self._guarded(self.selected(self._table.scan))
         if self._ignores_statistics and self._files:
             if self._needs_positions:
                 frame = closed_to_filters(frame)
             elif self.schema:
                 frame = self._joined([self._table_to_read.of_files(self._files)])
-        return Share(frame, rows, on_root=True)
+        return Partition(frame, rows, on_root=True)
 
     def _joined(self, parts: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
         """The parts as one frame, without the row index."""
@@ -302,13 +312,13 @@ class FileScan(Source):
         return closed_to_filters(scan) if is_wide and IS_POLARS_1 else scan
 
     def _positioned(
-        self, runtime: Runtime, exchange: Exchange, parts: Sequence[Part]
+        self, context: ExecutionContext, exchange: Exchange, parts: Sequence[Part]
     ) -> pl.LazyFrame:
         """Apply the limit and the row index. Counting first keeps the share out of memory."""
         limit = self._limit
-        needs_count = limit is not None or runtime.rank < runtime.size - 1
-        counts = [part.count(runtime, limit) if needs_count else 0 for part in parts]
-        before = sum(runtime.allgather(exchange, sum(counts))[: runtime.rank])
+        needs_count = limit is not None or context.rank < context.size - 1
+        counts = [part.count(context, limit) if needs_count else 0 for part in parts]
+        before = sum(context.allgather(exchange, sum(counts))[: context.rank])
         frames = [part.frame for part in parts]
         if limit is not None:
             # Part by part, since Polars 1 miscounts the rows of the head of a concat.

@@ -15,8 +15,8 @@ from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.key_placement import belongs_to
 from polars_spmd.streaming.exchange.movement import even_spans
 from polars_spmd.streaming.operators.statistics import Zone
-from polars_spmd.streaming.runtime.context import Runtime
-from polars_spmd.streaming.runtime.partition import PlacedKey
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.partition import PartitionKey
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag
 from polars_spmd.streaming.scans.table import count_rows
 
@@ -39,18 +39,18 @@ def are_exact(ranges: Sequence[OwnRange]) -> bool:
 
 
 def find_range(
-    runtime: Runtime,
+    context: ExecutionContext,
     table: pl.LazyFrame,
-    key: PlacedKey,
+    key: PartitionKey,
     zones: Sequence[Zone],
     conditions: Sequence[pl.Expr],
 ) -> OwnRange:
     """Rows that fail `conditions` are neither checked nor counted."""
-    (name,), bounds, rank = key.names, key.bounds, runtime.rank
+    (name,), bounds, rank = key.names, key.bounds, context.rank
     assert bounds is not None
 
     def tally(batch: pl.DataFrame) -> pl.DataFrame:
-        runtime.check()
+        context.check()
         values = without_sorted_flag(batch.to_series()).to_physical()
         ends = (values.min(), values.max())
         ranks = {bisect.bisect_right(bounds, end) for end in ends if end is not None}
@@ -59,7 +59,7 @@ def find_range(
 
     span = _span(table, name, zones, bounds, rank)
     own = table.filter(belongs_to(rank, name, key)) if span is None else table.slice(*span)
-    even = even_spans(count_rows(table), runtime.size)[rank]
+    even = even_spans(count_rows(table), context.size)[rank]
     expected = len(even)
     if conditions:
         own = own.filter(conditions)

@@ -34,7 +34,7 @@ class Dialect:
 
 
 @dataclass(frozen=True)
-class _Lines:
+class _LineRecords:
     starts: NDArray[np.intp]
     ends: NDArray[np.intp]
     # Whether each line ends inside a quoted field.
@@ -130,7 +130,7 @@ class Records:
             count -= len(lines.ends)
         return len(self.text)
 
-    def _windows(self, start: int, quoted: bool) -> Iterator[_Lines]:
+    def _windows(self, start: int, quoted: bool) -> Iterator[_LineRecords]:
         width = _FIRST_WINDOW
         while start < len(self.text):
             lines = self._lines(start, self.line_start(start + width), quoted)
@@ -138,7 +138,7 @@ class Records:
             start, quoted = int(lines.ends[-1]), bool(lines.quoted[-1])
             width = min(2 * width, _LARGEST_WINDOW)
 
-    def _lines(self, start: int, stop: int, quoted: bool) -> _Lines:
+    def _lines(self, start: int, stop: int, quoted: bool) -> _LineRecords:
         dialect, window = self._dialect, self._bytes[start:stop]
         ends = np.append(np.flatnonzero(window[:-1] == dialect.eol[0]) + 1, len(window))
         starts = np.append(0, ends[:-1])
@@ -146,7 +146,7 @@ class Records:
         for offset, byte in enumerate(dialect.comment or b""):
             marked &= (starts + offset < ends) & (window.take(starts + offset, mode="clip") == byte)
         if dialect.quote is None:
-            return _Lines(starts + start, ends + start, np.zeros(len(ends), np.bool_), marked)
+            return _LineRecords(starts + start, ends + start, np.zeros(len(ends), np.bool_), marked)
         quotes = np.searchsorted(np.flatnonzero(window == dialect.quote[0]), ends) + quoted
         is_odd = np.diff(quotes, prepend=int(quoted)) % 2 == 1
         # A marked line with an odd count ends unquoted either way: as a comment, or by closing
@@ -154,4 +154,4 @@ class Records:
         uncounted = np.maximum.accumulate(np.where(marked & is_odd, quotes, 0))
         ends_quoted = (quotes - uncounted) % 2 == 1
         is_comment = marked & ~np.append(quoted, ends_quoted[:-1])
-        return _Lines(starts + start, ends + start, ends_quoted, is_comment)
+        return _LineRecords(starts + start, ends + start, ends_quoted, is_comment)

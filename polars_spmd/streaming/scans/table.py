@@ -9,11 +9,11 @@ import polars as pl
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.statistics import Sample, Zone
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.files import File
 
 
-class Table(Protocol):
+class TableProvider(Protocol):
     """The user's scan, which the plan reader can point at any of its files."""
 
     # As the user wrote it.
@@ -40,16 +40,16 @@ class Table(Protocol):
     def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
         """All rows of some files, with the types of the whole scan but no row index."""
 
-    def without_statistics(self) -> "Table":
+    def without_statistics(self) -> "TableProvider":
         """The same rows, of which a filter lets Polars skip none unread."""
 
 
 @dataclass(frozen=True)
-class Job:
+class ScanRequest:
     """One run of a scan. All but `runtime.rank` is the same on every rank."""
 
-    runtime: Runtime
-    table: Table
+    context: ExecutionContext
+    table: TableProvider
     # Those of the table's columns that the query reads.
     columns: Schema
     files: Sequence[File]
@@ -63,10 +63,10 @@ class Job:
 
     @property
     def splits_finely(self) -> bool:
-        return self.runtime.settings.spread_rows == 0
+        return self.context.settings.spread_rows == 0
 
     def is_tiny(self, rows: float) -> bool:
-        return rows < self.runtime.settings.spread_rows
+        return rows < self.context.settings.spread_rows
 
 
 class Part(Protocol):
@@ -75,7 +75,7 @@ class Part(Protocol):
     @property
     def frame(self) -> pl.LazyFrame: ...
 
-    def count(self, runtime: Runtime, limit: int | None) -> int:
+    def count(self, context: ExecutionContext, limit: int | None) -> int:
         """The number of rows; counting may stop once it has reached `limit`."""
 
 
@@ -85,7 +85,7 @@ class ScanPart:
 
     frame: pl.LazyFrame
 
-    def count(self, runtime: Runtime, limit: int | None) -> int:
+    def count(self, context: ExecutionContext, limit: int | None) -> int:
         return count_rows(self.frame if limit is None else self.frame.head(limit))
 
 
@@ -104,7 +104,7 @@ class Format(Protocol):
     # For `explain`: where shares begin and end.
     cuts_at: str
 
-    def split(self, job: Job) -> Split:
+    def split(self, job: ScanRequest) -> Split:
         """Collective."""
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:

@@ -12,12 +12,19 @@ from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.operators.statistics import Sample, Zone
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.cuts import Piece, own_pieces
 from polars_spmd.streaming.scans.damage import PLACE
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.records import Dialect, Records
-from polars_spmd.streaming.scans.table import Job, Part, ScanPart, Split, Table, count_rows
+from polars_spmd.streaming.scans.table import (
+    Part,
+    ScanPart,
+    ScanRequest,
+    Split,
+    TableProvider,
+    count_rows,
+)
 
 # How Polars recognises gzip, zstd and zlib.
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
@@ -38,15 +45,15 @@ Parse = Callable[[bytes, int], pl.LazyFrame | None]
 class TextFormat:
     cuts_at = "byte range, or by file if compressed or remote"
 
-    def __init__(self, name: str, table: Table, dialect: Dialect, parse: Parse) -> None:
+    def __init__(self, name: str, table: TableProvider, dialect: Dialect, parse: Parse) -> None:
         self.name = name
         self._table = table
         self._dialect = dialect
         self._parse = parse
 
-    def split(self, job: Job) -> Split:
+    def split(self, job: ScanRequest) -> Split:
         weights, rows = [file.weight for file in job.files], self._rows_in(job.files)
-        if job.is_tiny(rows) or job.runtime.size == 1:
+        if job.is_tiny(rows) or job.context.size == 1:
             return Split(rows)
         opened = functools.cache(lambda at: self._open(job.files[at]))
         # Polars takes a date's format from the first value of each of its own chunks.
@@ -124,7 +131,7 @@ class TextFormat:
         return None
 
     def _quoting(
-        self, job: Job, pieces: Sequence[Piece], opened: Callable[[int], "_TextFile | None"]
+        self, job: ScanRequest, pieces: Sequence[Piece], opened: Callable[[int], "_TextFile | None"]
     ) -> tuple[bool, bool]:
         """Whether the lines at which this rank's share starts and stops are in quoted fields.
 
@@ -143,7 +150,7 @@ class TextFormat:
         states = [False]
         for theirs in job.allgather(change):
             states.append(theirs[states[-1]])
-        return states[job.runtime.rank], states[job.runtime.rank + 1]
+        return states[job.context.rank], states[job.context.rank + 1]
 
 
 class _TextFile:
@@ -205,7 +212,9 @@ class _TextFile:
 class _ByteRange:
     """Polars cannot scan part of a file, so this feeds it one block after another."""
 
-    def __init__(self, text: _TextFile, span: range, table: Table, job: Job) -> None:
+    def __init__(
+        self, text: _TextFile, span: range, table: TableProvider, job: ScanRequest
+    ) -> None:
         index = table.row_index[0] if table.row_index else None
         self._text = text
         self._span = span
@@ -221,10 +230,10 @@ class _ByteRange:
     def has_stray_quote(self) -> bool:
         return self._text.records.has_stray_quote(self._span)
 
-    def count(self, runtime: Runtime, limit: int | None) -> int:
+    def count(self, context: ExecutionContext, limit: int | None) -> int:
         total = 0
         for block in self._text.blocks(self._span, self._first_width):
-            runtime.check()
+            context.check()
             total += self._text.count(block)
             if limit is not None and total >= limit:
                 break

@@ -7,9 +7,9 @@ from polars_spmd.common.schemas import schema_of
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.scans.open_files import checksum
 
 
@@ -37,19 +37,19 @@ class ArrowStream(UnsplitSource):
         on_root = super().lower(exchanges)
         checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own stream")
 
-        def run(runtime: Runtime) -> Share:
-            share = on_root(runtime)
-            if runtime.size == 1:
-                return share
-            frames = [share.frame, self.empty if runtime.is_root else self.apply()]
-            sums = [runtime.collect(checksum(each, self.schema)).item(0, "sum") for each in frames]
-            shares, streams = zip(*runtime.allgather(checksums, sums), strict=True)
+        def run(context: ExecutionContext) -> Partition:
+            partition = on_root(context)
+            if context.size == 1:
+                return partition
+            frames = [partition.frame, self.empty if context.is_root else self.apply()]
+            sums = [context.collect(checksum(each, self.schema)).item(0, "sum") for each in frames]
+            partitions, streams = zip(*context.allgather(checksums, sums), strict=True)
             for rank, own in enumerate(streams):
-                if rank != ROOT and own != sum(shares) % 2**64:
+                if rank != ROOT and own != sum(partitions) % 2**64:
                     raise CollectiveMismatchError(
                         f"an Arrow stream has other rows on rank {rank} than on rank 0. If each "
                         "rank has rows of its own, use engine.partitioned(source)"
                     )
-            return share
+            return partition
 
         return run

@@ -6,9 +6,9 @@ import polars as pl
 
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.results import Result
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.transaction import Transaction
 from polars_spmd.streaming.sinks.write_errors import naming_target
 
@@ -41,9 +41,9 @@ class Sink(Result):
     def lower(self, exchanges: Exchanges) -> Run:
         self.declare(exchanges)
 
-        def run(runtime: Runtime, share: Share) -> Share:
+        def run(context: ExecutionContext, partition: Partition) -> Partition:
             with naming_target(self.shown_target):
-                self.write(runtime, share)
+                self.write(context, partition)
             return nothing()
 
         return run
@@ -52,22 +52,22 @@ class Sink(Result):
         """Declare the exchanges of all the steps."""
         raise NotImplementedError
 
-    def begin(self, runtime: Runtime) -> None:
+    def begin(self, context: ExecutionContext) -> None:
         """Fail now if the target cannot be written, rather than after the query's work."""
 
-    def write(self, runtime: Runtime, share: Share) -> None:
+    def write(self, context: ExecutionContext, partition: Partition) -> None:
         raise NotImplementedError
 
-    def vote(self, runtime: Runtime) -> None:
+    def vote(self, context: ExecutionContext) -> None:
         """Wait until every rank has computed all results of the query."""
 
-    def prepare(self, runtime: Runtime) -> None:
+    def prepare(self, context: ExecutionContext) -> None:
         """Tell the transaction what to put in place."""
 
-    def publish(self, runtime: Runtime) -> None:
+    def publish(self, context: ExecutionContext) -> None:
         """Do what cannot be undone."""
 
-    def report(self, runtime: Runtime) -> None:
+    def report(self, context: ExecutionContext) -> None:
         """Tell the user's callback what was written."""
 
 
@@ -87,21 +87,21 @@ class SinkGroup(Result):
         return lambda *_: nothing()
 
 
-def nothing() -> Share:
+def nothing() -> Partition:
     """What Polars returns for a sink."""
-    return Share(pl.LazyFrame(), 0, on_root=True, rows=pl.DataFrame())
+    return Partition(pl.LazyFrame(), 0, on_root=True, rows=pl.DataFrame())
 
 
-def rows_of(runtime: Runtime, share: Share) -> pl.LazyFrame:
+def rows_of(context: ExecutionContext, partition: Partition) -> pl.LazyFrame:
     """The share as the input of a sink, computed by the rank's own engine."""
-    if share.rows is None and runtime.settings.local_engine == "streaming":
-        return runtime.stoppable(share)
-    return runtime.hold(share).frame
+    if partition.rows is None and context.settings.local_engine == "streaming":
+        return context.stoppable(partition)
+    return context.hold(partition).frame
 
 
-def run_sink(runtime: Runtime, sink: pl.LazyFrame) -> None:
-    if runtime.settings.local_engine == "streaming":
-        runtime.collect(sink)
+def run_sink(context: ExecutionContext, sink: pl.LazyFrame) -> None:
+    if context.settings.local_engine == "streaming":
+        context.collect(sink)
     else:  # Only the streaming engine writes without holding all rows.
-        runtime.check()
+        context.check()
         sink.collect(engine="streaming")

@@ -23,9 +23,9 @@ from polars.io.partition import FileProviderArgs, SinkedPath
 
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.scans.files import digest
 from polars_spmd.streaming.sinks import earlier_parts
 from polars_spmd.streaming.sinks.base import run_sink
@@ -40,7 +40,7 @@ from polars_spmd.streaming.sinks.targets import PartsTarget
 from polars_spmd.streaming.storage.local import LOCAL, os_error
 from polars_spmd.streaming.storage.paths import FOLDER, RESERVED, is_url
 from polars_spmd.streaming.storage.patterns import EVERYTHING
-from polars_spmd.streaming.storage.sources import Source
+from polars_spmd.streaming.storage.sources import ListedSource
 from polars_spmd.streaming.storage.store import Target
 
 # Polars' number for a part thus becomes a directory, and its file gets a name that no scan reads.
@@ -94,18 +94,18 @@ class PartitionedSink(StagedSink):
         self._votes = exchanges.add(Kind.ALL_GATHER, "the parts that every rank has written")
         self._origins = exchanges.add_minor("the files that the rows come from")
 
-    def locate(self, runtime: Runtime) -> tuple[Target, Source]:
+    def locate(self, context: ExecutionContext) -> tuple[Target, ListedSource]:
         store = self._target.store
         base = store.resolve(self._target.store_path)
-        return Target(store, base, FOLDER), Source(store, base, EVERYTHING)
+        return Target(store, base, FOLDER), ListedSource(store, base, EVERYTHING)
 
-    def write(self, runtime: Runtime, share: Share) -> None:
+    def write(self, context: ExecutionContext, partition: Partition) -> None:
         if self._shuffles:
-            share = with_keys_together(runtime, self._by_key, share, self._target)
-        if runtime.is_root or not share.on_root:
-            self._write_parts(runtime, share)
+            partition = with_keys_together(context, self._by_key, partition, self._target)
+        if context.is_root or not partition.on_root:
+            self._write_parts(context, partition)
 
-    def _write_parts(self, runtime: Runtime, share: Share) -> None:
+    def _write_parts(self, context: ExecutionContext, partition: Partition) -> None:
         keys: dict[str, pl.DataFrame] = {}
 
         def stage(part: FileProviderArgs) -> str:
@@ -115,19 +115,19 @@ class PartitionedSink(StagedSink):
 
         written: list[SinkedPath] = []
         naming = _STAGED_EXTENSION if self._target.provider is None else stage
-        own = f"{self.name}-{runtime.rank}"
+        own = f"{self.name}-{context.rank}"
         with ExitStack() as stack:
             try:
                 directory = stack.enter_context(self.staging.writing(own))
             except FileNotFoundError:
                 raise SPMDError(
-                    f"rank {runtime.rank} does not see the directory that rank 0 has made for "
+                    f"rank {context.rank} does not see the directory that rank 0 has made for "
                     f"{self.shown_path}. With pl.PartitionBy every rank writes, so use a file "
                     "system that all ranks share, or object storage; a single file needs neither"
                 ) from None
-            for rows in few_partitions_at_a_time(runtime, share, self._target):
+            for rows in few_partitions_at_a_time(context, partition, self._target):
                 run_sink(
-                    runtime, self._target.redirect(rows, directory, written.extend, naming=naming)
+                    context, self._target.redirect(rows, directory, written.extend, naming=naming)
                 )
         for each in sorted(written, key=lambda each: each.path):
             name = each.path.removeprefix(f"{directory}/")
@@ -135,20 +135,20 @@ class PartitionedSink(StagedSink):
                 _Part(f"{own}/{name}", each.num_rows, each.num_bytes, keys.get(name))
             )
 
-    def vote(self, runtime: Runtime) -> None:
+    def vote(self, context: ExecutionContext) -> None:
         inputs = sorted(url for url, kind in self.origin.items() if kind == self._target.format)
-        votes = runtime.allgather(self._votes, (self._parts, digest(inputs)))
+        votes = context.allgather(self._votes, (self._parts, digest(inputs)))
         parts = [part for theirs, _ in votes for part in theirs]
         # Without keys, Polars writes one file even for no rows; so has every rank without rows.
         self._parts = [part for part in parts if part.num_rows] or parts[:1]
         digests = [theirs for _, theirs in votes]
         if len(set(digests)) > 1:  # As after `partitioned`. Each list travels once.
-            own = inputs if digests.index(digests[runtime.rank]) == runtime.rank else []
-            inputs = [url for theirs in runtime.allgather(self._origins, own) for url in theirs]
+            own = inputs if digests.index(digests[context.rank]) == context.rank else []
+            inputs = [url for theirs in context.allgather(self._origins, own) for url in theirs]
         self._inputs = inputs
 
-    def prepare(self, runtime: Runtime) -> None:
-        if runtime.is_root:
+    def prepare(self, context: ExecutionContext) -> None:
+        if context.is_root:
             by_path = self._name_parts()
             self.transaction.add(self.staging.target, partial(self._choose, by_path))
             self.written = [
@@ -159,7 +159,7 @@ class PartitionedSink(StagedSink):
                 )
                 for path, part in sorted(by_path.items())
             ]
-        super().prepare(runtime)
+        super().prepare(context)
 
     def _choose(
         self, new: Mapping[str, _Part], found: Collection[str], new_since: Collection[str]
@@ -237,7 +237,7 @@ class PartitionedSink(StagedSink):
             raise os_error(errno.EISDIR, self.shown_path)
         return str(relative)
 
-    def publish(self, runtime: Runtime) -> None:
+    def publish(self, context: ExecutionContext) -> None:
         for staged, file in self._for_file_objects:
             with staged.open("rb") as part:
                 is_text = isinstance(file, io.TextIOBase)

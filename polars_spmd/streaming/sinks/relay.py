@@ -16,9 +16,9 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.runtime.context import ROOT, Runtime, Send
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext, Send
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.base import rows_of, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 
@@ -33,27 +33,29 @@ _END = _MORE.clear()
 _Inbox = queue.SimpleQueue[pl.DataFrame]
 
 
-def write_on_root(runtime: Runtime, exchange: Exchange, share: Share, attach: Attach) -> None:
+def write_on_root(
+    context: ExecutionContext, exchange: Exchange, partition: Partition, attach: Attach
+) -> None:
     """Run the sink over the whole table, in order. Its input ends only when every rank's has."""
-    if runtime.size == 1 or share.on_root or not share.frame.collect_schema():
-        whole = share if runtime.size == 1 else movement.gather(runtime, exchange, share)
-        if runtime.is_root:
-            run_sink(runtime, attach(rows_of(runtime, whole)))
+    if context.size == 1 or partition.on_root or not partition.frame.collect_schema():
+        whole = partition if context.size == 1 else movement.gather(context, exchange, partition)
+        if context.is_root:
+            run_sink(context, attach(rows_of(context, whole)))
         return
-    inboxes: list[_Inbox] = [queue.SimpleQueue() for _ in range(runtime.size)]
-    with runtime.sending(exchange, lambda source, frame: inboxes[source].put(frame)) as send:
-        if not runtime.is_root:
-            _Supplier(runtime, exchange, send, inboxes[ROOT]).supply(share)
+    inboxes: list[_Inbox] = [queue.SimpleQueue() for _ in range(context.size)]
+    with context.sending(exchange, lambda source, frame: inboxes[source].put(frame)) as send:
+        if not context.is_root:
+            _Supplier(context, exchange, send, inboxes[ROOT]).supply(partition)
             return
-        collector = _Collector(runtime, send, inboxes)
-        others = register_io_source(collector.batches, schema=share.frame.collect_schema())
-        run_sink(runtime, attach(pl.concat([rows_of(runtime, share), others])))
+        collector = _Collector(context, send, inboxes)
+        others = register_io_source(collector.batches, schema=partition.frame.collect_schema())
+        run_sink(context, attach(pl.concat([rows_of(context, partition), others])))
         collector.close()
 
 
-def _take(runtime: Runtime, inbox: _Inbox) -> pl.DataFrame:
+def _take(context: ExecutionContext, inbox: _Inbox) -> pl.DataFrame:
     while True:
-        runtime.check()
+        context.check()
         with contextlib.suppress(queue.Empty):
             return inbox.get(timeout=_SECONDS_BETWEEN_CHECKS)
 
@@ -61,8 +63,8 @@ def _take(runtime: Runtime, inbox: _Inbox) -> pl.DataFrame:
 class _Collector:
     """Rank 0's side."""
 
-    def __init__(self, runtime: Runtime, send: Send, inboxes: list[_Inbox]) -> None:
-        self._runtime = runtime
+    def __init__(self, context: ExecutionContext, send: Send, inboxes: list[_Inbox]) -> None:
+        self._context = context
         self._send = send
         self._inboxes = inboxes
         # Polars may still be reading when a sink that has had enough returns.
@@ -70,9 +72,9 @@ class _Collector:
         self._is_closed = False
 
     def batches(self, *_scan_options: Any) -> Iterator[pl.DataFrame]:
-        for rank in range(1, self._runtime.size):
+        for rank in range(1, self._context.size):
             self._ask(rank, BATCHES_IN_FLIGHT)
-            while (batch := _take(self._runtime, self._inboxes[rank])).height:
+            while (batch := _take(self._context, self._inboxes[rank])).height:
                 yield batch
                 self._ask(rank, 1)
 
@@ -84,7 +86,7 @@ class _Collector:
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-            self._send(_END, range(1, self._runtime.size))
+            self._send(_END, range(1, self._context.size))
 
 
 class _NoMoreWanted(Exception):
@@ -94,20 +96,22 @@ class _NoMoreWanted(Exception):
 class _Supplier:
     """The side of every other rank."""
 
-    def __init__(self, runtime: Runtime, exchange: Exchange, send: Send, requests: _Inbox) -> None:
-        self._runtime = runtime
+    def __init__(
+        self, context: ExecutionContext, exchange: Exchange, send: Send, requests: _Inbox
+    ) -> None:
+        self._context = context
         self._exchange = exchange
         self._send = send
         self._requests = requests
         self._ready: deque[tuple[pl.DataFrame, float]] = deque()
         self._ready_bytes = 0.0
         self._asked_for = 0
-        self._room = runtime.workspace.lease()
-        self._room.grow_by_what_is_free(0, min(RUN_AHEAD_BYTES, runtime.workspace.limit // 8))
+        self._room = context.workspace.reservation()
+        self._room.grow_by_what_is_free(0, min(RUN_AHEAD_BYTES, context.workspace.limit // 8))
 
-    def supply(self, share: Share) -> None:
+    def supply(self, partition: Partition) -> None:
         with contextlib.suppress(_NoMoreWanted):
-            self._runtime.stream(share, self._add)
+            self._context.stream(partition, self._add)
             self._serve(until_bytes=0)
         self._send(_END, [ROOT])
 
@@ -128,8 +132,8 @@ class _Supplier:
                 self._ready_bytes -= size
             if self._ready_bytes <= until_bytes and self._requests.empty():
                 return
-            with self._runtime.recorder.waiting(self._exchange):
-                request = _take(self._runtime, self._requests)
+            with self._context.recorder.waiting(self._exchange):
+                request = _take(self._context, self._requests)
             if not request.height:
                 raise _NoMoreWanted
             self._asked_for += 1

@@ -9,16 +9,16 @@ import polars as pl
 from polars.io.partition import SinkedPath
 
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.relay import write_on_root
 from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import FileTarget
 from polars_spmd.streaming.storage.local import LOCAL, os_error
 from polars_spmd.streaming.storage.paths import RESERVED, is_stream, slot_of
 from polars_spmd.streaming.storage.permissions import check_writable
-from polars_spmd.streaming.storage.sources import Source
+from polars_spmd.streaming.storage.sources import ListedSource
 from polars_spmd.streaming.storage.store import Target
 
 # Without an extension, it passes Polars' check of the extension; the real name already has.
@@ -38,7 +38,7 @@ class FileSink(StagedSink):
         self._rows = exchanges.add(Kind.GATHER, "batches, as rank 0 asks for them")
         self._votes = exchanges.add(Kind.ALL_GATHER, "that every rank has succeeded")
 
-    def locate(self, runtime: Runtime) -> tuple[Target, Source] | None:
+    def locate(self, context: ExecutionContext) -> tuple[Target, ListedSource] | None:
         store, path = self._target.store, self._target.store_path
         if store == LOCAL and is_stream(path):
             return None
@@ -47,7 +47,7 @@ class FileSink(StagedSink):
             raise os_error(errno.EISDIR, self.shown_path)
         if store == LOCAL:
             self._check(path, folder)
-        return Target(store, folder, slot_of(self._file_name)), Source(store, real)
+        return Target(store, folder, slot_of(self._file_name)), ListedSource(store, real)
 
     def _check(self, path: str, folder: str) -> None:
         check_writable(path)
@@ -63,9 +63,9 @@ class FileSink(StagedSink):
                 folder,
             )
 
-    def write(self, runtime: Runtime, share: Share) -> None:
-        is_staging = runtime.is_root and self.is_staged
-        if runtime.is_root and not is_staging:
+    def write(self, context: ExecutionContext, partition: Partition) -> None:
+        is_staging = context.is_root and self.is_staged
+        if context.is_root and not is_staging:
             self.transaction.will_write_for_good()
         written: list[SinkedPath] = []
         with self.staging.writing(self.name) if is_staging else nullcontext() as folder:
@@ -74,11 +74,11 @@ class FileSink(StagedSink):
             def attach(rows: pl.LazyFrame) -> pl.LazyFrame:
                 return self._target.redirect(rows, path, written.extend, is_durable=is_staging)
 
-            write_on_root(runtime, self._rows, share, attach)
+            write_on_root(context, self._rows, partition, attach)
         self.written = [replace(each, path=self._target.path) for each in written]
         if is_staging:
             choice = {self._file_name: f"{self.name}/{_STAGED_NAME}"}
             self.transaction.add(self.staging.target, lambda *_: choice)
 
-    def vote(self, runtime: Runtime) -> None:
-        runtime.allgather(self._votes, None)
+    def vote(self, context: ExecutionContext) -> None:
+        context.allgather(self._votes, None)

@@ -10,11 +10,11 @@ from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime.context import ROOT, Runtime
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.targets import Destination
-from polars_spmd.streaming.storage.sources import Source
+from polars_spmd.streaming.storage.sources import ListedSource
 from polars_spmd.streaming.storage.staging import Staging
 from polars_spmd.streaming.storage.store import Target
 
@@ -54,29 +54,29 @@ class StagedSink(Sink):
         # Unique in the query, whose sinks may share a staging directory.
         self.name = str(self._location.index)
 
-    def locate(self, runtime: Runtime) -> tuple[Target, Source] | None:
+    def locate(self, context: ExecutionContext) -> tuple[Target, ListedSource] | None:
         """The target and all that its commit depends on, or `None` if nothing can be staged."""
         raise NotImplementedError
 
-    def begin(self, runtime: Runtime) -> None:
+    def begin(self, context: ExecutionContext) -> None:
         made = None
-        if runtime.is_root and (located := self.locate(runtime)):
+        if context.is_root and (located := self.locate(context)):
             staging = self.staging = self.transaction.stage(*located)
             made = staging.target.folder, staging.target.slot, staging.path, staging.holder
-        made = runtime.allgather(self._location, made)[ROOT]
+        made = context.allgather(self._location, made)[ROOT]
         self.is_staged = made is not None
-        if made is not None and not runtime.is_root:
+        if made is not None and not context.is_root:
             folder, slot, path, holder = made
             # Each rank has credentials of its own.
             self.staging = Staging.at(Target(self._destination.store, folder, slot), path, holder)
             self.transaction.follow(self.staging)
-        runtime.allgather(self._receipts, None)
+        context.allgather(self._receipts, None)
 
-    def prepare(self, runtime: Runtime) -> None:
+    def prepare(self, context: ExecutionContext) -> None:
         if self.is_staged:
             self.transaction.defer_sigterm()
-            runtime.allgather(self._readiness, None)
+            context.allgather(self._readiness, None)
 
-    def report(self, runtime: Runtime) -> None:
-        if runtime.is_root and self._destination.report is not None:
+    def report(self, context: ExecutionContext) -> None:
+        if context.is_root and self._destination.report is not None:
             self._destination.report(self.written)

@@ -1,9 +1,9 @@
 """Sinks that rank 0 runs as the rows come: file objects and callbacks."""
 
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.relay import write_on_root
 from polars_spmd.streaming.sinks.targets import Attach
@@ -21,5 +21,5 @@ class StreamSink(Sink):
     def declare(self, exchanges: Exchanges) -> None:
         self._rows = exchanges.add(Kind.GATHER, "batches, as rank 0 asks for them")
 
-    def write(self, runtime: Runtime, share: Share) -> None:
-        write_on_root(runtime, self._rows, share, self._attach)
+    def write(self, context: ExecutionContext, partition: Partition) -> None:
+        write_on_root(context, self._rows, partition, self._attach)

@@ -11,7 +11,7 @@ from polars_spmd.streaming.sinks.listener import current_listener
 from polars_spmd.streaming.storage import termination
 from polars_spmd.streaming.storage.journal import Decision
 from polars_spmd.streaming.storage.leases import Expiry, polling
-from polars_spmd.streaming.storage.sources import Source
+from polars_spmd.streaming.storage.sources import ListedSource
 from polars_spmd.streaming.storage.staging import Staging
 from polars_spmd.streaming.storage.store import Target
 from polars_spmd.streaming.storage.writer import Choose, Writer
@@ -44,7 +44,7 @@ class Transaction:
             self._check()
             yield
 
-    def stage(self, target: Target, source: Source) -> Staging:
+    def stage(self, target: Target, source: ListedSource) -> Staging:
         with self._while_open():
             self._writer = self._writer or Writer(self._check, self._caller)
             staging = self._writer.stage(target, source)

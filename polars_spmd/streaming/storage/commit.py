@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from polars_spmd.streaming.storage.journal import Decision, Peer
-from polars_spmd.streaming.storage.leases import Lease
+from polars_spmd.streaming.storage.leases import LockLease
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.local_participant import LocalParticipant
 from polars_spmd.streaming.storage.object_participant import ObjectParticipant
@@ -14,7 +14,7 @@ from polars_spmd.streaming.storage.participant import Participant
 from polars_spmd.streaming.storage.store import Target
 
 
-def participant_at(target: Target, lease: Lease) -> Participant:
+def participant_at(target: Target, lease: LockLease) -> Participant:
     return (LocalParticipant if target.store == LOCAL else ObjectParticipant)(target, lease)
 
 

@@ -24,10 +24,10 @@ _RENEWALS_PER_LEASE = 10
 # Raises if the caller no longer wants to wait.
 Check = Callable[[], None]
 
-_running: set["Holder"] = set()
+_running: set["LockHolder"] = set()
 
 
-class Holder(NamedTuple):
+class LockHolder(NamedTuple):
     """One process at work on one transaction. As text, it names the entries that it makes."""
 
     token: str
@@ -41,7 +41,7 @@ class Holder(NamedTuple):
         return ".".join(map(str, self))
 
     @classmethod
-    def parse(cls, name: str) -> "Holder | None":
+    def parse(cls, name: str) -> "LockHolder | None":
         """What follows a plus sign tells one holder's entries apart."""
         try:
             token, machine, pid, started, lease_ms, nonce = name.partition("+")[0].split(".")
@@ -66,12 +66,12 @@ class Holder(NamedTuple):
             return None
         return is_same and (self.pid != os.getpid() or self in _running)
 
-    def expired(self) -> "Holder":
+    def expired(self) -> "LockHolder":
         """The name under which anyone may take over its entries at once."""
         return self._replace(lease_ms=0)
 
 
-class Lease:
+class LockLease:
     """Keeps one holder's entries fresh, from a thread of its own, until `end`."""
 
     def __init__(self, token: str | None = None) -> None:
@@ -79,7 +79,9 @@ class Lease:
         with suppress(OSError):
             started = _start_time(pid) or 0
         lease_ms = int(LEASE_SECONDS * 1000)
-        self.holder = Holder(token or _nonce(), _machine(pid), pid, started, lease_ms, _nonce()[:8])
+        self.holder = LockHolder(
+            token or _nonce(), _machine(pid), pid, started, lease_ms, _nonce()[:8]
+        )
         self._renewals: list[Callable[[], None]] = []
         self._lock = threading.Lock()
         self._has_ended = threading.Event()
@@ -112,7 +114,7 @@ class Expiry:
     def __init__(self) -> None:
         self._seen: dict[tuple[str, float], float] = {}
 
-    def has_passed(self, store: Store, path: str, holder: Holder) -> bool:
+    def has_passed(self, store: Store, path: str, holder: LockHolder) -> bool:
         if not holder.lease_ms or holder.is_running is False:
             return True
         if (renewed := store.renewed(path)) is None:

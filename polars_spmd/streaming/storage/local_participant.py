@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from polars_spmd.streaming.storage import in_place, local, permissions
 from polars_spmd.streaming.storage.journal import MARKER, Change, Decision, Journal
-from polars_spmd.streaming.storage.leases import Holder, Lease
+from polars_spmd.streaming.storage.leases import LockHolder, LockLease
 from polars_spmd.streaming.storage.local import names_in, sync
 from polars_spmd.streaming.storage.participant import READABLE, Participant
 from polars_spmd.streaming.storage.paths import GUARD, RESERVED, folders_of
@@ -26,7 +26,7 @@ _HIDDEN = "hidden"
 
 
 class LocalParticipant(Participant):
-    def __init__(self, target: Target, lease: Lease) -> None:
+    def __init__(self, target: Target, lease: LockLease) -> None:
         super().__init__(target, lease)
         self._locks = local.lock_folder(target)
         self._entry = self.entry_of(self.holder)
@@ -53,7 +53,7 @@ class LocalParticipant(Participant):
         self.lease.drop(self.renew)
         os.rename(self._entry, self.entry_of(self.holder.expired()))
 
-    def fence(self, others: Sequence[Holder]) -> None:
+    def fence(self, others: Sequence[LockHolder]) -> None:
         for other in others:
             _absorb(self.entry_of(other), self._entry)
         if _JOURNAL in os.listdir(self._entry):

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from polars_spmd.streaming.storage.journal import MARKER, Decision, Journal
-from polars_spmd.streaming.storage.leases import Holder, Lease
+from polars_spmd.streaming.storage.leases import LockHolder, LockLease
 from polars_spmd.streaming.storage.objects import (
     LEASE,
     ObjectStore,
@@ -25,7 +25,7 @@ _DELETES_AT_ONCE = 1000
 
 
 class ObjectParticipant(Participant):
-    def __init__(self, target: Target, lease: Lease) -> None:
+    def __init__(self, target: Target, lease: LockLease) -> None:
         super().__init__(target, lease)
         assert isinstance(target.store, ObjectStore)
         self._store = target.store
@@ -45,7 +45,7 @@ class ObjectParticipant(Participant):
         self.lease.drop(self.renew)
         self._remove_entry(self.holder)
 
-    def _remove_entry(self, holder: Holder) -> None:
+    def _remove_entry(self, holder: LockHolder) -> None:
         names = ("ticket", f"{RESERVED}marker", "clock", READABLE, LEASE)
         self._store.remove([f"{self.entry_of(holder)}/{name}" for name in names])
 
@@ -57,7 +57,7 @@ class ObjectParticipant(Participant):
         self._store.copy(self._ticket, f"{self.entry_of(self.holder.expired())}/{LEASE}")
         self.unlock()
 
-    def fence(self, others: Sequence[Holder]) -> None:
+    def fence(self, others: Sequence[LockHolder]) -> None:
         self.renew()
         for other in others:
             self._remove_entry(other)

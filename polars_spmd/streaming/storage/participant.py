@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 
 from polars_spmd.streaming.storage.journal import Change, Decision, Journal
-from polars_spmd.streaming.storage.leases import Holder, Lease
+from polars_spmd.streaming.storage.leases import LockHolder, LockLease
 from polars_spmd.streaming.storage.paths import RESERVED
 from polars_spmd.streaming.storage.store import Stamp, Target
 
@@ -22,7 +22,7 @@ class Participant(ABC):
     journal: Journal | None = None
     is_marked = False
 
-    def __init__(self, target: Target, lease: Lease) -> None:
+    def __init__(self, target: Target, lease: LockLease) -> None:
         self.target = target
         self.lease = lease
         self.holder = lease.holder
@@ -30,7 +30,7 @@ class Participant(ABC):
     def path_of(self, relative: str) -> str:
         return os.path.join(self.target.folder, relative) if relative else self.target.folder
 
-    def entry_of(self, holder: Holder) -> str:
+    def entry_of(self, holder: LockHolder) -> str:
         return self.target.store.lock_entry(self.target, str(holder))
 
     @abstractmethod
@@ -50,7 +50,7 @@ class Participant(ABC):
         """Leave all as it is, for the next job to recover without waiting."""
 
     @abstractmethod
-    def fence(self, others: Sequence[Holder]) -> None:
+    def fence(self, others: Sequence[LockHolder]) -> None:
         """Take the transaction away from its earlier holders, and read its journal."""
 
     @abstractmethod
@@ -116,13 +116,13 @@ class Participant(ABC):
         return list(map(self.path_of, self.journal.markers)) if self.journal else []
 
 
-def holders_of(target: Target) -> dict[Holder, str]:
+def holders_of(target: Target) -> dict[LockHolder, str]:
     """With the path of each one's lease."""
     entries = target.store.locks(target).items()
-    return {holder: path for name, path in entries if (holder := Holder.parse(name))}
+    return {holder: path for name, path in entries if (holder := LockHolder.parse(name))}
 
 
-def holders_in_the_way(target: Target) -> dict[Holder, str]:
+def holders_in_the_way(target: Target) -> dict[LockHolder, str]:
     """Of a reader. A callback may be waiting for it, so it does not wait for a callback."""
     holders = holders_of(target)
     flags = {h: f"{target.store.lock_entry(target, str(h))}/{READABLE}" for h in holders}

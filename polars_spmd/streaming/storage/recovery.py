@@ -11,7 +11,7 @@ from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.logs import logger
 from polars_spmd.streaming.storage import commit, local
 from polars_spmd.streaming.storage.journal import Decision
-from polars_spmd.streaming.storage.leases import Check, Expiry, Holder, Lease, polling
+from polars_spmd.streaming.storage.leases import Check, Expiry, LockHolder, LockLease, polling
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
 from polars_spmd.streaming.storage.participant import Participant, holders_of, note_path
@@ -19,18 +19,18 @@ from polars_spmd.streaming.storage.paths import FOLDER, RESERVED
 from polars_spmd.streaming.storage.staging import Staging, remove_staging_folder
 from polars_spmd.streaming.storage.store import Listing, Target
 
-FindHolders = Callable[[Target], dict[Holder, str]]
+FindHolders = Callable[[Target], dict[LockHolder, str]]
 
 
-class Outcome(enum.Enum):
+class RecoveryOutcome(enum.Enum):
     FINISHED = "finished the commit of a killed job at {}: its new output is in place"
     UNDONE = "undid the commit of a killed job at {}: the earlier output is in place"
     CLEARED = "removed the temporary files of a killed job at {}, and changed no output"
     LIVE = "left a running job alone at {}"
 
 
-def _log(outcome: Outcome, place: str) -> None:
-    if outcome is not Outcome.LIVE:
+def _log(outcome: RecoveryOutcome, place: str) -> None:
+    if outcome is not RecoveryOutcome.LIVE:
         logger.warning("%s", outcome.value.format(place))
 
 
@@ -41,7 +41,7 @@ class _Contended(Exception):
 @dataclass
 class Recovery:
     check: Check = lambda: None
-    report: Callable[[Outcome, str], None] = _log
+    report: Callable[[RecoveryOutcome, str], None] = _log
     # Whether to undo a commit whose deciding target is out of reach.
     presumes_abort: bool = False
     _expiry: Expiry = field(default_factory=Expiry)
@@ -73,7 +73,7 @@ class Recovery:
                     continue
                 now = {lease: target.store.renewed(lease) for lease in holders.values()}
                 if any(first_seen.setdefault(lease, at) != at for lease, at in now.items()):
-                    self.report(Outcome.LIVE, str(target))
+                    self.report(RecoveryOutcome.LIVE, str(target))
                     break
 
     def sweep(self, listing: Listing) -> None:
@@ -90,31 +90,31 @@ class Recovery:
                     place, path = Target(LOCAL, os.path.dirname(area), FOLDER), f"{area}/{name}"
                     if self._is_gone(place, path) and os.path.lexists(path):
                         remove_staging_folder(path)
-                        self.report(Outcome.CLEARED, str(place))
+                        self.report(RecoveryOutcome.CLEARED, str(place))
                 local.remove_if_empty([area])
 
     def _sweep_objects(self, target: Target, store: ObjectStore) -> None:
         for token in store.folders_in(prefix := staging_prefix(target)):
             leases = store.list_all(f"{prefix}/{token}/{LEASE}")
             is_gone = (
-                self._is_gone(target, at) for at in leases if Holder.parse(os.path.basename(at))
+                self._is_gone(target, at) for at in leases if LockHolder.parse(os.path.basename(at))
             )
             if all(is_gone) and store.list_all(f"{prefix}/{token}"):
                 self._take_over(target, token)
 
     def _is_gone(self, target: Target, lease: str) -> bool:
         """Staged files block nobody, so a process that is only paused keeps them."""
-        if (holder := Holder.parse(os.path.basename(lease))) is None:
+        if (holder := LockHolder.parse(os.path.basename(lease))) is None:
             return False
         if not holder.is_running and self._expiry.has_passed(target.store, lease, holder):
             return True
-        self.report(Outcome.LIVE, str(target))
+        self.report(RecoveryOutcome.LIVE, str(target))
         return False
 
-    def _live(self, target: Target, holders: dict[Holder, str]) -> list[Holder]:
+    def _live(self, target: Target, holders: dict[LockHolder, str]) -> list[LockHolder]:
         return [h for h, at in holders.items() if not self._expiry.has_passed(target.store, at, h)]
 
-    def recover_if_expired(self, target: Target, holders: dict[Holder, str]) -> bool:
+    def recover_if_expired(self, target: Target, holders: dict[LockHolder, str]) -> bool:
         # An entry that is gone since the listing belonged to a job that has ended well.
         if self._live(target, holders) or holders.keys() - holders_of(target).keys():
             return False
@@ -133,7 +133,7 @@ class Recovery:
         return True
 
     def _take_over(self, target: Target, token: str) -> None:
-        lease = Lease(token)
+        lease = LockLease(token)
         claimed: list[Participant] = []
         try:
             self._claim(target, lease, claimed)
@@ -145,7 +145,7 @@ class Recovery:
             lease.end()
         self.report(outcome, str(target))
 
-    def _claim(self, target: Target, lease: Lease, claimed: list[Participant]) -> None:
+    def _claim(self, target: Target, lease: LockLease, claimed: list[Participant]) -> None:
         own = commit.participant_at(target, lease)
         try:
             with suppress(FileNotFoundError):  # Another recovery has just removed the lock folder.
@@ -168,12 +168,12 @@ class Recovery:
         claimed.append(own)
         own.fence(list(others))
 
-    def _resolve(self, lease: Lease, claimed: list[Participant]) -> Outcome:
+    def _resolve(self, lease: LockLease, claimed: list[Participant]) -> RecoveryOutcome:
         (own,), token = claimed, lease.holder.token
         if own.journal is None:
             decision = Decision.among(own.records())
             commit.clean_up(claimed, decision)
-            return Outcome.CLEARED if decision is None else _outcome_of(decision)
+            return RecoveryOutcome.CLEARED if decision is None else _outcome_of(decision)
         by_position = {own.journal.position: own}
         peers = [commit.find_peer(each, own.target) for each in own.journal.peers]
         for position, peer in enumerate(peers):
@@ -220,11 +220,11 @@ class Recovery:
         return decision
 
 
-def recover_transaction(stagings: Sequence[Staging]) -> set[Outcome]:
+def recover_transaction(stagings: Sequence[Staging]) -> set[RecoveryOutcome]:
     """Clear up after a writer that is known to have stopped. Says what became of its commit."""
     outcomes = set()
 
-    def report(outcome: Outcome, place: str) -> None:
+    def report(outcome: RecoveryOutcome, place: str) -> None:
         outcomes.add(outcome)
         _log(outcome, place)
 
@@ -240,8 +240,8 @@ def recover_transaction(stagings: Sequence[Staging]) -> set[Outcome]:
     return outcomes
 
 
-def _outcome_of(decision: Decision | None) -> Outcome:
-    return Outcome.FINISHED if decision is Decision.COMMIT else Outcome.UNDONE
+def _outcome_of(decision: Decision | None) -> RecoveryOutcome:
+    return RecoveryOutcome.FINISHED if decision is Decision.COMMIT else RecoveryOutcome.UNDONE
 
 
 def _refuse_to_guess(own: Participant, first: Target | None) -> None:

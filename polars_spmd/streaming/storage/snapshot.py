@@ -15,7 +15,7 @@ from polars_spmd.streaming.storage.leases import Check, polling
 from polars_spmd.streaming.storage.participant import holders_in_the_way
 from polars_spmd.streaming.storage.paths import as_scanned
 from polars_spmd.streaming.storage.recovery import Recovery
-from polars_spmd.streaming.storage.sources import Source, list_sources
+from polars_spmd.streaming.storage.sources import ListedSource, list_sources
 from polars_spmd.streaming.storage.store import Stamp, Store, is_unchanged
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Snapshot:
         self._files: dict[tuple[Store, str], InputFile] = {}
         self._on_web: dict[str, InputFile] = {}
         # For each scan of folders or globs: where it looks, and the paths that were there.
-        self._listings: list[tuple[Store, list[Source], set[str]]] = []
+        self._listings: list[tuple[Store, list[ListedSource], set[str]]] = []
         self._seen: set[str] = set()
         self._error: Exception | None = None
         self._has_staging = False
@@ -73,7 +73,7 @@ class Snapshot:
         except Exception as error:
             self._error = error
 
-    def _add(self, store: Store, sources: list[Source], kind: str) -> None:
+    def _add(self, store: Store, sources: list[ListedSource], kind: str) -> None:
         recovery = Recovery(self._check)
         for _ in polling(self._check, store.url(sources[0].path)):
             listing, known = list_sources(store, sources, stamps=True)
@@ -88,7 +88,7 @@ class Snapshot:
             self._listings.append((store, known, set(listing.files)))
 
     def _add_web_files(self, urls: list[str], options: CloudOptions, kind: str) -> None:
-        on_web = [e for e in urls if e.startswith(_WEB) and Source.of(e, options) is None]
+        on_web = [e for e in urls if e.startswith(_WEB) and ListedSource.of(e, options) is None]
         servers = WebServers(options)
         for url, stamp in servers.stamps(on_web).items():
             self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
@@ -170,8 +170,8 @@ def verify(files: Iterable[InputFile]) -> None:
 
 def _by_store(
     urls: Iterable[str], options: CloudOptions, *, glob: bool
-) -> dict[Store, list[Source]]:
+) -> dict[Store, list[ListedSource]]:
     found = defaultdict(list)
-    for source in filter(None, (Source.of(url, options, glob=glob) for url in urls)):
+    for source in filter(None, (ListedSource.of(url, options, glob=glob) for url in urls)):
         found[source.store].append(source)
     return found

@@ -15,14 +15,14 @@ from polars_spmd.streaming.storage.store import Listing, Store
 
 
 @dataclass(frozen=True)
-class Source:
+class ListedSource:
     store: Store
     path: str
     # What counts under `path`, if that is known to be a folder.
     pattern: Pattern | None = None
 
     @classmethod
-    def of(cls, url: str, options: CloudOptions, *, glob: bool = False) -> "Source | None":
+    def of(cls, url: str, options: CloudOptions, *, glob: bool = False) -> "ListedSource | None":
         """`None` for a URL that no store stands for."""
         if (path := local_path(url)) is not None:
             store: Store = LOCAL
@@ -41,8 +41,8 @@ def _absolute(path: str) -> str:
 
 
 def list_sources(
-    store: Store, sources: Iterable[Source], *, stamps: bool = False
-) -> tuple[Listing, list[Source]]:
+    store: Store, sources: Iterable[ListedSource], *, stamps: bool = False
+) -> tuple[Listing, list[ListedSource]]:
     """Also gives the sources, with a pattern for each that has turned out to be no file."""
     sources = list(sources)
     found = Listing({**store.stamps([each.path for each in sources if each.pattern is None])})
@@ -53,7 +53,7 @@ def list_sources(
         if source.pattern is None:
             slots[os.path.dirname(real)].add(slot_of(os.path.basename(real)))
         if source.pattern is not None or source.path not in found.files:
-            sources[at] = Source(store, source.path, pattern := source.pattern or EVERYTHING)
+            sources[at] = ListedSource(store, source.path, pattern := source.pattern or EVERYTHING)
             slots[real].add(FOLDER)
             with suppress(PermissionError):  # Then Polars cannot list it either.
                 found.add(store.list_folder(source.path, pattern, stamps=stamps))

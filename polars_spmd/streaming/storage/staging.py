@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage import local
 from polars_spmd.streaming.storage.journal import MARKER
-from polars_spmd.streaming.storage.leases import Holder
+from polars_spmd.streaming.storage.leases import LockHolder
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
 from polars_spmd.streaming.storage.paths import FOLDER, GUARD, HINT, RESERVED, slot_of, upwards
@@ -26,14 +26,14 @@ class Staging(ABC):
 
     target: Target
     path: str
-    holder: Holder
+    holder: LockHolder
 
     @staticmethod
-    def at(target: Target, path: str, holder: Holder) -> "Staging":
+    def at(target: Target, path: str, holder: LockHolder) -> "Staging":
         return (LocalStaging if target.store == LOCAL else ObjectStaging)(target, path, holder)
 
     @staticmethod
-    def make(target: Target, holder: Holder) -> "Staging":
+    def make(target: Target, holder: LockHolder) -> "Staging":
         if target.store == LOCAL:
             return LocalStaging(target, _make_folder(target, holder), holder)
         return ObjectStaging(target, f"{staging_prefix(target)}/{holder.token}", holder)
@@ -137,7 +137,7 @@ def remove_staging_folder(path: str) -> None:
     local.remove_if_empty([os.path.dirname(path)])
 
 
-def _make_folder(target: Target, holder: Holder) -> str:
+def _make_folder(target: Target, holder: LockHolder) -> str:
     """Made in the target's folder, whose group and default ACL it then hands on to the files."""
     home = next(filter(os.path.lexists, upwards(target.folder)))
     name = f"{holder}+{slot_of(target.folder + target.slot)}.{HINT}"

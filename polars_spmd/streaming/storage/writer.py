@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage import commit
 from polars_spmd.streaming.storage.journal import Change, Decision, Journal, markers_for
-from polars_spmd.streaming.storage.leases import Check, Holder, Lease, polling
+from polars_spmd.streaming.storage.leases import Check, LockHolder, LockLease, polling
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.participant import Participant, holders_of
 from polars_spmd.streaming.storage.paths import FOLDER
 from polars_spmd.streaming.storage.recovery import Recovery
-from polars_spmd.streaming.storage.sources import Source, list_sources
+from polars_spmd.streaming.storage.sources import ListedSource, list_sources
 from polars_spmd.streaming.storage.staging import Staging
 from polars_spmd.streaming.storage.store import Listing, Target
 
@@ -35,7 +35,7 @@ _in_callbacks: dict[str, int] = {}
 
 @dataclass
 class _Output:
-    source: Source
+    source: ListedSource
     staging: Staging
     found_at_first: Collection[str]
     choices: list[Choose] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Writer:
     def __init__(self, check: Check, caller: int) -> None:
         """`caller` is the thread that has started the query."""
         self._check = check
-        self._lease = Lease()
+        self._lease = LockLease()
         self._token = self._lease.holder.token
         outer = (token for token, thread in _in_callbacks.copy().items() if thread == caller)
         self._own_tokens = {self._token, *outer}
@@ -57,7 +57,7 @@ class Writer:
         self._participants: list[Participant] = []
         self._is_decided = False
 
-    def stage(self, target: Target, source: Source) -> Staging:
+    def stage(self, target: Target, source: ListedSource) -> Staging:
         """`source` is all that a commit to the target depends on."""
         if target not in self._outputs:
             recovery, listing = Recovery(self._check), list_sources(target.store, [source])[0]
@@ -123,7 +123,7 @@ class Writer:
             overlapping |= output.listing.targets
         return list(filter(self._others_at, overlapping))
 
-    def _others_at(self, target: Target) -> dict[Holder, str]:
+    def _others_at(self, target: Target) -> dict[LockHolder, str]:
         return {h: at for h, at in holders_of(target).items() if h.token not in self._own_tokens}
 
     def _changes(self, target: Target) -> list[Change]:

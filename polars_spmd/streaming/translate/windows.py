@@ -12,10 +12,10 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.exchange.range_shuffle import SortKey
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.inferred_format import InferredFormat
-from polars_spmd.streaming.operators.neighbours import NearbyRows, NearestValues, Running
+from polars_spmd.streaming.operators.neighbours import Cumulative, NearbyRows, NearestValues
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import Project
-from polars_spmd.streaming.operators.sort import Rank, Sort
+from polars_spmd.streaming.operators.sort import RankRows, Sort
 from polars_spmd.streaming.operators.temporal import NearbyTimes
 from polars_spmd.streaming.operators.window import Window
 from polars_spmd.streaming.translate import checks, durations, probes
@@ -70,7 +70,7 @@ def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
         return _inferred_format, None
     if operation.startswith("Interpolate."):
         return _interpolation, part
-    if operation == "Rank":
+    if operation == "RankRows":
         return _rank, part
     if first_row_number(part) is not None:
         return _row_number, part
@@ -187,7 +187,7 @@ def _running(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operato
         part.operation == "CumProd" and not dtypes[name].is_integer()
         for name, part in parts.items()
     )
-    table = Running(table, outputs, dtypes, backward=backward, in_turn=in_turn)
+    table = Cumulative(table, outputs, dtypes, backward=backward, in_turn=in_turn)
     casts = {name: Expression.of(column(name).cast(dtype)) for name, dtype in narrow.items()}
     return _with_columns(table, casts) if casts else table
 
@@ -254,7 +254,7 @@ def _rank(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     (part,) = outputs.values()
     options = part.options["options"]
     key = SortKey(min(part.columns), options["descending"])
-    return Rank(table, outputs, probes.schema(table, outputs), key, options["method"].lower())
+    return RankRows(table, outputs, probes.schema(table, outputs), key, options["method"].lower())
 
 
 def _row_number(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:

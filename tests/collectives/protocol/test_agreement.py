@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import verdict
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.protocol.node import Node
@@ -48,7 +48,7 @@ class Job:
     def __init__(self, size, **settings):
         self.now, self.packets, self.frozen = 0.0, [], None
         self.messages, self.bytes = Counter(), Counter()
-        settings = Settings(lost_after=None, late_after=math.inf, **settings)
+        settings = ProtocolConfig(lost_after=None, late_after=math.inf, **settings)
         self.ranks = [Rank(self, rank, size, settings) for rank in range(size)]
 
     def deliver(self, until=lambda: False):
@@ -129,5 +129,5 @@ def test_a_rank_that_abandons_stops_relaying_even_if_rank_zero_never_answers():
     job = Job(3, fan_out=1)
     job.ranks[0].channel.dissolve(FAILURE)
     job.ranks[1].channel.abandon(FAILURE)
-    job.wait(Settings().abandon_grace + 1)
+    job.wait(ProtocolConfig().abandon_grace + 1)
     assert not any(rank.node.channels for rank in job.ranks)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import polars_spmd as spmd
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from tests.collectives.protocol.simulation.network import Network
 
 
@@ -18,7 +18,7 @@ def depart(network, ranks):
 @pytest.mark.parametrize("size", [13, 121])
 def test_no_rank_sends_more_goodbyes_as_ranks_are_added(size):
     sent = Counter()
-    settings = Settings(fan_out=3, lost_after=None)
+    settings = ProtocolConfig(fan_out=3, lost_after=None)
     network = Network(random.Random(0), size, settings, None)
     transmit = network._transmit
     network._transmit = lambda source, *rest: (sent.update([source]), transmit(source, *rest))
@@ -29,7 +29,7 @@ def test_no_rank_sends_more_goodbyes_as_ranks_are_added(size):
 
 
 def test_the_job_ends_although_a_rank_that_relays_is_lost():
-    network = Network(random.Random(0), 5, Settings(fan_out=1, lost_after=1.5), None)
+    network = Network(random.Random(0), 5, ProtocolConfig(fan_out=1, lost_after=1.5), None)
     network.frozen = 2
     others = [0, 1, 3, 4]
     depart(network, others)

@@ -56,7 +56,7 @@ def test_a_newer_version_with_the_same_plans_is_accepted(install):
 
 def test_a_newer_version_with_other_plans_gets_one_message(install, monkeypatch):
     install("2.3.0b1")
-    monkeypatch.delitem(node_specs._LAYOUTS, "Sort")
+    monkeypatch.delitem(node_specs._SPECS, "Sort")
     (message,) = set(start_three())
     assert "has changed the format of its plans for: sort. Install" in message
 

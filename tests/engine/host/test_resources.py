@@ -12,7 +12,7 @@ from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.cli import main, run
 from polars_spmd.engine.host import cores, memory
 from polars_spmd.engine.launcher.mpiexec import Launcher
-from polars_spmd.engine.spmd.memory_options import MemoryOptions, agree_on_budget
+from polars_spmd.engine.spmd.memory_options import MemoryOptions, agree_on_memory_pool
 from tests.collectives.bootstrap.test_launchers import FLUX, HYDRA, PALS, PTY, SRUN, variables
 from tests.support.mpi_launch import environment
 
@@ -93,7 +93,9 @@ def test_polars_gets_a_share_of_the_memory_under_a_launcher(host):
 
 @pytest.mark.parametrize(("processes", "expected"), [([1, 2, 3], THIRD), ([1, 1, 1], {})])
 def test_and_without_one_if_the_ranks_are_processes(host, processes, expected):
-    agree_on_budget([MemoryOptions(None, "", "a", each, 30 * GB, 1, None) for each in processes], 0)
+    agree_on_memory_pool(
+        [MemoryOptions(None, "", "a", each, 30 * GB, 1, None) for each in processes], 0
+    )
     assert {name: host[name] for name in host if name.startswith("POLARS_")} == expected
 
 

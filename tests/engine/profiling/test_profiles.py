@@ -163,7 +163,7 @@ def test_reordered_joins_are_fragments_after_the_planned_ones():
 def test_all_spill_is_in_the_profile():
     def work(engine):
         SUMS.sort("v").collect(engine=engine)
-        return engine._budget.statistics().spilled, engine.profiles()
+        return engine._pool.statistics().spilled, engine.profiles()
 
     results = on_ranks(work, 2, "spill")
     profile = results[0][1]

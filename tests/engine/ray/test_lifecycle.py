@@ -65,7 +65,7 @@ def test_options_reach_the_ranks_and_an_exception_ends_everything(ray, engine, t
             raise KeyError
 
     other, running = spmd.RayEngine(1, fallback="raise", memory_limit="64MiB"), []
-    assert on_actor(other.actors[0], lambda rank: rank._engine._budget.limit) == 64 << 20
+    assert on_actor(other.actors[0], lambda rank: rank._engine._pool.limit) == 64 << 20
     with pytest.raises(spmd.FallbackError):
         pl.io.plugins.register_io_source(lambda *_: iter(()), schema={"a": pl.Int8}).collect(
             engine=other

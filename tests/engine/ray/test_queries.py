@@ -181,16 +181,16 @@ def test_fallbacks_are_reported_on_the_driver(engine, table, rows):
 
 def test_a_fallback_that_one_rank_meets_while_it_runs_reaches_the_driver(engine, table):
     def plant(_):
-        from polars_spmd.streaming.runtime.context import Runtime
+        from polars_spmd.streaming.runtime.context import ExecutionContext
 
-        original = Runtime.materialize
+        original = ExecutionContext.materialize
 
         def materialize(*arguments):  # As when a GPU refuses a step.
-            Runtime.materialize = original
+            ExecutionContext.materialize = original
             warnings.warn("refused", spmd.FallbackWarning, stacklevel=1)
             return original(*arguments)
 
-        Runtime.materialize = materialize
+        ExecutionContext.materialize = materialize
 
     table.head(1).collect(engine=engine)
     on_actor(engine.actors[2], plant)

@@ -10,7 +10,7 @@ import pytest
 
 import polars_spmd as spmd
 from polars_spmd.collectives.serialization import wire
-from polars_spmd.streaming.memory.batch_store import Store
+from polars_spmd.streaming.memory.batch_store import BatchStore
 from tests.collectives.support import eventually, on_another_thread, records_held, wait_for
 from tests.engine.support import (
     Endless,
@@ -95,7 +95,7 @@ def test_an_error_on_one_rank_is_raised_on_all(spmd_engine, tmp_path, stage, cal
     eventually(lambda: records_held(spmd_engine.comm) <= 1)  # Another rank's `close`, at most.
 
 
-@pytest.mark.parametrize(("owner", "step"), [(wire.Decoder, "feed"), (Store, "take")])
+@pytest.mark.parametrize(("owner", "step"), [(wire.Decoder, "feed"), (BatchStore, "take")])
 @pytest.mark.spmd(1)
 def test_an_error_in_an_exchange_or_in_the_result_is_raised_on_all(monkeypatch, owner, step):
     original, is_first = getattr(owner, step), threading.Lock()

@@ -95,7 +95,7 @@ class Files:
         if self.layout == "hive of two levels":
             rows = rows.with_columns(level=random.integers(2, size=self.height))
         if self.height == FULL_SIZE:
-            width = Settings.survey_bytes // FULL_SIZE + 1
+            width = Settings.sampling_bytes // FULL_SIZE + 1
             noise = np.frombuffer(random.bytes(width * FULL_SIZE), dtype=f"S{width}")
             rows = rows.with_columns(pl.Series(_PADDING, noise.tolist()))
         return rows

@@ -6,7 +6,7 @@ from typing import Any
 from unittest import mock
 
 from polars_spmd.streaming.exchange.stealing import Stealing
-from polars_spmd.streaming.operators.join.runtime_filter import KeyFilter
+from polars_spmd.streaming.operators.join.runtime_filter import RuntimeFilter
 from polars_spmd.streaming.scans.operator import FileScan
 from polars_spmd.streaming.scans.pruning import Skipping
 from polars_spmd.streaming.translate.scan_tables import ColumnarTable
@@ -23,7 +23,7 @@ _PROBES: dict[str, tuple[type, str, Callable[..., bool]]] = {
     BY_RANGE: (FileScan, "_by_range", lambda *_: True),
     STATISTICS: (Skipping, "kept", lambda kept, *_: not all(kept)),
     HIVE: (ColumnarTable, "files", lambda files, table, *_: len(files) < len(_all_files(table))),
-    KEY_FILTER: (KeyFilter, "applied_to", lambda *_: True),
+    KEY_FILTER: (RuntimeFilter, "applied_to", lambda *_: True),
     "open to stealing": (Stealing, "run", lambda *_: True),
 }
 

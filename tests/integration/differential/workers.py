@@ -85,5 +85,5 @@ def _run(seed: int, number: int) -> Report:
 
 def _failure(seed: int, number: int, what: str) -> Report:
     comment = "".join(f"# {line}\n" for line in what.splitlines())
-    script = f"from tests.integration.differential.trial import run_trial\n\nprint(run_trial({seed}, {number}))\n"
+    script = f"from {__package__}.trial import run_trial\n\nprint(run_trial({seed}, {number}))\n"
     return Report(failures=[comment + script])

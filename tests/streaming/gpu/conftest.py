@@ -3,7 +3,7 @@ import re
 import polars as pl
 import pytest
 
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from tests.streaming.gpu.support import PretendedGpus, cudf_polars, gpu_count
 
 
@@ -37,6 +37,6 @@ def cpu_work(monkeypatch):
 
         monkeypatch.setattr(owner, name, spy)
 
-    spy_on(Runtime, "collect", 1)
+    spy_on(ExecutionContext, "collect", 1)
     spy_on(pl.LazyFrame, "sink_batches", 0)
     return plans

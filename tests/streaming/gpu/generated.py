@@ -15,7 +15,7 @@ from random import Random
 import polars as pl
 import pytest
 
-from polars_spmd.streaming.gpu.runtime import GpuRuntime
+from polars_spmd.streaming.gpu.context import GpuContext
 from polars_spmd.streaming.planner import plan
 from tests.integration.differential.query import POLARS_ERRORS
 from tests.integration.differential.running import fault, outcome
@@ -59,7 +59,7 @@ def run_trials(trials, seed, monkeypatch):
         return placement
 
     monkeypatch.setattr(plan, "place", placing)
-    monkeypatch.setattr(GpuRuntime, "report", lambda _, reason: met.add(reason))
+    monkeypatch.setattr(GpuContext, "report", lambda _, reason: met.add(reason))
     for number in range(trials):
         random = Random(repr((seed, number)))
         tables = small_tables(random)

@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 from polars_spmd.streaming.gpu import equivalence
 from polars_spmd.streaming.gpu.conditions import Differs
-from polars_spmd.streaming.gpu.device import Device
+from polars_spmd.streaming.gpu.device import CudfDevice
 from tests.integration.differential.query import POLARS_ERRORS
 
 E = pl.Expr
@@ -113,7 +113,7 @@ def queries(values):
 @pytest.mark.filterwarnings("ignore")  # Polars deprecates some of the casts.
 @pytest.mark.parametrize("values", VALUES, ids=lambda values: str(values.dtype))
 def test_what_is_accepted_gives_polars_answer(gpus, values):
-    device = Device(pl.GPUEngine(device=0, executor="in-memory", raise_on_fail=True), 1 << 30)
+    device = CudfDevice(pl.GPUEngine(device=0, executor="in-memory", raise_on_fail=True), 1 << 30)
     compared, wrong = 0, []
     for query in queries(values):
         try:

@@ -11,7 +11,7 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from polars_spmd.streaming.memory.workspace import Workspace
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.settings import Settings
 
 ALWAYS_SPILL = {"always_spill": True, "spread_rows": 0}
@@ -31,7 +31,7 @@ def on_ranks(work, ranks=3, settings=None, **options):
 
 
 def usage(engine):
-    return engine._budget.statistics()
+    return engine._pool.statistics()
 
 
 def check(query, *tables, ordered=True, **options):
@@ -77,4 +77,4 @@ def lone_runtime(budget, **settings):
     scope = SimpleNamespace(rank=0, size=1, on_failure=lambda callback: None)
     settings = Settings(**settings)
     workspace = Workspace(budget, always_spill=settings.always_spill)
-    return Runtime(scope, settings, pl.QueryOptFlags(), workspace)
+    return ExecutionContext(scope, settings, pl.QueryOptFlags(), workspace)

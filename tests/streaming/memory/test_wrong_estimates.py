@@ -20,7 +20,9 @@ def run(query):
     def work(engine):
         return query.collect(engine=engine), usage(engine)
 
-    results, usages = zip(*on_ranks(work, 2, {"survey_bytes": 0}, memory_limit="1MiB"), strict=True)
+    results, usages = zip(
+        *on_ranks(work, 2, {"sampling_bytes": 0}, memory_limit="1MiB"), strict=True
+    )
     assert_frame_equal(results[0], query.collect())
     return usages
 

@@ -9,9 +9,9 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from polars_spmd.collectives.serialization.partitioning import destination
-from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.out_of_core.pieces import by_key, in_groups
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 from tests.streaming.memory.support import lone_runtime, sales
 
 LIMIT = 4 << 20
@@ -21,28 +21,28 @@ ROWS = sales(40_000)
 
 @pytest.fixture
 def budget(tmp_path):
-    return Budget(LIMIT, str(tmp_path))
+    return MemoryPool(LIMIT, str(tmp_path))
 
 
 def share(rows):
-    return Share(rows.lazy(), math.inf)
+    return Partition(rows.lazy(), math.inf)
 
 
 def with_hot_key(rows):
     return rows.with_columns(key=pl.when(pl.col("row") % 10 > 0).then(7).otherwise("key"))
 
 
-def run(runtime, step, *tables, **options):
+def run(context, step, *tables, **options):
     shares = [share(rows) for rows in tables]
-    result = by_key(runtime, step, shares, [KEY] * len(tables), math.inf, **options)
+    result = by_key(context, step, shares, [KEY] * len(tables), math.inf, **options)
     expected = step(*(rows.lazy() for rows in tables)).collect()
     for _ in range(2):
-        assert_frame_equal(runtime.collect(result), expected, check_row_order=False)
+        assert_frame_equal(context.collect(result), expected, check_row_order=False)
 
 
 def test_a_step_that_fits_stays_lazy_and_holds_its_room_while_a_plan_uses_it(budget):
-    runtime, step = lone_runtime(budget), lambda rows: rows.unique("key")
-    frame = by_key(runtime, step, [share(ROWS)], [KEY], LIMIT // 2).select("key", "row")
+    context, step = lone_runtime(budget), lambda rows: rows.unique("key")
+    frame = by_key(context, step, [share(ROWS)], [KEY], LIMIT // 2).select("key", "row")
     assert frame.explain() == step(ROWS.lazy()).select("key", "row").explain()
     assert budget.statistics().used == LIMIT // 2
     del frame
@@ -83,14 +83,14 @@ def test_no_rows(budget):
 def test_pieces_are_even_after_a_shuffle_by_the_same_key(budget):
     keys = pl.DataFrame({"key": np.arange(12_000)})
     received = keys.filter(destination([pl.col("key")], [pl.Int64()], 3) == 0)
-    runtime = lone_runtime(budget, always_spill=True)
-    pieces = in_groups(runtime, [share(received)], [[pl.col("key")]], streams_hot_keys=False)
+    context = lone_runtime(budget, always_spill=True)
+    pieces = in_groups(context, [share(received)], [[pl.col("key")]], streams_hot_keys=False)
     assert [table.height for (table,) in pieces] == [pytest.approx(len(received) / 3, rel=0.2)] * 3
 
 
 def test_a_spilled_table_is_read_in_part_and_goes_with_its_last_reader(budget):
-    runtime = lone_runtime(budget)
-    held = runtime.hold(share(ROWS))
+    context = lone_runtime(budget)
+    held = context.hold(share(ROWS))
     assert held.rows is None
     queries = [
         lambda t: t.select("note", "key").head(30_001),
@@ -99,7 +99,7 @@ def test_a_spilled_table_is_read_in_part_and_goes_with_its_last_reader(budget):
         lambda t: t.join(t, on="row").select(pl.col("amount_right").sum()),
     ]
     for query in queries:
-        assert_frame_equal(runtime.collect(query(held.frame)), query(ROWS.lazy()).collect())
+        assert_frame_equal(context.collect(query(held.frame)), query(ROWS.lazy()).collect())
     reader = held.frame.select("row")
     del held
     assert budget.statistics().open_files == 1

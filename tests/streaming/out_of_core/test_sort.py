@@ -7,7 +7,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from polars_spmd.collectives.api.query_scope import QueryScope
-from polars_spmd.streaming.memory.pool import Budget
+from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.tables import MemoryTable
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, sample_keys, sort_by
 from polars_spmd.streaming.out_of_core.sorting import in_ranges
@@ -58,8 +58,8 @@ def test_a_hot_key_is_spread_over_the_ranks_in_its_order():
 
 
 def test_a_hot_key_is_spread_over_the_pieces(tmp_path):
-    runtime = lone_runtime(Budget(4 << 20, str(tmp_path)))
-    pieces = in_ranges(runtime, MemoryTable(HOT), [SortKey("key")], splits_ties=True)
+    context = lone_runtime(MemoryPool(4 << 20, str(tmp_path)))
+    pieces = in_ranges(context, MemoryTable(HOT), [SortKey("key")], splits_ties=True)
     assert max(piece.bytes for piece in pieces) < 1 << 20
 
 

@@ -3,7 +3,7 @@
 import polars as pl
 from polars.testing import assert_frame_equal
 
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from tests.support.ranks import on_ranks
 
 
@@ -30,12 +30,12 @@ def assert_spread(query, ranks=3):
 def fragment_of_each_rank(query, monkeypatch, ranks=2, strategy="unforced"):
     """Polars' optimised plan of the first fragment that each rank runs."""
     plans = {}
-    stream = Runtime.stream
+    stream = ExecutionContext.stream
 
-    def record(runtime, share, *args, **options):
-        plans.setdefault(runtime.rank, share.frame.explain(engine="streaming"))
-        stream(runtime, share, *args, **options)
+    def record(context, share, *args, **options):
+        plans.setdefault(context.rank, share.frame.explain(engine="streaming"))
+        stream(context, share, *args, **options)
 
-    monkeypatch.setattr(Runtime, "stream", record)
+    monkeypatch.setattr(ExecutionContext, "stream", record)
     shares(query, ranks, strategy)
     return [plans[rank] for rank in range(ranks)]

@@ -111,13 +111,13 @@ def test_ranks_that_share_a_copy_read_it_between_them(odd, tmp_path, monkeypatch
         (tmp_path / host.decode()).write_bytes(data)
 
     def work(comm):
-        runtime = SimpleNamespace(
+        context = SimpleNamespace(
             rank=comm.rank, check=lambda: None, allgather=lambda _, value: comm.allgather(value)
         )
         files = [File.at(str(tmp_path / hosts[comm.rank].decode()))]
         refusal = pytest.raises(spmd.CollectiveMismatchError, match="on rank 1 than")
         with nullcontext() if odd is None else refusal:
-            copies.compare(runtime, None, files, hosts)
+            copies.compare(context, None, files, hosts)
 
     spmd.run_threads(work, 3)
 
@@ -143,9 +143,9 @@ def test_two_stores_with_other_objects_under_one_url_are_refused(monkeypatch):
         # All servers of one process have the same objects, so one rank is shown another version.
         compare = copies.compare_objects
 
-        def as_seen(runtime, exchange, objects):
+        def as_seen(context, exchange, objects):
             other = [each._replace(stamp=each.stamp._replace(version="other")) for each in objects]
-            compare(runtime, exchange, other if runtime.rank == 1 else objects)
+            compare(context, exchange, other if context.rank == 1 else objects)
 
         monkeypatch.setattr(copies, "compare_objects", as_seen)
         with pytest.raises(

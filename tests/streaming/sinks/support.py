@@ -73,10 +73,10 @@ def during_the_query(monkeypatch, action, *, after_its_work=False):
     """Calls `action` once in the next query, which has listed its files and not yet committed."""
     execute, once = commit.execute, threading.Lock()
 
-    def interrupted(plan, runtime):
-        rows = execute(plan, runtime) if after_its_work else None
-        if runtime.is_root and once.acquire(blocking=False):
+    def interrupted(plan, context):
+        rows = execute(plan, context) if after_its_work else None
+        if context.is_root and once.acquire(blocking=False):
             action()
-        return rows if after_its_work else execute(plan, runtime)
+        return rows if after_its_work else execute(plan, context)
 
     monkeypatch.setattr(commit, "execute", interrupted)

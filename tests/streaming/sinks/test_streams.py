@@ -86,12 +86,12 @@ def test_rank_0_is_sent_no_more_than_it_can_write(monkeypatch):
     supplier = relay._Supplier
     start, serve = supplier.__init__, supplier._serve
 
-    def counting(self, runtime, exchange, send, requests):
+    def counting(self, context, exchange, send, requests):
         def noting(batch, ranks):
             sent.append(batch)
             send(batch, ranks)
 
-        start(self, runtime, exchange, noting, requests)
+        start(self, context, exchange, noting, requests)
 
     def serving(self, *, until_bytes):
         if until_bytes == 0:

@@ -14,7 +14,7 @@ from polars_spmd.streaming.storage.journal import UNREADABLE, Decision
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.paths import FOLDER, slot_of
 from polars_spmd.streaming.storage.recovery import Recovery
-from polars_spmd.streaming.storage.sources import Source, list_sources
+from polars_spmd.streaming.storage.sources import ListedSource, list_sources
 from polars_spmd.streaming.storage.store import Target
 from polars_spmd.streaming.storage.writer import Writer
 from tests.streaming.sinks.support import contents
@@ -141,7 +141,7 @@ def write(root, name, *, store=LOCAL, total_in=None, has_callback=False, is_abor
 
 
 def _stage(writer, target, path, files):
-    staging = writer.stage(target, Source(target.store, path))
+    staging = writer.stage(target, ListedSource(target.store, path))
     staged = {name: f".spmd-{number}" for number, name in enumerate(files)}
     for name, content in files.items():
         if target.store == LOCAL:
@@ -154,7 +154,7 @@ def _stage(writer, target, path, files):
 def recover(*paths, store=LOCAL):
     outcomes = []
     for path in paths:
-        listing, _ = list_sources(store, [Source(store, str(path))])
+        listing, _ = list_sources(store, [ListedSource(store, str(path))])
         recovery = Recovery(report=lambda outcome, _: outcomes.append(outcome))
         recovery.settle(listing.targets)
         recovery.sweep(listing)

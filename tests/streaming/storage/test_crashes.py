@@ -11,7 +11,7 @@ import pytest
 
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage.leases import Expiry, _running
-from polars_spmd.streaming.storage.recovery import Outcome
+from polars_spmd.streaming.storage.recovery import RecoveryOutcome
 from tests.streaming.sinks.support import contents
 from tests.streaming.storage.support import (
     before_each_call,
@@ -69,7 +69,9 @@ def test_a_kill_at_each_call(tmp_path, way, order):
         check_what_others_see(contents(root))
         outcomes = recover_all(root, order)
         results.append(version_in(root))
-        assert (Outcome.UNDONE if results[-1] == "new" else Outcome.FINISHED) not in outcomes
+        assert (
+            RecoveryOutcome.UNDONE if results[-1] == "new" else RecoveryOutcome.FINISHED
+        ) not in outcomes
     turns = [name for name, _ in itertools.groupby(results)]
     assert turns == (["old", "new"] if way == "commit" else ["old", "new", "old"])
 

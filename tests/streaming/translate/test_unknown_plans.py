@@ -20,11 +20,11 @@ def query(table):
 
 
 FORGETTING = {
-    "a step": lambda patch: patch.delitem(node_specs._LAYOUTS, "Sort"),
+    "a step": lambda patch: patch.delitem(node_specs._SPECS, "Sort"),
     "a field of a step": lambda patch: patch.setitem(
-        node_specs._LAYOUTS,
+        node_specs._SPECS,
         "Sort",
-        replace(node_specs._LAYOUTS["Sort"], others="by_column sort_options"),
+        replace(node_specs._SPECS["Sort"], others="by_column sort_options"),
     ),
     "an option": lambda patch: patch.setattr(projections, "_PROJECTION_OPTIONS", "run_parallel"),
     "an expression": lambda patch: patch.delitem(expression._FIELDS, "Cast"),

@@ -9,16 +9,16 @@ from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.round_trip import RoundTrip
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.tables import Table
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.join.operator import JoinKey
 from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
 from polars_spmd.streaming.operators.keyed_steps import in_row_order
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 # A rank with no more left rows than this names their keys, since their range may span everything.
 _FEW_KEYS = 4096
@@ -83,20 +83,20 @@ class AsOfJoin(Operator):
         if round_trip is None:
             shuffle_left = exchanges.add(Kind.SHUFFLE, "left side by key")
 
-        def run(runtime: Runtime, left: Share, right: Share) -> Share:
+        def run(context: ExecutionContext, left: Partition, right: Partition) -> Partition:
             if self.ordered and not added:
                 return left
-            right = movement.shuffle(runtime, shuffle_right, right, by[RIGHT], in_order=True)
+            right = movement.shuffle(context, shuffle_right, right, by[RIGHT], in_order=True)
 
-            def joined(rows: Share) -> pl.LazyFrame:
-                return in_row_order(runtime, self.apply, [rows, right], by, copies=2)
+            def joined(rows: Partition) -> pl.LazyFrame:
+                return in_row_order(context, self.apply, [rows, right], by, copies=2)
 
             if round_trip is None:
-                left = movement.shuffle(runtime, shuffle_left, left, by[LEFT], in_order=True)
-                return Share(joined(left), left.estimated_rows)
+                left = movement.shuffle(context, shuffle_left, left, by[LEFT], in_order=True)
+                return Partition(joined(left), left.estimated_rows)
             sent = list(only(left_schema, reads))
             return round_trip.run(
-                runtime, left, by[LEFT], sent, lambda rows: joined(rows).select(added), self.empty
+                context, left, by[LEFT], sent, lambda rows: joined(rows).select(added), self.empty
             )
 
         return run
@@ -105,14 +105,14 @@ class AsOfJoin(Operator):
         bounds = exchanges.add(Kind.ALL_GATHER, "each rank's range of keys")
         candidates = exchanges.add(Kind.SEND, "right rows in and next to each rank's range")
 
-        def run(runtime: Runtime, left: Share, right: Share) -> Share:
-            tables = [runtime.table(left), runtime.table(right)]
-            keys = [self._keys(runtime, tables[side], side) for side in (LEFT, RIGHT)]
-            summaries = pl.concat(runtime.allgather(bounds, _summary(keys)))
+        def run(context: ExecutionContext, left: Partition, right: Partition) -> Partition:
+            tables = [context.table(left), context.table(right)]
+            keys = [self._keys(context, tables[side], side) for side in (LEFT, RIGHT)]
+            summaries = pl.concat(context.allgather(bounds, _summary(keys)))
             if self._checked:
                 _check_sorted(summaries)
-            store = Store(runtime.workspace)
-            with runtime.sending(candidates, store) as send:
+            store = BatchStore(context.workspace)
+            with context.sending(candidates, store) as send:
                 for rank, ends in enumerate(summaries["ends 0"]):
                     if (few := summaries["few keys"][rank]) is not None and self._checked:
                         wanted = _is_next_to(keys[RIGHT], few)
@@ -120,48 +120,58 @@ class AsOfJoin(Operator):
                         wanted = _could_match(keys[RIGHT], ends)
                     else:
                         continue
-                    for batch in _filtered(runtime, tables[RIGHT], wanted):
+                    for batch in _filtered(context, tables[RIGHT], wanted):
                         send(batch, [rank])
             nearby = store.take(like=right.frame)
             if tables[LEFT].rows is not None and nearby.rows is not None:
-                return Share(self.apply(tables[LEFT].lazy(), nearby.lazy()), left.estimated_rows)
-            joined = self._in_stretches(runtime, tables[LEFT], keys[LEFT], nearby)
+                return Partition(
+                    self.apply(tables[LEFT].lazy(), nearby.lazy()), left.estimated_rows
+                )
+            joined = self._in_stretches(context, tables[LEFT], keys[LEFT], nearby)
             return movement.received(joined, left.estimated_rows)
 
         return run
 
-    def _keys(self, runtime: Runtime, table: Table, side: int) -> pl.Series:
+    def _keys(self, context: ExecutionContext, table: MaterializedTable, side: int) -> pl.Series:
         on = self._on[side]
         operands = table.select(sorted(on.columns)) if on.columns else table
-        rows = runtime.load(operands, "a rank's share of the keys of join_asof without `by`")
+        rows = context.load(operands, "a rank's share of the keys of join_asof without `by`")
         return rows.with_columns(key=on.polars).get_column("key")
 
-    def _in_stretches(self, runtime: Runtime, left: Table, keys: pl.Series, right: Table) -> Table:
-        right_keys = self._keys(runtime, right, RIGHT)
+    def _in_stretches(
+        self,
+        context: ExecutionContext,
+        left: MaterializedTable,
+        keys: pl.Series,
+        right: MaterializedTable,
+    ) -> MaterializedTable:
+        right_keys = self._keys(context, right, RIGHT)
         nothing = right.slice(range(0)).read()
 
         def joined(span: range) -> pl.DataFrame:
             own = keys.slice(span.start, len(span)).drop_nulls()
-            near = Store(runtime.workspace, needed_for=(_CANDIDATES, "give the join a `by`"))
+            near = BatchStore(context.workspace, needed_for=(_CANDIDATES, "give the join a `by`"))
             if len(own):
                 ends = pl.concat([own.head(1), own.tail(1)])
                 is_few = len(own) <= _FEW_KEYS and self._checked
                 wanted = _is_next_to(right_keys, own) if is_few else _could_match(right_keys, ends)
-                for batch in _filtered(runtime, right, wanted):
+                for batch in _filtered(context, right, wanted):
                     near.add(0, batch)
             sides = (left.slice(span).read().lazy(), near.take(like=nothing.lazy()).lazy())
-            return runtime.collect(self.apply(*sides))
+            return context.collect(self.apply(*sides))
 
-        return Stretches(runtime, [left, right], height=left.height).map(joined)
+        return Stretches(context, [left, right], height=left.height).map(joined)
 
 
-def _filtered(runtime: Runtime, table: Table, wanted: pl.Series) -> Iterator[pl.DataFrame]:
+def _filtered(
+    context: ExecutionContext, table: MaterializedTable, wanted: pl.Series
+) -> Iterator[pl.DataFrame]:
     """The wanted rows. Only the stretch from the first to the last of them is read."""
     wanted = wanted.fill_null(False)
     if not wanted.any():
         return
     start, stop = wanted.arg_max() or 0, len(wanted) - (wanted.reverse().arg_max() or 0)
-    for batch in runtime.batches(table.slice(range(start, stop))):
+    for batch in context.batches(table.slice(range(start, stop))):
         yield batch.filter(wanted.slice(start, len(batch)))
         start += len(batch)
 

@@ -17,9 +17,9 @@ from polars_spmd.streaming.operators.base import Operator, Run
 from polars_spmd.streaming.operators.join.local import beside_whole_side
 from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.operators.join.strategy import JoinRun
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 _INDEXES = (helper_name("left_index"), helper_name("right_index"))
 _CONSTANT = helper_name("constant")
@@ -119,11 +119,11 @@ class Join(Operator):
     def lower(self, exchanges: Exchanges) -> JoinRun:
         return JoinRun(self, exchanges)
 
-    def stays_on_root(self, runtime: Runtime, estimated_rows: float) -> bool:
-        if runtime.on_gpu and self.validate != "m:m":  # cuDF would skip the check.
+    def stays_on_root(self, context: ExecutionContext, estimated_rows: float) -> bool:
+        if context.on_gpu and self.validate != "m:m":  # cuDF would skip the check.
             return False
         # A cross join can make a large table from two small ones.
-        return bool(self.keys) or runtime.size == 1 or estimated_rows < _LARGE_PRODUCT
+        return bool(self.keys) or context.size == 1 or estimated_rows < _LARGE_PRODUCT
 
     def estimate_rows(self, *input_rows: float) -> float:
         left, right = input_rows
@@ -201,18 +201,18 @@ class JoinWithWholeSide(Operator):
         driving = DRIVING_SIDES[self._how][0]
         all_gather = exchanges.add(Kind.ALL_GATHER, f"{SIDE_NAMES[1 - driving]} side")
 
-        def run(runtime: Runtime, *shares: Share) -> Share:
-            sides, kept, other = list(shares), shares[driving], shares[1 - driving]
-            sides[1 - driving] = other.holding(movement.replicate(runtime, all_gather, other))
+        def run(context: ExecutionContext, *partitions: Partition) -> Partition:
+            sides, kept, other = list(partitions), partitions[driving], partitions[1 - driving]
+            sides[1 - driving] = other.holding(movement.replicate(context, all_gather, other))
             if IS_POLARS_1 and has_type(pl.Array, self.schema.values()):
                 # It panics on taking no rows from an Array column of several chunks, which is
                 # what its streaming engine would hand to this join.
-                frames = [share.frame for share in sides]
-                frames[driving] = runtime.materialize(kept).rechunk().lazy()
+                frames = [partition.frame for partition in sides]
+                frames[driving] = context.materialize(kept).rechunk().lazy()
                 joined = self.apply(*frames).collect(engine="in-memory").lazy()
             else:
-                joined = beside_whole_side(runtime, self.apply, sides, 1 - driving)
-            return Share(joined, kept.estimated_rows, on_root=kept.on_root)
+                joined = beside_whole_side(context, self.apply, sides, 1 - driving)
+            return Partition(joined, kept.estimated_rows, on_root=kept.on_root)
 
         return run
 

@@ -11,10 +11,10 @@ from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.key_placement import place_by_hash
-from polars_spmd.streaming.memory.tables import Table
-from polars_spmd.streaming.runtime.context import Runtime, stored
+from polars_spmd.streaming.memory.tables import MaterializedTable
+from polars_spmd.streaming.runtime.context import ExecutionContext, stored
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.partition import Share, are_placed_alike
+from polars_spmd.streaming.runtime.partition import Partition, are_placed_alike
 
 _KEEP = helper_name("keep")
 _BIT = helper_name("bit")
@@ -30,14 +30,14 @@ def seen_as_filtered(rows: pl.LazyFrame) -> pl.LazyFrame:
     return rows.with_columns(pl.lit(True).alias(_KEEP)).filter(_KEEP).drop(_KEEP)
 
 
-class KeyFilter:
+class RuntimeFilter:
     """The keys of a held table. They travel once, when a share first needs other ranks' keys."""
 
     def __init__(
         self,
-        runtime: Runtime,
+        context: ExecutionContext,
         exchange: Exchange,
-        table: Share,
+        table: Partition,
         keys: Sequence[tuple[str, pl.DataType]],
         *,
         values: float,
@@ -48,7 +48,7 @@ class KeyFilter:
 
         Together they have about so many `values`, each of `width` bytes at most.
         """
-        self._runtime = runtime
+        self._context = context
         self._exchange = exchange
         self._table = table
         self._names = [name for name, _ in keys]
@@ -57,26 +57,28 @@ class KeyFilter:
         self._width = width
         self._nulls_equal = nulls_equal
 
-    def applied_to(self, share: Share, names: Sequence[str], *, in_order: bool) -> Share:
+    def applied_to(
+        self, partition: Partition, names: Sequence[str], *, in_order: bool
+    ) -> Partition:
         """Collective. The share with every row whose `names` are among the keys, and few others."""
-        runtime, settings = self._runtime, self._runtime.settings
+        context, settings = self._context, self._context.settings
         key_bytes = self._values * self._width
-        if are_placed_alike(share, names, self._table, self._names, self._dtypes):
-            if key_bytes > settings.gather_bytes * self._runtime.size:
-                return share
-            return self._matching(share, names, self._own_keys, in_order=in_order)
+        if are_placed_alike(partition, names, self._table, self._names, self._dtypes):
+            if key_bytes > settings.gather_bytes * self._context.size:
+                return partition
+            return self._matching(partition, names, self._own_keys, in_order=in_order)
         if self._values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
-            return self._matching(share, names, self._all_keys, in_order=in_order)
+            return self._matching(partition, names, self._all_keys, in_order=in_order)
         # It takes a byte for each bit while it is built, and cuDF cannot look bits up.
-        if self._bit_count > settings.gather_bytes or runtime.on_gpu:
-            return share
+        if self._bit_count > settings.gather_bytes or context.on_gpu:
+            return partition
         bits = self._bloom_filter
         is_set = self._bit(names).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
-        return share.then(share.frame.filter(is_set))
+        return partition.then(partition.frame.filter(is_set))
 
     def _matching(
-        self, share: Share, names: Sequence[str], keys: Share, *, in_order: bool
-    ) -> Share:
+        self, partition: Partition, names: Sequence[str], keys: Partition, *, in_order: bool
+    ) -> Partition:
         def step(frame: pl.LazyFrame) -> pl.LazyFrame:
             return join_frames(
                 frame,
@@ -89,17 +91,17 @@ class KeyFilter:
             )
 
         # Keys that would fill a GPU are left to the join, which can take some of them at a time.
-        if not self._runtime.has_room(keys, keys):
-            return share
-        return self._runtime.in_parts(share, step, beside=keys)
+        if not self._context.has_room(keys, keys):
+            return partition
+        return self._context.in_parts(partition, step, beside=keys)
 
     @property
-    def _own_keys(self) -> Share:
+    def _own_keys(self) -> Partition:
         keys = [*map(column, dict.fromkeys(self._names))]
-        return self._runtime.in_parts(self._table, lambda frame: frame.select(keys))
+        return self._context.in_parts(self._table, lambda frame: frame.select(keys))
 
     @cached_property
-    def _all_keys(self) -> Share:
+    def _all_keys(self) -> Partition:
         return stored(self._table, self._replicated(self._own_keys))
 
     @property
@@ -115,11 +117,11 @@ class KeyFilter:
         own = self._table.frame.select(self._bit(self._names).alias(_BIT))
         positions = self._replicated(self._table.then(own))
         bits = np.zeros(self._bit_count, dtype=bool)
-        for batch in self._runtime.batches(positions):
+        for batch in self._context.batches(positions):
             bits[batch[_BIT].to_numpy()] = True
         return pl.Series(bits)
 
-    def _replicated(self, own: Share) -> Table:
+    def _replicated(self, own: Partition) -> MaterializedTable:
         if self._values * 2 < self._table.estimated_rows:
-            own = self._runtime.in_parts(own, lambda keys: keys.unique())
-        return movement.replicate_held(self._runtime, self._exchange, own)
+            own = self._context.in_parts(own, lambda keys: keys.unique())
+        return movement.replicate_held(self._context, self._exchange, own)

@@ -14,9 +14,9 @@ from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 Keys = Sequence[tuple[str, pl.DataType]]
 
@@ -36,14 +36,16 @@ def _typed(keys: Keys) -> list[pl.Expr]:
     return [value.alias(helper_name(f"hot_{at}")) for at, value in enumerate(_values(keys))]
 
 
-class Dealer:
+class SkewPartitioner:
     """Chooses the ranks for one side's batches, and remembers the keys that it has dealt out."""
 
-    def __init__(self, runtime: Runtime, share: Share, keys: Keys, home: pl.Expr) -> None:
+    def __init__(
+        self, context: ExecutionContext, partition: Partition, keys: Keys, home: pl.Expr
+    ) -> None:
         """`home` gives the rank that a row belongs to."""
-        self._size = runtime.size
-        self._least_rows = runtime.settings.hot_key_rows
-        self._expected_rows = share.estimated_rows / runtime.size
+        self._size = context.size
+        self._least_rows = context.settings.hot_key_rows
+        self._expected_rows = partition.estimated_rows / context.size
         self._keys = _typed(keys)
         self._hash = destination(self._keys, [dtype for _, dtype in keys], _HASHES).alias("hash")
         self._home = home
@@ -83,7 +85,7 @@ class Dealer:
         self._hot = self._counts.filter(pl.col("rows") >= max(enough, self._least_rows))["hash"]
 
 
-class HotKeys:
+class SkewedKeys:
     def __init__(self, how: str, exchanges: Exchanges, *, nulls_equal: bool) -> None:
         self._how = how
         self._nulls_equal = nulls_equal
@@ -92,16 +94,16 @@ class HotKeys:
 
     def reunite(
         self,
-        runtime: Runtime,
-        shares: Sequence[Share],
+        context: ExecutionContext,
+        partitions: Sequence[Partition],
         keys: Sequence[Keys],
         dealt: Sequence[pl.DataFrame | None],
-    ) -> list[Share]:
+    ) -> list[Partition]:
         """Collective, after the shuffle: give the rows that were dealt out their partners."""
-        left, right = map(_merged, zip(*runtime.allgather(self._keys, dealt), strict=True))
+        left, right = map(_merged, zip(*context.allgather(self._keys, dealt), strict=True))
         if left is None and right is None:
-            return list(shares)
-        runtime.recorder.note("hot keys spread")
+            return list(partitions)
+        context.recorder.note("hot keys spread")
         if self._how in ("semi", "anti"):
             left, right = _merged([left, right]), None
         elif left is not None and right is not None:
@@ -110,23 +112,25 @@ class HotKeys:
                 right.lazy(), left.lazy(), on=left.columns, how="anti", nulls_equal=True
             )
             right = only_right.collect(engine="in-memory")
-        shares = [runtime.hold(share) for share in shares]  # Each is read more than once.
-        result = [share.unplaced() for share in shares]
+        partitions = [
+            context.hold(partition) for partition in partitions
+        ]  # Each is read more than once.
+        result = [partition.unplaced() for partition in partitions]
         for side, hot in ((RIGHT, left), (LEFT, right)):
             if hot is not None:
-                result[side] = self._copied(runtime, shares, keys, side, hot.lazy())
+                result[side] = self._copied(context, partitions, keys, side, hot.lazy())
         return result
 
     def _copied(
         self,
-        runtime: Runtime,
-        shares: Sequence[Share],
+        context: ExecutionContext,
+        partitions: Sequence[Partition],
         keys: Sequence[Keys],
         side: int,
         hot: pl.LazyFrame,
-    ) -> Share:
+    ) -> Partition:
         """One side, with all its rows for the hot keys on every rank that has a use for them."""
-        share, names = shares[side], hot.collect_schema().names()
+        partition, names = partitions[side], hot.collect_schema().names()
 
         def matching(rows: pl.LazyFrame, others: pl.LazyFrame, at: int, how: str) -> pl.LazyFrame:
             return join_frames(
@@ -138,16 +142,18 @@ class HotKeys:
                 nulls_equal=self._nulls_equal,
             )
 
-        own = matching(share.frame, hot, side, "semi")
+        own = matching(partition.frame, hot, side, "semi")
         if self._how in ("semi", "anti"):
             by = [column(name) for name, _ in keys[side]]
             own = own.unique(by)
-        copies = movement.replicate_held(runtime, self._partners[side], share.then(own)).lazy()
+        copies = movement.replicate_held(context, self._partners[side], partition.then(own)).lazy()
         if self._how != "inner" and side in (DRIVING_SIDES[self._how] or (LEFT, RIGHT)):
             # On a rank without a partner for it, a copy would come out as an unmatched row.
-            present = matching(shares[1 - side].frame, hot, 1 - side, "semi")
+            present = matching(partitions[1 - side].frame, hot, 1 - side, "semi")
             copies = matching(copies, present.select(_typed(keys[1 - side])), side, "semi")
-        return share.unplaced().then(pl.concat([matching(share.frame, hot, side, "anti"), copies]))
+        return partition.unplaced().then(
+            pl.concat([matching(partition.frame, hot, side, "anti"), copies])
+        )
 
 
 def _merged(frames: Sequence[pl.DataFrame | None]) -> pl.DataFrame | None:

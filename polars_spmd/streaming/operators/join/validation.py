@@ -14,9 +14,9 @@ from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
 from polars_spmd.streaming.out_of_core import pieces
 from polars_spmd.streaming.out_of_core.state import state_bytes
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.partition import Partition
 
 if TYPE_CHECKING:
     from polars_spmd.streaming.operators.join.operator import Join
@@ -24,30 +24,34 @@ if TYPE_CHECKING:
 _COUNT = helper_name("count")
 
 
-def check_keys(runtime: Runtime, exchange: Exchange, join: "Join", shares: Sequence[Share]) -> None:
+def check_keys(
+    context: ExecutionContext, exchange: Exchange, join: "Join", partitions: Sequence[Partition]
+) -> None:
     """Collective, for held shares. Polars is shown one repeated key, and raises its error."""
-    own = [_telling_rows(runtime, join, shares[side], side) for side in (LEFT, RIGHT)]
-    sides = [max(rows, key=len) for rows in zip(*runtime.allgather(exchange, own), strict=True)]
+    own = [_telling_rows(context, join, partitions[side], side) for side in (LEFT, RIGHT)]
+    sides = [max(rows, key=len) for rows in zip(*context.allgather(exchange, own), strict=True)]
     if any(len(rows) > 1 for rows in sides):
         join.apply(*(rows.lazy() for rows in sides)).collect(engine="in-memory")
 
 
-def _telling_rows(runtime: Runtime, join: "Join", share: Share, side: int) -> pl.DataFrame:
+def _telling_rows(
+    context: ExecutionContext, join: "Join", partition: Partition, side: int
+) -> pl.DataFrame:
     """A key twice if it breaks the rule; or else one key, if this rank has any."""
     dtypes = {key.names[side]: key.dtype for key in join.keys}
     keys = [column(name) for name in dtypes]
-    table = runtime.table(share).select(list(dtypes))
-    share = Share(table.lazy(), table.height, rows=table.rows)
+    table = context.table(partition).select(list(dtypes))
+    partition = Partition(table.lazy(), table.height, rows=table.rows)
 
     def repeated(rows: pl.LazyFrame) -> pl.LazyFrame:
         rows = rows if join.nulls_equal else rows.filter(key.is_not_null() for key in keys)
         return rows.group_by(keys).len(_COUNT).filter(pl.col(_COUNT) > 1).drop(_COUNT).head(1)
 
     if table.height > 1 and join.validate.split(":")[side] == "1":
-        _, state = state_bytes(runtime, share, 0, copies=2)
+        _, state = state_bytes(context, partition, 0, copies=2)
         found = pieces.by_key(
-            runtime, repeated, [share], [list(dtypes.items())], state, streams_hot_keys=True
+            context, repeated, [partition], [list(dtypes.items())], state, streams_hot_keys=True
         )
-        if len(key := runtime.collect(found.head(1))):
+        if len(key := context.collect(found.head(1))):
             return pl.concat([key, key], rechunk=True)
-    return runtime.collect(share.frame.head(1))
+    return context.collect(partition.frame.head(1))

@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any
 
 from polars_spmd.collectives.protocol import messages
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.node import Node
 
 TICK = 0.02
@@ -41,7 +41,11 @@ Task = Generator[Signal | float, None, Any]
 
 class Network:
     def __init__(
-        self, rng: random.Random, size: int, settings: Settings, trace: Callable[[str], None] | None
+        self,
+        rng: random.Random,
+        size: int,
+        settings: ProtocolConfig,
+        trace: Callable[[str], None] | None,
     ) -> None:
         self.rng = rng
         self.now = 0.0

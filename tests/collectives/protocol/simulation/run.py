@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Callable
 
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.lease import lease_steps
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.scope_tree import ScopeTree
@@ -46,7 +46,7 @@ def _simulate(
     trace: Callable[[str], None] | None,
 ) -> None:
     size = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5, 6])
-    settings = Settings(
+    settings = ProtocolConfig(
         max_running_queries=rng.choice([1, 2, 32]),
         # With 1, the hierarchy is a chain: as deep as that of a very large job.
         fan_out=rng.choice([1, 2, 2, 16]),

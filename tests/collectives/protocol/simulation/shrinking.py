@@ -8,7 +8,7 @@ import random
 import sys
 
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.config import Settings
+from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import Failure
 from tests.collectives.protocol.simulation.network import Network, Signal, Violation, require
 
@@ -21,7 +21,7 @@ class _Unreliable(Network):
 
     def __init__(self, rng, size, trace):
         fan_out = rng.choice([1, 2, 16])
-        settings = Settings(late_after=math.inf, lost_after=_LOST_AFTER, fan_out=fan_out)
+        settings = ProtocolConfig(late_after=math.inf, lost_after=_LOST_AFTER, fan_out=fan_out)
         super().__init__(rng, size, settings, trace)
         self.stopped = set()
         self.cut = set()

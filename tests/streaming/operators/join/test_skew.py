@@ -8,7 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
-from polars_spmd.streaming.runtime.context import Runtime
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from tests.support.ranks import on_ranks
 
 c = pl.col
@@ -87,15 +87,15 @@ def test_idle_ranks_take_the_unread_rows_of_a_slow_one(name, tmp_path):
         )
         return AGGREGATIONS[name](query).collect(engine=engine)
 
-    collect = Runtime.collect
+    collect = ExecutionContext.collect
 
-    def held(runtime, frame):
+    def held(context, frame):
         # Here, and not in the function, where it would take a thread of Polars from all ranks.
-        assert runtime.rank != 1 or rest_is_read.wait(30)
-        return collect(runtime, frame)
+        assert context.rank != 1 or rest_is_read.wait(30)
+        return collect(context, frame)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Runtime, "collect", held)
+        patch.setattr(ExecutionContext, "collect", held)
         results = on_ranks(work, 3, "stealing")
     assert_frame_equal(results[1], AGGREGATIONS[name](table.lazy().with_columns(y="x")).collect())
     assert sorted(value for _, value in seen.elements()) == list(range(3600))

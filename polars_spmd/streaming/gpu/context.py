@@ -12,19 +12,19 @@ from polars_spmd.streaming.gpu import recipes
 from polars_spmd.streaming.gpu.conditions import Differs
 from polars_spmd.streaming.gpu.device import DeviceFull
 from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
-from polars_spmd.streaming.gpu.recipes import Recipe, Stretch
-from polars_spmd.streaming.memory.batch_store import Store
-from polars_spmd.streaming.memory.tables import MemoryTable, Table
+from polars_spmd.streaming.gpu.recipes import Recipe, SliceableInput
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.out_of_core.state import is_held
-from polars_spmd.streaming.runtime.context import Runtime, Step, stored
-from polars_spmd.streaming.runtime.partition import Share
+from polars_spmd.streaming.runtime.context import ExecutionContext, Transform, stored
+from polars_spmd.streaming.runtime.partition import Partition
 
 # cuDF holds a step's input, its output, and working copies and hash tables between them.
 COPIES = 4
 
 
-class GpuRuntime(Runtime):
-    """While it is switched to the CPU, it is a plain `Runtime`."""
+class GpuContext(ExecutionContext):
+    """While it is switched to the CPU, it is a plain `ExecutionContext`."""
 
     def __init__(self, *arguments: Any, report_refusal: Callable[[str], None]) -> None:
         """`report_refusal` hears, once each, of the refusals that planning could not foresee."""
@@ -49,44 +49,46 @@ class GpuRuntime(Runtime):
         finally:
             self.switch(to_gpu=was_on_gpu)
 
-    def handed_over(self, share: Share, *, from_gpu: bool, to_gpu: bool) -> Share:
+    def handed_over(self, partition: Partition, *, from_gpu: bool, to_gpu: bool) -> Partition:
         """The share computed on one side, as input for the other, to which this switches."""
         self.switch(to_gpu=from_gpu)
-        table = self.table(share)
+        table = self.table(partition)
         self.switch(to_gpu=to_gpu)
-        return stored(share, table)
+        return stored(partition, table)
 
-    def recipe_of(self, share: Share) -> Recipe:
-        if is_held(share):
-            return recipes.of_table(self.table(share))
-        return recipes.recipe_on(share.frame) or Recipe()
+    def recipe_of(self, partition: Partition) -> Recipe:
+        if is_held(partition):
+            return recipes.of_table(self.table(partition))
+        return recipes.recipe_on(partition.frame) or Recipe()
 
-    def has_room(self, *shares: Share) -> bool:
-        return not self.on_gpu or self._fits(sum(self.recipe_of(s).total_bytes for s in shares))
+    def has_room(self, *partitions: Partition) -> bool:
+        return not self.on_gpu or self._fits(sum(self.recipe_of(s).total_bytes for s in partitions))
 
     def _fits(self, size: float) -> bool:
         return size * COPIES <= self._room
 
-    def in_parts(self, share: Share, step: Step, beside: Share | None = None) -> Share:
+    def in_parts(
+        self, partition: Partition, step: Transform, beside: Partition | None = None
+    ) -> Partition:
         if not self.on_gpu:
-            return super().in_parts(share, step)
-        recipe, more = self.recipe_of(share), 0.0
+            return super().in_parts(partition, step)
+        recipe, more = self.recipe_of(partition), 0.0
         if beside is not None:
             more = self.recipe_of(beside).total_bytes
             leaves_half = self._fits(2 * (recipe.bytes_beside + more))
-            if not (self.has_room(share, beside) or (recipe.stretches and leaves_half)):
-                share = self.hold(share)
-                recipe = self.recipe_of(share)
-        return share.then(recipes.with_recipe(step(share.frame), recipe.then(step, more)))
+            if not (self.has_room(partition, beside) or (recipe.stretches and leaves_half)):
+                partition = self.hold(partition)
+                recipe = self.recipe_of(partition)
+        return partition.then(recipes.with_recipe(step(partition.frame), recipe.then(step, more)))
 
-    def labelled(self, share: Share, step: Step) -> Share:
+    def labelled(self, partition: Partition, step: Transform) -> Partition:
         if not self.on_gpu:
-            return super().labelled(share, step)
-        if self.has_room(share):
-            whole = Recipe(self.recipe_of(share).total_bytes)
-            return share.then(recipes.with_recipe(step(share.frame), whole))
-        share = self.handed_over(share, from_gpu=True, to_gpu=False)
-        return self.handed_over(share.then(step(share.frame)), from_gpu=False, to_gpu=True)
+            return super().labelled(partition, step)
+        if self.has_room(partition):
+            whole = Recipe(self.recipe_of(partition).total_bytes)
+            return partition.then(recipes.with_recipe(step(partition.frame), whole))
+        partition = self.handed_over(partition, from_gpu=True, to_gpu=False)
+        return self.handed_over(partition.then(step(partition.frame)), from_gpu=False, to_gpu=True)
 
     def checked(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         # cuDF cannot translate the check. A query stops between two pieces instead.
@@ -100,40 +102,44 @@ class GpuRuntime(Runtime):
         except DeviceFull as error:
             raise self._too_large(error) from None
 
-    def materialize(self, share: Share, *what_and_remedy: str) -> pl.DataFrame:
+    def materialize(self, partition: Partition, *what_and_remedy: str) -> pl.DataFrame:
         if not self.on_gpu:
-            return super().materialize(share, *what_and_remedy)
-        return self.load(self.table(share), *what_and_remedy)
+            return super().materialize(partition, *what_and_remedy)
+        return self.load(self.table(partition), *what_and_remedy)
 
-    def table(self, share: Share) -> Table:
-        if not self._is_for_device(share):
+    def table(self, partition: Partition) -> MaterializedTable:
+        if not self._is_for_device(partition):
             with self.on_cpu():
-                return super().table(share)
-        store = Store(self.workspace)
-        self._compute(share, lambda rows: store.add(0, rows))
-        return store.take(like=share.frame)
+                return super().table(partition)
+        store = BatchStore(self.workspace)
+        self._compute(partition, lambda rows: store.add(0, rows))
+        return store.take(like=partition.frame)
 
     def stream(
-        self, share: Share, consume: Callable[[pl.DataFrame], None], *, in_order: bool = True
+        self,
+        partition: Partition,
+        consume: Callable[[pl.DataFrame], None],
+        *,
+        in_order: bool = True,
     ) -> None:
-        if not self._is_for_device(share):
+        if not self._is_for_device(partition):
             with self.on_cpu():
-                return super().stream(share, consume, in_order=in_order)
+                return super().stream(partition, consume, in_order=in_order)
 
         def in_batches(rows: pl.DataFrame) -> None:
             for batch in self.batches(MemoryTable(rows)):
                 consume(batch)
 
-        return self._compute(share, in_batches)
+        return self._compute(partition, in_batches)
 
-    def _compute(self, share: Share, consume: Callable[[pl.DataFrame], None]) -> None:
-        with self.recorder.computing(share.fragment):
-            for rows in self._pieces(share):
+    def _compute(self, partition: Partition, consume: Callable[[pl.DataFrame], None]) -> None:
+        with self.recorder.computing(partition.fragment):
+            for rows in self._pieces(partition):
                 self.recorder.count_output(rows)
                 consume(rows)
 
-    def _is_for_device(self, share: Share) -> bool:
-        return self.on_gpu and not is_held(share) and self._goes_to_device(share.frame)
+    def _is_for_device(self, partition: Partition) -> bool:
+        return self.on_gpu and not is_held(partition) and self._goes_to_device(partition.frame)
 
     def _goes_to_device(self, frame: pl.LazyFrame) -> bool:
         plan = optimized(frame, self._optimizations)
@@ -149,16 +155,16 @@ class GpuRuntime(Runtime):
             self._report_refusal(refusal)
             self._reported.add(refusal)
 
-    def _pieces(self, share: Share) -> Iterator[pl.DataFrame]:
+    def _pieces(self, partition: Partition) -> Iterator[pl.DataFrame]:
         """The share's rows in order. The device is free while the caller has a piece."""
-        recipe = self.recipe_of(share)
+        recipe = self.recipe_of(partition)
         stretches = None
         if recipe.stretches is not None and not self._fits(recipe.total_bytes):
             stretches = [each for each in recipe.stretches() if each.height]
         budget = max(self._room / COPIES - recipe.bytes_beside, self._room / COPIES / 2)
         if not stretches:
             try:
-                yield self._launch(share.frame)
+                yield self._launch(partition.frame)
                 return
             except DeviceFull as error:
                 stretches = [each for each in (recipe.stretches or list)() if each.height]
@@ -169,7 +175,7 @@ class GpuRuntime(Runtime):
             height = stretch.height * budget / max(stretch.bytes, 1)
             yield from self._cut(recipe, stretch, max(1, int(height)))
 
-    def _cut(self, recipe: Recipe, stretch: Stretch, height: int) -> Iterator[pl.DataFrame]:
+    def _cut(self, recipe: Recipe, stretch: SliceableInput, height: int) -> Iterator[pl.DataFrame]:
         left = range(stretch.height)
         while span := left[:height]:
             try:
