@@ -10,7 +10,7 @@ from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.planner.labels import Labels
-from polars_spmd.streaming.translate import read
+from polars_spmd.streaming.translate import translate
 
 
 def describe_query(roots: Sequence[Step], options: str, place: str) -> str:
@@ -27,7 +27,7 @@ def describe_query(roots: Sequence[Step], options: str, place: str) -> str:
 
 def _as_explained(steps: Sequence[Step]) -> Iterator[str]:
     """Read again, since the optimiser lets a later step change an earlier one."""
-    results = read(steps)
+    results = translate(steps)
     labels = Labels(inputs_first(results))
     seen: set[Operator] = set()
     for result in results:

@@ -14,7 +14,7 @@ from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.optimizer import optimize
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
 from polars_spmd.streaming.runtime.settings import Settings
-from polars_spmd.streaming.translate import read
+from polars_spmd.streaming.translate import translate
 
 _STEALING_ROWS_WITH_UDF = 1 << 12
 
@@ -69,7 +69,7 @@ def plan_query(
             spread_rows=min(settings.spread_rows, 2),
             stealing_rows=min(settings.stealing_rows, _STEALING_ROWS_WITH_UDF),
         )
-    results = [each if isinstance(each, Result) else finish(each) for each in read(roots)]
+    results = [each if isinstance(each, Result) else finish(each) for each in translate(roots)]
     optimize(results, settings)
     exchanges = Exchanges()
     stages = []

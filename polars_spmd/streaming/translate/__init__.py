@@ -39,7 +39,7 @@ _READERS: dict[str, Callable[[Reading], Operator]] = {
 }
 
 
-def read(roots: Sequence[Step]) -> list[Operator]:
+def translate(roots: Sequence[Step]) -> list[Operator]:
     evaluator = Evaluator()
     operators: dict[Step, Operator] = {}
     for step in inputs_first(roots):
