@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 Algorithm = Literal["ring", "tree"]
 Hosts = tuple[int, ...]
 
-# Bytes for each rank from which the ring beats the trees: see docs/arrays.md.
+# Bytes for each rank from which the ring beats the trees: see docs/reference/benchmarks.md.
 _RING_FROM_ON_ONE_HOST = 1 << 20
 _RING_FROM_ACROSS_HOSTS = 64 << 10
 

@@ -1,4 +1,4 @@
-"""Leases of rapidsmpf's operation IDs. docs/operation-ids.md explains the scheme."""
+"""Leases of rapidsmpf's operation IDs. docs/internals/protocol.md explains the scheme."""
 
 import numbers
 import threading

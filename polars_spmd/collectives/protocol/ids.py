@@ -1,4 +1,4 @@
-"""Operation IDs. docs/operation-ids.md explains the scheme."""
+"""Operation IDs. docs/internals/protocol.md explains the scheme."""
 
 from dataclasses import dataclass
 

@@ -9,7 +9,7 @@ Status = Literal["running", "done", "failed", "cancelled"]
 
 
 class StepRecord(msgspec.Struct, array_like=True, gc=False):
-    """A row of `engine.profiles()`. docs/profiling.md says what the fields mean."""
+    """A row of `engine.profiles()`. docs/guide/performance.md says what the fields mean."""
 
     kind: StepKind
     description: str

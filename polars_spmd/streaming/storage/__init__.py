@@ -1,1 +1,4 @@
-"""Files and objects, and the commit that changes many of them as one. See docs/commits.md."""
+"""Files and objects, and the commit that changes many of them as one.
+
+See docs/internals/commits.md.
+"""

@@ -22,7 +22,7 @@ from tests.integration.differential.running import fault, outcome
 from tests.integration.differential.trial import QUERIES_PER_TRIAL, Trial, small_tables
 from tests.streaming.gpu.support import PretendedGpus, plain_translation
 
-# Why docs/gpu.md says that a fragment of ours is refused, though its query is not.
+# Why docs/guide/gpu.md says that a fragment of ours is refused, though its query is not.
 _PRUNED = "Polars' optimiser removes what cuDF refuses"
 DOCUMENTED = (_PRUNED, "Array columns", "condition of an outer join", "other columns or types")
 

@@ -1,4 +1,4 @@
-"""An example of each operator. The names are those in the tables of `docs/operators.md`."""
+"""An example of each operator, named as in the tables of `docs/reference/operators.md`."""
 
 from datetime import datetime, timedelta
 
