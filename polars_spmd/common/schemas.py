@@ -1,11 +1,10 @@
-"""What the planner needs to know about data types."""
+"""Schemas as plain dicts: making frames from them, checking them, and estimating row sizes."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import polars as pl
 
-from polars_spmd.common.dtypes import with_strings_for
 from polars_spmd.common.errors import SPMDError
 
 Schema = dict[str, pl.DataType]
@@ -49,31 +48,6 @@ def only(schema: Schema, names: Iterable[str]) -> Schema:
     """The named columns, in the schema's order."""
     kept = set(names)
     return {name: dtype for name, dtype in schema.items() if name in kept}
-
-
-def nested_types(dtype: pl.DataType) -> Iterator[pl.DataType]:
-    """`dtype` and every type inside it."""
-    yield dtype
-    if isinstance(dtype, pl.List | pl.Array):
-        yield from nested_types(dtype.inner)  # type: ignore[arg-type]
-    elif isinstance(dtype, pl.Struct):
-        for field in dtype.fields:
-            yield from nested_types(field.dtype)  # type: ignore[arg-type]
-
-
-def has_type(kind: type[pl.DataType], dtypes: Iterable[pl.DataType]) -> bool:
-    """Whether one of `dtypes` is of this kind, or has it inside."""
-    return any(isinstance(each, kind) for dtype in dtypes for each in nested_types(dtype))
-
-
-def has_categories(dtype: pl.DataType) -> bool:
-    return has_type(pl.Categorical, [dtype])
-
-
-def with_strings_for_categories(dtype: pl.DataType) -> pl.DataType:
-    """A Categorical's codes belong to one process; its strings are the same everywhere."""
-    portable: pl.DataType = with_strings_for(pl.Categorical, dtype)
-    return portable
 
 
 def refuse_objects(schema: Mapping[str, pl.DataType]) -> None:

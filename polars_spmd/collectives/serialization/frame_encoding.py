@@ -11,7 +11,7 @@ from typing import IO, Any, Literal
 
 import polars as pl
 
-from polars_spmd.common.dtypes import holds, inner_dtypes, with_strings_for
+from polars_spmd.common.dtypes import holds, inner_dtypes, with_inner, with_strings_for
 
 Compression = Literal["uncompressed", "lz4"]
 
@@ -77,7 +77,7 @@ def stand_in(dtype: Any) -> Any:
         return inner[0]
     if isinstance(dtype, pl.Array) and dtype.size == 0:
         return pl.List(inner[0])
-    return _with_inner(dtype, inner)
+    return with_inner(dtype, inner)
 
 
 def converted(values: pl.Expr, source: Any, target: Any) -> pl.Expr:
@@ -107,19 +107,7 @@ def _converted(values: pl.Series, target: Any) -> pl.Series:
 
 def _portable(dtype: Any) -> Any:
     """Without the user's classes, which need not pickle. Polars looks them up by name."""
-    return _with_inner(dtype, [_portable(each) for each in inner_dtypes(dtype)])
-
-
-def _with_inner(dtype: Any, inner: list[Any]) -> Any:
-    if isinstance(dtype, pl.BaseExtension):
-        return pl.Extension(dtype.ext_name(), inner[0], dtype.ext_metadata())
-    if isinstance(dtype, pl.Struct):
-        return pl.Struct({each.name: new for each, new in zip(dtype.fields, inner, strict=True)})
-    if isinstance(dtype, pl.Array):
-        return pl.Array(inner[0], dtype.size)
-    if isinstance(dtype, pl.List):
-        return pl.List(inner[0])
-    return type(dtype)(*(each.dtype for each in inner[0].fields)) if inner else dtype  # A Map.
+    return with_inner(dtype, [_portable(each) for each in inner_dtypes(dtype)])
 
 
 def _with_valid_codes(values: pl.Series) -> pl.Series:

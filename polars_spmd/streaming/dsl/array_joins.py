@@ -8,8 +8,9 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.dtypes import holds
 from polars_spmd.common.polars_compat import IS_POLARS_1
-from polars_spmd.common.schemas import Schema, has_type, schema_of
+from polars_spmd.common.schemas import Schema, schema_of
 from polars_spmd.streaming.dsl.expression import column
 
 
@@ -27,7 +28,7 @@ def join_frames(left: pl.LazyFrame, right: pl.LazyFrame, **options: Any) -> pl.L
 
 
 def _arrays(frame: pl.LazyFrame) -> Schema:
-    return {name: dtype for name, dtype in schema_of(frame).items() if has_type(pl.Array, [dtype])}
+    return {name: dtype for name, dtype in schema_of(frame).items() if holds(dtype, pl.Array)}
 
 
 def _with_lists(dtype: Any) -> Any:

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_spmd.common.schemas import frame_of, with_strings_for_categories
+from polars_spmd.common.dtypes import with_strings_for_categories
+from polars_spmd.common.schemas import frame_of
 
 _BATCH_ROWS = 1 << 20
 

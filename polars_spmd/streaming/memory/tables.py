@@ -9,7 +9,8 @@ import polars as pl
 
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
-from polars_spmd.common.schemas import Schema, empty_frame, frame_of, has_type, row_bytes
+from polars_spmd.common.dtypes import holds
+from polars_spmd.common.schemas import Schema, empty_frame, frame_of, row_bytes
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.sources import source_of
@@ -177,6 +178,6 @@ def joined(batches: Sequence[pl.DataFrame]) -> pl.DataFrame:
     if batches[0].width == 0:
         return pl.DataFrame(height=sum(batch.height for batch in batches))
     # Polars 1.44 panics when a join takes no rows from an Array column of several chunks.
-    is_affected = has_type(pl.Array, batches[0].dtypes)
+    is_affected = any(holds(each, pl.Array) for each in batches[0].dtypes)
     are_tiny = sum(map(len, batches)) < _SMALLEST_USEFUL_CHUNK * len(batches)
     return pl.concat(batches, rechunk=is_affected or are_tiny)

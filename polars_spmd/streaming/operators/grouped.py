@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
+from polars_spmd.common.dtypes import has_categories
 from polars_spmd.common.polars_compat import IS_POLARS_1
-from polars_spmd.common.schemas import Schema, has_categories
+from polars_spmd.common.schemas import Schema
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.movement import POSITION

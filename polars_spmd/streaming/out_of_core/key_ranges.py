@@ -9,7 +9,8 @@ import numpy as np
 import polars as pl
 from polars.functions import _row_encode
 
-from polars_spmd.common.schemas import frame_of, with_strings_for_categories
+from polars_spmd.common.dtypes import with_strings_for_categories
+from polars_spmd.common.schemas import frame_of
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag

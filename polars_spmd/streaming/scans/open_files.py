@@ -4,8 +4,9 @@ import re
 
 import polars as pl
 
+from polars_spmd.common.dtypes import with_strings_for_categories
 from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
-from polars_spmd.common.schemas import Schema, with_strings_for_categories
+from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback

@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from polars_spmd.common.schemas import has_categories, nested_types
+from polars_spmd.common.dtypes import has_categories, nested_types
 from polars_spmd.streaming.dsl import operations
 from polars_spmd.streaming.dsl.expression import Dtypes, Expression
 from polars_spmd.streaming.dsl.randomness import is_random

@@ -6,8 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.dtypes import nested_types
 from polars_spmd.common.polars_compat import IS_POLARS_1, variant
-from polars_spmd.common.schemas import nested_types, schema_of
+from polars_spmd.common.schemas import schema_of
 from polars_spmd.streaming.dsl.conditions import conjuncts, equated_columns
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.randomness import is_random

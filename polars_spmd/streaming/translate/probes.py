@@ -6,8 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.dtypes import holds
 from polars_spmd.common.polars_compat import variant
-from polars_spmd.common.schemas import Schema, empty_frame, has_type
+from polars_spmd.common.schemas import Schema, empty_frame
 from polars_spmd.streaming.dsl import operations, struct_equality
 from polars_spmd.streaming.dsl.expression import Dtypes, Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
@@ -159,6 +160,6 @@ def _filter_passes(table: pl.LazyFrame, expression: Expression) -> bool:
 
 def with_struct_equality_guarded(source: Operator, expression: Expression) -> Expression:
     read = (source.schema.get(name, pl.Null()) for name in expression.columns)
-    if b"Struct" not in expression.encoded and not has_type(pl.Struct, read):
+    if b"Struct" not in expression.encoded and not any(holds(each, pl.Struct) for each in read):
         return expression
     return struct_equality.guarded(expression, dtypes_on(source))

@@ -5,8 +5,9 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.dtypes import nested_types
 from polars_spmd.common.polars_compat import variant
-from polars_spmd.common.schemas import Schema, nested_types
+from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expansion import selected_names
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported

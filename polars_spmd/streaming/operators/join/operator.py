@@ -6,8 +6,9 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.dtypes import holds
 from polars_spmd.common.polars_compat import IS_POLARS_1
-from polars_spmd.common.schemas import Schema, has_type, only
+from polars_spmd.common.schemas import Schema, only
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import Expression, column
@@ -204,7 +205,7 @@ class JoinWithWholeSide(Operator):
         def run(context: ExecutionContext, *partitions: Partition) -> Partition:
             sides, kept, other = list(partitions), partitions[driving], partitions[1 - driving]
             sides[1 - driving] = other.holding(movement.replicate(context, all_gather, other))
-            if IS_POLARS_1 and has_type(pl.Array, self.schema.values()):
+            if IS_POLARS_1 and any(holds(each, pl.Array) for each in self.schema.values()):
                 # It panics on taking no rows from an Array column of several chunks, which is
                 # what its streaming engine would hand to this join.
                 frames = [partition.frame for partition in sides]
