@@ -70,7 +70,7 @@ def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
         return _inferred_format, None
     if operation.startswith("Interpolate."):
         return _interpolation, part
-    if operation == "RankRows":
+    if operation == "Rank":
         return _rank, part
     if first_row_number(part) is not None:
         return _row_number, part
