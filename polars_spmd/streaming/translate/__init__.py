@@ -10,8 +10,8 @@ from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.translate import grouping, joins, projections, reshaping, scans, sources
+from polars_spmd.streaming.translate.context import Reading
 from polars_spmd.streaming.translate.evaluator import Evaluator
-from polars_spmd.streaming.translate.reading import Reading
 from polars_spmd.streaming.translate.sinks import read_sink
 from polars_spmd.streaming.udfs.summary import reason_for_one_rank
 

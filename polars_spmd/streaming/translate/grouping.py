@@ -18,8 +18,8 @@ from polars_spmd.streaming.operators.grouped import WholeGroups
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.temporal import TimeWindows
 from polars_spmd.streaming.translate import checks, durations, probes
+from polars_spmd.streaming.translate.context import Reading, by_name, choice, known
 from polars_spmd.streaming.translate.partials import Decomposer
-from polars_spmd.streaming.translate.reading import Reading, by_name, choice, known
 from polars_spmd.streaming.translate.reductions import with_functions_called
 from polars_spmd.streaming.translate.shapes import split
 

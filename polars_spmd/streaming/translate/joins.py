@@ -22,8 +22,8 @@ from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGH
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.translate import probes
+from polars_spmd.streaming.translate.context import Reading, as_written, choice, known
 from polars_spmd.streaming.translate.projections import filtered
-from polars_spmd.streaming.translate.reading import Reading, as_written, choice, known
 
 _HOW = {name.title(): name for name in DRIVING_SIDES}
 _VALIDATE = {"ManyToMany": "m:m", "ManyToOne": "m:1", "OneToMany": "1:m", "OneToOne": "1:1"}

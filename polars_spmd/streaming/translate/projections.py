@@ -12,7 +12,7 @@ from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.operators.take import Take
 from polars_spmd.streaming.translate import probes
-from polars_spmd.streaming.translate.reading import Reading, known
+from polars_spmd.streaming.translate.context import Reading, known
 from polars_spmd.streaming.translate.relations import sort_keys
 
 _PROJECTION_OPTIONS = "run_parallel duplicate_check maintain_dataframe_height"

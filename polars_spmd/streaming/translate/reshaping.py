@@ -16,7 +16,7 @@ from polars_spmd.streaming.operators.concat import Heights, Union, Zip
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import EachRow, Project
 from polars_spmd.streaming.translate import probes, projections
-from polars_spmd.streaming.translate.reading import Reading, by_name, known
+from polars_spmd.streaming.translate.context import Reading, by_name, known
 
 _UNION_OPTIONS = "parallel rechunk to_supertypes diagonal strict from_partitioned_ds maintain_order"
 

@@ -9,7 +9,7 @@ from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.scans.records import Dialect
 from polars_spmd.streaming.storage.paths import RESERVED
-from polars_spmd.streaming.translate.reading import choice, known
+from polars_spmd.streaming.translate.context import choice, known
 
 _SHARED = """
     cloud_options hive_options rechunk cache glob hidden_file_prefix row_index pre_slice

@@ -37,7 +37,7 @@ from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.store import Store
 from polars_spmd.streaming.translate import probes
-from polars_spmd.streaming.translate.reading import as_written, choice, known
+from polars_spmd.streaming.translate.context import as_written, choice, known
 from polars_spmd.streaming.translate.sink_steps import TABLES, OpaqueSinkStep, SinkStep
 from polars_spmd.streaming.translate.unstaged import refuse_unstaged, unstaged_error
 
