@@ -50,7 +50,7 @@ _SPECS = {
 }
 
 
-def layout_of(node: PlanNode) -> NodeSpec | None:
+def spec_of(node: PlanNode) -> NodeSpec | None:
     ((kind, fields),) = node.items()
     layout = _SPECS.get(kind)
     return layout if layout is not None and layout.knows(fields) else None
@@ -58,7 +58,7 @@ def layout_of(node: PlanNode) -> NodeSpec | None:
 
 def input_nodes(document: Document, node: PlanNode) -> Iterator[PlanNode]:
     ((kind, fields),) = node.items()
-    layout = layout_of(node)
+    layout = spec_of(node)
     for name in layout.inputs.split() if layout else ():
         value = fields[name]
         if kind == "SQL":

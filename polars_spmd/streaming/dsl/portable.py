@@ -16,7 +16,7 @@ from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import object_error
 from polars_spmd.streaming.dsl.document import Document, PlanNode
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
-from polars_spmd.streaming.dsl.node_specs import all_nodes, layout_of
+from polars_spmd.streaming.dsl.node_specs import all_nodes, spec_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -73,7 +73,7 @@ class PortablePlans:
             elif "PythonScan" in node:
                 self.sources.update(_keys_in(node["PythonScan"]["options"]["scan_fn"]))
         # A node that is not known may refer to a frame too.
-        is_edited = all(map(layout_of, nodes)) and self._take_out_frames(document, nodes)
+        is_edited = all(map(spec_of, nodes)) and self._take_out_frames(document, nodes)
         self.encoded.append(document.encode() if is_edited else document.encoded)
 
     def _note_sink(self, sink: PlanNode) -> str:

@@ -10,7 +10,7 @@ import polars as pl
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.schemas import object_error
 from polars_spmd.streaming.dsl.document import Assembly, Document, PlanNode, call_pipe
-from polars_spmd.streaming.dsl.node_specs import input_nodes, layout_of, scans_in
+from polars_spmd.streaming.dsl.node_specs import input_nodes, scans_in, spec_of
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.set_order import settle_order
@@ -32,7 +32,7 @@ class Step:
         self.node = node
         self.inputs = tuple(inputs)
         ((self.kind, self._all_fields),) = node.items()
-        self._layout = layout_of(node)
+        self._layout = spec_of(node)
         self.known = self._layout is not None
         self.is_random: bool = any(each.is_random for each in inputs) or is_random(self.fields)
 
@@ -156,7 +156,7 @@ class StepReader:
         pending = [document.root]  # No recursion: a plan can be thousands of steps deep.
         while pending:
             node = pending[-1]
-            if layout_of(node):
+            if spec_of(node):
                 settle_order(document, node)
             inputs = list(input_nodes(document, node))
             if unread := [each for each in inputs if id(each) not in done]:

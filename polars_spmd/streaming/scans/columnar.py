@@ -15,10 +15,10 @@ from polars_spmd.streaming.operators.statistics import Sample, Zone
 from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK
 from polars_spmd.streaming.scans.cuts import Piece, locate_in, pieces_between
 from polars_spmd.streaming.scans.files import File, evenly_spaced
-from polars_spmd.streaming.scans.pruning import UNUSABLE, Skipping, bounds_in, statistics_of
+from polars_spmd.streaming.scans.pruning import UNUSABLE, PruningPredicate, bounds_in, statistics_of
 from polars_spmd.streaming.scans.remembered import remembered
 from polars_spmd.streaming.scans.table import (
-    ScanPart,
+    NativeScanPart,
     ScanRequest,
     Split,
     TableProvider,
@@ -82,7 +82,7 @@ class Columnar:
         def locate(at: int, fraction: float, share: float) -> int | None:
             return layout(at).row_at(fraction, share)
 
-        def parts(portions: range) -> list[ScanPart]:
+        def parts(portions: range) -> list[NativeScanPart]:
             start, stop = portions.start / PORTIONS_PER_RANK, portions.stop / PORTIONS_PER_RANK
             pieces = pieces_between(job, weights, rows, locate, start, stop)
             return [self._part(job, piece) for piece in pieces]
@@ -118,10 +118,10 @@ class Columnar:
         rows = count_rows(self._table.of_files([file]))
         return _RowGroups([rows], [file.size or rows], rows)
 
-    def _part(self, job: ScanRequest, piece: Piece) -> ScanPart:
+    def _part(self, job: ScanRequest, piece: Piece) -> NativeScanPart:
         frame = job.table.of_files([job.files[at] for at in piece.files])
         length = None if piece.stop is None else piece.stop - piece.start
-        return ScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
+        return NativeScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
 
 
 class Parquet(Columnar):
@@ -190,11 +190,11 @@ class Parquet(Columnar):
     def _layout_reader(
         self, conditions: Sequence[Expression]
     ) -> tuple[Callable[[File], _RowGroups], int]:
-        skipping = Skipping(conditions, self._table.schema)
+        skipping = PruningPredicate(conditions, self._table.schema)
         read = functools.partial(self._from_footer, skipping)
         return read, _FOOTERS_FOR_SKIPPING if skipping else _FOOTERS_FOR_SIZE
 
-    def _from_footer(self, skipping: Skipping, file: File) -> _RowGroups:
+    def _from_footer(self, skipping: PruningPredicate, file: File) -> _RowGroups:
         if (footer := self._footer(file)) is None:
             return self._counted(file)
         groups = [footer.row_group(at) for at in range(footer.num_row_groups)]

@@ -77,7 +77,7 @@ def evenly_spaced(total: int, most: int) -> list[int]:
     return [total * step // count for step in range(count)]
 
 
-def sightings(files: Sequence[File]) -> list[FileVersion]:
+def file_versions(files: Sequence[File]) -> list[FileVersion]:
     """Modification times are left out, so that each host may have a copy of its own."""
     checksums = {at: _checksum(files[at]) for at in evenly_spaced(len(files), _COMPARED_FILES)}
     return [(identity_of(file.path), file.size, checksums.get(at)) for at, file in enumerate(files)]

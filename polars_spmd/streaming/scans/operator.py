@@ -24,10 +24,10 @@ from polars_spmd.streaming.runtime.row_counts import check_count
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.scans import copies
 from polars_spmd.streaming.scans.damage import DamageSearch
-from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, sightings
+from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, file_versions
 from polars_spmd.streaming.scans.ranges import OwnRange, are_exact, find_range
 from polars_spmd.streaming.scans.remembered import remembered
-from polars_spmd.streaming.scans.table import Format, Part, ScanRequest, TableProvider
+from polars_spmd.streaming.scans.table import FileFormat, ScanPart, ScanRequest, TableProvider
 from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
@@ -63,7 +63,7 @@ class FileScan(Source):
     # Set where it is joined to a filtered table, whose keys Polars should send into it.
     takes_join_filters = False
 
-    def __init__(self, table: TableProvider, file_format: Format) -> None:
+    def __init__(self, table: TableProvider, file_format: FileFormat) -> None:
         super().__init__([], table.schema)
         self._table = table
         self._format = file_format
@@ -126,7 +126,7 @@ class FileScan(Source):
         # A file that the filter rules out still counts towards the positions of later rows.
         self._files = self._table.files(() if self._needs_positions else self.conditions)
         first = redacted(self._files[0].path) if self._files else listed(self._table.names, 2)
-        seen = digest(sightings(self._files))
+        seen = digest(file_versions(self._files))
         return first, digest(self._table.schema), seen, copies.identify(self._files)
 
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
@@ -275,7 +275,7 @@ class FileScan(Source):
         self, context: ExecutionContext, exchange: Exchange, odd_rank: int
     ) -> Exception:
         """Only now do the lists of files travel, and only two of them."""
-        own = sightings(self._files) if context.rank in (ROOT, odd_rank) else None
+        own = file_versions(self._files) if context.rank in (ROOT, odd_rank) else None
         seen = context.allgather(exchange, own)
         return difference(odd_rank, seen[odd_rank], seen[ROOT])
 
@@ -312,7 +312,7 @@ class FileScan(Source):
         return closed_to_filters(scan) if is_wide and IS_POLARS_1 else scan
 
     def _positioned(
-        self, context: ExecutionContext, exchange: Exchange, parts: Sequence[Part]
+        self, context: ExecutionContext, exchange: Exchange, parts: Sequence[ScanPart]
     ) -> pl.LazyFrame:
         """Apply the limit and the row index. Counting first keeps the share out of memory."""
         limit = self._limit

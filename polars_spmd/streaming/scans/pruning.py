@@ -55,7 +55,7 @@ def bounds_in(statistics: Sequence[Any], bound: str, dtype: pl.DataType) -> pl.S
     return bounds.cast(dtype, strict=False)
 
 
-class Skipping:
+class PruningPredicate:
     def __init__(self, conditions: Sequence[Expression], schema: Schema) -> None:
         self._schema = schema
         self._columns: set[str] = set()

@@ -19,7 +19,7 @@ _LARGEST_WINDOW = 1 << 20
 
 
 @dataclass(frozen=True)
-class Dialect:
+class TextDialect:
     eol: bytes = b"\n"
     quote: bytes | None = None
     comment: bytes | None = None
@@ -45,7 +45,7 @@ class _LineRecords:
 class Records:
     """Methods take positions at the start of a line, and whether that is in a quoted field."""
 
-    def __init__(self, text: Text, dialect: Dialect) -> None:
+    def __init__(self, text: Text, dialect: TextDialect) -> None:
         self.text = text
         self._bytes = np.frombuffer(text, np.uint8)
         self._dialect = dialect

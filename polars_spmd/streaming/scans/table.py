@@ -69,7 +69,7 @@ class ScanRequest:
         return rows < self.context.settings.spread_rows
 
 
-class Part(Protocol):
+class ScanPart(Protocol):
     """Consecutive rows of a rank's share."""
 
     @property
@@ -80,7 +80,7 @@ class Part(Protocol):
 
 
 @dataclass(frozen=True)
-class ScanPart:
+class NativeScanPart:
     """A part that Polars scans by itself."""
 
     frame: pl.LazyFrame
@@ -94,12 +94,12 @@ class Split:
     # A guess, for the whole table.
     rows: float
     # This rank's; `None` if the table is too small to be worth spreading.
-    parts: Sequence[Part] | None = None
+    parts: Sequence[ScanPart] | None = None
     # The parts in any portions of the table, if a rank can find them without the others.
-    portions: Callable[[range], Sequence[Part]] | None = None
+    portions: Callable[[range], Sequence[ScanPart]] | None = None
 
 
-class Format(Protocol):
+class FileFormat(Protocol):
     name: str
     # For `explain`: where shares begin and end.
     cuts_at: str

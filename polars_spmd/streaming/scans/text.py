@@ -16,9 +16,9 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.cuts import Piece, own_pieces
 from polars_spmd.streaming.scans.damage import PLACE
 from polars_spmd.streaming.scans.files import File
-from polars_spmd.streaming.scans.records import Dialect, Records
+from polars_spmd.streaming.scans.records import Records, TextDialect
 from polars_spmd.streaming.scans.table import (
-    Part,
+    NativeScanPart,
     ScanPart,
     ScanRequest,
     Split,
@@ -45,7 +45,7 @@ Parse = Callable[[bytes, int], pl.LazyFrame | None]
 class TextFormat:
     cuts_at = "byte range, or by file if compressed or remote"
 
-    def __init__(self, name: str, table: TableProvider, dialect: Dialect, parse: Parse) -> None:
+    def __init__(self, name: str, table: TableProvider, dialect: TextDialect, parse: Parse) -> None:
         self.name = name
         self._table = table
         self._dialect = dialect
@@ -72,9 +72,9 @@ class TextFormat:
         pieces = own_pieces(job, weights, rows, locate)
         starts_quoted, stops_quoted = self._quoting(job, pieces, opened)
 
-        def part(piece: Piece) -> Part:
+        def part(piece: Piece) -> ScanPart:
             if piece.is_whole:
-                return ScanPart(self._table.of_files([job.files[at] for at in piece.files]))
+                return NativeScanPart(self._table.of_files([job.files[at] for at in piece.files]))
             text = opened(piece.files[0])
             assert text is not None
             records = text.records

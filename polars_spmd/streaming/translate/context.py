@@ -34,7 +34,7 @@ _METHODS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class StepContext:
     step: Step
     inputs: Sequence[Operator]
     # Of the step's output, as Polars resolved it.

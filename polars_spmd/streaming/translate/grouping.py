@@ -18,7 +18,7 @@ from polars_spmd.streaming.operators.grouped import WholeGroups
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.temporal import TimeWindows
 from polars_spmd.streaming.translate import checks, durations, probes
-from polars_spmd.streaming.translate.context import Reading, by_name, choice, known
+from polars_spmd.streaming.translate.context import StepContext, by_name, choice, known
 from polars_spmd.streaming.translate.partials import Decomposer
 from polars_spmd.streaming.translate.reductions import with_functions_called
 from polars_spmd.streaming.translate.shapes import split
@@ -26,47 +26,47 @@ from polars_spmd.streaming.translate.shapes import split
 _KEEP = {"Any": "any", "First": "first", "Last": "last", "None": "none"}
 
 
-def read_group_by(reading: Reading) -> Operator:
-    options = known(reading.fields["options"], "dynamic rolling", slice=None)
-    keys = reading.expressions(reading.fields["keys"])
+def translate_group_by(context: StepContext) -> Operator:
+    options = known(context.fields["options"], "dynamic rolling", slice=None)
+    keys = context.expressions(context.fields["keys"])
     windows = options["dynamic"] or options["rolling"]
-    if reading.fields["apply"] is not None:
-        if windows or reading.fields["predicates"]:
+    if context.fields["apply"] is not None:
+        if windows or context.fields["predicates"]:
             raise Unsupported("map_groups runs on time windows or after having")
-        return _map_groups(reading, keys)
+        return _map_groups(context, keys)
     # Selectors in aggregations leave out the keys, and the index of a time window.
     index = [Expression.column(windows["index_column"])] if windows else []
-    values = reading.expressions(reading.fields["aggs"], keys=[*keys, *index])
-    conditions = reading.expressions(reading.fields["predicates"], keys=[*keys, *index])
+    values = context.expressions(context.fields["aggs"], keys=[*keys, *index])
+    conditions = context.expressions(context.fields["predicates"], keys=[*keys, *index])
     if windows:
-        return _time_windows(reading, keys, values, conditions, windows)
+        return _time_windows(context, keys, values, conditions, windows)
     if not keys:
         raise Unsupported("it has no keys")
-    return _aggregate(reading, keys, values, conditions)
+    return _aggregate(context, keys, values, conditions)
 
 
 def _aggregate(
-    reading: Reading,
+    context: StepContext,
     keys: Sequence[Expression],
     values: Sequence[Expression],
     conditions: Sequence[Expression],
 ) -> Operator:
-    table, key_names = reading.evaluator.columns(reading.source, keys)
-    table, expressions = with_functions_called(reading.evaluator, table, [*values, *conditions])
-    aggregations, results = _decomposed(reading, table, expressions)
+    table, key_names = context.evaluator.columns(context.source, keys)
+    table, expressions = with_functions_called(context.evaluator, table, [*values, *conditions])
+    aggregations, results = _decomposed(context, table, expressions)
     distinct_keys = list(dict.fromkeys(key_names))
     outputs = [each.expression.polars.alias(name) for name, each in aggregations.items()]
     schema = schema_of(table.empty.group_by(map(column, distinct_keys)).agg(outputs))
-    maintain_order = reading.fields["maintain_order"]
+    maintain_order = context.fields["maintain_order"]
     table = Aggregate(table, distinct_keys, aggregations, schema, maintain_order=maintain_order)
     if conditions:
         table = Filter(table, results[len(values) :])
     columns = [*map(Expression.column, key_names), *results[: len(values)]]
-    return Project(table, reading.schema, dict(zip(reading.schema, columns, strict=True)))
+    return Project(table, context.schema, dict(zip(context.schema, columns, strict=True)))
 
 
 def _decomposed(
-    reading: Reading, table: Operator, expressions: Sequence[Expression]
+    context: StepContext, table: Operator, expressions: Sequence[Expression]
 ) -> tuple[dict[str, Aggregation], list[Expression]]:
     """Aggregations, and each expression as a row-wise one of their results.
 
@@ -76,7 +76,7 @@ def _decomposed(
     names: dict[Expression, str] = {}
 
     def stand_in(part: Expression) -> Expression:
-        name = names.get(part) or names.setdefault(part, reading.evaluator.new_name())
+        name = names.get(part) or names.setdefault(part, context.evaluator.new_name())
         return Expression.column(name).alias(probes.output_name(table, part))
 
     results = [split(table, each, stand_in) for each in expressions]
@@ -84,15 +84,15 @@ def _decomposed(
         aggregations = {name: decomposer.aggregation(part) for part, name in names.items()}
         if all(each.combine is not None for each in aggregations.values()):
             return aggregations, results
-    whole = {reading.evaluator.new_name(): decomposer.aggregation(each) for each in expressions}
+    whole = {context.evaluator.new_name(): decomposer.aggregation(each) for each in expressions}
     return whole, [Expression.column(name) for name in whole]
 
 
-def _map_groups(reading: Reading, keys: Sequence[Expression]) -> Operator:
-    (function,) = referenced(bytes(reading.fields["apply"][0])).values()
-    table, key_names = reading.evaluator.columns(reading.source, keys)
+def _map_groups(context: StepContext, keys: Sequence[Expression]) -> Operator:
+    (function,) = referenced(bytes(context.fields["apply"][0])).values()
+    table, key_names = context.evaluator.columns(context.source, keys)
     key_names = list(dict.fromkeys(key_names))
-    visible, maintain_order = list(reading.source.schema), reading.fields["maintain_order"]
+    visible, maintain_order = list(context.source.schema), context.fields["maintain_order"]
 
     def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
         def on_group(group: pl.DataFrame) -> pl.DataFrame:
@@ -101,16 +101,16 @@ def _map_groups(reading: Reading, keys: Sequence[Expression]) -> Operator:
                 return result.hstack([group[POSITION].new_from_index(0, result.height)])
             return result
 
-        schema = reading.schema | ({POSITION: pl.UInt64()} if with_position else {})
+        schema = context.schema | ({POSITION: pl.UInt64()} if with_position else {})
         groups = rows.group_by(map(column, key_names), maintain_order=maintain_order)
         return groups.map_groups(on_group, schema)
 
     label = "map_groups"
-    return WholeGroups(table, key_names, reading.schema, label, step, maintain_order=maintain_order)
+    return WholeGroups(table, key_names, context.schema, label, step, maintain_order=maintain_order)
 
 
 def _time_windows(
-    reading: Reading,
+    context: StepContext,
     keys: Sequence[Expression],
     values: Sequence[Expression],
     conditions: Sequence[Expression],
@@ -118,17 +118,17 @@ def _time_windows(
 ) -> Operator:
     is_dynamic = "every" in windows
     label = "group_by_dynamic" if is_dynamic else "rolling"
-    table, key_names = reading.evaluator.columns(reading.source, keys)
+    table, key_names = context.evaluator.columns(context.source, keys)
     read = {*key_names, windows["index_column"], *columns_of([*values, *conditions])}
     table = Project.keeping(table, read)
-    output_names = list(reading.schema)[: len(keys)]
+    output_names = list(context.schema)[: len(keys)]
     aliased = [
         Expression.column(old).alias(new) for old, new in zip(key_names, output_names, strict=True)
     ]
 
     def step(rows: pl.LazyFrame, first_of: str | None) -> pl.LazyFrame:
         extra = [Expression.of(pl.col(first_of).first())] if first_of else []
-        return reading.step.on(
+        return context.step.on(
             rows,
             keys=[each.raw for each in aliased],
             aggs=[each.raw for each in (*values, *extra)],
@@ -142,24 +142,24 @@ def _time_windows(
         return WholeGroups(
             table,
             list(dict.fromkeys(key_names)),
-            reading.schema,
+            context.schema,
             label,
             lambda rows, with_position: step(rows, POSITION if with_position else None),
             maintain_order=True,
         )
     if keys:
-        return _rolling_by_key(reading, table, key_names, aliased, values)
+        return _rolling_by_key(context, table, key_names, aliased, values)
     if is_dynamic and windows["start_by"] == "DataPoint" and windows["every"]["months"]:
         raise Unsupported("monthly windows that start at a data point depend on every earlier one")
     for value in values:
         checks.refuse_draws_for_each_row(value)
     spans = [windows["period"], windows["offset"]]
     reach = durations.reach(spans, table.schema[index])
-    return TimeWindows(table, reading.schema, label, step, index, reach, one_per_row=not is_dynamic)
+    return TimeWindows(table, context.schema, label, step, index, reach, one_per_row=not is_dynamic)
 
 
 def _rolling_by_key(
-    reading: Reading,
+    context: StepContext,
     table: Operator,
     key_names: Sequence[str],
     keys: Sequence[Expression],
@@ -169,39 +169,39 @@ def _rolling_by_key(
         # As a key, since a window may be empty and then has no first row to take it from.
         position = [Expression.column(POSITION)] if with_position else []
         raw_keys = [each.raw for each in (*keys, *position)]
-        return reading.step.on(rows, keys=raw_keys, aggs=[each.raw for each in values])
+        return context.step.on(rows, keys=raw_keys, aggs=[each.raw for each in values])
 
     distinct_keys = list(dict.fromkeys(key_names))
-    return WholeGroups(table, distinct_keys, reading.schema, "rolling", step, maintain_order=True)
+    return WholeGroups(table, distinct_keys, context.schema, "rolling", step, maintain_order=True)
 
 
-def read_pivot(reading: Reading) -> Operator:
+def translate_pivot(context: StepContext) -> Operator:
     on, index, values = (
-        selected_names(reading.fields[name], reading.source.empty)
+        selected_names(context.fields[name], context.source.empty)
         for name in ("on", "index", "values")
     )
     if not index:
         raise Unsupported("it has no index to spread the rows by")
     for name in values:
-        aggregation = Expression(reading.fields["agg"]).bound_to(Expression.column(name))
-        checks.check(reading.source, aggregation, in_group=True)
+        aggregation = Expression(context.fields["agg"]).bound_to(Expression.column(name))
+        checks.check(context.source, aggregation, in_group=True)
 
     def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
         keys = [*index, POSITION] if with_position else index
-        return reading.step.on(rows, on=by_name(on), index=by_name(keys), values=by_name(values))
+        return context.step.on(rows, on=by_name(on), index=by_name(keys), values=by_name(values))
 
-    table = Project.keeping(reading.source, [*on, *index, *values])
-    maintain_order = reading.fields["maintain_order"]
-    return WholeGroups(table, index, reading.schema, "pivot", step, maintain_order=maintain_order)
+    table = Project.keeping(context.source, [*on, *index, *values])
+    maintain_order = context.fields["maintain_order"]
+    return WholeGroups(table, index, context.schema, "pivot", step, maintain_order=maintain_order)
 
 
-def read_unique(reading: Reading) -> Operator:
-    options = known(reading.fields["options"], "subset maintain_order keep_strategy")
-    table, keys = reading.source, list(reading.source.schema)
+def translate_unique(context: StepContext) -> Operator:
+    options = known(context.fields["options"], "subset maintain_order keep_strategy")
+    table, keys = context.source, list(context.source.schema)
     if options["subset"] is not None:
-        table, keys = reading.evaluator.columns(table, reading.expressions(options["subset"]))
+        table, keys = context.evaluator.columns(table, context.expressions(options["subset"]))
     if not keys:
         raise Unsupported("its subset is empty")
     keep = choice(options["keep_strategy"], _KEEP)
     distinct = Distinct(table, list(dict.fromkeys(keys)), keep, options["maintain_order"])
-    return Project.keeping(distinct, reading.schema)
+    return Project.keeping(distinct, context.schema)

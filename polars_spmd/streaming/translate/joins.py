@@ -22,7 +22,7 @@ from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGH
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.translate import probes
-from polars_spmd.streaming.translate.context import Reading, as_written, choice, known
+from polars_spmd.streaming.translate.context import StepContext, as_written, choice, known
 from polars_spmd.streaming.translate.projections import filtered
 
 _HOW = {name.title(): name for name in DRIVING_SIDES}
@@ -39,22 +39,22 @@ _ARGUMENTS = "how validation suffix nulls_equal coalesce maintain_order build_si
 _AS_OF_OPTIONS = "strategy tolerance tolerance_str left_by right_by allow_eq check_sortedness"
 
 
-def read_join(reading: Reading) -> Operator:
-    options = known(reading.fields["options"], "allow_parallel force_parallel args")
+def translate_join(context: StepContext) -> Operator:
+    options = known(context.fields["options"], "allow_parallel force_parallel args")
     arguments = known(options["args"], _ARGUMENTS, slice=None)
-    kind, condition = variant(reading.fields["condition"])
+    kind, condition = variant(context.fields["condition"])
     if kind == "NonEqui":
-        return _join_where(reading, arguments, known(condition, "predicates")["predicates"])
+        return _join_where(context, arguments, known(condition, "predicates")["predicates"])
     if kind != "Equi":
         raise Unsupported(f"its condition {kind} is not known")
     if "on" in known(condition, "on left_on right_on"):
         raws = [[pair[side] for pair in condition["on"]] for side in (LEFT, RIGHT)]
     else:
         raws = [condition["left_on"], condition["right_on"]]
-    keys = [reading.expressions(raws[side], source=reading.inputs[side]) for side in (LEFT, RIGHT)]
+    keys = [context.expressions(raws[side], source=context.inputs[side]) for side in (LEFT, RIGHT)]
     if variant(arguments["how"])[0] == "AsOf":
-        return _join_asof(reading, known(arguments["how"]["AsOf"], _AS_OF_OPTIONS), keys)
-    return _equi_join(reading, arguments, keys)
+        return _join_asof(context, known(arguments["how"]["AsOf"], _AS_OF_OPTIONS), keys)
+    return _equi_join(context, arguments, keys)
 
 
 def _renamed(source: Operator, names: Mapping[str, str]) -> Operator:
@@ -64,13 +64,13 @@ def _renamed(source: Operator, names: Mapping[str, str]) -> Operator:
 
 
 def _equi_join(
-    reading: Reading, arguments: Mapping[str, Any], keys: Sequence[Sequence[Expression]]
+    context: StepContext, arguments: Mapping[str, Any], keys: Sequence[Sequence[Expression]]
 ) -> Operator:
     """Join sides that share no names and merge no keys; then name the columns as Polars does."""
     how = choice(arguments["how"], _HOW)
-    left, left_keys = reading.evaluator.columns(reading.inputs[LEFT], keys[LEFT])
-    right, right_keys = reading.evaluator.columns(reading.inputs[RIGHT], keys[RIGHT])
-    apart = {n: reading.evaluator.new_name() if n in left.schema else n for n in right.schema}
+    left, left_keys = context.evaluator.columns(context.inputs[LEFT], keys[LEFT])
+    right, right_keys = context.evaluator.columns(context.inputs[RIGHT], keys[RIGHT])
+    apart = {n: context.evaluator.new_name() if n in left.schema else n for n in right.schema}
     join_keys = [
         JoinKey((ours, apart[theirs]), _common_type(left.schema[ours], right.schema[theirs]))
         for ours, theirs in zip(left_keys, right_keys, strict=True)
@@ -92,19 +92,19 @@ def _equi_join(
     merges &= all(key.kind == "Column" for side in keys for key in side)
     merged = [key.names for key in join_keys] if merges else []
     dropped = {names[LEFT if how == "right" else RIGHT] for names in merged}
-    names = [*reading.inputs[LEFT].schema, *(apart[name] for name in reading.inputs[RIGHT].schema)]
+    names = [*context.inputs[LEFT].schema, *(apart[name] for name in context.inputs[RIGHT].schema)]
     columns = {n: Expression.column(n) for n in names if n in join.schema and n not in dropped}
-    schema = reading.schema
+    schema = context.schema
     if how == "full":
         for ours, theirs in merged:
             columns[ours] = Expression.build(pl.coalesce, columns[ours], Expression.column(theirs))
         if any(join.schema[ours] != join.schema[theirs] for ours, theirs in merged):
             # Polars 1.44 declares the left key's type, and gives one that holds both sides' keys.
-            no_rows = reading.step.on(*(each.empty for each in reading.inputs))
+            no_rows = context.step.on(*(each.empty for each in context.inputs))
             schema = dict(no_rows.collect(engine="in-memory").schema)
-    if len(columns) != len(reading.schema):
+    if len(columns) != len(context.schema):
         raise Unsupported("its key columns merge in an unknown way")
-    outputs = dict(zip(reading.schema, columns.values(), strict=True))
+    outputs = dict(zip(context.schema, columns.values(), strict=True))
     for name, dtype in probes.schema(join, outputs).items():
         if dtype != (promised := schema[name]):
             outputs[name] = Expression.build(lambda x, to=promised: x.cast(to), outputs[name])
@@ -124,9 +124,11 @@ def _common_type(left: pl.DataType, right: pl.DataType) -> pl.DataType:
     return schema_of(pl.concat(sides, how="vertical_relaxed"))["key"]
 
 
-def _join_where(reading: Reading, arguments: Mapping[str, Any], raws: Sequence[Any]) -> Operator:
+def _join_where(
+    context: StepContext, arguments: Mapping[str, Any], raws: Sequence[Any]
+) -> Operator:
     how = choice(arguments["how"], _HOW)
-    left, right = reading.inputs
+    left, right = context.inputs
     suffixed = {n: n + (arguments["suffix"] or "_right") for n in right.schema if n in left.schema}
     pairs = Join(left, _renamed(right, suffixed), "cross")
     predicates = as_written(raws, pairs)
@@ -135,14 +137,14 @@ def _join_where(reading: Reading, arguments: Mapping[str, Any], raws: Sequence[A
         raise Unsupported("its rows depend on more than one pair of rows")
     if how == "inner" and not any(_compares_enum_with_text(pairs, each) for each in predicates):
         guarded = [probes.with_struct_equality_guarded(pairs, each) for each in predicates]
-        return filtered(reading, pairs, guarded)
+        return filtered(context, pairs, guarded)
     terms = [term for each in predicates for term in conjuncts(each)]
     guarded = [_join_term(pairs, term) for term in terms]
-    step = reading.step.on
+    step = context.step.on
     if guarded != terms:
         condition = {"NonEqui": {"predicates": [term.raw for term in guarded]}}
         step = functools.partial(step, condition=condition)
-    return JoinWithWholeSide(reading.inputs, reading.schema, how, step)
+    return JoinWithWholeSide(context.inputs, context.schema, how, step)
 
 
 def _join_term(pairs: Operator, term: Expression) -> Expression:
@@ -158,12 +160,12 @@ def _compares_enum_with_text(pairs: Operator, predicate: Expression) -> bool:
 
 
 def _join_asof(
-    reading: Reading, options: Mapping[str, Any], keys: Sequence[Sequence[Expression]]
+    context: StepContext, options: Mapping[str, Any], keys: Sequence[Sequence[Expression]]
 ) -> Operator:
-    left, right = reading.inputs
-    if not all(probes.is_row_wise(reading.inputs[at], keys[at][0]) for at in (LEFT, RIGHT)):
+    left, right = context.inputs
+    if not all(probes.is_row_wise(context.inputs[at], keys[at][0]) for at in (LEFT, RIGHT)):
         raise Unsupported("its key is not row-wise")
-    if is_random(reading.fields["condition"]):
+    if is_random(context.fields["condition"]):
         raise Unsupported("its key is random, and would be drawn more than once")
     by = []
     for ours, theirs in zip(options["left_by"] or (), options["right_by"] or (), strict=True):
@@ -175,11 +177,11 @@ def _join_asof(
         by.append(JoinKey((ours, theirs), _common_type(dtype, right.schema[theirs])))
     on = (keys[LEFT][0], keys[RIGHT][0])
     checked = options["check_sortedness"]
-    suffix = reading.fields["options"]["args"]["suffix"] or "_right"
-    if b"Selector" in reading.step.encoded_fields:
+    suffix = context.fields["options"]["args"]["suffix"] or "_right"
+    if b"Selector" in context.step.encoded_fields:
         raise Unsupported("its key is a selector, whose meaning would change with the columns")
     return AsOfJoin(
-        [left, right], reading.schema, reading.step.on, on, by, checked=checked, suffix=suffix
+        [left, right], context.schema, context.step.on, on, by, checked=checked, suffix=suffix
     )
 
 
@@ -189,15 +191,15 @@ def _differ_in_zone(left: pl.DataType, right: pl.DataType) -> bool:
     return False
 
 
-def read_merge_sorted(reading: Reading) -> Operator:
-    key = reading.fields["key"]
+def translate_merge_sorted(context: StepContext) -> Operator:
+    key = context.fields["key"]
     names = [key] if isinstance(key, str) else key
     # The tables may be sorted with their nulls first or last.
-    flag, leading = reading.evaluator.new_name(), column(names[0])
+    flag, leading = context.evaluator.new_name(), column(names[0])
     is_trailing_null = Expression.of(leading.is_null() & leading.first().is_not_null())
     sides = []
-    for source in reading.inputs:
-        table, (value,) = reading.evaluator.evaluate(source, [is_trailing_null], keep_rows=True)
-        sides.append(Project(table, reading.schema | {flag: pl.Boolean()}, {flag: value}))
+    for source in context.inputs:
+        table, (value,) = context.evaluator.evaluate(source, [is_trailing_null], keep_rows=True)
+        sides.append(Project(table, context.schema | {flag: pl.Boolean()}, {flag: value}))
     merged = Sort(Union(sides), [SortKey(name) for name in (flag, *names)], stable=True)
-    return Project.keeping(merged, reading.schema)
+    return Project.keeping(merged, context.schema)

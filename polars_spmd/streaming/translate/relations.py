@@ -65,7 +65,7 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
         return Union(pieces)
     if part.kind == "Gather":
         return gathered(evaluator, source, next(iter(parts)), part)
-    if part.operation not in _READERS and not keeps_length(part):
+    if part.operation not in _TRANSLATORS and not keeps_length(part):
         raise Unsupported(f"{function_name(part)} needs all rows at once")
 
     by = part.operands[1:] if part.kind in ("Filter", "SortBy") else ()
@@ -81,7 +81,7 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
     keys = {evaluator.new_name(): name for name in names[len(parts) :]}
     renamed = values | keys
     table = Project(table, {new: table.schema[old] for new, old in renamed.items()}, {}, renamed)
-    result = _READERS[part.operation](
+    result = _TRANSLATORS[part.operation](
         _Operands(evaluator, table, part, next(iter(values)), [*keys])
     )
     return Project(result, schema)
@@ -256,7 +256,7 @@ def _mode(on: _Operands) -> Operator:
     return Filter(*on.evaluator.evaluate(table, [is_most], keep_rows=True))
 
 
-_READERS: dict[str, Callable[[_Operands], Operator]] = {
+_TRANSLATORS: dict[str, Callable[[_Operands], Operator]] = {
     "ArgSort": _arg_sort,
     "ArgUnique": _arg_unique,
     "ArgWhere": _arg_where,

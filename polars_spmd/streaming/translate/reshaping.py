@@ -16,19 +16,19 @@ from polars_spmd.streaming.operators.concat import Heights, Union, Zip
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import EachRow, Project
 from polars_spmd.streaming.translate import probes, projections
-from polars_spmd.streaming.translate.context import Reading, by_name, known
+from polars_spmd.streaming.translate.context import StepContext, by_name, known
 
 _UNION_OPTIONS = "parallel rechunk to_supertypes diagonal strict from_partitioned_ds maintain_order"
 
 
-def read_concat(reading: Reading) -> Operator:
-    options = known(reading.fields["args"], _UNION_OPTIONS)
-    for source in reading.inputs:
-        same_names = options["diagonal"] or list(source.schema) == list(reading.schema)
-        same_types = all(_stacks(t, reading.schema.get(name)) for name, t in source.schema.items())
+def translate_concat(context: StepContext) -> Operator:
+    options = known(context.fields["args"], _UNION_OPTIONS)
+    for source in context.inputs:
+        same_names = options["diagonal"] or list(source.schema) == list(context.schema)
+        same_types = all(_stacks(t, context.schema.get(name)) for name, t in source.schema.items())
         if not same_names or not (same_types or options["to_supertypes"]):
             raise Unsupported("its inputs have different schemas")
-    inputs = [_conformed(source, reading.schema) for source in reading.inputs]
+    inputs = [_conformed(source, context.schema) for source in context.inputs]
     return Union(inputs, maintain_order=options["maintain_order"])
 
 
@@ -54,62 +54,62 @@ def _cast(expression: Expression, dtype: pl.DataType) -> Expression:
     return Expression.build(lambda x: x.cast(dtype, strict=False), expression)
 
 
-def read_horizontal_concat(reading: Reading) -> Operator:
-    options = known(reading.fields["options"], "parallel strict broadcast_unit_length")
+def translate_horizontal_concat(context: StepContext) -> Operator:
+    options = known(context.fields["options"], "parallel strict broadcast_unit_length")
     heights: Heights = "equal" if options["strict"] else "pad"
     if options["broadcast_unit_length"]:
         if options["strict"]:
             raise Unsupported("it both forbids and repeats single rows")
         heights = "repeat single rows"
-    return Zip(reading.inputs, heights)
+    return Zip(context.inputs, heights)
 
 
-def read_match_to_schema(reading: Reading) -> Operator:
-    for options in reading.fields["per_column"]:
+def translate_match_to_schema(context: StepContext) -> Operator:
+    for options in context.fields["per_column"]:
         _, inserted = variant(options["missing_columns"])
         if inserted is not None:
-            (expression,) = reading.expressions([inserted])
-            if not probes.is_row_wise(reading.source, expression):
+            (expression,) = context.expressions([inserted])
+            if not probes.is_row_wise(context.source, expression):
                 raise Unsupported("it inserts a column that is not row-wise")
-    return EachRow(reading.source, reading.schema, reading.label, reading.step.on)
+    return EachRow(context.source, context.schema, context.label, context.step.on)
 
 
-def read_function(reading: Reading) -> Operator:
-    name, options = variant(reading.fields["function"])
+def translate_function(context: StepContext) -> Operator:
+    name, options = variant(context.fields["function"])
     if name not in _FUNCTIONS:
         raise Unsupported("it has no distributed form")
-    return _FUNCTIONS[name](reading, options)
+    return _FUNCTIONS[name](context, options)
 
 
-def _rename(reading: Reading, options: Any) -> Operator:
+def _rename(context: StepContext, options: Any) -> Operator:
     known(options, "existing new strict")
-    pairs = zip(reading.schema, reading.source.schema, strict=True)
+    pairs = zip(context.schema, context.source.schema, strict=True)
     return Project(
-        reading.source, reading.schema, {}, {new: old for new, old in pairs if new != old}
+        context.source, context.schema, {}, {new: old for new, old in pairs if new != old}
     )
 
 
-def _row_index(reading: Reading, options: Any) -> Operator:
-    return RowIndex(reading.source, known(options, "name offset")["name"], options["offset"] or 0)
+def _row_index(context: StepContext, options: Any) -> Operator:
+    return RowIndex(context.source, known(options, "name offset")["name"], options["offset"] or 0)
 
 
-def _explode_or_unnest(reading: Reading, options: Any) -> Operator:
+def _explode_or_unnest(context: StepContext, options: Any) -> Operator:
     known(options, "columns options allow_empty separator")
-    names = selected_names(options["columns"], reading.source.empty)
-    function = {variant(reading.fields["function"])[0]: {**options, "columns": by_name(names)}}
+    names = selected_names(options["columns"], context.source.empty)
+    function = {variant(context.fields["function"])[0]: {**options, "columns": by_name(names)}}
     return EachRow(
-        reading.source,
-        reading.schema,
-        f"{reading.label} {', '.join(names)}",
-        lambda rows: reading.step.on(rows, function=function),
+        context.source,
+        context.schema,
+        f"{context.label} {', '.join(names)}",
+        lambda rows: context.step.on(rows, function=function),
         reads=names or None,
     )
 
 
-def _unpivot(reading: Reading, options: Any) -> Operator:
+def _unpivot(context: StepContext, options: Any) -> Operator:
     arguments = known(known(options, "args")["args"], "on index variable_name value_name")
-    source = reading.source
-    *index, variable, value = reading.schema
+    source = context.source
+    *index, variable, value = context.schema
     if arguments["on"] is None:
         names = [name for name in source.schema if name not in index]
     else:
@@ -119,23 +119,23 @@ def _unpivot(reading: Reading, options: Any) -> Operator:
     parts = [
         {
             variable: Expression.of(pl.lit(name, pl.String)),
-            value: _cast(Expression.column(name), reading.schema[value]),
+            value: _cast(Expression.column(name), context.schema[value]),
         }
         for name in names
     ]
-    return Union([Project(source, reading.schema, computed) for computed in parts])
+    return Union([Project(source, context.schema, computed) for computed in parts])
 
 
-def _fill_nan(reading: Reading, options: Any) -> Operator:
-    (value,) = reading.expressions([options])
-    floats = (name for name, dtype in reading.source.schema.items() if dtype.is_float())
+def _fill_nan(context: StepContext, options: Any) -> Operator:
+    (value,) = context.expressions([options])
+    floats = (name for name, dtype in context.source.schema.items() if dtype.is_float())
     filled = [
         Expression.build(pl.Expr.fill_nan, Expression.column(n), value).alias(n) for n in floats
     ]
-    return projections.with_columns(reading, filled)
+    return projections.with_columns(context, filled)
 
 
-def _statistics(reading: Reading, options: Any) -> Operator:
+def _statistics(context: StepContext, options: Any) -> Operator:
     """`lf.sum()` and its kin, which give null for a column whose type has no such statistic."""
     name, arguments = variant(options)
 
@@ -149,32 +149,32 @@ def _statistics(reading: Reading, options: Any) -> Operator:
         return Expression.build(lambda x: getattr(x, name.lower())(**(arguments or {})), values)
 
     def has_statistic(dtype: pl.DataType) -> bool:
-        plan = reading.step.on(pl.LazyFrame(schema={"x": dtype}))
+        plan = context.step.on(pl.LazyFrame(schema={"x": dtype}))
         return 'col("x")' in plan.explain(optimized=False, engine="in-memory")
 
-    supported = {dtype: has_statistic(dtype) for dtype in set(reading.source.schema.values())}
+    supported = {dtype: has_statistic(dtype) for dtype in set(context.source.schema.values())}
     expressions = [
         statistic(Expression.column(name))
         if supported[dtype]
-        else Expression.of(pl.lit(None, reading.schema[name]))
-        for name, dtype in reading.source.schema.items()
+        else Expression.of(pl.lit(None, context.schema[name]))
+        for name, dtype in context.source.schema.items()
     ]
-    return projections.select(reading, expressions, keep_rows=False)
+    return projections.select(context, expressions, keep_rows=False)
 
 
-def _map_batches(reading: Reading, options: Any) -> Operator:
+def _map_batches(context: StepContext, options: Any) -> Operator:
     if not options["streamable"]:
         raise Unsupported("its function wants the whole table; pass streamable=True if it does not")
-    return EachRow(reading.source, reading.schema, reading.label, reading.step.on)
+    return EachRow(context.source, context.schema, context.label, context.step.on)
 
 
-def _hint(reading: Reading, options: Any) -> Operator:
+def _hint(context: StepContext, options: Any) -> Operator:
     if variant(options)[0] != "Sorted":
         raise Unsupported("the hint is not known")
-    return reading.source  # An exchange could make it untrue, and it changes no result.
+    return context.source  # An exchange could make it untrue, and it changes no result.
 
 
-_FUNCTIONS: dict[str, Callable[[Reading, Any], Operator]] = {
+_FUNCTIONS: dict[str, Callable[[StepContext, Any], Operator]] = {
     "Explode": _explode_or_unnest,
     "FillNan": _fill_nan,
     "Hint": _hint,

@@ -7,7 +7,7 @@ from typing import Any
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.scans.records import Dialect
+from polars_spmd.streaming.scans.records import TextDialect
 from polars_spmd.streaming.storage.paths import RESERVED
 from polars_spmd.streaming.translate.context import choice, known
 
@@ -97,12 +97,12 @@ def adapts_files(shared: Mapping[str, Any]) -> bool:
     return any(policy not in (False, "Raise") for policy in policies)
 
 
-def csv_dialect(options: Mapping[str, Any]) -> Dialect:
+def csv_dialect(options: Mapping[str, Any]) -> TextDialect:
     parsing = options["parse_options"]
     quote, comment = parsing["quote_char"], _comment_prefix(parsing)
     inferred = options["infer_schema_length"]
     has_columns = options["has_header"] or options["schema"] is not None
-    return Dialect(
+    return TextDialect(
         eol=bytes([parsing["eol_char"]]),
         quote=None if quote is None else bytes([quote]),
         comment=None if comment is None else comment.encode(),

@@ -15,7 +15,7 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.scans.columnar import Columnar, Parquet
 from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.operator import FileScan
-from polars_spmd.streaming.scans.records import Dialect
+from polars_spmd.streaming.scans.records import TextDialect
 from polars_spmd.streaming.scans.text import TextFormat
 from polars_spmd.streaming.scans.unsplit import UnsplitSource
 from polars_spmd.streaming.translate import scan_options
@@ -30,9 +30,9 @@ _NAMES = {
 }
 
 
-def read_scan(step: Step) -> Operator:
+def translate_scan(step: Step) -> Operator:
     try:
-        return _read(step)
+        return _translate(step)
     except (Exception, pl.exceptions.PanicException) as error:
         if isinstance(error, READ_ERRORS):
             look_for_damage(step, DamageSearch(error))
@@ -40,7 +40,7 @@ def read_scan(step: Step) -> Operator:
         raise
 
 
-def _read(step: Step) -> Operator:
+def _translate(step: Step) -> Operator:
     scan = step.on(
         unified_scan_args=scan_options.without_staged_files(step.fields["unified_scan_args"])
     )
@@ -61,7 +61,7 @@ def _split_scan(step: Step, scan: pl.LazyFrame, name: str) -> Operator:
         return FileScan(table, Parquet(table, uses_statistics=options["use_statistics"]))
     parser = functools.partial(_parser, kind, options, step.fields["unified_scan_args"])
     text = TextTable(step, scan, parser)
-    dialect = scan_options.csv_dialect(options) if kind == "Csv" else Dialect()
+    dialect = scan_options.csv_dialect(options) if kind == "Csv" else TextDialect()
     return FileScan(text, TextFormat(name, text, dialect, text.parse))
 
 

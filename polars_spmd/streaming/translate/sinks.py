@@ -44,7 +44,7 @@ from polars_spmd.streaming.translate.unstaged import refuse_unstaged, unstaged_e
 _COMMON = "mkdir maintain_order sync_on_close cloud_options sinked_paths_callback"
 
 
-def read_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
+def translate_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
     if not isinstance(step, SinkStep):
         raise pl.exceptions.InvalidOperationError(
             "a sink cannot be used as the input of another operation"
@@ -60,7 +60,7 @@ def read_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
     if step.original is None:
         return SinkGroup(inputs)
     try:
-        return _read(step.original, inputs[0])
+        return _translate(step.original, inputs[0])
     except Unsupported as reason:
         if step.fields.keys() & {"File", "Partitioned"}:
             raise unstaged_error(str(reason)) from None
@@ -76,7 +76,7 @@ def _unchanged(
     return Fallback(inputs, {}, "sink", write, reason)
 
 
-def _read(sink: Step, source: Operator) -> Operator:
+def _translate(sink: Step, source: Operator) -> Operator:
     kind, options = variant(sink.fields["payload"])
     if kind in TABLES:  # Not checked here: resolving it reads the table, and may create it.
         result = _object(options["commit_result_df"])
@@ -87,13 +87,13 @@ def _read(sink: Step, source: Operator) -> Operator:
         attach: Attach = sink.on
         return StreamSink(source, "a callback", attach, in_order=options["maintain_order"])
     if kind == "File":
-        return _read_file(sink, options, source)
+        return _translate_file(sink, options, source)
     if kind == "Partitioned":
-        return _read_partitioned(sink, options, source)
+        return _translate_partitioned(sink, options, source)
     raise Unsupported(f"its kind {kind} is not known")
 
 
-def _read_file(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
+def _translate_file(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
     known(options, "target file_format unified_sink_args")
     common = known(options["unified_sink_args"], _COMMON)
     destination = _destination(sink, options, options["target"]["inner"])
@@ -101,7 +101,7 @@ def _read_file(sink: Step, options: Mapping[str, Any], source: Operator) -> Oper
     return FileSink(source, target, in_order=common["maintain_order"])
 
 
-def _read_partitioned(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
+def _translate_partitioned(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
     known(
         options,
         "base_path file_path_provider partition_strategy file_format unified_sink_args "

@@ -18,19 +18,19 @@ from polars_spmd.streaming.scans.unsplit import ArrowStream, UnsplitSource
 from polars_spmd.streaming.udfs.summary import udfs_of
 
 
-def read_frame(step: Step) -> Operator:
+def translate_frame(step: Step) -> Operator:
     assert step.frame is not None
     return PlainFrame(step.frame)
 
 
-def read_python_source(step: Step) -> Operator:
+def translate_python_source(step: Step) -> Operator:
     if table := spread_table(step):
         return Partitioned(table)
     kind = ArrowStream if any(each.reads_arrow_stream for each in udfs_of(step)) else UnsplitSource
     return kind(step.on(), "Python source", "it cannot be asked for a part of its rows")
 
 
-def read_unknown(step: Step) -> Operator:
+def translate_unknown(step: Step) -> Operator:
     """Run the step and all under it on rank 0, after gathering the spread tables it may read."""
     found = {key: spread_table_in(target) for key, target in step.objects.items()}
     tables = {key: table for key, table in found.items() if table is not None}

@@ -27,7 +27,7 @@ from polars_spmd.streaming.udfs.rank_local import is_rank_local
 from polars_spmd.streaming.udfs.variables import UNKNOWN, Variable
 
 # About what a hundred entangled functions give, in a few seconds.
-MOST_FACTS = 50_000
+MAX_ORIGINS = 50_000
 
 _SHOW_ORDER = (
     *("enumerate", "filter", "format", "iter", "join", "list", "map", "next", "repr", "str"),
@@ -66,7 +66,7 @@ class Dataflow:
 
     @property
     def gave_up(self) -> bool:
-        return self._facts > MOST_FACTS
+        return self._facts > MAX_ORIGINS
 
     def add_udf(self, udf: Variable) -> None:
         self._udfs.append(udf)

@@ -8,7 +8,7 @@ from unittest import mock
 from polars_spmd.streaming.exchange.stealing import Stealing
 from polars_spmd.streaming.operators.join.runtime_filter import RuntimeFilter
 from polars_spmd.streaming.scans.operator import FileScan
-from polars_spmd.streaming.scans.pruning import Skipping
+from polars_spmd.streaming.scans.pruning import PruningPredicate
 from polars_spmd.streaming.translate.scan_tables import ColumnarTable
 
 BY_RANGE = "placed by range"
@@ -21,7 +21,7 @@ _all_files = ColumnarTable.files
 _PROBES: dict[str, tuple[type, str, Callable[..., bool]]] = {
     "sampled": (FileScan, "sample", lambda sample, *_: sample is not None),
     BY_RANGE: (FileScan, "_by_range", lambda *_: True),
-    STATISTICS: (Skipping, "kept", lambda kept, *_: not all(kept)),
+    STATISTICS: (PruningPredicate, "kept", lambda kept, *_: not all(kept)),
     HIVE: (ColumnarTable, "files", lambda files, table, *_: len(files) < len(_all_files(table))),
     KEY_FILTER: (RuntimeFilter, "applied_to", lambda *_: True),
     "open to stealing": (Stealing, "run", lambda *_: True),

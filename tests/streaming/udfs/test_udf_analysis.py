@@ -505,7 +505,7 @@ def test_an_environment_variable_that_it_names_is_compared(monkeypatch):
 
 
 def test_a_function_that_cannot_be_followed_to_its_end_runs_on_one_rank(monkeypatch):
-    monkeypatch.setattr(dataflow, "MOST_FACTS", 5)
+    monkeypatch.setattr(dataflow, "MAX_ORIGINS", 5)
     query = TABLE.select(pl.col("a").map_elements(_logging(0), pl.Int64))
     assert "too much code" in reason_for_one_rank(StepReader().read(query))
 
