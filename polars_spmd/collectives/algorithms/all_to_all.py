@@ -79,8 +79,7 @@ class AllToAll:
         """Encode `df` once and send it. Blocks only while the receivers give no credit."""
         operation = self._operation
         operation.check()
-        if self._has_sent_all:
-            raise RuntimeError("the exchange is already finished on this rank")
+        self._refuse_if_finished()
         if peers := self._others(destinations):
             if min(peers) < 0 or max(peers) >= operation.size:
                 raise ValueError(f"no such rank among {operation.size}: {peers}")
@@ -103,6 +102,7 @@ class AllToAll:
     def finish_with(self, parcels: Iterable[Parcel], peers: Sequence[int]) -> None:
         """Like `finish`, after sending one last encoded value to other ranks."""
         operation = self._operation
+        self._refuse_if_finished()
         self._has_sent_all = True
         if operation.size == 1:
             operation.check()
@@ -129,6 +129,10 @@ class AllToAll:
             self._streams_ended += 1
             if self._streams_ended == self._streams_to_end:
                 self._operation.changed.notify_all()
+
+    def _refuse_if_finished(self) -> None:
+        if self._has_sent_all:
+            raise RuntimeError("the exchange is already finished on this rank")
 
     def _unpack(self, source: int, tag: int, payload: bytes) -> None:
         value = self._decoders[source].feed(tag, payload)

@@ -1,6 +1,7 @@
 """A query's view of its communicator."""
 
 import pickle
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
@@ -59,6 +60,10 @@ class QueryScope:
     """One query on one rank. Any thread may use it; every rank calls `finish` exactly once.
 
     Once the query has failed on any rank, `allgather` and exchanges raise `QueryAborted`.
+
+    Exchanges under different indexes are independent: each has its own credit, and ranks may start
+    them in any order. But `send`, `finish` and `allgather` block until the other ranks take part,
+    so a rank must not put off starting one exchange until another ends, unless all ranks do.
     """
 
     def __init__(self, operation: Operation) -> None:
@@ -73,8 +78,8 @@ class QueryScope:
 
     @property
     def seconds_waited(self) -> float:
-        """For other ranks' data or credit, by all threads so far."""
-        return self._operation.seconds_waited
+        """For other ranks' data or credit, by the calling thread so far."""
+        return self._operation.seconds_waited[threading.get_ident()]
 
     def enter(self, signature: Signature, facts: Any, weight: Weight = Weight.QUERY) -> list[Any]:
         """Wait until all ranks have entered and rank 0 admits the query; return their `facts`."""
@@ -153,6 +158,8 @@ class QueryScope:
     def _use(self, index: int) -> None:
         operation = self._operation
         operation.check()
+        if index < 0:  # Termination detection has those.
+            raise ValueError(f"an exchange's index cannot be negative: {index}")
         with operation.changed:
             if operation.facts is None or operation.is_over:
                 raise RuntimeError(f"query {self.id} is not running")

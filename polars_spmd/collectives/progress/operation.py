@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -55,7 +56,7 @@ class Operation:
         self.facts: list[bytes | None] | None = None
         self.is_aborted = False
         self.is_over = False
-        self.seconds_waited = 0.0
+        self.seconds_waited = defaultdict[int, float](float)  # By thread.
 
     def enter(
         self,
@@ -82,11 +83,13 @@ class Operation:
         return self.facts
 
     def wait(self, is_ready: Callable[[], bool]) -> None:
-        """Block until `is_ready`, which is called with `changed` held."""
+        """Block until `is_ready`, which is called with `changed` held while the operation runs."""
         began = time.monotonic()
-        self._block(lambda: self.is_aborted or is_ready())
-        self.seconds_waited += time.monotonic() - began
+        self._block(lambda: self.is_aborted or self.is_over or is_ready())
+        self.seconds_waited[threading.get_ident()] += time.monotonic() - began
         self.check()
+        if self.is_over and not is_ready():
+            raise RuntimeError("the operation has ended while another thread still waited in it")
 
     def check(self) -> None:
         if self.is_aborted:

@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import random
@@ -7,6 +8,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
+import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
@@ -231,6 +233,160 @@ def test_a_sender_without_credit_blocks_and_holds_up_nothing_else(tune, monkeypa
     with pytest.raises(ValueError, match="never opened the exchange"):
         spmd.run_threads(lambda comm: run_query(comm, body), 2)
     assert sum(on_the_wire) < 1000
+
+
+class CheckedExchange:
+    """Sends each rank frames that name their exchange, source and destination, and checks them."""
+
+    def __init__(self, scope, index, rows, room=None):
+        self.scope, self.index, self.rows = scope, index, rows
+        self.received = [[] for _ in range(scope.size)]
+        self.stream = scope.exchange(index, lambda r, frame: self.received[r].append(frame), room)
+
+    def frames(self, source, target):
+        start = ((self.index * 10 + source) * 10 + target) * 10**7
+        return [numbers(self.rows, start + part * self.rows) for part in range(8)]
+
+    def run(self):
+        rank = self.scope.rank
+        for target in range(self.scope.size):
+            for frame in self.frames(rank, target):
+                self.stream.send(frame, [target])
+        self.stream.finish()
+        for source, frames in enumerate(self.received):
+            assert pl.concat(frames).equals(pl.concat(self.frames(source, rank)))
+
+
+# Frames of so many rows use up the credit that `small_windows` leaves a stream.
+LARGE = 2000
+
+
+@pytest.fixture(params=[(3, 16), (7, 2)], ids=["flat", "deep"])
+def small_windows(request, tune):
+    """Runs a query's body on thread ranks whose senders soon have to wait for credit."""
+    ranks, fan_out = request.param
+    limits = {"eager_bytes": 2000, "max_frame_bytes": 10_000, "min_window_bytes": 20_000}
+    tune(fan_out=fan_out, window_bytes=1, **limits)
+    return lambda body: spmd.run_threads(lambda comm: run_query(comm, body), ranks)
+
+
+@pytest.mark.parametrize("slow_rank", [0, 1, 2], ids=["top", "inner", "leaf"])
+@pytest.mark.parametrize("hindrance", ["unopened", "paused"])
+def test_an_exchange_that_a_receiver_holds_up_delays_no_other(small_windows, hindrance, slow_rank):
+    def body(scope):
+        is_slow = scope.rank == slow_rank
+        held = None if is_slow and hindrance == "unopened" else CheckedExchange(scope, 0, LARGE)
+        if is_slow and held:
+            held.stream.pause_senders(True)
+        scope.allgather(1, None)
+        with ThreadPoolExecutor(1) as pool:
+            running = held and pool.submit(held.run)
+            try:
+                if not is_slow:
+                    eventually(lambda: is_out_of_credit(scope, 0, slow_rank))
+                scope.allgather(2, None)
+                CheckedExchange(scope, 3, LARGE).run()
+                CheckedExchange(scope, 4, 1, room=1 << 20).run()
+                assert not (running and running.done())
+                scope.allgather(5, None)
+                if held is None:
+                    running = pool.submit(CheckedExchange(scope, 0, LARGE).run)
+                elif is_slow:
+                    held.stream.pause_senders(False)
+                running.result(PATIENCE)
+            except BaseException as error:
+                scope.fail(error)
+                raise
+
+    small_windows(body)
+
+
+def is_out_of_credit(scope, index, peer):
+    operation = scope._operation
+    outflow = operation.channel.streams._flows[operation.key].outgoing.get((index, peer))
+    return outflow is not None and outflow.has_asked and len(outflow.frames) > 0
+
+
+def test_exchanges_that_ranks_open_in_different_orders_stay_apart(small_windows):
+    kinds = [(LARGE, None), (1, None), (LARGE, 1 << 20), (1, 1 << 20)]
+
+    def body(scope):
+        indexes = random.Random(scope.rank).sample(range(len(kinds)), len(kinds))
+        with ThreadPoolExecutor(2 * len(kinds)) as pool:
+            running, gathers = [], {}
+            for index in indexes:
+                running.append(pool.submit(CheckedExchange(scope, index, *kinds[index]).run))
+                gathers[index] = pool.submit(scope.allgather, 10 + index, (index, scope.rank))
+            for index, gather in gathers.items():
+                assert gather.result(PATIENCE) == [(index, rank) for rank in range(scope.size)]
+            for each in running:
+                each.result(PATIENCE)
+
+    small_windows(body)
+
+
+def test_a_failure_ends_the_waits_in_all_exchanges(small_windows):
+    def body(scope):
+        if scope.rank == 1:
+            scope.allgather(2, None)
+            raise ValueError("opened neither")
+        with ThreadPoolExecutor(2) as pool:
+            sending = pool.submit(CheckedExchange(scope, 0, LARGE).run)
+            finishing = pool.submit(scope.exchange(1, print).finish)
+            eventually(lambda: is_out_of_credit(scope, 0, 1))
+            with contextlib.suppress(QueryAborted):
+                scope.allgather(2, None)
+            aborted.extend(each.exception(PATIENCE) for each in (sending, finishing))
+
+    aborted = []
+    with pytest.raises(ValueError, match="opened neither"):
+        small_windows(body)
+    assert {type(each) for each in aborted} == {QueryAborted}
+
+
+def test_a_thread_that_is_left_in_an_exchange_ends_with_the_query():
+    def program(comm):
+        scope = open_query(comm)
+        scope.enter(QUERY, None)
+        exchange = scope.exchange(0, print)
+        left = SimpleQueue()
+
+        def finish():
+            with pytest.raises(RuntimeError, match="has ended") as caught:
+                exchange.finish()
+            left.put(caught)
+
+        if comm.rank == 0:
+            threading.Thread(target=finish, daemon=True).start()
+        scope.finish(None)
+        return comm.rank or left.get(timeout=PATIENCE)
+
+    spmd.run_threads(program, 2)
+
+
+def test_a_thread_is_not_charged_for_the_waits_of_another():
+    def body(scope):
+        def wait():
+            scope.allgather(0, None)
+            return scope.seconds_waited
+
+        before = scope.seconds_waited
+        assert on_another_thread(wait) > 0
+        assert scope.seconds_waited == before
+
+    spmd.run_threads(lambda comm: run_query(comm, body), 2)
+
+
+def test_misuse_of_an_exchange_does_not_reach_the_progress_thread():
+    def body(scope):
+        with pytest.raises(ValueError, match="negative"):
+            scope.exchange(-1, print)
+        exchange = scope.exchange(0, print)
+        exchange.finish()
+        with pytest.raises(RuntimeError, match="already finished"):
+            exchange.finish()
+
+    spmd.run_threads(lambda comm: run_query(comm, body), 2)
 
 
 @pytest.mark.parametrize("fails", [False, True])
