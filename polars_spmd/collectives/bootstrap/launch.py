@@ -13,7 +13,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
 import polars as pl
-from polars._cpu_check import get_runtime_repr
 
 from polars_spmd.collectives.api.communicator import Communicator, derive, endpoint_of
 from polars_spmd.collectives.bootstrap import forks, rank_process
@@ -33,6 +32,7 @@ from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import Path, show
 from polars_spmd.collectives.transports.threads import connect_threads
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError, ScopeError, SPMDError
 
 if TYPE_CHECKING:
@@ -255,7 +255,7 @@ def _versions() -> str:
         own = importlib.metadata.version("polars-spmd")
     except importlib.metadata.PackageNotFoundError:
         own = "(not installed)"
-    return f"polars {pl.__version__} with polars-spmd {own} on {get_runtime_repr()}"
+    return f"polars {pl.__version__} with polars-spmd {own} on {polars_compat.get_runtime_repr()}"
 
 
 def valid_timeout(timeout: float | None, name: str = "timeout") -> float | None:

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
-from polars._utils.async_ import _GeventDataFrameResult
-from polars.lazyframe.in_process import InProcessQuery
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.waiting import SLICE, wait_interruptibly
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 
@@ -42,7 +41,7 @@ class Running:
             raise
 
 
-class BackgroundQuery(InProcessQuery):
+class BackgroundQuery(polars_compat.InProcessQuery):
     """The result of `collect(background=True)`."""
 
     def __init__(self, running: Running) -> None:
@@ -103,25 +102,21 @@ def _deliverable(error: BaseException) -> Exception:
     return wrapper
 
 
-class _GeventResult(_GeventDataFrameResult[Any]):
-    is_read = False
-
-    @property
-    def result(self) -> Any:
-        self.is_read = True
-        return super().result
-
-
 def gevent_result(start: Callable[[], Running]) -> Any:
-    result: Any = _GeventResult()
+    class _GeventResult(polars_compat.GeventDataFrameResult):  # type: ignore[misc]
+        is_read = False
+
+        @property
+        def result(self) -> Any:
+            self.is_read = True
+            return super().result
+
+    result = _GeventResult()
 
     def hand_over(outcome: Future[Any]) -> None:
         error = outcome.exception()
         value = outcome.result() if error is None else _deliverable(error)
-        if isinstance(value, list):
-            result._callback_all([frame._df for frame in value])
-        else:
-            result._callback(value._df if isinstance(value, pl.DataFrame) else value)
+        polars_compat.set_gevent_result(result, value)
 
     running = start()
     running.is_handled = lambda: result.is_read

@@ -2,6 +2,7 @@
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.streaming.dsl.document import Document
 from polars_spmd.streaming.dsl.references import References
 
@@ -10,7 +11,7 @@ def is_single_sink(frame: object) -> bool:
     """Takes microseconds for any plan: Polars refuses to put a sink on a sink."""
     try:
         if isinstance(frame, pl.LazyFrame):
-            frame._ldf.sink_batches(bool, True, None)
+            polars_compat.sink_batches(frame, bool, True, None)
     except pl.exceptions.InvalidOperationError:
         return True
     return False

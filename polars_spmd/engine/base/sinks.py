@@ -1,12 +1,12 @@
 """The methods by which Polars hands a sink to an engine."""
 
-import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.base.affinity import is_local_work
 
@@ -75,14 +75,10 @@ class SinkingEngine(pl.Engine):
 
 def refuse_delta_from_batches(ranks: int) -> None:
     """Polars hands some Delta writes to deltalake as `collect_batches`, on every rank."""
-    frame = inspect.currentframe() if ranks > 1 else None
-    while frame is not None:
-        is_polars = frame.f_globals.get("__name__") == pl.LazyFrame.__module__
-        if is_polars and frame.f_code.co_name == "sink_delta":
-            raise SPMDError(
-                "Polars leaves this sink_delta to the deltalake package, so every rank would "
-                "write and commit all rows. Collect the result, and call write_delta on rank 0 "
-                "alone. (Polars 2 writes by itself unless the call merges, has "
-                "delta_write_options, or needs a cast.)"
-            )
-        frame = frame.f_back
+    if ranks > 1 and polars_compat.is_inside_sink_delta():
+        raise SPMDError(
+            "Polars leaves this sink_delta to the deltalake package, so every rank would "
+            "write and commit all rows. Collect the result, and call write_delta on rank 0 "
+            "alone. (Polars 2 writes by itself unless the call merges, has "
+            "delta_write_options, or needs a cast.)"
+        )

@@ -21,6 +21,7 @@ from cudf_polars.streaming.actor_graph.collectives import common
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.leases import lease_op_ids
 from polars_spmd.collectives.bootstrap.launch import abandon
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.engine.cudf import bootstrap, device
 from polars_spmd.engine.cudf.outline import outline
@@ -97,7 +98,7 @@ class CudfEngine(spmd.SPMDEngine):  # type: ignore[misc]
             _refuse("collect(background=True)")
         collect = partial(super().collect, lf, optimizations=optimizations, **options)
         # Polars' own eager operations stay on this rank's CPU, as with any `GPUEngine`.
-        if optimizations._pyoptflags.eager:
+        if polars_compat.is_eager(optimizations):
             return collect()
         return self._call("collect", collect)
 

@@ -8,9 +8,8 @@ from functools import partial, wraps
 from typing import Any
 
 import polars as pl
-import polars._warnings
-import polars.functions.lazy
 
+from polars_spmd.common import polars_compat
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.lazy_sinks import is_single_sink
 from polars_spmd.engine.duplicate_sinks import keys
@@ -35,12 +34,12 @@ def replacements(find: FindClaims) -> Iterator[tuple[object, str, Function]]:
         (pl.LazyFrame, "collect_async", _collect_async),
         (pl, "collect_all", _collect_all),
         # Not `collect_all` and `collect_all_async` themselves, which may be imported by name.
-        (polars.functions.lazy, "_select_engine", _select_engine),
+        (*polars_compat.owner_and_name("select_engine"), _select_engine),
     ]
     for owner, name, wrap in wrappers:
         if original := vars(owner).get(name):
             yield owner, name, wraps(original)(wrap(original, find))
-    yield polars._warnings, "find_stacklevel", _find_stacklevel
+    yield *polars_compat.owner_and_name("find_stacklevel"), _find_stacklevel
 
 
 def _find_stacklevel() -> int:

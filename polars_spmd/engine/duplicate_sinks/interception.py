@@ -5,9 +5,8 @@ import threading
 from contextvars import ContextVar
 from typing import Any
 
-from polars.lazyframe.engine_config import get_engine_affinity_override
-
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
+from polars_spmd.common import polars_compat
 from polars_spmd.engine.base.affinity import is_called_by_polars
 from polars_spmd.engine.base.sinks import SinkingEngine
 from polars_spmd.engine.duplicate_sinks import calls
@@ -49,7 +48,10 @@ def stop(comm: Communicator) -> None:
 
 
 def _callers_claims() -> Claims | None:
-    if isinstance(get_engine_affinity_override(), SinkingEngine) or is_called_by_polars():
+    if (
+        isinstance(polars_compat.get_engine_affinity_override(), SinkingEngine)
+        or is_called_by_polars()
+    ):
         return None
     engines = _open.copy()
     own = [comm for comm in _opened_here.get() if comm in engines]

@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.engine.agreement.values import hash_of
@@ -68,7 +69,7 @@ def _given_target(method: str, args: Sequence[Any], options: Any) -> _Target | N
         return _iceberg_table(given, options.get("catalog"))
     naming, storage = None, options.get("storage_options")
     if isinstance(given, pl.PartitionBy):
-        parts = given._pl_partition_by
+        parts = polars_compat.partition_options(given)
         given, naming = parts.base_path, parts.file_path_provider
     elif hasattr(given, "table_uri"):
         given, storage = given.table_uri, given._storage_options

@@ -5,9 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 import polars as pl
-from polars._plr import PyDataFrame, PySeries
-from polars._utils.wrap import wrap_df, wrap_s
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.engine.agreement.values import hash_rows
 from polars_spmd.streaming.dsl import fingerprint
@@ -65,10 +64,10 @@ def _from_resolved_plan(frame: pl.LazyFrame) -> Contents | None:
     # Hence the plan is resolved before, and sources that are resolved later still are left out.
     frame = frame.clone()
     frame.collect_schema()
-    text = frame._ldf.describe_plan()
+    text = polars_compat.describe_plan(frame)
     if "DF [" not in text or _OTHER_THAN_LOCAL_FILES.search(text):
         raise NotImplementedError("it has no in-memory frame, or a source that may call Python")
-    visitor = frame._ldf.with_optimizations(pl.QueryOptFlags.none()._pyoptflags).visit()
+    visitor = polars_compat.visit(frame, pl.QueryOptFlags.none())
     references, nodes, pending = References(), {}, [visitor.get_node()]
     with references.instead_of_pickles():
         while pending:
@@ -78,7 +77,7 @@ def _from_resolved_plan(frame: pl.LazyFrame) -> Contents | None:
                 pending += visitor.get_inputs()
     steps = list(nodes.values())
     sink = json.loads(steps.pop(0).payload) if hasattr(steps[0], "payload") else None
-    frames = [wrap_df(step.df) for step in steps if hasattr(step, "df")]
+    frames = [polars_compat.wrap_df(step.df) for step in steps if hasattr(step, "df")]
     if sum(each.estimated_size() for each in frames) < _LARGE_FRAMES:
         raise NotImplementedError("the serialised plan is exact, and costs little")
     if len(steps) == 1:
@@ -97,10 +96,10 @@ def _plain(value: Any) -> Any:
     kind: Any = type(value)
     if kind in (list, tuple):
         return list(map(_plain, value))
-    if kind is PyDataFrame:
-        return wrap_df(value)
-    if kind is PySeries:
-        return wrap_s(value)
+    if kind is polars_compat.PyDataFrame:
+        return polars_compat.wrap_df(value)
+    if kind is polars_compat.PySeries:
+        return polars_compat.wrap_s(value)
     if kind.__module__ != "builtins" or kind is dict:
         return value
     if kind.__repr__ is not object.__repr__:

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from polars._utils.various import display_dot_graph
-
+from polars_spmd.common import polars_compat
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.planner.fragments import Fragment, fragments_of
 from polars_spmd.streaming.planner.labels import Labels
@@ -38,7 +37,7 @@ def display(
             "with `apt install graphviz`, `brew install graphviz` or `conda install graphviz`, or "
             "use raw_output=True for the graph's source, or engine.explain() for text"
         )
-    return display_dot_graph(
+    return polars_compat.display_dot_graph(
         dot=dot,
         show=show,
         output_path=output_path,

@@ -13,10 +13,10 @@ from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import polars as pl
-from polars.lazyframe.query_result import QueryResult
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import (
     FallbackError,
     FallbackWarning,
@@ -234,7 +234,9 @@ class RayEngine(SinkingEngine):
         )
         return handles.BatchReader(lf, start, chunk_size)
 
-    def execute(self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags) -> QueryResult:
+    def execute(
+        self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags
+    ) -> "polars_compat.QueryResult":
         if is_local_work(self, optimizations):
             return lf.execute(engine="in-memory", optimizations=optimizations)
         if (rows := large_frame_behind(lf)) is not None:
@@ -247,7 +249,9 @@ class RayEngine(SinkingEngine):
             rows = self._jobs.run(self._collecting_one("collect", lf, optimizations))
             plans = PortablePlans([_sent_in_shares(rows)])
         package = pack("execute", plans, optimizations, self._crew)
-        result: QueryResult = self._jobs.run(lambda job: kept_result(self._crew, *job.run(package)))
+        result: polars_compat.QueryResult = self._jobs.run(
+            lambda job: kept_result(self._crew, *job.run(package))
+        )
         return result
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:

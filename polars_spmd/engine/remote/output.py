@@ -8,6 +8,7 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import FallbackWarning, RankLostError, SPMDError
 from polars_spmd.engine.remote.messages import Call, Notice
 from polars_spmd.engine.remote.packing import Package
@@ -45,7 +46,7 @@ class Delivery:
                 return False
         self._rows += batch.height
         self._checksum += _checksum(batch)
-        self._has_enough = self._callback(batch._df)
+        self._has_enough = self._callback(polars_compat.unwrap_df(batch))
         return self._has_enough
 
     def finish(self) -> None:

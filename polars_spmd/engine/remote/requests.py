@@ -12,6 +12,7 @@ import polars as pl
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.profiling.all_ranks import recent_profiles
 from polars_spmd.engine.ray.library import import_ray
@@ -155,5 +156,5 @@ class _AnnouncedSource:
 
 def _on_driver(line: Line, key: bytes, role: Role) -> Callable[[Any], Any]:
     if role == "batches":
-        return lambda batch: line.call(key, pl.DataFrame._from_pydf(batch))
+        return lambda batch: line.call(key, polars_compat.wrap_df(batch))
     return partial(line.call, key)

@@ -11,12 +11,12 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self, TypeVar, get_args
 
 import polars as pl
-from polars.lazyframe.query_result import QueryResult
 
 from polars_spmd.collectives.api.communicator import Communicator, close_after
 from polars_spmd.collectives.api.query_scope import run_collectively
 from polars_spmd.collectives.api.scopes import reserve_op_id
 from polars_spmd.collectives.bootstrap.launch import abandon, duplicate, valid_timeout
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import ScopeError, SPMDError
 from polars_spmd.engine.agreement.credentials import CredentialsSeen
 from polars_spmd.engine.agreement.row_orders import RowOrders
@@ -339,7 +339,9 @@ class SPMDEngine(SinkingEngine):
 
         return handles.BatchReader(lf, start, chunk_size)
 
-    def execute(self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags) -> QueryResult:
+    def execute(
+        self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags
+    ) -> "polars_compat.QueryResult":
         if is_local_work(self, optimizations):
             return lf.execute(engine="in-memory", optimizations=optimizations)
 

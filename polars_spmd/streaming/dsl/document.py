@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References
 from polars_spmd.streaming.dsl.unreadable_frames import (
     frames_to_replace,
@@ -162,7 +163,7 @@ class Assembly:
     def stand_in(self, frame: pl.LazyFrame) -> PlanNode:
         """A node that Polars replaces with `frame` when it resolves the plan."""
         encoded, old_key = _stand_in_model()
-        key = self._references.key_of(lambda _: frame._ldf)
+        key = self._references.key_of(lambda _: polars_compat.unwrap_ldf(frame))
         node: PlanNode = msgspec.msgpack.decode(encoded.replace(old_key, key.encode()))
         return node
 
@@ -200,4 +201,5 @@ def _blank() -> Document:
 def call_pipe(callback: Callable[..., Any], frames: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
     """Call the function of a `pipe_with_schema` node as Polars does."""
     schemas = [frame.collect_schema() for frame in frames]
-    return pl.LazyFrame._from_pyldf(callback(([frame._ldf for frame in frames], schemas)))
+    plans = list(map(polars_compat.unwrap_ldf, frames))
+    return polars_compat.wrap_ldf(callback((plans, schemas)))

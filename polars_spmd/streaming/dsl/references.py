@@ -8,15 +8,15 @@ never leaves this process, so each object is written as a short key instead.
 import itertools
 import pickle
 import re
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import polars as pl
+
+from polars_spmd.common.polars_compat import patch_cloudpickle, patch_pickle
 
 # ASCII has the same MessagePack encoding as bytes and as a list of integers, the two ways in
 # which Polars stores a pickle, so this pattern finds a key in either.
@@ -45,42 +45,8 @@ class _PickledAsKey:
         return _look_up, (self._key,)
 
 
-class _Interception:
-    """Replaces a module's `dumps`, which Polars looks up on each use, for chosen threads."""
-
-    def __init__(self, module: Any, applies_to: Callable[[Any], bool]) -> None:
-        self._module = module
-        self._applies_to = applies_to
-        self._lock = threading.Lock()
-        self._by_thread: dict[int, Callable[[Any], bytes]] = {}
-        self._original = module.dumps
-
-    def _dumps(self, obj: Any, *args: Any, **kwargs: Any) -> Any:
-        dumps = self._by_thread.get(threading.get_ident())
-        if dumps is not None and self._applies_to(obj):
-            return dumps(obj)
-        return self._original(obj, *args, **kwargs)
-
-    @contextmanager
-    def on_this_thread(self, dumps: Callable[[Any], bytes]) -> Iterator[None]:
-        with self._lock:
-            if not self._by_thread:
-                self._original, self._module.dumps = self._module.dumps, self._dumps
-            self._by_thread[threading.get_ident()] = dumps
-        try:
-            yield
-        finally:
-            with self._lock:
-                del self._by_thread[threading.get_ident()]
-                if not self._by_thread:
-                    self._module.dumps = self._original
-
-
-_cloudpickle = _Interception(cloudpickle, lambda _: True)
-# Polars tries this one first, and it succeeds for a function that is defined in a module.
-_pickle = _Interception(
-    pickle, lambda target: callable(target) and not all(map(is_polars_own, wrapped(target)))
-)
+def _holds_users_callable(target: Any) -> bool:
+    return callable(target) and not all(map(is_polars_own, wrapped(target)))
 
 
 class References:
@@ -95,7 +61,8 @@ class References:
 
     @contextmanager
     def instead_of_pickles(self) -> Iterator[None]:
-        with _cloudpickle.on_this_thread(self._dumps), _pickle.on_this_thread(self._dumps):
+        # `pickle` would succeed for a function that is defined in a module.
+        with patch_cloudpickle(self._dumps), patch_pickle(self._dumps, _holds_users_callable):
             yield
 
     def key_of(self, target: Any) -> str:

@@ -5,6 +5,8 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
+
 _VIEW = "__spmd_query"
 
 
@@ -29,13 +31,16 @@ def _execute(
 ) -> pl.LazyFrame:
     remaining = iter(frames)
     tables = {name: next(remaining) for name in fields["tables"]}
-    scans = [(full_name, next(remaining)._ldf) for _, full_name in fields["catalog_names"]]
+    scans = [
+        (full_name, polars_compat.unwrap_ldf(next(remaining)))
+        for _, full_name in fields["catalog_names"]
+    ]
     options: dict[str, Any] = {"allow_file_reads": allow_file_reads}  # Polars 1 lacks it.
     # The public context would ask the catalogs for their tables again, and may get newer ones.
-    context: Any = pl.SQLContext(tables, **options)._ctxt
+    context = polars_compat.unwrap_sql_context(pl.SQLContext(tables, **options))
     _attach_catalogs(context, fields["catalog_names"])
     results = [context.execute_with_catalog_tables(each, scans) for each in statements]
-    return pl.LazyFrame._from_pyldf(results[-1])
+    return polars_compat.wrap_ldf(results[-1])
 
 
 def _attach_catalogs(context: Any, names: Sequence[Sequence[list[str]]]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.dsl.references import References, referenced
 
@@ -37,7 +38,7 @@ class OpaquePlan(NamedTuple):
 def outline_of(plan: pl.LazyFrame) -> OpaquePlan:
     references, file = References(), io.BytesIO()
     with references.instead_of_pickles(), suppress(pl.exceptions.ComputeError):
-        plan._ldf.serialize_binary(file)  # `serialize` would write nothing before it fails.
+        polars_compat.serialize_binary(plan, file)  # `serialize` writes nothing if it fails.
     encoded = file.getvalue()
     slots = msgspec.msgpack.decode(found[1]) if (found := _FRAMES.search(encoded)) else []
     frames = [b"".join(map(bytes, slot["value"])) for slot in slots if slot["value"] is not None]

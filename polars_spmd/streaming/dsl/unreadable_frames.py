@@ -7,6 +7,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.collectives.serialization.frame_encoding import converted, needs_stand_in, stand_in
+from polars_spmd.common import polars_compat
 from polars_spmd.common.polars_compat import IS_POLARS_1
 
 
@@ -20,7 +21,7 @@ def unreadable_scans(nodes: list[dict[str, Any]], encoded: bytes) -> list[dict[s
 
 def frames_to_replace(plan: pl.LazyFrame) -> Iterator[pl.DataFrame]:
     """Only Polars' resolved plan gives a frame without reading it from bytes."""
-    visitor = plan._ldf.with_optimizations(pl.QueryOptFlags.none()._pyoptflags).visit()
+    visitor = polars_compat.visit(plan, pl.QueryOptFlags.none())
     pending, seen = [visitor.get_node()], set()
     while pending:
         if (node := pending.pop()) in seen:
@@ -32,7 +33,7 @@ def frames_to_replace(plan: pl.LazyFrame) -> Iterator[pl.DataFrame]:
             continue
         with suppress(NotImplementedError):  # Another kind of scan, which it cannot show.
             if (rows := getattr(visitor.view_current_node(), "df", None)) is not None:
-                frame = pl.DataFrame._from_pydf(rows)
+                frame = polars_compat.wrap_df(rows)
                 if any(map(needs_stand_in, frame.dtypes)):
                     yield frame
 

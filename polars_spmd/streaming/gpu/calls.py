@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import polars as pl
-from polars._plr import PySeries
+
+from polars_spmd.common import polars_compat
 
 # What an expression is evaluated on: a table, the groups of `group_by`, or those of `over`.
 Context = Literal["table", "groups", "window"]
@@ -66,8 +67,8 @@ def read_call(visitor: Any, number: int, context: Context) -> ExpressionCall:
         case "Function":
             name, *options = node.function_data
             return replace(call, name=str(name), options=tuple(options))
-        case "Literal" if isinstance(node.value, PySeries):
-            return replace(call, name="Series", value=pl.Series._from_pyseries(node.value))
+        case "Literal" if isinstance(node.value, polars_compat.PySeries):
+            return replace(call, name="Series", value=polars_compat.wrap_s(node.value))
         case "Literal":
             return replace(call, value=node.value)
         case "Window":

@@ -5,12 +5,14 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
+
 _MOVING = frozenset({"Cache", "DataFrameScan", "PythonScan", "SimpleProjection", "Slice", "Union"})
 _PROJECTING = frozenset({"HStack", "Select"})
 
 
 def optimized(frame: pl.LazyFrame, optimizations: pl.QueryOptFlags) -> Any:
-    return frame._ldf.with_optimizations(optimizations._pyoptflags).visit()
+    return polars_compat.visit(frame, optimizations)
 
 
 def only_moves_rows(plan: Any) -> bool:

@@ -16,6 +16,7 @@ from pylibcudf.binaryop import BinaryOperator
 from pylibcudf.expressions import TableReference
 from pylibcudf.stream_compaction import DuplicateKeepOption
 
+from polars_spmd.common import polars_compat
 from polars_spmd.streaming.gpu.calls import ExpressionCall, read_call
 from polars_spmd.streaming.gpu.conditions import Differs
 from polars_spmd.streaming.gpu.equivalence import is_flat
@@ -62,11 +63,12 @@ class PlanTranslator(ExpressionTranslator):
             case "Cache" | "Filter" | "HStack" | "PythonScan" | "Select" | "SimpleProjection":
                 return step
             case "DataFrameScan":
-                rows = pl.DataFrame._from_pydf(step.df)
+                rows = polars_compat.wrap_df(step.df)
                 if not step.schema:
                     return step
                 rows = pl.DataFrame([rows.get_column(name) for name in step.schema])
-                return ir.DataFrameScan(step.schema, self._upload(rows)._df, None)
+                uploaded = polars_compat.unwrap_df(self._upload(rows))
+                return ir.DataFrameScan(step.schema, uploaded, None)
             case "Scan":
                 return _scan(step)
             case "GroupBy" if isinstance(step, ir.Select):

@@ -7,8 +7,8 @@ from operator import add
 
 import numpy as np
 import polars as pl
-from polars.functions import _row_encode
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.dtypes import with_strings_for_categories
 from polars_spmd.common.schemas import frame_of
 from polars_spmd.streaming.dsl.expression import column
@@ -117,7 +117,7 @@ class Ranges:
 
     def _encoded(self, keys: pl.DataFrame) -> pl.Series:
         """One byte string for each row, which compares as the keys do."""
-        encoded = _row_encode(
+        encoded = polars_compat.row_encode(
             [pl.col(key.name) for key in self._order],
             descending=[key.descending for key in self._order],
             nulls_last=[key.nulls_last for key in self._order],

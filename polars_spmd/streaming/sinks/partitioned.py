@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any
 
 import polars as pl
-from polars.io.partition import FileProviderArgs, SinkedPath
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ExecutionContext
@@ -108,12 +108,12 @@ class PartitionedSink(StagedSink):
     def _write_parts(self, context: ExecutionContext, partition: Partition) -> None:
         keys: dict[str, pl.DataFrame] = {}
 
-        def stage(part: FileProviderArgs) -> str:
+        def stage(part: pl.FileProviderArgs) -> str:
             name = part_name(part.index_in_partition, f"{uuid.uuid4().hex}.{_STAGED_EXTENSION}")
             keys[name] = part.partition_keys
             return name
 
-        written: list[SinkedPath] = []
+        written: list[polars_compat.SinkedPath] = []
         naming = _STAGED_EXTENSION if self._target.provider is None else stage
         own = f"{self.name}-{context.rank}"
         with ExitStack() as stack:
@@ -152,7 +152,7 @@ class PartitionedSink(StagedSink):
             by_path = self._name_parts()
             self.transaction.add(self.staging.target, partial(self._choose, by_path))
             self.written = [
-                SinkedPath(
+                polars_compat.SinkedPath(
                     path=os.path.join(self._target.path, path),
                     num_rows=part.num_rows,
                     num_bytes=part.num_bytes,
@@ -217,7 +217,7 @@ class PartitionedSink(StagedSink):
         if self._target.provider is None:
             return os.path.join(part.partition, part_name(index, self._target.extension))
         assert part.keys is not None
-        arguments = FileProviderArgs(index_in_partition=index, partition_keys=part.keys)
+        arguments = pl.FileProviderArgs(index_in_partition=index, partition_keys=part.keys)
         return self._target.provider(arguments)
 
     def _under_base(self, provided: str) -> str:

@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 import polars as pl
-from polars.io.partition import SinkedPath
 
+from polars_spmd.common import polars_compat
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
@@ -67,7 +67,7 @@ class FileSink(StagedSink):
         is_staging = context.is_root and self.is_staged
         if context.is_root and not is_staging:
             self.transaction.will_write_for_good()
-        written: list[SinkedPath] = []
+        written: list[polars_compat.SinkedPath] = []
         with self.staging.writing(self.name) if is_staging else nullcontext() as folder:
             path = f"{folder}/{_STAGED_NAME}" if folder else self._target.store_path
 

@@ -4,8 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from typing import Any
 
-from polars.io.partition import SinkedPath
-
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
@@ -28,7 +27,7 @@ class StagedSink(Sink):
         self.has_callback = destination.report is not None
         self.shown_path = self.shown_target = escaped(redacted(destination.path))
         # For the user's callback.
-        self.written: list[SinkedPath] = []
+        self.written: list[polars_compat.SinkedPath] = []
 
     def observe(self) -> Any:
         keys = self._destination.encryption

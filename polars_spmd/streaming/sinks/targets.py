@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import polars as pl
-from polars.io.partition import FileProviderArgs, SinkedPath
 
+from polars_spmd.common import polars_compat
 from polars_spmd.streaming.storage.store import Store
 
 # Puts Polars' own sink, with all the user's options, on a frame.
 Attach = Callable[[pl.LazyFrame], pl.LazyFrame]
-Report = Callable[[list[SinkedPath]], None]
-Provider = Callable[[FileProviderArgs], Any]
+Report = Callable[[list["polars_compat.SinkedPath"]], None]
+Provider = Callable[[pl.FileProviderArgs], Any]
 Scan = Callable[[Sequence[str]], pl.LazyFrame]
 
 EXTENSIONS = {"Parquet": "parquet", "Ipc": "ipc", "Csv": "csv", "NDJson": "jsonl"}

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from polars.io.cloud.credential_provider import _builder
+from polars_spmd.common import polars_compat
 
 # Polars serialises the names of Rust's variants. Most are obstore's names in camel case.
 _RENAMED = {
@@ -71,10 +71,9 @@ class CloudOptions:
         """The arguments of `obstore.store.from_url` for the bucket at `root`."""
         config = dict(self.config)
         provider = self.builder and self.builder.build_credential_provider()
-        if hasattr(provider, "_storage_update_options"):  # From the AWS profile.
-            updates = provider._storage_update_options().items()
-            config |= {name.removesuffix("_url"): value for name, value in updates}
-        if hasattr(provider, "_can_use_as_provider") and not provider._can_use_as_provider():
+        updates, is_usable = polars_compat.provider_settings(provider)
+        config |= {name.removesuffix("_url"): value for name, value in updates.items()}
+        if not is_usable:
             provider = None
         if root.startswith("s3://"):
             config = _aws_defaults(root.removeprefix("s3://"), config, provider) | config
@@ -106,8 +105,8 @@ def _builder_of(serialised: Mapping[str, Any]) -> Any:
     if not (provider := serialised["credential_provider"]):
         return None
     if "AutoInit" in provider:
-        init = _builder.AutoInit.from_config_json(json.dumps(provider["AutoInit"]))
-        return _builder.CredentialProviderBuilder(init)
+        init = polars_compat.AutoInit.from_config_json(json.dumps(provider["AutoInit"]))
+        return polars_compat.CredentialProviderBuilder(init)
     # A flag and Python's version stand before the pickle, which this process has just made.
     return pickle.loads(bytes(provider["Builder"])[3:])
 

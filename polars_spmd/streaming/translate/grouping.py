@@ -5,6 +5,7 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.schemas import schema_of
 from polars_spmd.streaming.dsl.expansion import selected_names
 from polars_spmd.streaming.dsl.expression import Expression, column
@@ -96,7 +97,7 @@ def _map_groups(context: StepContext, keys: Sequence[Expression]) -> Operator:
 
     def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
         def on_group(group: pl.DataFrame) -> pl.DataFrame:
-            result = pl.DataFrame._from_pydf(function(group[visible]._df))
+            result = polars_compat.wrap_df(function(polars_compat.unwrap_df(group[visible])))
             if with_position:
                 return result.hstack([group[POSITION].new_from_index(0, result.height)])
             return result

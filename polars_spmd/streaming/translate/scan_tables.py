@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema, schema_of
@@ -70,7 +71,7 @@ class _SerialisedScan:
         if node is None:
             return []
         if node.hive_parts is not None:
-            self._hive_values = pl.DataFrame._from_pydf(node.hive_parts)
+            self._hive_values = polars_compat.wrap_df(node.hive_parts)
             self._hive_keys = self._hive_values.columns
         sizes = getattr(node, "source_sizes", None) or [None] * len(node.paths)
         return list(map(File.at, node.paths, sizes))
@@ -237,7 +238,7 @@ def _fields(frame: pl.LazyFrame) -> dict[str, Any]:
 def _scan_node(frame: pl.LazyFrame) -> Any:
     """The optimised scan under `frame`, or `None` if Polars has found that it reads nothing."""
     frame.collect_schema()  # Lists the files without the GIL, which `visit` would keep.
-    plan = frame._ldf.visit()
+    plan = polars_compat.visit(frame)
     while inputs := plan.get_inputs():
         plan.set_node(inputs[0])
     with References().instead_of_pickles():  # Of the credential provider.

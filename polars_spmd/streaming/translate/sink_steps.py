@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
-from polars.io.cloud._utils import NoPickleOption
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.dsl.fingerprint import is_self_describing
@@ -139,14 +139,14 @@ def _read_with_table_state(frame: pl.LazyFrame) -> Step:
     """
     thread = threading.get_ident()
 
-    def reduce(value: NoPickleOption[Any]) -> Any:
+    def reduce(value: Any) -> Any:
         if threading.get_ident() == thread:
             raise pickle.PicklingError("this object must not be copied")
         return value.__reduce_ex__(2)
 
     with _reducer_lock:
-        copyreg.pickle(NoPickleOption, reduce)
+        copyreg.pickle(polars_compat.NoPickleOption, reduce)
         try:
             return StepReader().read(frame)
         finally:
-            del copyreg.dispatch_table[NoPickleOption]
+            del copyreg.dispatch_table[polars_compat.NoPickleOption]

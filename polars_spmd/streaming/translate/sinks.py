@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 import polars as pl
-from polars.io.partition import SinkedPathsCallbackArgs
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import referenced
@@ -170,7 +170,7 @@ def _report(common: Mapping[str, Any]) -> Report | None:
     callback = _callback(common["sinked_paths_callback"], "Callback")
     if callback is None:
         return None
-    return lambda paths: callback(SinkedPathsCallbackArgs(paths=paths))
+    return lambda paths: callback(polars_compat.SinkedPathsCallbackArgs(paths=paths))
 
 
 def _redirect(

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.storage.paths import is_stream, local_path
@@ -31,7 +32,7 @@ def refuse_unstaged(whole: pl.LazyFrame, reason: str) -> None:
 
 
 def _sinks_of(whole: pl.LazyFrame) -> Iterator[str]:
-    plan = whole._ldf.visit()
+    plan = polars_compat.visit(whole)
     for node in (plan.get_node(), *plan.get_inputs()):
         plan.set_node(node)
         # Polars shows neither a group of sinks, nor a sink to a file object.

@@ -9,6 +9,7 @@ from packaging.requirements import Requirement
 import polars_spmd as spmd
 from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.bootstrap import launch
+from polars_spmd.common import polars_compat
 from polars_spmd.engine.host import polars_check
 from polars_spmd.streaming.dsl import node_specs
 from tests.support.mpi_launch import PROJECT
@@ -63,7 +64,7 @@ def test_a_newer_version_with_other_plans_gets_one_message(install, monkeypatch)
 
 def test_ranks_with_different_runtimes_are_refused(monkeypatch):
     runtime = threading.local()
-    monkeypatch.setattr(launch, "get_runtime_repr", lambda: runtime.name)
+    monkeypatch.setattr(polars_compat, "get_runtime_repr", lambda: runtime.name)
     monkeypatch.setattr(launch, "_versions", launch._versions.__wrapped__)
 
     def join(comm):
