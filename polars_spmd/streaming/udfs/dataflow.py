@@ -50,13 +50,13 @@ class Dataflow:
 
     def __init__(self) -> None:
         self.frames: dict[tuple[int, int], Frame] = {}
-        self._udfs: list[Variable] = []
+        # With what each one returns.
+        self._udfs: dict[Variable, set[Hashable]] = {}
         self.constructed: set[type] = set()
         self.used: dict[Variable, None] = {}
         self.changed: dict[Variable, None] = {}
         # What decides a result or a branch, or is handed to code that is not followed.
         self._acted_on: set[Hashable] = set()
-        self._returned: set[Hashable] = set()
         # By changed variable, what is put into it.
         self._stored: dict[Variable, set[Hashable]] = defaultdict(set)
         self.fields: dict[tuple[Instance, str], set[Hashable]] = defaultdict(set)
@@ -69,13 +69,14 @@ class Dataflow:
         return self._facts > MAX_ORIGINS
 
     def add_udf(self, udf: Variable) -> None:
-        self._udfs.append(udf)
+        self._udfs.setdefault(udf, set())
 
     def solve(self) -> None:
         known = -1
         while known != self._facts:
             known = self._facts
-            self.learn(self._returned, self.call(frozenset(self._udfs), [], ()))
+            for udf, returned in self._udfs.items():
+                self.learn(returned, self.call(frozenset([udf]), [], ()))
             for frame in list(self.frames.values()):
                 if not self.gave_up:
                     interpret(frame.code, frame)
@@ -89,16 +90,17 @@ class Dataflow:
                 found |= dict.fromkeys(variables(stored.pop(each)))
         return list(found)
 
-    def returned(self) -> list[Variable]:
-        return list(variables(self._all_returned()))
+    def returned(self, udfs: Iterable[Variable] | None = None) -> list[Variable]:
+        """What the results of these UDFs, or of all, are computed from."""
+        return list(variables(self._all_returned(udfs)))
 
     def returned_in_order(self) -> list[Variable]:
         derived = (each for each in self._all_returned() if isinstance(each, Derived))
         return [each.variable for each in derived if each.from_order]
 
-    def _all_returned(self) -> set[Hashable]:
-        frames = [each for each in self._returned if isinstance(each, Frame)]
-        returned = self._returned.union(*(frame.returned for frame in frames))
+    def _all_returned(self, udfs: Iterable[Variable] | None = None) -> set[Hashable]:
+        own = {e for udf in (self._udfs if udfs is None else udfs) for e in self._udfs[udf]}
+        returned = own.union(*(each.returned for each in own if isinstance(each, Frame)))
         return returned.union(self._contents(returned))
 
     def _contents(self, origins: Iterable[Hashable]) -> set[Hashable]:
@@ -169,7 +171,8 @@ class Dataflow:
         results: list[Origins] = []
         for each in callee:
             if isinstance(each, Variable):
-                results.append(self._call(each, arguments, names))
+                result = self._call(each, arguments, names)
+                results.append(NOTHING if state.is_logging(each.value) else result)
             elif isinstance(each, Frame):
                 results.append(each.bind(arguments, names))
             elif isinstance(each, Method):

@@ -1,13 +1,12 @@
 """What each instruction of one function does to the origins of its values."""
 
-import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from types import CodeType, FunctionType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from polars_spmd.streaming.udfs import state
 from polars_spmd.streaming.udfs.bytecode import ANY_NAME, NOTHING, Keywords, Origins
@@ -25,8 +24,10 @@ from polars_spmd.streaming.udfs.variables import (
     UNKNOWN,
     Variable,
     captured_variables,
+    getter_of,
     global_variable,
     imported_module,
+    property_getter,
 )
 
 if TYPE_CHECKING:
@@ -130,7 +131,7 @@ class Frame:
         for each in owner:
             if isinstance(each, Variable):
                 found = frozenset([each.attribute(name)])
-                result |= self.call(found, [], ()) if _is_property(each.value, name) else found
+                result |= self.call(found, [], ()) if property_getter(each.value, name) else found
             elif isinstance(each, Instance):
                 result |= self._flow.fields[each, name]
                 result |= self._inherited(each.kind.__mro__, name, owner)
@@ -157,7 +158,7 @@ class Frame:
         if kind is None:
             return NOTHING
         member = vars(kind)[name]
-        function = _getter(member) or member
+        function = getter_of(member) or member
         if is_users_function(function):
             frame = self._flow.frame(function, function.__code__, None)
             result = frame.bind([itself], ())
@@ -283,17 +284,3 @@ def _mutable(origins: Origins) -> list[Variable]:
 
 def _class_of(origin: Variable | Instance) -> type:
     return origin.kind if isinstance(origin, Instance) else type(origin.value)
-
-
-def _getter(member: Any) -> Any:
-    if isinstance(member, functools.cached_property):
-        return member.func
-    return member.fget if isinstance(member, property) else None
-
-
-def _is_property(owner: Any, name: str) -> bool:
-    """Whether `Variable.attribute` gives a function that is yet to be called."""
-    if type(owner).__module__.startswith("polars_spmd.") and name in ("comm", "rank"):
-        return False
-    member = inspect.getattr_static(type(owner), name, None)
-    return isinstance(_getter(member), FunctionType)

@@ -2,6 +2,7 @@
 
 import array
 import dis
+import inspect
 import io
 import queue
 import random
@@ -30,12 +31,19 @@ WRITES = {
     *("write", "writelines"),
 }
 _ONLY_LOADS = ("BUILD_", "COPY_FREE_VARS", "LOAD_", "RESUME", "RETURN_")
+_LOG_LEVELS = ("critical", "debug", "error", "exception", "info", "log", "warning")
 _TAKES = ("pop", "popitem", "popleft", "setdefault")
 # Functions of the standard library that change their first argument.
 _CHANGING = (
     *("heappop", "heappush", "heappushpop", "heapreplace", "insort_left", "insort_right"),
     "setattr",
 )
+
+
+def is_logging(function: Any) -> bool:
+    """Whether it only prints or logs its arguments, and returns `None`."""
+    is_of_logging = inspect.isroutine(function) and getattr(function, "__module__", "") == "logging"
+    return function is print or (is_of_logging and function.__name__ in _LOG_LEVELS)
 
 
 def is_immutable(value: Any) -> bool:

@@ -67,14 +67,16 @@ class UdfSummary:
         self._target = target
         self._flow = flow = Dataflow()
         self._callables: dict[int, Any] = {}
-        searched: set[Variable] = set()
-        pending = [Variable.in_slot(None, self.name, target)]
+        self._udfs: dict[int, Variable] = {}
+        # For each variable that has been searched, the `id`s of the callables in its value.
+        self._searched: dict[Variable, list[int]] = {}
+        self._root = Variable.in_slot(None, self.name, target)
+        pending = [self._root]
         while pending:
             for variable in pending:
                 self._follow(variable)
-            searched.update(pending)
             flow.solve()
-            pending = [each for each in self._compared() if each not in searched]
+            pending = [each for each in self._compared() if each not in self._searched]
         self.is_too_large = flow.gave_up
         read = flow.read()
         names = (each.name for each in flow.changed if any(map(each.overlaps, read)))
@@ -95,18 +97,37 @@ class UdfSummary:
 
     def _follow(self, variable: Variable) -> None:
         """Functions in a container or a wrapper are called in ways that the dataflow cannot see."""
-        for each in callables_in(variable.value):
+        callables = list(callables_in(variable.value))
+        self._searched[variable] = list(map(id, callables))
+        for each in callables:
             if id(each) not in self._callables:
                 self._callables[id(each)] = each
                 if isinstance(each, type) and each in self._flow.constructed:
                     continue
                 if not is_polars_own(each) or inspect.ismethod(each):
                     name = variable.name if each is variable.value else function_name(each)
-                    self._flow.add_udf(Variable.in_slot((id(each), "udf"), name, each))
+                    self._udfs[id(each)] = Variable.in_slot((id(each), "udf"), name, each)
+                    self._flow.add_udf(self._udfs[id(each)])
+
+    def _attributes_in_result(self) -> list[Variable]:
+        """The plain values inside the user's own objects that the result is computed from.
+
+        A helper's result counts only if the UDF's own depends on it: it may just be logged.
+        """
+        found: dict[Variable, None] = {}
+        reached = [self._root]
+        while reached:
+            keys = (key for each in reached for key in self._searched.get(each, ()))
+            returned = self._flow.returned(self._udfs[key] for key in keys if key in self._udfs)
+            reached = [each.whole for each in returned if each.whole not in found]
+            found |= dict.fromkeys(reached)
+        own = (each for each in found if each.is_hidden and not each.is_in_library_object)
+        return [each for each in own if is_plain(each.value)]
 
     def _compared(self) -> list[Variable]:
         flow = self._flow
         variables = [each.whole for each in flow.used if not each.whole.is_hidden]
+        variables += self._attributes_in_result()
         kept = [each for each in variables if not any(map(each.overlaps, flow.changed))]
         if self.is_source:  # Only rank 0's rows are read, so all that goes into them counts.
             kept += [each.whole for each in flow.returned() if is_plain(each.whole.value)]

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,9 @@ _DEEPEST_ELEMENT = 5
 # Of more elements than this, or in a longer tuple, only the types are told apart.
 _FEW, _SHORT = 1000, 8
 _RANK = {"comm": "comm", "rank": "rank", "Get_rank": "rank"}
+_HAVE_RANKS = ("polars_spmd.", "mpi4py.")
+# Descriptors that are safe to bind, as are callable ones. Any other may compute its value.
+_METHODS = (classmethod, functools.partialmethod, functools.singledispatchmethod)
 _SLOTS = ("member_descriptor", "_tuplegetter")
 
 
@@ -36,7 +40,7 @@ class Variable:
     # For an element, one that stands for all of its type.
     value: Any = field(compare=False)
     parent: "Variable | None" = field(default=None, compare=False)
-    # Whether it lies inside an object that ranks do not compare.
+    # Whether it lies inside an object that ranks do not compare as a whole.
     is_hidden: bool = field(default=False, compare=False)
     # For an element: how deep it lies, its last step and its type. Not the whole way, since the
     # ways through a tree multiply.
@@ -69,14 +73,22 @@ class Variable:
             return self.parent.whole
         return self
 
+    @property
+    def is_in_library_object(self) -> bool:
+        """Whether the way to it leads through an object or module of another package."""
+        if self.parent is None:
+            return False
+        owner = self.parent.value
+        is_open = type(owner) is dict or _is_namespace(owner) or is_record(owner)
+        return self.parent.is_in_library_object or (not is_open and is_in_library(type(owner)))
+
     def overlaps(self, other: "Variable") -> bool:
         return self.path[-1] in other.path or other.path[-1] in self.path
 
     def attribute(self, name: str) -> "Variable":
         value, label = _attribute(self.value, name), f"{self.name}.{name}"
-        is_opaque = value is UNKNOWN and (
-            _own_attributes(self.value) is None or isinstance(self.value, dict)
-        )
+        is_value = isinstance(self.value, dict | Enum) or hasattr(type(self.value), "__array__")
+        is_opaque = value is UNKNOWN and (is_value or _own_attributes(self.value) is None)
         if self.is_element or is_opaque or len(self.path) >= _LONGEST_PATH:
             return self.part(name, label, value)
         is_shown = _is_namespace(self.value) or is_record(self.value) or _on_class(self.value, name)
@@ -147,19 +159,34 @@ def _attribute(owner: Any, name: str) -> Any:
     """Without running the user's code: a property gives its function, bound."""
     if owner is UNKNOWN:
         return UNKNOWN
-    if name in _RANK and type(owner).__module__.startswith(("polars_spmd.", "mpi4py.")):
+    if name in _RANK and type(owner).__module__.startswith(_HAVE_RANKS):
         return getattr(owner, _RANK[name], UNKNOWN)
+    if not isinstance(owner, type) and (getter := property_getter(owner, name)):
+        return getter.__get__(owner)
     found = inspect.getattr_static(owner, name, UNKNOWN)
     if isinstance(owner, ModuleType) or found is (_own_attributes(owner) or {}).get(name):
         return getattr(owner, name) if isinstance(found, staticmethod | classmethod) else found
-    if isinstance(found, property | functools.cached_property) and not isinstance(owner, type):
-        getter = found.fget if isinstance(found, property) else found.func
-        return getter.__get__(owner) if isinstance(getter, FunctionType) else UNKNOWN
-    if inspect.isroutine(found) or type(found).__name__ in _SLOTS:
+    if (bind := getattr(type(found), "__get__", None)) is None:
+        return found
+    if callable(found) or isinstance(found, _METHODS) or type(found).__name__ in _SLOTS:
         with suppress(AttributeError):
-            return found.__get__(None, owner) if isinstance(owner, type) else getattr(owner, name)
-        return UNKNOWN
-    return UNKNOWN if inspect.isdatadescriptor(found) else found
+            is_class = isinstance(owner, type)
+            return bind(found, None, owner) if is_class else bind(found, owner, type(owner))
+    return UNKNOWN
+
+
+def getter_of(member: Any) -> FunctionType | None:
+    """The Python function behind a property."""
+    getter = member.fget if isinstance(member, property) else None
+    getter = member.func if isinstance(member, functools.cached_property) else getter
+    return getter if isinstance(getter, FunctionType) else None
+
+
+def property_getter(owner: Any, name: str) -> FunctionType | None:
+    """Also where its value is cached, which it may be on some ranks only."""
+    if name in _RANK and type(owner).__module__.startswith(_HAVE_RANKS):
+        return None
+    return getter_of(inspect.getattr_static(type(owner), name, None))
 
 
 def global_variable(function: FunctionType, name: str) -> Variable:
