@@ -7,7 +7,7 @@ import pytest
 
 from tests.streaming.operators.catalogue import DISTRIBUTED, FALLS_BACK
 
-MANUAL = Path(__file__).parents[3] / "docs" / "operators.md"
+MANUAL = Path(__file__).parents[3] / "docs" / "reference" / "operators.md"
 
 
 @pytest.mark.parametrize(
