@@ -13,8 +13,8 @@ from polars_spmd.collectives.protocol.failure import Failure, out_of_step, verdi
 from polars_spmd.collectives.protocol.ids import Path, is_within, show
 from polars_spmd.collectives.protocol.link import Host, Link
 from polars_spmd.collectives.protocol.point_to_point import ANY_LETTER, Letters, Recipient
-from polars_spmd.collectives.protocol.questions import Questions
 from polars_spmd.collectives.protocol.relay import Relay
+from polars_spmd.collectives.protocol.requests import Questions
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 from polars_spmd.collectives.protocol.streams import Parcel, Streams
 from polars_spmd.collectives.protocol.watchdog import Vigil

@@ -13,7 +13,7 @@ from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.exit_notices import Farewells
 from polars_spmd.collectives.protocol.failure import Failure, verdict
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
-from polars_spmd.collectives.protocol.roster import Roster
+from polars_spmd.collectives.protocol.membership import Roster
 from polars_spmd.collectives.protocol.shrink import Applicant, Shrinks
 from polars_spmd.common.errors import RankLostError, SPMDError
 

@@ -16,8 +16,8 @@ from typing import Protocol
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import Failure, verdict
 from polars_spmd.collectives.protocol.link import Host, Link
+from polars_spmd.collectives.protocol.membership import Roster
 from polars_spmd.collectives.protocol.messages import ShrinkDecision, ShrinkView
-from polars_spmd.collectives.protocol.roster import Roster
 from polars_spmd.common.errors import CollectiveTimeoutError, RankLostError
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from polars_spmd.collectives.transports.base import Packet, Transport
-from polars_spmd.collectives.transports.stall_timer import StallTimer
+from polars_spmd.collectives.transports.mpi_stall_timer import StallTimer
 from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
 
 # Every packet starts with one message under the first tag:

@@ -22,7 +22,7 @@ from polars_spmd.collectives.transports.base import Doorbell, Loss, Packet, Tran
 from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, Connection, frames_of
 from polars_spmd.collectives.transports.tcp_handshake import Contact
 from polars_spmd.collectives.transports.tcp_probe import Probe, was_closed_by_peer
-from polars_spmd.collectives.transports.tcp_pulse import Pulse
+from polars_spmd.collectives.transports.tcp_stall_timer import Pulse
 
 # Seconds from the end of one of a peer's connections until the other and its port are closed too,
 # if it has died.
