@@ -6,12 +6,12 @@ from operator import attrgetter
 from typing import Protocol, Self, TypeVar
 
 
-class _Node(Protocol):
+class _HasInputs(Protocol):
     @property
     def inputs(self) -> Sequence[Self]: ...
 
 
-N = TypeVar("N", bound=_Node)
+N = TypeVar("N", bound=_HasInputs)
 
 
 def inputs_first(

@@ -15,7 +15,7 @@ from typing import Any
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.api.scopes import collective_id_scope, reserve_op_id
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import Failure, capture, verdict
+from polars_spmd.collectives.protocol.failure import Failure, capture, failure_of
 from polars_spmd.collectives.protocol.ids import OpID
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.spmd.engine import SPMDEngine
@@ -38,7 +38,7 @@ def run_case(case: Case, control: Communicator) -> tuple[list[Outcome], BaseExce
             outcomes = control.allgather(run.wait())
         finally:
             # Only now, so that every report shows the hang and not the unwinding from it.
-            run.abandon_communicators(verdict(SPMDError, "the test is over"))
+            run.abandon_communicators(failure_of(SPMDError, "the test is over"))
     return outcomes[: case.ranks], run.error
 
 
@@ -48,7 +48,7 @@ class _RankRun:
         self._outcome = Outcome()
         self._case = case
         self._rank = control.rank
-        self._driver = endpoint_of(control).driver
+        self._progress = endpoint_of(control).progress
         self._comm_name: str | None = None
         self._has_joined = threading.Event()
         self._thread = threading.Thread(
@@ -68,7 +68,7 @@ class _RankRun:
             for channel in self._channels():
                 channel.abandon(failure)
 
-        self._driver.post(abandon)
+        self._progress.post(abandon)
 
     def _run(self, control: Communicator, split_id: OpID) -> None:
         with contextlib.suppress(BaseException), self._recording():
@@ -120,12 +120,12 @@ class _RankRun:
 
     def _channels(self) -> list[Channel]:
         """The test's communicator and all made from it. Only for the driver's thread."""
-        channels = self._driver.node.channels.items()
+        channels = self._progress.node.channels.items()
         return [each for name, each in channels if f"{name}/".startswith(f"{self._comm_name}/")]
 
     def _report(self) -> str:
         pending: Future[list[str]] = Future()
-        self._driver.post(
+        self._progress.post(
             lambda: pending.set_result([text for c in self._channels() for text in c.activities()])
         )
         operations = "".join(f"\n  {text}" for text in pending.result()) or " none"

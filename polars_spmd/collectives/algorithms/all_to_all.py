@@ -8,7 +8,11 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.collectives.algorithms.termination import Manifest, Rider, RollCall
+from polars_spmd.collectives.algorithms.termination import (
+    Piggyback,
+    SendSummary,
+    TerminationDetector,
+)
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.streams import Parcel
 from polars_spmd.collectives.serialization import wire
@@ -25,7 +29,7 @@ class AllToAll:
     finishes here, so it must be quick. If it raises, the operation fails.
 
     Among a few ranks, each ends a stream to every other. Among many, streams go only where there is
-    something to carry, and a `RollCall` tells each rank how many to wait for.
+    something to carry, and a `TerminationDetector` tells each rank how many to wait for.
     """
 
     def __init__(
@@ -66,14 +70,14 @@ class AllToAll:
         self._is_flat = channel.link.hierarchy.is_flat
         self._may_wait = room is not None
         self._open_streams = set(self._others(range(operation.size)) if self._is_flat else ())
-        self._riders: list[tuple[Parcel, Sequence[int]]] = []
-        # Rank 0 has to hold the riders of all ranks. Its own only go down, copied for each child.
-        self._rider_room = min(settings.rider_bytes, window)
+        self._piggybacks: list[tuple[Parcel, Sequence[int]]] = []
+        # Rank 0 holds the piggybacks of all ranks. Its own only go down, copied for each child.
+        self._piggyback_room = min(settings.piggyback_bytes, window)
         if operation.rank == 0:
             copies = (settings.window_bytes if room is None else room) // 2
-            self._rider_room = min(settings.max_frame_bytes, copies // settings.fan_out)
+            self._piggyback_room = min(settings.max_frame_bytes, copies // settings.fan_out)
         if operation.size > 1:
-            operation.driver.post_soon(channel.streams.open, operation.key, index, self, window)
+            operation.progress.post_soon(channel.streams.open, operation.key, index, self, window)
 
     def send(self, df: pl.DataFrame, destinations: Sequence[int]) -> None:
         """Encode `df` once and send it. Blocks only while the receivers give no credit."""
@@ -93,7 +97,7 @@ class AllToAll:
         operation = self._operation
         if operation.size > 1:
             pause = operation.channel.streams.pause
-            operation.driver.queue(pause, operation.key, self._index, is_paused)
+            operation.progress.queue(pause, operation.key, self._index, is_paused)
 
     def finish(self) -> None:
         """Say that this rank has sent everything, and wait until all ranks' frames are here."""
@@ -110,11 +114,11 @@ class AllToAll:
         if peers:
             self._send_parcels(parcels, peers, ends_streams=True)
         if others := sorted(self._open_streams.difference(peers)):
-            operation.driver.post(self._push, None, others, True)
+            operation.progress.post(self._push, None, others, True)
         if not self._is_flat:
-            self._streams_to_end = self._call_the_roll()
+            self._streams_to_end = self._detect_termination()
         operation.wait(lambda: self._streams_ended == self._streams_to_end)
-        operation.driver.post_soon(operation.channel.streams.close, operation.key, self._index)
+        operation.progress.post_soon(operation.channel.streams.close, operation.key, self._index)
 
     def on_parcel(self, source: int, tag: int, payload: bytes) -> None:
         if self._operation.is_aborted:
@@ -143,23 +147,23 @@ class AllToAll:
     def _others(self, ranks: Iterable[int]) -> list[int]:
         return [rank for rank in ranks if rank != self._operation.rank]
 
-    def _call_the_roll(self) -> int:
-        """Deliver the riders for this rank, and return how many streams were opened to it."""
+    def _detect_termination(self) -> int:
+        """Deliver the piggybacks for this rank, and return how many streams were opened to it."""
         operation = self._operation
-        riders = [
-            Rider(
+        piggybacks = [
+            Piggyback(
                 operation.rank,
                 None if len(set(peers)) == operation.size - 1 else list(peers),
                 parcel.tag,
                 b"".join(parcel.parts),
             )
-            for parcel, peers in self._riders
+            for parcel, peers in self._piggybacks
         ]
-        sent = Manifest(dict.fromkeys(self._open_streams, 1), riders)
-        arrived = RollCall(operation, self._index).take(sent)
-        for rider in arrived.riders:
-            if rider.source != operation.rank:
-                self._unpack(rider.source, rider.tag, rider.payload)
+        sent = SendSummary(dict.fromkeys(self._open_streams, 1), piggybacks)
+        arrived = TerminationDetector(operation, self._index).take(sent)
+        for piggyback in arrived.piggybacks:
+            if piggyback.source != operation.rank:
+                self._unpack(piggyback.source, piggyback.tag, piggyback.payload)
         return arrived.streams.get(operation.rank, 0)
 
     def _send_parcels(
@@ -168,14 +172,14 @@ class AllToAll:
         # The pieces of two frames must not interleave.
         with self._sending:
             for parcel in parcels:
-                # Riders arrive last, so a rank that streams anything has to stream everything.
-                may_ride = not self._open_streams and (self._may_wait or ends_streams)
-                if may_ride and parcel.size <= self._rider_room:
-                    self._rider_room -= parcel.size
-                    self._riders.append((parcel, peers))
+                # Piggybacks arrive last, so a rank that streams anything has to stream everything.
+                may_piggyback = not self._open_streams and (self._may_wait or ends_streams)
+                if may_piggyback and parcel.size <= self._piggyback_room:
+                    self._piggyback_room -= parcel.size
+                    self._piggybacks.append((parcel, peers))
                     continue
-                while self._riders:
-                    self._stream(*self._riders.pop(0), is_last=False)
+                while self._piggybacks:
+                    self._stream(*self._piggybacks.pop(0), is_last=False)
                 is_last = ends_streams and parcel.tag != wire.Tag.LEADING_PIECE
                 self._stream(parcel, peers, is_last=is_last)
 
@@ -187,7 +191,7 @@ class AllToAll:
             self._backlog += parcel.size * len(peers)
         # A few rows usually have `finish` right behind them, so let one wake-up serve both.
         can_wait = not is_last and self._backlog <= self._eager_bytes
-        post = operation.driver.post_soon if can_wait else operation.driver.post
+        post = operation.progress.post_soon if can_wait else operation.progress.post
         post(self._push, parcel, peers, is_last)
 
     def _push(self, parcel: Parcel | None, peers: Sequence[int], ends_streams: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from polars_spmd.collectives.serialization.packing import Bytes, Form
+from polars_spmd.collectives.serialization.packing import ArraySpec, Bytes
 
 # Takes two operands and the place for the result, which may be the first operand.
 Fold = Callable[[Bytes, Bytes, Bytes], None]
@@ -30,14 +30,14 @@ def check_op(op: object) -> None:
         raise ValueError(f"op must be 'sum', 'prod', 'min' or 'max', not {op!r}")
 
 
-def fold_for(op: str, form: Form) -> Fold:
+def fold_for(op: str, spec: ArraySpec) -> Fold:
     check_op(op)
-    if form.library == "torch" and form.dtype == "bfloat16":
+    if spec.library == "torch" and spec.dtype == "bfloat16":
         return partial(_fold_bfloat16, _UFUNCS[op])
-    dtype = _numpy_dtype(form.dtype) if form.library == "torch" else form.dtype
+    dtype = _numpy_dtype(spec.dtype) if spec.library == "torch" else spec.dtype
     if dtype is None or op not in _OPS_OF_KIND.get(dtype.kind, ()):
         raise TypeError(
-            f"cannot take the {op} of arrays of dtype {form.dtype}; "
+            f"cannot take the {op} of arrays of dtype {spec.dtype}; "
             "cast them to a boolean, integer, float or complex dtype"
         )
     return partial(_fold, _UFUNCS[op], dtype)

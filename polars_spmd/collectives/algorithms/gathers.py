@@ -21,13 +21,13 @@ from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.protocol.streams import Parcel
 from polars_spmd.collectives.serialization import packing, wire
 from polars_spmd.collectives.serialization.frame_encoding import refuse_objects
-from polars_spmd.collectives.serialization.packing import Bytes, Form
+from polars_spmd.collectives.serialization.packing import ArraySpec, Bytes
 
-# What a rank says on entering: a `_Way`, and the bytes that it leaves to the backend.
+# What a rank says on entering: a `_GatherMode`, and the bytes that it leaves to the backend.
 _NOTICE = struct.Struct("<BQ")
 
 
-class _Way(IntEnum):
+class _GatherMode(IntEnum):
     """How a rank's value travels, and so what follows the notice."""
 
     NOT_AT_ALL = 0
@@ -38,7 +38,7 @@ class _Way(IntEnum):
     BACKEND_ARRAY = 5  # Its form.
 
 
-def share(
+def gather_values(
     operation: Operation,
     kind: str,
     value: Any,
@@ -58,30 +58,41 @@ def share(
     peers = [each for each in recipients if each != rank] if is_source else []
     limit = operation.channel.link.settings.eager_bytes // operation.size
     backend = backend_of(operation.channel) if algorithm is None else None
-    form = packing.form_of(value) if is_source else None
-    way, content = _Way.NOT_AT_ALL, b""
+    spec = packing.spec_of(value) if is_source else None
+    mode, content = _GatherMode.NOT_AT_ALL, b""
     parcels: Iterator[Parcel] = iter(())
     own = tensor = None
     if not peers:
         if is_source and isinstance(value, pl.DataFrame):
             refuse_objects(value)
-    elif form is None:
+    elif spec is None:
         parcels = wire.encode(value)
         first = next(parcels)
         if first.size <= limit and first.tag != wire.Tag.LEADING_PIECE:
-            way, content = _Way.INLINE, wire.to_inline(first)
+            mode, content = _GatherMode.INLINE, wire.to_inline(first)
         else:
-            way, parcels = _Way.STREAMED, chain([first], parcels)
-    elif backend is not None and backend.can_carry(value, form):
-        way, content, tensor = _Way.BACKEND_ARRAY, pickle.dumps(form), backend.snapshot(value)
-    elif algorithm is None and form.nbytes <= limit:
-        way, content = _Way.INLINE_ARRAY, pickle.dumps((form, packing.pack(value, form).tobytes()))
+            mode, parcels = _GatherMode.STREAMED, chain([first], parcels)
+    elif backend is not None and backend.can_carry(value, spec):
+        mode, content, tensor = (
+            _GatherMode.BACKEND_ARRAY,
+            pickle.dumps(spec),
+            backend.snapshot(value),
+        )
+    elif algorithm is None and spec.nbytes <= limit:
+        mode, content = (
+            _GatherMode.INLINE_ARRAY,
+            pickle.dumps((spec, packing.pack(value, spec).tobytes())),
+        )
     else:
-        way, content, own = _Way.RELAYED_ARRAY, pickle.dumps(form), packing.pack(value, form)
+        mode, content, own = (
+            _GatherMode.RELAYED_ARRAY,
+            pickle.dumps(spec),
+            packing.pack(value, spec),
+        )
 
-    ticket = backend and backend.share(operation, tensor, target, _sizes_for_backend)
-    is_brief = way in (_Way.NOT_AT_ALL, _Way.INLINE, _Way.INLINE_ARRAY)
-    notice = _NOTICE.pack(way, 0 if tensor is None else len(tensor)) + content
+    call = backend and backend.gather(operation, tensor, target, _sizes_for_backend)
+    is_brief = mode in (_GatherMode.NOT_AT_ALL, _GatherMode.INLINE, _GatherMode.INLINE_ARRAY)
+    notice = _NOTICE.pack(mode, 0 if tensor is None else len(tensor)) + content
     operation.enter(
         Signature(kind if algorithm is None else f"{kind} by {algorithm}"),
         Weight.BRIEF if is_brief else Weight.STREAMING,
@@ -89,29 +100,29 @@ def share(
     )
     hosts, _, notices = places.take_apart(operation.wait_for_start())
 
-    def contents(way: _Way) -> dict[int, bytes]:
-        return {r: each[_NOTICE.size :] for r, each in enumerate(notices) if each[0] == way}
+    def contents(mode: _GatherMode) -> dict[int, bytes]:
+        return {r: each[_NOTICE.size :] for r, each in enumerate(notices) if each[0] == mode}
 
     values: dict[int, Any] = {}
-    if contents(_Way.STREAMED):
-        values |= swap(operation, 0, parcels, peers if way is _Way.STREAMED else [])
-    if forms := {r: pickle.loads(each) for r, each in contents(_Way.RELAYED_ARRAY).items()}:
-        arrived = _relay_arrays(operation, hosts, forms, own, target, algorithm)
-        values |= {r: packing.unpack(data, forms[r], value) for r, data in arrived.items()}
+    if contents(_GatherMode.STREAMED):
+        values |= swap(operation, 0, parcels, peers if mode is _GatherMode.STREAMED else [])
+    if specs := {r: pickle.loads(each) for r, each in contents(_GatherMode.RELAYED_ARRAY).items()}:
+        arrived = _relay_arrays(operation, hosts, specs, own, target, algorithm)
+        values |= {r: packing.unpack(data, specs[r], value) for r, data in arrived.items()}
     # Only now, so that the other ranks need not wait for the copy.
     if is_source and is_target:
-        values[rank] = value if form is None else packing.copy_of(value, form)
-    tensors = ticket.result() if ticket else None
+        values[rank] = value if spec is None else packing.copy_of(value, spec)
+    tensors = call.result() if call else None
     for r, each in enumerate(notices if is_target else ()):
         if r == rank:
             continue
         content = each[_NOTICE.size :]
-        if each[0] == _Way.INLINE:
+        if each[0] == _GatherMode.INLINE:
             values[r] = wire.from_inline(content)
-        elif each[0] == _Way.INLINE_ARRAY:
-            their_form, data = pickle.loads(content)
-            values[r] = packing.unpack_copy(data, their_form, value)
-        elif each[0] == _Way.BACKEND_ARRAY and tensors is not None:
+        elif each[0] == _GatherMode.INLINE_ARRAY:
+            their_spec, data = pickle.loads(content)
+            values[r] = packing.unpack_copy(data, their_spec, value)
+        elif each[0] == _GatherMode.BACKEND_ARRAY and tensors is not None:
             values[r] = packing.unpack_tensor(tensors[r], pickle.loads(content), tensors[r])
     return values
 
@@ -123,7 +134,7 @@ def _sizes_for_backend(notices: Sequence[bytes]) -> list[int]:
 def _relay_arrays(
     operation: Operation,
     hosts: Hosts,
-    forms: dict[int, Form],
+    specs: dict[int, ArraySpec],
     own: Bytes | None,
     target: int | None,
     algorithm: Algorithm | None,
@@ -132,14 +143,14 @@ def _relay_arrays(
     rank = operation.rank
     arrived: dict[int, Bytes] = {}
     transfers = []
-    for source, form in forms.items():
+    for source, spec in specs.items():
         if source != rank and target in (None, rank):
-            arrived[source] = np.empty(form.nbytes, np.uint8)
+            arrived[source] = np.empty(spec.nbytes, np.uint8)
         if target is None:
-            ways = routes.outward(hosts, rank, source, len(forms), algorithm)
+            ways = routes.outward(hosts, rank, source, len(specs), algorithm)
         else:
             ways = [routes.star(rank, source, [target])]
-        for part, down in zip(split(range(form.nbytes), len(ways)), ways, strict=True):
+        for part, down in zip(split(range(spec.nbytes), len(ways)), ways, strict=True):
             data = cut(own, part) if source == rank else None
             transfers.append(Transfer(len(part), data, cut(arrived.get(source), part), down))
     relay(operation, hosts, transfers)

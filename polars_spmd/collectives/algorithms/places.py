@@ -15,7 +15,7 @@ import numpy as np
 _DIGEST_BYTES = 5
 
 
-class Gathering(NamedTuple):
+class RankLocations(NamedTuple):
     """The ranks' facts, taken apart."""
 
     # For each rank, the number of its host. Hosts are numbered by their first ranks.
@@ -29,10 +29,10 @@ def with_place(body: bytes) -> bytes:
     return b"".join((this_host(), this_arithmetic(), body))
 
 
-def take_apart(facts: Sequence[bytes | None]) -> Gathering:
-    blobs = [fact or b"" for fact in facts]
+def take_apart(payloads: Sequence[bytes | None]) -> RankLocations:
+    blobs = [each or b"" for each in payloads]
     numbers: dict[bytes, int] = {}
-    return Gathering(
+    return RankLocations(
         tuple(numbers.setdefault(blob[:_DIGEST_BYTES], len(numbers)) for blob in blobs),
         len({blob[_DIGEST_BYTES : 2 * _DIGEST_BYTES] for blob in blobs}) == 1,
         [blob[2 * _DIGEST_BYTES :] for blob in blobs],

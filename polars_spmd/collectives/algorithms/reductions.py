@@ -20,13 +20,13 @@ from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import packing
-from polars_spmd.collectives.serialization.packing import Bytes, Form
+from polars_spmd.collectives.serialization.packing import ArraySpec, Bytes
 
 # Communicators whose ranks have turned out to compute alike.
 _alike: WeakSet[Channel] = WeakSet()
 
 
-class _Way(IntEnum):
+class _ReduceMode(IntEnum):
     """What a rank proposes. Unless all propose the same, the array is relayed."""
 
     RELAY = 0
@@ -49,31 +49,31 @@ def reduce_to(
     if is_scalar(a):
         result = reduce_scalars(operation, kind, a, op, algorithm)
         return result if root in (None, operation.rank) else None
-    array, form = _operand(a, kind)
-    blocks = [_Block(range(form.nbytes), root)]
-    return _reduce(operation, kind, array, form, op, algorithm, blocks, form.shape)
+    array, spec = _operand(a, kind)
+    blocks = [_Block(range(spec.nbytes), root)]
+    return _reduce(operation, kind, array, spec, op, algorithm, blocks, spec.shape)
 
 
 def reduce_scatter(operation: Operation, a: Any, op: str, algorithm: Algorithm | None) -> Any:
     if is_scalar(a) or getattr(a, "shape", None) == ():
         raise ValueError("reducescatter splits the first axis, so it needs an array that has one")
-    array, form = _operand(a, "reducescatter")
-    row_bytes = form.itemsize * math.prod(form.shape[1:])
-    rows = split(range(form.shape[0]), operation.size)
+    array, spec = _operand(a, "reducescatter")
+    row_bytes = spec.itemsize * math.prod(spec.shape[1:])
+    rows = split(range(spec.shape[0]), operation.size)
     blocks = [
         _Block(range(each.start * row_bytes, each.stop * row_bytes), rank)
         for rank, each in enumerate(rows)
     ]
-    shape = (len(rows[operation.rank]), *form.shape[1:])
-    return _reduce(operation, "reducescatter", array, form, op, algorithm, blocks, shape)
+    shape = (len(rows[operation.rank]), *spec.shape[1:])
+    return _reduce(operation, "reducescatter", array, spec, op, algorithm, blocks, shape)
 
 
-def _operand(a: Any, kind: str) -> tuple[Any, Form]:
+def _operand(a: Any, kind: str) -> tuple[Any, ArraySpec]:
     if packing.is_tensor(a):
         a = a.detach()
-    form = packing.form_of(a)
-    if form is not None:
-        return a, form._replace(order="C")
+    spec = packing.spec_of(a)
+    if spec is not None:
+        return a, spec._replace(order="C")
     if type(a) is np.ndarray:
         problem = f"dtype {a.dtype}; cast it to a boolean, integer, float or complex dtype"
     elif packing.is_tensor(a):
@@ -87,59 +87,59 @@ def _reduce(
     operation: Operation,
     kind: str,
     array: Any,
-    form: Form,
+    spec: ArraySpec,
     op: str,
     algorithm: Algorithm | None,
     blocks: Sequence[_Block],
     shape: tuple[int, ...],
 ) -> Any:
     """This rank's block as an array of `shape`, or `None` if it gets none."""
-    fold = fold_for(op, form)
+    fold = fold_for(op, spec)
     routes.check_algorithm(algorithm)
     mine = next((span for span, owner in blocks if owner in (None, operation.rank)), None)
-    result_form = form._replace(shape=shape)
+    result_spec = spec._replace(shape=shape)
     limit = operation.channel.link.settings.eager_bytes // operation.size
     backend = backend_of(operation.channel) if algorithm is None else None
-    ticket, own, weight = None, None, Weight.STREAMING
-    if backend is not None and backend.can_reduce(array, form, op):
-        proposal = bytes([_Way.BACKEND])
-        ticket = backend.reduce(operation, array, op, blocks, lambda said: set(said) == {proposal})
+    call, own, weight = None, None, Weight.STREAMING
+    if backend is not None and backend.can_reduce(array, spec, op):
+        proposal = bytes([_ReduceMode.BACKEND])
+        call = backend.reduce(operation, array, op, blocks, lambda said: set(said) == {proposal})
     else:
-        own = packing.pack(array, form)
-        proposal = bytes([_Way.RELAY])
-        if operation.size == 1 or (algorithm is None and form.nbytes <= limit):
-            proposal = bytes([_Way.INLINE]) + (own.tobytes() if operation.size > 1 else b"")
+        own = packing.pack(array, spec)
+        proposal = bytes([_ReduceMode.RELAY])
+        if operation.size == 1 or (algorithm is None and spec.nbytes <= limit):
+            proposal = bytes([_ReduceMode.INLINE]) + (own.tobytes() if operation.size > 1 else b"")
             # Only an operation that is not brief can still turn to the relay.
             weight = Weight.BRIEF if operation.channel in _alike else weight
-    dtype = form.dtype if form.library == "torch" else _name_of(form.dtype)
-    text = f"op {op!r}\ndtype {dtype}\nshape {form.shape}\nalgorithm {algorithm!r}"
+    dtype = spec.dtype if spec.library == "torch" else _name_of(spec.dtype)
+    text = f"op {op!r}\ndtype {dtype}\nshape {spec.shape}\nalgorithm {algorithm!r}"
     operation.enter(Signature(kind, text, lambda: text), weight, places.with_place(proposal))
     hosts, is_alike, proposals = places.take_apart(operation.wait_for_start())
     if is_alike:
         _alike.add(operation.channel)
 
-    if ticket is not None and (reduced := ticket.result()) is not None:
+    if call is not None and (reduced := call.result()) is not None:
         if mine is None:
             return None
-        data = reduced if len(mine) == form.nbytes else reduced[mine.start : mine.stop].clone()
-        return packing.unpack_tensor(data, result_form, array)
-    own = packing.pack(array, form) if own is None else own
+        data = reduced if len(mine) == spec.nbytes else reduced[mine.start : mine.stop].clone()
+        return packing.unpack_tensor(data, result_spec, array)
+    own = packing.pack(array, spec) if own is None else own
     out = None if mine is None else np.empty(len(mine), np.uint8)
-    if not is_alike or any(each[0] != _Way.INLINE for each in proposals):
-        transfers = _plan(operation.rank, hosts, algorithm, blocks, form.itemsize, own, out)
+    if not is_alike or any(each[0] != _ReduceMode.INLINE for each in proposals):
+        transfers = _plan(operation.rank, hosts, algorithm, blocks, spec.itemsize, own, out)
         relay(operation, hosts, list(transfers), fold)
     elif out is not None and mine:
-        shares = [np.frombuffer(each, np.uint8)[1:] for each in proposals]
-        shares[operation.rank] = own
-        _fold_all(fold, [each[mine.start : mine.stop] for each in shares], out)
-    return None if out is None else packing.unpack(out, result_form, array)
+        operands = [np.frombuffer(each, np.uint8)[1:] for each in proposals]
+        operands[operation.rank] = own
+        _fold_all(fold, [each[mine.start : mine.stop] for each in operands], out)
+    return None if out is None else packing.unpack(out, result_spec, array)
 
 
-def _fold_all(fold: Fold, shares: Sequence[Bytes], out: Bytes) -> None:
-    out[:] = shares[0]
-    for share in shares[1:]:
+def _fold_all(fold: Fold, operands: Sequence[Bytes], out: Bytes) -> None:
+    out[:] = operands[0]
+    for operand in operands[1:]:
         # The copy is aligned, and NumPy picks its loops by that too.
-        fold(out, share.copy(), out)
+        fold(out, operand.copy(), out)
 
 
 def _plan(

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polars_spmd.collectives.algorithms.folds import Fold
-from polars_spmd.collectives.algorithms.routes import Hosts, Links
+from polars_spmd.collectives.algorithms.routes import Hosts, TreeLinks
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.streams import Parcel
 from polars_spmd.collectives.serialization.packing import Bytes
@@ -20,7 +20,7 @@ _SEGMENTS_WANTED = 16
 
 # Index 0 is that of the exchange for values other than arrays.
 _STREAM = 1
-_NO_LINKS = Links(None, ())
+_NO_LINKS = TreeLinks(None, ())
 
 
 class Transfer(NamedTuple):
@@ -33,8 +33,8 @@ class Transfer(NamedTuple):
     nbytes: int
     own: Bytes | None
     out: Bytes | None
-    down: Links
-    up: Links = _NO_LINKS
+    down: TreeLinks
+    up: TreeLinks = _NO_LINKS
 
 
 def relay(
@@ -50,12 +50,12 @@ def relay(
         segment_bytes = min(
             segment_bytes, wanted - wanted % _SHORT_SEGMENT_BYTES + _SHORT_SEGMENT_BYTES
         )
-    running = _Relay(operation, transfers, fold, segment_bytes)
-    operation.driver.post(running.start)
+    running = _SegmentPipeline(operation, transfers, fold, segment_bytes)
+    operation.progress.post(running.start)
     operation.wait(lambda: not running.awaited)
 
 
-class _Relay:
+class _SegmentPipeline:
     """Runs on the progress thread, so that a segment is folded and passed on while it is in cache.
 
     Nothing is copied for sending. A partial result that was sent from `out` is overwritten only by

@@ -16,7 +16,7 @@ _RING_FROM_ON_ONE_HOST = 1 << 20
 _RING_FROM_ACROSS_HOSTS = 64 << 10
 
 
-class Links(NamedTuple):
+class TreeLinks(NamedTuple):
     parent: int | None
     children: tuple[int, ...]
 
@@ -34,7 +34,7 @@ def choose(nbytes: int, hosts: Hosts) -> Algorithm:
 
 def outward(
     hosts: Hosts, rank: int, source: int, sources: int, algorithm: Algorithm | None
-) -> Sequence[Links]:
+) -> Sequence[TreeLinks]:
     """The ways, one for each equal part, by which the array of `source` reaches all ranks."""
     if algorithm == "tree" or (algorithm is None and 2 * sources <= len(hosts) > 2):
         return double_tree(hosts, rank, source)
@@ -44,22 +44,22 @@ def outward(
     return [star(rank, source, range(len(hosts)))]
 
 
-def ring(hosts: Hosts, rank: int, root: int, *, inward: bool = False) -> Links:
+def ring(hosts: Hosts, rank: int, root: int, *, inward: bool = False) -> TreeLinks:
     """The ring, cut open at `root`. Data goes round the same way, whether inward or outward."""
     order, positions = _ring_order(hosts)
     position, step = positions[rank], -1 if inward else 1
     parent, child = order[(position - step) % len(order)], order[(position + step) % len(order)]
-    return Links(None if rank == root else parent, () if child == root else (child,))
+    return TreeLinks(None if rank == root else parent, () if child == root else (child,))
 
 
-def star(rank: int, root: int, leaves: Sequence[int]) -> Links:
+def star(rank: int, root: int, leaves: Sequence[int]) -> TreeLinks:
     if rank == root:
-        return Links(None, tuple(leaf for leaf in leaves if leaf != root))
-    return Links(root if rank in leaves else None, ())
+        return TreeLinks(None, tuple(leaf for leaf in leaves if leaf != root))
+    return TreeLinks(root if rank in leaves else None, ())
 
 
 @lru_cache(maxsize=4096)
-def double_tree(hosts: Hosts, rank: int, root: int | None) -> tuple[Links, Links]:
+def double_tree(hosts: Hosts, rank: int, root: int | None) -> tuple[TreeLinks, TreeLinks]:
     """Two binary trees, each for half of the data. An inner node of one is a leaf of the other.
 
     The hosts form such a pair, and so do the ranks of each host. `root` sits above both trees.
@@ -69,12 +69,12 @@ def double_tree(hosts: Hosts, rank: int, root: int | None) -> tuple[Links, Links
         if member != root:
             groups.setdefault(host, []).append(member)
 
-    def links(step: int) -> Links:
+    def links(step: int) -> TreeLinks:
         parents: dict[int, int] = {}
         leaders = [_grow(parents, group, step, root) for group in groups.values()]
         _grow(parents, leaders, step, root)
         children = tuple(child for child, parent in parents.items() if parent == rank)
-        return Links(parents.get(rank), children)
+        return TreeLinks(parents.get(rank), children)
 
     return links(1), links(-1)
 

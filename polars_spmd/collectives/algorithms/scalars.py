@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from polars_spmd.collectives.algorithms.folds import check_op, fold_for
-from polars_spmd.collectives.algorithms.gathers import share
+from polars_spmd.collectives.algorithms.gathers import gather_values
 from polars_spmd.collectives.algorithms.routes import Algorithm
 from polars_spmd.collectives.progress.operation import Operation
-from polars_spmd.collectives.serialization.packing import Form
+from polars_spmd.collectives.serialization.packing import ArraySpec
 from polars_spmd.common.errors import CollectiveMismatchError
 
 # Never rounds a sum or a product, whatever context each rank's thread has.
@@ -30,8 +30,10 @@ def reduce_scalars(
     """Every rank folds all values, so all raise if they do not go together."""
     check_op(op)
     if isinstance(value, np.generic):
-        fold_for(op, Form("numpy", value.dtype, value.itemsize, ()))
-    by_rank = share(operation, f"{kind} of a scalar with op {op!r}", value, algorithm=algorithm)
+        fold_for(op, ArraySpec("numpy", value.dtype, value.itemsize, ()))
+    by_rank = gather_values(
+        operation, f"{kind} of a scalar with op {op!r}", value, algorithm=algorithm
+    )
     values = _of_one_library([by_rank[rank] for rank in range(operation.size)], kind)
     with np.errstate(all="ignore"), decimal.localcontext(_EXACT):
         # Neighbours first, which rounds floats as mpi4py's tree does.

@@ -9,7 +9,7 @@ from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.streams import Parcel
 
 
-class Rider(msgspec.Struct, array_like=True):
+class Piggyback(msgspec.Struct, array_like=True):
     """A parcel too small to be worth a stream to each of its destinations."""
 
     source: int
@@ -19,29 +19,30 @@ class Rider(msgspec.Struct, array_like=True):
     payload: bytes
 
 
-class Manifest(msgspec.Struct, array_like=True):
+class SendSummary(msgspec.Struct, array_like=True):
     """What some ranks have sent."""
 
     # By destination, how many streams were opened to it.
     streams: dict[int, int]
     # Each source's in the order sent.
-    riders: list[Rider]
+    piggybacks: list[Piggyback]
 
-    def part_for(self, ranks: range) -> "Manifest":
+    def part_for(self, ranks: range) -> "SendSummary":
         streams = {rank: self.streams[rank] for rank in ranks if rank in self.streams}
-        riders = [
-            rider
-            for rider in self.riders
-            if rider.destinations is None or any(map(ranks.__contains__, rider.destinations))
+        piggybacks = [
+            piggyback
+            for piggyback in self.piggybacks
+            if piggyback.destinations is None
+            or any(map(ranks.__contains__, piggyback.destinations))
         ]
-        return Manifest(streams, riders)
+        return SendSummary(streams, piggybacks)
 
 
-_decode = msgspec.msgpack.Decoder(Manifest).decode
+_decode = msgspec.msgpack.Decoder(SendSummary).decode
 
 
-class RollCall:
-    """Manifests are merged on their way up the hierarchy, and divided on their way down."""
+class TerminationDetector:
+    """Summaries are merged on their way up the hierarchy, and divided on their way down."""
 
     def __init__(self, operation: Operation, index: int) -> None:
         self._operation = operation
@@ -49,18 +50,18 @@ class RollCall:
         self._index = ~index
         self._heard: dict[int, bytes] = {}
 
-    def take(self, own: Manifest) -> Manifest:
+    def take(self, own: SendSummary) -> SendSummary:
         """Collective. Given what this rank has sent, what all ranks have sent to it."""
         operation = self._operation
         hierarchy = operation.channel.link.hierarchy
-        operation.driver.post(self._open)
+        operation.progress.post(self._open)
         merged = _merge([own, *self._hear(hierarchy.children)])
         if hierarchy.parent is not None:
             self._tell(hierarchy.parent, merged)
             (merged,) = self._hear([hierarchy.parent])
         for branch in hierarchy.branches:
             self._tell(branch.start, merged.part_for(branch))
-        operation.driver.post_soon(operation.channel.streams.close, operation.key, self._index)
+        operation.progress.post_soon(operation.channel.streams.close, operation.key, self._index)
         return merged.part_for(range(operation.rank, operation.rank + 1))
 
     def on_parcel(self, source: int, tag: int, payload: bytes) -> None:
@@ -78,21 +79,21 @@ class RollCall:
         for child in channel.link.hierarchy.children:
             channel.streams.push(key, self._index, child, None)
 
-    def _hear(self, ranks: Sequence[int]) -> list[Manifest]:
+    def _hear(self, ranks: Sequence[int]) -> list[SendSummary]:
         self._operation.wait(lambda: len(self._heard) == len(ranks))
         return [_decode(self._heard.pop(rank)) for rank in ranks]
 
-    def _tell(self, rank: int, manifest: Manifest) -> None:
-        operation, payload = self._operation, msgspec.msgpack.encode(manifest)
+    def _tell(self, rank: int, summary: SendSummary) -> None:
+        operation, payload = self._operation, msgspec.msgpack.encode(summary)
         parcel = Parcel(0, [payload], len(payload))
         push = operation.channel.streams.push
-        operation.driver.post(push, operation.key, self._index, rank, parcel, True)
+        operation.progress.post(push, operation.key, self._index, rank, parcel, True)
 
 
-def _merge(manifests: Iterable[Manifest]) -> Manifest:
+def _merge(summaries: Iterable[SendSummary]) -> SendSummary:
     streams: Counter[int] = Counter()
-    riders: list[Rider] = []
-    for manifest in manifests:
-        streams.update(manifest.streams)
-        riders += manifest.riders
-    return Manifest(dict(streams), riders)
+    piggybacks: list[Piggyback] = []
+    for summary in summaries:
+        streams.update(summary.streams)
+        piggybacks += summary.piggybacks
+    return SendSummary(dict(streams), piggybacks)

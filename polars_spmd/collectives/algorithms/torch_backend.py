@@ -18,7 +18,7 @@ from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import packing
-from polars_spmd.collectives.serialization.packing import Form
+from polars_spmd.collectives.serialization.packing import ArraySpec
 from polars_spmd.common.at_exit import after_exit_handlers
 from polars_spmd.common.errors import SPMDError
 
@@ -39,7 +39,7 @@ def backend_of(channel: Channel) -> "TorchBackend | None":
     return _backends.get(channel)
 
 
-class Ticket:
+class BackendCall:
     """Work for the backend's thread."""
 
     def __init__(self, operation: Operation) -> None:
@@ -69,7 +69,7 @@ class TorchBackend:
         self._is_stopped = False
         link = channel.link
         self._group = TorchGroup(name, address, link.rank, link.size, self._has_ended)
-        self._tickets: deque[Ticket] = deque()
+        self._calls: deque[BackendCall] = deque()
         self._queued = threading.Semaphore(0)
         self._fault: str | None = None
         self.thread = threading.Thread(target=self._serve, name=f"spmd-{name}", daemon=True)
@@ -79,13 +79,13 @@ class TorchBackend:
 
     def connect(self, operation: Operation) -> None:
         operation.call_on_failure(self.stop)
-        ticket = self._on_start(
+        call = self._on_start(
             operation, lambda said: lambda: self._group.connect(*pickle.loads(said[0]))
         )
-        facts = places.with_place(pickle.dumps(self._group.meeting_point))
-        operation.enter(Signature(f"use_torch_backend({self._name})"), Weight.STREAMING, facts)
+        payload = places.with_place(pickle.dumps(self._group.store_address))
+        operation.enter(Signature(f"use_torch_backend({self._name})"), Weight.STREAMING, payload)
         operation.wait_for_start()
-        ticket.result()
+        call.result()
 
     def stop(self) -> None:
         self._is_stopped = True
@@ -93,11 +93,11 @@ class TorchBackend:
         if _backends.get(self._channel) is self:
             _backends.pop(self._channel, None)
 
-    def can_carry(self, x: Any, form: Form) -> bool:
-        return form.library == "torch" and form.nbytes > 0 and x.device == self._group.device
+    def can_carry(self, x: Any, spec: ArraySpec) -> bool:
+        return spec.library == "torch" and spec.nbytes > 0 and x.device == self._group.device
 
-    def can_reduce(self, x: Any, form: Form, op: str) -> bool:
-        if not self.can_carry(x, form) or form.dtype not in _REDUCIBLE:
+    def can_reduce(self, x: Any, spec: ArraySpec, op: str) -> bool:
+        if not self.can_carry(x, spec) or spec.dtype not in _REDUCIBLE:
             return False
         # Gloo's `min` and `max` keep or drop a NaN depending on the rank that has it.
         return op in ("sum", "prod") or not x.isnan().any()
@@ -109,7 +109,7 @@ class TorchBackend:
         op: str,
         blocks: Sequence[tuple[range, int | None]],
         is_agreed: Callable[[list[bytes]], bool],
-    ) -> Ticket:
+    ) -> BackendCall:
         """Call before entering. The result is the bytes of `x`, with each block reduced."""
         tensor = self.snapshot(x).view(x.dtype)
 
@@ -122,13 +122,13 @@ class TorchBackend:
 
         return self._on_start(operation, lambda said: job if is_agreed(said) else None)
 
-    def share(
+    def gather(
         self,
         operation: Operation,
         own: Any,
         root: int | None,
         sizes_from: Callable[[list[bytes]], list[int]],
-    ) -> Ticket:
+    ) -> BackendCall:
         """Call before entering. The result is each rank's bytes, on `root` or else on all ranks."""
 
         def job_for(said: list[bytes]) -> Callable[[], Any] | None:
@@ -145,36 +145,36 @@ class TorchBackend:
 
     def _on_start(
         self, operation: Operation, job_for: Callable[[list[bytes]], Callable[[], Any] | None]
-    ) -> Ticket:
+    ) -> BackendCall:
         """The job runs even if the operation has failed here: other ranks may be in the call."""
-        ticket = Ticket(operation)
+        call = BackendCall(operation)
 
-        def queue(facts: list[bytes | None]) -> None:
-            ticket.job = job_for(places.take_apart(facts).bodies)
-            if ticket.job is not None:
-                self._tickets.append(ticket)
+        def queue(payloads: list[bytes | None]) -> None:
+            call.job = job_for(places.take_apart(payloads).bodies)
+            if call.job is not None:
+                self._calls.append(call)
                 self._queued.release()
 
         operation.before_start = queue
-        return ticket
+        return call
 
     def _has_ended(self) -> bool:
         return self._is_stopped or self._channel.broken is not None
 
     def _serve(self) -> None:
         while not self._has_ended():
-            if self._queued.acquire(timeout=_IDLE_CHECK) and self._tickets:
-                self._work(self._tickets.popleft())
+            if self._queued.acquire(timeout=_IDLE_CHECK) and self._calls:
+                self._work(self._calls.popleft())
         self.stop()
-        self._tickets.clear()
+        self._calls.clear()
         self._group.close()
 
-    def _work(self, ticket: Ticket) -> None:
-        operation = ticket.operation
+    def _work(self, call: BackendCall) -> None:
+        operation = call.operation
         if self._fault is None:
             try:
-                assert ticket.job is not None
-                ticket.fulfil(ticket.job())
+                assert call.job is not None
+                call.fulfil(call.job())
                 return
             except Exception as error:
                 self._fault = f"{type(error).__name__}: {error}"

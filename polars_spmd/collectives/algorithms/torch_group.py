@@ -47,7 +47,7 @@ class TorchGroup:
         except OSError as error:
             raise SPMDError(f"{name} cannot listen on the address {address!r}: {error}") from error
         with listener:
-            self.meeting_point: tuple[str, int] = listener.getsockname()[:2]
+            self.store_address: tuple[str, int] = listener.getsockname()[:2]
             if name == "gloo":
                 self.device = torch.device("cpu")
                 self._type = dist.ProcessGroupGloo
@@ -62,7 +62,7 @@ class TorchGroup:
             if rank == 0:
                 # Left to itself, the store would listen on every interface.
                 self._store = dist.TCPStore(
-                    *self.meeting_point,
+                    *self.store_address,
                     is_master=True,
                     timeout=_CONNECT_TIMEOUT,
                     wait_for_workers=False,
@@ -70,7 +70,7 @@ class TorchGroup:
                 )
 
     def connect(self, host: str, port: int) -> None:
-        """Collective. `host` and `port` are rank 0's `meeting_point`."""
+        """Collective. `host` and `port` are rank 0's `store_address`."""
         if self.device.type == "cuda":
             self._torch.cuda.set_device(self.device)
         if self._store is None:

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 import polars as pl
 
 from polars_spmd.collectives.algorithms.all_to_all import AllToAll
-from polars_spmd.collectives.algorithms.gathers import share
+from polars_spmd.collectives.algorithms.gathers import gather_values
 from polars_spmd.collectives.algorithms.reductions import reduce_scatter, reduce_to
 from polars_spmd.collectives.algorithms.routes import Algorithm
 from polars_spmd.collectives.api.fault_tolerance import PeerHealth, health_of, shrink
@@ -19,8 +19,8 @@ from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.receive import receive
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild, verdict
-from polars_spmd.collectives.protocol.ids import OpID, Path, show
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, failure_of, rebuild
+from polars_spmd.collectives.protocol.ids import IdPath, OpID, show
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import partitioning, wire
@@ -80,7 +80,7 @@ class Communicator:
     @_collective
     def barrier(self, *, op_id: OpID | None = None) -> None:
         """Wait until every rank has called this."""
-        _run(self._operation("barrier", op_id), lambda operation: _meet(operation, "barrier"))
+        _run(self._operation("barrier", op_id), lambda operation: _rendezvous(operation, "barrier"))
 
     @_collective
     def allgather(
@@ -89,7 +89,7 @@ class Communicator:
         """Every rank's `x`, in rank order. `algorithm`, "ring" or "tree", is how arrays travel."""
 
         def body(operation: Operation) -> list[T]:
-            values = share(operation, "allgather", x, algorithm=algorithm)
+            values = gather_values(operation, "allgather", x, algorithm=algorithm)
             return [values[rank] for rank in range(self.size)]
 
         return _run(self._operation("allgather", op_id), body)
@@ -100,7 +100,7 @@ class Communicator:
 
         def body(operation: Operation) -> list[T] | None:
             target = self._valid_rank(root, "root")
-            values = share(operation, f"gather(root={target})", x, target=target)
+            values = gather_values(operation, f"gather(root={target})", x, target=target)
             return [values[rank] for rank in range(self.size)] if self.rank == target else None
 
         return _run(self._operation("gather", op_id), body)
@@ -114,7 +114,9 @@ class Communicator:
         def body(operation: Operation) -> T:
             source = self._valid_rank(root, "root")
             kind = f"broadcast(root={source})"
-            result: T = share(operation, kind, x, source=source, algorithm=algorithm)[source]
+            result: T = gather_values(operation, kind, x, source=source, algorithm=algorithm)[
+                source
+            ]
             return result
 
         return _run(self._operation("broadcast", op_id), body)
@@ -194,7 +196,7 @@ class Communicator:
         scope, peer = self._current_scope(), self._valid_rank(dest, "dest")
         if endpoint.channel.broken is not None:
             raise rebuild(endpoint.channel.broken)
-        endpoint.driver.post(endpoint.channel.send, scope, peer, wire.encode_letter(x))
+        endpoint.progress.post(endpoint.channel.send, scope, peer, wire.encode_for_send(x))
 
     def recv(self, source: int) -> Any:
         """The oldest value that `source` sent to this rank in the current scope."""
@@ -211,7 +213,7 @@ class Communicator:
         """
         operation = self._operation("split", op_id)
         endpoint = derive(self._endpoint, operation, "split", color, key)
-        return None if endpoint is None else self._offspring(endpoint)
+        return None if endpoint is None else self._child(endpoint)
 
     def health(self) -> list[PeerHealth]:
         """What this rank knows about each rank, in rank order. Local, and never waits.
@@ -225,7 +227,7 @@ class Communicator:
 
         All of them must call this, whatever each has seen so far. It takes no ID.
         """
-        return self._offspring(shrink(self._endpoint, self._timeout))
+        return self._child(shrink(self._endpoint, self._timeout))
 
     def close(self) -> None:
         """Wait until every rank has called this, then free the communicator.
@@ -245,14 +247,14 @@ class Communicator:
                 raise
             _fail(operation_at(self, endpoint.take(action)), error)
 
-    def _current_scope(self) -> Path:
+    def _current_scope(self) -> IdPath:
         scope = self._endpoint.current().scope
         if scope.is_closed or self._endpoint.tree.root.is_closed:
             closed = f"scope {show(scope.path)}" if scope.path else "communicator"
             raise ScopeError(f"the {closed} is closed")
         return scope.path
 
-    def _offspring(self, endpoint: Endpoint) -> "Communicator":
+    def _child(self, endpoint: Endpoint) -> "Communicator":
         return Communicator(endpoint.owned_like(self._endpoint), self._timeout)
 
     def _valid_rank(self, rank: int, argument: str) -> int:
@@ -266,20 +268,20 @@ def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
     endpoint = comm._endpoint
     if not endpoint.begin_closing():
         return
-    driver, channel, root = endpoint.driver, endpoint.channel, endpoint.tree.root
+    progress, channel, root = endpoint.progress, endpoint.channel, endpoint.tree.root
     # Not numbered in order: a rank that closes early must not pair with another's collective.
     operation = operation_at(comm, endpoint.tree.take(root, "close"))
     endpoint.tree.close(root)
-    driver.post(channel.leave_scope, root, None)
+    progress.post(channel.leave_scope, root, None)
     try:
         wait()
-        _run(operation, lambda operation: _meet(operation, "close"))
+        _run(operation, lambda operation: _rendezvous(operation, "close"))
     except BaseException as error:
-        driver.post(channel.abandon, capture(error, comm.rank))
+        progress.post(channel.abandon, capture(error, comm.rank))
         if isinstance(error, (CollectiveTimeoutError, *INTERRUPTIONS)):
             raise
     else:
-        driver.post(channel.dissolve, verdict(SPMDError, "the communicator was closed"))
+        progress.post(channel.dissolve, failure_of(SPMDError, "the communicator was closed"))
 
 
 def endpoint_of(comm: Communicator) -> Endpoint:
@@ -288,9 +290,9 @@ def endpoint_of(comm: Communicator) -> Endpoint:
     return comm._endpoint
 
 
-def operation_at(comm: Communicator, key: Path) -> Operation:
+def operation_at(comm: Communicator, key: IdPath) -> Operation:
     endpoint = comm._endpoint
-    return Operation(endpoint.driver, endpoint.channel, key, comm._timeout)
+    return Operation(endpoint.progress, endpoint.channel, key, comm._timeout)
 
 
 def derive(
@@ -302,7 +304,7 @@ def derive(
     name: str | None = None,
 ) -> Endpoint | None:
     """Collectively make communicators out of the ranks of `parent`, one for each colour."""
-    driver = parent.driver
+    progress = parent.progress
     created: list[Channel] = []
 
     def body(operation: Operation) -> Endpoint | None:
@@ -316,17 +318,17 @@ def derive(
         ranks = sorted((k, rank) for rank, (c, k) in enumerate(choices) if c == own_color)
         members = [parent.channel.link.members[rank] for _, rank in ranks]
         full_name = name or f"{parent.name}{show(operation.key)}:{own_color}"
-        channel = Channel(driver.node, full_name, members)
+        channel = Channel(progress.node, full_name, members)
         created.append(channel)
-        driver.post(driver.node.attach, channel)
-        return Endpoint(driver, channel)
+        progress.post(progress.node.attach, channel)
+        return Endpoint(progress, channel)
 
     try:
         return _run(operation, body)
     except BaseException as error:
         for channel in created:
             channel.tree.close(channel.tree.root)
-            driver.post(channel.abandon, capture(error, parent.rank))
+            progress.post(channel.abandon, capture(error, parent.rank))
         raise
 
 
@@ -346,7 +348,7 @@ def _fail(operation: Operation, error: Exception) -> NoReturn:
     raise error
 
 
-def _meet(operation: Operation, kind: str) -> None:
+def _rendezvous(operation: Operation, kind: str) -> None:
     operation.enter(Signature(kind), Weight.BRIEF, None)
     operation.wait_for_start()
 

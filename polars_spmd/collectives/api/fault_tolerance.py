@@ -35,9 +35,9 @@ class PeerHealth:
 
 
 def health_of(endpoint: Endpoint) -> list[PeerHealth]:
-    node, members = endpoint.driver.node, endpoint.channel.link.members
+    node, members = endpoint.progress.node, endpoint.channel.link.members
     records = [_record(node, rank, member) for rank, member in enumerate(members)]
-    endpoint.driver.post(node.ping, members)
+    endpoint.progress.post(node.ping, members)
     return records
 
 
@@ -45,9 +45,9 @@ def _record(node: Node, rank: int, member: int) -> PeerHealth:
     # Single look-ups, which are safe beside the progress thread.
     now = node.clock()
     heard = _EPOCH + (now if member == node.rank else node.heartbeats.last_heard(member))
-    if (reason := node.roster.why_out(member)) is not None:
+    if (reason := node.membership.why_out(member)) is not None:
         return PeerHealth(rank, "lost", heard, reason)
-    if node.is_dismissed and member != node.rank:
+    if node.is_shut_down and member != node.rank:
         return PeerHealth(rank, "lost", heard, "is no longer connected to this rank")
     waited = now - node.heartbeats.pinged.get(member, now)
     if waited >= node.settings.report_grace:
@@ -56,7 +56,7 @@ def _record(node: Node, rank: int, member: int) -> PeerHealth:
 
 
 def shrink(endpoint: Endpoint, timeout: float | None) -> Endpoint:
-    driver, node = endpoint.driver, endpoint.driver.node
+    progress, node = endpoint.progress, endpoint.progress.node
     if not node.survives_loss:
         raise SPMDError(
             "shrink needs ranks on TCP or threads: an MPI job cannot go on once it has lost a "
@@ -66,15 +66,15 @@ def shrink(endpoint: Endpoint, timeout: float | None) -> Endpoint:
         raise ScopeError("the communicator is closed; shrink it first, and close it afterwards")
     applicant = _Applicant()
     try:
-        driver.post(node.shrink, endpoint.channel, applicant, timeout)
+        progress.post(node.shrink, endpoint.channel, applicant, timeout)
         wait_interruptibly(applicant.is_answered.wait)
     except BaseException as interruption:
-        driver.post(applicant.withdraw, node, capture(interruption, endpoint.rank))
+        progress.post(applicant.withdraw, node, capture(interruption, endpoint.rank))
         raise
     if isinstance(applicant.outcome, Failure):
         raise rebuild(applicant.outcome)
     assert applicant.outcome is not None
-    return Endpoint(driver, applicant.outcome)
+    return Endpoint(progress, applicant.outcome)
 
 
 class _Applicant:

@@ -11,7 +11,13 @@ from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import show
-from polars_spmd.collectives.protocol.lease import AwaitTurn, Meet, Steps, Use, lease_steps
+from polars_spmd.collectives.protocol.lease import (
+    AwaitTurn,
+    LeaseSteps,
+    Rendezvous,
+    UseIds,
+    lease_steps,
+)
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.scope_tree import Scope
@@ -47,12 +53,12 @@ def lease_op_ids(comm: Communicator, count: int) -> Iterator[range]:
         raise
     finally:
         endpoint.tree.close(scope)
-        endpoint.driver.post(endpoint.channel.leave_scope, scope, failure)
+        endpoint.progress.post(endpoint.channel.leave_scope, scope, failure)
 
 
 def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[range]:
     endpoint = endpoint_of(comm)
-    pool = _pool_of(endpoint.driver)
+    pool = _pool_of(endpoint.progress)
 
     def next_operation() -> Operation:
         return operation_at(comm, endpoint.tree.take(scope))
@@ -60,17 +66,17 @@ def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[rang
     steps = None
     try:
         steps = lease_steps(pool, endpoint.name + show(scope.path), _valid_count(count, pool))
-        step: Meet | AwaitTurn | Use | None = next(steps)
+        step: Rendezvous | AwaitTurn | UseIds | None = next(steps)
         while step is not None:
             answer = []
             match step:
-                case Meet():
-                    answer = _meet(next_operation(), step)
+                case Rendezvous():
+                    answer = _rendezvous(next_operation(), step)
                 case AwaitTurn():
                     turn = threading.Event()
                     step.subscribe(turn.set)
                     wait_interruptibly(turn.wait)
-                case Use():
+                case UseIds():
                     yield step.ids
             step = _advance(steps, answer)
     except GeneratorExit:
@@ -85,21 +91,21 @@ def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[rang
         raise
 
 
-def _advance(steps: Steps, answer: list[bytes]) -> Meet | AwaitTurn | Use | None:
+def _advance(steps: LeaseSteps, answer: list[bytes]) -> Rendezvous | AwaitTurn | UseIds | None:
     with suppress(StopIteration):
         return steps.send(answer)
     return None
 
 
-def _meet(operation: Operation, meet: Meet) -> list[bytes]:
-    operation.enter(Signature(meet.kind), Weight.BRIEF, meet.facts)
+def _rendezvous(operation: Operation, rendezvous: Rendezvous) -> list[bytes]:
+    operation.enter(Signature(rendezvous.kind), Weight.BRIEF, rendezvous.payload)
     with suppress(QueryAborted):
         operation.wait_for_start()
     operation.finish(None)
-    return [facts or b"" for facts in operation.facts or ()]
+    return [payload or b"" for payload in operation.payloads or ()]
 
 
-def _end_without_waiting(operation: Operation, steps: Steps) -> None:
+def _end_without_waiting(operation: Operation, steps: LeaseSteps) -> None:
     """For a generator that is closed inside the block, perhaps by the garbage collector."""
 
     def conclude() -> None:
@@ -107,13 +113,13 @@ def _end_without_waiting(operation: Operation, steps: Steps) -> None:
             _advance(steps, [])
 
     end = _advance(steps, [])
-    assert isinstance(end, Meet)
-    operation.enter(Signature(end.kind), Weight.BRIEF, end.facts, conclude)
+    assert isinstance(end, Rendezvous)
+    operation.enter(Signature(end.kind), Weight.BRIEF, end.payload, conclude)
 
 
-def _pool_of(driver: ProgressThread) -> LeasePool:
-    if isinstance(driver._transport, ThreadTransport):
-        return _THREAD_POOLS.setdefault(driver, LeasePool())
+def _pool_of(progress: ProgressThread) -> LeasePool:
+    if isinstance(progress._transport, ThreadTransport):
+        return _THREAD_POOLS.setdefault(progress, LeasePool())
     return _PROCESS_POOL
 
 

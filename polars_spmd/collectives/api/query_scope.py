@@ -30,11 +30,11 @@ def open_query_scope(comm: Communicator, identify: Callable[[], str | None]) -> 
     fingerprint, or `None` if swapping the query with an equal one could change anything.
     """
     endpoint = endpoint_of(comm)
-    tenancy = endpoint.current()
-    if tenancy.is_callers():
-        key = endpoint.tree.take(tenancy.scope)
+    ownership = endpoint.current()
+    if ownership.is_callers():
+        key = endpoint.tree.take(ownership.scope)
     elif (fingerprint := identify()) is not None:
-        key = endpoint.tree.take(tenancy.scope, f"query:{fingerprint}")
+        key = endpoint.tree.take(ownership.scope, f"query:{fingerprint}")
     else:
         raise not_the_owner(
             "a query that its plan alone does not identify (one with a UDF or an unseeded random "
@@ -81,10 +81,12 @@ class QueryScope:
         """For other ranks' data or credit, by the calling thread so far."""
         return self._operation.seconds_waited[threading.get_ident()]
 
-    def enter(self, signature: Signature, facts: Any, weight: Weight = Weight.QUERY) -> list[Any]:
+    def enter(
+        self, signature: Signature, observations: Any, weight: Weight = Weight.QUERY
+    ) -> list[Any]:
         """Wait until all ranks have entered and rank 0 admits the query; return their `facts`."""
         try:
-            entered = self.enter_async(signature, facts, weight)
+            entered = self.enter_async(signature, observations, weight)
             wait_interruptibly(lambda seconds: wait([entered], seconds).done)
             return entered.result()
         except BaseException as error:
@@ -92,7 +94,7 @@ class QueryScope:
             raise
 
     def enter_async(
-        self, signature: Signature, facts: Any, weight: Weight = Weight.QUERY
+        self, signature: Signature, observations: Any, weight: Weight = Weight.QUERY
     ) -> Future[list[Any]]:
         """`enter` without a waiting thread. Callbacks may run on the progress thread."""
         operation = self._operation
@@ -104,10 +106,10 @@ class QueryScope:
                 future.set_exception(agreed)
                 return
             try:
-                blobs = operation.facts or ()
+                blobs = operation.payloads or ()
                 # Most ranks see the same.
                 seen = {blob: pickle.loads(blob) for blob in set(blobs) if blob is not None}
-                result = [facts if blob is None else seen[blob] for blob in blobs]
+                result = [observations if blob is None else seen[blob] for blob in blobs]
             except (Exception, pl.exceptions.PanicException) as error:
                 operation.fail(error)
                 future.set_exception(error)
@@ -117,7 +119,7 @@ class QueryScope:
         self._has_entered = True
         encoded = None
         try:
-            encoded = wire.dumps(facts) if self.size > 1 else None
+            encoded = wire.dumps(observations) if self.size > 1 else None
         except Exception as error:
             operation.fail(error)
         operation.enter(signature, weight, encoded, resolve)
@@ -161,7 +163,7 @@ class QueryScope:
         if index < 0:  # Termination detection has those.
             raise ValueError(f"an exchange's index cannot be negative: {index}")
         with operation.changed:
-            if operation.facts is None or operation.is_over:
+            if operation.payloads is None or operation.is_over:
                 raise RuntimeError(f"query {self.id} is not running")
             if index in self._used_indexes:
                 raise RuntimeError(f"query {self.id} has already used index {index}")

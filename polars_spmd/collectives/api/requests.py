@@ -9,7 +9,7 @@ from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.progress.thread import TICK
 
 
-class Received(NamedTuple):
+class TimedReply(NamedTuple):
     payload: bytes
     # By `time.monotonic`.
     at: float
@@ -17,36 +17,36 @@ class Received(NamedTuple):
 
 def answer_questions(comm: Communicator, topic: str, answer: Callable[[bytes], bytes]) -> None:
     """`answer` runs on the progress thread, so it must be quick and must not raise."""
-    endpoint_of(comm).channel.questions.answers[topic] = answer
+    endpoint_of(comm).channel.requests.answers[topic] = answer
 
 
 def ask_others(
     comm: Communicator, topic: str, question: bytes, *, patience: float
-) -> dict[int, Received]:
+) -> dict[int, TimedReply]:
     """The replies by rank: of all others, unless none has come for `patience` seconds.
 
     A communicator that is closed or has lost a rank gets no more replies.
     """
     endpoint = endpoint_of(comm)
     channel = endpoint.channel
-    replies: dict[int, Received] = {}
+    replies: dict[int, TimedReply] = {}
     is_complete = threading.Event()
     last_news = time.monotonic()
 
     def on_reply(rank: int, payload: bytes) -> None:
         nonlocal last_news
         last_news = time.monotonic()
-        replies[rank] = Received(payload, last_news)
+        replies[rank] = TimedReply(payload, last_news)
         if len(replies) == comm.size - 1:
             is_complete.set()
 
     if comm.size == 1 or channel.broken is not None:
         return {}
     try:
-        endpoint.driver.post(channel.questions.ask, topic, question, on_reply)
+        endpoint.progress.post(channel.requests.ask, topic, question, on_reply)
         while not is_complete.wait(TICK):
             if channel.broken is not None or time.monotonic() - last_news > patience:
                 break
     finally:
-        endpoint.driver.post(channel.questions.withdraw, on_reply)
+        endpoint.progress.post(channel.requests.withdraw, on_reply)
     return replies.copy()

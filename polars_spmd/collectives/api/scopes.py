@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
-from polars_spmd.collectives.progress.endpoint import Endpoint, Tenancy, current_caller
+from polars_spmd.collectives.progress.endpoint import Endpoint, ScopeOwnership, current_caller
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import OpID, path_of, show
@@ -30,35 +30,35 @@ def collective_id_scope(comm: Communicator, name: str | None = None) -> Iterator
         scope = endpoint.tree.open(outer.scope, str.__repr__(name))
     else:
         raise TypeError(f"a scope's name must be a string, not {name!r}")
-    tenancy = Tenancy(scope, current_caller(), outer)
-    endpoint.make_current(tenancy)
+    ownership = ScopeOwnership(scope, current_caller(), outer)
+    endpoint.make_current(ownership)
     try:
         yield
     except GeneratorExit:
-        _leave(endpoint, tenancy, None)
+        _leave(endpoint, ownership, None)
         raise
     except BaseException as error:
-        _leave(endpoint, tenancy, error)
+        _leave(endpoint, ownership, error)
         raise
-    if endpoint.current() is tenancy:
-        _leave(endpoint, tenancy, None)
+    if endpoint.current() is ownership:
+        _leave(endpoint, ownership, None)
         return
     misuse = ScopeError(
         f"the scope {show(scope.path)} was left out of order; "
         "leave scopes innermost first, on the thread and task that entered them"
     )
-    _leave(endpoint, tenancy, misuse)
+    _leave(endpoint, ownership, misuse)
     raise misuse
 
 
-def _leave(endpoint: Endpoint, tenancy: Tenancy, error: BaseException | None) -> None:
-    endpoint.tree.close(tenancy.scope)
+def _leave(endpoint: Endpoint, ownership: ScopeOwnership, error: BaseException | None) -> None:
+    endpoint.tree.close(ownership.scope)
     failure = None if error is None else capture(error, endpoint.rank)
-    endpoint.driver.post(endpoint.channel.leave_scope, tenancy.scope, failure)
-    if endpoint.current() is not tenancy:
-        tenancy.was_left_out_of_order = True
+    endpoint.progress.post(endpoint.channel.leave_scope, ownership.scope, failure)
+    if endpoint.current() is not ownership:
+        ownership.was_left_out_of_order = True
         return
-    outer = tenancy.outer
+    outer = ownership.outer
     while outer is not None and outer.was_left_out_of_order:
         outer = outer.outer
     assert outer is not None
@@ -82,5 +82,5 @@ def reserve_op_id(comm: Communicator) -> Iterator[OpID]:
     except BaseException as error:
         key = path_of(op_id)
         if endpoint.tree.claim(key):
-            Operation(endpoint.driver, endpoint.channel, key, None).fail(error)
+            Operation(endpoint.progress, endpoint.channel, key, None).fail(error)
         raise

@@ -17,7 +17,7 @@ _TOPIC = "claims"
 _PATIENCE = 2.0
 
 
-class _Question(msgspec.Struct, array_like=True):
+class _PrintClaim(msgspec.Struct, array_like=True):
     key: str
     # A message that a rank has for the second time is due again.
     repeat: int = 1
@@ -26,26 +26,26 @@ class _Question(msgspec.Struct, array_like=True):
     raised: tuple[int, str] | None = None
 
 
-_drivers: list[ProgressThread] = []
+_progress_threads: list[ProgressThread] = []
 _lock = threading.Lock()
 # These two are used on rank 0.
 _granted: dict[str, int] = {}
 _raisers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
 
 
-def serve(driver: ProgressThread) -> None:
+def serve(progress: ProgressThread) -> None:
     """Called on every rank of a new connection."""
-    driver.first_channel.questions.answers[_TOPIC] = _answer
-    _drivers[:] = [each for each in (*_drivers, driver) if not each.join(0)]
+    progress.first_channel.requests.answers[_TOPIC] = _answer
+    _progress_threads[:] = [each for each in (*_progress_threads, progress) if not each.join(0)]
 
 
 def claim(key: str, *, repeat: int = 1, raised: tuple[int, str] | None = None) -> bool | None:
     """Whether this rank is the first to ask for `key`; `None` if rank 0 cannot say."""
-    return _ask(_Question(key, repeat, raised=raised))
+    return _ask(_PrintClaim(key, repeat, raised=raised))
 
 
 def is_unclaimed(key: str) -> bool | None:
-    return _ask(_Question(key, only_looks=True))
+    return _ask(_PrintClaim(key, only_looks=True))
 
 
 def take_shared_errors() -> list[tuple[str, list[int]]]:
@@ -57,7 +57,7 @@ def take_shared_errors() -> list[tuple[str, list[int]]]:
 
 
 def _answer(payload: bytes) -> bytes:
-    question = msgspec.msgpack.decode(payload, type=_Question)
+    question = msgspec.msgpack.decode(payload, type=_PrintClaim)
     with _lock:
         is_first = question.repeat > _granted.get(question.key, 0)
         if is_first and not question.only_looks:
@@ -68,13 +68,13 @@ def _answer(payload: bytes) -> bytes:
     return bytes([is_first])
 
 
-def _ask(question: _Question) -> bool | None:
-    usable = (each for each in _drivers if each.first_channel.broken is None)
-    driver = max(usable, key=lambda each: each.node.size, default=None)
-    if driver is None:
+def _ask(question: _PrintClaim) -> bool | None:
+    usable = (each for each in _progress_threads if each.first_channel.broken is None)
+    progress = max(usable, key=lambda each: each.node.size, default=None)
+    if progress is None:
         return None
-    payload, questions = msgspec.msgpack.encode(question), driver.first_channel.questions
-    if driver.node.rank == 0:
+    payload, requests = msgspec.msgpack.encode(question), progress.first_channel.requests
+    if progress.node.rank == 0:
         return bool(_answer(payload)[0])
     replies, has_reply = list[bytes](), threading.Event()
 
@@ -82,10 +82,10 @@ def _ask(question: _Question) -> bool | None:
         replies.append(reply)
         has_reply.set()
 
-    driver.post(questions.ask, _TOPIC, payload, on_reply, [0])
+    progress.post(requests.ask, _TOPIC, payload, on_reply, [0])
     has_reply.wait(_PATIENCE)
-    driver.post(questions.withdraw, on_reply)
+    progress.post(requests.withdraw, on_reply)
     return bool(replies[0][0]) if replies and replies[0] else None
 
 
-os.register_at_fork(after_in_child=_drivers.clear)
+os.register_at_fork(after_in_child=_progress_threads.clear)

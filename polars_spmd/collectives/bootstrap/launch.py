@@ -30,7 +30,7 @@ from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import capture
-from polars_spmd.collectives.protocol.ids import Path, show
+from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.transports.threads import connect_threads
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError, ScopeError, SPMDError
@@ -72,7 +72,7 @@ def world(*, timeout: float | None = 1800.0) -> Communicator:
     The first call is collective, and its thread and task own the root scope. Later calls give the
     same communicator until it is closed, each with the `timeout` that it asks for.
     """
-    return _launcher.world(valid_timeout(timeout))
+    return _launched_ranks.world(valid_timeout(timeout))
 
 
 def duplicate(
@@ -84,8 +84,8 @@ def duplicate(
     """
     timeout = valid_timeout(timeout)
     if comm is None:
-        _launcher.claim_for_this_thread()
-        return _launcher.new_communicator("job", timeout)
+        _launched_ranks.claim_for_this_thread()
+        return _launched_ranks.new_communicator("job", timeout)
     if isinstance(comm, Communicator):
         parent = endpoint_of(comm)
         return _copy(parent, parent.take("creating an engine"), timeout)
@@ -97,15 +97,15 @@ def abandon(comm: Communicator, error: BaseException) -> None:
     endpoint = endpoint_of(comm)
     endpoint.begin_closing()
     endpoint.tree.close(endpoint.tree.root)
-    endpoint.driver.post(endpoint.channel.abandon, capture(error, endpoint.rank))
+    endpoint.progress.post(endpoint.channel.abandon, capture(error, endpoint.rank))
 
 
-class _Launcher:
+class _LaunchedRanks:
     """The connection to the launcher's ranks, made on first use and kept until exit."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._lobby: Endpoint | None = None
+        self._base: Endpoint | None = None
         self._world: Communicator | None = None
         self._creator: threading.Thread | None = None
 
@@ -133,21 +133,21 @@ class _Launcher:
 
     def new_communicator(self, label: str, timeout: float | None) -> Communicator:
         with self._lock:
-            if self._lobby is None:
-                self._lobby = _join_launched_ranks(timeout)
+            if self._base is None:
+                self._base = _join_launched_ranks(timeout)
         # Counted by label, so it takes no ID from any scope of the program's.
-        key = self._lobby.tree.take(self._lobby.tree.root, label)
-        return _copy(self._lobby, key, timeout, show(key).removeprefix("/"))
+        key = self._base.tree.take(self._base.tree.root, label)
+        return _copy(self._base, key, timeout, show(key).removeprefix("/"))
 
 
-_launcher = _Launcher()
+_launched_ranks = _LaunchedRanks()
 _adoptions = itertools.count()
 
 
 def _after_fork() -> None:
     """The child is no rank, and the threads that served the rank's communicators are gone."""
-    global _launcher
-    _launcher = _Launcher()
+    global _launched_ranks
+    _launched_ranks = _LaunchedRanks()
     if _IS_AN_MPI_RANK or _MPI_JOB in sys.modules:
         forks.exit_without_mpi()
 
@@ -158,14 +158,14 @@ os.register_at_fork(after_in_child=_after_fork)
 def _join_launched_ranks(timeout: float | None) -> Endpoint:
     if not is_launched():
         _warn_if_below_a_wrapper()
-        driver = ProgressThread(connect_threads(1)[0], _settings, "alone")
-        return Endpoint(driver, driver.first_channel)
+        progress = ProgressThread(connect_threads(1)[0], _settings, "alone")
+        return Endpoint(progress, progress.first_channel)
     _check_that_mpi_can_join()
     mpi_job = _import_mpi_job()
-    driver = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
-    lobby = Endpoint(driver, driver.first_channel)
-    compare_versions(lobby, timeout)
-    return lobby
+    progress = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
+    base = Endpoint(progress, progress.first_channel)
+    compare_versions(base, timeout)
+    return base
 
 
 def _warn_if_below_a_wrapper() -> None:
@@ -207,14 +207,14 @@ def _adopt(comm: "MPI.Intracomm", timeout: float | None) -> Communicator:
     mpi_job = _import_mpi_job()
     # No other group has this one's first process together with that process's count.
     proposal = f"mpi{mpi_job.launched_world().Get_rank()}#{next(_adoptions)}"
-    driver = mpi_job.connect(comm, timeout, _settings)
-    lobby = Endpoint(driver, driver.first_channel)
+    progress = mpi_job.connect(comm, timeout, _settings)
+    base = Endpoint(progress, progress.first_channel)
     try:
-        compare_versions(lobby, timeout)
-        name = Communicator(lobby, timeout).broadcast(proposal)
-        return _copy(lobby, lobby.take("joining"), timeout, name)
+        compare_versions(base, timeout)
+        name = Communicator(base, timeout).broadcast(proposal)
+        return _copy(base, base.take("joining"), timeout, name)
     finally:
-        driver.post(driver.node.depart_when_unused)
+        progress.post(progress.node.depart_when_unused)
 
 
 def _import_mpi_job() -> ModuleType:
@@ -230,17 +230,17 @@ def _import_mpi_job() -> ModuleType:
 
 
 def _copy(
-    parent: Endpoint, key: Path, timeout: float | None, name: str | None = None
+    parent: Endpoint, key: IdPath, timeout: float | None, name: str | None = None
 ) -> Communicator:
-    operation = Operation(parent.driver, parent.channel, key, timeout)
+    operation = Operation(parent.progress, parent.channel, key, timeout)
     endpoint = derive(parent, operation, "creating a communicator", name=name)
     assert endpoint is not None
     return Communicator(endpoint.owned_like(parent, is_copy=True), timeout)
 
 
-def compare_versions(lobby: Endpoint, timeout: float | None) -> None:
+def compare_versions(base: Endpoint, timeout: float | None) -> None:
     """Hashes and serialised plans differ between versions, and row counts between runtimes."""
-    versions = Communicator(lobby, timeout).allgather(_versions())
+    versions = Communicator(base, timeout).allgather(_versions())
     for rank, theirs in enumerate(versions):
         if theirs != versions[0]:
             raise CollectiveMismatchError(

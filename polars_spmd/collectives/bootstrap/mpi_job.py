@@ -59,18 +59,18 @@ def connect(comm: MPI.Intracomm, timeout: float | None, settings: ProtocolConfig
     transport = MPITransport(comm, timeout)
     if transport.size == MPI.COMM_WORLD.Get_size():
         unlink_own_segments()
-    driver = ProgressThread(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
-    _job.add(driver)
-    claims.serve(driver)
-    return driver
+    progress = ProgressThread(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
+    _job.add(progress)
+    claims.serve(progress)
+    return progress
 
 
-class _Job:
+class MpiJob:
     """Makes sure that the job ends. MPI alone leaves the others waiting for a rank that quits."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._drivers: list[ProgressThread] = []
+        self._progress_threads: list[ProgressThread] = []
         self._grace = 0.0
         self._pid: int | None = None
         self._crash: BaseException | None = None
@@ -101,14 +101,16 @@ class _Job:
     def _cut_off_the_fork(self) -> None:
         """No thread serves its copies of the communicators, so a call on one would never return."""
         self._lock = threading.Lock()
-        drivers, self._drivers = self._drivers, []
-        for driver in drivers:
-            driver.node.is_dismissed = driver.is_inline = True
-            driver.queue(driver.node.shut_down)
+        progress_threads, self._progress_threads = self._progress_threads, []
+        for progress in progress_threads:
+            progress.node.is_shut_down = progress.is_inline = True
+            progress.queue(progress.node.shut_down)
 
-    def add(self, driver: ProgressThread) -> None:
+    def add(self, progress: ProgressThread) -> None:
         with self._lock:
-            self._drivers = [each for each in self._drivers if not each.join(0)] + [driver]
+            self._progress_threads = [
+                each for each in self._progress_threads if not each.join(0)
+            ] + [progress]
 
     def end_if_a_rank_is_lost(self, node: Node) -> None:
         """MPI can then never finalise. The program gets a moment to react."""
@@ -124,11 +126,11 @@ class _Job:
         self._abort_after_grace(printing.headline(error))
 
     def _depart(self) -> None:
-        for driver in self._drivers:
+        for progress in self._progress_threads:
             failure: Failure | None = None
             if self._crash is not None and not isinstance(self._crash, SystemExit):
-                failure = capture(self._crash, driver.node.rank)
-            driver.post(driver.node.depart, failure)
+                failure = capture(self._crash, progress.node.rank)
+            progress.post(progress.node.depart, failure)
 
     def _leave(self) -> None:
         """Keep answering the other ranks until they have all ended too."""
@@ -138,30 +140,30 @@ class _Job:
         flush_output()
         self._depart()
         try:
-            for driver in self._drivers:
-                wait_interruptibly(driver.join)
+            for progress in self._progress_threads:
+                wait_interruptibly(progress.join)
         except KeyboardInterrupt:
             _abort("interrupted while waiting for the other ranks to end")
-        for driver in self._drivers:
-            for rank, reason in driver.node.lost.items():
+        for progress in self._progress_threads:
+            for rank, reason in progress.node.lost.items():
                 _abort(f"RankLostError: rank {rank} {reason}")
         printing.list_shared_errors()
         # Ranks that never joined through this package, or only for an engine's lifetime, may be
         # waiting for this one inside MPI.
         have_all_ended = any(
             each.node.size == MPI.COMM_WORLD.Get_size() and not each.node.is_temporary
-            for each in self._drivers
+            for each in self._progress_threads
         )
-        if self._aborter is not None and self._drivers and not have_all_ended:
+        if self._aborter is not None and self._progress_threads and not have_all_ended:
             self._aborter.join()
         elif self._crash is not None and not have_all_ended:
             _abort(printing.headline(self._crash))
-        self._drivers = []
+        self._progress_threads = []
 
     def _abort_after_grace(self, cause: str) -> None:
         def abort_unless_left() -> None:
             time.sleep(self._grace)
-            if self._drivers:
+            if self._progress_threads:
                 _abort(cause)
 
         with self._lock:
@@ -183,4 +185,4 @@ def _abort(cause: str) -> NoReturn:
     MPI.COMM_WORLD.Abort(status)
 
 
-_job = _Job()
+_job = MpiJob()

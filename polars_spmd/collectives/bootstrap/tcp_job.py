@@ -22,7 +22,7 @@ from polars_spmd.common.errors import SPMDError
 _STOP_TIME = 10.0
 
 _lock = threading.Lock()
-_drivers: list[ProgressThread] = []
+_progress_threads: list[ProgressThread] = []
 
 
 class Listener:
@@ -53,13 +53,15 @@ class Listener:
         """
         timeout = launch.valid_timeout(timeout)
         transport = self.open_transport(rank, contacts, secret, name, timeout)
-        driver = ProgressThread(transport, launch._settings, name)
-        driver.post(driver.node.leave_when_all_closed)
-        if driver.is_inline:
+        progress = ProgressThread(transport, launch._settings, name)
+        progress.post(progress.node.leave_when_all_closed)
+        if progress.is_inline:
             transport.abort()
         with _lock:
-            _drivers[:] = [each for each in (*_drivers, driver) if not each.join(0)]
-        endpoint = Endpoint(driver, driver.first_channel)
+            _progress_threads[:] = [
+                each for each in (*_progress_threads, progress) if not each.join(0)
+            ]
+        endpoint = Endpoint(progress, progress.first_channel)
         comm = Communicator(endpoint, timeout)
         try:
             launch.compare_versions(endpoint, timeout)
@@ -106,14 +108,14 @@ def report_lost(comm: Communicator, rank: int, reason: str) -> None:
     """
     endpoint = endpoint_of(comm)
     member = endpoint.channel.link.members[comm._valid_rank(rank, "rank")]
-    endpoint.driver.post(endpoint.driver.node.declare_lost, member, reason)
+    endpoint.progress.post(endpoint.progress.node.declare_lost, member, reason)
 
 
 def disconnect(comm: Communicator) -> None:
     """End `comm` and all that share its connections, now. To the peers, this rank has died."""
-    driver = endpoint_of(comm).driver
-    driver.abort()
-    driver.join(_STOP_TIME)
+    progress = endpoint_of(comm).progress
+    progress.abort()
+    progress.join(_STOP_TIME)
 
 
 def _resolve(address: str) -> Contact:
@@ -148,11 +150,11 @@ def _bind(host: Contact, ports: range | None) -> socket.socket:
 def _leave() -> None:
     """Exiting at once could fail an operation that has ended here but not yet everywhere."""
     deadline = time.monotonic() + launch._settings.abort_grace
-    for driver in _drivers:
-        driver.post(driver.node.depart, None)
-    for driver in _drivers:
-        driver.join(max(0.0, deadline - time.monotonic()))
+    for progress in _progress_threads:
+        progress.post(progress.node.depart, None)
+    for progress in _progress_threads:
+        progress.join(max(0.0, deadline - time.monotonic()))
 
 
 after_exit_handlers(_leave)
-os.register_at_fork(after_in_child=_drivers.clear)
+os.register_at_fork(after_in_child=_progress_threads.clear)

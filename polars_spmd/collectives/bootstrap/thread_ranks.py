@@ -29,23 +29,23 @@ def run_thread_ranks(
         raise ValueError(f"ranks must be at least 1, not {ranks}")
     # Threads of one process freeze together or not at all.
     settings = replace(settings, lost_after=None)
-    drivers: list[ProgressThread] = []
+    progress_threads: list[ProgressThread] = []
     results: dict[int, T] = {}
     errors: list[tuple[BaseException, Failure]] = []
     ended = threading.Semaphore(0)
 
     def run_rank(rank: int) -> None:
         failure = None
-        driver = drivers[rank]
+        progress = progress_threads[rank]
         try:
-            results[rank] = fn(Communicator(Endpoint(driver, driver.first_channel), timeout))
+            results[rank] = fn(Communicator(Endpoint(progress, progress.first_channel), timeout))
         except BaseException as error:
             failure = capture(error, rank)
             if origin_of(error) is None:
                 error.add_note(f"Raised on rank {rank}.")
             errors.append((error, failure))
         finally:
-            driver.post(driver.node.depart, failure)
+            progress.post(progress.node.depart, failure)
             ended.release()
 
     threads = [
@@ -54,7 +54,7 @@ def run_thread_ranks(
     ]
     try:
         for transport, thread in zip(connect_threads(ranks), threads, strict=True):
-            drivers.append(ProgressThread(transport, settings, "threads", program=thread))
+            progress_threads.append(ProgressThread(transport, settings, "threads", program=thread))
         for thread in threads:
             thread.start()
         for _ in threads:
@@ -65,18 +65,18 @@ def run_thread_ranks(
         else:
             for thread in threads:
                 thread.join()
-            for driver in drivers:
-                driver.stop()
-                driver.join()
+            for progress in progress_threads:
+                progress.stop()
+                progress.join()
     except BaseException as interruption:
-        for driver in drivers:
-            driver.post(driver.node.depart, capture(interruption, driver.node.rank))
+        for progress in progress_threads:
+            progress.post(progress.node.depart, capture(interruption, progress.node.rank))
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join(_INTERRUPT_GRACE / ranks)
         raise
     finally:
-        for driver in drivers:
-            driver.stop()
+        for progress in progress_threads:
+            progress.stop()
     if errors:
         first = _first_cause(errors)
         _note_others(first, errors)

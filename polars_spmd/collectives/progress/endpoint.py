@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.ids import OpID, Path, path_of
+from polars_spmd.collectives.protocol.ids import IdPath, OpID, path_of
 from polars_spmd.collectives.protocol.scope_tree import Scope
 from polars_spmd.common.errors import ScopeError
 
@@ -38,23 +38,23 @@ def _current_greenlet() -> object:
 
 
 @dataclass(eq=False, slots=True)
-class Tenancy:
+class ScopeOwnership:
     """A scope, and who owns it. A copied context inherits both, and so never ownership."""
 
     scope: Scope
     owner: Caller
-    outer: "Tenancy | None" = None
+    outer: "ScopeOwnership | None" = None
     was_left_out_of_order: bool = False
 
     def is_callers(self) -> bool:
         return self.owner == current_caller()
 
-    def kind_for_copy(self) -> type["Tenancy"]:
+    def kind_for_copy(self) -> type["ScopeOwnership"]:
         """For the root of an engine that the caller is making on this communicator."""
-        return Tenancy
+        return ScopeOwnership
 
 
-_CURRENT: ContextVar[Mapping["Endpoint", Tenancy]] = ContextVar(
+_CURRENT: ContextVar[Mapping["Endpoint", ScopeOwnership]] = ContextVar(
     "polars_spmd_scopes", default=MappingProxyType({})
 )
 
@@ -62,17 +62,17 @@ _CURRENT: ContextVar[Mapping["Endpoint", Tenancy]] = ContextVar(
 class Endpoint:
     """One rank's end of a communicator. Whoever creates it owns its root scope."""
 
-    def __init__(self, driver: ProgressThread, channel: Channel) -> None:
-        self.driver = driver
+    def __init__(self, progress: ProgressThread, channel: Channel) -> None:
+        self.progress = progress
         self.channel = channel
         self.tree = channel.tree
         self.name = channel.link.name
         self.rank = channel.link.rank
         self.size = channel.link.size
-        self._root = Tenancy(channel.tree.root, current_caller())
+        self._root = ScopeOwnership(channel.tree.root, current_caller())
         self._closing = threading.Lock()
 
-    def own_root_as(self, kind: type[Tenancy]) -> None:
+    def own_root_as(self, kind: type[ScopeOwnership]) -> None:
         """Before any use. `kind` may let the root scope change hands."""
         self._root = kind(self.tree.root, current_caller())
 
@@ -80,22 +80,22 @@ class Endpoint:
         self.own_root_as(parent._root.kind_for_copy() if is_copy else type(parent._root))
         return self
 
-    def current(self) -> Tenancy:
+    def current(self) -> ScopeOwnership:
         return _CURRENT.get().get(self, self._root)
 
-    def make_current(self, tenancy: Tenancy) -> None:
-        current = {**_CURRENT.get(), self: tenancy}
-        if tenancy is self._root:
+    def make_current(self, ownership: ScopeOwnership) -> None:
+        current = {**_CURRENT.get(), self: ownership}
+        if ownership is self._root:
             del current[self]
         _CURRENT.set(current)
 
     def owned_scope(self, action: str) -> Scope:
-        tenancy = self.current()
-        if not tenancy.is_callers():
+        ownership = self.current()
+        if not ownership.is_callers():
             raise not_the_owner(action)
-        return tenancy.scope
+        return ownership.scope
 
-    def take(self, action: str, op_id: OpID | None = None) -> Path:
+    def take(self, action: str, op_id: OpID | None = None) -> IdPath:
         """The key of a new operation: `op_id`, or the next one in the caller's own scope."""
         if op_id is None:
             return self.tree.take(self.owned_scope(action))
@@ -113,9 +113,9 @@ class Endpoint:
 
     def has_only_next_id(self) -> bool:
         """Whether the caller may take the next ID, and no reserved one is left to use instead."""
-        tenancy = self.current()
-        is_open = tenancy.is_callers() and not tenancy.scope.is_closed
-        return is_open and not self.tree.has_reserved(tenancy.scope)
+        ownership = self.current()
+        is_open = ownership.is_callers() and not ownership.scope.is_closed
+        return is_open and not self.tree.has_reserved(ownership.scope)
 
     def begin_closing(self) -> bool:
         """True for the first caller only."""

@@ -15,7 +15,7 @@ from polars_spmd.collectives.protocol.failure import (
     rebuild,
     text_from,
 )
-from polars_spmd.collectives.protocol.ids import Path, show
+from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.common.errors import QueryAborted
@@ -33,9 +33,9 @@ class Operation:
     """
 
     def __init__(
-        self, driver: ProgressThread, channel: Channel, key: Path, timeout: float | None
+        self, progress: ProgressThread, channel: Channel, key: IdPath, timeout: float | None
     ) -> None:
-        self.driver = driver
+        self.progress = progress
         self.channel = channel
         self.key = key
         self.rank = channel.link.rank
@@ -53,7 +53,7 @@ class Operation:
         # Gets the facts on the progress thread, even if the operation has already failed here. All
         # ranks see their operations start in the same order. It must neither block nor raise.
         self.before_start: Callable[[list[bytes | None]], None] | None = None
-        self.facts: list[bytes | None] | None = None
+        self.payloads: list[bytes | None] | None = None
         self.is_aborted = False
         self.is_over = False
         self.seconds_waited = defaultdict[int, float](float)  # By thread.
@@ -62,25 +62,25 @@ class Operation:
         self,
         signature: Signature,
         weight: Weight,
-        facts: bytes | None,
+        payload: bytes | None,
         on_entered: Callable[[], None] | None = None,
     ) -> None:
         """Does not block. `on_entered` runs once the operation has started or is over."""
-        enter = Enter(self.key, signature.kind, signature.digest, weight, facts, self._timeout)
+        enter = Enter(self.key, signature.kind, signature.digest, weight, payload, self._timeout)
         with self.changed:
             is_over = self.is_over
             if not is_over:
                 self._on_entered = on_entered
                 self._describe = signature.describe
             self._queue_enter(enter)
-        self.driver.run_if_inline()
+        self.progress.run_if_inline()
         if is_over and on_entered is not None:
             on_entered()
 
     def wait_for_start(self) -> list[bytes | None]:
-        self.wait(lambda: self.facts is not None)
-        assert self.facts is not None
-        return self.facts
+        self.wait(lambda: self.payloads is not None)
+        assert self.payloads is not None
+        return self.payloads
 
     def wait(self, is_ready: Callable[[], bool]) -> None:
         """Block until `is_ready`, which is called with `changed` held while the operation runs."""
@@ -104,9 +104,9 @@ class Operation:
                 return
             self._own = failure, error
             if not self._queue_enter(Enter(self.key, "operation", failure=failure)):
-                self.driver.queue(self.channel.fail, self.key, failure)
+                self.progress.queue(self.channel.fail, self.key, failure)
             callbacks = self._abort()
-        self.driver.run_if_inline()
+        self.progress.run_if_inline()
         self._run_all(callbacks)
 
     def call_on_failure(self, callback: Callable[[], None]) -> None:
@@ -125,7 +125,7 @@ class Operation:
             if isinstance(error, INTERRUPTIONS):
                 raise error
         elif not self.is_over:
-            self.driver.post(self.channel.done, self.key)
+            self.progress.post(self.channel.done, self.key)
         self._block(lambda: self.is_over)
         if self._outcome is not None:
             self._raise_agreed()
@@ -142,12 +142,12 @@ class Operation:
                 self._error = self._error or error
         return self._error
 
-    def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
+    def on_start(self, payloads: list[bytes | None], is_over: bool) -> None:
         before_start, self.before_start = self.before_start, None
         if before_start is not None:
-            before_start(facts)
+            before_start(payloads)
         with self.changed:
-            self.facts = facts
+            self.payloads = payloads
             self.is_over = is_over
             self._describe = str
             callback = None
@@ -162,7 +162,7 @@ class Operation:
 
         def answer() -> None:
             text = text_from(describe, _MAX_DESCRIPTION)
-            self.driver.post(self.channel.describe, self.key, text)
+            self.progress.post(self.channel.describe, self.key, text)
 
         # Describing a plan can be slow, and the driver must keep answering meanwhile.
         threading.Thread(target=answer, name="spmd-describe", daemon=True).start()
@@ -184,7 +184,7 @@ class Operation:
         if self._has_entered:
             return False
         self._has_entered = True
-        self.driver.queue(self.channel.enter, enter, self)
+        self.progress.queue(self.channel.enter, enter, self)
         return True
 
     def _abort(self) -> list[Callable[[], None]]:

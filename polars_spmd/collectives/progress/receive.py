@@ -8,31 +8,31 @@ import polars as pl
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.thread import TICK
 from polars_spmd.collectives.protocol.failure import Failure, rebuild
-from polars_spmd.collectives.protocol.ids import Path
+from polars_spmd.collectives.protocol.ids import IdPath
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.waiting import SLICE
 
 
-def receive(endpoint: Endpoint, scope: Path, source: int, timeout: float | None) -> Any:
-    driver, channel = endpoint.driver, endpoint.channel
-    receipt = _Receipt()
+def receive(endpoint: Endpoint, scope: IdPath, source: int, timeout: float | None) -> Any:
+    progress, channel = endpoint.progress, endpoint.channel
+    pending = _BlockingRecv()
     try:
-        driver.post(channel.recv, scope, source, receipt, timeout)
+        progress.post(channel.recv, scope, source, pending, timeout)
         # Without a progress thread, nothing else makes time pass.
-        while not receipt.is_complete.wait(TICK if driver.is_inline else SLICE):
-            driver.run_if_inline()
+        while not pending.is_complete.wait(TICK if progress.is_inline else SLICE):
+            progress.run_if_inline()
     except BaseException:
-        driver.post(channel.letters.withdraw, receipt)
+        progress.post(channel.point_to_point.withdraw, pending)
         raise
-    if receipt.failure is not None:
-        raise rebuild(receipt.failure)
-    if receipt.error is not None:
-        raise receipt.error
-    assert receipt.value is not None
-    return wire.unwrap(receipt.value)
+    if pending.failure is not None:
+        raise rebuild(pending.failure)
+    if pending.error is not None:
+        raise pending.error
+    assert pending.value is not None
+    return wire.unwrap(pending.value)
 
 
-class _Receipt:
+class _BlockingRecv:
     def __init__(self) -> None:
         self._decoder = wire.Decoder()
         self.is_complete = threading.Event()

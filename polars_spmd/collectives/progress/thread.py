@@ -159,7 +159,7 @@ class ProgressThread:
     def _loop(self) -> None:
         is_woken = self._transport.wake_on_arrival(self._doorbell.ring)
         last_activity = time.monotonic()
-        while not self.node.is_dismissed:
+        while not self.node.is_shut_down:
             is_active = self._run_commands() | self._receive()
             now = time.monotonic()
             self._tick(now)
@@ -200,7 +200,7 @@ class ProgressThread:
         return pending > 0
 
     def _tick(self, now: float) -> None:
-        if now < self._next_tick or self.node.is_dismissed:
+        if now < self._next_tick or self.node.is_shut_down:
             return
         self._next_tick = now + TICK
         self.node.tick()

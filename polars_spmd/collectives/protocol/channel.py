@@ -9,24 +9,24 @@ import msgspec
 
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.coordinator import Coordinator
-from polars_spmd.collectives.protocol.failure import Failure, out_of_step, verdict
-from polars_spmd.collectives.protocol.ids import Path, is_within, show
-from polars_spmd.collectives.protocol.link import Host, Link
-from polars_spmd.collectives.protocol.point_to_point import ANY_LETTER, Letters, Recipient
+from polars_spmd.collectives.protocol.failure import Failure, failure_of, out_of_step
+from polars_spmd.collectives.protocol.ids import IdPath, is_within, show
+from polars_spmd.collectives.protocol.link import Link, NodeServices
+from polars_spmd.collectives.protocol.point_to_point import ANY_SEND, PointToPoint, RecvHandler
 from polars_spmd.collectives.protocol.relay import Relay
-from polars_spmd.collectives.protocol.requests import Questions
+from polars_spmd.collectives.protocol.requests import PeerRequests
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 from polars_spmd.collectives.protocol.streams import Parcel, Streams
-from polars_spmd.collectives.protocol.watchdog import Vigil
+from polars_spmd.collectives.protocol.watchdog import Watchdog
 from polars_spmd.common.errors import CollectiveMismatchError
 
 COORDINATOR = 0
 
 
-class Participant(Protocol):
+class OperationListener(Protocol):
     """The caller's side of an operation. Its methods must neither block nor raise."""
 
-    def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
+    def on_start(self, payloads: list[bytes | None], is_over: bool) -> None:
         """All ranks have entered. If `is_over`, the operation has succeeded and nothing follows."""
 
     def on_describe(self) -> None:
@@ -37,8 +37,8 @@ class Participant(Protocol):
 
 
 @dataclass(slots=True)
-class _Entry:
-    participant: Participant
+class _OpenOperation:
+    listener: OperationListener
     kind: str
     is_started: bool = False
     is_done: bool = False
@@ -51,19 +51,19 @@ class Channel:
     It keeps nothing about an operation before entering it or after its end.
     """
 
-    def __init__(self, host: Host, name: str, members: Sequence[int]) -> None:
-        self.link = link = Link(host, name, members)
+    def __init__(self, node: NodeServices, name: str, members: Sequence[int]) -> None:
+        self.link = link = Link(node, name, members)
         self.tree = ScopeTree()
         self.streams = Streams(link)
         self._relay = Relay(link)
-        self._vigil = Vigil(link, self._relay)
-        self.letters = Letters(link, self.streams, self._vigil)
-        self.questions = Questions(link)
-        self._coordinator = Coordinator(link, self._relay, self._vigil)
+        self._watchdog = Watchdog(link, self._relay)
+        self.point_to_point = PointToPoint(link, self.streams, self._watchdog)
+        self.requests = PeerRequests(link)
+        self._coordinator = Coordinator(link, self._relay, self._watchdog)
         # Takes the reports of this rank and its children.
         self._head = self._coordinator if link.rank == COORDINATOR else self._relay
-        self._entries: dict[Path, _Entry] = {}
-        self._failed_scopes: dict[Path, Failure] = {}
+        self._entries: dict[IdPath, _OpenOperation] = {}
+        self._failed_scopes: dict[IdPath, Failure] = {}
         # What others get for waiting on this rank after its program has ended.
         self._departure: Failure | None = None
         # What every call gets once the communicator is closed, abandoned, or has lost a rank.
@@ -71,33 +71,33 @@ class Channel:
         # Set while a broken channel still relays.
         self._relays_until = math.inf
 
-    def enter(self, enter: m.Enter, participant: Participant) -> None:
+    def enter(self, enter: m.Enter, listener: OperationListener) -> None:
         if self.broken is not None:
             self.tree.release(enter.key)
-            participant.on_end(self.broken)
+            listener.on_end(self.broken)
             return
         if enter.failure is None and (failure := self._failure_at(enter.key)):
             enter = msgspec.structs.replace(enter, failure=failure)
         has_failed = enter.failure is not None
-        self._entries[enter.key] = _Entry(participant, enter.kind, has_failed=has_failed)
+        self._entries[enter.key] = _OpenOperation(listener, enter.kind, has_failed=has_failed)
         if not has_failed:
             # A peer's data can overtake the coordinator's `Start`.
             self.streams.allow(enter.key)
         self._relay.report(enter)
 
-    def describe(self, key: Path, text: str) -> None:
+    def describe(self, key: IdPath, text: str) -> None:
         self.link.send(COORDINATOR, m.Description(key, text))
 
-    def done(self, key: Path) -> None:
+    def done(self, key: IdPath) -> None:
         entry = self._entries.get(key)
         if entry is None:
             return
         entry.is_done = True
         self._refuse_unheard(key)
         if not entry.has_failed:
-            self._relay.report(m.Done(key))
+            self._relay.report(m.RankDone(key))
 
-    def fail(self, key: Path, failure: Failure) -> None:
+    def fail(self, key: IdPath, failure: Failure) -> None:
         """Propose a failure. The first one to reach the coordinator is the one that all get."""
         entry = self._entries.get(key)
         if entry is not None and not entry.has_failed:
@@ -105,15 +105,15 @@ class Channel:
             self.streams.drop(key)
             self._relay.report(m.Fail(key, failure))
 
-    def send(self, scope: Path, peer: int, parcels: Sequence[Parcel]) -> None:
+    def send(self, scope: IdPath, peer: int, parcels: Sequence[Parcel]) -> None:
         if self.broken is None:
-            self.letters.send(scope, peer, parcels)
+            self.point_to_point.send(scope, peer, parcels)
 
-    def recv(self, scope: Path, peer: int, recipient: Recipient, timeout: float | None) -> None:
+    def recv(self, scope: IdPath, peer: int, handler: RecvHandler, timeout: float | None) -> None:
         if failure := self.broken or self._failure_at(scope):
-            recipient.on_failure(failure)
+            handler.on_failure(failure)
         else:
-            self.letters.request(scope, peer, recipient, timeout)
+            self.point_to_point.request(scope, peer, handler, timeout)
 
     def leave_scope(self, scope: Scope, failure: Failure | None) -> None:
         if failure is not None and self.broken is None:
@@ -147,7 +147,7 @@ class Channel:
 
     def dissolve(self, failure: Failure) -> None:
         """End everything here, without telling anybody."""
-        self.link.host.forget(self.link.name)
+        self.link.node.forget(self.link.name)
         self._break(failure)
 
     def _break(self, failure: Failure) -> None:
@@ -156,10 +156,10 @@ class Channel:
         self.broken = failure
         for key in list(self._entries):
             self._remove(key).on_end(failure)
-        self.letters.fail_within((), failure)
-        self.questions.clear()
+        self.point_to_point.fail_within((), failure)
+        self.requests.clear()
         self._failed_scopes.clear()
-        for part in self.letters, self.streams, self._head, self._vigil:
+        for part in self.point_to_point, self.streams, self._head, self._watchdog:
             part.clear()
 
     def receive(self, peer: int, message: m.ChannelMessage, payload: bytes) -> None:
@@ -170,35 +170,35 @@ class Channel:
                 self.streams.on_incoming(peer, message, payload)
                 self._refuse_unheard(message.key)
             case m.Enter():
-                self._head.on_entered(m.Entered(message, [(peer, peer + 1, message.facts)]))
+                self._head.on_entered(m.Entered(message, [(peer, peer + 1, message.payload)]))
             case m.Entered():
                 self._head.on_entered(message)
             case m.Relayed():
                 self._relay.send_down(message.ranks, message.order)
             case m.Start():
                 self._on_start(message)
-            case m.Done():
+            case m.RankDone():
                 self._head.on_done(message)
             case m.End():
                 self._remove(message.key).on_end(message.failure)
             case m.Credit():
                 self.streams.on_credit(peer, message)
-            case m.Letter():
-                self.letters.on_letter(peer, message)
+            case m.SendNotice():
+                self.point_to_point.on_send_notice(peer, message)
             case m.Discard():
                 self.streams.drop(message.key)
-            case m.Question() | m.Reply():
-                self.questions.receive(peer, message, payload)
+            case m.PeerRequest() | m.PeerReply():
+                self.requests.receive(peer, message, payload)
             case m.Fail():
                 self._head.on_fail(message)
             case m.Describe():
-                self._entries[message.key].participant.on_describe()
+                self._entries[message.key].listener.on_describe()
             case m.Description():
                 self._coordinator.on_description(peer, message)
             case m.Probe():
                 self._on_probe(peer, message)
-            case m.Absent() if message.key[-1] == ANY_LETTER:
-                self.letters.on_absent(peer, message)
+            case m.Absent() if message.key[-1] == ANY_SEND:
+                self.point_to_point.on_absent(peer, message)
             case m.Absent():
                 self._head.on_absent(message)
             case m.Skipped():
@@ -217,24 +217,26 @@ class Channel:
             # No answer will come: the coordinator had already closed the channel, or never had it.
             self.link.send(self.link.rank, m.Abandon(self.broken))
         self._relay.tick(now)
-        self._vigil.tick(now)
-        self.letters.discard_unread(self.tree.is_past)
+        self._watchdog.tick(now)
+        self.point_to_point.discard_unread(self.tree.is_past)
         for scope in [scope for scope in self._failed_scopes if self.tree.is_past(scope)]:
             del self._failed_scopes[scope]
 
     def is_busy(self) -> bool:
         """Whether a caller here waits for messages, or a transfer is under way."""
-        return bool(self._entries or self.streams or self._relay) or self.letters.is_waiting()
+        return (
+            bool(self._entries or self.streams or self._relay) or self.point_to_point.is_waiting()
+        )
 
     def records_held(self) -> int:
         own = len(self._entries) + len(self._failed_scopes) + len(self.tree.root.live)
-        return own + len(self._head) + len(self.streams) + len(self.letters)
+        return own + len(self._head) + len(self.streams) + len(self.point_to_point)
 
     def activities(self) -> Iterator[str]:
         for key, entry in self._entries.items():
             verb = "running" if entry.is_started else "waiting in"
             yield f"{verb} {entry.kind} {self.link.name}{show(key)}"
-        for title in self.letters.activities():
+        for title in self.point_to_point.activities():
             yield f"waiting in {title}"
 
     def _on_start(self, start: m.Start) -> None:
@@ -242,12 +244,12 @@ class Channel:
         entry.is_started = True
         if start.is_over:
             self._remove(start.key)
-        facts: list[bytes | None] = []
+        payloads: list[bytes | None] = []
         for first, stop, theirs in start.runs:
-            facts += [theirs] * (stop - first)
-        entry.participant.on_start(facts, start.is_over)
+            payloads += [theirs] * (stop - first)
+        entry.listener.on_start(payloads, start.is_over)
 
-    def _refuse_unheard(self, key: Path) -> None:
+    def _refuse_unheard(self, key: IdPath) -> None:
         """A rank that waits in an exchange which this one never opened would wait for ever."""
         entry = self._entries.get(key)
         if entry is not None and entry.is_done and (stream := self.streams.unheard(key)):
@@ -256,30 +258,30 @@ class Channel:
                 f"rank {self.link.rank} finished {self.link.name}{show(key)} without "
                 f"exchange {max(index, ~index)}, which rank {peer} has started"
             )
-            self.fail(key, verdict(CollectiveMismatchError, text))
+            self.fail(key, failure_of(CollectiveMismatchError, text))
 
-    def _remove(self, key: Path) -> Participant:
+    def _remove(self, key: IdPath) -> OperationListener:
         self.streams.drop(key)
         self.tree.release(key)
-        return self._entries.pop(key).participant
+        return self._entries.pop(key).listener
 
     def _on_probe(self, peer: int, probe: m.Probe) -> None:
         for key in probe.keys:
             if key not in self._entries and (failure := self._why_absent(key, peer)):
                 absent = m.Absent(key, self.link.rank, failure)
-                if key[-1] == ANY_LETTER:
+                if key[-1] == ANY_SEND:
                     self.link.send(peer, absent)
                 else:
                     self._relay.report(absent)
 
-    def _why_absent(self, key: Path, peer: int) -> Failure | None:
+    def _why_absent(self, key: IdPath, peer: int) -> Failure | None:
         if self._departure is not None or not (reason := self.tree.why_never(key)):
             return self._departure
-        if key[-1] != ANY_LETTER:
+        if key[-1] != ANY_SEND:
             missed = f"skipped the operation {self.link.name}{show(key)}"
             return out_of_step(f"rank {self.link.rank} {missed}: it {reason}")
         missed = f"sent nothing more to rank {peer} in {self.link.name}{show(key[:-1])}"
-        return verdict(CollectiveMismatchError, f"rank {self.link.rank} {missed}: it {reason}")
+        return failure_of(CollectiveMismatchError, f"rank {self.link.rank} {missed}: it {reason}")
 
     def _obey_abandon(self, message: m.Abandon) -> None:
         for child in self.link.hierarchy.children:
@@ -294,13 +296,13 @@ class Channel:
             self._relay.spread(source, message)
             self._fail_within(message.scope, message.failure)
 
-    def _fail_within(self, scope: Path, failure: Failure) -> None:
+    def _fail_within(self, scope: IdPath, failure: Failure) -> None:
         for key in self._entries:
             if is_within(key, scope):
                 self.fail(key, failure)
-        self.letters.fail_within(scope, failure)
+        self.point_to_point.fail_within(scope, failure)
 
-    def _failure_at(self, path: Path) -> Failure | None:
+    def _failure_at(self, path: IdPath) -> Failure | None:
         if self._failed_scopes:
             for depth in range(len(path), 0, -1):
                 if failure := self._failed_scopes.get(path[:depth]):

@@ -15,7 +15,7 @@ class ProtocolConfig:
     # What a stream may send before its receiver has granted credit.
     eager_bytes: int = 64 << 10
     # What a rank may send along the hierarchy in one exchange, in place of opening streams.
-    rider_bytes: int = 8 << 10
+    piggyback_bytes: int = 8 << 10
     max_frame_bytes: int = 8 << 20
     # Credit for one stream, shared among its senders, and the least that a sender gets.
     window_bytes: int = 32 << 20

@@ -5,34 +5,34 @@ from functools import partial
 from itertools import zip_longest
 
 from polars_spmd.collectives.protocol.failure import Failure, out_of_step
-from polars_spmd.collectives.protocol.ids import Path, show
+from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import (
     Absent,
     Describe,
     Description,
-    Done,
     End,
     Enter,
     Entered,
     Fail,
-    Run,
+    RankDone,
+    RankRun,
     Skipped,
     Start,
     Weight,
 )
 from polars_spmd.collectives.protocol.relay import Relay, join_runs
 from polars_spmd.collectives.protocol.signature import PLACE
-from polars_spmd.collectives.protocol.watchdog import Vigil, Wait
+from polars_spmd.collectives.protocol.watchdog import Wait, Watchdog
 
 
 @dataclass(eq=False, slots=True)
-class _Meeting:
+class _OperationRecord:
     wait: Wait
     # The first rank that entered, with which the others are compared.
     first_rank: int
     first: Enter
-    runs: list[Run] = field(default_factory=list)
+    runs: list[RankRun] = field(default_factory=list)
     weight: Weight = Weight.BRIEF
     is_skipped: bool = False
     # Reports from rank 0 and its children, each of which speaks for its branch.
@@ -49,96 +49,96 @@ class Coordinator:
     coordinator works whether or not rank 0 itself has reached the operation.
     """
 
-    def __init__(self, link: Link, relay: Relay, vigil: Vigil) -> None:
+    def __init__(self, link: Link, relay: Relay, watchdog: Watchdog) -> None:
         self._link = link
         self._relay = relay
-        self._vigil = vigil
-        self._meetings: dict[Path, _Meeting] = {}
-        self._queued: dict[Path, None] = {}
-        self._running: set[Path] = set()
+        self._watchdog = watchdog
+        self._records: dict[IdPath, _OperationRecord] = {}
+        self._queued: dict[IdPath, None] = {}
+        self._running: set[IdPath] = set()
 
     def __len__(self) -> int:
-        return len(self._meetings)
+        return len(self._records)
 
     def clear(self) -> None:
-        self._meetings.clear()
+        self._records.clear()
         self._queued.clear()
         self._running.clear()
 
     def on_entered(self, entered: Entered) -> None:
         enter, rank = entered.enter, entered.runs[0][0]
         key, now = enter.key, self._link.now()
-        meeting = self._meetings.get(key) or self._convene(rank, enter, now)
+        record = self._records.get(key) or self._open_record(rank, enter, now)
         for start, stop, _ in entered.runs:
-            meeting.wait.missing.difference_update(range(start, stop))
-        meeting.wait.limit(now, enter.timeout)
-        if meeting.failure is not None:
-            self._relay.send_down(_ranks(entered.runs), End(key, meeting.failure))
-            self._forget_if_settled(key, meeting)
+            record.wait.missing.difference_update(range(start, stop))
+        record.wait.limit(now, enter.timeout)
+        if record.failure is not None:
+            self._relay.send_down(_ranks(entered.runs), End(key, record.failure))
+            self._forget_if_settled(key, record)
             return
 
-        meeting.runs += entered.runs
-        meeting.weight = max(meeting.weight, enter.weight)
+        record.runs += entered.runs
+        record.weight = max(record.weight, enter.weight)
         if enter.failure is not None:
             self._end(key, enter.failure)
-        elif enter.kind != meeting.first.kind:
-            self._mismatch(key, {meeting.first_rank: meeting.first.kind, rank: enter.kind})
-        elif enter.digest != meeting.first.digest and not meeting.dispute:
-            meeting.dispute = {meeting.first_rank: None, rank: None}
-            self._relay.send_down(sorted(meeting.dispute), Describe(key))
-        elif not (meeting.wait.missing or meeting.is_skipped or meeting.dispute):
-            if meeting.weight is Weight.QUERY:
+        elif enter.kind != record.first.kind:
+            self._mismatch(key, {record.first_rank: record.first.kind, rank: enter.kind})
+        elif enter.digest != record.first.digest and not record.dispute:
+            record.dispute = {record.first_rank: None, rank: None}
+            self._relay.send_down(sorted(record.dispute), Describe(key))
+        elif not (record.wait.missing or record.is_skipped or record.dispute):
+            if record.weight is Weight.QUERY:
                 self._queued[key] = None
                 self._admit()
             else:
                 self._start(key)
-        if not meeting.wait.missing:
-            self._vigil.end(meeting.wait)
+        if not record.wait.missing:
+            self._watchdog.end(record.wait)
 
-    def on_done(self, message: Done) -> None:
-        if meeting := self._undecided(message.key):
-            meeting.done += 1
-            if meeting.done > len(self._link.hierarchy.children):
+    def on_done(self, message: RankDone) -> None:
+        if record := self._undecided(message.key):
+            record.done += 1
+            if record.done > len(self._link.hierarchy.children):
                 self._end(message.key, None)
 
     def on_fail(self, message: Fail) -> None:
         self._end(message.key, message.failure)
 
     def on_description(self, rank: int, message: Description) -> None:
-        if meeting := self._undecided(message.key):
-            meeting.dispute[rank] = message.text
-            texts = {party: text for party, text in meeting.dispute.items() if text is not None}
+        if record := self._undecided(message.key):
+            record.dispute[rank] = message.text
+            texts = {party: text for party, text in record.dispute.items() if text is not None}
             if len(texts) == 2:
                 self._mismatch(message.key, texts)
 
     def on_absent(self, message: Absent) -> None:
-        meeting = self._meetings.get(message.key)
-        if meeting is None or message.rank not in meeting.wait.missing:
+        record = self._records.get(message.key)
+        if record is None or message.rank not in record.wait.missing:
             return
-        meeting.wait.missing.remove(message.rank)
-        if meeting.failure is not None:
-            self._forget_if_settled(message.key, meeting)
-        elif not meeting.is_skipped:
+        record.wait.missing.remove(message.rank)
+        if record.failure is not None:
+            self._forget_if_settled(message.key, record)
+        elif not record.is_skipped:
             # The rank may have left its scope through an exception, which is the better report. The
             # ranks that entered have been sent that exception already, so let one of them choose.
-            meeting.is_skipped = True
-            meeting.wait.expire = None
-            self._relay.send_down([meeting.first_rank], Skipped(message.key, message.failure))
+            record.is_skipped = True
+            record.wait.expire = None
+            self._relay.send_down([record.first_rank], Skipped(message.key, message.failure))
 
-    def _convene(self, rank: int, enter: Enter, now: float) -> _Meeting:
+    def _open_record(self, rank: int, enter: Enter, now: float) -> _OperationRecord:
         key, everyone = enter.key, set(range(self._link.size))
 
         def title() -> str:
             return f"{enter.kind} {self._link.name}{show(key)}"
 
         wait = Wait(key, title, everyone, partial(self._end, key), now, is_relayed=True)
-        self._vigil.begin(wait)
-        meeting = self._meetings[key] = _Meeting(wait, rank, enter)
-        return meeting
+        self._watchdog.begin(wait)
+        record = self._records[key] = _OperationRecord(wait, rank, enter)
+        return record
 
-    def _undecided(self, key: Path) -> _Meeting | None:
-        meeting = self._meetings.get(key)
-        return meeting if meeting is not None and meeting.failure is None else None
+    def _undecided(self, key: IdPath) -> _OperationRecord | None:
+        record = self._records.get(key)
+        return record if record is not None and record.failure is None else None
 
     def _admit(self) -> None:
         while self._queued and len(self._running) < self._link.settings.max_running_queries:
@@ -147,33 +147,33 @@ class Coordinator:
             self._running.add(key)
             self._start(key)
 
-    def _start(self, key: Path) -> None:
-        meeting = self._meetings[key]
-        is_over = meeting.weight is Weight.BRIEF
-        self._relay.send_down(None, Start(key, join_runs(meeting.runs), is_over))
+    def _start(self, key: IdPath) -> None:
+        record = self._records[key]
+        is_over = record.weight is Weight.BRIEF
+        self._relay.send_down(None, Start(key, join_runs(record.runs), is_over))
         if is_over:
-            del self._meetings[key]
+            del self._records[key]
 
-    def _end(self, key: Path, failure: Failure | None) -> None:
-        meeting = self._undecided(key)
-        if meeting is None:
+    def _end(self, key: IdPath, failure: Failure | None) -> None:
+        record = self._undecided(key)
+        if record is None:
             return
-        has_all = not meeting.wait.missing and not meeting.is_skipped
-        self._relay.send_down(None if has_all else _ranks(meeting.runs), End(key, failure))
-        meeting.runs.clear()
-        meeting.failure = failure
-        meeting.wait.expire = None
-        self._forget_if_settled(key, meeting)
+        has_all = not record.wait.missing and not record.is_skipped
+        self._relay.send_down(None if has_all else _ranks(record.runs), End(key, failure))
+        record.runs.clear()
+        record.failure = failure
+        record.wait.expire = None
+        self._forget_if_settled(key, record)
         self._queued.pop(key, None)
         self._running.discard(key)
         self._admit()
 
-    def _forget_if_settled(self, key: Path, meeting: _Meeting) -> None:
-        if not meeting.wait.missing:
-            self._vigil.end(meeting.wait)
-            del self._meetings[key]
+    def _forget_if_settled(self, key: IdPath, record: _OperationRecord) -> None:
+        if not record.wait.missing:
+            self._watchdog.end(record.wait)
+            del self._records[key]
 
-    def _mismatch(self, key: Path, texts: dict[int, str]) -> None:
+    def _mismatch(self, key: IdPath, texts: dict[int, str]) -> None:
         (rank_a, text_a), (rank_b, text_b) = sorted(texts.items())
         (place_a, text_a), (place_b, text_b) = _place_and_rest(text_a), _place_and_rest(text_b)
         message = f"rank {rank_a} and rank {rank_b} differ at {self._link.name}{show(key)}"
@@ -186,7 +186,7 @@ class Coordinator:
         self._end(key, out_of_step(message))
 
 
-def _ranks(runs: list[Run]) -> list[int]:
+def _ranks(runs: list[RankRun]) -> list[int]:
     return sorted(rank for start, stop, _ in runs for rank in range(start, stop))
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from polars_spmd.collectives.protocol.hierarchy import Hierarchy
-from polars_spmd.collectives.protocol.link import Host
-from polars_spmd.collectives.protocol.messages import Exits, Goodbye
+from polars_spmd.collectives.protocol.link import NodeServices
+from polars_spmd.collectives.protocol.messages import ExitNotice, MergedExitNotice
 
 # Seconds in which a neighbour is sent no more news, unless that is the last.
 _PAUSE = 0.1
@@ -20,43 +20,43 @@ class _Neighbour:
     next_news: float = -math.inf
 
 
-class Farewells:
+class ExitNotifier:
     """The news spreads along the hierarchy, and is merged on the way."""
 
-    def __init__(self, host: Host, size: int) -> None:
-        self._host = host
+    def __init__(self, node: NodeServices, size: int) -> None:
+        self._node = node
         self._size = size
-        hierarchy = Hierarchy(host.rank, size, host.settings.fan_out)
+        hierarchy = Hierarchy(node.rank, size, node.settings.fan_out)
         self._is_direct = hierarchy.is_flat
         self._has_exited = False
         self._neighbours = {each.start: _Neighbour(size - len(each)) for each in hierarchy.branches}
         if hierarchy.parent is not None:
             self._neighbours[hierarchy.parent] = _Neighbour(len(hierarchy.span))
 
-    def say_goodbye(self) -> None:
+    def announce_exit(self) -> None:
         self._has_exited = True
-        rank = self._host.rank
+        rank = self._node.rank
         if not self._is_direct:
             self.pass_on(rank, [rank])
         for each in range(self._size) if self._is_direct else [rank]:
-            self._host.send(each, "", Goodbye())
+            self._node.send(each, "", ExitNotice())
 
     def bypass_hierarchy(self) -> None:
         """A rank that relays may be gone, so this one tells all others itself, if need be again."""
         if not self._is_direct:
             self._is_direct = True
             if self._has_exited:
-                self.say_goodbye()
+                self.announce_exit()
 
     def pass_on(self, source: int, ranks: Sequence[int]) -> None:
         for rank, neighbour in self._neighbours.items():
             if rank != source:
                 neighbour.unsent += ranks
                 neighbour.ranks_to_exit -= len(ranks)
-        self.tick(self._host.clock())
+        self.tick(self._node.clock())
 
     def tick(self, now: float) -> None:
         for rank, neighbour in self._neighbours.items():
             if neighbour.unsent and (now >= neighbour.next_news or not neighbour.ranks_to_exit):
-                self._host.send(rank, "", Exits(neighbour.unsent))
+                self._node.send(rank, "", MergedExitNotice(neighbour.unsent))
                 neighbour.unsent, neighbour.next_news = [], now + _PAUSE

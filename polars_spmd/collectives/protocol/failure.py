@@ -48,7 +48,7 @@ class Failure(msgspec.Struct, array_like=True, frozen=True):
     is_from_ctrl_c: bool = False
 
 
-def verdict(error_type: type[SPMDError], message: str) -> Failure:
+def failure_of(error_type: type[SPMDError], message: str) -> Failure:
     """A failure that the protocol itself found, so that no rank has a traceback for it."""
     text = _printable(escaped_lines(message))
     return Failure(error_type.__module__, error_type.__qualname__, text)
@@ -56,7 +56,7 @@ def verdict(error_type: type[SPMDError], message: str) -> Failure:
 
 def out_of_step(message: str) -> Failure:
     """The verdict on ranks that made different calls, with the usual causes."""
-    return msgspec.structs.replace(verdict(CollectiveMismatchError, message), note=_KEEP_IN_STEP)
+    return msgspec.structs.replace(failure_of(CollectiveMismatchError, message), note=_KEEP_IN_STEP)
 
 
 def capture(error: BaseException, rank: int) -> Failure:
@@ -69,7 +69,7 @@ def capture(error: BaseException, rank: int) -> Failure:
     place = _printable(place_of(error))
     message = _message_of(error)
     if isinstance(error, INTERRUPTIONS):
-        stand_in = verdict(QueryCancelledError, f"rank {rank} was stopped by {error!r}")
+        stand_in = failure_of(QueryCancelledError, f"rank {rank} was stopped by {error!r}")
         is_from_ctrl_c = isinstance(error, KeyboardInterrupt)
         return msgspec.structs.replace(
             stand_in,
@@ -92,7 +92,7 @@ def capture(error: BaseException, rank: int) -> Failure:
                 faithful = state is None or _message_of(copy) == message
                 if type(copy) is error_type and faithful and len(pickled or b"") <= _MAX_PICKLE:
                     return failure
-    stand_in = verdict(RemoteError, f"{name}: {message}")
+    stand_in = failure_of(RemoteError, f"{name}: {message}")
     return msgspec.structs.replace(stand_in, note=all_notes, place=place, rank=rank)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from polars_spmd.collectives.protocol.link import Host
+from polars_spmd.collectives.protocol.link import NodeServices
 from polars_spmd.collectives.protocol.messages import Alive, Heartbeat, Ping
 
 # A rank that was heard within this many seconds is not asked whether it is there.
@@ -15,14 +15,14 @@ class HeartbeatRing:
     With each beat it also greets one more rank in turn, so that all hear from it now and then.
     """
 
-    def __init__(self, host: Host, size: int, is_gone: Callable[[int], bool]) -> None:
-        self._host = host
+    def __init__(self, node: NodeServices, size: int, is_gone: Callable[[int], bool]) -> None:
+        self._node = node
         self._size = size
         self._is_gone = is_gone
-        self.watcher = self._next_to(host.rank, 1)
-        self.watched = self._next_to(host.rank, -1)
+        self.watcher = self._next_to(node.rank, 1)
+        self.watched = self._next_to(node.rank, -1)
         self._greeted = self.watcher
-        self._started = self._last_tick = self._next_beat = host.clock()
+        self._started = self._last_tick = self._next_beat = node.clock()
         self._silence = 0.0
         self._is_excused = False
         self._heard: dict[int, float] = {}
@@ -33,7 +33,7 @@ class HeartbeatRing:
         return self._heard.get(rank, self._started)
 
     def hear(self, rank: int) -> None:
-        self._heard[rank] = self._host.clock()
+        self._heard[rank] = self._node.clock()
         if rank == self.watched:
             self._silence = 0.0
 
@@ -42,30 +42,30 @@ class HeartbeatRing:
             self._is_excused = heartbeat.is_stalled
 
     def ping(self, rank: int) -> None:
-        now = self._host.clock()
+        now = self._node.clock()
         if rank not in self.pinged and now - self.last_heard(rank) >= _FRESH:
             self.pinged[rank] = now
-            self._host.send(rank, "", Ping())
+            self._node.send(rank, "", Ping())
 
     def close_ring(self) -> None:
         """Pass over the ranks that are gone."""
-        self.watcher = self._next_to(self._host.rank, 1)
+        self.watcher = self._next_to(self._node.rank, 1)
         if self._is_gone(self.watched):
             self.watched = self._next_to(self.watched, -1)
             self._silence, self._is_excused = 0.0, False
 
     def tick(self, now: float) -> bool:
         """Beat if it is time, and say whether the watched rank has been silent for too long."""
-        host, settings = self._host, self._host.settings
+        node, settings = self._node, self._node.settings
         interval = settings.heartbeat_interval
-        if interval is None or settings.lost_after is None or self.watched == host.rank:
+        if interval is None or settings.lost_after is None or self.watched == node.rank:
             return False
         if now >= self._next_beat:
             self._next_beat = now + interval
-            host.send(self.watcher, "", Heartbeat())
+            node.send(self.watcher, "", Heartbeat())
             self._greeted = (self._greeted + 1) % self._size
-            if self._greeted not in (host.rank, self.watcher):
-                host.send(self._greeted, "", Alive())
+            if self._greeted not in (node.rank, self.watcher):
+                node.send(self._greeted, "", Alive())
         # Time in which this rank was itself not running says nothing about the other.
         if not self._is_excused:
             self._silence += min(now - self._last_tick, interval)
@@ -74,6 +74,6 @@ class HeartbeatRing:
 
     def _next_to(self, rank: int, step: int) -> int:
         rank = (rank + step) % self._size
-        while rank != self._host.rank and self._is_gone(rank):
+        while rank != self._node.rank and self._is_gone(rank):
             rank = (rank + step) % self._size
         return rank

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 # One level of an ID: a label, and how often the parent scope had seen that label before.
-PathPart = tuple[str, int]
+IdPart = tuple[str, int]
 # The steps from a communicator's root scope down to a scope or an operation.
-Path = tuple[PathPart, ...]
+IdPath = tuple[IdPart, ...]
 
 # Collectives, queries and unnamed scopes share this label, and so one counter. Ranks that do
 # different things at the same point of a program then meet under one ID, and find out.
@@ -17,21 +17,21 @@ class OpID:
     """Names one collective operation, the same on every rank. No ID is ever used twice."""
 
     communicator: str
-    scope: Path
+    scope: IdPath
     index: int
 
     def __str__(self) -> str:
         return self.communicator + show(path_of(self))
 
 
-def path_of(op_id: OpID) -> Path:
+def path_of(op_id: OpID) -> IdPath:
     return (*op_id.scope, (IN_ORDER, op_id.index))
 
 
-def show(path: Path) -> str:
+def show(path: IdPath) -> str:
     """Render a path like `/3/'load'#0/1`."""
     return "/" + "/".join(f"{label}#{number}" if label else str(number) for label, number in path)
 
 
-def is_within(path: Path, scope: Path) -> bool:
+def is_within(path: IdPath, scope: IdPath) -> bool:
     return path[: len(scope)] == scope

@@ -12,11 +12,11 @@ from polars_spmd.common.errors import SPMDError
 
 
 @dataclass(frozen=True, slots=True)
-class Meet:
+class Rendezvous:
     """Run a brief operation, and answer with all ranks' facts."""
 
     kind: str
-    facts: bytes = b""
+    payload: bytes = b""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,25 +27,25 @@ class AwaitTurn:
 
 
 @dataclass(frozen=True, slots=True)
-class Use:
+class UseIds:
     """Run the program's block."""
 
     ids: range
 
 
-Steps = Generator[Meet | AwaitTurn | Use, list[bytes], None]
+LeaseSteps = Generator[Rendezvous | AwaitTurn | UseIds, list[bytes], None]
 
 
-def lease_steps(pool: LeasePool, name: str, count: int) -> Steps:
+def lease_steps(pool: LeasePool, name: str, count: int) -> LeaseSteps:
     """One rank's part in the lease called `name`. If a step fails, close the generator."""
     kind = f"lease_op_ids(count={count})"
     # A place in the queue holds up other leases, so it must not wait for a rank's program.
-    yield Meet(kind)
+    yield Rendezvous(kind)
     place = pool.join(name)
     try:
-        offers = yield Meet(f"the queueing of {kind}", encode(place.ticket))
+        offers = yield Rendezvous(f"the queueing of {kind}", encode(place.ticket))
         yield AwaitTurn(partial(pool.await_turn, place, max(map(decode, offers))))
-        states = yield Meet(f"the choice of {kind}", encode(pool.state()))
+        states = yield Rendezvous(f"the choice of {kind}", encode(pool.state()))
         cursors, taken = zip(*map(decode, states), strict=True)
         ids, cursor = _next_free(count, max(cursors), chain(*taken), pool.id_count)
         pool.take(ids, cursor)
@@ -53,10 +53,10 @@ def lease_steps(pool: LeasePool, name: str, count: int) -> Steps:
         pool.leave(place)
     # An abandoned communicator can fail the choice on some ranks only. Those have not set the IDs
     # aside, so no rank may send under them yet.
-    yield Meet(f"the start of {kind}")
-    yield Use(ids)
+    yield Rendezvous(f"the start of {kind}")
+    yield UseIds(ids)
     # After a failure, messages under these IDs may still be on their way. So no `finally`.
-    yield Meet(f"the end of {kind}")
+    yield Rendezvous(f"the end of {kind}")
     pool.give_back(ids)
 
 

@@ -9,7 +9,7 @@ ID_COUNT = 1 << 20
 
 
 @dataclass(eq=False, slots=True)
-class Place:
+class QueueSlot:
     """A lease's place in one rank's queue."""
 
     ticket: int
@@ -32,26 +32,26 @@ class LeasePool:
         # Reentrant, because the garbage collector can close a generator that holds a lease.
         self._lock = threading.RLock()
         self._last_ticket = 0
-        self._queue: list[Place] = []
+        self._queue: list[QueueSlot] = []
         self._taken: set[range] = set()
         # Where the latest lease ended. It counts on through wrap-arounds.
         self._cursor = 0
 
-    def join(self, name: str) -> Place:
+    def join(self, name: str) -> QueueSlot:
         with self._lock:
             self._last_ticket += 1
-            place = Place(self._last_ticket, name)
+            place = QueueSlot(self._last_ticket, name)
             self._queue.append(place)
         return place
 
-    def await_turn(self, place: Place, ticket: int, on_turn: Callable[[], None]) -> None:
+    def await_turn(self, place: QueueSlot, ticket: int, on_turn: Callable[[], None]) -> None:
         """Move `place` to its final `ticket`, and call the quick `on_turn` once it is first."""
         with self._lock:
             self._last_ticket = max(self._last_ticket, ticket)
             place.ticket, place.on_turn = ticket, on_turn
             self._call_first()
 
-    def leave(self, place: Place) -> None:
+    def leave(self, place: QueueSlot) -> None:
         with self._lock:
             self._queue.remove(place)
             self._call_first()

@@ -5,17 +5,17 @@ from typing import Protocol
 
 from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.hierarchy import Hierarchy
-from polars_spmd.collectives.protocol.messages import Message, Parts
+from polars_spmd.collectives.protocol.messages import Buffers, Message
 
 
-class Host(Protocol):
+class NodeServices(Protocol):
     """The node, as its channels see it. Ranks here are the transport's."""
 
     rank: int
     settings: ProtocolConfig
     clock: Callable[[], float]
 
-    def send(self, rank: int, channel: str, message: Message, parts: Parts = ()) -> None: ...
+    def send(self, rank: int, channel: str, message: Message, parts: Buffers = ()) -> None: ...
 
     def inquire(self, ranks: Sequence[int], report: Callable[[list[str]], None]) -> None: ...
 
@@ -25,16 +25,16 @@ class Host(Protocol):
 class Link:
     """Addresses the ranks of one communicator by their numbers within it."""
 
-    def __init__(self, host: Host, name: str, members: Sequence[int]) -> None:
-        self.host = host
+    def __init__(self, node: NodeServices, name: str, members: Sequence[int]) -> None:
+        self.node = node
         self.name = name
         self.members = members
         self.ranks_by_member = {member: rank for rank, member in enumerate(members)}
-        self.rank = self.ranks_by_member[host.rank]
+        self.rank = self.ranks_by_member[node.rank]
         self.size = len(members)
-        self.settings = host.settings
+        self.settings = node.settings
         self.hierarchy = Hierarchy(self.rank, self.size, self.settings.fan_out)
-        self.now = host.clock
+        self.now = node.clock
 
-    def send(self, rank: int, message: Message, parts: Parts = ()) -> None:
-        self.host.send(self.members[rank], self.name, message, parts)
+    def send(self, rank: int, message: Message, parts: Buffers = ()) -> None:
+        self.node.send(self.members[rank], self.name, message, parts)

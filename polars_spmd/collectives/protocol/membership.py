@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
-class Roster:
+class GroupMembership:
     """Ranks only ever leave it. Nothing more is sent to a lost rank, or believed from it."""
 
     # Each with words that continue "rank 2".

@@ -3,12 +3,12 @@
 An operation takes one or two round trips through rank 0 of its communicator, the coordinator:
 
     Enter -> Start                                  small collectives, whose values ride along
-    Enter -> Start -> Data ... -> Done -> End       queries and large collectives
+    Enter -> Start -> Data ... -> RankDone -> End       queries and large collectives
 
-`Fail` may replace `Done` at any time, and `End` then follows at once. Only `Data` needs credit.
+`Fail` may replace `RankDone` at any time, and `End` then follows at once. Only `Data` needs credit.
 
 Among many ranks, these trips follow the hierarchy: a rank with children merges their `Enter`s into
-an `Entered` and their `Done`s into one, and gets the coordinator's messages as `Relayed`.
+an `Entered` and their `RankDone`s into one, and gets the coordinator's messages as `Relayed`.
 """
 
 from collections.abc import Sequence
@@ -17,12 +17,12 @@ from enum import IntEnum
 import msgspec
 
 from polars_spmd.collectives.protocol.failure import Failure
-from polars_spmd.collectives.protocol.ids import Path
+from polars_spmd.collectives.protocol.ids import IdPath
 
 Buffer = bytes | memoryview
-Parts = Sequence[Buffer]
+Buffers = Sequence[Buffer]
 # The ranks from the first number up to the second, and the facts with which each of them entered.
-Run = tuple[int, int, bytes | None]
+RankRun = tuple[int, int, bytes | None]
 
 
 class Weight(IntEnum):
@@ -33,188 +33,188 @@ class Weight(IntEnum):
     QUERY = 2  # The same, and waits for admission.
 
 
-class _Message(msgspec.Struct, tag=True, array_like=True):
+class _Tagged(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Enter(_Message):
-    key: Path
+class Enter(_Tagged):
+    key: IdPath
     kind: str
     digest: str = ""
     weight: Weight = Weight.BRIEF
-    facts: bytes | None = None
+    payload: bytes | None = None
     timeout: float | None = None
     # Set when the operation failed on this rank before it could be entered.
     failure: Failure | None = None
 
 
-class Entered(_Message):
+class Entered(_Tagged):
     """Some ranks have entered alike, but for their facts."""
 
     enter: Enter
-    runs: list[Run]
+    runs: list[RankRun]
 
 
-class Start(_Message):
-    key: Path
-    runs: list[Run]
+class Start(_Tagged):
+    key: IdPath
+    runs: list[RankRun]
     is_over: bool
 
 
-class Done(_Message):
-    key: Path
+class RankDone(_Tagged):
+    key: IdPath
 
 
-class Fail(_Message):
-    key: Path
+class Fail(_Tagged):
+    key: IdPath
     failure: Failure
 
 
-class End(_Message):
-    key: Path
+class End(_Tagged):
+    key: IdPath
     failure: Failure | None
 
 
-class Describe(_Message):
+class Describe(_Tagged):
     """Asks for the text behind a signature's digest."""
 
-    key: Path
+    key: IdPath
 
 
-class Description(_Message):
-    key: Path
+class Description(_Tagged):
+    key: IdPath
     text: str
 
 
-class Probe(_Message):
+class Probe(_Tagged):
     """Asks a rank whether it can still enter these operations. Silence means that it can."""
 
-    keys: list[Path]
+    keys: list[IdPath]
 
 
-class Absent(_Message):
+class Absent(_Tagged):
     """Answers a probe: `rank` never will."""
 
-    key: Path
+    key: IdPath
     rank: int
     failure: Failure
 
 
-class Skipped(_Message):
+class Skipped(_Tagged):
     """Tells a rank that has entered an operation that another one is absent from it."""
 
-    key: Path
+    key: IdPath
     failure: Failure
 
 
 # What the coordinator tells ranks.
-Order = Start | End | Describe | Probe | Skipped
+CoordinatorMessage = Start | End | Describe | Probe | Skipped
 
 
-class Relayed(_Message):
+class Relayed(_Tagged):
     """An order for `ranks` of the receiver's span in the hierarchy, or for all of it."""
 
     ranks: list[int] | None
-    order: Order
+    order: CoordinatorMessage
 
 
-class ScopeFailed(_Message):
-    scope: Path
+class ScopeFailed(_Tagged):
+    scope: IdPath
     failure: Failure
 
 
-class Abandon(_Message):
+class Abandon(_Tagged):
     failure: Failure
 
 
-class Data(_Message):
+class Data(_Tagged):
     """One frame of a stream. Its bytes travel beside the message."""
 
-    key: Path
+    key: IdPath
     index: int
     # The parcel's tag if this frame completes one.
     tag: int | None
     ends_stream: bool
 
 
-class WantCredit(_Message):
-    key: Path
+class WantCredit(_Tagged):
+    key: IdPath
     index: int
 
 
-class Credit(_Message):
-    key: Path
+class Credit(_Tagged):
+    key: IdPath
     index: int
     size: int
 
 
-class Letter(_Message):
+class SendNotice(_Tagged):
     """Announces a point-to-point value, which follows as a stream under `key`."""
 
-    key: Path
+    key: IdPath
 
 
-class Discard(_Message):
+class Discard(_Tagged):
     """Tells its sender that a letter will never be read."""
 
-    key: Path
+    key: IdPath
 
 
-class Question(_Message):
-    """For a higher layer. Its bytes, like those of its `Reply`, travel beside the message."""
+class PeerRequest(_Tagged):
+    """For a higher layer. Its bytes, like those of its `PeerReply`, travel beside the message."""
 
     serial: int
     topic: str
 
 
-class Reply(_Message):
+class PeerReply(_Tagged):
     serial: int
 
 
-class Ask(_Message):
+class Ask(_Tagged):
     """Asks a rank what it is doing."""
 
     serial: int
 
 
-class Answer(_Message):
+class Answer(_Tagged):
     serial: int
     activity: str
 
 
-class Heartbeat(_Message):
+class Heartbeat(_Tagged):
     # Sent from outside an interpreter that cannot run: expect silence until it can.
     is_stalled: bool = False
 
 
-class Ping(_Message):
+class Ping(_Tagged):
     """Asks for an `Alive`."""
 
 
-class Alive(_Message):
+class Alive(_Tagged):
     pass
 
 
-class Lost(_Message):
+class Lost(_Tagged):
     rank: int
     reason: str
     # False if it may be running still, and only out of reach.
     is_dead: bool
 
 
-class Goodbye(_Message):
+class ExitNotice(_Tagged):
     """The sender will start nothing more. Unless it hangs up, it answers until all have said so."""
 
     hangs_up: bool = False
 
 
-class Exits(_Message):
-    """Stands for a `Goodbye` from each of these ranks."""
+class MergedExitNotice(_Tagged):
+    """Stands for a `ExitNotice` from each of these ranks."""
 
     ranks: list[int]
 
 
-class ShrinkView(_Message):
+class ShrinkView(_Tagged):
     """The ranks that the sender would leave out of the communicator `parent`."""
 
     parent: str
@@ -222,7 +222,7 @@ class ShrinkView(_Message):
     out: list[int]
 
 
-class ShrinkDecision(_Message):
+class ShrinkDecision(_Tagged):
     """The sender has attached a channel over `members`, or else has failed."""
 
     parent: str
@@ -236,7 +236,7 @@ ChannelMessage = (
     | Entered
     | Relayed
     | Start
-    | Done
+    | RankDone
     | Fail
     | End
     | Describe
@@ -249,13 +249,22 @@ ChannelMessage = (
     | Data
     | WantCredit
     | Credit
-    | Letter
+    | SendNotice
     | Discard
-    | Question
-    | Reply
+    | PeerRequest
+    | PeerReply
 )
 NodeMessage = (
-    Ask | Answer | Heartbeat | Ping | Alive | Lost | Goodbye | Exits | ShrinkView | ShrinkDecision
+    Ask
+    | Answer
+    | Heartbeat
+    | Ping
+    | Alive
+    | Lost
+    | ExitNotice
+    | MergedExitNotice
+    | ShrinkView
+    | ShrinkDecision
 )
 Message = ChannelMessage | NodeMessage
 

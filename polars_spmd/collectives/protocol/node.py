@@ -10,15 +10,15 @@ import msgspec
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.exit_notices import Farewells
-from polars_spmd.collectives.protocol.failure import Failure, verdict
+from polars_spmd.collectives.protocol.exit_notices import ExitNotifier
+from polars_spmd.collectives.protocol.failure import Failure, failure_of
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
-from polars_spmd.collectives.protocol.membership import Roster
+from polars_spmd.collectives.protocol.membership import GroupMembership
 from polars_spmd.collectives.protocol.shrink import Applicant, Shrinks
 from polars_spmd.common.errors import RankLostError, SPMDError
 
 _MAX_ACTIVITIES = 5
-_SHUT_DOWN = verdict(SPMDError, "the communicator's ranks have shut down")
+_SHUT_DOWN = failure_of(SPMDError, "the communicator's ranks have shut down")
 
 
 @dataclass(slots=True)
@@ -41,7 +41,7 @@ class Node:
         size: int,
         settings: ProtocolConfig,
         *,
-        transmit: Callable[[int, bytes, m.Parts], None],
+        transmit: Callable[[int, bytes, m.Buffers], None],
         clock: Callable[[], float],
         locate: Callable[[], str],
         cut_off: Callable[[int, bytes], None] | None = None,
@@ -60,19 +60,19 @@ class Node:
         self.survives_loss = survives_loss
         self._locate = locate
         self.channels: dict[str, Channel] = {}
-        self._to_self: deque[tuple[str, m.Message, m.Parts]] = deque()
+        self._to_self: deque[tuple[str, m.Message, m.Buffers]] = deque()
         self._inquiries: dict[int, _Inquiry] = {}
         self._serials = count()
-        self.roster = Roster()
-        self.lost = self.roster.lost
-        self.heartbeats = HeartbeatRing(self, size, self.roster.is_gone)
-        self.shrinks = Shrinks(self, self.roster, self.attach)
-        self._farewells = Farewells(self, size)
+        self.membership = GroupMembership()
+        self.lost = self.membership.lost
+        self.heartbeats = HeartbeatRing(self, size, self.membership.is_gone)
+        self.shrinks = Shrinks(self, self.membership, self.attach)
+        self._exit_notifier = ExitNotifier(self, size)
         # Kept after `leave_when_all_closed`. Broken channels count, since they can be shrunk.
         self._unclosed: list[Channel] | None = None
         self.is_temporary = False
         self._departure: Failure | None = None
-        self.is_dismissed = False
+        self.is_shut_down = False
 
     def attach(self, channel: Channel) -> None:
         """Start routing to `channel`. No rank may use it until all its ranks have done this."""
@@ -93,7 +93,7 @@ class Node:
         self._departure = failure or _exited(self.rank)
         self.shrinks.give_up(self._departure)
         # First, so that a rank whose operation fails for this already knows who has gone.
-        self._farewells.say_goodbye()
+        self._exit_notifier.announce_exit()
         for channel in self.channels.values():
             channel.depart(failure or _exited(channel.link.rank))
 
@@ -104,15 +104,15 @@ class Node:
     def leave_when_all_closed(self) -> None:
         """Hang up once the program has closed every channel, whatever the other ranks do."""
         self._unclosed = list(self.channels.values())
-        self._farewells.bypass_hierarchy()
+        self._exit_notifier.bypass_hierarchy()
 
     def declare_lost(self, rank: int, reason: str, is_dead: bool = True) -> None:
-        if rank in self.roster.hung_up or self.is_dismissed:
+        if rank in self.membership.hung_up or self.is_shut_down:
             return
         self._on_lost(m.Lost(rank, reason, is_dead), tell_all=True)
 
     def shrink(self, parent: Channel, applicant: Applicant, timeout: float | None) -> None:
-        if failure := _SHUT_DOWN if self.is_dismissed else self._departure:
+        if failure := _SHUT_DOWN if self.is_shut_down else self._departure:
             applicant.on_shrunk(failure)
         else:
             self.shrinks.begin(parent, applicant, timeout)
@@ -124,15 +124,15 @@ class Node:
 
     def shut_down(self) -> None:
         """No more messages will be sent or received."""
-        self.is_dismissed = True
+        self.is_shut_down = True
         self.shrinks.dissolve(_SHUT_DOWN)
         for channel in list(self.channels.values()):
             channel.dissolve(_SHUT_DOWN)
 
-    def send(self, rank: int, channel: str, message: m.Message, parts: m.Parts = ()) -> None:
+    def send(self, rank: int, channel: str, message: m.Message, parts: m.Buffers = ()) -> None:
         if rank == self.rank:
             self._to_self.append((channel, message, parts))
-        elif not self.roster.is_gone(rank) and not self.is_dismissed:
+        elif not self.membership.is_gone(rank) and not self.is_shut_down:
             self._transmit(rank, m.encode((channel, message)), parts)
 
     def receive(self, source: int, header: bytes, payload: bytes) -> None:
@@ -161,7 +161,7 @@ class Node:
         if self.is_temporary and len(self.channels) <= 1:
             self.depart(None)
         self.shrinks.tick(now)
-        self._farewells.tick(now)
+        self._exit_notifier.tick(now)
         if self.heartbeats.tick(now) and self.rank not in self.lost:
             reason = f"has not answered for {self.settings.lost_after:g} s"
             self.declare_lost(self.heartbeats.watched, reason, is_dead=False)
@@ -169,7 +169,7 @@ class Node:
             self._unclosed = [each for each in self._unclosed if not each.tree.root.is_closed]
             if not self._unclosed and not self.channels:
                 self.shrinks.give_up(_exited(self.rank))
-                self._tell_all(m.Goodbye(hangs_up=True))
+                self._tell_all(m.ExitNotice(hangs_up=True))
                 self.shut_down()
 
     def is_busy(self) -> bool:
@@ -217,20 +217,20 @@ class Node:
             case m.Lost():
                 # The first to know may die before it has told everybody, and survivors must agree.
                 self._on_lost(message, tell_all=self.survives_loss)
-            case m.Goodbye():
-                self.roster.exited.add(source)
+            case m.ExitNotice():
+                self.membership.exited.add(source)
                 if message.hangs_up:
-                    self.roster.hung_up.add(source)
-                self._on_roster_change()
-            case m.Exits():
-                self.roster.exited.update(message.ranks)
-                self._farewells.pass_on(source, message.ranks)
-                self._on_roster_change()
+                    self.membership.hung_up.add(source)
+                self._on_membership_change()
+            case m.MergedExitNotice():
+                self.membership.exited.update(message.ranks)
+                self._exit_notifier.pass_on(source, message.ranks)
+                self._on_membership_change()
             case m.ShrinkView() | m.ShrinkDecision():
                 self.shrinks.receive(source, message)
 
     def _on_lost(self, news: m.Lost, tell_all: bool) -> None:
-        rank, suspected = news.rank, self.roster.suspected
+        rank, suspected = news.rank, self.membership.suspected
         if rank in self.lost and not (news.is_dead and rank in suspected):
             return
         is_heeded = self.rank not in self.lost
@@ -241,15 +241,15 @@ class Node:
         (suspected.discard if news.is_dead else suspected.add)(rank)
         if tell_all and is_heeded:
             self._tell_all(news)
-        self._farewells.bypass_hierarchy()
+        self._exit_notifier.bypass_hierarchy()
         for channel in list(self.channels.values()):
             self._dissolve_if_incomplete(channel)
-        self._on_roster_change()
+        self._on_membership_change()
 
-    def _on_roster_change(self) -> None:
+    def _on_membership_change(self) -> None:
         self.heartbeats.close_ring()
         self.shrinks.review()
-        exited = self.roster.exited
+        exited = self.membership.exited
         still_in = self.size - len(exited) - len(self.lost.keys() - exited)
         if self.rank in exited and (still_in == 0 or self.rank in self.lost):
             self.shut_down()
@@ -266,8 +266,8 @@ class Node:
     def _dissolve_if_incomplete(self, channel: Channel) -> None:
         for member, reason in self.lost.items():
             if (rank := channel.link.ranks_by_member.get(member)) is not None:
-                channel.dissolve(verdict(RankLostError, f"rank {rank} {reason}"))
+                channel.dissolve(failure_of(RankLostError, f"rank {rank} {reason}"))
 
 
 def _exited(rank: int) -> Failure:
-    return verdict(RankLostError, f"rank {rank} has exited, so it cannot take part")
+    return failure_of(RankLostError, f"rank {rank} has exited, so it cannot take part")

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from polars_spmd.collectives.protocol import messages as m
-from polars_spmd.collectives.protocol.ids import Path
+from polars_spmd.collectives.protocol.ids import IdPath
 from polars_spmd.collectives.protocol.link import Link
 
 
@@ -33,9 +33,9 @@ class Relay:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._hierarchy = link.hierarchy
-        self._tallies: dict[Path, _Tally] = {}
+        self._tallies: dict[IdPath, _Tally] = {}
         # Each with the time at which it goes.
-        self._held: dict[Path, tuple[m.Entered, float]] = {}
+        self._held: dict[IdPath, tuple[m.Entered, float]] = {}
         self._has_passed_abandon = False
 
     def __len__(self) -> int:
@@ -45,14 +45,14 @@ class Relay:
         self._tallies.clear()
         self._held.clear()
 
-    def report(self, message: m.Enter | m.Done | m.Fail | m.Absent) -> None:
+    def report(self, message: m.Enter | m.RankDone | m.Fail | m.Absent) -> None:
         """Send this rank's own message towards the coordinator."""
         if self._hierarchy.parent is None or self._hierarchy.children:
             self._link.send(self._link.rank, message)
         else:
             self._send_up(message)
 
-    def send_down(self, ranks: list[int] | None, message: m.Order) -> None:
+    def send_down(self, ranks: list[int] | None, message: m.CoordinatorMessage) -> None:
         """To `ranks` of this rank's span, which are sorted; `None` means all of it."""
         if isinstance(message, m.End) or (isinstance(message, m.Start) and message.is_over):
             self._release(message.key)
@@ -88,7 +88,7 @@ class Relay:
         if not tally.ranks_to_enter:
             self._release(enter.key)
 
-    def on_done(self, message: m.Done) -> None:
+    def on_done(self, message: m.RankDone) -> None:
         if tally := self._tallies.get(message.key):
             tally.reports_to_come -= 1
             if not tally.reports_to_come:
@@ -113,23 +113,23 @@ class Relay:
         for key in [key for key, (_, due) in self._held.items() if now >= due]:
             self._release(key)
 
-    def _release(self, key: Path) -> None:
+    def _release(self, key: IdPath) -> None:
         if key in self._held:
             entered, _ = self._held.pop(key)
-            self._send_up(m.Entered(replace(entered.enter, facts=None), join_runs(entered.runs)))
+            self._send_up(m.Entered(replace(entered.enter, payload=None), join_runs(entered.runs)))
 
     def _send_up(self, message: m.ChannelMessage) -> None:
         assert self._hierarchy.parent is not None
         self._link.send(self._hierarchy.parent, message)
 
 
-def join_runs(runs: list[m.Run]) -> list[m.Run]:
+def join_runs(runs: list[m.RankRun]) -> list[m.RankRun]:
     """In rank order, and as few as can say the same."""
-    joined: list[m.Run] = []
-    for start, stop, facts in sorted(runs):
-        if joined and joined[-1][1:] == (start, facts):
+    joined: list[m.RankRun] = []
+    for start, stop, payload in sorted(runs):
+        if joined and joined[-1][1:] == (start, payload):
             start = joined.pop()[0]
-        joined.append((start, stop, facts))
+        joined.append((start, stop, payload))
     return joined
 
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from polars_spmd.collectives.protocol.link import Link
-from polars_spmd.collectives.protocol.messages import Question, Reply
+from polars_spmd.collectives.protocol.messages import PeerReply, PeerRequest
 
 
-class Questions:
+class PeerRequests:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._serials = count()
@@ -30,15 +30,15 @@ class Questions:
         self._askers[serial] = on_reply
         for rank in range(self._link.size) if ranks is None else ranks:
             if rank != self._link.rank:
-                self._link.send(rank, Question(serial, topic), [question])
+                self._link.send(rank, PeerRequest(serial, topic), [question])
 
     def withdraw(self, on_reply: Callable[[int, bytes], None]) -> None:
         self._askers = {key: each for key, each in self._askers.items() if each is not on_reply}
 
-    def receive(self, peer: int, message: Question | Reply, payload: bytes) -> None:
-        if isinstance(message, Question):
+    def receive(self, peer: int, message: PeerRequest | PeerReply, payload: bytes) -> None:
+        if isinstance(message, PeerRequest):
             answer = self.answers.get(message.topic)
-            self._link.send(peer, Reply(message.serial), [answer(payload)] if answer else ())
+            self._link.send(peer, PeerReply(message.serial), [answer(payload)] if answer else ())
         elif on_reply := self._askers.get(message.serial):
             on_reply(peer, payload)
 

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import dataclass, field
 
-from polars_spmd.collectives.protocol.ids import IN_ORDER, Path, PathPart, show
+from polars_spmd.collectives.protocol.ids import IN_ORDER, IdPart, IdPath, show
 from polars_spmd.common.errors import ScopeError
 
 
@@ -30,12 +30,12 @@ class _IndexSet:
 
 @dataclass(eq=False, slots=True)
 class Scope:
-    path: Path
+    path: IdPath
     parent: "Scope | None"
     # The next number for each label. Everything below it that is not live has ended.
     counters: dict[str, int] = field(default_factory=dict)
     # Child scopes, and operations (as `None`), that have an ID and have not ended.
-    live: "dict[PathPart, Scope | None]" = field(default_factory=dict)
+    live: "dict[IdPart, Scope | None]" = field(default_factory=dict)
     reserved: _IndexSet = field(default_factory=_IndexSet)
     # A scope is closed the moment its user leaves. It is retired when the protocol has caught up
     # with all that the user did in it; only then may other ranks be told that nothing more comes.
@@ -55,7 +55,7 @@ class ScopeTree:
         # Reentrant, because the garbage collector can close a generator that is inside a scope.
         self._lock = threading.RLock()
 
-    def take(self, scope: Scope, label: str = IN_ORDER) -> Path:
+    def take(self, scope: Scope, label: str = IN_ORDER) -> IdPath:
         """The ID of a new operation, which is live until it is released."""
         with self._lock:
             step = self._next_step(scope, label)
@@ -74,7 +74,7 @@ class ScopeTree:
             scope.parent is not None and self.has_reserved(scope.parent)
         )
 
-    def claim(self, path: Path) -> bool:
+    def claim(self, path: IdPath) -> bool:
         """Make a reserved ID live. False if it is used, or its scope closed."""
         with self._lock:
             scope, rest = self._descend(path)
@@ -84,7 +84,7 @@ class ScopeTree:
             scope.live[rest[0]] = None
             return True
 
-    def release(self, path: Path) -> None:
+    def release(self, path: IdPath) -> None:
         with self._lock:
             scope, _ = self._descend(path[:-1])
             scope.live.pop(path[-1], None)
@@ -111,7 +111,7 @@ class ScopeTree:
             scope.is_closed = scope.is_retired = True
             self._prune(scope)
 
-    def why_never(self, path: Path) -> str | None:
+    def why_never(self, path: IdPath) -> str | None:
         """Why this rank will not enter the operation at `path`; `None` if it still can."""
         with self._lock:
             scope, rest = self._descend(path)
@@ -132,13 +132,13 @@ class ScopeTree:
                 return None
             return f"has already left {show((*scope.path, step))}"
 
-    def is_past(self, scope_path: Path) -> bool:
+    def is_past(self, scope_path: IdPath) -> bool:
         """Whether nothing more can happen on this rank in the scope at `scope_path`."""
         with self._lock:
             _, rest = self._descend(scope_path)
             return bool(rest) and self.why_never(scope_path) is not None
 
-    def _next_step(self, scope: Scope, label: str) -> PathPart:
+    def _next_step(self, scope: Scope, label: str) -> IdPart:
         if scope.is_closed:
             if scope is self.root:
                 raise ScopeError("the communicator is closed")
@@ -150,7 +150,7 @@ class ScopeTree:
         scope.counters[label] = number + 1
         return label, number
 
-    def _descend(self, path: Path) -> tuple[Scope, Path]:
+    def _descend(self, path: IdPath) -> tuple[Scope, IdPath]:
         """The deepest live scope on `path`, and the steps that lie below it."""
         scope = self.root
         for depth, step in enumerate(path):

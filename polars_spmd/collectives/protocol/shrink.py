@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import Failure, verdict
-from polars_spmd.collectives.protocol.link import Host, Link
-from polars_spmd.collectives.protocol.membership import Roster
+from polars_spmd.collectives.protocol.failure import Failure, failure_of
+from polars_spmd.collectives.protocol.link import Link, NodeServices
+from polars_spmd.collectives.protocol.membership import GroupMembership
 from polars_spmd.collectives.protocol.messages import ShrinkDecision, ShrinkView
 from polars_spmd.common.errors import CollectiveTimeoutError, RankLostError
 
@@ -28,7 +28,7 @@ class Applicant(Protocol):
 
 
 @dataclass(slots=True)
-class _Call:
+class _ShrinkCall:
     parent: Channel
     applicant: Applicant
     since: float
@@ -45,7 +45,7 @@ class _Agreement:
 
     parent: str
     attempt: int
-    call: _Call | None = None
+    call: _ShrinkCall | None = None
     views: dict[int, list[int]] = field(default_factory=dict)
     decisions: dict[int, ShrinkDecision] = field(default_factory=dict)
     channel: Channel | None = None
@@ -54,9 +54,11 @@ class _Agreement:
 class Shrinks:
     """A rank's agreements. Ranks match them by communicator, and by counting their calls on it."""
 
-    def __init__(self, host: Host, roster: Roster, attach: Callable[[Channel], None]) -> None:
-        self._host = host
-        self._roster = roster
+    def __init__(
+        self, node: NodeServices, membership: GroupMembership, attach: Callable[[Channel], None]
+    ) -> None:
+        self._node = node
+        self._membership = membership
         self._attach = attach
         self._attempts: Counter[str] = Counter()
         self._agreements: dict[tuple[str, int], _Agreement] = {}
@@ -68,7 +70,7 @@ class Shrinks:
         name = parent.link.name
         agreement = self._agreement(name, self._attempts[name])
         self._attempts[name] += 1
-        agreement.call = _Call(parent, applicant, self._host.clock(), timeout)
+        agreement.call = _ShrinkCall(parent, applicant, self._node.clock(), timeout)
         self._advance(agreement)
 
     def receive(self, source: int, message: ShrinkView | ShrinkDecision) -> None:
@@ -83,7 +85,7 @@ class Shrinks:
         self._advance(agreement)
 
     def review(self) -> None:
-        """The roster has changed."""
+        """The membership has changed."""
         for agreement in list(self._agreements.values()):
             self._advance(agreement)
 
@@ -111,28 +113,28 @@ class Shrinks:
                     f"timed out after {call.timeout:g} s waiting for {_names(call.old, missing)} "
                     f"in shrink of {call.old.name}"
                 )
-                self._fail(agreement, call, verdict(CollectiveTimeoutError, text))
+                self._fail(agreement, call, failure_of(CollectiveTimeoutError, text))
 
     def _agreement(self, parent: str, attempt: int) -> _Agreement:
         return self._agreements.setdefault((parent, attempt), _Agreement(parent, attempt))
 
     def _in(self, old: Link) -> list[int]:
-        return [member for member in old.members if self._roster.why_out(member) is None]
+        return [member for member in old.members if self._membership.why_out(member) is None]
 
     def _advance(self, agreement: _Agreement) -> None:
         call = agreement.call
         if call is None:
             return
-        if reason := self._roster.lost.get(self._host.rank):
+        if reason := self._membership.lost.get(self._node.rank):
             text = f"rank {call.old.rank} {reason}, so the others go on without it"
-            self._fail(agreement, call, verdict(RankLostError, text))
+            self._fail(agreement, call, failure_of(RankLostError, text))
             return
         if agreement.channel is None:
             self._decide(agreement, call)
         if agreement.channel is not None:
             self._confirm(agreement, call, agreement.channel)
 
-    def _decide(self, agreement: _Agreement, call: _Call) -> None:
+    def _decide(self, agreement: _Agreement, call: _ShrinkCall) -> None:
         members = self._in(call.old)
         out = sorted(set(call.old.members).difference(members))
         decisions = (each for rank, each in agreement.decisions.items() if rank in members)
@@ -142,14 +144,14 @@ class Shrinks:
             else:
                 self._adopt(agreement, call, decision.members)
             return
-        if agreement.views.get(self._host.rank) != out:
-            agreement.views[self._host.rank] = out
+        if agreement.views.get(self._node.rank) != out:
+            agreement.views[self._node.rank] = out
             self._tell(members, ShrinkView(agreement.parent, agreement.attempt, out))
             if out:
                 # An exit breaks no channel, so a survivor may still be waiting there for this rank.
-                text = f"{_names(call.old, out[:1])} {self._roster.why_out(out[0])}"
+                text = f"{_names(call.old, out[:1])} {self._membership.why_out(out[0])}"
                 text += f", and rank {call.old.rank} has gone on to shrink the communicator"
-                call.parent.depart(verdict(RankLostError, text))
+                call.parent.depart(failure_of(RankLostError, text))
         if all(agreement.views.get(member) == out for member in members):
             if failure := self._lack_of_majority(call.old, members):
                 self._fail(agreement, call, failure)
@@ -158,7 +160,7 @@ class Shrinks:
 
     def _lack_of_majority(self, old: Link, members: list[int]) -> Failure | None:
         """Ranks that cannot hear each other may each take the others for lost."""
-        rivals = [member for member in old.members if member in self._roster.suspected]
+        rivals = [member for member in old.members if member in self._membership.suspected]
         place = old.ranks_by_member
         if not rivals or (len(members), -place[members[0]]) > (len(rivals), -place[rivals[0]]):
             return None
@@ -166,25 +168,25 @@ class Shrinks:
             f"{_names(old, members)} cannot go on alone: {_names(old, rivals)} stopped answering, "
             "but may be running and would then have the majority"
         )
-        return verdict(RankLostError, text)
+        return failure_of(RankLostError, text)
 
-    def _adopt(self, agreement: _Agreement, call: _Call, members: list[int]) -> None:
+    def _adopt(self, agreement: _Agreement, call: _ShrinkCall, members: list[int]) -> None:
         name = f"{agreement.parent}/shrink#{agreement.attempt}"
-        agreement.channel = Channel(self._host, name, members)
+        agreement.channel = Channel(self._node, name, members)
         self._attach(agreement.channel)
         decision = ShrinkDecision(agreement.parent, agreement.attempt, members)
-        agreement.decisions[self._host.rank] = decision
+        agreement.decisions[self._node.rank] = decision
         self._tell(members, decision)
 
-    def _confirm(self, agreement: _Agreement, call: _Call, channel: Channel) -> None:
+    def _confirm(self, agreement: _Agreement, call: _ShrinkCall, channel: Channel) -> None:
         members = channel.link.members
         decisions = [agreement.decisions.get(member) for member in members]
         if failure := next((each.failure for each in decisions if each and each.failure), None):
             self._fail(agreement, call, failure)
-        elif all(each in agreement.decisions or self._roster.is_gone(each) for each in members):
+        elif all(each in agreement.decisions or self._membership.is_gone(each) for each in members):
             self._end(agreement, call, channel)
 
-    def _fail(self, agreement: _Agreement, call: _Call, failure: Failure) -> None:
+    def _fail(self, agreement: _Agreement, call: _ShrinkCall, failure: Failure) -> None:
         if agreement.channel is None:
             decision = ShrinkDecision(agreement.parent, agreement.attempt, [], failure)
             self._tell(call.old.members, decision)
@@ -193,14 +195,14 @@ class Shrinks:
             agreement.channel.abandon(failure)
         self._end(agreement, call, failure)
 
-    def _end(self, agreement: _Agreement, call: _Call, outcome: Channel | Failure) -> None:
+    def _end(self, agreement: _Agreement, call: _ShrinkCall, outcome: Channel | Failure) -> None:
         del self._agreements[agreement.parent, agreement.attempt]
         call.applicant.on_shrunk(outcome)
 
     def _tell(self, members: Sequence[int], message: ShrinkView | ShrinkDecision) -> None:
         for member in members:
-            if member != self._host.rank:
-                self._host.send(member, "", message)
+            if member != self._node.rank:
+                self._node.send(member, "", message)
 
 
 def _names(old: Link, members: Sequence[int]) -> str:

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from polars_spmd.collectives.protocol.ids import Path
+from polars_spmd.collectives.protocol.ids import IdPath
 from polars_spmd.collectives.protocol.link import Link
-from polars_spmd.collectives.protocol.messages import Buffer, Credit, Data, Parts, WantCredit
+from polars_spmd.collectives.protocol.messages import Buffer, Buffers, Credit, Data, WantCredit
 
 
 class Parcel(NamedTuple):
     """Bytes that arrive as one unit, with a tag that means something only to the receiver."""
 
     tag: int
-    parts: Parts
+    parts: Buffers
     size: int
 
 
@@ -26,9 +26,9 @@ class StreamReceiver(Protocol):
     def on_stream_end(self, source: int) -> None: ...
 
 
-class _Frame(NamedTuple):
+class _QueuedFrame(NamedTuple):
     header: Data
-    parts: Parts
+    parts: Buffers
     size: int
     on_sent: Callable[[], None] | None
 
@@ -38,7 +38,7 @@ class _Port:
     """What this rank's streams under one index have in common."""
 
     # Takes the streams of all senders, unless each has a sink of its own.
-    sink: StreamReceiver | None
+    receiver: StreamReceiver | None
     # A sender's credit.
     window: int
     is_paused: bool = False
@@ -47,14 +47,14 @@ class _Port:
 @dataclass(slots=True)
 class _Outflow:
     credit: int
-    frames: deque[_Frame] = field(default_factory=deque)
+    frames: deque[_QueuedFrame] = field(default_factory=deque)
     has_asked: bool = False
     is_granted: bool = False
 
 
 @dataclass(slots=True)
 class _Inflow:
-    sink: StreamReceiver | None
+    receiver: StreamReceiver | None
     # What came before the sink did. The sender's eager allowance bounds it.
     early: list[tuple[Data | WantCredit, bytes]] = field(default_factory=list)
     fragments: list[bytes] = field(default_factory=list)
@@ -80,44 +80,46 @@ class Streams:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._flows: dict[Path, _Flows] = {}
+        self._flows: dict[IdPath, _Flows] = {}
         settings = link.settings
-        share = settings.window_bytes // max(1, link.size - 1)
-        self.window = max(settings.min_window_bytes, share)
+        per_sender = settings.window_bytes // max(1, link.size - 1)
+        self.window = max(settings.min_window_bytes, per_sender)
         self._unopened = _Port(None, self.window)
 
     def __len__(self) -> int:
         return len(self._flows)
 
-    def allow(self, key: Path) -> None:
+    def allow(self, key: IdPath) -> None:
         self._flows[key] = _Flows()
 
-    def drop(self, key: Path) -> None:
+    def drop(self, key: IdPath) -> None:
         """Free all buffers under `key`, and ignore whatever is still on its way."""
         self._flows.pop(key, None)
 
     def clear(self) -> None:
         self._flows.clear()
 
-    def open(self, key: Path, index: int, sink: StreamReceiver, window: int | None = None) -> None:
+    def open(
+        self, key: IdPath, index: int, receiver: StreamReceiver, window: int | None = None
+    ) -> None:
         """Give `sink` the streams of all senders. It costs nothing for those that send none.
 
         A `window` must be the same on all ranks. It replaces the usual credit, and also bounds
         each frame and the unasked allowance.
         """
         if flows := self._flows.get(key):
-            flows.ports[index] = _Port(sink, window or self.window)
+            flows.ports[index] = _Port(receiver, window or self.window)
             for peer in [peer for each, peer in flows.incoming if each == index]:
-                self.listen(key, index, peer, sink)
+                self.listen(key, index, peer, receiver)
 
-    def close(self, key: Path, index: int) -> None:
+    def close(self, key: IdPath, index: int) -> None:
         """All streams for the sink of `open` have ended."""
         if flows := self._flows.get(key):
             del flows.ports[index]
 
     def push(
         self,
-        key: Path,
+        key: IdPath,
         index: int,
         peer: int,
         parcel: Parcel | None,
@@ -139,29 +141,31 @@ class Streams:
             *leading, parts = _cut(parts, limit)
             size -= limit * len(leading)
             fragment = Data(key, index, None, False)
-            outflow.frames.extend(_Frame(fragment, each, limit, None) for each in leading)
-        outflow.frames.append(_Frame(Data(key, index, tag, ends_stream), parts, size, on_sent))
+            outflow.frames.extend(_QueuedFrame(fragment, each, limit, None) for each in leading)
+        outflow.frames.append(
+            _QueuedFrame(Data(key, index, tag, ends_stream), parts, size, on_sent)
+        )
         self._pump(flows, peer, outflow)
 
-    def listen(self, key: Path, index: int, peer: int, sink: StreamReceiver) -> None:
+    def listen(self, key: IdPath, index: int, peer: int, receiver: StreamReceiver) -> None:
         if inflow := self._inflow(key, index, peer):
-            inflow.sink = sink
+            inflow.receiver = receiver
             early, inflow.early = inflow.early, []
             for message, payload in early:
                 self.on_incoming(peer, message, payload)
 
-    def unheard(self, key: Path) -> tuple[int, int] | None:
+    def unheard(self, key: IdPath) -> tuple[int, int] | None:
         """The index and sender of a stream that has begun to arrive and has no sink."""
         flows = self._flows.get(key)
         incoming = flows.incoming.items() if flows else ()
-        return next((stream for stream, inflow in incoming if inflow.sink is None), None)
+        return next((stream for stream, inflow in incoming if inflow.receiver is None), None)
 
     def on_incoming(self, peer: int, message: Data | WantCredit, payload: bytes) -> None:
         key, index = message.key, message.index
         inflow = self._inflow(key, index, peer)
         if inflow is None:
             return
-        if inflow.sink is None:
+        if inflow.receiver is None:
             inflow.early.append((message, payload))
             return
         if isinstance(message, WantCredit):
@@ -172,14 +176,14 @@ class Streams:
         inflow.fragments.append(payload)
         if message.tag is not None:
             fragments, inflow.fragments = inflow.fragments, []
-            inflow.sink.on_parcel(peer, message.tag, b"".join(fragments))
+            inflow.receiver.on_parcel(peer, message.tag, b"".join(fragments))
         if message.ends_stream:
             del self._flows[key].incoming[index, peer]
-            inflow.sink.on_stream_end(peer)
+            inflow.receiver.on_stream_end(peer)
         else:
             self._repay(key, index, peer, inflow)
 
-    def pause(self, key: Path, index: int, is_paused: bool) -> None:
+    def pause(self, key: IdPath, index: int, is_paused: bool) -> None:
         """Stop or go on renewing the credit of an open index. What was granted still arrives."""
         flows = self._flows.get(key)
         if flows is not None and (port := flows.ports.get(index)):
@@ -188,7 +192,7 @@ class Streams:
                 if each == index:
                     self._repay(key, index, peer, inflow)
 
-    def _repay(self, key: Path, index: int, peer: int, inflow: _Inflow) -> None:
+    def _repay(self, key: IdPath, index: int, peer: int, inflow: _Inflow) -> None:
         port = self._port(key, index)
         if inflow.owed * 4 >= port.window and not port.is_paused:
             self._link.send(peer, Credit(key, index, inflow.owed))
@@ -201,15 +205,15 @@ class Streams:
             outflow.is_granted = outflow.has_asked
             self._pump(flows, peer, outflow)
 
-    def _port(self, key: Path, index: int) -> _Port:
+    def _port(self, key: IdPath, index: int) -> _Port:
         return self._flows[key].ports.get(index, self._unopened)
 
-    def _inflow(self, key: Path, index: int, peer: int) -> _Inflow | None:
+    def _inflow(self, key: IdPath, index: int, peer: int) -> _Inflow | None:
         flows = self._flows.get(key)
         if flows is None:
             return None
         if (index, peer) not in flows.incoming:
-            flows.incoming[index, peer] = _Inflow(self._port(key, index).sink)
+            flows.incoming[index, peer] = _Inflow(self._port(key, index).receiver)
         return flows.incoming[index, peer]
 
     def _pump(self, flows: _Flows, peer: int, outflow: _Outflow) -> None:
@@ -230,7 +234,7 @@ class Streams:
                 on_sent()
 
 
-def _cut(parts: Parts, limit: int) -> Iterator[Parts]:
+def _cut(parts: Buffers, limit: int) -> Iterator[Buffers]:
     """Regroup `parts`, without copying, into frames of `limit` bytes and a last one of the rest."""
     frame: list[Buffer] = []
     room = limit

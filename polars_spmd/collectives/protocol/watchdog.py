@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
-from polars_spmd.collectives.protocol.failure import Failure, verdict
-from polars_spmd.collectives.protocol.ids import Path, show
+from polars_spmd.collectives.protocol.failure import Failure, failure_of
+from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import Probe
 from polars_spmd.collectives.protocol.relay import Relay
@@ -20,7 +20,7 @@ _FEW_RANKS = 8
 
 @dataclass(eq=False, slots=True)
 class Wait:
-    key: Path
+    key: IdPath
     # Names the thing waited for. Called only for a report.
     title: Callable[[], str]
     missing: set[int]
@@ -38,7 +38,7 @@ class Wait:
             self.deadline = min(self.deadline, now + timeout)
 
 
-class Vigil:
+class Watchdog:
     """Probes the missing ranks, logs those that are late, and ends waits that time out.
 
     Ranks do not announce the scopes they open and leave. They are asked instead, and only when
@@ -64,7 +64,7 @@ class Vigil:
 
     def tick(self, now: float) -> None:
         settings = self._link.settings
-        probes: defaultdict[tuple[bool, frozenset[int]], list[Path]] = defaultdict(list)
+        probes: defaultdict[tuple[bool, frozenset[int]], list[IdPath]] = defaultdict(list)
         needs_report = False
         for wait in self._waits:
             if now >= wait.next_probe:
@@ -84,7 +84,7 @@ class Vigil:
                     self._link.send(rank, Probe(keys))
         if needs_report and not self._is_inquiring:
             self._is_inquiring = True
-            self._link.host.inquire(self._link.members, self._report)
+            self._link.node.inquire(self._link.members, self._report)
 
     def _is_newly_late(self, wait: Wait, now: float) -> bool:
         is_late = now - wait.since >= self._link.settings.late_after
@@ -100,7 +100,7 @@ class Vigil:
                 continue
             if now >= wait.deadline:
                 message = f"timed out after {_summary(wait, now, activities)}{table}"
-                wait.expire(verdict(CollectiveTimeoutError, message))
+                wait.expire(failure_of(CollectiveTimeoutError, message))
             elif self._is_newly_late(wait, now):
                 wait.is_logged = True
                 late.append(wait)

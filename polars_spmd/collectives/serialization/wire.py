@@ -35,7 +35,7 @@ def encode(value: object) -> Iterator[Parcel]:
     """At least one parcel. They share no memory that `value`'s owner could change."""
     if not isinstance(value, pl.DataFrame):
         chunks = _Chunks()
-        _Pickler(chunks, pickle.HIGHEST_PROTOCOL).dump(value)
+        _WirePickler(chunks, pickle.HIGHEST_PROTOCOL).dump(value)
         yield chunks.parcel(Tag.PICKLE)
         return
     refuse_objects(value)
@@ -48,14 +48,14 @@ def encode(value: object) -> Iterator[Parcel]:
     yield _write_frame(value.slice(offset) if offset else value).parcel(Tag.FRAME)
 
 
-def encode_letter(value: object) -> list[Parcel]:
+def encode_for_send(value: object) -> list[Parcel]:
     """Like `encode`, for a value that has a stream to itself. An array is copied only once."""
-    form = packing.form_of(value)
-    if form is None:
+    spec = packing.spec_of(value)
+    if spec is None:
         return list(encode(value))
-    data = packing.pack(value, form).copy().data
+    data = packing.pack(value, spec).copy().data
     pieces = (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
-    head = pickle.dumps(form)
+    head = pickle.dumps(spec)
     return [
         Parcel(Tag.ARRAY.value, [head], len(head)),
         *(Parcel(Tag.ARRAY_PIECE.value, [piece], len(piece)) for piece in pieces),
@@ -63,11 +63,11 @@ def encode_letter(value: object) -> list[Parcel]:
 
 
 class ArrayAssembler:
-    """Turns the parcels of `encode_letter` back into an array."""
+    """Turns the parcels of `encode_for_send` back into an array."""
 
     def __init__(self, head: bytes) -> None:
-        self._form: packing.Form = pickle.loads(head)
-        self._data = np.empty(self._form.nbytes, np.uint8)
+        self._spec: packing.ArraySpec = pickle.loads(head)
+        self._data = np.empty(self._spec.nbytes, np.uint8)
         self._filled = 0
 
     def feed(self, piece: bytes) -> None:
@@ -75,7 +75,7 @@ class ArrayAssembler:
         self._data[start : self._filled] = np.frombuffer(piece, np.uint8)
 
     def load(self) -> Any:
-        return packing.unpack(self._data, self._form)
+        return packing.unpack(self._data, self._spec)
 
 
 class Pickled:
@@ -112,7 +112,7 @@ def unwrap(value: pl.DataFrame | Pickled | ArrayAssembler) -> Any:
 def dumps(value: object) -> bytes:
     """A value in one piece, for those small enough to travel inside a message."""
     buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    _WirePickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
 
 
@@ -149,7 +149,7 @@ class _Chunks:
         return Parcel(tag.value, self.parts, sum(map(len, self.parts)))
 
 
-class _Pickler(pickle.Pickler):
+class _WirePickler(pickle.Pickler):
     """Gives frames and arrays inside other values the encoding and the checks of bare ones."""
 
     def reducer_override(self, value: Any) -> Any:
@@ -158,8 +158,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, pl.Series):
             return pl.DataFrame.to_series, (value.to_frame(),)
         # Their own pickles name the sender's GPU, and a tensor's holds all that it is a view of.
-        if (form := packing.form_of(value)) and form.library != "numpy":
-            return packing.unpack_copy, (packing.pack(value, form).tobytes(), form)
+        if (spec := packing.spec_of(value)) and spec.library != "numpy":
+            return packing.unpack_copy, (packing.pack(value, spec).tobytes(), spec)
         return NotImplemented
 
 

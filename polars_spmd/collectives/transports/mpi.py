@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mpi4py import MPI
 
 from polars_spmd.collectives.transports.base import Packet, Transport
-from polars_spmd.collectives.transports.mpi_stall_timer import StallTimer
+from polars_spmd.collectives.transports.mpi_stall_timer import MpiStallTimer
 from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
 
 # Every packet starts with one message under the first tag:
@@ -26,7 +26,7 @@ _MAX_INLINE_BYTES = 16 << 10
 # Below the 2 GiB at which some MPI libraries refuse a message.
 _MAX_SEGMENT_BYTES = 1 << 30
 # An envelope without even a prefix: the last thing that a rank sends.
-_FAREWELL = b""
+_END_OF_INPUT = b""
 _MAX_PACKETS_PER_POLL = 64
 
 
@@ -59,8 +59,8 @@ class MPITransport(Transport):
         # mpi4py keeps a request's buffer alive for as long as the request is.
         self._sends: list[MPI.Request] = []
         self._arrivals: dict[int, deque[_Arrival]] = {}
-        self._farewells = 0
-        self._stall_timer: StallTimer | None = None
+        self._peers_closed = 0
+        self._stall_timer: MpiStallTimer | None = None
         _keep_freed_buffers()
 
     def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
@@ -88,7 +88,7 @@ class MPITransport(Transport):
 
     def send_if_stalled(self, rank: int, header: bytes, delay: float) -> None:
         if self._stall_timer is None:
-            self._stall_timer = StallTimer()
+            self._stall_timer = MpiStallTimer()
         envelope = _envelope(header, (), ())
         self._stall_timer.restart(
             delay, lambda: self._comm.Send_init(envelope, rank, _ENVELOPE_TAG)
@@ -100,8 +100,8 @@ class MPITransport(Transport):
         # MPI must not be finalised with messages under way, so read each peer's to the last.
         for rank in range(self.size):
             if rank != self.rank:
-                self._start_send(_FAREWELL, rank, _ENVELOPE_TAG)
-        while self._farewells < self.size - 1 or self.is_transferring():
+                self._start_send(_END_OF_INPUT, rank, _ENVELOPE_TAG)
+        while self._peers_closed < self.size - 1 or self.is_transferring():
             self.poll()
             time.sleep(0.0005)
         self._comm.Free()
@@ -118,8 +118,8 @@ class MPITransport(Transport):
         source = self._status.Get_source()
         envelope = bytearray(self._status.Get_count(MPI.BYTE))
         message.Recv([envelope, MPI.BYTE])
-        if envelope == _FAREWELL:
-            self._farewells += 1
+        if envelope == _END_OF_INPUT:
+            self._peers_closed += 1
             return
         header_size, segment_count = _PREFIX.unpack_from(envelope)
         sizes = struct.unpack_from(f"<{segment_count}Q", envelope, _PREFIX.size)

@@ -33,7 +33,7 @@ class _TimerSpec(ctypes.Structure):
     _fields_ = (("interval", ctypes.c_long * 2), ("remaining", ctypes.c_long * 2))
 
 
-class StallTimer:
+class MpiStallTimer:
     """Does nothing except on 64-bit Linux, whose structure layouts it relies on."""
 
     def __init__(self) -> None:

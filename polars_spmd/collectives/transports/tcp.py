@@ -19,10 +19,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from polars_spmd.collectives.transports.base import Doorbell, Loss, Packet, Transport
-from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, Connection, frames_of
+from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, FramedSocket, frames_of
 from polars_spmd.collectives.transports.tcp_handshake import Contact
-from polars_spmd.collectives.transports.tcp_probe import Probe, was_closed_by_peer
-from polars_spmd.collectives.transports.tcp_stall_timer import Pulse
+from polars_spmd.collectives.transports.tcp_probe import PortProbe, was_closed_by_peer
+from polars_spmd.collectives.transports.tcp_stall_timer import SocketStallTimer
 
 # Seconds from the end of one of a peer's connections until the other and its port are closed too,
 # if it has died.
@@ -34,12 +34,12 @@ _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 @dataclass(slots=True)
-class _Peer:
-    main: Connection
+class _TcpPeer:
+    main: FramedSocket
     # Nearly idle, so that it always has room for a notice, whatever is stuck in the other.
-    side: Connection
-    probe: Probe
-    pulse: Pulse | None = None
+    side: FramedSocket
+    probe: PortProbe
+    stall_timer: SocketStallTimer | None = None
     complaint: str | None = None
     has_closed_side: bool = False
 
@@ -66,10 +66,10 @@ class TCPTransport(Transport):
         self._selector = selectors.DefaultSelector()
         self._selector.register(server, selectors.EVENT_READ)
         self._bell = _SocketBell(self._selector)
-        self._peers: dict[int, _Peer] = {}
+        self._peers: dict[int, _TcpPeer] = {}
         for peer, lanes in sockets.items():
-            main, side = (Connection(peer, sock) for sock in lanes)
-            self._peers[peer] = _Peer(main, side, Probe(contacts[peer]))
+            main, side = (FramedSocket(peer, sock) for sock in lanes)
+            self._peers[peer] = _TcpPeer(main, side, PortProbe(contacts[peer]))
             for each in (main, side):
                 self._selector.register(each.socket, selectors.EVENT_READ, each)
                 close_in_forks(each.socket)
@@ -164,8 +164,10 @@ class TCPTransport(Transport):
         # To every peer: if `rank` dies meanwhile, another takes over the watch.
         for peer in self._peers.values():
             if peer.side.is_open:
-                peer.pulse = peer.pulse or Pulse(peer.side.socket, b"".join(frames_of(header, ())))
-                peer.pulse.postpone(delay)
+                peer.stall_timer = peer.stall_timer or SocketStallTimer(
+                    peer.side.socket, b"".join(frames_of(header, ()))
+                )
+                peer.stall_timer.postpone(delay)
 
     def _turn_away(self) -> None:
         try:
@@ -175,7 +177,7 @@ class TCPTransport(Transport):
         except OSError:  # Out of descriptors, say. The server would stay ready for ever.
             self._selector.unregister(self._server)
 
-    def _write(self, connection: Connection, is_watched: bool) -> None:
+    def _write(self, connection: FramedSocket, is_watched: bool) -> None:
         try:
             connection.write()
         except OSError:
@@ -187,7 +189,7 @@ class TCPTransport(Transport):
             events = selectors.EVENT_READ | (0 if is_watched else selectors.EVENT_WRITE)
             self._selector.modify(connection.socket, events, connection)
 
-    def _read(self, connection: Connection, packets: list[Packet]) -> None:
+    def _read(self, connection: FramedSocket, packets: list[Packet]) -> None:
         rank = connection.peer
         peer = self._peers[rank]
         try:
@@ -209,10 +211,10 @@ class TCPTransport(Transport):
             if connection.is_open:
                 self._hang_up(peer, connection)
 
-    def _hang_up(self, peer: _Peer, connection: Connection) -> None:
+    def _hang_up(self, peer: _TcpPeer, connection: FramedSocket) -> None:
         self._selector.unregister(connection.socket)
-        if connection is peer.side and peer.pulse is not None:
-            peer.pulse.close()
+        if connection is peer.side and peer.stall_timer is not None:
+            peer.stall_timer.close()
         connection.close()
 
 

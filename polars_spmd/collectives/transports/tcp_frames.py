@@ -47,7 +47,7 @@ def frames_of(header: bytes, parts: Sequence[bytes | memoryview]) -> list[bytes 
     return [*buffers, _PREFIX.pack(_LAST, 0, 0)]
 
 
-class Connection:
+class FramedSocket:
     """A socket to a peer that has proved the secret."""
 
     def __init__(self, peer: int, sock: socket.socket) -> None:

@@ -50,15 +50,15 @@ class Contact(NamedTuple):
 
 
 # A peer's rank, and a lane.
-_Place = tuple[int, int]
+_PeerLane = tuple[int, int]
 # Yields how many bytes it needs next, and returns the place of a connection that has proved itself.
-_Dialogue = Generator[int, bytes, _Place | None]
+_Dialogue = Generator[int, bytes, _PeerLane | None]
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _Handshake:
     dialogue: _Dialogue
-    dialled: _Place | None
+    dialled: _PeerLane | None
     wanted: int = 0
     received: bytes = b""
 
@@ -80,9 +80,9 @@ class Handshakes:
         self._name = name
         self._key = hmac.digest(secret, f"polars-spmd 1 {len(contacts)} {name}".encode(), "sha256")
         self._selector = selectors.DefaultSelector()
-        self._attempts: dict[socket.socket, _Attempt] = {}
+        self._attempts: dict[socket.socket, _Handshake] = {}
         self._undialled = [(peer, lane) for peer in range(rank) for lane in range(LANES)]
-        self._proven: dict[_Place, socket.socket] = {}
+        self._proven: dict[_PeerLane, socket.socket] = {}
 
     def run(
         self, timeout: float | None, is_cancelled: Callable[[], bool]
@@ -121,10 +121,10 @@ class Handshakes:
         if self._server in ready:
             self._accept()
 
-    def _dial(self, place: _Place) -> None:
+    def _dial(self, place: _PeerLane) -> None:
         contact = self._contacts[place[0]]
         sock = socket.socket(contact.family)
-        self._begin(sock, _Attempt(self._as_dialler(sock, place), place))
+        self._begin(sock, _Handshake(self._as_dialler(sock, place), place))
         if (code := sock.connect_ex(contact)) not in (0, errno.EINPROGRESS):
             raise self._unreachable(place[0], os.strerror(code))
 
@@ -137,11 +137,11 @@ class Handshakes:
         if len(accepted) >= LANES * len(self._contacts) + _MAX_STRANGERS:
             self._end(accepted[0], None)
         try:
-            self._begin(sock, _Attempt(self._as_acceptor(sock), None))
+            self._begin(sock, _Handshake(self._as_acceptor(sock), None))
         except OSError:
             self._end(sock, None)
 
-    def _begin(self, sock: socket.socket, attempt: _Attempt) -> None:
+    def _begin(self, sock: socket.socket, attempt: _Handshake) -> None:
         self._attempts[sock] = attempt
         self._selector.register(sock, selectors.EVENT_READ)
         sock.setblocking(False)
@@ -170,7 +170,7 @@ class Handshakes:
                 raise self._unreachable(attempt.dialled[0], error.strerror) from error
             self._undialled.append(attempt.dialled)  # It may have been crowded out by strangers.
 
-    def _end(self, sock: socket.socket, place: _Place | None) -> None:
+    def _end(self, sock: socket.socket, place: _PeerLane | None) -> None:
         self._selector.unregister(sock)
         del self._attempts[sock]
         if place is None:
@@ -180,7 +180,7 @@ class Handshakes:
             earlier.close()
         self._proven[place] = sock
 
-    def _as_dialler(self, sock: socket.socket, place: _Place) -> _Dialogue:
+    def _as_dialler(self, sock: socket.socket, place: _PeerLane) -> _Dialogue:
         peer, lane = place
         nonce = yield _NONCE_BYTES
         claim = _CLAIM.pack(self._rank, lane, secrets.token_bytes(_NONCE_BYTES))

@@ -6,7 +6,7 @@ import socket
 from polars_spmd.collectives.transports.tcp_handshake import Contact
 
 
-class Probe:
+class PortProbe:
     """Dials a peer's port, which stays open for as long as it is a rank. Never blocks."""
 
     def __init__(self, contact: Contact) -> None:

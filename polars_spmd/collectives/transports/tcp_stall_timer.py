@@ -27,7 +27,7 @@ _CALLBACK_TIME = 60.0
 _retired: deque[tuple[float, socket.socket, object]] = deque()
 
 
-class Pulse:
+class SocketStallTimer:
     """Does nothing except on 64-bit Linux with glibc."""
 
     def __init__(self, sock: socket.socket, data: bytes) -> None:

@@ -38,7 +38,7 @@ def stop(comm: Communicator) -> None:
     with _lock:
         for each in list(_open):
             # Also engines that were never closed, on ranks that have ended.
-            if each is comm or endpoint_of(each).driver.join(0):
+            if each is comm or endpoint_of(each).progress.join(0):
                 del _open[each]
         _opened_here.set(tuple(filter(_open.__contains__, _opened_here.get())))
         while _wrapped and not _open:
@@ -62,7 +62,7 @@ def _callers_claims() -> Claims | None:
 
 
 def _is_thread_rank(comm: Communicator) -> bool:
-    return endpoint_of(comm).driver.first_channel.link.name == "threads"
+    return endpoint_of(comm).progress.first_channel.link.name == "threads"
 
 
 def _preference(comm: Communicator) -> tuple[bool, int]:

@@ -8,7 +8,7 @@ from functools import partial
 import msgspec
 
 from polars_spmd.collectives.api.communicator import Communicator
-from polars_spmd.collectives.api.requests import Received, answer_questions, ask_others
+from polars_spmd.collectives.api.requests import TimedReply, answer_questions, ask_others
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.streaming.runtime.recorder import EPOCH
 from polars_spmd.streaming.runtime.records import Profile
@@ -49,7 +49,7 @@ def recent_profiles(comm: Communicator, history: History) -> list[Profile]:
     return [profile for profiles in by_query.values() for profile in profiles]
 
 
-def _adopted(reply: Received, asked: float, own: dict[str, Profile]) -> list[Profile]:
+def _adopted(reply: TimedReply, asked: float, own: dict[str, Profile]) -> list[Profile]:
     if not reply.payload:  # That rank is still creating its engine.
         return []
     answered, profiles = msgspec.msgpack.decode(reply.payload, type=tuple[float, list[Profile]])

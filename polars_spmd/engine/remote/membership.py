@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
-from polars_spmd.collectives.progress.endpoint import Tenancy, current_caller
+from polars_spmd.collectives.progress.endpoint import ScopeOwnership, current_caller
 from polars_spmd.collectives.protocol.ids import IN_ORDER
 from polars_spmd.engine.ray.library import import_ray
 
@@ -128,7 +128,7 @@ def leave(_actor: object, member_id: str, _after: object = None) -> None:
     disconnect(comm)
 
 
-class _MethodsTenancy(Tenancy):
+class _MethodsTenancy(ScopeOwnership):
     """The root scope belongs to the actor's methods, one at a time.
 
     Threaded and async actors run each call on another thread or task, so none of those can own it.
@@ -142,12 +142,12 @@ class _MethodsTenancy(Tenancy):
             self.owner = caller
         return self.owner == caller
 
-    def kind_for_copy(self) -> type[Tenancy]:
+    def kind_for_copy(self) -> type[ScopeOwnership]:
         # A thread of Ray's pool gets some later calls, and not the same ones on every rank.
         # Elsewhere one owner is better: other tasks may then run queries in any order.
         caller = current_caller()
         is_pooled = isinstance(caller.thread, threading._DummyThread) and caller.task is None
-        return _MethodsTenancy if is_pooled else Tenancy
+        return _MethodsTenancy if is_pooled else ScopeOwnership
 
     def _is_in_use(self) -> bool:
         live = self.scope.live.copy().items()

@@ -14,13 +14,15 @@ ALGORITHMS = [None, "ring", "tree"]
 LARGE = 900_001
 
 
-def share_of(rank, shape, dtype="float64"):
+def operand_of(rank, shape, dtype="float64"):
     """Small whole numbers, whose sums and products are exact in any order."""
     return np.random.default_rng(rank).choice([-2, -1, 1, 2, 3], shape).astype(dtype)
 
 
-def reduced(op, shares):
-    return OPS[op].reduce(np.stack(shares), dtype=type(shares[0].dtype)).astype(shares[0].dtype)
+def reduced(op, operands):
+    return (
+        OPS[op].reduce(np.stack(operands), dtype=type(operands[0].dtype)).astype(operands[0].dtype)
+    )
 
 
 def assert_new_and_equal(got, expected, source):
@@ -30,8 +32,8 @@ def assert_new_and_equal(got, expected, source):
     assert not np.shares_memory(got, source)
 
 
-def assert_reductions(comm, shares, op="sum", algorithm=None):
-    mine, whole, root = shares[comm.rank], np.asarray(reduced(op, shares)), comm.size // 2
+def assert_reductions(comm, operands, op="sum", algorithm=None):
+    mine, whole, root = operands[comm.rank], np.asarray(reduced(op, operands)), comm.size // 2
     before = mine.copy()
     assert_new_and_equal(comm.allreduce(mine, op, algorithm=algorithm), whole, mine)
     got = comm.reduce(mine, op, root, algorithm=algorithm)
@@ -45,34 +47,34 @@ def assert_reductions(comm, shares, op="sum", algorithm=None):
     np.testing.assert_array_equal(mine, before)
 
 
-def assert_moves(comm, shares, algorithm=None):
-    mine, last = shares[comm.rank], comm.size - 1
-    for got, expected in zip(comm.allgather(mine, algorithm=algorithm), shares, strict=True):
+def assert_moves(comm, operands, algorithm=None):
+    mine, last = operands[comm.rank], comm.size - 1
+    for got, expected in zip(comm.allgather(mine, algorithm=algorithm), operands, strict=True):
         assert_new_and_equal(got, expected, mine)
     got = comm.broadcast(mine if comm.rank == last else None, last, algorithm=algorithm)
-    assert_new_and_equal(got, shares[last], mine)
+    assert_new_and_equal(got, operands[last], mine)
     if algorithm is not None:
         return
     gathered = comm.gather(mine, last)
     assert (gathered is None) == (comm.rank != last)
-    for got, expected in zip(gathered or shares, shares, strict=True):
+    for got, expected in zip(gathered or operands, operands, strict=True):
         np.testing.assert_array_equal(got, expected, strict=True)
     comm.send(mine, (comm.rank + 1) % comm.size)
-    assert_new_and_equal(comm.recv((comm.rank - 1) % comm.size), shares[comm.rank - 1], mine)
+    assert_new_and_equal(comm.recv((comm.rank - 1) % comm.size), operands[comm.rank - 1], mine)
 
 
 def reductions_equal_numpy(comm):
-    shares = [share_of(rank, (13, 3)) for rank in range(comm.size)]
+    operands = [operand_of(rank, (13, 3)) for rank in range(comm.size)]
     for algorithm in ALGORITHMS:
         for op in OPS:
-            assert_reductions(comm, shares, op, algorithm)
+            assert_reductions(comm, operands, op, algorithm)
 
 
 def large_arrays_arrive_whole(comm):
-    shares = [np.arange(LARGE) * (rank + 1) for rank in range(comm.size)]
-    ragged = [share[: LARGE // 1000**rank] for rank, share in enumerate(shares)]
+    operands = [np.arange(LARGE) * (rank + 1) for rank in range(comm.size)]
+    ragged = [operand[: LARGE // 1000**rank] for rank, operand in enumerate(operands)]
     for algorithm in ALGORITHMS:
-        assert_reductions(comm, shares, "sum", algorithm)
+        assert_reductions(comm, operands, "sum", algorithm)
         assert_moves(comm, ragged[::-1], algorithm)
 
 

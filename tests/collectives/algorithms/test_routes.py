@@ -12,7 +12,7 @@ from tests.collectives.algorithms.checks import (
     ALGORITHMS,
     assert_moves,
     assert_reductions,
-    share_of,
+    operand_of,
 )
 
 # Ranks dealt to hosts in turn, as many launchers do, and unevenly.
@@ -26,14 +26,14 @@ def this_rank():
 @pytest.fixture
 def traffic(monkeypatch):
     """The bytes relayed between each pair of ranks."""
-    counts, send = Counter(), relay._Relay._send
+    counts, send = Counter(), relay._SegmentPipeline._send
 
     def count(self, ranks, segment, is_final, data):
         for rank in ranks:
             counts[this_rank(), rank] += len(data)
         send(self, ranks, segment, is_final, data)
 
-    monkeypatch.setattr(relay._Relay, "_send", count)
+    monkeypatch.setattr(relay._SegmentPipeline, "_send", count)
     return counts
 
 
@@ -44,10 +44,10 @@ def several_hosts(monkeypatch):
 
 def test_results_do_not_depend_on_the_hosts(several_hosts):
     def run(comm):
-        shares = [share_of(rank, 40_001) for rank in range(comm.size)]
+        operands = [operand_of(rank, 40_001) for rank in range(comm.size)]
         for algorithm in ALGORITHMS:
-            assert_reductions(comm, shares, "sum", algorithm)
-            assert_moves(comm, shares, algorithm)
+            assert_reductions(comm, operands, "sum", algorithm)
+            assert_moves(comm, operands, algorithm)
 
     spmd.run_threads(run, len(HOSTS))
 

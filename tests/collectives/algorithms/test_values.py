@@ -16,8 +16,8 @@ from tests.collectives.algorithms.checks import (
     assert_moves,
     assert_new_and_equal,
     assert_reductions,
+    operand_of,
     reductions_equal_numpy,
-    share_of,
 )
 
 
@@ -32,16 +32,16 @@ def unaligned(array):
 
 LAYOUTS = {
     "0-d": lambda rank: np.array(rank + 1.5),
-    "empty": lambda rank: share_of(rank, 0),
-    "no columns": lambda rank: share_of(rank, (4, 0)),
-    "fewer rows than ranks": lambda rank: share_of(rank, (2, 5)),
-    "strided": lambda rank: share_of(rank, (10, 6))[::-3, 1::2],
-    "one element of many": lambda rank: share_of(rank, 10)[::20],
-    "Fortran on one rank": lambda rank: np.array(share_of(rank, (5, 3)), order="CF"[rank == 1]),
-    "repeated": lambda rank: np.broadcast_to(share_of(rank, 3), (4, 3)),
-    "read-only": lambda rank: read_only(share_of(rank, 7)),
-    "unaligned": lambda rank: unaligned(share_of(rank, 7)),
-    "big-endian": lambda rank: share_of(rank, 7, ">i4"),
+    "empty": lambda rank: operand_of(rank, 0),
+    "no columns": lambda rank: operand_of(rank, (4, 0)),
+    "fewer rows than ranks": lambda rank: operand_of(rank, (2, 5)),
+    "strided": lambda rank: operand_of(rank, (10, 6))[::-3, 1::2],
+    "one element of many": lambda rank: operand_of(rank, 10)[::20],
+    "Fortran on one rank": lambda rank: np.array(operand_of(rank, (5, 3)), order="CF"[rank == 1]),
+    "repeated": lambda rank: np.broadcast_to(operand_of(rank, 3), (4, 3)),
+    "read-only": lambda rank: read_only(operand_of(rank, 7)),
+    "unaligned": lambda rank: unaligned(operand_of(rank, 7)),
+    "big-endian": lambda rank: operand_of(rank, 7, ">i4"),
 }
 
 
@@ -55,7 +55,7 @@ def test_each_op_and_algorithm_equals_numpy(ranks):
     def run(comm):
         reductions_equal_numpy(comm)
         for algorithm in ALGORITHMS:
-            assert_moves(comm, [share_of(rank, 5 * rank) for rank in range(ranks)], algorithm)
+            assert_moves(comm, [operand_of(rank, 5 * rank) for rank in range(ranks)], algorithm)
 
     spmd.run_threads(run, ranks)
 
@@ -63,10 +63,10 @@ def test_each_op_and_algorithm_equals_numpy(ranks):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts(layout):
     def run(comm):
-        shares = [LAYOUTS[layout](rank) for rank in range(comm.size)]
+        operands = [LAYOUTS[layout](rank) for rank in range(comm.size)]
         for algorithm in ALGORITHMS:
-            assert_reductions(comm, shares, "sum", algorithm)
-            assert_moves(comm, shares, algorithm)
+            assert_reductions(comm, operands, "sum", algorithm)
+            assert_moves(comm, operands, algorithm)
 
     spmd.run_threads(run, 3)
 
@@ -76,12 +76,12 @@ def test_layouts(layout):
 )
 def test_results_keep_their_dtype(dtype):
     def run(comm):
-        shares = [(share_of(rank, 23, "int64") + 1).astype(dtype) for rank in range(comm.size)]
-        if shares[0].dtype.kind == "c":
-            shares = [share + 1j * share[::-1] for share in shares]
+        operands = [(operand_of(rank, 23, "int64") + 1).astype(dtype) for rank in range(comm.size)]
+        if operands[0].dtype.kind == "c":
+            operands = [operand + 1j * operand[::-1] for operand in operands]
         for op in OPS:
             for algorithm in (None, "ring"):
-                assert_reductions(comm, shares, op, algorithm)
+                assert_reductions(comm, operands, op, algorithm)
 
     spmd.run_threads(run, 3)
 
@@ -167,7 +167,7 @@ def test_arrays_that_cannot_be_reduced_still_travel(algorithm):
             np.array(["2020-01-01"], "M8[D]"),
             np.array([{"a": 1}, None]),
             np.ma.masked_array([1, 2], [True, False]),
-            np.asfortranarray(share_of(0, (3, 4))),
+            np.asfortranarray(operand_of(0, (3, 4))),
         ]:
             got = comm.allgather(array, algorithm=algorithm)[1 - comm.rank]
             assert (type(got), got.dtype, got.strides) == (type(array), array.dtype, array.strides)

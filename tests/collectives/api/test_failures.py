@@ -262,7 +262,7 @@ def impatient(comm):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_recv_times_out_and_leaves_the_next_letter_alone(ranks):
+def test_recv_times_out_and_leaves_the_next_send_alone(ranks):
     def program(comm):
         copy, peer = impatient(comm), (comm.rank + 1) % ranks
         with pytest.raises(spmd.CollectiveTimeoutError, match=f"recv from rank {peer}"):

@@ -58,7 +58,7 @@ def test_a_rank_that_does_not_answer_is_silent_until_it_does(tune):
 
     def job(comm):
         if comm.rank == 1:
-            endpoint_of(comm).driver.post(wait_for, is_noticed)
+            endpoint_of(comm).progress.post(wait_for, is_noticed)
         else:
             eventually(lambda: states(comm)[1] == "silent")
             is_noticed.set()
@@ -72,7 +72,7 @@ def test_every_rank_is_heard_now_and_then_without_being_asked(tune):
     tune(lost_after=1.5)
 
     def job(comm):
-        heartbeats, start = endpoint_of(comm).driver.node.heartbeats, time.monotonic()
+        heartbeats, start = endpoint_of(comm).progress.node.heartbeats, time.monotonic()
         peers = set(range(comm.size)) - {comm.rank}
         eventually(lambda: all(heartbeats.last_heard(peer) > start for peer in peers))
         comm.barrier()
@@ -173,7 +173,7 @@ def test_a_closed_communicator_cannot_be_shrunk():
 def test_a_rank_that_is_wrongly_declared_lost_gets_an_error(accused):
     def job(comm):
         if comm.rank == 1:
-            eventually(lambda: len(endpoint_of(comm).driver.node.shrinks))
+            eventually(lambda: len(endpoint_of(comm).progress.node.shrinks))
             report_lost(comm, accused, "is said to be dead")
         if comm.rank != accused:
             return comm.shrink().allgather(comm.rank)

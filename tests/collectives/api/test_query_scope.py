@@ -34,20 +34,20 @@ def open_query(comm):
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
-def test_facts_and_allgathers_in_any_order(ranks):
+def test_observations_and_allgathers_in_any_order(ranks):
     def program(comm):
         scope = open_query(comm)
-        facts = scope.enter(QUERY, {"rank": comm.rank})
+        payloads = scope.enter(QUERY, {"rank": comm.rank})
         with ThreadPoolExecutor(3) as pool:
             indexes = random.Random(comm.rank).sample([0, 5, 9], 3)
             results = {index: pool.submit(scope.allgather, index, index) for index in indexes}
         with pytest.raises(RuntimeError, match="already used index 5"):
             scope.allgather(5, None)
         scope.finish(None)
-        return scope.id, facts, {index: each.result() for index, each in results.items()}
+        return scope.id, payloads, {index: each.result() for index, each in results.items()}
 
-    facts = [{"rank": rank} for rank in range(ranks)]
-    expected = "threads/0", facts, {index: [index] * ranks for index in (0, 5, 9)}
+    payloads = [{"rank": rank} for rank in range(ranks)]
+    expected = "threads/0", payloads, {index: [index] * ranks for index in (0, 5, 9)}
     assert spmd.run_threads(program, ranks) == [expected] * ranks
 
 
@@ -73,9 +73,9 @@ def test_a_query_outlives_the_scope_that_it_was_opened_in():
                 with pytest.raises(spmd.CollectiveMismatchError):
                     comm.barrier()
         comm.barrier()
-        facts = entered.result(PATIENCE) if comm.rank == 0 else scope.enter(QUERY, 1)
+        payloads = entered.result(PATIENCE) if comm.rank == 0 else scope.enter(QUERY, 1)
         scope.finish(None)
-        return facts
+        return payloads
 
     assert spmd.run_threads(program, 2) == [[0, 1]] * 2
 

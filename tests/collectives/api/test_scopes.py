@@ -210,7 +210,7 @@ def test_scopes_must_be_left_innermost_first():
     assert spmd.run_threads(program, 1) == ["threads/1"]
 
 
-def test_letters_stay_in_their_scope():
+def test_sends_stay_in_their_scope():
     def program(comm):
         received = []
         for name in "ab" if comm.rank == 0 else "ba":

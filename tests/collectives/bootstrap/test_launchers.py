@@ -113,7 +113,7 @@ def test_task_0_with_a_terminal_is_a_rank_unless_it_is_a_shell(command, is_rank)
     ],
 )
 def test_processes_that_cannot_be_joined_raise_unless_told_to_be_alone(text, name, monkeypatch):
-    monkeypatch.setattr(launch, "_launcher", launch._Launcher())
+    monkeypatch.setattr(launch, "_launched_ranks", launch._LaunchedRanks())
     monkeypatch.delitem(sys.modules, "mpi4py.MPI", raising=False)
     for variable, value in variables(text).items():
         monkeypatch.setenv(variable, value)

@@ -7,13 +7,13 @@ import pytest
 
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.failure import verdict
+from polars_spmd.collectives.protocol.failure import failure_of
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.common.errors import SPMDError
 
 KEY = (("", 0),)
-FAILURE = verdict(SPMDError, "gave up")
+FAILURE = failure_of(SPMDError, "gave up")
 
 
 class Rank:
@@ -28,16 +28,16 @@ class Rank:
         )
         self.channel = Channel(self.node, "job", range(size))
         self.node.attach(self.channel)
-        self.facts = None
+        self.payload = None
         self.outcomes = []
 
-    def enter(self, facts=b"same", **options):
+    def enter(self, payload=b"same", **options):
         key = self.channel.tree.take(self.channel.tree.root)
-        self.channel.enter(Enter(key, "query", "", Weight.QUERY, facts, **options), self)
+        self.channel.enter(Enter(key, "query", "", Weight.QUERY, payload, **options), self)
         self.node.flush()
 
-    def on_start(self, facts, is_over):
-        self.facts = facts
+    def on_start(self, payload, is_over):
+        self.payload = payload
         self.channel.done(KEY)
 
     def on_end(self, failure):
@@ -81,7 +81,7 @@ def test_a_query_is_agreed_in_logarithmic_rounds_with_bounded_work(size, depth):
     for rank in job.ranks:
         rank.enter()
     assert job.deliver() == 4 * depth
-    assert all(rank.facts == [b"same"] * size and rank.outcomes == [None] for rank in job.ranks)
+    assert all(rank.payload == [b"same"] * size and rank.outcomes == [None] for rank in job.ranks)
     assert max(job.messages.values()) <= 4 * 17
     assert max(job.bytes.values()) < 4096
     assert not any(rank.channel.records_held() for rank in job.ranks)
@@ -90,7 +90,7 @@ def test_a_query_is_agreed_in_logarithmic_rounds_with_bounded_work(size, depth):
 def test_a_failure_on_every_rank_does_not_flood_rank_zero():
     job = Job(273)
     for rank in job.ranks:
-        rank.enter(failure=verdict(SPMDError, f"on rank {rank.node.rank}"))
+        rank.enter(failure=failure_of(SPMDError, f"on rank {rank.node.rank}"))
     job.deliver()
     assert all(rank.outcomes == job.ranks[0].outcomes != [] for rank in job.ranks)
     for rank in job.ranks:

@@ -16,14 +16,14 @@ def depart(network, ranks):
 
 
 @pytest.mark.parametrize("size", [13, 121])
-def test_no_rank_sends_more_goodbyes_as_ranks_are_added(size):
+def test_no_rank_sends_more_exit_notices_as_ranks_are_added(size):
     sent = Counter()
     settings = ProtocolConfig(fan_out=3, lost_after=None)
     network = Network(random.Random(0), size, settings, None)
     transmit = network._transmit
     network._transmit = lambda source, *rest: (sent.update([source]), transmit(source, *rest))
     depart(network, range(size))
-    assert network.run_until(lambda: all(node.is_dismissed for node in network.nodes), 1.0)
+    assert network.run_until(lambda: all(node.is_shut_down for node in network.nodes), 1.0)
     # Four neighbours, and a few tenths of a second.
     assert max(sent.values()) <= 4 * 6
 
@@ -33,7 +33,7 @@ def test_the_job_ends_although_a_rank_that_relays_is_lost():
     network.frozen = 2
     others = [0, 1, 3, 4]
     depart(network, others)
-    assert network.run_until(lambda: all(network.nodes[r].is_dismissed for r in others), 10.0)
+    assert network.run_until(lambda: all(network.nodes[r].is_shut_down for r in others), 10.0)
     assert [list(network.nodes[rank].lost) for rank in others] == [[2]] * 4
 
 

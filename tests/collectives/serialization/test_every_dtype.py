@@ -42,10 +42,10 @@ def test_no_kind_of_dtype_is_left_out():
 def test_collectives(degenerate):
     columns = flat_columns() + nested(flat_columns() + nested(degenerate[-1:]))
     table = table_of(columns).with_row_index("row")
-    shares = [pl.concat([table[:1], table[1:2]], rechunk=False), table.clear(), table[2:]]
+    operands = [pl.concat([table[:1], table[1:2]], rechunk=False), table.clear(), table[2:]]
 
     def job(comm):
-        mine = shares[comm.rank]
+        mine = operands[comm.rank]
         return comm.gather({"inside": comm.shuffle(mine, "row")})
 
     parts = [each["inside"] for each in spmd.run_threads(job, 3)[0]]
@@ -59,8 +59,8 @@ def test_queries(degenerate, strategy, is_partitioned):
     table = table_of(flat_columns() + nested(degenerate + no_width)).with_row_index("row")
 
     def work(engine):
-        share = [table[:2], table.clear(), table[2:]][engine.rank]
-        rows = engine.partitioned(share) if is_partitioned else table.lazy()
+        operand = [table[:2], table.clear(), table[2:]][engine.rank]
+        rows = engine.partitioned(operand) if is_partitioned else table.lazy()
         return rows.sort("row", descending=True).collect(engine=engine)
 
     assert_same(on_ranks(work, strategy=strategy)[1], table.sort("row", descending=True))

@@ -106,16 +106,16 @@ def every_dtype_survives(comm):
 
 
 def shuffle_brings_equal_keys_together(comm):
-    def share(rank):
+    def operand(rank):
         rows = [LARGE, 0, 1000][rank]
         return numbers(rows, rank * LARGE).with_columns(key=pl.col("n") % 997)
 
-    mine = comm.shuffle(share(comm.rank), "key")
+    mine = comm.shuffle(operand(comm.rank), "key")
     assert mine["n"].is_sorted()
-    shares = comm.allgather(mine)
-    assert all(each.height for each in shares)
-    assert sum(each["key"].n_unique() for each in shares) == 997
-    assert_frame_equal(pl.concat(shares).sort("n"), pl.concat(map(share, range(comm.size))))
+    operands = comm.allgather(mine)
+    assert all(each.height for each in operands)
+    assert sum(each["key"].n_unique() for each in operands) == 997
+    assert_frame_equal(pl.concat(operands).sort("n"), pl.concat(map(operand, range(comm.size))))
 
 
 def nested_categoricals_meet_whatever_their_codes(comm):
@@ -144,7 +144,7 @@ def keys_of_every_dtype_meet(comm):
         assert set(mine["index"].value_counts()["count"]) <= {comm.size}, key
 
 
-def letters_are_first_in_first_out(comm):
+def sends_are_first_in_first_out(comm):
     after, before = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
     buffer = np.arange(500_000)
     for value in (1, numbers(LARGE), buffer[:300_000], buffer[200_000:], "last"):
@@ -240,7 +240,7 @@ def health_hears_from_every_rank_when_asked(comm):
 
 
 def shrinking_without_a_loss_keeps_all_ranks_or_is_refused(comm):
-    if endpoint_of(comm).driver.node.survives_loss:
+    if endpoint_of(comm).progress.node.survives_loss:
         assert comm.shrink().allgather(comm.rank) == [0, 1, 2]
     else:
         with pytest.raises(spmd.SPMDError, match="an MPI job cannot go on"):
@@ -261,7 +261,7 @@ COLLECTIVE_CHECKS = [
     shuffle_brings_equal_keys_together,
     nested_categoricals_meet_whatever_their_codes,
     keys_of_every_dtype_meet,
-    letters_are_first_in_first_out,
+    sends_are_first_in_first_out,
     split_groups_by_colour_and_orders_by_key,
     an_error_on_one_rank_is_raised_on_all,
     different_collectives_are_a_mismatch,

@@ -16,7 +16,7 @@ from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.bootstrap.tcp_job import Listener, disconnect, report_lost
 from polars_spmd.collectives.transports import tcp_frames
-from polars_spmd.collectives.transports.tcp_probe import Probe
+from polars_spmd.collectives.transports.tcp_probe import PortProbe
 from tests.collectives.support import PATIENCE, eventually
 from tests.collectives.tcp_ranks import SECRET, on_each, run_on_tcp, tcp_transports
 
@@ -51,7 +51,7 @@ def ranks_of(comm):
 
 
 def main_socket(comm, peer):
-    return endpoint_of(comm).driver._transport._peers[peer].main.socket
+    return endpoint_of(comm).progress._transport._peers[peer].main.socket
 
 
 def test_strangers_are_dropped_before_and_after_the_ranks_connect(pair):
@@ -191,7 +191,7 @@ def test_a_damaged_connection_is_a_lost_rank_and_only_one_side_goes_on(damage):
     def job(comm):
         is_idle.wait()
         if comm.rank == 1:
-            endpoint_of(comm).driver.post(damage, main_socket(comm, 0))
+            endpoint_of(comm).progress.post(damage, main_socket(comm, 0))
         with pytest.raises(spmd.RankLostError):
             comm.recv(1 - comm.rank)
         try:
@@ -215,7 +215,7 @@ def reset(sock):
 )
 def test_live_ranks_whose_connections_end_do_not_both_go_on(monkeypatch, damage, refuses, ranks):
     if refuses:
-        monkeypatch.setattr(Probe, "is_refused", lambda _: True)
+        monkeypatch.setattr(PortProbe, "is_refused", lambda _: True)
     is_idle = threading.Barrier(ranks, timeout=PATIENCE)
 
     def cut(transport):
@@ -224,10 +224,10 @@ def test_live_ranks_whose_connections_end_do_not_both_go_on(monkeypatch, damage,
             damage(peer.side.socket)
 
     def job(comm):
-        driver = endpoint_of(comm).driver
+        progress = endpoint_of(comm).progress
         is_idle.wait()
         if comm.rank == 1:
-            driver.post(cut, driver._transport)
+            progress.post(cut, progress._transport)
         with pytest.raises(spmd.RankLostError, match="has lost its connection"):
             comm.recv(0 if comm.rank == 1 else 1)
         with contextlib.suppress(spmd.RankLostError):
@@ -242,7 +242,7 @@ def test_disconnecting_fails_pending_calls_here_and_loses_the_rank_elsewhere():
         if comm.rank == 1:
             with ThreadPoolExecutor(1) as pool:
                 pending = pool.submit(comm.recv, 0)
-                eventually(endpoint_of(comm).channel.letters.is_waiting)
+                eventually(endpoint_of(comm).channel.point_to_point.is_waiting)
                 disconnect(comm)
                 return type(pending.exception(PATIENCE))
         with pytest.raises(spmd.RankLostError, match="rank 1 has died or disconnected"):
@@ -256,7 +256,7 @@ def test_an_abandoning_rank_hangs_up_without_hiding_its_error():
     def job(comm):
         if comm.rank == 1:
             launch.abandon(comm, KeyError("the cause"))
-            assert endpoint_of(comm).driver.join(PATIENCE)
+            assert endpoint_of(comm).progress.join(PATIENCE)
             return
         eventually(lambda: comm.health()[1].state == "lost")
         with pytest.raises(KeyError, match="the cause"):
@@ -312,7 +312,7 @@ def test_the_last_communicator_takes_sockets_threads_and_port_with_it(end, ranks
         comm = connect(listeners, rank)
         all_connected.wait()
         end(comm)
-        assert endpoint_of(comm).driver.join(PATIENCE)
+        assert endpoint_of(comm).progress.join(PATIENCE)
         return comm
 
     comms = on_each(job, ranks)

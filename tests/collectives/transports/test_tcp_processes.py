@@ -95,7 +95,7 @@ def shuffle_until_two_have_died(comm, pipe):
     with pytest.raises(spmd.RankLostError, match="rank 0 has died"):
         list(iter(lambda: comm.shuffle(rows, "n").height, None))
     if comm.rank == 2:
-        eventually(lambda: len(endpoint_of(comm).driver.node.shrinks))
+        eventually(lambda: len(endpoint_of(comm).progress.node.shrinks))
         pipe.send("the others are shrinking")
         threading.Event().wait()
     return gather_among_survivors(comm), [each.state == "lost" for each in comm.health()]

@@ -27,6 +27,6 @@ def steps_of(profiles, kind, text=""):
 def freeze_progress_thread(engine):
     """Until the returned event is set."""
     is_frozen, thaw = threading.Event(), threading.Event()
-    endpoint_of(engine.comm).driver.post(lambda: (is_frozen.set(), thaw.wait(30)))
+    endpoint_of(engine.comm).progress.post(lambda: (is_frozen.set(), thaw.wait(30)))
     assert is_frozen.wait(30)
     return thaw

@@ -15,7 +15,7 @@ from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.api.tensors import use_torch_backend
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.bootstrap.tcp_job import disconnect
-from tests.collectives.algorithms.checks import share_of
+from tests.collectives.algorithms.checks import operand_of
 from tests.collectives.support import PATIENCE, eventually, tuned, wait_for
 from tests.collectives.tcp_ranks import run_on_tcp
 from tests.support.mpi_launch import run_script
@@ -50,41 +50,41 @@ def assert_same(got, expected):
     torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def assert_collectives(comm, shares, ops=OPS):
-    mine, last = shares[comm.rank], comm.size - 1
+def assert_collectives(comm, operands, ops=OPS):
+    mine, last = operands[comm.rank], comm.size - 1
     before = mine.clone()
     for op in ops:
-        whole = reduce(OPS[op], shares).detach()
+        whole = reduce(OPS[op], operands).detach()
         assert_same(comm.allreduce(mine, op), whole)
         at_root = comm.reduce(mine, op, last)
         assert (at_root is None) == (comm.rank != last)
         assert_same(whole if at_root is None else at_root, whole)
         if mine.ndim:
             assert_same(comm.reducescatter(mine, op), whole.tensor_split(comm.size)[comm.rank])
-    assert_moves(comm, shares)
+    assert_moves(comm, operands)
     assert_same(mine.detach(), before)
 
 
-def assert_moves(comm, shares):
-    mine, last = shares[comm.rank], comm.size - 1
+def assert_moves(comm, operands):
+    mine, last = operands[comm.rank], comm.size - 1
     comm.send(mine, last)
     results = [comm.allgather(mine)]
     if gathered := comm.gather(mine, last):
         results += [gathered, [comm.recv(rank) for rank in range(comm.size)]]
     for result in results:
-        for got, expected in zip(result, shares, strict=True):
+        for got, expected in zip(result, operands, strict=True):
             assert_same(got, expected)
             got.detach().zero_()
-    assert_same(comm.broadcast(mine if comm.rank == last else None, last), shares[last])
+    assert_same(comm.broadcast(mine if comm.rank == last else None, last), operands[last])
 
 
 @either_way
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_dtypes(backend, dtype):
-    shares = [torch.from_numpy(share_of(r, (7, 2), "int64") + 1) for r in range(3)]
-    shares = [share.to(getattr(torch, dtype)) for share in shares]
+    operands = [torch.from_numpy(operand_of(r, (7, 2), "int64") + 1) for r in range(3)]
+    operands = [operand.to(getattr(torch, dtype)) for operand in operands]
     ops = ["sum", "prod"] if dtype == "complex64" else OPS
-    run_ranks(lambda comm: assert_collectives(comm, shares, ops), backend)
+    run_ranks(lambda comm: assert_collectives(comm, operands, ops), backend)
 
 
 @either_way
@@ -102,19 +102,19 @@ def test_dtypes(backend, dtype):
     ],
 )
 def test_layouts(backend, shaped):
-    shares = [shaped(torch.from_numpy(share_of(rank, (5, 4)))) for rank in range(3)]
-    run_ranks(lambda comm: assert_collectives(comm, shares, ["sum", "max"]), backend)
+    operands = [shaped(torch.from_numpy(operand_of(rank, (5, 4)))) for rank in range(3)]
+    run_ranks(lambda comm: assert_collectives(comm, operands, ["sum", "max"]), backend)
 
 
 @either_way
 def test_ranks_may_gather_different_things(backend):
-    shares = [torch.ones(3, dtype=torch.int8), torch.ones(0), torch.rand(2, 5).double()]
+    operands = [torch.ones(3, dtype=torch.int8), torch.ones(0), torch.rand(2, 5).double()]
 
     def run(comm):
-        assert_moves(comm, shares)
-        mixed = comm.allgather([shares[0], np.ones(2), {"inside": shares[2][:, 1]}][comm.rank])
+        assert_moves(comm, operands)
+        mixed = comm.allgather([operands[0], np.ones(2), {"inside": operands[2][:, 1]}][comm.rank])
         assert [type(each) for each in mixed] == [torch.Tensor, np.ndarray, dict]
-        assert_same(mixed[2]["inside"], shares[2][:, 1])
+        assert_same(mixed[2]["inside"], operands[2][:, 1])
         mine = np.ones(2, "float32") if comm.rank else torch.ones(2)
         total = comm.allreduce(mine)
         assert (type(total), total.tolist()) == (type(mine), [3, 3])
@@ -124,8 +124,8 @@ def test_ranks_may_gather_different_things(backend):
 
 def test_bfloat16_rounds_as_torch_does():
     every = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(torch.bfloat16)
-    shares = [every, every[torch.randperm(len(every), generator=torch.manual_seed(0))]]
-    run_ranks(lambda comm: assert_collectives(comm, shares), None, ranks=2)
+    operands = [every, every[torch.randperm(len(every), generator=torch.manual_seed(0))]]
+    run_ranks(lambda comm: assert_collectives(comm, operands), None, ranks=2)
 
 
 def test_tensors_that_cannot_be_reduced_are_refused():
@@ -197,7 +197,7 @@ def test_a_rank_that_gives_up_at_the_start_leaves_the_group_in_step(monkeypatch)
         ticket = on_start(self, operation, job_for)
         if operation.rank == 1 and not has_given_up.is_set():
             queue = operation.before_start
-            operation.before_start = lambda facts: (operation.fail(KeyError()), queue(facts))
+            operation.before_start = lambda payload: (operation.fail(KeyError()), queue(payload))
             has_given_up.set()
         return ticket
 
@@ -304,8 +304,8 @@ def test_processes_can_use_their_own_default_group_too_and_exit_cleanly(tmp_path
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @either_way
 def test_tensors_stay_on_their_gpu(backend):
-    shares = [torch.from_numpy(share_of(rank, (7, 2))).cuda() for rank in range(3)]
-    run_ranks(lambda comm: assert_collectives(comm, shares), backend)
+    operands = [torch.from_numpy(operand_of(rank, (7, 2))).cuda() for rank in range(3)]
+    run_ranks(lambda comm: assert_collectives(comm, operands), backend)
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -314,11 +314,12 @@ def test_nccl():
         import torch
         import polars_spmd as spmd
         from polars_spmd.collectives.api.tensors import use_torch_backend
-        from tests.collectives.algorithms.tensors.test_backends import assert_collectives, share_of
+        from tests.collectives.algorithms.checks import operand_of
+        from tests.collectives.algorithms.tensors.test_backends import assert_collectives
 
         comm = spmd.world(timeout=60)
         torch.cuda.set_device(comm.rank)
         use_torch_backend(comm, "nccl", "127.0.0.1")
-        assert_collectives(comm, [torch.from_numpy(share_of(r, (7, 2))).cuda() for r in (0, 1)])
+        assert_collectives(comm, [torch.from_numpy(operand_of(r, (7, 2))).cuda() for r in (0, 1)])
     """
     assert run_script(job, 2, timeout=100, env={"NCCL_SOCKET_IFNAME": "lo"}).returncode == 0

@@ -24,7 +24,7 @@ def dist(monkeypatch):
 
 def connected():
     group = torch_group.TorchGroup("nccl", "127.0.0.1", 0, 1, lambda: False)
-    group.connect(*group.meeting_point)
+    group.connect(*group.store_address)
     return group
 
 

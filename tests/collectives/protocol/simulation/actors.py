@@ -2,7 +2,7 @@
 
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import Failure
-from polars_spmd.collectives.protocol.ids import Path
+from polars_spmd.collectives.protocol.ids import IdPath
 from polars_spmd.collectives.protocol.streams import Parcel
 from tests.collectives.protocol.simulation.network import Network, Signal, require
 
@@ -52,7 +52,7 @@ class Inbox:
 class Caller:
     """A participant in one operation."""
 
-    def __init__(self, network: Network, channel: Channel, key: Path, uid: int) -> None:
+    def __init__(self, network: Network, channel: Channel, key: IdPath, uid: int) -> None:
         self._network = network
         self._channel = channel
         self._key = key
@@ -63,15 +63,15 @@ class Caller:
         # Whatever must stop waiting when the operation fails.
         self.interruptible = [self.started]
 
-    def facts_of(self, rank: int) -> bytes:
+    def payload_of(self, rank: int) -> bytes:
         return f"{self._uid} from {rank}".encode()
 
-    def accept(self, facts: list[bytes | None]) -> None:
-        expected = [self.facts_of(rank) for rank in range(self._channel.link.size)]
-        require(facts == expected, f"facts {facts} reached the wrong operation, {self._uid}")
+    def accept(self, payload: list[bytes | None]) -> None:
+        expected = [self.payload_of(rank) for rank in range(self._channel.link.size)]
+        require(payload == expected, f"payloads {payload} reached the wrong operation, {self._uid}")
 
-    def on_start(self, facts: list[bytes | None], is_over: bool) -> None:
-        self.accept(facts)
+    def on_start(self, payload: list[bytes | None], is_over: bool) -> None:
+        self.accept(payload)
         self.started.set()
         if is_over:
             self.on_end(None)
@@ -80,7 +80,7 @@ class Caller:
         link = self._channel.link
         self._network.after(
             self._network.pause(),
-            link.host.rank,
+            link.node.rank,
             lambda: self._channel.describe(self._key, f"the plan of rank {link.rank}"),
         )
 
@@ -92,7 +92,7 @@ class Caller:
 
 
 class Collector(Caller):
-    """A participant that does not know the others' facts beforehand."""
+    """A participant that does not know the others' payloads beforehand."""
 
-    def accept(self, facts: list[bytes | None]) -> None:
-        self.facts = facts
+    def accept(self, payload: list[bytes | None]) -> None:
+        self.payload = payload

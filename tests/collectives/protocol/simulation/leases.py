@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import Failure, verdict
+from polars_spmd.collectives.protocol.failure import Failure, failure_of
 from polars_spmd.collectives.protocol.ids import show
-from polars_spmd.collectives.protocol.lease import AwaitTurn, Meet, Steps, Use
+from polars_spmd.collectives.protocol.lease import AwaitTurn, LeaseSteps, Rendezvous, UseIds
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.messages import Enter
 from polars_spmd.collectives.protocol.scope_tree import Scope
@@ -16,7 +16,7 @@ from tests.collectives.protocol.simulation.ledger import Ledger
 from tests.collectives.protocol.simulation.network import Network, Signal, Task, require
 from tests.collectives.protocol.simulation.program import Fault, Lease
 
-LeaseScheme = tuple[type[LeasePool], Callable[[LeasePool, str, int], Steps]]
+LeaseScheme = tuple[type[LeasePool], Callable[[LeasePool, str, int], LeaseSteps]]
 
 _TIMEOUT = 0.3
 
@@ -104,12 +104,14 @@ class Tenant:
             failure = yield from self._follow(channel, scope, lease, fault, steps)
         except SPMDError as shortage:
             self._book.note(f" LeaseRanOut({lease.uid})")
-            failure, must_fail = verdict(SPMDError, str(shortage)), True
+            failure, must_fail = failure_of(SPMDError, str(shortage)), True
         steps.close()
         if failure is None:
             self._unreturned -= count
         else:
-            last = yield from self._meet(channel, scope, lease, Meet("operation"), failure)
+            last = yield from self._rendezvous(
+                channel, scope, lease, Rendezvous("operation"), failure
+            )
             failure = last.outcome
             if grant := self._book.grants.get(lease.uid):
                 self._book.note(f" LeaseFailed({lease.uid})")
@@ -124,10 +126,12 @@ class Tenant:
         require(taken <= self._unreturned, "a lease that ended well kept its range")
 
     def _follow(
-        self, channel: Channel, scope: Scope, lease: Lease, fault: Fault, steps: Steps
+        self, channel: Channel, scope: Scope, lease: Lease, fault: Fault, steps: LeaseSteps
     ) -> Task:
         """Returns the failure that ends the steps early, or `None`."""
-        own_failure: Failure = verdict(SPMDError, f"rank {channel.link.rank} failed in {lease.uid}")
+        own_failure: Failure = failure_of(
+            SPMDError, f"rank {channel.link.rank} failed in {lease.uid}"
+        )
         steps_to_fault = {Fault.BEFORE_ENTERING: 0, Fault.INTERRUPTED: 1 + lease.uid % 4}.get(fault)
         answer, steps_done = None, 0
         while True:
@@ -139,36 +143,39 @@ class Tenant:
                 return own_failure
             steps_done += 1
             match step:
-                case Meet():
-                    meeting = yield from self._meet(channel, scope, lease, step)
+                case Rendezvous():
+                    meeting = yield from self._rendezvous(channel, scope, lease, step)
                     if meeting.outcome is not None:
                         return meeting.outcome
-                    answer = meeting.facts
+                    answer = meeting.payload
                 case AwaitTurn():
                     turn = Signal()
                     step.subscribe(turn.set)
                     yield turn
-                case Use():
+                case UseIds():
                     grant = self._book.use(lease, channel, step.ids)
                     yield lease.seconds * self._network.rng.random()
                     self._book.check_set_aside()
                     if fault is Fault.WHILE_RUNNING:
                         return own_failure
-                    grant.confirmed.add(channel.link.host.rank)
+                    grant.confirmed.add(channel.link.node.rank)
 
-    def _meet(
+    def _rendezvous(
         self,
         channel: Channel,
         scope: Scope,
         lease: Lease,
-        meet: Meet,
+        rendezvous: Rendezvous,
         failure: Failure | None = None,
     ) -> Task:
         key = channel.tree.take(scope)
         caller = Collector(self._network, channel, key, lease.uid)
         timeout = _TIMEOUT if lease.fault is Fault.LATE else None
         channel.enter(
-            Enter(key, meet.kind, facts=meet.facts, timeout=timeout, failure=failure), caller
+            Enter(
+                key, rendezvous.kind, payload=rendezvous.payload, timeout=timeout, failure=failure
+            ),
+            caller,
         )
         yield caller.ended
         return caller

@@ -1,24 +1,24 @@
 """What must hold across ranks."""
 
 from polars_spmd.collectives.protocol.failure import Failure
-from polars_spmd.collectives.protocol.ids import Path
+from polars_spmd.collectives.protocol.ids import IdPath
 from tests.collectives.protocol.simulation.network import require
 
 
 class Ledger:
     def __init__(self, max_running_queries: int) -> None:
         self._max_running_queries = max_running_queries
-        self._outcomes: dict[tuple[int, str, Path], Failure | None] = {}
-        self._users: dict[tuple[str, Path], set[int]] = {}
+        self._outcomes: dict[tuple[int, str, IdPath], Failure | None] = {}
+        self._users: dict[tuple[str, IdPath], set[int]] = {}
         # Ranks learn of an abandoned communicator or a lost rank at different points.
         self.abandoned: set[str] = set()
         self.has_lost_a_rank = False
 
-    def took(self, uid: int, channel: str, key: Path) -> None:
+    def took(self, uid: int, channel: str, key: IdPath) -> None:
         self._users.setdefault((channel, key), set()).add(uid)
 
     def ended(
-        self, uid: int, channel: str, key: Path, outcome: Failure | None, must_fail: bool | None
+        self, uid: int, channel: str, key: IdPath, outcome: Failure | None, must_fail: bool | None
     ) -> None:
         """`must_fail` is `None` where timing decides."""
         if must_fail:

@@ -108,7 +108,7 @@ class Network:
         self.after(self.rng.random() * TICK, rank, tick)
         return node
 
-    def _transmit(self, source: int, target: int, header: bytes, parts: messages.Parts) -> None:
+    def _transmit(self, source: int, target: int, header: bytes, parts: messages.Buffers) -> None:
         payload = b"".join(parts)
         require(len(payload) <= self._settings.max_frame_bytes, "a frame is over the limit")
 

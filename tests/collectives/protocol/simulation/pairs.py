@@ -11,9 +11,9 @@ from unittest import mock
 
 import polars_spmd as spmd
 from polars_spmd.collectives.api.query_scope import open_query_scope
-from polars_spmd.collectives.progress.endpoint import Caller, Endpoint, Tenancy
+from polars_spmd.collectives.progress.endpoint import Caller, Endpoint, ScopeOwnership
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import Failure, verdict
+from polars_spmd.collectives.protocol.failure import Failure, failure_of
 from polars_spmd.collectives.protocol.scope_tree import Scope
 from polars_spmd.engine.spmd import query
 from polars_spmd.streaming.dsl.steps import Step
@@ -62,7 +62,7 @@ class OffTheOwner:
 
     def __init__(self, channel: Channel, scope: Scope, known: KnownQuery) -> None:
         endpoint = Endpoint(None, channel)
-        endpoint._root = Tenancy(scope, Caller(threading.Thread(), None, None))
+        endpoint._root = ScopeOwnership(scope, Caller(threading.Thread(), None, None))
         opened = open_query_scope(spmd.Communicator(endpoint, None), lambda: known.fingerprint)
         self.key, self.series = opened._operation.key, opened.series
         self.failure: Failure | None = None
@@ -70,5 +70,5 @@ class OffTheOwner:
         self.on_failure: Callable[[Failure], None] = lambda _: None
 
     def fail(self, error: spmd.SPMDError) -> None:
-        self.failure = verdict(type(error), str(error))
+        self.failure = failure_of(type(error), str(error))
         self.on_failure(self.failure)

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from itertools import count
 
-from polars_spmd.collectives.protocol.ids import IN_ORDER, Path
-from polars_spmd.collectives.protocol.lease import Meet, Steps, Use, lease_steps
-from polars_spmd.collectives.protocol.lease_pool import LeasePool, Place
+from polars_spmd.collectives.protocol.ids import IN_ORDER, IdPath
+from polars_spmd.collectives.protocol.lease import LeaseSteps, Rendezvous, UseIds, lease_steps
+from polars_spmd.collectives.protocol.lease_pool import LeasePool, QueueSlot
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 
 
 class _FlatIds(ScopeTree):
     """Never accuses a rank of skipping, so that only the numbering itself is on trial."""
 
-    def why_never(self, path: Path) -> str | None:
+    def why_never(self, path: IdPath) -> str | None:
         return None
 
 
@@ -21,12 +21,12 @@ def one_pool_per_process() -> Callable[[], ScopeTree]:
     in_use: set[int] = set()
 
     class Pool(_FlatIds):
-        def take(self, scope: Scope, label: str = IN_ORDER) -> Path:
+        def take(self, scope: Scope, label: str = IN_ORDER) -> IdPath:
             number = next(number for number in count() if number not in in_use)
             in_use.add(number)
             return (("pool", number),)
 
-        def release(self, path: Path) -> None:
+        def release(self, path: IdPath) -> None:
             if path[0][0] == "pool":
                 in_use.discard(path[0][1])
             else:
@@ -39,7 +39,7 @@ def one_pool_per_query() -> Callable[[], ScopeTree]:
     """Each query and scope counts from zero, and the ID does not say whose count it is."""
 
     class Pool(_FlatIds):
-        def take(self, scope: Scope, label: str = IN_ORDER) -> Path:
+        def take(self, scope: Scope, label: str = IN_ORDER) -> IdPath:
             path = super().take(scope, label)
             super().release(path)
             return (("pool", path[-1][1]),)
@@ -50,24 +50,24 @@ def one_pool_per_query() -> Callable[[], ScopeTree]:
 class PoolWithoutQueue(LeasePool):
     """Leases choose at the same time, each from what it saw free."""
 
-    def await_turn(self, place: Place, ticket: int, on_turn: Callable[[], None]) -> None:
+    def await_turn(self, place: QueueSlot, ticket: int, on_turn: Callable[[], None]) -> None:
         on_turn()
 
 
 class PoolInOrderOfArrival(LeasePool):
     """Each rank serves leases in the order in which they reached it."""
 
-    def await_turn(self, place: Place, ticket: int, on_turn: Callable[[], None]) -> None:
+    def await_turn(self, place: QueueSlot, ticket: int, on_turn: Callable[[], None]) -> None:
         super().await_turn(place, place.ticket, on_turn)
 
 
-def give_back_after_failure(pool: LeasePool, name: str, count: int) -> Steps:
+def give_back_after_failure(pool: LeasePool, name: str, count: int) -> LeaseSteps:
     """A `finally` returns the range, however the lease ends."""
     steps, answer, ids = lease_steps(pool, name, count), None, None
     try:
         while True:
             step = steps.send(answer)
-            ids = step.ids if isinstance(step, Use) else ids
+            ids = step.ids if isinstance(step, UseIds) else ids
             answer = yield step
     except StopIteration:
         return
@@ -78,14 +78,14 @@ def give_back_after_failure(pool: LeasePool, name: str, count: int) -> Steps:
         raise
 
 
-def give_back_unconfirmed(pool: LeasePool, name: str, count: int) -> Steps:
+def give_back_unconfirmed(pool: LeasePool, name: str, count: int) -> LeaseSteps:
     """A rank returns the range when its own block ends, and only then meets the others."""
     steps, answer = lease_steps(pool, name, count), None
     try:
-        while not isinstance(step := steps.send(answer), Use):
+        while not isinstance(step := steps.send(answer), UseIds):
             answer = yield step
     finally:
         steps.close()
     yield step
     pool.give_back(step.ids)
-    yield Meet("the end")
+    yield Rendezvous("the end")

@@ -37,7 +37,7 @@ class Operation:
 
 
 @dataclass
-class Letter:
+class Send:
     uid: int
     source: int
     destination: int
@@ -98,7 +98,7 @@ class Split:
     bodies: list[Block] = field(default_factory=list)
 
 
-Step = Operation | Lease | Letter | Question | Block | Concurrent | Pair | Split
+Step = Operation | Lease | Send | Question | Block | Concurrent | Pair | Split
 
 
 class Generator:
@@ -124,7 +124,7 @@ class Generator:
             return Question(next(self._uids), rng.randrange(size))
         if roll < 0.6:
             sizes = self._sizes() or [0]
-            return Letter(next(self._uids), rng.randrange(size), rng.randrange(size), sizes)
+            return Send(next(self._uids), rng.randrange(size), rng.randrange(size), sizes)
         if roll < 0.75:
             return self._scope(size, depth, rng.choice([None, None, "a", "b"]))
         if roll < 0.92:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import Failure, verdict
-from polars_spmd.collectives.protocol.ids import IN_ORDER, Path
+from polars_spmd.collectives.protocol.failure import Failure, failure_of
+from polars_spmd.collectives.protocol.ids import IN_ORDER, IdPath
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 from polars_spmd.common.errors import ScopeError, SPMDError
@@ -22,10 +22,10 @@ from tests.collectives.protocol.simulation.program import (
     Concurrent,
     Fault,
     Lease,
-    Letter,
     Operation,
     Pair,
     Question,
+    Send,
     Split,
     Step,
 )
@@ -74,7 +74,7 @@ class Rank:
     def _attach(self, name: str, members: list[int]) -> Channel:
         channel = Channel(self.node, name, members)
         channel.tree = self._new_tree()
-        channel.questions.answers[""] = lambda text: b"%b from %d" % (text, channel.link.rank)
+        channel.requests.answers[""] = lambda text: b"%b from %d" % (text, channel.link.rank)
         self.node.attach(channel)
         return channel
 
@@ -91,14 +91,14 @@ class Rank:
             if failure is not None and not block.catches_errors:
                 return failure
         if strays and block.fault is not Fault.LEAVE_EARLY:
-            return verdict(SPMDError, f"rank {place.rank} raised in {place.scope.path}")
+            return failure_of(SPMDError, f"rank {place.rank} raised in {place.scope.path}")
         return None
 
     def _step(self, place: _Place, step: Step) -> Task:
         match step:
             case Operation(fault=Fault.SCOPE_INSTEAD) if place.rank in step.culprits:
                 place.channel.leave_scope(place.channel.tree.open(place.scope), None)
-                return verdict(SPMDError, "opened a scope instead")
+                return failure_of(SPMDError, "opened a scope instead")
             case Operation() | Lease():
                 tree = place.channel.tree
                 if isinstance(step, Operation):
@@ -109,8 +109,8 @@ class Rank:
                 if not step.in_background:
                     return (yield from task)
                 place.background.append(self._spawn(task))
-            case Letter():
-                return (yield from self._letter(place, step))
+            case Send():
+                return (yield from self._send(place, step))
             case Question() if place.rank == step.asker:
                 yield from self._ask(place.channel, step)
             case Block():
@@ -173,13 +173,13 @@ class Rank:
         return (yield from self._operation(place, operation, scope.key, scope))
 
     def _operation(
-        self, place: _Place, operation: Operation, key: Path, scope: OffTheOwner | None = None
+        self, place: _Place, operation: Operation, key: IdPath, scope: OffTheOwner | None = None
     ) -> Task:
         network, channel = self._network, place.channel
         self._ledger.took(operation.uid, channel.link.name, key)
         caller = Caller(network, channel, key, operation.uid)
         fault = operation.fault if place.rank in operation.culprits else Fault.NONE
-        own_failure = verdict(SPMDError, f"rank {place.rank} failed in {operation.uid}")
+        own_failure = failure_of(SPMDError, f"rank {place.rank} failed in {operation.uid}")
         weight = Weight.QUERY if operation.is_query else Weight(bool(operation.exchanges))
 
         yield 3 * _TIMEOUT if fault is Fault.LATE else network.pause()
@@ -189,7 +189,7 @@ class Rank:
             kind="other" if fault is Fault.OTHER_KIND else weight.name,
             digest="other" if fault is Fault.OTHER_DIGEST else "",
             weight=weight,
-            facts=caller.facts_of(place.rank),
+            payload=caller.payload_of(place.rank),
             timeout=_TIMEOUT if operation.fault is Fault.LATE else None,
             failure=own_failure if fault is Fault.BEFORE_ENTERING else scope and scope.failure,
         )
@@ -223,7 +223,7 @@ class Rank:
             caller.ended.waiters.append(lambda: self._running.subtract([channel]))
 
     def _exchange(
-        self, channel: Channel, key: Path, caller: Caller, operation: Operation, index: int
+        self, channel: Channel, key: IdPath, caller: Caller, operation: Operation, index: int
     ) -> Task:
         rank, sizes = channel.link.rank, operation.exchanges[index]
         peers = [peer for peer in range(channel.link.size) if peer != rank]
@@ -239,14 +239,14 @@ class Rank:
         if not caller.ended.is_set:
             yield inbox.closed
 
-    def _letter(self, place: _Place, letter: Letter) -> Task:
-        uid, source, target = letter.uid, letter.source, letter.destination
+    def _send(self, place: _Place, send: Send) -> Task:
+        uid, source, target = send.uid, send.source, send.destination
         channel, path = place.channel, place.scope.path
         if place.rank == source:
-            channel.send(path, target, parcels(uid, 0, source, target, letter.sizes))
+            channel.send(path, target, parcels(uid, 0, source, target, send.sizes))
         if place.rank != target:
             return None
-        inbox = Inbox(uid, 0, target, [source], letter.sizes)
+        inbox = Inbox(uid, 0, target, [source], send.sizes)
         channel.recv(path, source, inbox, None)
         yield inbox.closed
         must_fail = None if place.is_exposed else False
@@ -261,17 +261,19 @@ class Rank:
             require(is_due, f"the reply {reply!r} reached the wrong question, {question.uid}")
             silent.remove(peer)
 
-        channel.questions.ask("", b"%d" % question.uid, on_reply)
+        channel.requests.ask("", b"%d" % question.uid, on_reply)
         # Ranks that have lost the communicator do not reply.
         while silent and channel.broken is None:
             yield 0.05
-        channel.questions.withdraw(on_reply)
+        channel.requests.withdraw(on_reply)
 
     def _split(self, place: _Place, split: Split) -> Task:
         parent = place.channel
         key = parent.tree.take(place.scope)
         caller = Caller(self._network, parent, key, split.uid)
-        parent.enter(Enter(key, "split", "", Weight.STREAMING, caller.facts_of(place.rank)), caller)
+        parent.enter(
+            Enter(key, "split", "", Weight.STREAMING, caller.payload_of(place.rank)), caller
+        )
         yield caller.started
         if caller.ended.is_set:
             return caller.outcome
@@ -299,9 +301,9 @@ class Rank:
         key = channel.tree.take(channel.tree.root, "close")
         channel.leave_scope(channel.tree.root, None)
         caller = Caller(self._network, channel, key, -1)
-        channel.enter(Enter(key, "close", facts=caller.facts_of(channel.link.rank)), caller)
+        channel.enter(Enter(key, "close", payload=caller.payload_of(channel.link.rank)), caller)
         yield caller.ended
         outcome: Failure | None = caller.outcome
         if outcome is None:
-            channel.dissolve(verdict(SPMDError, "closed"))
+            channel.dissolve(failure_of(SPMDError, "closed"))
         return outcome

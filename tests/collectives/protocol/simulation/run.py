@@ -1,4 +1,4 @@
-"""One seed, from its program to the last goodbye."""
+"""One seed, from its program to the last exit notice."""
 
 import math
 import random
@@ -95,6 +95,6 @@ def _wind_down(network: Network, ranks: list[Rank]) -> None:
     require(network.run_until(is_clean, _PATIENCE), "state of finished work was never freed")
     for node in network.nodes:
         network.after(network.pause(), node.rank, lambda node=node: node.depart(None))
-    is_dismissed = network.run_until(lambda: all(n.is_dismissed for n in network.nodes), _PATIENCE)
-    require(is_dismissed, "the ranks never shut down")
+    is_shut_down = network.run_until(lambda: all(n.is_shut_down for n in network.nodes), _PATIENCE)
+    require(is_shut_down, "the ranks never shut down")
     require(not any(node.lost for node in network.nodes), "a rank that was alive was declared lost")

@@ -76,7 +76,7 @@ class _Survivor:
                 yield 0.05
 
     def is_whole(self):
-        return not any(map(self.node.roster.why_out, self.channel.link.members))
+        return not any(map(self.node.membership.why_out, self.channel.link.members))
 
     def on_shrunk(self, outcome):
         if isinstance(outcome, Failure):
@@ -86,7 +86,7 @@ class _Survivor:
             self.results.append((outcome.link.name, tuple(outcome.link.members), self.is_whole()))
             for member in outcome.link.members:
                 peer = self._network.nodes[member]
-                is_ready = outcome.link.name in peer.channels or peer.lost or peer.is_dismissed
+                is_ready = outcome.link.name in peer.channels or peer.lost or peer.is_shut_down
                 require(is_ready or outcome.broken, "a rank could be sent to before it is attached")
         self._answered.set()
 
