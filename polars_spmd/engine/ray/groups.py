@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
-from polars_spmd.engine.ray.library import Actor, current_session, import_ray
+from polars_spmd.engine.ray.backend import Actor, current_session, import_ray
 from polars_spmd.engine.remote.connection import Address, Connection, addresses_of
 
 _BACKENDS = ("tcp", "gloo", "nccl")

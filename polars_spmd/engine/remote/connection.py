@@ -8,7 +8,7 @@ from itertools import compress, zip_longest
 from typing import Any
 
 from polars_spmd.common.errors import CollectiveTimeoutError
-from polars_spmd.engine.ray.library import (
+from polars_spmd.engine.ray.backend import (
     Actor,
     Ref,
     answered,

@@ -9,7 +9,7 @@ from typing import Any
 
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import FallbackWarning, QueryCancelledError
-from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.ray.backend import import_ray
 from polars_spmd.engine.remote.messages import Call, Done, Notice, Reply
 from polars_spmd.streaming.storage.staging import Staging
 

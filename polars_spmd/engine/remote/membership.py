@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.progress.endpoint import ScopeOwnership, current_caller
 from polars_spmd.collectives.protocol.ids import IN_ORDER
-from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.ray.backend import import_ray
 
 if TYPE_CHECKING:
     from polars_spmd.collectives.bootstrap.tcp_job import Listener

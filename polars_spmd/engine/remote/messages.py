@@ -10,8 +10,8 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.collectives.protocol.failure import Failure
-from polars_spmd.engine.ray.library import import_ray
-from polars_spmd.engine.remote.process_state import ProcessState
+from polars_spmd.engine.ray.backend import import_ray
+from polars_spmd.engine.remote.environment import ProcessState
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.runtime.records import Profile
 

@@ -11,9 +11,9 @@ import polars as pl
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.host.call_site import place_in_the_program
-from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.ray.backend import import_ray
+from polars_spmd.engine.remote.environment import ProcessState
 from polars_spmd.engine.remote.messages import Order, Table, flags_of
-from polars_spmd.engine.remote.process_state import ProcessState
 from polars_spmd.engine.remote.tables import ActorTable
 from polars_spmd.engine.remote.worker_pool import Crew
 from polars_spmd.streaming.dsl.portable import PortablePlans

@@ -18,9 +18,9 @@ from polars_spmd.engine.base.unfetched import UnfetchedSinks
 from polars_spmd.engine.host.call_site import users_frame
 from polars_spmd.engine.host.threads import start_query_thread
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption
-from polars_spmd.engine.ray.library import import_ray, naming_shutdown
+from polars_spmd.engine.ray.backend import import_ray, naming_shutdown
+from polars_spmd.engine.remote.effects import Warn
 from polars_spmd.engine.remote.messages import SLOW_SECONDS
-from polars_spmd.engine.remote.output import Warn
 from polars_spmd.engine.remote.query import Job
 from polars_spmd.engine.remote.worker_pool import Crew
 from polars_spmd.streaming.runtime.records import Profile

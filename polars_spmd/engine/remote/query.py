@@ -11,12 +11,12 @@ from typing import Any
 
 from polars_spmd.collectives.protocol.failure import rebuild
 from polars_spmd.common.errors import QueryCancelledError, RankLostError, SPMDError
-from polars_spmd.engine.ray.library import check_session, gather, import_ray, lost
+from polars_spmd.engine.ray.backend import check_session, gather, import_ray, lost
 from polars_spmd.engine.remote import tables
+from polars_spmd.engine.remote.effects import Output, Warn
+from polars_spmd.engine.remote.environment import ProcessState
 from polars_spmd.engine.remote.messages import Call, Done, Reply, Ticket
-from polars_spmd.engine.remote.output import Output, Warn
 from polars_spmd.engine.remote.packing import Package
-from polars_spmd.engine.remote.process_state import ProcessState
 from polars_spmd.engine.remote.requests import recover_stagings
 from polars_spmd.engine.remote.worker_pool import Crew, Team
 from polars_spmd.streaming.runtime.records import Profile

@@ -15,7 +15,7 @@ from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.profiling.all_ranks import recent_profiles
-from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.ray.backend import import_ray
 from polars_spmd.engine.remote.driver_channel import Line
 from polars_spmd.engine.remote.messages import Order, optimizations_from
 from polars_spmd.engine.spmd.engine import SPMDEngine

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common.errors import RankLostError, SPMDError
 from polars_spmd.engine.base.handles import SpreadResult
-from polars_spmd.engine.ray.library import Actor
+from polars_spmd.engine.ray.backend import Actor
 from polars_spmd.engine.remote.requests import Summary
 from polars_spmd.engine.remote.worker_pool import Crew, Team
 from polars_spmd.streaming.dsl.spread_table import SpreadTable

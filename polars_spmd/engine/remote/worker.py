@@ -16,7 +16,7 @@ from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.common.errors import RankLostError, RemoteError
 from polars_spmd.engine.host import cores
-from polars_spmd.engine.ray.library import import_ray
+from polars_spmd.engine.ray.backend import import_ray
 from polars_spmd.engine.remote import membership
 from polars_spmd.engine.remote.driver_channel import Line, forward_warnings
 from polars_spmd.engine.remote.messages import SLOW_SECONDS, Call, Done, Order, Reply, Ticket

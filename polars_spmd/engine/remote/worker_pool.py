@@ -13,10 +13,10 @@ from typing import Any
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
 from polars_spmd.common.errors import CollectiveMismatchError, RankLostError, SPMDError
-from polars_spmd.engine.ray.library import Actor, check_session, current_session, gather, import_ray
+from polars_spmd.engine.ray.backend import Actor, check_session, current_session, gather, import_ray
 from polars_spmd.engine.remote.connection import Connection
+from polars_spmd.engine.remote.environment_lock import Turns
 from polars_spmd.engine.remote.messages import LANES
-from polars_spmd.engine.remote.turns import Turns
 from polars_spmd.engine.remote.worker import Host, Rank
 
 logger = logging.getLogger("polars_spmd")

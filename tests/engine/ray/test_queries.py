@@ -276,7 +276,7 @@ def test_an_unread_iterator_pauses_its_query_and_a_dropped_one_ends_it(engine, t
         "__call__",
         lambda self, batch: outlets.append(self) or original(self, batch),
     )
-    monkeypatch.setattr("polars_spmd.engine.ray.engine._BATCHES_AHEAD", 0)
+    monkeypatch.setattr("polars_spmd.engine.remote.engine._BATCHES_AHEAD", 0)
     reader = table.collect_batches(engine=engine)
     wait_until(lambda: len(outlets) == 1)
     assert table.select(pl.len()).collect(engine=engine).item() == 30_000

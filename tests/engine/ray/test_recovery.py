@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 import polars_spmd as spmd
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.engine.remote import worker_pool
-from polars_spmd.engine.remote.output import Delivery
+from polars_spmd.engine.remote.effects import Delivery
 from tests.engine.ray.support import die, gated, hidden_files, kill_at, on_actor, wait_until
 
 SENDING = "polars_spmd.collectives.algorithms.all_to_all:AllToAll.send"

@@ -31,7 +31,7 @@ from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.progress import check_progress
 from polars_spmd.engine.profiling.table import profile_table
-from polars_spmd.engine.ray.library import Actor, import_ray
+from polars_spmd.engine.ray.backend import Actor, import_ray
 from polars_spmd.engine.remote import driver_sinks
 from polars_spmd.engine.remote.connection import Address, addresses_of
 from polars_spmd.engine.remote.packing import pack

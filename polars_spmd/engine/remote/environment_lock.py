@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.engine.remote.process_state import ProcessState
+from polars_spmd.engine.remote.environment import ProcessState
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 
