@@ -32,7 +32,8 @@ test-crashes: $(READY)
 # `test` runs these too, with the same settings but without the network namespace.
 test-ray: $(READY)
 	$(VENV)/bin/python -m benchmarks.peers.isolation \
-	  $(VENV)/bin/pytest tests/engine/ray tests/collectives/algorithms/tensors/test_ray_group.py $(ARGS)
+	  $(VENV)/bin/pytest tests/engine/ray tests/engine/remote \
+	  tests/collectives/algorithms/tensors/test_ray_group.py $(ARGS)
 
 # Too large for the lock files. Without it, `make test` skips these tests.
 test-torch: $(READY)

@@ -93,7 +93,7 @@ def count_buffers(ranks: int, memory_limit: int, quiet_seconds: float = 1.0) -> 
         raise spmd.QueryCancelledError("All senders are waiting.")
 
     def run(engine: spmd.SPMDEngine, table: pl.LazyFrame) -> None:
-        engine._settings = replace(engine._settings, always_spill=True)
+        engine._runner.settings = replace(engine._runner.settings, always_spill=True)
         with contextlib.suppress(spmd.QueryCancelledError):
             _medians(engine, table)
             raise AssertionError("No rank needed its disk.")

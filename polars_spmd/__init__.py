@@ -18,6 +18,8 @@ from polars_spmd.common.errors import (
     SPMDError,
 )
 from polars_spmd.engine.cudf.launch import cudf_engine
+from polars_spmd.engine.ray.engine import RayEngine
+from polars_spmd.engine.ray.group_member import group_communicator
 from polars_spmd.engine.ray.groups import (
     create_collective_group,
     destroy_all_collective_groups,
@@ -25,8 +27,6 @@ from polars_spmd.engine.ray.groups import (
     get_collective_group,
     get_collective_groups,
 )
-from polars_spmd.engine.remote.engine import RayEngine
-from polars_spmd.engine.remote.membership import group_communicator
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.udfs.rank_local import rank_local
 

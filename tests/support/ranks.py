@@ -37,7 +37,9 @@ ON_FILES = ("by range", "stealing")
 
 def forced_engine(comm, strategy="by size", settings=None, **options):
     engine = spmd.SPMDEngine(comm, **{"fallback": "raise", **options})
-    engine._settings = replace(engine._settings, **STRATEGIES[strategy] | (settings or {}))
+    engine._runner.settings = replace(
+        engine._runner.settings, **STRATEGIES[strategy] | (settings or {})
+    )
     return engine
 
 

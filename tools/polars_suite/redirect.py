@@ -28,7 +28,7 @@ class Ranks:
 
     def _serve(self, comm):
         with spmd.SPMDEngine(comm) as engine:
-            engine._settings = replace(engine._settings, spread_rows=0)
+            engine._runner.settings = replace(engine._runner.settings, spread_rows=0)
             while job := self._inboxes[comm.rank].get():
                 lf, options, outcome = job
                 try:

@@ -1,1 +1,1 @@
-"""What all engines have in common towards Polars: options, sink methods and result handles."""
+"""What all engines have in common: the base class, option checks and result handles."""

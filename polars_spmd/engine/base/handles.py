@@ -1,4 +1,4 @@
-"""What callers hold while a query runs in the background, or after it has left rows in place."""
+"""The objects that callers get for background queries, batches and the results of `execute`."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,9 @@ def wait_for(outcome: Future[Any]) -> None:
 
 
 @dataclass
-class Running:
+class QueryHandle:
+    """A query that runs in the background: its outcome, and how to cancel or interrupt it."""
+
     outcome: Future[Any]
     cancel: Callable[[], None]
     interrupt: Callable[[], None]
@@ -44,7 +46,7 @@ class Running:
 class BackgroundQuery(polars_compat.InProcessQuery):
     """The result of `collect(background=True)`."""
 
-    def __init__(self, running: Running) -> None:
+    def __init__(self, running: QueryHandle) -> None:
         self._running = running
 
     def cancel(self) -> None:
@@ -67,7 +69,7 @@ class BackgroundQuery(polars_compat.InProcessQuery):
         return result
 
 
-def awaitable(start: Callable[[], Running]) -> asyncio.Future[Any]:
+def awaitable(start: Callable[[], QueryHandle]) -> asyncio.Future[Any]:
     """Cancelling it, or the task that awaits it, stops the query on all ranks."""
     loop = asyncio.get_event_loop()
     running = start()
@@ -102,7 +104,7 @@ def _deliverable(error: BaseException) -> Exception:
     return wrapper
 
 
-def gevent_result(start: Callable[[], Running]) -> Any:
+def gevent_result(start: Callable[[], QueryHandle]) -> Any:
     class _GeventResult(polars_compat.GeventDataFrameResult):  # type: ignore[misc]
         is_read = False
 
@@ -124,7 +126,7 @@ def gevent_result(start: Callable[[], Running]) -> Any:
     return result
 
 
-class Outlet:
+class BatchOutlet:
     """Takes batches for a reader, without keeping it alive."""
 
     def __init__(self, arrived: queue.SimpleQueue[pl.DataFrame | None]) -> None:
@@ -146,13 +148,13 @@ class BatchReader:
     def __init__(
         self,
         frame: pl.LazyFrame,
-        start: Callable[[Outlet], Running],
+        start: Callable[[BatchOutlet], QueryHandle],
         chunk_size: int | None,
     ) -> None:
         self._frame = frame
         # Without a bound, so that a rank that stops reading never holds up the others.
         arrived: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
-        put = Outlet(arrived)
+        put = BatchOutlet(arrived)
         running = start(put)
         running.outcome.add_done_callback(lambda _: put(None))
         batches = _until_done(arrived, running)
@@ -174,7 +176,7 @@ class BatchReader:
 
 
 def _until_done(
-    arrived: queue.SimpleQueue[pl.DataFrame | None], running: Running
+    arrived: queue.SimpleQueue[pl.DataFrame | None], running: QueryHandle
 ) -> Iterator[pl.DataFrame]:
     with running.cancelled_on_interrupt():
         while True:

@@ -8,6 +8,7 @@ from polars_spmd.collectives.bootstrap.launch import valid_timeout
 from polars_spmd.common.errors import CollectiveMismatchError
 
 DEFAULT_TIMEOUT = 1800.0
+CLOSED = "this engine is closed; run queries inside its `with` block"
 
 
 def timeout_for_joining(timeout: float | None) -> float | None:

@@ -19,7 +19,7 @@ from polars_spmd.collectives.api.requests import answer_questions, ask_others
 from polars_spmd.collectives.bootstrap.uncaught import call_when_uncaught, flush_output
 from polars_spmd.common.at_exit import after_exit_handlers
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.engine.base.handles import Running, wait_for
+from polars_spmd.engine.base.handles import QueryHandle, wait_for
 from polars_spmd.engine.base.lazy_sinks import has_sinks
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.host.threads import stop_all
@@ -31,7 +31,7 @@ _PATIENCE = 5.0
 
 @dataclass
 class _Started:
-    running: Running
+    running: QueryHandle
     # Emptied once it is known to be a sink that has failed.
     frames: Sequence[pl.LazyFrame]
     query_id: str
@@ -62,7 +62,9 @@ class UnfetchedSinks:
         self._comm = comm
         answer_questions(comm, _TOPIC, take_note)
 
-    def watch(self, running: Running, frames: Sequence[pl.LazyFrame], query_id: str = "") -> None:
+    def watch(
+        self, running: QueryHandle, frames: Sequence[pl.LazyFrame], query_id: str = ""
+    ) -> None:
         if not frames:
             return
         self._review_all()

@@ -143,7 +143,7 @@ class _ClaimingEngine:
 def _later(hold: Hold, work: Callable[[], Any], gevent: bool) -> Any:
     """Polars' own result is set by the event loop, which need not run before the engine closes."""
 
-    def start() -> handles.Running:
+    def start() -> handles.QueryHandle:
         with contextlib.ExitStack() as held:
             held.enter_context(hold)
             return _start(held, work, lambda: None)
@@ -153,7 +153,7 @@ def _later(hold: Hold, work: Callable[[], Any], gevent: bool) -> Any:
 
 def _start(
     held: contextlib.ExitStack, work: Callable[[], Any], cancel: Callable[[], None]
-) -> handles.Running:
+) -> handles.QueryHandle:
     """Pass the claims to a thread, which gives them up when `work` ends."""
     outcome: Future[Any] = Future()
     passed = held.pop_all()
@@ -171,4 +171,4 @@ def _start(
     except RuntimeError:  # The system has no more threads.
         held.push(passed)
         raise
-    return handles.Running(outcome, cancel, cancel)
+    return handles.QueryHandle(outcome, cancel, cancel)

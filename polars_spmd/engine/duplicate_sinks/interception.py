@@ -8,7 +8,7 @@ from typing import Any
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.common import polars_compat
 from polars_spmd.engine.base.affinity import is_called_by_polars
-from polars_spmd.engine.base.sinks import SinkingEngine
+from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.duplicate_sinks import calls
 from polars_spmd.engine.duplicate_sinks.claims import Claims
 
@@ -49,7 +49,7 @@ def stop(comm: Communicator) -> None:
 
 def _callers_claims() -> Claims | None:
     if (
-        isinstance(polars_compat.get_engine_affinity_override(), SinkingEngine)
+        isinstance(polars_compat.get_engine_affinity_override(), DistributedEngine)
         or is_called_by_polars()
     ):
         return None

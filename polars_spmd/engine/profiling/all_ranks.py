@@ -9,6 +9,7 @@ import msgspec
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.requests import TimedReply, answer_questions, ask_others
+from polars_spmd.engine.host.call_site import levels_up_to_the_user
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.streaming.runtime.recorder import EPOCH
 from polars_spmd.streaming.runtime.records import Profile
@@ -78,5 +79,5 @@ def _warn_of(silent: Sequence[int]) -> None:
         f"the profiles lack {ranks}{more}. Ranks answer only while the engine is open and has "
         "lost none, and not while a call holds their interpreter lock; ask inside the engine's "
         "`with` block",
-        stacklevel=4,
+        stacklevel=levels_up_to_the_user(),
     )

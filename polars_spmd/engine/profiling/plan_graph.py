@@ -4,7 +4,6 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 from polars_spmd.common import polars_compat
 from polars_spmd.streaming.operators.fallback import Fallback
@@ -19,8 +18,8 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 _OPERATOR, _EXCHANGE, _FALLBACK = "white", "#dbe9f9", "#fbd5cf"
 
 
-def show_graph(plan: Plan, **options: Any) -> str | None:
-    return display("\n".join(_statements(plan)), **options)
+def to_dot(plan: Plan) -> str:
+    return "\n".join(_statements(plan))
 
 
 def display(

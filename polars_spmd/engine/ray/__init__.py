@@ -1,1 +1,1 @@
-"""Ranks as Ray actors, led by one driver. Ray places and watches them; rows travel over TCP."""
+"""Ray as a backend of the remote engine, and collective groups of Ray actors."""

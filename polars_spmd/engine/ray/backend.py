@@ -1,17 +1,22 @@
-"""Ray itself, which is optional."""
+"""Starts and calls workers as Ray actors. Ray is optional, and imported on first use."""
 
 import importlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
+from polars_spmd.common.caching import cached_property
 from polars_spmd.common.errors import RankLostError, SPMDError
+from polars_spmd.engine.remote.backend import Backend, PendingCall, WorkerHost
+from polars_spmd.engine.remote.worker import CONCURRENT_CALLS, Worker
 
-# Ray's classes, which cannot be named without importing it.
+# Ray's handle, whose class cannot be named without importing it.
 Actor = Any
-Ref = Any
 
-_SECONDS_BETWEEN_CHECKS = 0.2
+# Ray would otherwise reuse a process whose Polars may already have started all its threads.
+_OWN_PROCESS = {"POLARS_SPMD_RAY_RANK": "1"}
+_FIXED_OPTIONS = ("name", "get_if_exists", "max_concurrency", "max_restarts", "max_task_retries")
 
 
 def import_ray() -> Any:
@@ -28,65 +33,117 @@ def current_session() -> object:
     return context and (context.get_node_id(), context.get_job_id())
 
 
-def check_session(session: object) -> None:
-    if current_session() != session:
-        raise SPMDError(
-            "Ray has been shut down, and its engines and groups with it; create new ones"
+class RayBackend(Backend):
+    """The `Backend` of the current Ray session. It can also call actors that it has not started."""
+
+    name = "Ray"
+    noun = "actors"
+    import_remedy = "Install it there, or name it in Ray's runtime_env."
+
+    def __init__(self, options: Mapping[str, Any] | None = None, needs_gpu: bool = False) -> None:
+        self._given = options or {}
+        self._needs_gpu = needs_gpu
+        self._session = current_session()
+
+    def start(self, rank: int, earlier: WorkerHost | None) -> Actor:
+        ray = import_ray()
+        placement: Any = "SPREAD"
+        if earlier and earlier.node in _cpus_by_node():  # Where the lost rank's files are.
+            strategies = ray.util.scheduling_strategies
+            placement = strategies.NodeAffinitySchedulingStrategy(earlier.node, soft=True)
+        options = {"scheduling_strategy": placement, **self._options}
+        return ray.remote(Worker).options(**options).remote(type(self))
+
+    def kill(self, worker: Actor) -> None:
+        import_ray().kill(worker)
+
+    def call(self, worker: Actor, function: Callable[..., Any], *arguments: Any) -> Any:
+        # Every actor has this method, whatever its class.
+        return worker.__ray_call__.remote(function, *arguments)
+
+    def wait(self, calls: Sequence[PendingCall], seconds: float | None) -> Sequence[PendingCall]:
+        return list(import_ray().wait([*calls], timeout=seconds)[0])
+
+    def result(self, call: PendingCall, rank: int) -> Any:
+        ray = import_ray()
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayTaskError as error:
+            error.cause.add_note(f"Raised on rank {rank}:\n{error}")
+            raise error.cause from None
+        except ray.exceptions.RayError as error:
+            loss = RankLostError(f"rank {rank} was lost with its actor ({type(error).__name__})")
+            loss.add_note(f"Ray reports: {error}")
+        raise loss  # Out here, so that it does not keep Ray's traceback.
+
+    def broadcast(self, value: object) -> object:
+        return import_ray().put(value)
+
+    def cores(self, hosts: Sequence[WorkerHost]) -> list[float]:
+        """What each actor has reserved, if the user chose that; or else its part of its node."""
+        if (reserved := self._given.get("num_cpus") or 0) >= 1:
+            return [reserved] * len(hosts)
+        cpus, on_node = _cpus_by_node(), Counter(host.node for host in hosts)
+        of_node = ((cpus.get(host.node) or host.cores) / on_node[host.node] for host in hosts)
+        return list(map(min, super().cores(hosts), of_node))
+
+    def delay_remedy(self) -> str:
+        free = import_ray().available_resources()
+        left = {name: free.get(name, 0) for name in self._needs()}
+        return (
+            f"Each needs {self._needs()}, and {left} is free. Close other engines, add nodes, "
+            "use fewer ranks, or raise start_timeout"
         )
 
+    def is_shut_down(self) -> bool:
+        return current_session() != self._session
 
-@contextmanager
-def naming_shutdown(session: object) -> Iterator[None]:
-    """`ray.shutdown` raises `SystemExit(0)` in threads that wait, which would end the program."""
-    try:
-        yield
-    except (Exception, SystemExit):
-        check_session(session)
-        raise
+    @staticmethod
+    def dumps(value: object) -> bytes:
+        return bytes(import_ray().cloudpickle.dumps(value))
 
+    @staticmethod
+    def own_address() -> str:
+        return str(import_ray().util.get_node_ip_address())
 
-def gather(refs: Sequence[Ref], check: Callable[[list[int]], None] = lambda _: None) -> list[Any]:
-    """The results of one call to each rank, or the first error as soon as there is one.
+    @staticmethod
+    def own_node() -> str:
+        return str(import_ray().get_runtime_context().get_node_id())
 
-    `check` is given the ranks that have yet to answer, several times a second, and may raise.
-    """
-    ray = import_ray()
-    pending = {ref: rank for rank, ref in enumerate(refs)}
-    results = {}
-    session = current_session()
-    while pending:
-        check_session(session)
-        ready, _ = ray.wait([*pending], num_returns=len(pending), timeout=_SECONDS_BETWEEN_CHECKS)
-        for ref in ready:
-            rank = pending.pop(ref)
-            try:
-                results[rank] = ray.get(ref)
-            except ray.exceptions.RayTaskError as error:
-                error.cause.add_note(f"Raised on rank {rank}:\n{error}")
-                raise error.cause from None
-            except ray.exceptions.RayError as error:
-                raise lost(rank, error) from None
-        if pending:
-            check([*pending.values()])
-    return [results[rank] for rank in range(len(refs))]
+    @staticmethod
+    def own_variables() -> Mapping[str, str]:
+        return dict(import_ray().get_runtime_context().runtime_env.get("env_vars", {}))
 
+    def check_capacity(self, ranks: int) -> None:
+        total = import_ray().cluster_resources()
+        for name, amount in self._needs().items():
+            if amount * ranks > total.get(name, 0):
+                remedy = ", or let ranks share cores with actor_options={'num_cpus': 0}"
+                raise SPMDError(
+                    f"{ranks} ranks need {amount:g} {name} each, but the Ray cluster has "
+                    f"{total.get(name, 0):g} in all. Add nodes, use fewer ranks"
+                    + (remedy if name == "CPU" else ", or ask for less")
+                )
 
-def answered(refs: Sequence[Ref], seconds: float) -> list[bool]:
-    """Which of the calls succeed within that time."""
-    ray = import_ray()
-    ready = ray.wait([*refs], num_returns=len(refs), timeout=seconds)[0] if refs else []
+    def _needs(self) -> dict[str, float]:
+        options = self._options
+        named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+        needs = {name: options.get(option) for name, option in named.items()}
+        return {name: n for name, n in (needs | (options.get("resources") or {})).items() if n}
 
-    def has_succeeded(ref: Ref) -> bool:
-        try:
-            ray.get(ref)
-        except ray.exceptions.RayError:
-            return False
-        return True
-
-    return [ref in ready and has_succeeded(ref) for ref in refs]
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        given = self._given
+        if fixed := [name for name in _FIXED_OPTIONS if name in given]:
+            raise ValueError(f"the engine names and restarts its actors itself; remove {fixed}")
+        environment = dict(given.get("runtime_env") or {})
+        variables = environment.get("env_vars", {})
+        seed = shared_hash_seed(variables, self.own_variables())
+        environment["env_vars"] = {**variables, **seed, **_OWN_PROCESS}
+        own = {"runtime_env": environment, "max_concurrency": CONCURRENT_CALLS}
+        return {"num_cpus": 1, "num_gpus": int(self._needs_gpu), **given, **own}
 
 
-def lost(rank: int, report: Exception) -> RankLostError:
-    error = RankLostError(f"rank {rank} was lost with its actor ({type(report).__name__})")
-    error.add_note(f"Ray reports: {report}")
-    return error
+def _cpus_by_node() -> dict[str, float]:
+    nodes = import_ray().nodes()
+    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}

@@ -5,10 +5,12 @@ import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
-from polars_spmd.engine.ray.backend import Actor, current_session, import_ray
-from polars_spmd.engine.remote.connection import Address, Connection, addresses_of
+from polars_spmd.engine.ray import group_member
+from polars_spmd.engine.ray.backend import Actor, RayBackend, current_session, import_ray
+from polars_spmd.engine.remote.connection import Address, WorkerConnection, addresses_of
 
 _BACKENDS = ("tcp", "gloo", "nccl")
 
@@ -19,11 +21,11 @@ class CollectiveGroup:
 
     name: str
     backend: str
-    _connection: Connection = field(repr=False)
+    _connection: WorkerConnection = field(repr=False)
 
     @property
     def actors(self) -> list[Actor]:
-        return list(self._connection.actors)
+        return list(self._connection.workers)
 
 
 _lock = threading.Lock()
@@ -64,7 +66,7 @@ def create_collective_group(
     elif not isinstance(name, str) or not name:
         raise ValueError(f"a group's name must be text that is not empty, not {name!r}")
     addresses, timeout = addresses_of(address, ports, len(actors)), valid_timeout(timeout)
-    group = CollectiveGroup(name, backend, Connection(actors, name))
+    group = CollectiveGroup(name, backend, WorkerConnection(RayBackend(), actors, name))
     with _lock:
         _forget_earlier_session()
         if name in _taken:
@@ -73,7 +75,7 @@ def create_collective_group(
             )
         _taken.add(name)
     try:
-        group._connection.open(addresses, ports, timeout, backend)
+        group._connection.open(addresses, ports, timeout, partial(group_member.prepare, backend))
     except BaseException:
         _taken.discard(name)
         raise

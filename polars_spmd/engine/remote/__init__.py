@@ -1,1 +1,1 @@
-"""One driver with remote workers, whatever starts them."""
+"""One driver that runs queries on remote workers. A `Backend` starts and calls them."""

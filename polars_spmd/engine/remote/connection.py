@@ -1,28 +1,29 @@
-"""The driver's side of connecting actors to each other."""
+"""The driver's side of connecting workers to each other."""
 
 import secrets
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from itertools import compress, zip_longest
+from itertools import compress
 from typing import Any
 
+from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.common.errors import CollectiveTimeoutError
-from polars_spmd.engine.ray.backend import (
-    Actor,
-    Ref,
-    answered,
-    current_session,
-    gather,
-    naming_shutdown,
-)
 from polars_spmd.engine.remote import membership
+from polars_spmd.engine.remote.backend import (
+    Backend,
+    PendingCall,
+    WorkerHandle,
+    gather,
+    reporting_shutdown,
+    succeeded,
+)
 
 Address = str | Sequence[str] | None
 
 # Seconds. Connecting takes milliseconds, and loading torch a few seconds.
 _CONNECT_PATIENCE = 120.0
-# A busy actor leaves when its turn comes, and is not waited for beyond this.
+# A busy worker leaves when it takes the call, and is not waited for beyond this.
 _LEAVE_PATIENCE = 10.0
 
 
@@ -37,69 +38,59 @@ def addresses_of(address: Address, ports: range | None, ranks: int) -> list[str 
     return list(address)
 
 
-class Connection:
-    """One communicator over the actors, in their order."""
+class WorkerConnection:
+    """One TCP communicator over the workers, in rank order. `group` is a user's name for it."""
 
-    def __init__(self, actors: Sequence[Actor], group: str | None = None) -> None:
-        self.actors = tuple(actors)
-        self.id = f"{group or 'ray'}-{uuid.uuid4().hex[:12]}"
+    def __init__(
+        self, backend: Backend, workers: Sequence[WorkerHandle], group: str | None = None
+    ) -> None:
+        self.workers = tuple(workers)
+        self.id = f"{group or backend.name.lower()}-{uuid.uuid4().hex[:12]}"
+        self._backend = backend
         self._group = group
-        self._session = current_session()
-        self._listening: list[Ref] = []
 
     def open(
         self,
         addresses: Sequence[str | None],
         ports: range | None,
         timeout: float | None,
-        backend: str = "tcp",
+        prepare: Callable[[Communicator, str], None] | None = None,
     ) -> None:
-        """`timeout` is the communicator's, and also limits the wait for a busy actor."""
-        invitation = membership.Invitation(
-            self.id, self._group, backend, secrets.token_bytes(32), timeout
-        )
-        check = _deadline(timeout, "has not answered: its actor is busy, or waits for resources")
+        """`timeout` is the communicator's, and also limits the wait for a busy worker."""
+        backend, secret = self._backend, secrets.token_bytes(32)
+        request = membership.JoinRequest(self.id, self._group, secret, timeout, prepare)
+        check = _deadline(timeout, "has not answered: it is busy, or waits for resources")
+        listening = []
         try:
-            with naming_shutdown(self._session):
-                for actor, address in zip(self.actors, addresses, strict=True):
-                    self._listening.append(_call(actor, membership.listen, self.id, address, ports))
-                contacts = gather(self._listening, check)
-                ranks = enumerate(self.actors)
-                joining = [_call(a, membership.join, invitation, r, contacts) for r, a in ranks]
-                gather(joining, check)
+            with reporting_shutdown(backend):
+                for worker, given in zip(self.workers, addresses, strict=True):
+                    where = backend.own_address if given is None else given
+                    listening.append(backend.call(worker, membership.listen, self.id, where, ports))
+                contacts = gather(backend, listening, check)
+                ranks = enumerate(self.workers)
+                joining = [backend.call(w, membership.join, request, r, contacts) for r, w in ranks]
+                gather(backend, joining, check)
                 self._wait_until_joined(check)
         except BaseException:
-            if current_session() == self._session:
-                self._leave_after_failure()
+            if not backend.is_shut_down():
+                has_port = succeeded(backend, listening, 0)
+                leaving = compress(self._call_all(membership.leave), has_port)
+                succeeded(backend, [*leaving], _LEAVE_PATIENCE)
             raise
 
     def _wait_until_joined(self, check: Callable[[list[int]], None]) -> None:
         check_network = _deadline(
             _CONNECT_PATIENCE, "cannot reach the others; give an address and ports that it can"
         )
-        while True:
-            done = gather([_call(a, membership.has_joined, self.id) for a in self.actors], check)
-            if all(done):
-                return
+        while not all(done := gather(self._backend, self._call_all(membership.has_joined), check)):
             check_network([rank for rank, is_done in enumerate(done) if not is_done])
 
-    def _leave_after_failure(self) -> None:
-        has_port = answered(self._listening, 0)
-        answered([*compress(self._leave(), has_port)], _LEAVE_PATIENCE)
-
     def close(self, patience: float = _LEAVE_PATIENCE) -> list[bool]:
-        """Which actors have left in that time. Any of them may be dead."""
-        return answered(self._leave(), patience)
+        """Which workers have left in that time. Any of them may be dead."""
+        return succeeded(self._backend, self._call_all(membership.leave), patience)
 
-    def _leave(self) -> list[Ref]:
-        # As an argument, the call that made the actor listen cannot be overtaken.
-        pairs = zip_longest(self.actors, self._listening)
-        return [_call(actor, membership.leave, self.id, listening) for actor, listening in pairs]
-
-
-def _call(actor: Actor, function: Callable[..., Any], *arguments: Any) -> Ref:
-    """Every actor has this method, whatever its class."""
-    return actor.__ray_call__.remote(function, *arguments)
+    def _call_all(self, function: Callable[..., Any]) -> list[PendingCall]:
+        return [self._backend.call(worker, function, self.id) for worker in self.workers]
 
 
 def _deadline(seconds: float | None, cause: str) -> Callable[[list[int]], None]:

@@ -1,4 +1,7 @@
-"""A running query's line to the driver, which cannot be called and so keeps asking."""
+"""Channel from a worker to the driver.
+
+Workers cannot call the driver, so it long-polls for callbacks, warnings and the result.
+"""
 
 import queue
 import threading
@@ -9,21 +12,26 @@ from typing import Any
 
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import FallbackWarning, QueryCancelledError
-from polars_spmd.engine.ray.backend import import_ray
-from polars_spmd.engine.remote.messages import Call, Done, Notice, Reply
+from polars_spmd.engine.remote.messages import (
+    DriverReply,
+    DriverRequest,
+    ForwardedWarning,
+    WorkerOutcome,
+)
 from polars_spmd.streaming.storage.staging import Staging
 
 # A UDF may give another for every row.
 _MOST_WARNINGS = 100
 
 
-class Line:
-    """Any thread of the query may use it. It is also the query's `CommitListener`."""
+class DriverChannel:
+    """One query's channel, and its `CommitListener`. Any thread of the query may use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, dumps: Callable[[object], bytes]) -> None:
+        self._dumps = dumps
         self.planner: threading.Thread | None = None
-        self._events: queue.SimpleQueue[Call | Done] = queue.SimpleQueue()
-        self._replies: queue.SimpleQueue[Reply] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[DriverRequest | WorkerOutcome] = queue.SimpleQueue()
+        self._replies: queue.SimpleQueue[DriverReply] = queue.SimpleQueue()
         self._one_at_a_time = threading.Lock()
         self._is_over = False
         self._has_output = False
@@ -32,9 +40,9 @@ class Line:
 
     def call(self, subject: bytes | str, argument: object = None) -> Any:
         with self._one_at_a_time:
-            reply = Reply(has_failed=True)
+            reply = DriverReply(has_failed=True)
             if not self._is_over:
-                self._events.put(Call(subject, wire.dumps(argument)))
+                self._events.put(DriverRequest(subject, wire.dumps(argument)))
                 reply = self._replies.get()
         if reply.has_failed:  # The driver raises the error that it has met.
             raise QueryCancelledError("the driver has stopped the query")
@@ -48,27 +56,29 @@ class Line:
         self._warnings[category, text] = is_own
         return True
 
-    def finish(self, done: Done) -> None:
+    def finish(self, done: WorkerOutcome) -> None:
         self._is_over = True
         notices = [
-            Notice.of(category, text)
+            ForwardedWarning.of(category, text, self._dumps)
             for (category, text), is_own in self._warnings.copy().items()
             if is_own and category is not FallbackWarning
         ]
         self._events.put(replace(done, warnings=notices))
 
-    def next_event(self, reply: Reply | None = None) -> Call | Done:
+    def next_event(self, reply: DriverReply | None = None) -> DriverRequest | WorkerOutcome:
         if reply is not None:
             self._replies.put(reply)
         event = self._events.get()
-        if isinstance(event, Done):  # A thread that is still inside Polars may have called since.
-            self._replies.put(Reply(has_failed=True))
+        if isinstance(
+            event, WorkerOutcome
+        ):  # A thread that is still inside Polars may have called since.
+            self._replies.put(DriverReply(has_failed=True))
         return event
 
     def on_staging(self, staging: Staging) -> None:
         self._has_output = True
         # It may hold the user's credential provider.
-        self.call("staging", import_ray().cloudpickle.dumps(staging))
+        self.call("staging", self._dumps(staging))
 
     def on_commit(self) -> None:
         self.call("commit")
@@ -85,22 +95,24 @@ class Line:
             self.call("success")
 
 
-def forward_warnings(suspects: Callable[[], list[Line]]) -> None:
-    """From now on the driver gives them, under its own filters.
+def forward_warnings(candidates: Callable[[], list[DriverChannel]]) -> None:
+    """From now on the driver gives this process's warnings, under its own filters.
 
-    `suspects` gives the lines of the queries for which this thread may be working.
+    `candidates` gives the channels of the queries for which this thread may be working.
     """
     show = warnings.showwarning
 
     def forward(message: Warning | str, category: type[Warning], *place: Any) -> None:
-        lines = suspects()
-        is_new = [line.note_warning(category, str(message), len(lines) == 1) for line in lines]
-        if len(lines) != 1:
-            if any(is_new) or not lines:
+        channels = candidates()
+        is_new = [
+            channel.note_warning(category, str(message), len(channels) == 1) for channel in channels
+        ]
+        if len(channels) != 1:
+            if any(is_new) or not channels:
                 show(message, category, *place)
         elif category is FallbackWarning and any(is_new):
             # At once, since the query may take long, and a filter may want to stop it.
-            lines[0].call("warning", str(message))
+            channels[0].call("warning", str(message))
 
     warnings.showwarning = forward  # type: ignore[assignment]
     warnings.simplefilter("always", FallbackWarning)

@@ -19,7 +19,7 @@ from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 from polars_spmd.streaming.translate.sink_steps import SinkStep, read_root
 
-# The budget from which the size of a spooled batch follows.
+# The memory limit from which the size of a spooled batch follows.
 _SPOOL_BYTES = 1 << 30
 
 
@@ -31,7 +31,7 @@ def belongs_to_driver(sink: SinkCall) -> bool:
     path = local_path(str(sink.target))
     try:
         return path is not None and is_stream(path)
-    except OSError:  # The actors may see it, and will otherwise say what is wrong.
+    except OSError:  # The workers may see it, and will otherwise say what is wrong.
         return False
 
 
@@ -65,7 +65,7 @@ def write_table(
     step = read_root(StepReader(), sink)
     if not isinstance(step, SinkStep) or step.original is None:
         raise pl.exceptions.InvalidOperationError(
-            "on Ray a sink to a table cannot be combined with others into one plan; "
+            "from a driver, a sink to a table cannot be combined with others into one plan; "
             "call collect_all without lazy=True"
         )
     rows = step.inputs[0].subplan()
@@ -80,7 +80,7 @@ def write_table(
 
 
 def write_alone(lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
-    """Run a query that cannot leave the driver, with the commit that the actors would make."""
+    """Run a query that cannot leave the driver, with the commit that the workers would make."""
 
     def write(comm: Communicator) -> None:
         with SPMDEngine(comm, fallback="silent", progress=False) as engine:

@@ -1,4 +1,4 @@
-"""What a query has read, handed to the driver or written, across all attempts at it."""
+"""Tracks a query's side effects across its attempts, so that a rerun repeats none of them."""
 
 import pickle
 from collections.abc import Callable, Iterable
@@ -10,14 +10,14 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import FallbackWarning, RankLostError, SPMDError
-from polars_spmd.engine.remote.messages import Call, Notice
-from polars_spmd.engine.remote.packing import Package
+from polars_spmd.engine.remote.messages import DriverRequest, ForwardedWarning
+from polars_spmd.engine.remote.packing import PackedQuery
 
 # Takes the text and the category.
 Warn = Callable[[str, type[Warning]], None]
 
 
-class Delivery:
+class BatchDelivery:
     """Hands batches to a callback, and after a rerun only the rows that it has not had.
 
     A rerun may give rows in another order. It is good only if it starts with the same rows.
@@ -66,10 +66,10 @@ def _checksum(rows: pl.DataFrame) -> int:
 
 
 @dataclass
-class Written:
-    """What the ranks have said of one attempt's sinks."""
+class CommitProgress:
+    """How far one attempt's sinks have come, as the workers have reported it."""
 
-    # Pickled, since only the actors need to load them.
+    # Pickled, since only the workers need to load them.
     stagings: list[bytes] = field(default_factory=list)
     may_be_committed: bool = False
     is_lasting: bool = False
@@ -78,36 +78,36 @@ class Written:
     reports: list[tuple[Callable[[Any], None], Any]] = field(default_factory=list)
 
 
-class Output:
-    """Answers the ranks' calls."""
+class QueryEffects:
+    """Answers the workers' requests: runs callbacks, gives warnings, and records commit events."""
 
-    def __init__(self, package: Package, warn: Warn) -> None:
-        self._roles, self._callbacks = package.order.callbacks, package.callbacks
+    def __init__(self, packed: PackedQuery, warn: Warn) -> None:
+        self._roles, self._callbacks = packed.spec.callbacks, packed.callbacks
         takers = (key for key, role in self._roles.items() if role == "batches")
-        self._deliveries = {key: Delivery(self._callbacks[key]) for key in takers}
+        self._deliveries = {key: BatchDelivery(self._callbacks[key]) for key in takers}
         self._warn = warn
         self._warnings: set[tuple[str, type[Warning]]] = set()
-        self.written = Written()
+        self.commit = CommitProgress()
         self.has_read_python_source = False
 
     def restart(self) -> None:
-        self.written = Written()
+        self.commit = CommitProgress()
         for delivery in self._deliveries.values():
             delivery.restart()
 
-    def answer(self, call: Call) -> Any:
+    def answer(self, call: DriverRequest) -> Any:
         argument = pickle.loads(call.argument)
         match call.subject:
             case bytes(key):
                 return self._call_back(key, argument)
             case "staging":
-                self.written.stagings.append(argument)
+                self.commit.stagings.append(argument)
             case "commit" | "abort":
-                self.written.may_be_committed = call.subject == "commit"
+                self.commit.may_be_committed = call.subject == "commit"
             case "lasting output":
-                self.written.is_lasting = True
+                self.commit.is_lasting = True
             case "success":
-                self.written.is_complete = True
+                self.commit.is_complete = True
             case "source":
                 self.has_read_python_source = True
             case "warning":
@@ -123,18 +123,18 @@ class Output:
         if self._roles[key] == "batches":
             return self._deliveries[key].take(argument)
         if self._roles[key] == "report":
-            return self.written.reports.append((self._callbacks[key], argument))
+            return self.commit.reports.append((self._callbacks[key], argument))
         if not isinstance(path := self._callbacks[key](argument), str | Path):
             raise SPMDError(
-                "the actors write the parts, so a file_path_provider must return paths, "
+                "the workers write the parts, so a file_path_provider must return paths, "
                 f"not {type(path).__name__}"
             )
         return path
 
-    def finish(self, warnings: Iterable[Notice]) -> None:
+    def finish(self, warnings: Iterable[ForwardedWarning]) -> None:
         for delivery in self._deliveries.values():
             delivery.finish()
-        for callback, written in self.written.reports:
-            callback(written)
+        for callback, paths in self.commit.reports:
+            callback(paths)
         for notice in warnings:
             self._warn_once(notice.text, notice.category)

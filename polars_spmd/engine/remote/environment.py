@@ -1,4 +1,4 @@
-"""What belongs to the driver's process and decides a query's result. Actors take it on."""
+"""The settings of the driver's process that decide a query's result, and travel with it."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import polars as pl
 
 from polars_spmd.engine.host.polars_config import result_settings
 
-# They say where the driver's queries go, and would send an actor's fragments there too.
+# They say where the driver's queries go, and would send a worker's fragments there too.
 _DRIVERS_OWN = ("POLARS_ENGINE_AFFINITY", "POLARS_QUERY_MONITORING")
 _UMASK = re.compile(rb"^Umask:\s*([0-7]+)$", re.MULTILINE)
 
@@ -23,7 +23,9 @@ _lock = threading.Lock()
 
 
 @dataclass(frozen=True)
-class ProcessState:
+class DriverEnvironment:
+    """Working directory, `pl.Config`, time zone and umask. A worker adopts them for a query."""
+
     directory: str
     # By the name of a `pl.Config` method, or of an environment variable.
     settings: dict[str, Any]
@@ -31,11 +33,11 @@ class ProcessState:
     umask: int | None
 
     @classmethod
-    def current(cls) -> "ProcessState":
+    def current(cls) -> "DriverEnvironment":
         return cls(os.getcwd(), _settings(), _time_zone(), _umask())
 
     def adopt(self, given: Mapping[str, str]) -> bool:
-        """Whether this host has the directory. `given` are the actor's own variables.
+        """Whether this host has the directory. `given` are the worker's own variables.
 
         Those count where the driver has none.
         """

@@ -1,4 +1,4 @@
-"""Lets queries share the actors only with others that need the same state of their processes."""
+"""Lets queries run on the workers together only if they need the same `DriverEnvironment`."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -6,58 +6,61 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.engine.remote.environment import ProcessState
+from polars_spmd.engine.remote.environment import DriverEnvironment
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 
 
 @dataclass(eq=False)
-class _Turn:
-    state: ProcessState
+class _LockRequest:
+    environment: DriverEnvironment
     thread: threading.Thread
-    has_begun: bool = False
+    is_granted: bool = False
 
 
-class Turns:
-    """Queries begin in the order of their arrival, as soon as all before them have their state."""
+class EnvironmentLock:
+    """A first-come, first-served lock that queries with equal environments hold together."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._turns: list[_Turn] = []
+        self._queue: list[_LockRequest] = []
 
     @property
     def has_waiting(self) -> bool:
         with self._changed:
-            return not all(turn.has_begun for turn in self._turns)
+            return not all(request.is_granted for request in self._queue)
 
-    def is_in_a_turn(self) -> bool:
-        """Whether this thread is, as it is in a sink's callback."""
+    def is_held_by_this_thread(self) -> bool:
+        """As it is in a sink's callback."""
         with self._changed:
-            return any(turn.thread is threading.current_thread() for turn in self._turns)
+            return any(request.thread is threading.current_thread() for request in self._queue)
 
     @contextmanager
-    def take(
-        self, state: ProcessState, check: Callable[[], None], *, is_nested: bool
+    def hold(
+        self, environment: DriverEnvironment, check: Callable[[], None], is_nested: bool
     ) -> Iterator[None]:
         """`check` may raise to end the wait. A running query waits for one that `is_nested`."""
-        turn = _Turn(state, threading.current_thread())
+        request = _LockRequest(environment, threading.current_thread())
         try:
             with self._changed:
-                running = [each for each in self._turns if each.has_begun]
-                if is_nested and any(each.state != state for each in running):
+                running = [each for each in self._queue if each.is_granted]
+                if is_nested and any(each.environment != environment for each in running):
                     raise SPMDError(
                         "a sink's callback has started a query under another pl.Config, working "
-                        "directory, time zone or umask than the query that called it. The actors "
+                        "directory, time zone or umask than the query that called it. The workers "
                         "can have only one of each at a time: run it after that query has ended"
                     )
-                self._turns.insert(0 if is_nested else len(self._turns), turn)
-                while any(each.state != state for each in self._turns[: self._turns.index(turn)]):
+                self._queue.insert(0 if is_nested else len(self._queue), request)
+                while any(each.environment != environment for each in self._ahead_of(request)):
                     check()
                     self._changed.wait(_SECONDS_BETWEEN_CHECKS)
-                turn.has_begun = True
+                request.is_granted = True
             yield
         finally:
             with self._changed:
-                if turn in self._turns:
-                    self._turns.remove(turn)
+                if request in self._queue:
+                    self._queue.remove(request)
                 self._changed.notify_all()
+
+    def _ahead_of(self, request: _LockRequest) -> list[_LockRequest]:
+        return self._queue[: self._queue.index(request)]

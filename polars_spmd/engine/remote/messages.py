@@ -1,29 +1,30 @@
-"""What the driver and a rank tell each other about a query.
+"""The messages between the driver and a worker about one query.
 
-The driver sends an `Order`. The rank answers with `Done`, or first with any number of `Call`s.
+The driver sends a `QuerySpec`. The worker answers with any number of `DriverRequest`s, each of
+which gets a `DriverReply`, and then with its `WorkerOutcome`.
 """
 
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
 from polars_spmd.collectives.protocol.failure import Failure
-from polars_spmd.engine.ray.backend import import_ray
-from polars_spmd.engine.remote.environment import ProcessState
+from polars_spmd.engine.remote.environment import DriverEnvironment
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.runtime.records import Profile
 
-# Queries that the ranks are given at once. Each has a lane, whose number names its scope.
-LANES = 32
+# Queries that the ranks are given at once. Each has a slot, whose number names its scope.
+SLOTS = 32
 # The driver does not ask about the progress of a query that is younger.
 SLOW_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
-class Table:
-    """One that the ranks hold under its `id`, or whose rows come with the order."""
+class TableRef:
+    """Names a table that the workers hold under its `id`, or whose rows come with the query."""
 
     id: str
     # A frame without rows, as on the wire.
@@ -31,12 +32,14 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Order:
+class QuerySpec:
+    """The part of a query that is the same for all workers."""
+
     # The user's call, such as "collect" or "explain", and its file and line.
     call: str
     location: str
     # `None` for a call that has no plans.
-    state: ProcessState | None
+    environment: DriverEnvironment | None
     import_path: list[str]
     plans: list[bytes] = field(default_factory=list)
     optimizations: dict[str, bool] = field(default_factory=dict)
@@ -45,45 +48,47 @@ class Order:
     functions: bytes = b""
     # Those of the functions that are Python sources.
     sources: list[bytes] = field(default_factory=list)
-    tables: dict[bytes, Table] = field(default_factory=dict)
+    tables: dict[bytes, TableRef] = field(default_factory=dict)
     callbacks: dict[bytes, Role] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Ticket:
-    """One attempt at a query."""
+class AttemptID:
+    """Identifies one attempt at a query: its communicator, its slot and a rising number."""
 
     connection: str
-    lane: int
+    slot: int
     number: int
 
 
 @dataclass(frozen=True)
-class Call:
-    """The rank waits for the driver to do something."""
+class DriverRequest:
+    """A worker's request to run a callback or note an event. It waits for the reply."""
 
-    # The key of a callback, or the name of some news.
+    # The key of a callback, or the name of an event.
     subject: bytes | str
     argument: bytes
 
 
 @dataclass(frozen=True)
-class Reply:
+class DriverReply:
+    """The driver's answer to a `DriverRequest`. A failure stops the query."""
+
     value: Any = None
     has_failed: bool = False
 
 
 @dataclass(frozen=True)
-class Notice:
+class ForwardedWarning:
     """A warning. Its class is pickled apart, since the other side may lack it."""
 
     text: str
     pickled_category: bytes
 
     @classmethod
-    def of(cls, category: type[Warning], text: str) -> "Notice":
+    def of(cls, category: type[Warning], text: str, dumps: Callable[[object], bytes]) -> Self:
         try:
-            return cls(text, import_ray().cloudpickle.dumps(category))
+            return cls(text, dumps(category))
         except Exception:
             return cls(text, b"")
 
@@ -97,7 +102,9 @@ class Notice:
 
 
 @dataclass(frozen=True)
-class Done:
+class WorkerOutcome:
+    """The value or failure with which a query has ended on one worker."""
+
     value: Any = None
     failure: Failure | None = None
     # An error whose class only cloudpickle can find, such as one from the driver's script.
@@ -106,7 +113,7 @@ class Done:
     is_disconnected: bool = False
     # Rank 0's, of a query that may have shown its progress.
     profile: Profile | None = None
-    warnings: list[Notice] = field(default_factory=list)
+    warnings: list[ForwardedWarning] = field(default_factory=list)
 
 
 def flags_of(optimizations: pl.QueryOptFlags) -> dict[str, bool]:

@@ -1,4 +1,4 @@
-"""On the driver: from LazyFrames to what each rank is sent."""
+"""On the driver: turns plans into what each worker is sent."""
 
 import os
 import sys
@@ -11,36 +11,40 @@ import polars as pl
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.host.call_site import place_in_the_program
-from polars_spmd.engine.ray.backend import import_ray
-from polars_spmd.engine.remote.environment import ProcessState
-from polars_spmd.engine.remote.messages import Order, Table, flags_of
-from polars_spmd.engine.remote.tables import ActorTable
-from polars_spmd.engine.remote.worker_pool import Crew
+from polars_spmd.engine.remote.backend import Backend
+from polars_spmd.engine.remote.environment import DriverEnvironment
+from polars_spmd.engine.remote.messages import QuerySpec, TableRef, flags_of
+from polars_spmd.engine.remote.tables import RemoteTable
+from polars_spmd.engine.remote.worker_pool import WorkerPool
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.exchange.movement import even_spans
 
 
 @dataclass(frozen=True)
-class Package:
-    order: Order
-    # Large in-memory frames, by the ID of their table. Each rank is sent only its share.
+class PackedQuery:
+    """A query that is ready to be sent, as often as needed, and the callbacks that stay here."""
+
+    spec: QuerySpec
+    # Large in-memory frames, by the ID of their table. Each rank is sent only its partition.
     frames: dict[str, pl.DataFrame] = field(default_factory=dict)
-    tables: Sequence[ActorTable] = ()
+    tables: Sequence[RemoteTable] = ()
     callbacks: dict[bytes, Any] = field(default_factory=dict)
     # Whether there is any result but what sinks return.
     returns_rows: bool = True
 
-    def shares(self, rank: int, size: int) -> dict[str, bytes]:
+    def partitions(self, rank: int, size: int) -> dict[str, bytes]:
         spans = {name: even_spans(rows.height, size)[rank] for name, rows in self.frames.items()}
         parts = {name: self.frames[name].slice(s.start, len(s)) for name, s in spans.items()}
         return {name: wire.frame_bytes(rows) for name, rows in parts.items()}
 
 
-def pack(call: str, plans: PortablePlans, optimizations: pl.QueryOptFlags, crew: Crew) -> Package:
+def pack(
+    call: str, plans: PortablePlans, optimizations: pl.QueryOptFlags, pool: WorkerPool
+) -> PackedQuery:
     frames, held, tables = {}, [], {}
     for key, table in plans.tables.items():
         rows = table.rows
-        if isinstance(table, ActorTable) and table.owner is crew:
+        if isinstance(table, RemoteTable) and table.owner is pool:
             held.append(table)
         elif table.owner is None and isinstance(rows, pl.DataFrame):
             frames[str(table.id)] = rows
@@ -50,30 +54,31 @@ def pack(call: str, plans: PortablePlans, optimizations: pl.QueryOptFlags, crew:
                 "run it with the engine whose execute() made the table"
             )
         assert isinstance(rows, pl.DataFrame)
-        tables[key] = Table(str(table.id), wire.frame_bytes(rows.clear()))
-    order = Order(
+        tables[key] = TableRef(str(table.id), wire.frame_bytes(rows.clear()))
+    spec = QuerySpec(
         call,
         place_in_the_program(),
-        state=ProcessState.current() if plans.encoded else None,
+        environment=DriverEnvironment.current() if plans.encoded else None,
         import_path=[os.path.abspath(each) for each in sys.path],
         plans=plans.encoded,
         optimizations=flags_of(optimizations),
         relative_paths=plans.relative_paths,
-        functions=_pickled(plans.functions),
+        functions=_pickled(plans.functions, pool.backend),
         sources=[key for key in plans.functions if key in plans.sources],
         tables=tables,
         callbacks=plans.roles,
     )
-    return Package(order, frames, held, plans.callbacks, not all(plans.sinks))
+    return PackedQuery(spec, frames, held, plans.callbacks, not all(plans.sinks))
 
 
-def _pickled(functions: dict[bytes, Any]) -> bytes:
+def _pickled(functions: dict[bytes, Any], backend: Backend) -> bytes:
     try:
-        return bytes(import_ray().cloudpickle.dumps(functions)) if functions else b""
+        return backend.dumps(functions) if functions else b""
     except SPMDError:
         raise
     except Exception as error:
         raise SPMDError(
-            f"a function or Python source in this query cannot be sent to the actors ({error}); "
-            "create what cannot be pickled, such as a lock or a connection, inside the function"
+            f"a function or Python source in this query cannot be sent to the {backend.noun} "
+            f"({error}); create what cannot be pickled, such as a lock or a connection, inside "
+            "the function"
         ) from error

@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 _INSTALL = "pip install 'polars-spmd[gpu]'"
 # The rest is for CUDA itself, for fragmentation, and for guesses that are too low.
-_PLANNED_SHARE = 0.5
+_PLANNED_FRACTION = 0.5
 
 
 def agree_on_gpus(comm: Communicator, local_engine: object, gather_bytes: int) -> Settings:
@@ -28,16 +28,16 @@ def agree_on_gpus(comm: Communicator, local_engine: object, gather_bytes: int) -
     given = local_engine if isinstance(local_engine, pl.GPUEngine) else pl.GPUEngine()
     forbids_cpu = given.config.get("raise_on_fail", False)
 
-    def survey() -> tuple[dict[str, object], Sighting]:
+    def observe() -> tuple[dict[str, object], Sighting]:
         shared = {"the version of cudf-polars": _version(), "raise_on_fail": forbids_cpu}
         return shared, _sighting(given)
 
-    shared, sightings = zip(*_on_all_ranks(comm, survey), strict=True)
+    shared, sightings = zip(*_on_all_ranks(comm, observe), strict=True)
     require_equal(shared, "with another, ranks would disagree on what runs on the GPU")
     assignments = gpu_devices.assign(sightings)
     number = assignments[comm.rank].number
     _on_all_ranks(comm, lambda: gpu_devices.take(number))
-    rooms = [int(each.memory * _PLANNED_SHARE) for each in assignments]
+    rooms = [int(each.memory * _PLANNED_FRACTION) for each in assignments]
     return Settings(
         device=CudfDevice(_engine(given, number), rooms[comm.rank], forbids_cpu),
         # A gathered table stands beside every piece, and leaves it half the room.

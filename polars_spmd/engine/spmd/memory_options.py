@@ -1,4 +1,4 @@
-"""`memory_limit` and `spill_dir`, which may differ from rank to rank."""
+"""Checks `memory_limit` and `spill_dir`, which may differ by rank, and makes the memory pool."""
 
 import os
 import socket
@@ -13,15 +13,15 @@ from polars_spmd.engine.host.memory import share_memory, usable_bytes
 from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import SMALL_TABLE
 
-# The rest is for what the budget does not see: Python, buffers, and the program's own data.
-_DEFAULT_SHARE = 0.6
+# The rest is for what the memory pool does not see: Python, buffers, and the program's own data.
+_DEFAULT_FRACTION = 0.6
 # Below this it is surely a number that lacks its unit.
 _LEAST_LIMIT = 1 << 16
 
 
 @dataclass(frozen=True)
 class MemoryOptions:
-    """One rank's. A mistake travels in them, so that all ranks raise it."""
+    """One rank's options and host memory. A mistake travels in them, so that all ranks raise it."""
 
     limit: int | None
     spill_dir: str
@@ -54,7 +54,7 @@ def read_options(memory_limit: object, spill_dir: object) -> MemoryOptions:
 
 
 def agree_on_memory_pool(options: Sequence[MemoryOptions], rank: int) -> tuple[MemoryPool, int]:
-    """This rank's budget, and the size of a table that every rank has room for."""
+    """This rank's memory pool, and the size of a table that every rank has room for."""
     for source, theirs in enumerate(options):
         if theirs.mistake is not None:
             kind, message = theirs.mistake
@@ -64,7 +64,7 @@ def agree_on_memory_pool(options: Sequence[MemoryOptions], rank: int) -> tuple[M
     hosts = Counter(each.host for each in options)
     limits = [
         each.limit
-        or int(each.host_bytes * _DEFAULT_SHARE / max(each.ranks_on_host, hosts[each.host]))
+        or int(each.host_bytes * _DEFAULT_FRACTION / max(each.ranks_on_host, hosts[each.host]))
         for each in options
     ]
     return MemoryPool(limits[rank], options[rank].spill_dir), int(min(limits) * SMALL_TABLE)

@@ -46,6 +46,7 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.plan import Plan, plan_query
 from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.transaction import Transaction
@@ -151,6 +152,15 @@ class Query(Generic[T]):
         fallbacks = [each.label for each in self._plan.fallbacks]
         digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
         return Signature(self._request.call, digest, lambda: describe_query(steps, options, place))
+
+    @property
+    def recorder(self) -> Recorder:
+        return self._recorder
+
+    @property
+    def thread(self) -> threading.Thread | None:
+        """The one that executes the plan, once there is one."""
+        return self._worker
 
     def cancel(self) -> None:
         self._scope.fail(QueryCancelledError("the query was cancelled"))

@@ -163,7 +163,7 @@ def test_reordered_joins_are_fragments_after_the_planned_ones():
 def test_all_spill_is_in_the_profile():
     def work(engine):
         SUMS.sort("v").collect(engine=engine)
-        return engine._pool.statistics().spilled, engine.profiles()
+        return engine._runner.pool.statistics().spilled, engine.profiles()
 
     results = on_ranks(work, 2, "spill")
     profile = results[0][1]
@@ -241,7 +241,7 @@ def test_only_recent_queries_are_kept_and_nothing_of_their_plans(monkeypatch):
         gone = weakref.ref(model)
         del model, scored
         eventually(lambda: gc.collect() >= 0 and gone() is None)
-        assert len(engine._history._ended) == 4
+        assert len(engine._runner.history._ended) == 4
         return engine.profiles()
 
     texts = steps_of(on_ranks(work, 2)[0], "fragment", "run ")["description"]

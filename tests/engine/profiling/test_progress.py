@@ -62,7 +62,7 @@ def test_short_queries_show_nothing_and_share_one_thread(monkeypatch):
         threads = set()
         for _ in range(3):
             assert_usable(engine)
-            threads.add(engine._history._progress._thread)
+            threads.add(engine._runner.history._progress._thread)
         return threads
 
     with redirect_stderr(Terminal()) as terminal:
@@ -156,7 +156,7 @@ def test_ranks_may_differ_in_the_option_and_rank_0_decides():
     def run(comm):
         with spmd.SPMDEngine(comm, progress="bars" if comm.rank else False) as engine:
             assert_usable(engine)
-            assert engine._history._progress._thread is None
+            assert engine._runner.history._progress._thread is None
 
     with redirect_stderr(Terminal()) as terminal:
         spmd.run_threads(run, 2)

@@ -40,7 +40,7 @@ def test_an_engine_does_not_outlive_its_ray(ray, engine, table, monkeypatch):
 
 
 def test_shutting_ray_down_under_a_query_does_not_end_the_program(ray, engine, table, monkeypatch):
-    def wait_until_shut_down(refs):
+    def wait_until_shut_down(refs, **_):
         ray.get(refs)  # So that the shared engine is left idle.
         monkeypatch.setattr(ray, "is_initialized", lambda: False)
         sys.exit(0)  # As Ray does.
@@ -65,7 +65,7 @@ def test_options_reach_the_ranks_and_an_exception_ends_everything(ray, engine, t
             raise KeyError
 
     other, running = spmd.RayEngine(1, fallback="raise", memory_limit="64MiB"), []
-    assert on_actor(other.actors[0], lambda rank: rank._engine._pool.limit) == 64 << 20
+    assert on_actor(other.actors[0], lambda rank: rank._runner.pool.limit) == 64 << 20
     with pytest.raises(spmd.FallbackError):
         pl.io.plugins.register_io_source(lambda *_: iter(()), schema={"a": pl.Int8}).collect(
             engine=other

@@ -33,7 +33,7 @@ def test_concurrent_queries_do_not_see_each_others_config(engine, tmp_path):
         wait_until((tmp_path / "reached").exists)
         assert PRICES.lazy().select(pl.len()).collect(engine=engine).item() == 30_000
     cancelled, second = start(PRICES.lazy(), "never.csv"), start(PRICES.lazy(), "whole.csv")
-    wait_until(lambda: len(engine._crew.turns._turns) == 3)
+    wait_until(lambda: len(engine._pool.environment_lock._queue) == 3)
     cancelled.cancel()
     with pytest.raises(spmd.QueryCancelledError):
         cancelled.fetch_blocking()

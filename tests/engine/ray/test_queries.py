@@ -18,7 +18,7 @@ from benchmarks.tpch.answers import assert_same_answer
 from benchmarks.tpch.queries import QUERIES
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.profiling import progress
-from polars_spmd.engine.remote.messages import LANES
+from polars_spmd.engine.remote.messages import SLOTS
 from polars_spmd.engine.remote.packing import pack
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from tests.engine.ray.support import gated, on_actor, wait_until
@@ -66,11 +66,11 @@ def test_a_large_frame_leaves_the_plan_and_each_rank_gets_only_its_rows(engine):
         day=pl.lit(datetime.date(2020, 1, 1)),
     )
     queries = [frame.lazy(), frame.lazy().select(pl.col("number").max())]
-    package = pack("collect", PortablePlans(queries), pl.QueryOptFlags(), engine._crew)
+    package = pack("collect", PortablePlans(queries), pl.QueryOptFlags(), engine._pool)
 
-    assert sum(map(len, package.order.plans)) < 10_000
-    (share,) = package.shares(1, 3).values()
-    assert_frame_equal(pl.read_ipc_stream(share), frame[20_000:40_000])
+    assert sum(map(len, package.spec.plans)) < 10_000
+    (partition,) = package.partitions(1, 3).values()
+    assert_frame_equal(pl.read_ipc_stream(partition), frame[20_000:40_000])
     for got, query in zip(pl.collect_all(queries, engine=engine), queries, strict=True):
         assert_frame_equal(got, query.collect())
 
@@ -86,14 +86,14 @@ def test_functions_run_on_all_actors_with_their_share_of_the_cores(engine, table
     assert max(threads) <= max(1, os.cpu_count() // 3)
 
 
-def test_more_threads_than_lanes_with_functions_that_look_alike(engine, table, rows):
+def test_more_threads_than_slots_with_functions_that_look_alike(engine, table, rows):
     def run(factor):
         scaled = pl.col("id").map_batches(lambda s: s * factor, pl.Int64, is_elementwise=True)
         return table.select(scaled.sum()).collect(engine=engine).item()
 
-    with ThreadPoolExecutor(LANES + 8) as pool:
-        answers = list(pool.map(run, range(LANES + 8)))
-    assert answers == [rows["id"].sum() * factor for factor in range(LANES + 8)]
+    with ThreadPoolExecutor(SLOTS + 8) as pool:
+        answers = list(pool.map(run, range(SLOTS + 8)))
+    assert answers == [rows["id"].sum() * factor for factor in range(SLOTS + 8)]
 
 
 @pytest.mark.filterwarnings("ignore:.*unstable")
@@ -130,7 +130,7 @@ def test_ctrl_c_stops_the_query_and_spares_the_actors(engine, table, tmp_path):
     threading.Thread(target=press).start()
     with pytest.raises(KeyboardInterrupt):
         gated(table, tmp_path).collect(engine=engine)
-    wait_until(lambda: not engine._jobs._running)
+    wait_until(lambda: not engine._queries._running)
     (tmp_path / "open").touch()
     assert_frame_equal(totals(table).collect(engine=engine), totals(table).collect())
     assert engine.actors == actors
@@ -270,9 +270,9 @@ def test_batches(engine, table, rows):
 
 
 def test_an_unread_iterator_pauses_its_query_and_a_dropped_one_ends_it(engine, table, monkeypatch):
-    outlets, original = [], handles.Outlet.__call__
+    outlets, original = [], handles.BatchOutlet.__call__
     monkeypatch.setattr(
-        handles.Outlet,
+        handles.BatchOutlet,
         "__call__",
         lambda self, batch: outlets.append(self) or original(self, batch),
     )
@@ -282,13 +282,13 @@ def test_an_unread_iterator_pauses_its_query_and_a_dropped_one_ends_it(engine, t
     assert table.select(pl.len()).collect(engine=engine).item() == 30_000
     assert len(outlets) == 1
     del reader
-    wait_until(lambda: not engine._jobs._running)
+    wait_until(lambda: not engine._queries._running)
     assert len(outlets) == 2  # The last call says that the query is over.
 
 
 def tables_held(engine):
     return [
-        on_actor(actor, lambda rank: sorted(map(len, rank._tables.values())))
+        on_actor(actor, lambda rank: sorted(len(each.rows) for each in rank._tables.values()))
         for actor in engine.actors
     ]
 

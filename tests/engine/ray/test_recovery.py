@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 import polars_spmd as spmd
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.engine.remote import worker_pool
-from polars_spmd.engine.remote.effects import Delivery
+from polars_spmd.engine.remote.effects import BatchDelivery
 from tests.engine.ray.support import die, gated, hidden_files, kill_at, on_actor, wait_until
 
 SENDING = "polars_spmd.collectives.algorithms.all_to_all:AllToAll.send"
@@ -20,11 +20,11 @@ PARTICIPANT = "polars_spmd.streaming.storage.local_participant:LocalParticipant"
 
 
 def communicator_of(engine):
-    return on_actor(engine.actors[0], lambda rank: repr(rank._engine.comm))
+    return on_actor(engine.actors[0], lambda rank: repr(rank._runner.comm))
 
 
 def test_actors_must_have_the_drivers_runtime(engine, monkeypatch):
-    hosts = engine._crew._hosts
+    hosts = engine._pool._hosts
     monkeypatch.setattr(launch, "_versions", lambda: hosts[0].versions.replace("rt32", "rt64"))
     with pytest.raises(spmd.CollectiveMismatchError, match=r"driver has .* rt64 and rank 0 .*rt32"):
         worker_pool._compare_versions(hosts)
@@ -63,10 +63,15 @@ def test_death_in_a_shuffle(engine, table, rows, tmp_path):
         pytest.param(0, f"{WRITER}.commit", 1, id="prepared"),
         pytest.param(0, f"{PARTICIPANT}.install", 1, id="half committed"),
         pytest.param(
-            0, "polars_spmd.engine.remote.driver_channel:Line.on_success", 1, id="committed"
+            0,
+            "polars_spmd.engine.remote.driver_channel:DriverChannel.on_success",
+            1,
+            id="committed",
         ),
         pytest.param(0, f"{WRITER}.end", 1, id="announced"),
-        pytest.param(1, "polars_spmd.engine.remote.driver_channel:Line.finish", 1, id="ended"),
+        pytest.param(
+            1, "polars_spmd.engine.remote.driver_channel:DriverChannel.finish", 1, id="ended"
+        ),
     ],
 )
 def test_a_sink_over_its_own_input_takes_effect_once(engine, rows, tmp_path, rank, where, call):
@@ -99,7 +104,9 @@ def test_an_upload_takes_effect_once(engine, rows, bucket):
 
 
 def test_batches_go_on_where_they_stopped(engine, table, rows):
-    victim = kill_at(engine, 0, "polars_spmd.engine.remote.driver_channel:Line.call", call=3)
+    victim = kill_at(
+        engine, 0, "polars_spmd.engine.remote.driver_channel:DriverChannel.call", call=3
+    )
     batches = []
     table.sink_batches(batches.append, chunk_size=4000, engine=engine)
     assert_frame_equal(pl.concat(batches), rows)
@@ -109,7 +116,7 @@ def test_batches_go_on_where_they_stopped(engine, table, rows):
 @pytest.mark.parametrize("rerun", [[[3, 1, 2]], [[1]]])
 def test_a_rerun_that_starts_with_other_rows_is_refused(rerun):
     taken = []
-    delivery = Delivery(lambda batch: taken.append(batch.height()))
+    delivery = BatchDelivery(lambda batch: taken.append(batch.height()))
     delivery.take(pl.DataFrame({"a": [1, 2]}))
     delivery.restart()
 

@@ -162,7 +162,7 @@ def test_a_failure_stops_the_work_on_the_other_ranks(spmd_comm, spmd_engine):
 
 
 def test_checking_a_huge_source_for_failure_changes_no_answer(spmd_engine):
-    spmd_engine._settings = replace(spmd_engine._settings, stoppable_rows=5000)
+    spmd_engine._runner.settings = replace(spmd_engine._runner.settings, stoppable_rows=5000)
     table = own_numbers(spmd_engine, 5000)
     queries = [table.count(), table.select(pl.len()), table.filter(pl.col("n") < 7).sum()]
     assert [each.item() for each in pl.collect_all(queries, engine=spmd_engine)] == [

@@ -55,7 +55,7 @@ def test_a_closed_engine_refuses_work_and_leaves_its_communicator_open(spmd_comm
 
 def test_closing_waits_for_background_queries(spmd_comm):
     with spmd.SPMDEngine(spmd_comm) as engine:
-        table = held_table(engine, lambda _: eventually(lambda: engine._is_closed))
+        table = held_table(engine, lambda _: eventually(lambda: engine._runner.is_closed))
         running = table.collect(engine=engine, background=True)
     assert running.fetch().height == spmd_comm.size
 
@@ -98,7 +98,7 @@ def test_a_dropped_engine_finishes_its_queries_and_then_goes_away(spmd_comm):
     engine = spmd.SPMDEngine(spmd_comm)
     is_dropped = threading.Event()
     running = held_table(engine, is_dropped.wait).collect(engine=engine, background=True)
-    planners, gone = engine._planners._threads, threading.Event()
+    planners, gone = engine._runner._planners._threads, threading.Event()
     weakref.finalize(engine, gone.set)
     del engine
     gc.collect()

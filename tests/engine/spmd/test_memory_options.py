@@ -53,7 +53,7 @@ def test_a_bad_value_on_one_rank_is_an_error_on_all(option, value, error):
 def test_ranks_with_different_limits_agree_on_what_may_be_gathered():
     def work(comm):
         with spmd.SPMDEngine(comm, memory_limit=["1GiB", "8MiB", None][comm.rank]) as engine:
-            return engine._pool.limit, engine._settings.gather_bytes
+            return engine._runner.pool.limit, engine._runner.settings.gather_bytes
 
     limits, gathered = zip(*spmd.run_threads(work, 3), strict=True)
     assert limits[:2] == (1 << 30, 8 << 20)
@@ -61,7 +61,7 @@ def test_ranks_with_different_limits_agree_on_what_may_be_gathered():
 
 
 def test_the_default_is_divided_among_the_ranks_of_a_host():
-    (alone,), shared = (on_ranks(lambda engine: engine._pool.limit, n) for n in (1, 3))
+    (alone,), shared = (on_ranks(lambda engine: engine._runner.pool.limit, n) for n in (1, 3))
     assert alone < os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     assert shared == [pytest.approx(alone / 3)] * 3
 

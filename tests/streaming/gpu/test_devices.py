@@ -166,6 +166,6 @@ def test_cudf_engine_refuses_a_process_that_is_on_another_device(gpus, monkeypat
 def test_a_gpu_engines_options_reach_cudf(gpus):
     gpus.count, resource = 2, object()
     given = pl.GPUEngine(device=1, memory_resource=resource, parquet_options={"chunked": False})
-    (used,) = on_ranks(lambda engine: engine._settings.device.engine, 1, local_engine=given)
+    (used,) = on_ranks(lambda engine: engine._runner.settings.device.engine, 1, local_engine=given)
     assert (used.device, used.memory_resource) == (1, resource)
     assert used.config["parquet_options"] == {"chunked": False}

@@ -13,7 +13,7 @@ JOB = """
         rows = engine.partitioned(pl.select(k=pl.int_range(5000) % 2, rank=engine.rank))
         sums = rows.group_by("k").agg(pl.col("rank").sum()).sort("k").collect(engine=engine)
         assert sums.rows() == [(0, 2500), (1, 2500)]
-        devices = engine.comm.gather(engine._settings.device.engine.device)
+        devices = engine.comm.gather(engine._runner.settings.device.engine.device)
         if engine.rank == 0:
             print(devices)
 """

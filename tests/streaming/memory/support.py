@@ -22,7 +22,7 @@ def on_ranks(work, ranks=3, settings=None, **options):
 
     def run(comm):
         with spmd.SPMDEngine(comm, **{"fallback": "raise", **options}) as engine:
-            engine._settings = replace(engine._settings, **(settings or {}))
+            engine._runner.settings = replace(engine._runner.settings, **(settings or {}))
             result = work(engine)
             assert usage(engine).open_files == 0
             return result
@@ -31,7 +31,7 @@ def on_ranks(work, ranks=3, settings=None, **options):
 
 
 def usage(engine):
-    return engine._pool.statistics()
+    return engine._runner.pool.statistics()
 
 
 def check(query, *tables, ordered=True, **options):

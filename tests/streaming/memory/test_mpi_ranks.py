@@ -14,7 +14,7 @@ def test_an_exchange_of_over_two_gibibytes_passes_through_little_memory(tmp_path
             assert engine.rank == 0 or rows.estimated_size() > 2**31
             mirrored = engine.partitioned(rows).reverse()
             result = mirrored.select(first=pl.first("n"), total=pl.sum("n")).collect(engine=engine)
-        assert engine.rank == 1 or engine._pool.statistics().spilled
+        assert engine.rank == 1 or engine._runner.pool.statistics().spilled
         assert result.row(0) == (255, 257 * chunk["n"].sum())
         with open("/proc/self/status") as status:
             (peak,) = (int(line.split()[1]) for line in status if line.startswith("VmHWM"))

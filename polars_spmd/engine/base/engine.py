@@ -1,0 +1,233 @@
+"""The base class of all engines, which implements the methods that Polars calls."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import partial
+from numbers import Integral
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+import polars as pl
+
+from polars_spmd.common import polars_compat
+from polars_spmd.engine.base import handles
+from polars_spmd.engine.base.affinity import is_local_work
+from polars_spmd.engine.base.sinks import SinkCall
+from polars_spmd.engine.base.unfetched import UnfetchedSinks
+from polars_spmd.engine.profiling import plan_graph, trace
+from polars_spmd.engine.profiling.table import profile_table
+from polars_spmd.streaming.runtime.records import Profile
+
+# A query that is ready to run, in the subclass's own form.
+Q = TypeVar("Q")
+
+
+class DistributedEngine(pl.Engine, Generic[Q]):
+    """A Polars engine that runs queries across ranks. Subclasses say how a query gets there.
+
+    Eager calls, and those that a UDF makes, are left to plain Polars.
+    """
+
+    _unfetched: UnfetchedSinks
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _abandon(self, error: BaseException) -> None:
+        """Close without waiting for the running queries."""
+
+    @abstractmethod
+    def _prepare(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> Q: ...
+
+    @abstractmethod
+    def _prepare_all(self, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Q: ...
+
+    @abstractmethod
+    def _run(self, query: Q) -> Any: ...
+
+    @abstractmethod
+    def _start(self, query: Q) -> handles.QueryHandle: ...
+
+    @abstractmethod
+    def _start_batches(
+        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: handles.BatchOutlet
+    ) -> handles.QueryHandle: ...
+
+    @abstractmethod
+    def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> handles.SpreadResult: ...
+
+    @abstractmethod
+    def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None: ...
+
+    @abstractmethod
+    def _graph(self, lf: pl.LazyFrame) -> str:
+        """The plan in Graphviz's language."""
+
+    @abstractmethod
+    def _profiles(self) -> list[Profile]: ...
+
+    def _refuse(self, error: Exception) -> NoReturn:
+        """Fail a query for its arguments."""
+        raise error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is None or self._unfetched.outlast(error):
+            self.close()
+        else:
+            self._abandon(error)
+
+    def show_graph(
+        self,
+        lf: pl.LazyFrame,
+        *,
+        show: bool = True,
+        output_path: str | Path | None = None,
+        raw_output: bool = False,
+        figsize: tuple[float, float] = (16.0, 12.0),
+    ) -> str | None:
+        """Draw what `explain` says. One rank may call this alone.
+
+        The arguments are those of `LazyFrame.show_graph`, which also needs Graphviz.
+        """
+        dot = self._graph(lf)
+        return plan_graph.display(
+            dot, show=show, output_path=output_path, raw_output=raw_output, figsize=figsize
+        )
+
+    def profiles(self) -> pl.DataFrame:
+        """Where the time of recent queries went: a row for each query, rank and step.
+
+        One rank may call this alone. A driver or rank 0 gets all ranks' rows, any other its own.
+        """
+        return profile_table(self._profiles())
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write all ranks' recent queries as one timeline, in JSON that Perfetto opens."""
+        trace.write_trace(self._profiles(), path)
+
+    # Polars calls the methods below when it is given this engine.
+
+    def collect(  # type: ignore[override]
+        self,
+        lf: pl.LazyFrame,
+        *,
+        optimizations: pl.QueryOptFlags,
+        background: bool = False,
+        post_opt_callback: Any = None,
+    ) -> pl.DataFrame | handles.BackgroundQuery:
+        if background:
+            return handles.BackgroundQuery(self._start(self._prepare(lf, optimizations)))
+        if is_local_work(self, optimizations):
+            return lf.collect(engine="in-memory", optimizations=optimizations)
+        return self._run(self._prepare(lf, optimizations))  # type: ignore[no-any-return]
+
+    def collect_all(
+        self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags
+    ) -> list[pl.DataFrame]:
+        if is_local_work(self, optimizations):
+            return pl.collect_all(lfs, engine="in-memory", optimizations=optimizations)
+        return list(self._run(self._prepare_all(self._listed(lfs), optimizations)))
+
+    def collect_async(
+        self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags, gevent: bool = False
+    ) -> Any:
+        return self._later(self._prepare(lf, optimizations), gevent)
+
+    def collect_all_async(
+        self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags, gevent: bool = False
+    ) -> Any:
+        return self._later(self._prepare_all(self._listed(lfs), optimizations), gevent)
+
+    def _listed(self, lfs: Iterable[pl.LazyFrame]) -> list[pl.LazyFrame]:
+        try:
+            return [*lfs]
+        except Exception as error:
+            self._refuse(error)
+
+    def _later(self, query: Q, gevent: bool) -> Any:
+        wrap = handles.gevent_result if gevent else handles.awaitable
+        return wrap(lambda: self._start(query))
+
+    def collect_batches(
+        self,
+        lf: pl.LazyFrame,
+        *,
+        optimizations: pl.QueryOptFlags,
+        maintain_order: bool = True,
+        chunk_size: int | None = None,
+        lazy: bool = False,
+    ) -> Any:
+        if is_local_work(self, optimizations):
+            return lf.collect_batches(
+                engine="streaming",
+                optimizations=optimizations,
+                maintain_order=maintain_order,
+                chunk_size=chunk_size,
+                lazy=lazy,
+            )
+        # `lazy` is not honoured: a rank that never read a batch would keep the others waiting.
+        if chunk_size is not None and not isinstance(chunk_size, Integral):
+            self._refuse(TypeError(f"chunk_size must be an integer, not {chunk_size!r}"))
+        if chunk_size is not None and chunk_size < 1:
+            self._refuse(ValueError(f"chunk_size must be at least 1, not {chunk_size}"))
+        start = partial(self._start_batches, lf, optimizations, maintain_order)
+        return handles.BatchReader(lf, start, chunk_size)
+
+    def execute(
+        self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags
+    ) -> "polars_compat.QueryResult":
+        if is_local_work(self, optimizations):
+            return lf.execute(engine="in-memory", optimizations=optimizations)
+        return self._execute(lf, optimizations)
+
+    # Polars' own method checks and encodes a sink's options, so none is named here.
+
+    def sink_parquet(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_parquet", lf, path, **options)
+
+    def sink_ipc(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_ipc", lf, path, **options)
+
+    def sink_csv(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_csv", lf, path, **options)
+
+    def sink_ndjson(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
+        return self._sink("sink_ndjson", lf, path, **options)
+
+    def sink_batches(self, lf: pl.LazyFrame, function: Any, **options: Any) -> Any:
+        return self._sink("sink_batches", lf, function, **options)
+
+    def _sink(
+        self,
+        method: str,
+        lf: pl.LazyFrame,
+        target: Any,
+        *,
+        optimizations: pl.QueryOptFlags,
+        lazy: bool = False,
+        **options: Any,
+    ) -> pl.LazyFrame | None:
+        sink = SinkCall(method, target, options)
+        if lazy:  # Polars 2 builds a lazy sink without asking the engine.
+            return sink.attach(lf)  # type: ignore[no-any-return]
+        if is_local_work(self, optimizations):
+            return sink.attach(lf, lazy=False)  # type: ignore[no-any-return]
+        try:
+            self._write(lf, sink, optimizations)
+        except (OSError, pl.exceptions.ComputeError) as error:
+            name = getattr(target, "name", None) if sink.is_to_file_object else None
+            if isinstance(name, str):
+                error.add_note(f"The sink's file object is {name!r}.")
+            raise
+        return None
