@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from polars_spmd.engine.launcher.processes import Family
+    from polars_spmd.engine.launcher.processes import ProcessTree
 
 _SECONDS_BETWEEN_SAMPLES = 0.01
 _SAMPLES_BETWEEN_SEARCHES = 10
@@ -36,10 +36,10 @@ class HeapLog:
         self._times: list[float] = []
         self._samples: list[dict[int, int]] = []
 
-    def follow(self, job: subprocess.Popen[bytes], family: "Family") -> None:
+    def follow(self, job: subprocess.Popen[bytes], tree: "ProcessTree") -> None:
         """Take samples until the job ends."""
         while job.poll() is None:
-            processes = family.members()
+            processes = tree.members()
             for _ in range(_SAMPLES_BETWEEN_SEARCHES):
                 self._samples.append(dict(_heaps(processes)))
                 self._times.append(time.monotonic())

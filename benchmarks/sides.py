@@ -37,7 +37,7 @@ def python_for(side: Side, ranks: int) -> list[str]:
 
 def run_job(command: Sequence[str], heaps: HeapLog | None = None) -> int:
     """Run a command that can import the benchmarks, and return its exit status."""
-    from polars_spmd.engine.launcher.processes import Family
+    from polars_spmd.engine.launcher.processes import ProcessTree
 
     # Without this variable plain Polars takes all the cores, and the engine's ranks share them.
     environment = {k: v for k, v in os.environ.items() if k != "POLARS_MAX_THREADS"}
@@ -45,13 +45,13 @@ def run_job(command: Sequence[str], heaps: HeapLog | None = None) -> int:
     with subprocess.Popen(
         command, cwd=REPOSITORY, env=environment, stdin=subprocess.DEVNULL, process_group=0
     ) as job:
-        family = Family(job.pid)
+        tree = ProcessTree(job.pid)
         try:
             if heaps is not None:
-                heaps.follow(job, family)
+                heaps.follow(job, tree)
             job.wait()
         finally:
-            family.kill()  # What a crashed job leaves running would slow the next one.
+            tree.kill()  # What a crashed job leaves running would slow the next one.
     return job.returncode
 
 

@@ -11,7 +11,7 @@ from polars_spmd.collectives.protocol.failure import Failure, capture, origin_of
 
 
 @dataclass(frozen=True)
-class Outcome:
+class RankOutcome:
     """It travels between processes, so it holds a record of the exception and not the object."""
 
     kind: Literal["passed", "failed", "skipped", "xfailed", "hung"] = "passed"
@@ -23,16 +23,18 @@ class Outcome:
     time: float = 0.0
 
 
-def outcome_of(error: BaseException, rank: int) -> Outcome:
+def outcome_of(error: BaseException, rank: int) -> RankOutcome:
     if isinstance(error, pytest.skip.Exception):
-        return Outcome("skipped", str(error), time=time.time())
+        return RankOutcome("skipped", str(error), time=time.time())
     if isinstance(error, pytest.xfail.Exception):
-        return Outcome("xfailed", str(error), time=time.time())
+        return RankOutcome("xfailed", str(error), time=time.time())
     headline = f"{type(error).__name__}: {error}".partition("\n")[0]
-    return Outcome("failed", headline, capture(error, rank), origin_of(error) is None, time.time())
+    return RankOutcome(
+        "failed", headline, capture(error, rank), origin_of(error) is None, time.time()
+    )
 
 
-def raise_verdict(outcomes: Sequence[Outcome], errors: Mapping[int, BaseException]) -> None:
+def raise_verdict(outcomes: Sequence[RankOutcome], errors: Mapping[int, BaseException]) -> None:
     """Raise unless all ranks passed. `errors` has the exceptions of the ranks in this process."""
     __tracebackhide__ = True
     cause = _first_cause(outcomes)
@@ -58,7 +60,7 @@ def raise_verdict(outcomes: Sequence[Outcome], errors: Mapping[int, BaseExceptio
     raise error
 
 
-def _first_cause(outcomes: Sequence[Outcome]) -> int | None:
+def _first_cause(outcomes: Sequence[RankOutcome]) -> int | None:
     """The rank that stopped first, since one that stops makes the others fail."""
     stopped = [rank for rank, each in enumerate(outcomes) if each.kind not in ("passed", "hung")]
     stopped.sort(key=lambda rank: outcomes[rank].time)
@@ -70,7 +72,7 @@ def _first_cause(outcomes: Sequence[Outcome]) -> int | None:
     return next(iter(own_failures or own), None)
 
 
-def _hang_report(outcomes: Sequence[Outcome]) -> str:
+def _hang_report(outcomes: Sequence[RankOutcome]) -> str:
     if all(each.kind != "hung" for each in outcomes):
         return ""
     sections = (

@@ -13,8 +13,8 @@ from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap.launch import duplicate, run_threads
 from polars_spmd.collectives.bootstrap.launcher_environment import is_launched
 from polars_spmd.common.errors import CollectiveMismatchError
-from polars_spmd.testing.outcomes import Outcome, outcome_of, raise_verdict
-from polars_spmd.testing.supervision import Case, run_case
+from polars_spmd.testing.outcomes import RankOutcome, outcome_of, raise_verdict
+from polars_spmd.testing.supervision import RankTest, run_test
 
 _RANKS = "_spmd_ranks"
 # Seconds to wait for a process that is still in a fixture, or in a test that is not for ranks.
@@ -79,7 +79,7 @@ def pytest_runtest_setup(item: pytest.Item) -> Generator[None, None, None]:
     if ranks is None or not is_launched():
         return (yield)
     control = _launched_ranks()
-    outcome, errors = Outcome(), {}
+    outcome, errors = RankOutcome(), {}
     try:
         yield
     except (Exception, pytest.skip.Exception, pytest.fail.Exception) as error:
@@ -105,21 +105,21 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
         return (yield)
     function = pyfuncitem.obj
     _, timeout = _options(pyfuncitem)
-    pyfuncitem.obj = lambda **arguments: _run(Case(function, arguments, ranks, timeout))
+    pyfuncitem.obj = lambda **arguments: _run(RankTest(function, arguments, ranks, timeout))
     try:
         return (yield)
     finally:
         pyfuncitem.obj = function
 
 
-def _run(case: Case) -> None:
+def _run(test: RankTest) -> None:
     __tracebackhide__ = True
     if is_launched():
         control = _launched_ranks()
-        results = {control.rank: run_case(case, control)}
+        results = {control.rank: run_test(test, control)}
     else:
-        on_each = functools.partial(run_case, case)
-        results = dict(enumerate(run_threads(on_each, case.ranks, timeout=None)))
+        on_each = functools.partial(run_test, test)
+        results = dict(enumerate(run_threads(on_each, test.ranks, timeout=None)))
     outcomes, _ = next(iter(results.values()))
     raise_verdict(outcomes, {rank: error for rank, (_, error) in results.items() if error})
 

@@ -19,34 +19,36 @@ from polars_spmd.collectives.protocol.failure import Failure, capture, failure_o
 from polars_spmd.collectives.protocol.ids import OpID
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.spmd.engine import SPMDEngine
-from polars_spmd.testing.outcomes import Outcome, outcome_of
+from polars_spmd.testing.outcomes import RankOutcome, outcome_of
 
 
 @dataclass(frozen=True)
-class Case:
+class RankTest:
     function: Callable[..., Any]
     arguments: dict[str, Any]
     ranks: int
     timeout: float | None
 
 
-def run_case(case: Case, control: Communicator) -> tuple[list[Outcome], BaseException | None]:
+def run_test(
+    test: RankTest, control: Communicator
+) -> tuple[list[RankOutcome], BaseException | None]:
     """Collective. The outcomes on the first `case.ranks` ranks, and this rank's exception."""
     with collective_id_scope(control), reserve_op_id(control) as split_id:
-        run = _RankRun(case, control, split_id)
+        run = _RankRun(test, control, split_id)
         try:
             outcomes = control.allgather(run.wait())
         finally:
             # Only now, so that every report shows the hang and not the unwinding from it.
             run.abandon_communicators(failure_of(SPMDError, "the test is over"))
-    return outcomes[: case.ranks], run.error
+    return outcomes[: test.ranks], run.error
 
 
 class _RankRun:
-    def __init__(self, case: Case, control: Communicator, split_id: OpID) -> None:
+    def __init__(self, test: RankTest, control: Communicator, split_id: OpID) -> None:
         self.error: BaseException | None = None
-        self._outcome = Outcome()
-        self._case = case
+        self._outcome = RankOutcome()
+        self._test = test
         self._rank = control.rank
         self._progress = endpoint_of(control).progress
         self._comm_name: str | None = None
@@ -56,11 +58,11 @@ class _RankRun:
         )
         self._thread.start()
 
-    def wait(self) -> Outcome:
+    def wait(self) -> RankOutcome:
         self._has_joined.wait()
-        self._thread.join(self._case.timeout)
+        self._thread.join(self._test.timeout)
         if self._thread.is_alive() and self.error is None:
-            return Outcome("hung", self._report())
+            return RankOutcome("hung", self._report())
         return self._outcome
 
     def abandon_communicators(self, failure: Failure) -> None:
@@ -74,7 +76,7 @@ class _RankRun:
         with contextlib.suppress(BaseException), self._recording():
             try:
                 # On this thread, which thereby owns the new communicator's root scope.
-                joined = control.split(0 if self._rank < self._case.ranks else None, op_id=split_id)
+                joined = control.split(0 if self._rank < self._test.ranks else None, op_id=split_id)
             finally:
                 self._has_joined.set()
             if joined is None:
@@ -82,19 +84,19 @@ class _RankRun:
             self._comm_name = endpoint_of(joined).name
             # No timeout of its own: the report on a hang says more than that error would.
             comm = Communicator(endpoint_of(joined), None)
-            if inspect.iscoroutinefunction(self._case.function):
+            if inspect.iscoroutinefunction(self._test.function):
                 asyncio.run(self._call_async(comm))
             else:
                 with self._arguments(comm) as arguments:
-                    self._case.function(**arguments)
+                    self._test.function(**arguments)
 
     async def _call_async(self, comm: Communicator) -> None:
         with self._arguments(comm) as arguments:
-            await self._case.function(**arguments)
+            await self._test.function(**arguments)
 
     @contextlib.contextmanager
     def _arguments(self, comm: Communicator) -> Iterator[dict[str, Any]]:
-        arguments = dict(self._case.arguments)
+        arguments = dict(self._test.arguments)
         with contextlib.ExitStack() as stack:
             if "spmd_comm" in arguments:
                 arguments["spmd_comm"] = comm
@@ -130,7 +132,7 @@ class _RankRun:
         )
         operations = "".join(f"\n  {text}" for text in pending.result()) or " none"
         return (
-            f"has not finished after {self._case.timeout:g} s\n"
+            f"has not finished after {self._test.timeout:g} s\n"
             f"Pending operations:{operations}\nStack:\n{self._stack()}"
         )
 

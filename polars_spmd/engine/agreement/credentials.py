@@ -39,7 +39,7 @@ class _Credentials(NamedTuple):
         return self.providers == other.providers
 
 
-class _Seen(NamedTuple):
+class _SeenCredentials(NamedTuple):
     credentials: _Credentials
     queries: weakref.WeakSet[QueryScope]
 
@@ -47,7 +47,7 @@ class _Seen(NamedTuple):
 class CredentialsSeen:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._recent: OrderedDict[str, _Seen] = OrderedDict()
+        self._recent: OrderedDict[str, _SeenCredentials] = OrderedDict()
 
     def check(self, scope: QueryScope, roots: Sequence[Step]) -> None:
         """Fail the query, and the earlier ones that still run, if theirs were other credentials."""
@@ -58,7 +58,7 @@ class CredentialsSeen:
         settings = hashlib.sha256(KEY_PATTERN.sub(b"", encoded)).digest()
         own = _Credentials(settings, list(referenced(encoded).values()))
         with self._lock:
-            seen = self._recent.setdefault(scope.series, _Seen(own, weakref.WeakSet()))
+            seen = self._recent.setdefault(scope.series, _SeenCredentials(own, weakref.WeakSet()))
             self._recent.move_to_end(scope.series)
             if len(self._recent) > _REMEMBERED:
                 self._recent.popitem(last=False)

@@ -8,7 +8,7 @@ from polars_spmd.streaming.operators.sources import PlainFrame
 from polars_spmd.streaming.planner.plan import Plan
 
 
-class Identity(NamedTuple):
+class QueryIdentity(NamedTuple):
     plan: str
     # Of the in-memory frames whose order can change the answer; empty without any.
     row_order: str

@@ -21,7 +21,7 @@ _STRUCT = re.compile(rb"Struct")
 _TEXT = re.compile(rb"String|Format")
 
 
-class Function(NamedTuple):
+class UdfHashes(NamedTuple):
     """Hashes only, since a variable may hold a secret."""
 
     name: str
@@ -32,13 +32,13 @@ class Function(NamedTuple):
     sample_hash: int
 
 
-class ProcessState(NamedTuple):
+class ObservedState(NamedTuple):
     settings: dict[str, object]
-    functions: list[Function]
+    functions: list[UdfHashes]
     process: bytes = THIS_PROCESS
 
 
-def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -> ProcessState:
+def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -> ObservedState:
     steps = inputs_first(roots)
     udfs = [udf for step in steps for udf in udfs_of(step)]
     schemas = {id(stage.operator.schema): stage.operator.schema for stage in plan.stages}
@@ -46,7 +46,7 @@ def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -
     if not _may_format_values(steps, dtypes):
         settings = {name: value for name, value in settings.items() if name not in FORMATTING}
     zones = {zone for dtype in dtypes for zone in zones_in(dtype)} if udfs else set()
-    return ProcessState(dict(settings), [_observe(udf, zones) for udf in udfs])
+    return ObservedState(dict(settings), [_observe(udf, zones) for udf in udfs])
 
 
 def _may_format_values(steps: Sequence[Step], dtypes: Sequence[pl.DataType]) -> bool:
@@ -61,12 +61,12 @@ def _may_format_values(steps: Sequence[Step], dtypes: Sequence[pl.DataType]) -> 
     return has(_LABELS) or (is_nested and has(_TEXT))
 
 
-def _observe(udf: UdfSummary, zones: set[str]) -> Function:
+def _observe(udf: UdfSummary, zones: set[str]) -> UdfHashes:
     use = udf.hash_seed_use
-    return Function(udf.name, udf.is_source, udf.hashes(zones), use, hash("seed") if use else 0)
+    return UdfHashes(udf.name, udf.is_source, udf.hashes(zones), use, hash("seed") if use else 0)
 
 
-def require_agreement(by_rank: Sequence[ProcessState]) -> None:
+def require_agreement(by_rank: Sequence[ObservedState]) -> None:
     first = by_rank[0]
     for rank, state in enumerate(by_rank):
         if (name := _first_difference(first.settings, state.settings)) is not None:
@@ -81,7 +81,7 @@ def require_agreement(by_rank: Sequence[ProcessState]) -> None:
                 raise CollectiveMismatchError(_difference(ours or theirs, theirs or ours, rank))
 
 
-def draw_apart(roots: Sequence[Step], by_rank: Sequence[ProcessState], rank: int) -> None:
+def draw_apart(roots: Sequence[Step], by_rank: Sequence[ObservedState], rank: int) -> None:
     """After `pl.set_random_seed`, all ranks would draw the same numbers for their rows."""
     if rank == 0 or by_rank[0].process == THIS_PROCESS:
         return
@@ -96,7 +96,7 @@ def _first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str
     return next((name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)), None)
 
 
-def _difference(ours: Function, theirs: Function, rank: int) -> str:
+def _difference(ours: UdfHashes, theirs: UdfHashes, rank: int) -> str:
     what = _first_difference(ours.hashes, theirs.hashes)
     if what is None and ours.sample_hash != theirs.sample_hash:
         return (

@@ -15,7 +15,7 @@ import msgspec
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.requests import answer_questions, ask_others
 from polars_spmd.common.errors import ScopeError
-from polars_spmd.engine.agreement.identity import Identity
+from polars_spmd.engine.agreement.identity import QueryIdentity
 
 # Seconds for a rank to start the query that has the other order as well.
 PATIENCE = 10.0
@@ -24,8 +24,8 @@ _TOPIC = "row orders"
 _REMEMBERED = 1024
 
 
-class _Waiting(NamedTuple):
-    identity: Identity
+class _WaitingQuery(NamedTuple):
+    identity: QueryIdentity
     fail: Callable[[BaseException], None]
     since: float
 
@@ -34,9 +34,9 @@ class RowOrders:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._lock = threading.Lock()
-        self._waiting: dict[str, _Waiting] = {}
+        self._waiting: dict[str, _WaitingQuery] = {}
         # So that a rank that asks after this one has given up does not wait on.
-        self._refused: deque[Identity] = deque(maxlen=_REMEMBERED)
+        self._refused: deque[QueryIdentity] = deque(maxlen=_REMEMBERED)
         self._timer: threading.Timer | None = None
         waiting, refused = self._waiting, self._refused
 
@@ -46,10 +46,12 @@ class RowOrders:
 
         answer_questions(comm, _TOPIC, answer)
 
-    def watch(self, query: str, identity: Identity, fail: Callable[[BaseException], None]) -> None:
+    def watch(
+        self, query: str, identity: QueryIdentity, fail: Callable[[BaseException], None]
+    ) -> None:
         if identity.row_order and self._comm.size > 1:
             with self._lock:
-                self._waiting[query] = _Waiting(identity, fail, time.monotonic())
+                self._waiting[query] = _WaitingQuery(identity, fail, time.monotonic())
                 self._start_timer()
 
     def forget(self, query: str) -> None:

@@ -21,7 +21,7 @@ _LOCKS = (threading.Event, threading.Semaphore)
 def hash_of(value: Any) -> str:
     """Raises for a value that holds a communicator, since that tells the ranks apart."""
     hashed = hashlib.blake2b(digest_size=16)
-    _Pickler(SimpleNamespace(write=hashed.update), pickle.HIGHEST_PROTOCOL).dump(value)
+    _HashingPickler(SimpleNamespace(write=hashed.update), pickle.HIGHEST_PROTOCOL).dump(value)
     return hashed.hexdigest()
 
 
@@ -30,7 +30,7 @@ def hash_rows(frame: pl.DataFrame, *, in_order: bool) -> tuple[str, str]:
     return str(frame.schema), hashes.in_order if in_order else hashes.any_order
 
 
-class _Pickler(pickle.Pickler):
+class _HashingPickler(pickle.Pickler):
     def __init__(self, file: Any, protocol: int) -> None:
         super().__init__(file, protocol)
         self.fast = True  # Or equal values would differ by which of their parts are one object.

@@ -16,10 +16,10 @@ from polars_spmd.collectives.bootstrap.launcher_environment import is_launched, 
 from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
 from polars_spmd.common.sizes import show_size
 from polars_spmd.engine.cli.findings import Finding
-from polars_spmd.engine.cli.hosts import Host, RankFacts, by_host, look_around
+from polars_spmd.engine.cli.hosts import HostReport, RankResources, by_host, own_resources
 from polars_spmd.engine.launcher import rank_main
 from polars_spmd.engine.launcher.errors import CommandError
-from polars_spmd.engine.launcher.mpiexec import Launcher, find_launcher, find_library, identify
+from polars_spmd.engine.launcher.mpiexec import Mpiexec, find_launcher, find_library, identify
 from polars_spmd.engine.launcher.supervision import run_captured
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool
 
@@ -42,7 +42,7 @@ def _examine_installation() -> list[Finding]:
     _say_versions()
     _say("Job", "not in a job, so only this host is checked. For all hosts:")
     _say("", "polars-spmd run --hosts a,b -m polars_spmd doctor")
-    findings = [*_examine_mpi(), *_examine_hosts([look_around()])]
+    findings = [*_examine_mpi(), *_examine_hosts([own_resources()])]
     _conclude(findings)
     return findings
 
@@ -53,9 +53,9 @@ def _examine_job() -> list[Finding]:
 
     try:
         comm = world(timeout=_TIMEOUT)
-        facts = comm.gather(look_around())
+        resources = comm.gather(own_resources())
         links = measure(comm)
-        strangers = _hosts_without_this_folder(comm)
+        unshared = _hosts_without_this_folder(comm)
     except SPMDError as error:
         findings = [_failure_to_join(error)]
         if not (launched_rank() or int(os.environ.get("SLURM_PROCID", 0))):
@@ -63,17 +63,17 @@ def _examine_job() -> list[Finding]:
             _conclude(findings)
         return findings
     findings = []
-    if facts is not None:
+    if resources is not None:
         _say_versions()
         name, version = sys.modules["mpi4py.MPI"].get_vendor()
         _say("MPI", f"{name} {'.'.join(map(str, version))}, {comm.size} ranks")
         _say("Bandwidth", str(links))
-        findings += _examine_hosts(facts)
+        findings += _examine_hosts(resources)
         if links.between_hosts is not None and links.between_hosts < _SLOW_LINK:
             text = "the link between hosts is slow, and joins and sorts will wait for it"
             findings.append(Finding(text, f"if there is a faster one, {_CHOOSE_A_NETWORK}"))
-        if strangers:
-            text = f"{os.getcwd()} is not shared with {', '.join(strangers)}"
+        if unshared:
+            text = f"{os.getcwd()} is not shared with {', '.join(unshared)}"
             fix = "keep scripts and data on a shared file system, or the data in object storage"
             findings.append(Finding(text, fix))
         _conclude(findings)
@@ -123,7 +123,7 @@ def _examine_mpi() -> Iterator[Finding]:
     except CommandError as error:
         yield Finding("`polars-spmd run` has no launcher", str(error))
         return
-    _say("Launcher", launcher.path)
+    _say("Mpiexec", launcher.path)
     on_path = identify(path) if (path := shutil.which("mpirun")) else None
     if on_path is not None and on_path.dialect != library.dialect:
         yield Finding(
@@ -133,7 +133,7 @@ def _examine_mpi() -> Iterator[Finding]:
     yield from _try_a_job(launcher)
 
 
-def _try_a_job(launcher: Launcher) -> Iterator[Finding]:
+def _try_a_job(launcher: Mpiexec) -> Iterator[Finding]:
     program = rank_main.command(["polars_spmd.engine.cli.links"], is_module=True)
     job = run_captured([*launcher.command(2), *program], os.environ, _TIMEOUT)
     if job.status == 0:
@@ -149,34 +149,40 @@ def _try_a_job(launcher: Launcher) -> Iterator[Finding]:
     )
 
 
-def _examine_hosts(facts: Sequence[RankFacts]) -> Iterator[Finding]:
-    options = [each.memory for each in facts]
-    hosts = by_host(facts)
+def _examine_hosts(resources: Sequence[RankResources]) -> Iterator[Finding]:
+    options = [each.memory for each in resources]
+    hosts = by_host(resources)
     for host in hosts:
-        budget, _ = agree_on_memory_pool(options, min(host.ranks))
-        _say_host(host, budget.limit)
+        pool, _ = agree_on_memory_pool(options, min(host.ranks))
+        _say_host(host, pool.limit)
     for host in hosts:
         yield from host.findings()
-    pythons = {each.python.rpartition(".")[0]: each.memory.host for each in facts}
+    pythons = {each.python.rpartition(".")[0]: each.memory.host for each in resources}
     if len(pythons) > 1:
         listing = ", ".join(f"{version} on {host}" for version, host in pythons.items())
         yield Finding(f"the ranks run different Pythons: {listing}", "use one environment on all")
-    if any(each.gpus for each in facts) and not _cudf_polars():
+    if any(each.gpus for each in resources) and not _cudf_polars():
         yield Finding("queries cannot use the GPUs", "install 'polars-spmd[gpu]'")
 
 
-def _say_host(host: Host, memory_limit: int) -> None:
-    facts = host.first
+def _say_host(host: HostReport, memory_limit: int) -> None:
+    resources = host.first
     print(f"\nHost {host.name}")
     each = "each rank" if is_launched() else "a lone rank"
     if is_launched():
         _say("  Ranks", ", ".join(map(str, host.ranks)))
-    _say("  Cores", f"{host.cores}; Polars threads for {each}: {facts.threads}")
-    total, limit = show_size(facts.memory.host_bytes), show_size(memory_limit)
+    _say("  Cores", f"{host.cores}; Polars threads for {each}: {resources.threads}")
+    total, limit = show_size(resources.memory.host_bytes), show_size(memory_limit)
     _say("  Memory", f"{total}; default memory_limit for {each}: {limit}")
-    free = "not writable" if facts.spill_free is None else f"{show_size(facts.spill_free)} free"
-    _say("  Spill", f"{facts.memory.spill_dir} ({free})")
-    _say("  GPUs", ", ".join(f"{n} x {gpu}" for gpu, n in Counter(facts.gpus).items()) or "none")
+    free = (
+        "not writable"
+        if resources.spill_free is None
+        else f"{show_size(resources.spill_free)} free"
+    )
+    _say("  Spill", f"{resources.memory.spill_dir} ({free})")
+    _say(
+        "  GPUs", ", ".join(f"{n} x {gpu}" for gpu, n in Counter(resources.gpus).items()) or "none"
+    )
 
 
 def _conclude(findings: Sequence[Finding]) -> None:

@@ -24,7 +24,7 @@ _LITTLE_SPACE = 1 << 30
 
 
 @dataclass(frozen=True)
-class RankFacts:
+class RankResources:
     memory: MemoryOptions
     python: str
     # The cores that this rank may run on, and how many of them its cgroup's quota leaves.
@@ -39,9 +39,9 @@ class RankFacts:
     gpus: tuple[str, ...]
 
 
-def look_around() -> RankFacts:
+def own_resources() -> RankResources:
     memory = read_options(None, None)
-    return RankFacts(
+    return RankResources(
         memory=memory,
         python=platform.python_version(),
         cpus=cpus_of(0),
@@ -55,12 +55,12 @@ def look_around() -> RankFacts:
 
 
 @dataclass(frozen=True)
-class Host:
+class HostReport:
     name: str
-    ranks: dict[int, RankFacts]
+    ranks: dict[int, RankResources]
 
     @property
-    def first(self) -> RankFacts:
+    def first(self) -> RankResources:
         return next(iter(self.ranks.values()))
 
     @property
@@ -107,10 +107,10 @@ class Host:
             )
 
 
-def by_host(facts: Sequence[RankFacts]) -> list[Host]:
-    hosts: dict[str, Host] = {}
-    for rank, each in enumerate(facts):
-        hosts.setdefault(each.memory.host, Host(each.memory.host, {})).ranks[rank] = each
+def by_host(resources: Sequence[RankResources]) -> list[HostReport]:
+    hosts: dict[str, HostReport] = {}
+    for rank, each in enumerate(resources):
+        hosts.setdefault(each.memory.host, HostReport(each.memory.host, {})).ranks[rank] = each
     return list(hosts.values())
 
 

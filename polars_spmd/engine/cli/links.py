@@ -19,7 +19,7 @@ _BARRIERS = 10
 
 
 @dataclass(frozen=True)
-class Links:
+class LinkSpeeds:
     """Bytes a second that the slowest rank got while it also sent; `None` without such a link."""
 
     within_a_host: float | None
@@ -32,7 +32,7 @@ class Links:
         return ", ".join([*parts, f"{self.barrier_seconds * 1e3:.1f} ms for a barrier"])
 
 
-def measure(comm: Communicator) -> Links:
+def measure(comm: Communicator) -> LinkSpeeds:
     """Collective."""
     hosts: dict[str, list[int]] = {}
     for rank, host in enumerate(comm.allgather(socket.gethostname())):
@@ -42,7 +42,7 @@ def measure(comm: Communicator) -> Links:
     start = time.perf_counter()
     for _ in range(_BARRIERS):
         comm.barrier()
-    return Links(within, between, (time.perf_counter() - start) / _BARRIERS)
+    return LinkSpeeds(within, between, (time.perf_counter() - start) / _BARRIERS)
 
 
 def _ring(comm: Communicator, members: Sequence[int]) -> float | None:

@@ -16,7 +16,7 @@ from polars_spmd.engine.launcher import rank_main
 from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.engine.launcher.mpiexec import find_launcher
 from polars_spmd.engine.launcher.placement import place
-from polars_spmd.engine.launcher.reports import Reports
+from polars_spmd.engine.launcher.reports import RankReports
 from polars_spmd.engine.launcher.supervision import supervise
 from polars_spmd.engine.profiling.progress import TERMINAL_COLUMNS
 
@@ -60,7 +60,9 @@ def run_job(
     if os.isatty(2) and not label:  # The launcher would put a label in the midst of each bar.
         environment[TERMINAL_COLUMNS] = str(os.get_terminal_size(2).columns)
     launcher = find_launcher()
-    reports = Reports(placement.ranks, is_on_this_host=placement.is_on_this_host, is_labelled=label)
+    reports = RankReports(
+        placement.ranks, is_on_this_host=placement.is_on_this_host, is_labelled=label
+    )
     shared = []
     if not placement.is_on_this_host:
         environment[ABORT_TAG] = reports.abort_tag

@@ -22,7 +22,7 @@ def claim() -> None:
         activate()
     except SPMDError:
         raise
-    except gpu_devices.Unusable as error:
+    except gpu_devices.GpuUnusableError as error:
         raise SPMDError(f"cudf_engine found no usable GPU for a rank: {error}") from error
     except Exception as error:
         raise SPMDError(

@@ -25,7 +25,7 @@ from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.engine.cudf import bootstrap, device
 from polars_spmd.engine.cudf.outline import outline
-from polars_spmd.engine.cudf.supervisor import Supervisor
+from polars_spmd.engine.cudf.supervisor import CallSupervisor
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ _PLANNING_OPTIONS = (
 )
 
 # Set only on the thread of one of our calls. cudf-polars reserves its IDs on the calling thread.
-_LESSOR: ContextVar[Communicator | None] = ContextVar("polars_spmd_lessor", default=None)
+_LEASING_COMM: ContextVar[Communicator | None] = ContextVar("polars_spmd_lessor", default=None)
 
 
 def read_options(options: dict[str, Any]) -> StreamingOptions:
@@ -64,7 +64,7 @@ class CudfEngine(spmd.SPMDEngine):  # type: ignore[misc]
 
     def __init__(self, comm: Communicator, options: StreamingOptions) -> None:
         self._spmd_comm = comm
-        self._supervisor = Supervisor(comm)
+        self._supervisor = CallSupervisor(comm)
         self._is_closed = False
         engine_options = options.to_engine_options()
         rapidsmpf_options = core.resolve_rapidsmpf_options(options.to_rapidsmpf_options())
@@ -169,17 +169,17 @@ def _refuse(call: str, remedy: str = "use collect, on a thread if need be") -> N
 @contextmanager
 def leased_ids(comm: Communicator) -> Iterator[None]:
     """Have cudf-polars take this thread's IDs from leases in the current scope of `comm`."""
-    token = _LESSOR.set(comm)
+    token = _LEASING_COMM.set(comm)
     try:
         with _patches.applied():
             yield
     finally:
-        _LESSOR.reset(token)
+        _LEASING_COMM.reset(token)
 
 
 @contextmanager
 def _reserve_for_plan(ir: Any, config_options: Any = None) -> Iterator[dict[Any, list[int]]]:
-    comm = _LESSOR.get()
+    comm = _LEASING_COMM.get()
     with common.ReserveOpIDs(ir, config_options) as own_ids:
         if comm is None:
             yield own_ids
@@ -196,7 +196,7 @@ def _reserve_for_plan(ir: Any, config_options: Any = None) -> Iterator[dict[Any,
 
 @contextmanager
 def _reserve_one() -> Iterator[int]:
-    if (comm := _LESSOR.get()) is None:
+    if (comm := _LEASING_COMM.get()) is None:
         with common.reserve_op_id() as op_id:
             yield op_id
     else:
@@ -204,9 +204,9 @@ def _reserve_one() -> Iterator[int]:
             yield leased[0]
 
 
-def _share_statistics(rapidsmpf_comm: Any, buffers: Any, ir: Any, *rest: Any) -> Any:
+def _allgather_statistics(rapidsmpf_comm: Any, buffers: Any, ir: Any, *rest: Any) -> Any:
     """cudf-polars applies rank 0's statistics by position, and fails obscurely if those differ."""
-    if (comm := _LESSOR.get()) is not None:
+    if (comm := _LEASING_COMM.get()) is not None:
         sources = [str(index) for index, node in enumerate(traversal([ir])) if not node.children]
         _compare_plans(comm, "sources, by their place among the steps", sources)
         _compare_outlines(comm, outline(ir))
@@ -267,7 +267,7 @@ class _Patches:
 
 _patches = _Patches(
     (core, "ReserveOpIDs", _reserve_for_plan),
-    (core, "allgather_stats", _share_statistics),
+    (core, "allgather_stats", _allgather_statistics),
     (core, "reserve_op_id", _reserve_one),
     (spmd, "reserve_op_id", _reserve_one),
 )

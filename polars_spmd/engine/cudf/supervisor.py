@@ -20,7 +20,7 @@ T = TypeVar("T")
 _GRACE = 5.0
 
 
-class Supervisor:
+class CallSupervisor:
     """rapidsmpf waits for ever for a rank that has failed, and nothing can interrupt it.
 
     So each call runs on a thread of its own, while the caller waits for that thread or for news

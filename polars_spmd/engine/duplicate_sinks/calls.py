@@ -13,22 +13,22 @@ from polars_spmd.common import polars_compat
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.lazy_sinks import is_single_sink
 from polars_spmd.engine.duplicate_sinks import keys
-from polars_spmd.engine.duplicate_sinks.claims import Claims
+from polars_spmd.engine.duplicate_sinks.claims import SinkClaims
 from polars_spmd.engine.host.threads import start_query_thread
 
-Function = Callable[..., Any]
+_AnyFunction = Callable[..., Any]
 # Gives the claims of the rank that calls, or `None` if the call is not to be checked.
-FindClaims = Callable[[], Claims | None]
-Hold = contextlib.AbstractContextManager[None]
+FindClaims = Callable[[], SinkClaims | None]
+_HeldClaims = contextlib.AbstractContextManager[None]
 
 _SINKS = ("parquet", "ipc", "csv", "ndjson", "delta", "iceberg")
 # The attribute in which the result of `collect_all(lazy=True)` keeps its sinks.
 _PARTS = "_spmd_sinks"
 
 
-def replacements(find: FindClaims) -> Iterator[tuple[object, str, Function]]:
+def replacements(find: FindClaims) -> Iterator[tuple[object, str, _AnyFunction]]:
     """The owner and name of each function, and what takes its place."""
-    wrappers: list[tuple[object, str, Function]] = [
+    wrappers: list[tuple[object, str, _AnyFunction]] = [
         *((pl.LazyFrame, f"sink_{each}", _sink) for each in _SINKS),
         *((pl.LazyFrame, name, _collect) for name in ("collect", "execute", "profile")),
         (pl.LazyFrame, "collect_async", _collect_async),
@@ -54,7 +54,7 @@ def _find_stacklevel() -> int:
     return level
 
 
-def _sink(original: Function, find: FindClaims) -> Function:
+def _sink(original: _AnyFunction, find: FindClaims) -> _AnyFunction:
     def sink(self: pl.LazyFrame, *args: Any, **options: Any) -> Any:
         claims = None if "engine" in options or options.get("lazy") else find()
         if not claims or not (writes := keys.of_call(original.__name__, self, args, options)):
@@ -69,7 +69,7 @@ def _sink(original: Function, find: FindClaims) -> Function:
     return sink
 
 
-def _hold_for(frames: Sequence[pl.LazyFrame], find: FindClaims) -> Hold | None:
+def _hold_for(frames: Sequence[pl.LazyFrame], find: FindClaims) -> _HeldClaims | None:
     parts = [part for frame in frames for part in getattr(frame, "__dict__", {}).get(_PARTS, ())]
     sinks = [each for each in (*frames, *parts) if is_single_sink(each)]
     if sinks and (claims := find()) and (writes := keys.of_lazy_sinks(sinks)):
@@ -77,7 +77,7 @@ def _hold_for(frames: Sequence[pl.LazyFrame], find: FindClaims) -> Hold | None:
     return None
 
 
-def _collect(original: Function, find: FindClaims) -> Function:
+def _collect(original: _AnyFunction, find: FindClaims) -> _AnyFunction:
     def collect(self: pl.LazyFrame, *args: Any, **options: Any) -> Any:
         if "engine" in options or not (hold := _hold_for([self], find)):
             return original(self, *args, **options)
@@ -91,7 +91,7 @@ def _collect(original: Function, find: FindClaims) -> Function:
     return collect
 
 
-def _collect_async(original: Function, find: FindClaims) -> Function:
+def _collect_async(original: _AnyFunction, find: FindClaims) -> _AnyFunction:
     def collect_async(self: pl.LazyFrame, *args: Any, **options: Any) -> Any:
         if "engine" in options or args or not (hold := _hold_for([self], find)):
             return original(self, *args, **options)
@@ -101,7 +101,7 @@ def _collect_async(original: Function, find: FindClaims) -> Function:
     return collect_async
 
 
-def _collect_all(original: Function, _: FindClaims) -> Function:
+def _collect_all(original: _AnyFunction, _: FindClaims) -> _AnyFunction:
     def collect_all(lazy_frames: Iterable[pl.LazyFrame], *args: Any, **options: Any) -> Any:
         if not options.get("lazy"):
             return original(lazy_frames, *args, **options)
@@ -113,7 +113,7 @@ def _collect_all(original: Function, _: FindClaims) -> Function:
     return collect_all
 
 
-def _select_engine(original: Function, find: FindClaims) -> Function:
+def _select_engine(original: _AnyFunction, find: FindClaims) -> _AnyFunction:
     def select(engine: Any) -> Any:
         return _ClaimingEngine(original(engine), find) if engine == "auto" else original(engine)
 
@@ -140,7 +140,7 @@ class _ClaimingEngine:
         return self._engine.collect_all_async(frames, gevent=gevent, **options)
 
 
-def _later(hold: Hold, work: Callable[[], Any], gevent: bool) -> Any:
+def _later(hold: _HeldClaims, work: Callable[[], Any], gevent: bool) -> Any:
     """Polars' own result is set by the event loop, which need not run before the engine closes."""
 
     def start() -> handles.QueryHandle:

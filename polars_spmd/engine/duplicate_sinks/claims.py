@@ -27,20 +27,20 @@ _ADVICE = (
 )
 
 
-class _Message(msgspec.Struct):
+class _ClaimMessage(msgspec.Struct):
     kind: Literal["claim", "written", "failed"]
     rank: int
     # For each key, how often the rank has come with it before. A loop may repeat a write.
     repeats: dict[str, int]
 
 
-class _Answer(msgspec.Struct):
+class _ClaimReply(msgspec.Struct):
     must_wait: bool = False
     # The keys that another rank has written, and that rank.
     writers: dict[str, int] = {}
 
 
-class _Ledger:
+class _ClaimTable:
     """Every rank keeps one, but only rank 0's grants a claim."""
 
     def __init__(self, rank: int) -> None:
@@ -51,11 +51,11 @@ class _Ledger:
         self.claimed_by_others: set[str] = set()
 
     def answer(self, encoded: bytes) -> bytes:
-        message = msgspec.msgpack.decode(encoded, type=_Message)
+        message = msgspec.msgpack.decode(encoded, type=_ClaimMessage)
         with self._lock:
             return msgspec.msgpack.encode(self._apply(message))
 
-    def _apply(self, message: _Message) -> _Answer:
+    def _apply(self, message: _ClaimMessage) -> _ClaimReply:
         rank, writes = message.rank, message.repeats.items()
         if message.kind != "claim":
             for write in writes:
@@ -63,28 +63,28 @@ class _Ledger:
                     del self._writing[write]
                 if message.kind == "written":
                     self._written[write] = rank
-            return _Answer()
+            return _ClaimReply()
         if rank != self._rank:
             self.claimed_by_others.update(message.repeats)
         if any(key in message.repeats and by != rank for (key, _), by in self._writing.items()):
-            return _Answer(must_wait=True)
+            return _ClaimReply(must_wait=True)
         writers = self.other_writers(message)
         if not writers and self._rank == 0:
             self._writing.update(dict.fromkeys(writes, rank))
-        return _Answer(writers=writers)
+        return _ClaimReply(writers=writers)
 
-    def other_writers(self, claim: _Message) -> dict[str, int]:
+    def other_writers(self, claim: _ClaimMessage) -> dict[str, int]:
         writers = {key: self._written.get((key, n), claim.rank) for key, n in claim.repeats.items()}
         return {key: rank for key, rank in writers.items() if rank != claim.rank}
 
 
-class Claims:
+class SinkClaims:
     """One rank's claims on one engine's communicator."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
-        self._ledger = _Ledger(comm.rank)
-        answer_questions(comm, _TOPIC, self._ledger.answer)
+        self._table = _ClaimTable(comm.rank)
+        answer_questions(comm, _TOPIC, self._table.answer)
         self._lock = threading.Lock()
         self._repeats: Counter[str] = Counter()
 
@@ -92,7 +92,9 @@ class Claims:
     def holding(self, writes: Writes) -> Iterator[None]:
         """Enter the block, or raise once another rank has finished one of these writes."""
         with self._lock:
-            claim = _Message("claim", self._comm.rank, {key: self._repeats[key] for key in writes})
+            claim = _ClaimMessage(
+                "claim", self._comm.rank, {key: self._repeats[key] for key in writes}
+            )
             self._repeats.update(writes.keys())
         writers: dict[str, int] = {}
         try:
@@ -111,7 +113,7 @@ class Claims:
             raise
         self._send(msgspec.structs.replace(claim, kind="written"), patience=0)
 
-    def _wait_for_turn(self, claim: _Message, writes: Writes) -> dict[str, int]:
+    def _wait_for_turn(self, claim: _ClaimMessage, writes: Writes) -> dict[str, int]:
         """An error while the other rank still writes would end the job in mid-write."""
         channel = endpoint_of(self._comm).channel
         patience, pause = _FIRST_PATIENCE if claim.rank else 0, _FIRST_PAUSE
@@ -125,18 +127,18 @@ class Claims:
             else:
                 return answer.writers
         # Nobody answers any more, but this rank has heard all claims until now.
-        writers = self._ledger.other_writers(claim)
-        for key in () if writers else writes.keys() & self._ledger.claimed_by_others:
+        writers = self._table.other_writers(claim)
+        for key in () if writers else writes.keys() & self._table.claimed_by_others:
             raise SPMDError(
                 f"another rank began to write these rows to {writes[key]} before the engine "
                 f"failed, so rank {claim.rank} has not: they were written once at most. {_ADVICE}"
             )
         return writers
 
-    def _send(self, message: _Message, *, patience: float) -> _Answer | None:
+    def _send(self, message: _ClaimMessage, *, patience: float) -> _ClaimReply | None:
         """To all ranks. Gives rank 0's answer, if it comes in time."""
         encoded = msgspec.msgpack.encode(message)
-        replies = {self._comm.rank: self._ledger.answer(encoded)}
+        replies = {self._comm.rank: self._table.answer(encoded)}
         received = ask_others(self._comm, _TOPIC, encoded, patience=patience)
         replies |= {rank: reply.payload for rank, reply in received.items()}
-        return msgspec.msgpack.decode(replies[0], type=_Answer) if replies.get(0) else None
+        return msgspec.msgpack.decode(replies[0], type=_ClaimReply) if replies.get(0) else None

@@ -10,10 +10,10 @@ from polars_spmd.common import polars_compat
 from polars_spmd.engine.base.affinity import is_called_by_polars
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.duplicate_sinks import calls
-from polars_spmd.engine.duplicate_sinks.claims import Claims
+from polars_spmd.engine.duplicate_sinks.claims import SinkClaims
 
 _lock = threading.Lock()
-_open: dict[Communicator, Claims] = {}
+_open: dict[Communicator, SinkClaims] = {}
 # The owner and name of each wrapped function, its wrapper, and the function.
 _wrapped: list[tuple[object, str, Any, Any]] = []
 # Tells apart the ranks that are threads of one process.
@@ -27,7 +27,7 @@ def start(comm: Communicator) -> None:
     if comm.size == 1:
         return
     with _lock:
-        _open[comm] = Claims(comm)
+        _open[comm] = SinkClaims(comm)
         _opened_here.set((*filter(_open.__contains__, _opened_here.get()), comm))
         for owner, name, wrapper in () if _wrapped else calls.replacements(_callers_claims):
             _wrapped.append((owner, name, wrapper, getattr(owner, name)))
@@ -47,7 +47,7 @@ def stop(comm: Communicator) -> None:
                 setattr(owner, name, original)
 
 
-def _callers_claims() -> Claims | None:
+def _callers_claims() -> SinkClaims | None:
     if (
         isinstance(polars_compat.get_engine_affinity_override(), DistributedEngine)
         or is_called_by_polars()

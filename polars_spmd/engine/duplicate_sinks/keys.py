@@ -14,13 +14,13 @@ from polars_spmd.common.secrets import redacted
 from polars_spmd.engine.agreement.values import hash_of
 from polars_spmd.engine.duplicate_sinks.claims import Writes
 from polars_spmd.engine.duplicate_sinks.locations import locate, state_of_source
-from polars_spmd.engine.duplicate_sinks.plans import Contents, read_plan
+from polars_spmd.engine.duplicate_sinks.plans import PlanContents, read_plan
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 
 
 @dataclass(frozen=True)
-class _Target:
+class _WriteTarget:
     path: str
     # What else picks the files: the format, the server, or a function that names parts.
     details: object
@@ -49,7 +49,7 @@ def of_lazy_sinks(frames: Sequence[pl.LazyFrame]) -> Writes:
     return _keys(sinks)
 
 
-def _keys(sinks: Sequence[tuple[Contents, _Target]]) -> Writes:
+def _keys(sinks: Sequence[tuple[PlanContents, _WriteTarget]]) -> Writes:
     """Only these hashes are sent, so no credentials are."""
     writes, written = {}, []
     with _tolerant():
@@ -63,7 +63,7 @@ def _keys(sinks: Sequence[tuple[Contents, _Target]]) -> Writes:
     return writes
 
 
-def _given_target(method: str, args: Sequence[Any], options: Any) -> _Target | None:
+def _given_target(method: str, args: Sequence[Any], options: Any) -> _WriteTarget | None:
     given = args[0] if args else options.get("path", options.get("target"))
     if method == "sink_iceberg":
         return _iceberg_table(given, options.get("catalog"))
@@ -75,10 +75,10 @@ def _given_target(method: str, args: Sequence[Any], options: Any) -> _Target | N
         given, storage = given.table_uri, given._storage_options
     if not isinstance(given, str | os.PathLike):
         return None
-    return _Target(os.fspath(given), [method, _servers((storage or {}).items()), naming])
+    return _WriteTarget(os.fspath(given), [method, _servers((storage or {}).items()), naming])
 
 
-def _lazy_target(payload: Any) -> _Target | None:
+def _lazy_target(payload: Any) -> _WriteTarget | None:
     kind, options = variant(payload)
     if kind not in ("File", "Partitioned"):
         return None
@@ -90,18 +90,18 @@ def _lazy_target(payload: Any) -> _Target | None:
         _servers(settings if isinstance(settings, list) else ()),
         [*referenced(bytes(naming)).values()] if isinstance(naming, bytes | list) else naming,
     ]
-    return _Target(options["target" if kind == "File" else "base_path"]["inner"], details)
+    return _WriteTarget(options["target" if kind == "File" else "base_path"]["inner"], details)
 
 
-def _iceberg_table(table: Any, catalog: Any) -> _Target:
+def _iceberg_table(table: Any, catalog: Any) -> _WriteTarget:
     if not isinstance(table, str):
-        return _Target(table.location(), "sink_iceberg")
+        return _WriteTarget(table.location(), "sink_iceberg")
     properties: Mapping[str, str] = getattr(catalog, "properties", {})
     warehouse = properties.get("warehouse", "")
     # A warehouse that is only a name is the same on every host.
     path = warehouse if "/" in warehouse else f"iceberg://{warehouse}"
     server = redacted(properties.get("uri", ""))
-    return _Target(path, [getattr(catalog, "name", catalog), server, table], name=table)
+    return _WriteTarget(path, [getattr(catalog, "name", catalog), server, table], name=table)
 
 
 def _servers(storage_options: Iterable[tuple[str, Any]]) -> list[Any]:

@@ -17,18 +17,18 @@ _HOST_FILE_SYSTEMS = frozenset(
 )
 
 
-class Location(NamedTuple):
+class FileLocation(NamedTuple):
     path: str
     # The host and device, unless other hosts can see the path too.
     disk: tuple[bytes, int] | None = None
 
 
-def locate(path: str) -> Location:
+def locate(path: str) -> FileLocation:
     if (local := local_path(path)) is None:
-        return Location(identity_of(path.rstrip("/")))
+        return FileLocation(identity_of(path.rstrip("/")))
     real = Path(os.path.realpath(os.path.expanduser(local)))
     device = next(each for each in (real, *real.parents) if each.exists()).stat().st_dev
-    return Location(str(real), None if _is_shared(device) else (this_host(), device))
+    return FileLocation(str(real), None if _is_shared(device) else (this_host(), device))
 
 
 @functools.cache
@@ -40,7 +40,7 @@ def _is_shared(device: int) -> bool:
     return False
 
 
-def state_of_source(path: str, targets: Sequence[Location]) -> object:
+def state_of_source(path: str, targets: Sequence[FileLocation]) -> object:
     """Changes when its files do, apart from those that the same call writes."""
     location = locate(path)
     if local_path(path) is None:

@@ -20,16 +20,16 @@ _LEFT_OUT = ("cloud_options", "id_", "hive_options")
 _OTHER_THAN_LOCAL_FILES = re.compile(r"://|(?<!Parquet)(?<!Csv)(?<!Ipc)(?<!NDJson) SCAN\b")
 
 
-class Contents(NamedTuple):
+class PlanContents(NamedTuple):
     # Equal for equal rows, given equal sources.
     rows: object
     sources: list[str]
     # The serialised options of a lazy sink, and what keeps their functions' keys valid.
     sink: Any
-    keeper: object
+    references: object
 
 
-def read_plan(frame: pl.LazyFrame) -> Contents | None:
+def read_plan(frame: pl.LazyFrame) -> PlanContents | None:
     """`None` if the plan does not determine its rows, or cannot be read."""
     try:
         return _from_resolved_plan(frame)
@@ -37,7 +37,7 @@ def read_plan(frame: pl.LazyFrame) -> Contents | None:
         return _from_serialised_plan(frame)
 
 
-def _from_serialised_plan(frame: pl.LazyFrame) -> Contents | None:
+def _from_serialised_plan(frame: pl.LazyFrame) -> PlanContents | None:
     reader = StepReader()
     root, sink = reader.read(frame), None
     if root.known and root.kind == "Sink":
@@ -55,10 +55,10 @@ def _from_serialised_plan(frame: pl.LazyFrame) -> Contents | None:
         for path in step.fields["sources"].get("Paths", ())
     ]
     rows = fingerprint.describe([root], frame_values=True), functions, orders
-    return Contents(rows, sources, sink, reader)
+    return PlanContents(rows, sources, sink, reader)
 
 
-def _from_resolved_plan(frame: pl.LazyFrame) -> Contents | None:
+def _from_resolved_plan(frame: pl.LazyFrame) -> PlanContents | None:
     """Copies no rows. Polars raises for what it cannot show this way, such as a UDF."""
     # `visit` keeps the interpreter lock, so it would deadlock if Polars' threads called Python.
     # Hence the plan is resolved before, and sources that are resolved later still are left out.
@@ -81,14 +81,14 @@ def _from_resolved_plan(frame: pl.LazyFrame) -> Contents | None:
     if sum(each.estimated_size() for each in frames) < _LARGE_FRAMES:
         raise NotImplementedError("the serialised plan is exact, and costs little")
     if len(steps) == 1:
-        return Contents(hash_rows(frames[0], in_order=False), [], sink, references)
+        return PlanContents(hash_rows(frames[0], in_order=False), [], sink, references)
     _, count = visitor.add_expressions([])
     expressions = [visitor.view_expression(number) for number in range(count)]
     for name, *options in (getattr(each, "function_data", [""]) for each in expressions):
         if str(name).startswith(("sample", "shuffle", "rank")) and None in options:
             raise NotImplementedError("it may be random")
     sources = [str(path) for step in steps for path in getattr(step, "paths", ())]
-    return Contents(_plain([steps, expressions]), sources, sink, references)
+    return PlanContents(_plain([steps, expressions]), sources, sink, references)
 
 
 def _plain(value: Any) -> Any:

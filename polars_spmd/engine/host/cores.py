@@ -10,20 +10,20 @@ from polars_spmd.collectives.bootstrap.launcher_environment import own_launch, r
 from polars_spmd.collectives.bootstrap.launchers import SRUN, first_count
 from polars_spmd.collectives.bootstrap.rank_process import launcher_process
 from polars_spmd.common.cgroups import cpu_quotas
-from polars_spmd.engine.host.memory import share_memory
+from polars_spmd.engine.host.memory import divide_memory
 
 _VARIABLE = "POLARS_MAX_THREADS"
 
 
-def share_cores() -> int | None:
+def divide_cores() -> int | None:
     """Size Polars' thread pool for this rank, unless the user has. Call it before Polars works."""
     ranks, granted = ranks_on_this_host(), _granted_by_srun()
-    share_memory(ranks)
+    divide_memory(ranks)
     if (ranks == 1 and granted is None) or _VARIABLE in os.environ:
         return None
     # The launcher's cores are the job's. If it has pinned this rank to fewer, those count.
-    share = granted or len(cpus_of(launcher_process())) / ranks
-    threads = max(1, int(min(len(cpus_of(0)), share, _cgroup_cores() / ranks)))
+    per_rank = granted or len(cpus_of(launcher_process())) / ranks
+    threads = max(1, int(min(len(cpus_of(0)), per_rank, _cgroup_cores() / ranks)))
     use_threads(threads)
     return threads
 
@@ -34,8 +34,8 @@ def _granted_by_srun() -> float | None:
     if launch is None or launch.launcher is not SRUN or not launch.may_have_peers:
         return None
     on_node = first_count(os.environ, "SLURM_CPUS_ON_NODE")
-    share = on_node / ranks_on_this_host() if on_node else None
-    return first_count(os.environ, "SLURM_CPUS_PER_TASK") or share
+    per_rank = on_node / ranks_on_this_host() if on_node else None
+    return first_count(os.environ, "SLURM_CPUS_PER_TASK") or per_rank
 
 
 def use_threads(threads: int) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 from polars_spmd.collectives.bootstrap.launcher_environment import rank_on_this_host
 
 
-class Unusable(Exception):
+class GpuUnusableError(Exception):
     """Why this rank cannot use a GPU, and what to do about it."""
 
 
@@ -23,7 +23,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class VisibleGpus:
     """The GPUs that a rank sees, in the order of `CUDA_VISIBLE_DEVICES`."""
 
     host: str
@@ -36,7 +36,7 @@ class Sighting:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class GpuAssignment:
     number: int
     # The device's memory, divided among the processes that have taken it.
     memory: int
@@ -46,27 +46,27 @@ _taken: int | None = None
 _taking = threading.Lock()
 
 
-def sight(wanted: int | None) -> Sighting:
+def observe(wanted: int | None) -> VisibleGpus:
     gpus = visible_gpus()
     if wanted is not None and not 0 <= wanted < len(gpus):
-        raise Unusable(
+        raise GpuUnusableError(
             f"its GPUEngine asks for device {wanted}, but it sees {len(gpus)} GPU(s){_visible()}. "
             "Leave `device` out to have one chosen"
         )
     fixed = _taken if wanted is None else wanted
-    return Sighting(socket.gethostname(), os.getpid(), gpus, fixed, rank_on_this_host() or 0)
+    return VisibleGpus(socket.gethostname(), os.getpid(), gpus, fixed, rank_on_this_host() or 0)
 
 
-def assign(sightings: Sequence[Sighting]) -> list[Assignment]:
+def assign(by_rank: Sequence[VisibleGpus]) -> list[GpuAssignment]:
     """For each rank. Ranks that are threads of one process share a device, as libcudf demands."""
     users: Counter[tuple[str, bytes]] = Counter()
     numbers: dict[tuple[Any, ...], int] = {}
 
-    def process(seen: Sighting) -> tuple[Any, ...]:
+    def process(seen: VisibleGpus) -> tuple[Any, ...]:
         return seen.host, seen.process, seen.gpus  # Containers can repeat the first two.
 
     # Those with the least choice go first.
-    for seen in sorted(sightings, key=lambda each: len(each.gpus) if each.fixed is None else 0):
+    for seen in sorted(by_rank, key=lambda each: len(each.gpus) if each.fixed is None else 0):
         if process(seen) not in numbers:
             count = len(seen.gpus)
             in_turn = [(seen.preferred + step) % count for step in range(count)]
@@ -74,12 +74,12 @@ def assign(sightings: Sequence[Sighting]) -> list[Assignment]:
             numbers[process(seen)] = number = freest if seen.fixed is None else seen.fixed
             users[seen.host, seen.gpus[number].uuid] += 1
 
-    def assignment(seen: Sighting) -> Assignment:
+    def assignment(seen: VisibleGpus) -> GpuAssignment:
         number = numbers[process(seen)] if seen.fixed is None else seen.fixed
         gpu = seen.gpus[number]
-        return Assignment(number, gpu.memory // max(1, users[seen.host, gpu.uuid]))
+        return GpuAssignment(number, gpu.memory // max(1, users[seen.host, gpu.uuid]))
 
-    return [*map(assignment, sightings)]
+    return [*map(assignment, by_rank)]
 
 
 def take(number: int) -> None:
@@ -87,7 +87,7 @@ def take(number: int) -> None:
     global _taken
     with _taking:
         if _taken not in (None, number):
-            raise Unusable(
+            raise GpuUnusableError(
                 f"it is to use device {number}, but its process already uses device {_taken}, "
                 "and cuDF allows only one. Start one process for each GPU"
             )
@@ -111,7 +111,7 @@ def _cuda(function: str, *arguments: int) -> Any:
 
     status, *values = getattr(runtime, function)(*arguments)
     if status != runtime.cudaError_t.cudaSuccess:
-        raise Unusable(
+        raise GpuUnusableError(
             f'CUDA says "{runtime.cudaGetErrorString(status)[1].decode()}"{_visible()}. It needs '
             "an NVIDIA GPU with a driver for CUDA 13: see what nvidia-smi shows on that host"
         )

@@ -11,7 +11,7 @@ from polars_spmd.common.polars_compat import IS_POLARS_1
 # Polars sizes its buffers for reads and uploads by this. Polars 2 reads it when it is imported.
 _TOTAL = "POLARS_OVERRIDE_TOTAL_MEMORY" if IS_POLARS_1 else "POLARS_OVERRIDE_TOTAL_MEMORY_MB"
 # Above this Polars 2 spills by itself. Polars 1 would start to if it were set.
-_BUDGET = "POLARS_OOC_MEMORY_BUDGET_MB"
+_SPILL_LIMIT = "POLARS_OOC_MEMORY_BUDGET_MB"
 _DEFAULT_FRACTION = 0.8
 _MB = 10**6
 
@@ -20,7 +20,7 @@ def usable_bytes() -> int:
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *memory_limits()])
 
 
-def share_memory(processes: int) -> None:
+def divide_memory(processes: int) -> None:
     if settings := memory_settings(processes, os.environ):
         os.environ.update(settings)
         pl.Config.reload_env_vars()
@@ -28,13 +28,13 @@ def share_memory(processes: int) -> None:
 
 def memory_settings(processes: int, environment: Mapping[str, str]) -> dict[str, str]:
     """For each of the `processes` on this host. None where `environment` has such a setting."""
-    if processes == 1 or _TOTAL in environment or _BUDGET in environment:
+    if processes == 1 or _TOTAL in environment or _SPILL_LIMIT in environment:
         return {}
-    share = usable_bytes() // processes
+    per_rank = usable_bytes() // processes
     if IS_POLARS_1:
-        return {_TOTAL: str(share)}
+        return {_TOTAL: str(per_rank)}
     try:
-        budget = int(share * float(environment["POLARS_OOC_MEMORY_BUDGET_FRACTION"]))
+        spill_limit = int(per_rank * float(environment["POLARS_OOC_MEMORY_BUDGET_FRACTION"]))
     except (KeyError, ValueError, OverflowError):
-        budget = int(share * _DEFAULT_FRACTION)
-    return {_TOTAL: str(max(1, share // _MB)), _BUDGET: str(max(1, budget // _MB))}
+        spill_limit = int(per_rank * _DEFAULT_FRACTION)
+    return {_TOTAL: str(max(1, per_rank // _MB)), _SPILL_LIMIT: str(max(1, spill_limit // _MB))}

@@ -35,7 +35,7 @@ _TICK = 0.1
 _PR_SET_PDEATHSIG = 1
 
 
-class State(enum.IntEnum):
+class RankState(enum.IntEnum):
     STARTED = 0
     # It has begun to initialise MPI, which waits for all ranks.
     JOINING = 1
@@ -52,10 +52,10 @@ class State(enum.IntEnum):
 
     @property
     def is_finished(self) -> bool:
-        return self in (State.FINISHED, State.FINISHED_WITHOUT_MPI)
+        return self in (RankState.FINISHED, RankState.FINISHED_WITHOUT_MPI)
 
 
-def fork_rank(address: str) -> Callable[[State], None]:
+def fork_rank(address: str) -> Callable[[RankState], None]:
     """Returns only in the rank, with a function for it to say how far it has come.
 
     Reports go to the file `address` if that is a path, or else to standard error, tagged with it.
@@ -69,7 +69,7 @@ def fork_rank(address: str) -> Callable[[State], None]:
     signal.pthread_sigmask(signal.SIG_SETMASK, mask - {signal.SIGTERM, signal.SIGINT})
     rank = os.getpid()
 
-    def announce(state: State) -> None:
+    def announce(state: RankState) -> None:
         if os.getpid() == rank:  # Not a child that the script has forked.
             progress[0] = state
 
@@ -95,7 +95,7 @@ class _Keeper:
         self._launcher = launcher
         self._address = address
         self._progress = progress
-        self._reported: State | None = None
+        self._reported: RankState | None = None
         self._received: set[int] = set()
 
     def run(self) -> NoReturn:
@@ -104,15 +104,15 @@ class _Keeper:
             os.sched_setaffinity(0, os.sched_getaffinity(self._launcher))
         signal.setitimer(signal.ITIMER_REAL, _TICK, _TICK)
         code = self._wait_for_the_rank()
-        state = State(self._progress[0])
+        state = RankState(self._progress[0])
         if code != 0 or not state.is_finished:
-            state = State.KILLED if code < 0 else State.FAILED if code else State.LEFT
+            state = RankState.KILLED if code < 0 else RankState.FAILED if code else RankState.LEFT
             # Slurm signals one process after another, so the keeper's turn may be yet to come.
             is_terminated = code in (-signal.SIGTERM, 128 + signal.SIGTERM)
             self._wait_until(self._is_stopping, 1.0 if is_terminated else 0.0)
         if self._is_stopping():
             self._received.discard(RELEASE)
-            self._report(State.STOPPED)
+            self._report(RankState.STOPPED)
             self._wait_until(lambda: RELEASE in self._received or self._is_run_gone(), GRACE)
             _fail(128 + signal.SIGTERM)
         self._report(state, code if code >= 0 else 128 - code)
@@ -123,7 +123,7 @@ class _Keeper:
     def _wait_for_the_rank(self) -> int:
         has_passed_on = False
         while not (ended := os.waitpid(self._rank, os.WNOHANG))[0]:
-            if (state := State(self._progress[0])) <= State.JOINING:
+            if (state := RankState(self._progress[0])) <= RankState.JOINING:
                 self._report(state)
             self._receive()
             if INTERRUPT in self._received and not has_passed_on:
@@ -162,7 +162,7 @@ class _Keeper:
     def _is_run_gone(self) -> bool:
         return os.path.isabs(self._address) and not os.path.exists(self._address)
 
-    def _report(self, state: State, status: int = 0) -> None:
+    def _report(self, state: RankState, status: int = 0) -> None:
         if state is self._reported:
             return
         self._reported = state

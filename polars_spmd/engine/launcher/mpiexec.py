@@ -40,7 +40,7 @@ print(json.dumps([name, ".".join(map(str, version)), path and path[0]]))
 
 
 @dataclass(frozen=True)
-class Library:
+class MpiLibrary:
     name: str
     version: str
     path: str | None
@@ -54,7 +54,7 @@ class Library:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class Mpiexec:
     path: str
     dialect: Dialect
     version: str
@@ -85,11 +85,11 @@ class Launcher:
         return [*before, self.path, *flags, "-n", str(ranks)]
 
 
-def find_library() -> Library:
+def find_library() -> MpiLibrary:
     """The MPI library that mpi4py loads in this interpreter."""
     probe = _capture([sys.executable, "-P", "-c", _DESCRIBE_LIBRARY])
     if probe.returncode == 0:
-        return Library(*json.loads(probe.stdout.splitlines()[-1]))
+        return MpiLibrary(*json.loads(probe.stdout.splitlines()[-1]))
     if "No module named 'mpi4py'" in probe.stderr:
         raise CommandError(f"MPI is not installed. {INSTALL_MPI}")
     errors = re.findall(r"^\w+Error: (.*)", probe.stderr, re.MULTILINE)
@@ -97,7 +97,7 @@ def find_library() -> Library:
     raise CommandError(f"mpi4py finds no MPI library that works ({cause}). {INSTALL_MPI}")
 
 
-def find_launcher(library: Library | None = None) -> Launcher:
+def find_launcher(library: MpiLibrary | None = None) -> Mpiexec:
     """Another library's launcher would start ranks that cannot find each other."""
     library = library or find_library()
     found = []
@@ -116,18 +116,18 @@ def find_launcher(library: Library | None = None) -> Launcher:
     )
 
 
-def identify(path: str) -> Launcher | None:
+def identify(path: str) -> Mpiexec | None:
     """`None` for a launcher of an unknown kind, or a broken one."""
     text = _capture([path, "--version"]).stdout
     version = match[0] if (match := re.search(r"\d+\.\d+(\.\d+)?", text)) else ""
     if re.search(r"Open MPI|OpenRTE", text):
-        return Launcher(path, "Open MPI", version)
+        return Mpiexec(path, "Open MPI", version)
     if re.search(r"HYDRA|Intel\(R\) MPI", text):
-        return Launcher(path, "MPICH", version)
+        return Mpiexec(path, "MPICH", version)
     return None
 
 
-def _candidates(library: Library) -> Iterator[str]:
+def _candidates(library: MpiLibrary) -> Iterator[str]:
     """Beside the library, in this environment, which need not be activated, and on PATH."""
     beside = [str(Path(library.path).parent.parent / "bin")] if library.path else []
     for folder in dict.fromkeys([*beside, sysconfig.get_path("scripts"), *os.get_exec_path()]):

@@ -42,7 +42,7 @@ def place(ranks: int | None, hosts: str | None) -> Placement:
     entries = [_parse_host(entry) for entry in hosts.split(",")]
     counts = [count for _, count in entries if count]
     if not counts:
-        counts = _even_shares(ranks or len(entries), len(entries))
+        counts = _even_counts(ranks or len(entries), len(entries))
     elif len(counts) < len(entries):
         raise CommandError("give a number of ranks for each of --hosts, as in a:4,b:2, or for none")
     elif ranks not in (None, sum(counts)):
@@ -62,7 +62,7 @@ def _parse_host(entry: str) -> tuple[str, int | None]:
     return match[1], int(match[2]) if match[2] else None
 
 
-def _even_shares(ranks: int, hosts: int) -> list[int]:
+def _even_counts(ranks: int, hosts: int) -> list[int]:
     if ranks < hosts:
         raise CommandError(
             f"-n {ranks} is too few for {hosts} hosts; raise it, or name fewer hosts"

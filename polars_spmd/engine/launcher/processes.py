@@ -6,7 +6,7 @@ import signal
 from pathlib import Path
 
 
-class Family:
+class ProcessTree:
     """A process and its descendants, even those that outlive it. Without `/proc` it is empty."""
 
     def __init__(self, root: int) -> None:

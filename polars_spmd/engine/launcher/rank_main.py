@@ -37,7 +37,7 @@ else:
     keeper, host_claims = _load("keeper.py"), _load("../../collectives/bootstrap/host_claims.py")
 
 # Launchers take a ":", and some options, for their own even after the program's name.
-_SHIELD = "+"
+_ESCAPE = "+"
 # Tells `collectives/bootstrap/uncaught.py` which process needs no help to end the job.
 _SUPERVISED = "_POLARS_SPMD_SUPERVISED"
 
@@ -48,7 +48,7 @@ def command(program: Sequence[str], is_module: bool, address: str = os.devnull) 
     `address` is where the keeper reports.
     """
     kind = "module" if is_module else "script"
-    return [sys.executable, "-P", __file__, address, kind, *(_SHIELD + word for word in program)]
+    return [sys.executable, "-P", __file__, address, kind, *(_ESCAPE + word for word in program)]
 
 
 class _ImportWatcher:
@@ -66,8 +66,8 @@ def _main() -> None:
     address, kind, *words = sys.argv[1:]
     os.environ[host_claims.LAUNCHER] = str(os.getppid())
     announce = keeper.fork_rank(address)
-    sys.meta_path.insert(0, _ImportWatcher(lambda: announce(keeper.State.JOINING)))
-    sys.argv[:] = [word.removeprefix(_SHIELD) for word in words]
+    sys.meta_path.insert(0, _ImportWatcher(lambda: announce(keeper.RankState.JOINING)))
+    sys.argv[:] = [word.removeprefix(_ESCAPE) for word in words]
     for stream in (sys.stdout, sys.stderr):
         # Output appears at once, but in whole lines, which another rank's cannot split.
         if isinstance(stream, io.TextIOWrapper):
@@ -79,7 +79,9 @@ def _main() -> None:
     def after_the_script() -> None:
         if status == 0:
             has_mpi = "mpi4py.MPI" in sys.modules
-            announce(keeper.State.FINISHED if has_mpi else keeper.State.FINISHED_WITHOUT_MPI)
+            announce(
+                keeper.RankState.FINISHED if has_mpi else keeper.RankState.FINISHED_WITHOUT_MPI
+            )
         elif os.getpid() == pid:
             _release_the_others(status)
 

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from polars_spmd.common.text import one_line, show_ranks
-from polars_spmd.engine.launcher.keeper import State
+from polars_spmd.engine.launcher.keeper import RankState
 
 # What MPICH's launcher or Open MPI's puts before a line.
 _LABEL = rb"(?:\[\d+\] |\[[^]\s]+\]<stderr>: ?)"
 # Seconds to wait for the end of the output, which an ssh to a lost host may hold open.
-_LAST_WORDS = 2.0
+_DRAIN_TIMEOUT = 2.0
 _CRASH = "Native code has crashed; with PYTHONFAULTHANDLER=1 the rank prints where it was"
 _LIKELY_CAUSES = {
     "SIGKILL": (
@@ -36,7 +36,7 @@ _LIKELY_CAUSES = {
 }
 
 
-class Reports:
+class RankReports:
     """On one host they arrive in a file. Between hosts the only way is the job's standard error."""
 
     def __init__(self, ranks: int, *, is_on_this_host: bool, is_labelled: bool = False) -> None:
@@ -46,7 +46,7 @@ class Reports:
         # The exit status of the first rank to fail, as of the last call of `states`.
         self.failure = 0
         self._ranks = ranks
-        self._states: dict[int, State] = {}
+        self._states: dict[int, RankState] = {}
         self._keepers: dict[int, int] = {}
         # By rank: the host and the signal.
         self._deaths: dict[int, tuple[str, int]] = {}
@@ -71,7 +71,7 @@ class Reports:
         if self._file is not None:
             self._file.close()
 
-    def states(self) -> dict[int, State]:
+    def states(self) -> dict[int, RankState]:
         """The latest of each rank that has reported."""
         if self._file is not None:
             self._unread = self._take_reports(self._unread + self._file.read())
@@ -79,19 +79,19 @@ class Reports:
 
     def awaits_release(self) -> bool:
         states = self.states().values()
-        ended = sum(state > State.JOINING for state in states)
-        return ended == self._ranks and State.STOPPED in states
+        ended = sum(state > RankState.JOINING for state in states)
+        return ended == self._ranks and RankState.STOPPED in states
 
     def deadlock(self) -> str | None:
         """Says why the job can never end, if that is so."""
         states = self.states()
-        absent = [rank for rank, state in states.items() if state is State.FINISHED_WITHOUT_MPI]
-        if absent and State.JOINING in states.values():
+        absent = [rank for rank, state in states.items() if state is RankState.FINISHED_WITHOUT_MPI]
+        if absent and RankState.JOINING in states.values():
             return f"rank {min(absent)} ended without joining the others, which wait for it"
         return None
 
     def early_exit(self) -> str | None:
-        if left := [rank for rank, state in self.states().items() if state is State.LEFT]:
+        if left := [rank for rank, state in self.states().items() if state is RankState.LEFT]:
             return (
                 f"rank {min(left)} exited with status 0 before its script had finished, "
                 "as after os._exit or exec"
@@ -101,7 +101,7 @@ class Reports:
     def running_keepers(self) -> set[int]:
         """The process IDs, each on its own host, of those whose rank has not ended."""
         states = self.states()
-        return {pid for rank, pid in self._keepers.items() if states[rank] <= State.JOINING}
+        return {pid for rank, pid in self._keepers.items() if states[rank] <= RankState.JOINING}
 
     def deaths(self) -> list[str]:
         """A line for each signal that has killed ranks."""
@@ -121,10 +121,10 @@ class Reports:
         thread = threading.Thread(target=self._relay, args=(stderr,), daemon=True)
         thread.start()
         yield
-        thread.join(_LAST_WORDS)
+        thread.join(_DRAIN_TIMEOUT)
         # The last reports may lie behind output that is read slowly, as by a pager.
         while thread.is_alive() and self._is_writing and not is_stopped():
-            thread.join(_LAST_WORDS)
+            thread.join(_DRAIN_TIMEOUT)
 
     def _relay(self, source: IO[bytes] | None) -> None:
         if source is None:
@@ -144,12 +144,12 @@ class Reports:
 
     def _take_reports(self, text: bytes) -> bytes:
         for rank, name, status, pid, host in self._report.findall(text):
-            state = self._states[int(rank)] = State[name.decode()]
+            state = self._states[int(rank)] = RankState[name.decode()]
             if pid:
                 self._keepers[int(rank)] = int(pid)
-            if state is State.KILLED:
+            if state is RankState.KILLED:
                 self._deaths[int(rank)] = host.decode(errors="replace"), int(status) - 128
-            self.failure = self.failure or int(status) or int(state is State.LEFT)
+            self.failure = self.failure or int(status) or int(state is RankState.LEFT)
         return self._report.sub(b"", text)
 
 

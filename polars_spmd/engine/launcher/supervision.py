@@ -12,19 +12,19 @@ from typing import NamedTuple
 
 from polars_spmd.engine.launcher import keeper
 from polars_spmd.engine.launcher.mpiexec import Dialect
-from polars_spmd.engine.launcher.processes import Family
-from polars_spmd.engine.launcher.reports import Reports
+from polars_spmd.engine.launcher.processes import ProcessTree
+from polars_spmd.engine.launcher.reports import RankReports
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Seconds that a job gets to end by itself. A launcher may wait for ever.
 _GRACE = keeper.GRACE
 # Seconds that Open MPI's launcher gets after a rank has failed. It kills the others within 0.5 s,
 # but often deadlocks if one of them connects to it meanwhile.
-_WINDING_UP = 3.0
+_GRACE_AFTER_FAILURE = 3.0
 _POLL = 0.02
 
 
-class _Signals(NamedTuple):
+class _LauncherSignals(NamedTuple):
     """What to send a launcher."""
 
     # To have the ranks get SIGTERM, and time to handle it.
@@ -36,12 +36,12 @@ class _Signals(NamedTuple):
 
 
 _SIGNALS = {
-    "MPICH": _Signals(signal.SIGTERM, keeper.RELEASE, signal.SIGTERM),
-    "Open MPI": _Signals(keeper.TERMINATE, signal.SIGHUP, signal.SIGHUP),
+    "MPICH": _LauncherSignals(signal.SIGTERM, keeper.RELEASE, signal.SIGTERM),
+    "Open MPI": _LauncherSignals(keeper.TERMINATE, signal.SIGHUP, signal.SIGHUP),
 }
 
 
-class Ended(NamedTuple):
+class CompletedJob(NamedTuple):
     # `None` if the job was killed for taking too long.
     status: int | None
     stdout: str
@@ -49,7 +49,7 @@ class Ended(NamedTuple):
 
 
 def supervise(
-    command: Sequence[str], environment: Mapping[str, str], dialect: Dialect, reports: Reports
+    command: Sequence[str], environment: Mapping[str, str], dialect: Dialect, reports: RankReports
 ) -> int:
     """Return the job's exit status: 0 only if all ranks finished, and 128 plus a stopping signal.
 
@@ -57,7 +57,7 @@ def supervise(
     confirm, even for one that is cut off.
     """
     with _recording_signals() as received:
-        job = _Job(command, environment, dialect, reports)
+        job = _LauncherProcess(command, environment, dialect, reports)
         deadlock = None
         with reports.relaying(job.launcher.stderr, lambda: bool(received)):
             while job.is_running() and not (received or deadlock or job.is_failing()):
@@ -84,7 +84,9 @@ def supervise(
     return status
 
 
-def run_captured(command: Sequence[str], environment: Mapping[str, str], timeout: float) -> Ended:
+def run_captured(
+    command: Sequence[str], environment: Mapping[str, str], timeout: float
+) -> CompletedJob:
     """Kill the job if it outlasts `timeout`."""
     # Files rather than pipes: a stopped rank would keep a pipe open, and its reader waiting.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
@@ -98,21 +100,23 @@ def run_captured(command: Sequence[str], environment: Mapping[str, str], timeout
         finally:
             if status is None:
                 # Launchers start each rank in a process group of its own.
-                Family(job.pid).kill()
+                ProcessTree(job.pid).kill()
                 job.kill()
                 job.wait()
         out.seek(0)
         err.seek(0)
-        return Ended(status, *(stream.read().decode(errors="replace") for stream in (out, err)))
+        return CompletedJob(
+            status, *(stream.read().decode(errors="replace") for stream in (out, err))
+        )
 
 
-class _Job:
+class _LauncherProcess:
     def __init__(
         self,
         command: Sequence[str],
         environment: Mapping[str, str],
         dialect: Dialect,
-        reports: Reports,
+        reports: RankReports,
     ) -> None:
         self._is_open_mpi = dialect == "Open MPI"
         self._signals = _SIGNALS[dialect]
@@ -137,8 +141,8 @@ class _Job:
         return self._reports.is_aborted or (self._is_open_mpi and self._reports.failure != 0)
 
     def stop(self, received: list[int]) -> None:
-        family = Family(self.launcher.pid)
-        family.members()
+        tree = ProcessTree(self.launcher.pid)
+        tree.members()
         is_terminated = bool(received) and received[0] != signal.SIGINT
         is_interrupted = bool(received) and not is_terminated and self._passes_on_ctrl_c
         if is_terminated or is_interrupted:
@@ -147,7 +151,7 @@ class _Job:
                 self.launcher.send_signal(self._signals.abandon)
         elif received and not _is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
             self.launcher.send_signal(signal.SIGINT)
-        grace = _GRACE if received or self._reports.is_aborted else _WINDING_UP
+        grace = _GRACE if received or self._reports.is_aborted else _GRACE_AFTER_FAILURE
         deadline, told, interrupted = time.monotonic() + grace, 0, set[int]()
         while (
             self.is_running() and time.monotonic() < deadline and signal.SIGINT not in received[1:]
@@ -159,14 +163,14 @@ class _Job:
             if is_interrupted:
                 self._interrupt_ranks(interrupted)
                 # Ranks that have joined end together. The rest may wait in MPI, deaf to Ctrl-C.
-                if keeper.State.STOPPED in self._reports.states().values():
-                    deadline = min(deadline, time.monotonic() + _WINDING_UP)
+                if keeper.RankState.STOPPED in self._reports.states().values():
+                    deadline = min(deadline, time.monotonic() + _GRACE_AFTER_FAILURE)
             time.sleep(_POLL)
-            family.members()
+            tree.members()
         # The launcher goes first: its helpers then end the ranks on other hosts.
         self.launcher.kill()
         self.launcher.wait()
-        family.kill()
+        tree.kill()
 
     def _interrupt_ranks(self, done: set[int]) -> None:
         for pid in self._reports.running_keepers() - done:

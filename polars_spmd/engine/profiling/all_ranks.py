@@ -20,7 +20,7 @@ _PATIENCE = 5.0
 _RANKS_NAMED = 8
 
 
-def share_history(comm: Communicator, history: History) -> None:
+def serve_history(comm: Communicator, history: History) -> None:
     answer_questions(comm, _TOPIC, partial(_answer, history))
 
 
@@ -45,12 +45,12 @@ def recent_profiles(comm: Communicator, history: History) -> list[Profile]:
         _warn_of(silent)
     by_query = {query: [profile] for query, profile in own.items()}
     for rank in sorted(replies):
-        for profile in _adopted(replies[rank], asked, own):
+        for profile in _on_own_clock(replies[rank], asked, own):
             by_query[profile.query].append(profile)
     return [profile for profiles in by_query.values() for profile in profiles]
 
 
-def _adopted(reply: TimedReply, asked: float, own: dict[str, Profile]) -> list[Profile]:
+def _on_own_clock(reply: TimedReply, asked: float, own: dict[str, Profile]) -> list[Profile]:
     if not reply.payload:  # That rank is still creating its engine.
         return []
     answered, profiles = msgspec.msgpack.decode(reply.payload, type=tuple[float, list[Profile]])

@@ -30,7 +30,7 @@ class History:
         self._entries = 0
         self._progress = Progress(progress, self.running, is_shown=rank == 0)
 
-    def begin(self, query: str, call: str) -> "Entry":
+    def begin(self, query: str, call: str) -> "HistoryEntry":
         """On the thread that made the call."""
         recorder = Recorder(query, call, place_in_the_program(), self._rank)
         with self._lock:
@@ -38,7 +38,7 @@ class History:
         if logger.isEnabledFor(logging.DEBUG):
             recorder.log.debug("%s at %s has begun", call, recorder.location)
         self._progress.watch()
-        return Entry(self, recorder)
+        return HistoryEntry(self, recorder)
 
     def end(self, recorder: Recorder, error: BaseException | None) -> None:
         recorder.end(*_outcome(error))
@@ -83,7 +83,7 @@ class History:
         self._progress.close()
 
 
-class Entry:
+class HistoryEntry:
     """A query's place in the history. The query ends when the `with` block does."""
 
     def __init__(self, history: History, recorder: Recorder) -> None:

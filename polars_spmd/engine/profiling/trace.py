@@ -13,7 +13,7 @@ import msgspec
 
 from polars_spmd.streaming.runtime.records import Profile, StepRecord
 
-_Event = dict[str, Any]
+_TraceEvent = dict[str, Any]
 
 
 def write_trace(profiles: Sequence[Profile], path: str | os.PathLike[str]) -> None:
@@ -22,7 +22,7 @@ def write_trace(profiles: Sequence[Profile], path: str | os.PathLike[str]) -> No
     by_rank: defaultdict[int, list[Profile]] = defaultdict(list)
     for profile in sorted(profiles, key=lambda each: each.began):
         by_rank[profile.rank].append(profile)
-    events: list[_Event] = []
+    events: list[_TraceEvent] = []
     for rank in sorted(by_rank):
         events += _rank_events(rank, by_rank[rank], origin, first_id=len(events) + 1)
     # Plans and errors can quote values, so a new file is its owner's alone.
@@ -32,10 +32,10 @@ def write_trace(profiles: Sequence[Profile], path: str | os.PathLike[str]) -> No
 
 def _rank_events(
     rank: int, profiles: Sequence[Profile], origin: float, first_id: int
-) -> Iterator[_Event]:
+) -> Iterator[_TraceEvent]:
     """Viewers take 0 for the idle process, and expect no two threads to share a number."""
 
-    def label(kind: str, track: int, **args: object) -> _Event:
+    def label(kind: str, track: int, **args: object) -> _TraceEvent:
         return {"ph": "M", "name": kind, "pid": first_id, "tid": first_id + track, "args": args}
 
     yield label("process_name", 0, name=f"rank {rank}")
@@ -52,8 +52,8 @@ def _rank_events(
             yield event | {"pid": first_id, "tid": first_id + track}
 
 
-def _query_events(profile: Profile, offset: float) -> Iterator[_Event]:
-    def event(name: str, category: str, start: float, end: float, args: _Event) -> _Event:
+def _query_events(profile: Profile, offset: float) -> Iterator[_TraceEvent]:
+    def event(name: str, category: str, start: float, end: float, args: _TraceEvent) -> _TraceEvent:
         # Whole microseconds, so that rounding cannot make neighbours overlap.
         first, last = (round((offset + each) * 1e6) for each in (start, end))
         known = {key: value for key, value in args.items() if value not in (None, "")}
@@ -76,7 +76,7 @@ def _query_events(profile: Profile, offset: float) -> Iterator[_Event]:
             yield each
 
 
-def _totals(step: StepRecord) -> _Event:
+def _totals(step: StepRecord) -> _TraceEvent:
     totals = msgspec.structs.asdict(step) | {"strategy": "; ".join(step.strategy)}
     return {
         key: each for key, each in totals.items() if key not in ("kind", "description", "start")

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 # At import, because Polars fixes the size of its thread pool when it first works.
-_THREADS = cores.share_cores()
+_THREADS = cores.divide_cores()
 give_terminal_a_size()
 
 

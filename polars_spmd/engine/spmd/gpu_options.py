@@ -11,7 +11,7 @@ from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.base.options import require_equal
 from polars_spmd.engine.host import gpu_devices
-from polars_spmd.engine.host.gpu_devices import Sighting, Unusable
+from polars_spmd.engine.host.gpu_devices import GpuUnusableError, VisibleGpus
 from polars_spmd.streaming.gpu.context import COPIES
 from polars_spmd.streaming.gpu.device import CUDF_VERSION, CudfDevice
 from polars_spmd.streaming.runtime.settings import Settings
@@ -28,7 +28,7 @@ def agree_on_gpus(comm: Communicator, local_engine: object, gather_bytes: int) -
     given = local_engine if isinstance(local_engine, pl.GPUEngine) else pl.GPUEngine()
     forbids_cpu = given.config.get("raise_on_fail", False)
 
-    def observe() -> tuple[dict[str, object], Sighting]:
+    def observe() -> tuple[dict[str, object], VisibleGpus]:
         shared = {"the version of cudf-polars": _version(), "raise_on_fail": forbids_cpu}
         return shared, _sighting(given)
 
@@ -52,7 +52,7 @@ def _on_all_ranks(comm: Communicator, attempt: Callable[[], T]) -> list[T]:
     try:
         value = attempt()
     except Exception as error:
-        cause = error if isinstance(error, Unusable) else f"{type(error).__name__}: {error}"
+        cause = error if isinstance(error, GpuUnusableError) else f"{type(error).__name__}: {error}"
         failure = f"rank {comm.rank} on {socket.gethostname()} cannot use a GPU: {cause}"
     values, failures = zip(*comm.allgather((value, failure)), strict=True)
     if found := [*filter(None, failures)]:
@@ -63,27 +63,29 @@ def _on_all_ranks(comm: Communicator, attempt: Callable[[], T]) -> list[T]:
 
 def _version() -> str:
     if not IS_POLARS_1:
-        raise Unusable(
+        raise GpuUnusableError(
             f"it has Polars {pl.__version__}, and cudf-polars works only with Polars 1. "
             f"This installs both: {_INSTALL}"
         )
     try:
         import cudf_polars
     except ImportError as error:
-        raise Unusable(f"cudf-polars cannot be imported ({error}). Run {_INSTALL}") from None
+        raise GpuUnusableError(
+            f"cudf-polars cannot be imported ({error}). Run {_INSTALL}"
+        ) from None
     if not cudf_polars.__version__.startswith(f"{CUDF_VERSION}."):
-        raise Unusable(
+        raise GpuUnusableError(
             f"it has cudf-polars {cudf_polars.__version__}, and where cuDF's answers equal "
             f"Polars' is known only for {CUDF_VERSION}. Run {_INSTALL}"
         )
     return str(cudf_polars.__version__)
 
 
-def _sighting(given: pl.GPUEngine) -> Sighting:
+def _sighting(given: pl.GPUEngine) -> VisibleGpus:
     from cudf_polars.utils.config import ConfigOptions
 
     if given.config.get("executor") not in (None, "in-memory"):
-        raise Unusable(
+        raise GpuUnusableError(
             f"its GPUEngine has executor={given.config['executor']!r}, but SPMDEngine divides "
             "the work itself. Leave `executor` out, or use spmd.cudf_engine() for cuDF's own"
         )
@@ -91,7 +93,7 @@ def _sighting(given: pl.GPUEngine) -> Sighting:
     wanted = given.device
     if wanted is None and given.memory_resource is not None:
         wanted = gpu_devices.current_device()  # The one that the resource was made for.
-    return gpu_devices.sight(wanted)
+    return gpu_devices.observe(wanted)
 
 
 def _engine(given: pl.GPUEngine, number: int) -> pl.GPUEngine:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from polars_spmd.collectives.bootstrap.launch import ranks_on_this_host
 from polars_spmd.common.sizes import parse_size
-from polars_spmd.engine.host.memory import share_memory, usable_bytes
+from polars_spmd.engine.host.memory import divide_memory, usable_bytes
 from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import SMALL_TABLE
 
@@ -60,7 +60,7 @@ def agree_on_memory_pool(options: Sequence[MemoryOptions], rank: int) -> tuple[M
             kind, message = theirs.mistake
             raise kind(f"{message} (on rank {source})")
     # Where no launcher has said how many share the host, as on Ray.
-    share_memory(len({each.process for each in options if each.host == options[rank].host}))
+    divide_memory(len({each.process for each in options if each.host == options[rank].host}))
     hosts = Counter(each.host for each in options)
     limits = [
         each.limit

@@ -28,7 +28,7 @@ from polars_spmd.common.waiting import wait_interruptibly
 from polars_spmd.engine.agreement import process_state
 from polars_spmd.engine.agreement.credentials import CredentialsSeen
 from polars_spmd.engine.agreement.description import describe_query
-from polars_spmd.engine.agreement.identity import Identity, row_order_of
+from polars_spmd.engine.agreement.identity import QueryIdentity, row_order_of
 from polars_spmd.engine.agreement.row_orders import RowOrders
 from polars_spmd.engine.base.affinity import inside_query
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_cpu_run, report_fallbacks
@@ -93,7 +93,7 @@ class Query(Generic[T]):
         self._settings = settings
         self._fallback = fallback
         self._row_orders = row_orders
-        self._identity: Identity | None = None
+        self._identity: QueryIdentity | None = None
         self._place = place_in_the_program()
         self._polars_settings = result_settings()
         self._handled_by_caller = id(sys.exception())
@@ -139,7 +139,7 @@ class Query(Generic[T]):
             # The error is raised when the query is planned again, under its ID.
             with suppress(Exception, pl.exceptions.PanicException):
                 order = row_order_of(self._plan)
-        self._identity = Identity(fingerprint.digest(plan), order)
+        self._identity = QueryIdentity(fingerprint.digest(plan), order)
         return self._identity.fingerprint
 
     @property

@@ -77,7 +77,7 @@ class QueryRunner:
             check_polars()
             valid_timeout(timeout)
             check_progress(progress)
-            all_ranks.share_history(comm, self.history)
+            all_ranks.serve_history(comm, self.history)
             self.unfetched.share(comm)
             interception.start(comm)
             kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine

@@ -15,7 +15,7 @@ def run_here(monkeypatch):
 
     def run_job(script, *, label=False, as_on_several_hosts=False):
         with monkeypatch.context() as patch:
-            patch.setattr(placement.CpuOperators, "is_on_this_host", not as_on_several_hosts)
+            patch.setattr(placement.Placement, "is_on_this_host", not as_on_several_hosts)
             options = {"is_module": False, "hosts": None, "threads": 1}
             return run.run_job([str(script)], ranks=3, label=label, **options)
 

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from polars_spmd.engine.launcher.processes import Family
+from polars_spmd.engine.launcher.processes import ProcessTree
 from tests.support.mpi_launch import environment, run_command
 
 COMMAND = [sys.executable, "-m", "polars_spmd"]
@@ -19,7 +19,7 @@ def polars_spmd(*arguments, **options):
 
 @contextlib.contextmanager
 def started(command, **variables):
-    """A job to steer while it runs, and its `Family`. Nothing of it is left afterwards."""
+    """A job to steer while it runs, and its `ProcessTree`. Nothing of it is left afterwards."""
     with subprocess.Popen(
         [*map(str, command)],
         env=environment(variables),
@@ -28,11 +28,11 @@ def started(command, **variables):
         stderr=subprocess.PIPE,
         text=True,
     ) as job:
-        family = Family(job.pid)
+        tree = ProcessTree(job.pid)
         try:
-            yield job, family
+            yield job, tree
         finally:
-            family.kill()
+            tree.kill()
 
 
 def is_running(pid):

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from polars_spmd.engine.cli import main
-from polars_spmd.engine.cli.hosts import by_host, look_around
+from polars_spmd.engine.cli.hosts import by_host, own_resources
 from polars_spmd.engine.launcher.mpiexec import find_library
 from tests.engine.cli.support import write_program
 from tests.support.mpi_launch import environment, run_python
@@ -68,7 +68,7 @@ def test_what_is_wrong_with_a_host(ranks, changes, expected, monkeypatch):
     monkeypatch.setenv("PMI_SIZE", "8")
     sound = {"cpus": frozenset(range(4)), "cores": 4, "offered_cores": 4, "threads": 2}
     sound |= {"spill_free": 1 << 40, "spill_file_system": "ext4"}
-    [host] = by_host([dataclasses.replace(look_around(), **sound | changes)] * ranks)
+    [host] = by_host([dataclasses.replace(own_resources(), **sound | changes)] * ranks)
     findings = [str(each) for each in host.findings()]
     assert len(findings) == (expected is not None)
     assert all(expected in each and "Fix: " in each for each in findings)

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from polars_spmd.engine.launcher import rank_main, supervision
-from polars_spmd.engine.launcher.reports import Reports
+from polars_spmd.engine.launcher.reports import RankReports
 from tests.collectives.support import eventually
 from tests.engine.cli.support import write_program, write_ranked_script, write_script
 
@@ -106,8 +106,8 @@ def test_forks_and_sys_exit_succeed_and_reports_stay_out_of_the_output(
 
 def test_a_launcher_that_hangs_after_a_failure_is_ended(tmp_path, monkeypatch):
     stuck = write_program(tmp_path / "mpiexec", '"$@"; exec sleep 100')
-    monkeypatch.setattr(supervision, "_WINDING_UP", 0.1)
-    with closing(Reports(1, is_on_this_host=True)) as reports:
+    monkeypatch.setattr(supervision, "_GRACE_AFTER_FAILURE", 0.1)
+    with closing(RankReports(1, is_on_this_host=True)) as reports:
         script = write_script(tmp_path, "raise SystemExit(7)")
         command = [stuck, *rank_main.command([str(script)], False, reports.address)]
         assert supervision.supervise(command, os.environ, "Open MPI", reports) == 7
@@ -120,7 +120,7 @@ def test_a_child_that_finishes_does_not_stand_for_its_rank(run_here, tmp_path, c
 
 
 def test_a_label_that_arrives_ahead_of_its_report_goes_with_it(capfd):
-    reports = Reports(1, is_on_this_host=False, is_labelled=True)
+    reports = RankReports(1, is_on_this_host=False, is_labelled=True)
     source, sink = os.pipe()
     with reports.relaying(io.FileIO(source), lambda: False), io.FileIO(sink, "w") as launcher:
         launcher.write(f"[0] {reports.address} 0 STARTED 0\n[0] no newline[0] ".encode())

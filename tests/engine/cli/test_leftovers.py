@@ -24,11 +24,11 @@ def mapped_segments(pids):
     return set(map(Path, re.findall(r" (/dev/shm/\S+)$", maps, re.MULTILINE)))
 
 
-def kill_at_once(family):
-    members = set(family.members())
+def kill_at_once(tree):
+    members = set(tree.members())
     for pid in members:  # So that none of them can tidy up.
         os.kill(pid, signal.SIGSTOP)
-    family.kill()
+    tree.kill()
     eventually(lambda: not any(map(is_running, members)))
 
 
@@ -39,7 +39,7 @@ def test_under_mpirun_the_next_job_removes_what_a_killed_one_left(tmp_path):
     source = "from mpi4py import MPI; print(os.getpid(), flush=True); import time; time.sleep(100)"
     launch = find_launcher().command(3)
     command = [*launch, sys.executable, write_ranked_script(tmp_path, source)]
-    with started(command, TMPDIR=str(tmp_path), PYTHONUNBUFFERED="") as (job, family):
+    with started(command, TMPDIR=str(tmp_path), PYTHONUNBUFFERED="") as (job, tree):
         ranks = [int(job.stdout.readline()) for _ in range(3)]
         files = [*mapped_segments(ranks), *tmp_path.glob("ompi.*")]
         with pytest.MonkeyPatch.context() as patch:
@@ -47,7 +47,7 @@ def test_under_mpirun_the_next_job_removes_what_a_killed_one_left(tmp_path):
             remove_leftovers()
         assert files
         assert all(path.exists() for path in files)
-        kill_at_once(family)
+        kill_at_once(tree)
     source = """
         import polars_spmd
         polars_spmd.world().barrier()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from polars_spmd.engine.launcher.mpiexec import Launcher
+from polars_spmd.engine.launcher.mpiexec import Mpiexec
 from tests.engine.cli.support import COMMAND, started, write_ranked_script
 
 _LISTENING = "0A"
@@ -41,9 +41,9 @@ def test_no_process_listens_on_a_network_and_the_script_is_not_confined(tmp_path
     for name in ("OMPI_MCA_btl", "UCX_NET_DEVICES", "UCX_TLS"):
         monkeypatch.delenv(name, raising=False)
     script = write_ranked_script(tmp_path, source)
-    with started([*COMMAND, "run", "-n", 3, script], TMPDIR=str(tmp_path)) as (job, family):
+    with started([*COMMAND, "run", "-n", 3, script], TMPDIR=str(tmp_path)) as (job, tree):
         lines = {job.stdout.readline() for _ in range(3)}
-        addresses = list(listening_addresses(family.members()))
+        addresses = list(listening_addresses(tree.members()))
         job.terminate()
         job.wait(30)
     assert lines == {f"0.0.0.0 {os.readlink('/proc/self/ns/net')}\n"}
@@ -65,5 +65,5 @@ def test_a_launcher_that_other_hosts_must_reach_is_left_alone(
 ):
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     monkeypatch.setenv(variable, "1")
-    command = Launcher("mpiexec", "MPICH", "5.0.2").command(2, hosts=hosts)
+    command = Mpiexec("mpiexec", "MPICH", "5.0.2").command(2, hosts=hosts)
     assert (command[0] != "mpiexec") == is_confined

@@ -8,7 +8,7 @@ import pytest
 from polars_spmd.engine.cli import main, run
 from polars_spmd.engine.launcher import mpiexec
 from polars_spmd.engine.launcher.errors import CommandError
-from polars_spmd.engine.launcher.mpiexec import Launcher, Library, find_launcher
+from polars_spmd.engine.launcher.mpiexec import Mpiexec, MpiLibrary, find_launcher
 from polars_spmd.engine.launcher.placement import Placement, place
 from tests.engine.cli.support import write_program
 
@@ -73,7 +73,7 @@ def test_ranks_are_spread_over_the_hosts(ranks, hosts, expected):
 def test_in_a_slurm_job_the_allocation_decides_and_variables_are_passed_on(monkeypatch):
     for name, value in {"SLURM_JOB_ID": "1", "SLURM_NTASKS": "6", "MY_KEY": "secret"}.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(run, "find_launcher", lambda: Launcher("mpiexec", "Open MPI", "5.0.8"))
+    monkeypatch.setattr(run, "find_launcher", lambda: Mpiexec("mpiexec", "Open MPI", "5.0.8"))
     monkeypatch.setattr(run, "supervise", lambda *job: job[:2])
     command, environment = main(["run", "job.py"])
     words = " ".join(command)
@@ -99,19 +99,19 @@ def test_the_launcher_is_the_one_of_the_library(path, install, tmp_path):
     install("first/mpirun", "echo 'mpirun (Open MPI) 4.1.4'")
     install("second/mpirun", "exit 1")
     expected = install(path, OPEN_MPI)
-    library = Library("Open MPI", "5.0.8", str(tmp_path / "library/lib/libmpi.so"))
+    library = MpiLibrary("Open MPI", "5.0.8", str(tmp_path / "library/lib/libmpi.so"))
     assert find_launcher(library).path == expected
 
 
 def test_a_library_that_derives_from_mpich_takes_its_launcher(install):
     expected = install("first/mpiexec", MPICH)
-    assert find_launcher(Library("MVAPICH", "3.0.0", None)).path == expected
+    assert find_launcher(MpiLibrary("MVAPICH", "3.0.0", None)).path == expected
 
 
 def test_the_launcher_of_another_library_is_refused(install):
     install("first/mpirun", OPEN_MPI)
     with pytest.raises(CommandError, match=r"uses MPICH 4\.3\.1.*mpirun belongs to Open MPI"):
-        find_launcher(Library("MPICH", "4.3.1", None))
+        find_launcher(MpiLibrary("MPICH", "4.3.1", None))
 
 
 def test_a_missing_library_names_the_extras(monkeypatch, tmp_path):

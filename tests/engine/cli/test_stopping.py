@@ -40,9 +40,9 @@ SLOW_TO_STOP = """
 @pytest.mark.parametrize("whom", ["run", "every process"])
 def test_a_rank_gets_time_to_handle_sigterm_though_the_others_die(whom, tmp_path):
     script = write_ranked_script(tmp_path, SLOW_TO_STOP)
-    with started([*COMMAND, "run", "-n", 3, script]) as (job, family):
+    with started([*COMMAND, "run", "-n", 3, script]) as (job, tree):
         assert [job.stdout.readline() for _ in range(3)] == ["ready\n"] * 3
-        members, since = sorted(family.members(), reverse=True), time.monotonic()
+        members, since = sorted(tree.members(), reverse=True), time.monotonic()
         for pid in [job.pid] if whom == "run" else members:
             os.kill(pid, signal.SIGTERM)
         output, errors = job.communicate(timeout=30)

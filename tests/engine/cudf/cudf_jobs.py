@@ -29,7 +29,7 @@ def without_a_device():
 
     kernels = cudf_stand_ins.replace_the_device(pytest.MonkeyPatch())
     comm = spmd.world(timeout=60)
-    facts = {"fresh": reserve()}
+    found = {"fresh": reserve()}
     if comm.rank == 1:
         # Two earlier collectives overlapped on this rank, and the first ended first.
         first, second = reserve_op_id(), reserve_op_id()
@@ -37,16 +37,16 @@ def without_a_device():
             step()
         for held in (first, second):
             held.__exit__(None, None, None)
-    facts["own pool"] = reserve()
+    found["own pool"] = reserve()
     with internals.leased_ids(comm):
-        facts["leased"] = reserve()
+        found["leased"] = reserve()
 
     if sys.argv[2] == "ucxx":
         with cudf_stand_ins.open_engine(comm.split(0, key=-comm.rank)) as engine:
             barrier(engine.comm)
             cudf_stand_ins.JOINED.collect(engine=engine)
-            facts["ucxx"] = [engine.comm.get_str().split("(")[0], engine.rank, engine.nranks]
-            facts["query"] = kernels.ids[engine.rank]["other"]
+            found["ucxx"] = [engine.comm.get_str().split("(")[0], engine.rank, engine.nranks]
+            found["query"] = kernels.ids[engine.rank]["other"]
 
         def connect(comm):
             connected = bootstrap.connect(comm, Options({}))
@@ -54,8 +54,8 @@ def without_a_device():
             return connected.rank
 
         if comm.rank == 0:
-            facts["numbers"] = spmd.run_threads(connect, 5)
-    return comm, facts
+            found["numbers"] = spmd.run_threads(connect, 5)
+    return comm, found
 
 
 def mpi_first():

@@ -48,7 +48,7 @@ class Kernels:
 
 def replace_the_device(monkeypatch):
     def all_gather_host_data(comm, br, op_id, data):
-        op_ids, gathered = zip(*internals._LESSOR.get().allgather((op_id, data)), strict=True)
+        op_ids, gathered = zip(*internals._LEASING_COMM.get().allgather((op_id, data)), strict=True)
         assert set(op_ids) == {op_id}
         return list(gathered)
 

@@ -195,7 +195,7 @@ def test_an_input_that_has_changed_gives_different_rows(tmp_path):
 @pytest.fixture
 def waiting(monkeypatch):
     """Set once two ranks have been told to wait."""
-    event, told, apply = threading.Event(), set(), claims._Ledger._apply
+    event, told, apply = threading.Event(), set(), claims._ClaimTable._apply
 
     def spy(ledger, message):
         answer = apply(ledger, message)
@@ -205,7 +205,7 @@ def waiting(monkeypatch):
             event.set()
         return answer
 
-    monkeypatch.setattr(claims._Ledger, "_apply", spy)
+    monkeypatch.setattr(claims._ClaimTable, "_apply", spy)
     return event
 
 

@@ -11,7 +11,7 @@ from polars_spmd.common import cgroups
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.cli import main, run
 from polars_spmd.engine.host import cores, memory
-from polars_spmd.engine.launcher.mpiexec import Launcher
+from polars_spmd.engine.launcher.mpiexec import Mpiexec
 from polars_spmd.engine.spmd.memory_options import MemoryOptions, agree_on_memory_pool
 from tests.collectives.bootstrap.test_launchers import FLUX, HYDRA, PALS, PTY, SRUN, variables
 from tests.support.mpi_launch import environment
@@ -51,7 +51,7 @@ def host(monkeypatch):
 def test_threads(host, monkeypatch, text, own, parent, threads):
     host.update(variables(text))
     monkeypatch.setattr(cores, "cpus_of", lambda pid: range(parent if pid else own))
-    assert cores.share_cores() == threads
+    assert cores.divide_cores() == threads
     assert host.get("POLARS_MAX_THREADS") == (threads and str(threads))
 
 
@@ -82,12 +82,12 @@ def test_a_quota_is_divided(host, monkeypatch):
     host.update(variables(HYDRA))
     monkeypatch.setattr(cores, "cpus_of", lambda pid: range(64))
     monkeypatch.setattr(cores, "cpu_quotas", lambda: [12.0, 6.0])
-    assert (cores.share_cores(), cores.usable_cores()) == (2, 6)
+    assert (cores.divide_cores(), cores.usable_cores()) == (2, 6)
 
 
 def test_polars_gets_a_share_of_the_memory_under_a_launcher(host):
     host.update(variables(HYDRA))
-    cores.share_cores()
+    cores.divide_cores()
     assert host.items() >= THIRD.items()
 
 
@@ -112,7 +112,7 @@ def test_polars_spills_above_its_share(tmp_path):
         import os, polars as pl
         from polars_spmd.engine.host import memory
         rows = pl.select(a=pl.int_range(2_000_000).hash()).lazy()
-        host_memory.share_memory(host_memory.usable_bytes() // 4_000_000)
+        memory.divide_memory(memory.usable_bytes() // 4_000_000)
         rows.sort("a").collect(engine="streaming")
         print(os.listdir(os.environ["POLARS_OOC_SPILL_DIR"]) == [str(os.getpid())])
     """
@@ -124,7 +124,7 @@ def test_polars_spills_above_its_share(tmp_path):
 def test_run_gives_its_ranks_one_hash_seed_and_their_memory(host, monkeypatch, given):
     host.update({"SLURM_STEP_ID": "0"})
     host.update({"POLARS_SPMD_ALONE": "1", **({"PYTHONHASHSEED": given} if given else {})})
-    monkeypatch.setattr(run, "find_launcher", lambda: Launcher("mpiexec", "MPICH", "5.0"))
+    monkeypatch.setattr(run, "find_launcher", lambda: Mpiexec("mpiexec", "MPICH", "5.0"))
     monkeypatch.setattr(run, "supervise", lambda *job: job[1])
     passed = main(["run", "-n", "3", __file__])
     assert passed["PYTHONHASHSEED"].isdecimal()

@@ -16,7 +16,7 @@ import pytest
 import polars_spmd as spmd
 from polars_spmd.common.text import escaped, expression_text, show_ranks
 from polars_spmd.common.tracebacks import FULL_TRACEBACKS
-from polars_spmd.engine.launcher.processes import Family
+from polars_spmd.engine.launcher.processes import ProcessTree
 from polars_spmd.streaming.storage import local
 from tests.collectives.support import PATIENCE
 from tests.engine.cli.support import COMMAND, write_script
@@ -152,14 +152,14 @@ def test_ctrl_c_is_one_line_and_status_130(ranks, tmp_path):
         start_new_session=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as job:
-        family = Family(job.pid)
+        tree = ProcessTree(job.pid)
         try:
             assert job.stdout.readline() == "ready\n"
-            family.members()
+            tree.members()
             os.killpg(job.pid, signal.SIGINT)  # As a terminal does.
             output = without_progress("".join(job.communicate(timeout=40)))
         finally:
-            family.kill()
+            tree.kill()
     assert (job.returncode, output.count("\n")) == (130, 1), output
     assert "KeyboardInterrupt" in output
     assert not (tmp_path / "out.parquet").exists()

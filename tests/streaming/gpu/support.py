@@ -20,7 +20,7 @@ def gpu_count():
     cudf_polars()
     try:
         return len(gpu_devices.visible_gpus())
-    except gpu_devices.Unusable:
+    except gpu_devices.GpuUnusableError:
         return 0
 
 

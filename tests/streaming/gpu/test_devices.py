@@ -8,7 +8,7 @@ import pytest
 
 import polars_spmd as spmd
 from polars_spmd.engine.cudf import device as cudf_device
-from polars_spmd.engine.host.gpu_devices import Gpu, Sighting, assign
+from polars_spmd.engine.host.gpu_devices import Gpu, VisibleGpus, assign
 from tests.streaming.gpu.support import gpu_count
 from tests.support.ranks import on_ranks
 
@@ -20,35 +20,35 @@ QUERY = pl.LazyFrame({"x": range(9)}).select(pl.col("x").sum())
     ("sightings", "expected"),
     [
         pytest.param(
-            [Sighting(host, at, (A, B)) for at, host in enumerate("xyxy")],
+            [VisibleGpus(host, at, (A, B)) for at, host in enumerate("xyxy")],
             [(0, 600), (0, 600), (1, 600), (1, 600)],
             id="hosts take turns",
         ),
         pytest.param(
-            [Sighting("x", at, (A, B)) for at in range(3)],
+            [VisibleGpus("x", at, (A, B)) for at in range(3)],
             [(0, 300), (1, 600), (0, 300)],
             id="more ranks than devices",
         ),
         pytest.param(
-            [Sighting("x", 1, (A,)), Sighting("x", 2, (B,))],
+            [VisibleGpus("x", 1, (A,)), VisibleGpus("x", 2, (B,))],
             [(0, 600), (0, 600)],
             id="each sees only its own",
         ),
         pytest.param(
-            [Sighting("x", 1, (A, B)), Sighting("x", 2, (A,)), Sighting("x", 3, (B, C))],
+            [VisibleGpus("x", 1, (A, B)), VisibleGpus("x", 2, (A,)), VisibleGpus("x", 3, (B, C))],
             [(1, 600), (0, 600), (1, 600)],
             id="views overlap",
         ),
         pytest.param(
-            [Sighting("x", 1, (A, B))] * 3, [(0, 600)] * 3, id="threads share one and take turns"
+            [VisibleGpus("x", 1, (A, B))] * 3, [(0, 600)] * 3, id="threads share one and take turns"
         ),
         pytest.param(
-            [Sighting("x", 1, (A, B)), Sighting("x", 2, (A, B), fixed=0)],
+            [VisibleGpus("x", 1, (A, B)), VisibleGpus("x", 2, (A, B), fixed=0)],
             [(1, 600), (0, 600)],
             id="one names its device",
         ),
         pytest.param(
-            [Sighting("x", at, (A, B, C), preferred=at) for at in (1, 2)],
+            [VisibleGpus("x", at, (A, B, C), preferred=at) for at in (1, 2)],
             [(1, 600), (2, 600)],
             id="a part of the job",
         ),

@@ -17,7 +17,7 @@ from pathlib import Path
 import polars as pl
 
 from polars_spmd.engine.launcher.mpiexec import find_launcher
-from polars_spmd.engine.launcher.processes import Family
+from polars_spmd.engine.launcher.processes import ProcessTree
 from tests.engine.cli.support import is_running
 from tests.support.mpi_launch import environment
 
@@ -63,10 +63,10 @@ def start(root, repeats, rows_per_file):
 def kill_one(root, draw):
     """At any time after the ranks have joined, or soon after a commit has begun."""
     job = start(root, 1000, draw.randint(7, 25))
-    family = Family(job.pid)
+    tree = ProcessTree(job.pid)
     try:
         wait_for(job, lambda: len([*root.glob("pid-*")]) == 3)
-        everyone = set(family.members())
+        everyone = set(tree.members())
         if (moment := draw.choice(["any", "locked", "marked", "marked"])) == "any":
             time.sleep(draw.uniform(0, 1.5))
         else:
@@ -84,7 +84,7 @@ def kill_one(root, draw):
                 continue
         job.wait(60)
     finally:
-        family.kill()
+        tree.kill()
         job.kill()
         job.wait()
     while any(map(is_running, ranks)):
