@@ -1,4 +1,4 @@
-"""Under `pl.Config.set_engine_affinity(engine)`, tells queries from one rank's own work.
+"""Under `pl.Config.set_engine_affinity(engine)`, separates queries from a rank's local work.
 
 Polars then sends every `collect()` to the engine, also those that only one rank makes.
 """

@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Integral
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import polars as pl
 
@@ -20,11 +20,8 @@ from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.streaming.runtime.records import Profile
 
-# A query that is ready to run, in the subclass's own form.
-Q = TypeVar("Q")
 
-
-class DistributedEngine(pl.Engine, Generic[Q]):
+class DistributedEngine(pl.Engine):
     """A Polars engine that runs queries across ranks. Subclasses say how a query gets there.
 
     Eager calls, and those that a UDF makes, are left to plain Polars.
@@ -40,16 +37,14 @@ class DistributedEngine(pl.Engine, Generic[Q]):
         """Close without waiting for the running queries."""
 
     @abstractmethod
-    def _prepare(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> Q: ...
+    def _run(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Any:
+        """Run a "collect", which gives one frame, or a "collect_all", which gives a list."""
 
     @abstractmethod
-    def _prepare_all(self, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Q: ...
-
-    @abstractmethod
-    def _run(self, query: Q) -> Any: ...
-
-    @abstractmethod
-    def _start(self, query: Q) -> handles.QueryHandle: ...
+    def _start(
+        self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
+    ) -> handles.QueryHandle:
+        """Like `_run`, in the background."""
 
     @abstractmethod
     def _start_batches(
@@ -127,37 +122,35 @@ class DistributedEngine(pl.Engine, Generic[Q]):
         post_opt_callback: Any = None,
     ) -> pl.DataFrame | handles.BackgroundQuery:
         if background:
-            return handles.BackgroundQuery(self._start(self._prepare(lf, optimizations)))
+            return handles.BackgroundQuery(self._start("collect", [lf], optimizations))
         if is_local_work(self, optimizations):
             return lf.collect(engine="in-memory", optimizations=optimizations)
-        return self._run(self._prepare(lf, optimizations))  # type: ignore[no-any-return]
+        return self._run("collect", [lf], optimizations)  # type: ignore[no-any-return]
 
     def collect_all(
         self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags
     ) -> list[pl.DataFrame]:
         if is_local_work(self, optimizations):
             return pl.collect_all(lfs, engine="in-memory", optimizations=optimizations)
-        return list(self._run(self._prepare_all(self._listed(lfs), optimizations)))
+        return list(self._run("collect_all", self._listed(lfs), optimizations))
 
     def collect_async(
         self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags, gevent: bool = False
     ) -> Any:
-        return self._later(self._prepare(lf, optimizations), gevent)
+        start = partial(self._start, "collect", [lf], optimizations)
+        return handles.gevent_result(start) if gevent else handles.awaitable(start)
 
     def collect_all_async(
         self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags, gevent: bool = False
     ) -> Any:
-        return self._later(self._prepare_all(self._listed(lfs), optimizations), gevent)
+        start = partial(self._start, "collect_all", self._listed(lfs), optimizations)
+        return handles.gevent_result(start) if gevent else handles.awaitable(start)
 
     def _listed(self, lfs: Iterable[pl.LazyFrame]) -> list[pl.LazyFrame]:
         try:
             return [*lfs]
         except Exception as error:
             self._refuse(error)
-
-    def _later(self, query: Q, gevent: bool) -> Any:
-        wrap = handles.gevent_result if gevent else handles.awaitable
-        return wrap(lambda: self._start(query))
 
     def collect_batches(
         self,

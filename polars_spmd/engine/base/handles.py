@@ -127,7 +127,7 @@ def gevent_result(start: Callable[[], QueryHandle]) -> Any:
 
 
 class BatchOutlet:
-    """Takes batches for a reader, without keeping it alive."""
+    """Queues batches for a `BatchReader`, without keeping it alive."""
 
     def __init__(self, arrived: queue.SimpleQueue[pl.DataFrame | None]) -> None:
         self._arrived = weakref.ref(arrived)

@@ -43,7 +43,7 @@ class _Started:
 
 
 class UnfetchedSinks:
-    """One engine's background queries that run, and those with sinks that have failed."""
+    """Tracks one engine's background queries, to raise a sink's error that nobody has fetched."""
 
     def __init__(self) -> None:
         self._started: dict[Future[object], _Started] = {}
@@ -52,7 +52,7 @@ class UnfetchedSinks:
         self._handled_elsewhere: set[str] = set()
         self._comm: Communicator | None = None
 
-    def share(self, comm: Communicator) -> None:
+    def connect(self, comm: Communicator) -> None:
         """From now on, an error that one rank has seen counts as seen by all."""
 
         def take_note(query_ids: bytes) -> bytes:

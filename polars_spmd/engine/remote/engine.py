@@ -13,12 +13,7 @@ import polars as pl
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
-from polars_spmd.common.errors import (
-    FallbackError,
-    FallbackWarning,
-    QueryCancelledError,
-    SPMDError,
-)
+from polars_spmd.common.errors import FallbackError, FallbackWarning, QueryCancelledError, SPMDError
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.options import require_lazy
@@ -45,11 +40,8 @@ from polars_spmd.streaming.translate.unstaged import refuse_unstaged
 _BATCHES_AHEAD = 8
 _SECONDS_BETWEEN_CHECKS = 0.02
 
-# What a query's thread does, and its plans.
-PreparedWork = tuple[Work, Sequence[pl.LazyFrame]]
 
-
-class RemoteEngine(DistributedEngine[PreparedWork]):
+class RemoteEngine(DistributedEngine):
     """Sends queries to workers, and reruns them if one is lost. A subclass picks the `Backend`.
 
     `open_backend` is called once the arguments are checked, with whether each worker needs a GPU.
@@ -133,18 +125,17 @@ class RemoteEngine(DistributedEngine[PreparedWork]):
     def _abandon(self, error: BaseException) -> None:
         self._queries.abandon()
 
-    def _prepare(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> PreparedWork:
-        work = self._collecting("collect", [lf], flags)
-        return lambda query: work(query)[0], [lf]
+    def _run(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Any:
+        return self._queries.run(self._work(call, lfs, flags))
 
-    def _prepare_all(self, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> PreparedWork:
-        return self._collecting("collect_all", lfs, flags), lfs
+    def _start(
+        self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
+    ) -> handles.QueryHandle:
+        return self._queries.start(self._work(call, lfs, flags), frames=lfs)
 
-    def _run(self, query: PreparedWork) -> Any:
-        return self._queries.run(query[0])
-
-    def _start(self, query: PreparedWork) -> handles.QueryHandle:
-        return self._queries.start(query[0], frames=query[1])
+    def _work(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Work:
+        work = self._collecting(call, lfs, flags)
+        return work if call == "collect_all" else lambda query: work(query)[0]
 
     def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> handles.SpreadResult:
         if (rows := large_frame_behind(lf)) is not None:
@@ -154,13 +145,10 @@ class RemoteEngine(DistributedEngine[PreparedWork]):
         except Unsupported:
             plans = None
         if plans is None or any(plans.sinks):
-            rows = self._run(self._prepare(lf, flags))
+            rows = self._run("collect", [lf], flags)
             plans = PortablePlans([_partitioned(rows)])
         packed = pack("execute", plans, flags, self._pool)
-        result: handles.SpreadResult = self._queries.run(
-            lambda query: kept_result(self._pool, *query.run(packed))
-        )
-        return result
+        return self._queries.run(lambda query: kept_result(self._pool, *query.run(packed)))
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
         if driver_sinks.belongs_to_driver(sink):

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import polars as pl
 
@@ -26,6 +26,7 @@ from polars_spmd.engine.remote.worker import Worker
 from polars_spmd.engine.remote.worker_pool import WorkerPool
 from polars_spmd.streaming.runtime.records import Profile
 
+T = TypeVar("T")
 # What a query's thread does, and returns to the caller.
 Work = Callable[[RemoteQuery], Any]
 
@@ -48,8 +49,8 @@ class RunningQueries:
             raise SPMDError(CLOSED)
         return RemoteQuery(self._pool, warning_at_caller())
 
-    def run(self, work: Work) -> Any:
-        return handles.BackgroundQuery(self.start(work)).fetch_blocking()
+    def run(self, work: Callable[[RemoteQuery], T]) -> T:
+        return cast(T, handles.BackgroundQuery(self.start(work)).fetch_blocking())
 
     def start(
         self, work: Work, query: RemoteQuery | None = None, *, frames: Sequence[pl.LazyFrame] = ()

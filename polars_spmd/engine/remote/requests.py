@@ -80,11 +80,8 @@ def _encoded(_name: str, _results: object, partitions: list[pl.DataFrame]) -> li
 
 def _kept(name: str, results: Sequence[Any], partitions: list[pl.DataFrame]) -> KeptPartition:
     (rows,) = partitions
-    return KeptPartition(
-        rows,
-        results[0].origin,
-        PartitionSummary(name, wire.frame_bytes(results[0].head), rows.height),
-    )
+    summary = PartitionSummary(name, wire.frame_bytes(results[0].head), rows.height)
+    return KeptPartition(rows, results[0].origin, summary)
 
 
 def unpack(

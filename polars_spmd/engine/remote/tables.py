@@ -4,7 +4,7 @@ import functools
 import queue
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -16,7 +16,8 @@ from polars_spmd.engine.remote.worker import Worker
 from polars_spmd.engine.remote.worker_pool import WorkerGroup, WorkerPool
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 
-_dropped: queue.SimpleQueue[tuple[WorkerPool, WorkerGroup, str]] = queue.SimpleQueue()
+# For each table that was dropped, the call that frees it.
+_dropped: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
 
 
 class RemoteTable(SpreadTable):
@@ -30,7 +31,8 @@ class RemoteTable(SpreadTable):
         self._holders = {r: group.workers[r] for r, each in enumerate(summaries) if each.own_rows}
         _start_cleaner()
         # Finalisers never communicate: they can interrupt a thread that is inside the backend.
-        weakref.finalize(self, _dropped.put, (pool, group, str(self.id))).atexit = False
+        free = functools.partial(pool.notify, group, Worker.free, str(self.id))
+        weakref.finalize(self, _dropped.put, free).atexit = False
 
     def __call__(self, *_scan_options: Any) -> NoReturn:
         raise SPMDError(
@@ -57,12 +59,9 @@ def kept_result(
 
 @functools.cache
 def _start_cleaner() -> None:
-    def free(pool: WorkerPool, group: WorkerGroup, table: str) -> None:
-        pool.notify(group, Worker.free, table)
-
     def serve() -> None:
         while True:
             with suppress(Exception):  # The backend is being shut down.
-                free(*_dropped.get())
+                _dropped.get()()
 
     threading.Thread(target=serve, name="spmd-free-tables", daemon=True).start()

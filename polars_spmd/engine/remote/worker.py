@@ -100,9 +100,8 @@ class Worker:
 
     def cancel(self, attempt_id: AttemptID) -> None:
         with self._lock:
-            self._cancelled[attempt_id.slot] = max(
-                attempt_id.number, self._cancelled.get(attempt_id.slot, -1)
-            )
+            latest = max(attempt_id.number, self._cancelled.get(attempt_id.slot, -1))
+            self._cancelled[attempt_id.slot] = latest
             query = self._queries.get(attempt_id.number)
         if query is not None:
             query.cancel()

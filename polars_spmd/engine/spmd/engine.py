@@ -15,10 +15,7 @@ from polars_spmd.common.errors import ScopeError
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
-from polars_spmd.engine.base.options import (
-    DEFAULT_TIMEOUT,
-    require_lazy,
-)
+from polars_spmd.engine.base.options import DEFAULT_TIMEOUT, require_lazy
 from polars_spmd.engine.base.sinks import SinkCall, refuse_delta_from_batches
 from polars_spmd.engine.host import cores
 from polars_spmd.engine.host.terminal import give_terminal_a_size
@@ -33,10 +30,7 @@ from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Resu
 from polars_spmd.streaming.planner.explain import explain
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import LocalEngine
-from polars_spmd.streaming.translate.sink_steps import (
-    read_with_file_object,
-    read_with_sink,
-)
+from polars_spmd.streaming.translate.sink_steps import read_with_file_object, read_with_sink
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -46,7 +40,7 @@ _THREADS = cores.divide_cores()
 give_terminal_a_size()
 
 
-class SPMDEngine(DistributedEngine[Request[Any]]):
+class SPMDEngine(DistributedEngine):
     """Runs Polars queries across ranks: pass it as `engine=` to `collect` and its kin.
 
     Creating and closing it are collective. Leaving its `with` block through an exception fails
@@ -163,17 +157,13 @@ class SPMDEngine(DistributedEngine[Request[Any]]):
     def _abandon(self, error: BaseException) -> None:
         self._runner.abandon(error)
 
-    def _prepare(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> Request[Any]:
-        return Request("collect", [lf], flags, Collect, _only)
+    def _run(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Any:
+        return self._runner.query(Request(call, lfs, flags, Collect, _ANSWERS[call])).run()
 
-    def _prepare_all(self, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Request[Any]:
-        return Request("collect_all", lfs, flags, Collect, _all)
-
-    def _run(self, query: Request[Any]) -> Any:
-        return self._runner.query(query).run()
-
-    def _start(self, query: Request[Any]) -> handles.QueryHandle:
-        return self._runner.start(query)
+    def _start(
+        self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
+    ) -> handles.QueryHandle:
+        return self._runner.start(Request(call, lfs, flags, Collect, _ANSWERS[call]))
 
     def _start_batches(
         self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: handles.BatchOutlet
@@ -181,7 +171,7 @@ class SPMDEngine(DistributedEngine[Request[Any]]):
         finish = partial(Batches, consume=outlet)
         # Read like any inner step, a sink is refused.
         request = Request("collect_batches", [lf], flags, finish, _only, read=StepReader.read)
-        return self._start(request)
+        return self._runner.start(request)
 
     def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> handles.SpreadResult:
         def spread(
@@ -199,7 +189,8 @@ class SPMDEngine(DistributedEngine[Request[Any]]):
         if sink.is_to_file_object:
             in_order = sink.options["maintain_order"]
             read = partial(read_with_file_object, attach=sink.attach, in_order=in_order)
-        self._run(Request(sink.method, [lf], flags, Collect, lambda *_: None, read=read))
+        request = Request(sink.method, [lf], flags, Collect, lambda *_: None, read=read)
+        self._runner.query(request).run()
 
     def _graph(self, lf: pl.LazyFrame) -> str:
         return plan_graph.to_dot(self._runner.plan(lf, Collect))
@@ -234,5 +225,4 @@ def _kept(_name: str, results: Sequence[Result], rows: list[pl.DataFrame]) -> pl
     return origins.remember(rows[0], results[0].origin)
 
 
-def _all(_name: str, _results: object, rows: list[pl.DataFrame]) -> list[pl.DataFrame]:
-    return rows
+_ANSWERS: dict[str, Any] = {"collect": _only, "collect_all": lambda _name, _results, rows: rows}

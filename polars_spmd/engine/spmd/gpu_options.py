@@ -1,4 +1,4 @@
-"""`local_engine="gpu"`: every rank gets a usable device, or all ranks raise one error."""
+"""Gives every rank a usable device for `local_engine="gpu"`, or raises one error on all."""
 
 import socket
 from collections.abc import Callable

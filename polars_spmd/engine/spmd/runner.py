@@ -78,7 +78,7 @@ class QueryRunner:
             valid_timeout(timeout)
             check_progress(progress)
             all_ranks.serve_history(comm, self.history)
-            self.unfetched.share(comm)
+            self.unfetched.connect(comm)
             interception.start(comm)
             kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine
             _agree_on_options(comm, local_engine=kind, fallback=fallback)
