@@ -1,9 +1,9 @@
 """Walks over plans without recursion, since they can be thousands of nodes deep."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 
 class _HasInputs(Protocol):
@@ -34,3 +34,15 @@ def inputs_first(
 
 def count_readers(nodes: Iterable[N]) -> Counter[N]:
     return Counter(each for node in nodes for each in node.inputs)
+
+
+def dicts_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every dictionary in a decoded plan, or in a piece of one."""
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if type(item) is dict:
+            yield item
+            pending += item.values()
+        elif type(item) is list:
+            pending += item

@@ -8,7 +8,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.common.dtypes import holds
+from polars_spmd.common.dtypes import holds, inner_dtypes, with_inner
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema, schema_of
 from polars_spmd.streaming.dsl.expression import column
@@ -32,8 +32,7 @@ def _arrays(frame: pl.LazyFrame) -> Schema:
 
 
 def _with_lists(dtype: Any) -> Any:
-    if isinstance(dtype, pl.List | pl.Array):
-        return pl.List(_with_lists(dtype.inner))
-    if isinstance(dtype, pl.Struct):
-        return pl.Struct({each.name: _with_lists(each.dtype) for each in dtype.fields})
-    return dtype
+    if not isinstance(dtype, pl.List | pl.Array | pl.Struct):
+        return dtype
+    inner = [*map(_with_lists, inner_dtypes(dtype))]
+    return pl.List(*inner) if isinstance(dtype, pl.Array) else with_inner(dtype, inner)

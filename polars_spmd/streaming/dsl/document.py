@@ -8,6 +8,7 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common import polars_compat
+from polars_spmd.common.schemas import object_error
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References
 from polars_spmd.streaming.dsl.unreadable_frames import (
     frames_to_replace,
@@ -24,7 +25,7 @@ _HEADER_BYTES = len(_MAGIC) + 4 + 64  # Then two version numbers and a hash of t
 # Levels of a node; an operator in an expression takes two. Walks over a node recurse, with up to
 # two frames a level, and from Python 3.12 the decoder goes deeper than they can.
 _MAX_DEPTH = 400
-_READINGS = 4
+_ATTEMPTS = 4
 _TOO_DEEP = "an expression is nested too deeply"
 
 
@@ -57,7 +58,7 @@ class Document:
     def __init__(self, frame: pl.LazyFrame, references: References) -> None:
         self.references = references
         # A frame's bytes change as Polars sets its flags, or another thread adds categories.
-        for _ in range(_READINGS):
+        for _ in range(_ATTEMPTS):
             self._read(frame)
             scans = unreadable_scans(self.nodes, self.encoded)
             if not scans or self._replace_frames(scans, frame):
@@ -137,6 +138,16 @@ class Document:
     def _encode(self, slots: list[_PlanSlot], frames: list[_FrameSlot]) -> bytes:
         body = _Body({"idx": len(slots) - 1, "version": 1}, frames, slots)
         return self.encoded[:_HEADER_BYTES] + msgspec.msgpack.encode(body)
+
+
+def document_of(frame: pl.LazyFrame, references: References) -> Document:
+    """Raises `Unsupported` also for a plan that Polars cannot serialise."""
+    try:
+        return Document(frame, references)
+    except pl.exceptions.ComputeError as error:
+        if "type Object" in str(error):
+            raise object_error("an in-memory column") from None
+        raise Unsupported("Polars cannot serialise it, as when it uses an open file") from None
 
 
 def _is_too_deep(level: list[Any]) -> bool:

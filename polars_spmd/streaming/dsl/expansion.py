@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -100,12 +101,10 @@ def _is_horizontal(node: Expression) -> bool:
     return node.operation in _HORIZONTAL or node.operation.startswith("RowEncode")
 
 
+@dataclass(frozen=True)
 class _Expander:
-    def __init__(
-        self, table: pl.LazyFrame, evaluate: Callable[[Sequence[pl.Expr]], pl.LazyFrame]
-    ) -> None:
-        self._table = table
-        self._evaluate = evaluate
+    table: pl.LazyFrame
+    evaluate: Callable[[Sequence[pl.Expr]], pl.LazyFrame]
 
     def expand(self, node: Expression) -> list[Expression]:
         if node.kind == "Selector":
@@ -127,11 +126,11 @@ class _Expander:
         ]
 
     def _columns(self, selector: Expression) -> list[Expression]:
-        names = self._evaluate([selector.polars.name.suffix(_MARK)]).collect_schema()
+        names = self.evaluate([selector.polars.name.suffix(_MARK)]).collect_schema()
         return [Expression.column(name[:-1]) for name in names if name.endswith(_MARK)]
 
     def _fields(self, selection: Expression, struct: Expression) -> list[Expression]:
-        names = self._table.select(selection.with_inputs([struct]).polars).collect_schema()
+        names = self.table.select(selection.with_inputs([struct]).polars).collect_schema()
         return [
             Expression({"Function": {"input": [struct.raw], "function": function}})
             for function in ({"StructExpr": {"FieldByName": name}} for name in names)
@@ -140,4 +139,4 @@ class _Expander:
     def _with_root_name(self, expression: Expression) -> Expression:
         """Settle `name.keep()` now, before the column that it is named after can be replaced."""
         marked = expression.polars.name.keep().name.suffix(_MARK)
-        return expression.alias(self._evaluate([marked]).collect_schema().names()[-1][:-1])
+        return expression.alias(self.evaluate([marked]).collect_schema().names()[-1][:-1])

@@ -1,6 +1,7 @@
 """Expressions as trees. What a function does stays opaque; only its inputs are known."""
 
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -178,7 +179,9 @@ class Expression:
         return resolve
 
     def with_children(self, children: Sequence["Expression"]) -> "Expression":
-        """Replace the leading children."""
+        """Replace the leading children. Gives `self` if they are the same objects."""
+        if sum(map(operator.is_, children, self.children)) == len(children):
+            return self
         if self.kind in ("Function", "AnonymousFunction"):
             return self.with_inputs([*children, *self.children[len(children) :]])
         raw = self.raw
@@ -257,13 +260,13 @@ class Expression:
         aliased.children = (self,)
         return aliased
 
+    def cast(self, dtype: pl.DataType, *, strict: bool = True) -> "Expression":
+        return Expression.build(lambda x: x.cast(dtype, strict=strict), self)
+
     def with_columns_replaced(self, replacements: Mapping[str, "Expression"]) -> "Expression":
         if self.kind == "Column":
             return replacements.get(self.fields, self)
-        children = [child.with_columns_replaced(replacements) for child in self.children]
-        if all(new is old for new, old in zip(children, self.children, strict=True)):
-            return self
-        return self.with_children(children)
+        return self.with_children([e.with_columns_replaced(replacements) for e in self.children])
 
     def with_columns_renamed(self, names: Mapping[str, str]) -> "Expression":
         """Read other columns. Struct fields that are named after the old ones keep the names."""

@@ -17,7 +17,6 @@ import polars as pl
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, is_polars_own, referenced, wrapped
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import Step
@@ -97,7 +96,7 @@ def is_self_describing(roots: Sequence[Step]) -> bool:
 def _draws_values(step: Step) -> bool:
     if step.kind == "SQL":
         return _VOLATILE_SQL.search(step.fields["query"]) is not None
-    return step.kind != "Scan" and is_random(step.fields)
+    return step.draws
 
 
 def spread_table(step: Step) -> SpreadTable | None:

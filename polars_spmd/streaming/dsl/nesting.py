@@ -19,8 +19,7 @@ def unnested(
 
     def lifted(part: Expression, is_inside: bool) -> Expression:
         is_reduction = part.kind == "Agg"
-        children = [lifted(each, is_inside or is_reduction) for each in part.children]
-        part = part.with_children(children) if children else part
+        part = part.with_children([lifted(e, is_inside or is_reduction) for e in part.children])
         if not (is_inside and is_reduction):
             return part
         return Expression.column(names.setdefault(part, helper_name(f"window_{len(names)}")))

@@ -52,14 +52,14 @@ _SPECS = {
 
 def spec_of(node: PlanNode) -> NodeSpec | None:
     ((kind, fields),) = node.items()
-    layout = _SPECS.get(kind)
-    return layout if layout is not None and layout.knows(fields) else None
+    spec = _SPECS.get(kind)
+    return spec if spec is not None and spec.knows(fields) else None
 
 
 def input_nodes(document: Document, node: PlanNode) -> Iterator[PlanNode]:
     ((kind, fields),) = node.items()
-    layout = spec_of(node)
-    for name in layout.inputs.split() if layout else ():
+    spec = spec_of(node)
+    for name in spec.inputs.split() if spec else ():
         value = fields[name]
         if kind == "SQL":
             value = [key for *_, key in value]

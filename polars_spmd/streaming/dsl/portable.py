@@ -13,8 +13,7 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common.polars_compat import variant
-from polars_spmd.common.schemas import object_error
-from polars_spmd.streaming.dsl.document import Document, PlanNode
+from polars_spmd.streaming.dsl.document import Document, PlanNode, document_of
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
 from polars_spmd.streaming.dsl.node_specs import all_nodes, spec_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
@@ -57,12 +56,7 @@ class PortablePlans:
         self.functions = {key: each for key, each in found.items() if key not in taken}
 
     def _add(self, frame: pl.LazyFrame) -> None:
-        try:
-            document = Document(frame, self._references)
-        except pl.exceptions.ComputeError as error:
-            if "type Object" in str(error):
-                raise object_error("an in-memory column") from None
-            raise Unsupported("Polars cannot serialise it, as when it uses an open file") from None
+        document = document_of(frame, self._references)
         nodes = list(all_nodes(document))
         self.sinks.append({self._note_sink(node["Sink"]) for node in nodes if "Sink" in node})
         for node in nodes:

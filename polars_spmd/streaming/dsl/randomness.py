@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from polars_spmd.common.graph import dicts_in
+
 _SEED = msgspec.msgpack.encode("seed")
 
 
@@ -15,15 +17,8 @@ def is_random(raw: Any) -> bool:
 
 def seeds(raw: Any) -> Iterator[int | None]:
     """The seed of each random function in a decoded piece of a plan."""
-    pending = [raw] if _SEED in msgspec.msgpack.encode(raw) else []
-    while pending:
-        item = pending.pop()
-        if isinstance(item, dict):
-            if "seed" in item and _draws(item):
-                yield item["seed"]
-            pending.extend(item.values())
-        elif isinstance(item, list):
-            pending.extend(item)
+    found = dicts_in(raw) if _SEED in msgspec.msgpack.encode(raw) else ()
+    return (each["seed"] for each in found if "seed" in each and _draws(each))
 
 
 def numbered(raw: Any, numbers: Iterator[int]) -> Any:

@@ -10,7 +10,7 @@ import pickle
 import re
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,9 @@ class _Reference:
     key: str
     target: Any
 
+    def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
+        return _look_up, (self.key,)
+
 
 _live: weakref.WeakValueDictionary[str, _Reference] = weakref.WeakValueDictionary()
 _serials = itertools.count()
@@ -35,14 +38,6 @@ _serials = itertools.count()
 
 def _look_up(key: str) -> Any:
     return _live[key].target
-
-
-class _PickledAsKey:
-    def __init__(self, key: str) -> None:
-        self._key = key
-
-    def __reduce__(self) -> tuple[Callable[[str], Any], tuple[str]]:
-        return _look_up, (self._key,)
 
 
 def _holds_users_callable(target: Any) -> bool:
@@ -73,7 +68,7 @@ class References:
         return reference.key
 
     def _dumps(self, target: Any) -> bytes:
-        return pickle.dumps(_PickledAsKey(self.key_of(target)))
+        return pickle.dumps(_live[self.key_of(target)])
 
 
 def referenced(encoded: bytes) -> dict[bytes, Any]:
@@ -102,7 +97,5 @@ def is_polars_own(target: Any) -> bool:
 def _contents(wrapper: Any) -> Iterator[Any]:
     yield from getattr(wrapper, "__dict__", {}).values()
     for cell in getattr(wrapper, "__closure__", None) or ():
-        try:
+        with suppress(ValueError):  # A variable that was never assigned.
             yield cell.cell_contents
-        except ValueError:  # A variable that was never assigned.
-            continue

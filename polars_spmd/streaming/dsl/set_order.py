@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from polars_spmd.common.graph import dicts_in
 from polars_spmd.streaming.dsl.document import Document, PlanNode
 from polars_spmd.streaming.dsl.expression import Expression
 
@@ -28,12 +29,9 @@ def _sort(values: list[Any]) -> None:
 
 def _sort_names(value: Any) -> None:
     """Of every selector by name inside `value`."""
-    if isinstance(value, dict):
-        if "ByName" in value:
-            value["ByName"]["names"].sort()
-        value = list(value.values())
-    for each in value if isinstance(value, list) else ():
-        _sort_names(each)
+    for each in dicts_in(value):
+        if "ByName" in each:
+            each["ByName"]["names"].sort()
 
 
 def _with_columns(document: Document, fields: Any) -> None:

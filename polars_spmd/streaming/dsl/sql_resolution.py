@@ -1,18 +1,20 @@
 """Replaces an SQL step, which only Polars 2 has, with the steps that it stands for."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.references import wrapped
-from polars_spmd.streaming.dsl.sql_translation import translate
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
 if TYPE_CHECKING:
     from polars_spmd.streaming.dsl.steps import Step, StepReader
+
+_VIEW = "__spmd_query"
 
 
 class _SqlTable:
@@ -41,7 +43,7 @@ def resolve_sql(step: "Step", reader: "StepReader") -> "Step":
     tables = [pl.LazyFrame().pipe_with_schema(_SqlTable(each)) for each in step.inputs]
     try:
         _rehearse(step, [pl.LazyFrame(schema=t.collect_schema()) for t in tables], type(reader)())
-        return reader.read(translate(step.fields, tables))
+        return reader.read(_translate(step.fields, tables))
     except Unsupported as reason:
         step.reason = str(reason)
     except pl.exceptions.PolarsError as error:
@@ -52,7 +54,7 @@ def resolve_sql(step: "Step", reader: "StepReader") -> "Step":
 
 def _rehearse(step: "Step", empty_tables: Sequence[pl.LazyFrame], reader: "StepReader") -> None:
     """Raise unless every rank, translating for itself, gets the same known steps."""
-    frame = translate(step.fields, empty_tables)
+    frame = _translate(step.fields, empty_tables)
     frame.collect_schema()
     result = reader.read(frame)
     for each in inputs_first([result]):
@@ -61,5 +63,55 @@ def _rehearse(step: "Step", empty_tables: Sequence[pl.LazyFrame], reader: "StepR
         if not each.known:
             raise Unsupported(f"it translates to {each.kind}, and {each.reason}")
     # Translating fixes the time and the random seeds. Equal plans are read as one step.
-    if reader.read(translate(step.fields, empty_tables)) is not result:
+    if reader.read(_translate(step.fields, empty_tables)) is not result:
         raise Unsupported("it reads the clock or draws random numbers, which differ between ranks")
+
+
+def _translate(fields: Mapping[str, Any], frames: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+    """Make Polars 2 translate the query now, where it would keep the text until the plan runs.
+
+    `frames` are the step's registered tables, then its catalog tables.
+    """
+    query = fields["query"]
+    try:
+        # Polars never puts off a query of a context that may not read files,
+        return _execute(fields, frames, [query], allow_file_reads=False)
+    except pl.exceptions.SQLInterfaceError:
+        # nor one that reads a view. This way serves `FROM read_parquet(...)`.
+        statements = [f"CREATE VIEW {_VIEW} AS {query}", f"SELECT * FROM {_VIEW}"]
+        return _execute(fields, frames, statements, allow_file_reads=True)
+
+
+def _execute(
+    fields: Mapping[str, Any],
+    frames: Sequence[pl.LazyFrame],
+    statements: Sequence[str],
+    *,
+    allow_file_reads: bool,
+) -> pl.LazyFrame:
+    remaining = iter(frames)
+    tables = {name: next(remaining) for name in fields["tables"]}
+    scans = [
+        (full_name, polars_compat.unwrap_ldf(next(remaining)))
+        for _, full_name in fields["catalog_names"]
+    ]
+    options: dict[str, Any] = {"allow_file_reads": allow_file_reads}  # Polars 1 lacks it.
+    # The public context would ask the catalogs for their tables again, and may get newer ones.
+    context = polars_compat.unwrap_sql_context(pl.SQLContext(tables, **options))
+    _attach_catalogs(context, fields["catalog_names"])
+    results = [context.execute_with_catalog_tables(each, scans) for each in statements]
+    return polars_compat.wrap_ldf(results[-1])
+
+
+def _attach_catalogs(context: Any, names: Sequence[Sequence[list[str]]]) -> None:
+    """Attach catalogs under which each name, as the query writes it, has its full name again."""
+    namespaces: dict[str, list[str] | None] = {}
+    default = None
+    for written, (catalog, *identifier) in names:
+        if len(written) > 1 and written[0].lower() == catalog.lower():
+            written = written[1:]
+        else:
+            default = catalog
+        namespaces[catalog] = identifier[: -len(written)] or namespaces.get(catalog)
+    for catalog, namespace in namespaces.items():
+        context.register_catalog(catalog, namespace, catalog == default)

@@ -8,8 +8,7 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common.caching import cached_property
-from polars_spmd.common.schemas import object_error
-from polars_spmd.streaming.dsl.document import Assembly, Document, PlanNode, call_pipe
+from polars_spmd.streaming.dsl.document import Assembly, Document, PlanNode, call_pipe, document_of
 from polars_spmd.streaming.dsl.node_specs import input_nodes, scans_in, spec_of
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import References, referenced
@@ -26,22 +25,26 @@ class Step:
     reason = "the plan reader does not know this step, or one of its fields"
     # The step that Polars wrote, if this one stands in for it.
     original: "Step | None" = None
+    # Whether it has a random function without a seed.
+    draws = False
 
     def __init__(self, document: Document, node: PlanNode, inputs: Sequence["Step"]) -> None:
         self.document = document
         self.node = node
         self.inputs = tuple(inputs)
         ((self.kind, self._all_fields),) = node.items()
-        self._layout = spec_of(node)
-        self.known = self._layout is not None
-        self.is_random: bool = any(each.is_random for each in inputs) or is_random(self.fields)
+        self._spec = spec_of(node)
+        self.known = self._spec is not None
+        self.draws = is_random(self.fields)
+        # Whether it or a step under it draws, and no `cache` has fixed the result.
+        self.is_random: bool = any(each.is_random for each in inputs) or self.draws
 
     @cached_property
     def fields(self) -> dict[str, Any]:
         """Everything but the inputs and the in-memory frame."""
-        if self._layout is None:
+        if self._spec is None:
             return {}
-        hidden = {*self._layout.inputs.split(), self._layout.frame}
+        hidden = {*self._spec.inputs.split(), self._spec.frame}
         fields = {name: value for name, value in self._all_fields.items() if name not in hidden}
         if self.kind == "SQL":
             fields["tables"] = [name for name, _ in self._all_fields["relations"]]
@@ -68,22 +71,19 @@ class Step:
         if self._frame_bytes is None:
             return None
         assembly = Assembly()
-        fields = {"df": assembly.add_frame(self._frame_bytes), "schema": self._frame_schema}
+        schema = self._all_fields.get("schema", {"fields": {}, "metadata": None})
+        fields = {"df": assembly.add_frame(self._frame_bytes), "schema": schema}
         return assembly.finish({"DataFrameScan": fields}).collect(engine="in-memory")
 
     @property
-    def _frame_schema(self) -> Any:
-        return self._all_fields.get("schema", {"fields": {}, "metadata": None})
-
-    @property
     def _frame_bytes(self) -> msgspec.Raw | None:
-        if self._layout is None or not self._layout.frame:
+        if self._spec is None or not self._spec.frame:
             return None
-        return self.document.frame_bytes(self._all_fields[self._layout.frame])
+        return self.document.frame_bytes(self._all_fields[self._spec.frame])
 
     def on(self, *frames: pl.LazyFrame, **changes: Any) -> pl.LazyFrame:
         """This step, unchanged but for the fields in `changes`, reading from `frames`."""
-        assert self._layout is not None
+        assert self._spec is not None
         assembly = Assembly()
         stand_ins = map(assembly.stand_in, frames)
 
@@ -91,14 +91,14 @@ class Step:
             return assembly.add_node(next(stand_ins)) if "idx" in old else next(stand_ins)
 
         fields = {**self._all_fields, **changes}
-        for name in self._layout.inputs.split():
+        for name in self._spec.inputs.split():
             old = fields[name]
             if self.kind == "SQL":
                 fields[name] = [[*names, replace(key)] for *names, key in old]
             else:
                 fields[name] = list(map(replace, old)) if isinstance(old, list) else replace(old)
         if self._frame_bytes is not None:
-            fields[self._layout.frame] = assembly.add_frame(self._frame_bytes)
+            fields[self._spec.frame] = assembly.add_frame(self._frame_bytes)
         return assembly.finish({self.kind: fields})
 
     def subplan(self, swaps: Mapping[bytes, bytes] | None = None) -> pl.LazyFrame:
@@ -116,7 +116,7 @@ class UnreadableStep(Step):
     """A whole query that Polars cannot serialise, such as one that scans an open file."""
 
     def __init__(self, frame: pl.LazyFrame, reason: str) -> None:
-        self.kind, self.inputs, self.known, self._layout = "the whole query", (), False, None
+        self.kind, self.inputs, self.known, self._spec = "the whole query", (), False, None
         self.objects, self.is_random = {}, False
         self.reason = reason
         self._whole = frame
@@ -139,14 +139,8 @@ class StepReader:
 
     def read(self, frame: pl.LazyFrame) -> Step:
         try:
-            document = Document(frame, self._references)
+            document = document_of(frame, self._references)
             renumber_temporary_names(document)
-        except pl.exceptions.ComputeError as error:
-            if "type Object" in str(error):
-                raise object_error("an in-memory column") from None
-            return UnreadableStep(
-                frame, "Polars cannot serialise it, as when it reads an open file"
-            )
         except Unsupported as reason:
             return UnreadableStep(frame, str(reason))
         if self._on_scan is not None:
@@ -162,18 +156,18 @@ class StepReader:
             if unread := [each for each in inputs if id(each) not in done]:
                 pending.extend(reversed(unread))
                 continue
-            step = Step(document, node, [self._for_a_reader(done[id(each)]) for each in inputs])
+            step = Step(document, node, [self._for_a_consumer(done[id(each)]) for each in inputs])
             done[id(pending.pop())] = self._shared(step)
         return done[id(document.root)]
 
-    def _for_a_reader(self, step: Step) -> Step:
-        """As in Polars, each reader of random rows gets its own draw, unless they are cached."""
+    def _for_a_consumer(self, step: Step) -> Step:
+        """As in Polars, each consumer of random rows gets its own draw, unless they are cached."""
         if not step.is_random:
             return step
         if step not in self._drawn:
             self._drawn.add(step)
             return step
-        return Step(step.document, step.node, [self._for_a_reader(each) for each in step.inputs])
+        return Step(step.document, step.node, [self._for_a_consumer(each) for each in step.inputs])
 
     def _shared(self, step: Step) -> Step:
         if step.known and step.kind == "Cache" and step.inputs[0].is_random:

@@ -22,8 +22,6 @@ def guarded(expression: Expression, dtypes: Dtypes) -> Expression:
         isinstance(dtype, pl.Struct) for dtype in dtypes(children)
     ):
         return _spelled(expression, *children)
-    if all(new is old for new, old in zip(children, expression.children, strict=True)):
-        return expression
     return expression.with_children(children)
 
 

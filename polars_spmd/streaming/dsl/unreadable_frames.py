@@ -8,6 +8,7 @@ import polars as pl
 
 from polars_spmd.collectives.serialization.frame_encoding import converted, needs_stand_in, stand_in
 from polars_spmd.common import polars_compat
+from polars_spmd.common.graph import dicts_in
 from polars_spmd.common.polars_compat import IS_POLARS_1
 
 
@@ -15,8 +16,8 @@ def unreadable_scans(nodes: list[dict[str, Any]], encoded: bytes) -> list[dict[s
     """The nodes that scan such a frame, among `nodes` or inside them."""
     if b"Array" not in encoded and not (IS_POLARS_1 and b"Extension" in encoded):
         return []
-    scans = (each for each in _dicts_in(nodes) if isinstance(each.get("DataFrameScan"), dict))
-    return [scan for scan in scans if any(map(_is_unreadable, _dicts_in(scan)))]
+    scans = (each for each in dicts_in(nodes) if isinstance(each.get("DataFrameScan"), dict))
+    return [scan for scan in scans if any(map(_is_unreadable, dicts_in(scan)))]
 
 
 def frames_to_replace(plan: pl.LazyFrame) -> Iterator[pl.DataFrame]:
@@ -51,14 +52,3 @@ def from_stand_ins(frame: pl.DataFrame) -> pl.LazyFrame:
 def _is_unreadable(dtype: dict[str, Any]) -> bool:
     array = dtype.get("Array")
     return (isinstance(array, list) and array[-1] == 0) or (IS_POLARS_1 and "Extension" in dtype)
-
-
-def _dicts_in(value: Any) -> Iterator[dict[str, Any]]:
-    pending = [value]
-    while pending:
-        item = pending.pop()
-        if type(item) is dict:
-            yield item
-            pending += item.values()
-        elif type(item) is list:
-            pending += item

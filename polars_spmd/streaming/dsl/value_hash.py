@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from polars_spmd.common.dtypes import with_strings_for_categories
+from polars_spmd.common.dtypes import inner_dtypes, with_inner, with_strings_for_categories
 from polars_spmd.common.schemas import frame_of
 
 _BATCH_ROWS = 1 << 20
@@ -50,10 +50,6 @@ def hash_exactly(frame: pl.DataFrame) -> ValueHashes:
 
 
 def _with_text_for_floats(dtype: Any) -> Any:
-    if isinstance(dtype, pl.List):
-        return pl.List(_with_text_for_floats(dtype.inner))
-    if isinstance(dtype, pl.Array):
-        return pl.Array(_with_text_for_floats(dtype.inner), dtype.size)
-    if isinstance(dtype, pl.Struct):
-        return pl.Struct({each.name: _with_text_for_floats(each.dtype) for each in dtype.fields})
+    if isinstance(dtype, pl.List | pl.Array | pl.Struct):
+        return with_inner(dtype, [*map(_with_text_for_floats, inner_dtypes(dtype))])
     return pl.String() if dtype.is_float() else dtype

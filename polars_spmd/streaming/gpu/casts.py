@@ -7,21 +7,11 @@ import polars as pl
 
 from polars_spmd.streaming.gpu.calls import ExpressionCall
 from polars_spmd.streaming.gpu.conditions import Condition, Differs, bounds_of_type, in_range
+from polars_spmd.streaming.translate.durations import tick, ticks_a_day
 
 _WRAPPING = 2
-_NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6}
-_NANOSECONDS_A_DAY = 86_400 * 10**9
 # Up to here, a Float32 holds every integer.
 _EXACT = 2**24
-
-
-def tick(dtype: Any) -> int:
-    """The nanoseconds that a temporal type counts in."""
-    return _NANOSECONDS_A_DAY if dtype == pl.Date else _NANOSECONDS[dtype.time_unit]
-
-
-def ticks_a_day(dtype: Any) -> int:
-    return _NANOSECONDS_A_DAY // tick(dtype)
 
 
 def is_utc(dtype: Any) -> bool:

@@ -22,6 +22,7 @@ from polars_spmd.streaming.gpu.conditions import (
     in_range,
     without_nan,
 )
+from polars_spmd.streaming.translate.durations import tick, ticks_a_day
 
 Conditions = Iterator[Condition]
 Rule = Callable[[ExpressionCall], Iterable[Condition] | None]
@@ -236,11 +237,11 @@ def _arithmetic(call: ExpressionCall) -> Conditions:
         _require(call, call.name in ("Operator.Plus", "Operator.Minus"))
         _require(call, all(each.is_temporal() for each in types))
         if call.dtype == pl.Duration and types == [pl.Date, pl.Date]:
-            most = int(bounds_of_type(call.dtype)[1]) // casts.ticks_a_day(call.dtype) // 2
+            most = int(bounds_of_type(call.dtype)[1]) // ticks_a_day(call.dtype) // 2
             for operand in call.operands:
                 yield from in_range(operand, -most, most, overflow)
         else:
-            _require(call, len({casts.tick(each) for each in (call.dtype, *types)}) == 1)
+            _require(call, len({tick(each) for each in (call.dtype, *types)}) == 1)
     else:
         _require(call, _is_number(call.dtype) and _keeps_type(call))
 
@@ -363,7 +364,7 @@ def _calendar(call: ExpressionCall) -> Conditions:
     time = call.operands[0]
     if not casts.is_utc(time.dtype):
         raise Differs(f"cuDF takes the {_short(call)} of a {time.dtype} in UTC")
-    low, high = (days * casts.ticks_a_day(time.dtype) for days in (_FIRST_DAY, _LAST_DAY))
+    low, high = (days * ticks_a_day(time.dtype) for days in (_FIRST_DAY, _LAST_DAY))
     yield from in_range(time, low, high, "cuDF's calendar is known only for the years 1 to 9999")
 
 
@@ -425,9 +426,9 @@ def _moment(call: ExpressionCall) -> None:
 
 @_rule("Agg.median quantile", row_wise=False)
 def _quantile(call: ExpressionCall) -> Conditions:
-    operand, *share = call.operands
+    operand, *quantile = call.operands
     _require(call, _is_number(operand.dtype) and call.dtype == pl.Float64)
-    _require(call, all(_is_given(each) and 0 <= each.value <= 1 for each in share))
+    _require(call, all(_is_given(each) and 0 <= each.value <= 1 for each in quantile))
     if operand.dtype.is_float():
         reason = f"cuDF's {_short(call)} treats NaN and infinity otherwise than Polars'"
         yield from in_range(operand, -1e307, 1e307, reason)

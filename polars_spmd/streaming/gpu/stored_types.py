@@ -32,7 +32,7 @@ def require_readable(paths: Sequence[str], schema: Mapping[str, Any], *, is_whol
     """Raise `Differs` unless they are. `is_whole` says that the scan names no columns."""
     try:
         versions = [(path, *_version(path)) for path in paths]
-        if len({_layout(*each) for each in versions}) > 1:
+        if len({_schema_digest(*each) for each in versions}) > 1:
             raise Differs(
                 "cuDF reads Parquet files together only if their stored schemas are equal"
             )
@@ -51,7 +51,7 @@ def _version(path: str) -> tuple[int, int]:
 
 
 @lru_cache(1 << 16)
-def _layout(path: str, _size: int, _modified: int) -> bytes:
+def _schema_digest(path: str, _size: int, _modified: int) -> bytes:
     """A digest of all that cuDF compares, which includes field IDs and the name of the root."""
     footer = _footer(path)
     positions = range(footer.num_columns)

@@ -18,6 +18,7 @@ from polars_spmd.streaming.scans.files import File, evenly_spaced
 from polars_spmd.streaming.scans.pruning import UNUSABLE, PruningPredicate, bounds_in, statistics_of
 from polars_spmd.streaming.scans.remembered import remembered
 from polars_spmd.streaming.scans.table import (
+    FileFormat,
     NativeScanPart,
     ScanRequest,
     Split,
@@ -46,18 +47,18 @@ class _RowGroups:
     rows_to_read: float
     skipped: Sequence[bool] = (False,)
 
-    def row_at(self, fraction: float, share: float) -> int | None:
+    def row_at(self, fraction: float, per_rank: float) -> int | None:
         total = sum(self.weights)
         group, within = locate_in(self.weights, total * fraction)
         row = sum(self.rows[:group])
         if within:
             # Both neighbours decode a row group that is cut, which beats leaving one idle.
-            is_cut = self.weights[group] > total * share
+            is_cut = self.weights[group] > total * per_rank
             row += int(self.rows[group] * within) if is_cut else self.rows[group] * round(within)
         return row if row < sum(self.rows) else None
 
 
-class Columnar:
+class Columnar(FileFormat):
     """A format whose row counts are known without reading the rows."""
 
     name = "IPC"
@@ -66,60 +67,52 @@ class Columnar:
     def __init__(self, table: TableProvider) -> None:
         self._table = table
 
-    def split(self, job: ScanRequest) -> Split:
-        read_layout, footers = self._layout_reader(job.conditions)
-        layout = functools.cache(lambda at: read_layout(job.files[at]))
-        if len(job.files) <= _FEW_FILES:
-            layouts = list(map(layout, range(len(job.files))))
-            found = [(each.rows_to_read, sum(each.weights)) for each in layouts]
+    def split(self, request: ScanRequest) -> Split:
+        read_groups, footers = self._group_reader(request.conditions)
+        groups = functools.cache(lambda at: read_groups(request.files[at]))
+        if len(request.files) <= _FEW_FILES:
+            by_file = list(map(groups, range(len(request.files))))
+            found = [(each.rows_to_read, sum(each.weights)) for each in by_file]
         else:
-            found = _sizes_from_sample(job, layout, footers)
+            found = _sizes_from_sample(request, groups, footers)
         rows = sum(rows for rows, _ in found)
-        if job.is_tiny(rows) or job.context.size == 1:
+        if request.is_tiny(rows) or request.context.size == 1:
             return Split(rows)
         weights = [weight for _, weight in found]
 
-        def locate(at: int, fraction: float, share: float) -> int | None:
-            return layout(at).row_at(fraction, share)
+        def locate(at: int, fraction: float, per_rank: float) -> int | None:
+            return groups(at).row_at(fraction, per_rank)
 
         def parts(portions: range) -> list[NativeScanPart]:
             start, stop = portions.start / PORTIONS_PER_RANK, portions.stop / PORTIONS_PER_RANK
-            pieces = pieces_between(job, weights, rows, locate, start, stop)
-            return [self._part(job, piece) for piece in pieces]
+            pieces = pieces_between(request, weights, rows, locate, start, stop)
+            return [self._part(request, piece) for piece in pieces]
 
-        first = job.context.rank * PORTIONS_PER_RANK
+        first = request.context.rank * PORTIONS_PER_RANK
         return Split(rows, parts(range(first, first + PORTIONS_PER_RANK)), parts)
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
-        read_layout, _ = self._layout_reader(conditions)
+        read_groups, _ = self._group_reader(conditions)
         looked_at = [files[at] for at in evenly_spaced(len(files), _FEW_FILES)]
-        layouts = list(map(read_layout, looked_at))
-        file, layout = max(zip(looked_at, layouts, strict=True), key=lambda e: e[1].rows_to_read)
+        by_file = list(map(read_groups, looked_at))
+        file, groups = max(zip(looked_at, by_file, strict=True), key=lambda e: e[1].rows_to_read)
         scale = sum(each.weight for each in files) / (sum(each.weight for each in looked_at) or 1)
-        start = sum(layout.rows[: locate_in(layout.weights, sum(layout.weights) / 2)[0]])
-        total = scale * sum(each.rows_to_read for each in layouts)
+        start = sum(groups.rows[: locate_in(groups.weights, sum(groups.weights) / 2)[0]])
+        total = scale * sum(each.rows_to_read for each in by_file)
         return Sample(self._table.of_files([file]).slice(start, rows), total)
 
-    def zones(
-        self, files: Sequence[File], conditions: Sequence[Expression], name: str
-    ) -> Sequence[Zone]:
-        return ()
-
-    def sorting_columns(self, files: Sequence[File]) -> Set[str]:
-        return set()
-
-    def _layout_reader(
+    def _group_reader(
         self, conditions: Sequence[Expression]
     ) -> tuple[Callable[[File], _RowGroups], int]:
-        """How to read a file's layout, and of how many files a rank should."""
+        """How to read a file's row groups, and of how many files a rank should."""
         return self._counted, _FOOTERS_FOR_SIZE
 
     def _counted(self, file: File) -> _RowGroups:
         rows = count_rows(self._table.of_files([file]))
         return _RowGroups([rows], [file.size or rows], rows)
 
-    def _part(self, job: ScanRequest, piece: Piece) -> NativeScanPart:
-        frame = job.table.of_files([job.files[at] for at in piece.files])
+    def _part(self, request: ScanRequest, piece: Piece) -> NativeScanPart:
+        frame = request.table.of_files([request.files[at] for at in piece.files])
         length = None if piece.stop is None else piece.stop - piece.start
         return NativeScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
 
@@ -140,12 +133,12 @@ class Parquet(Columnar):
             return ()
         with contextlib.suppress(*UNUSABLE):
             if self._may_be_in_order(files, name):
-                read_layout, _ = self._layout_reader(conditions)
+                read_groups, _ = self._group_reader(conditions)
                 return [
                     zone._replace(weight=weight, is_skipped=is_skipped)
-                    for file, layout in zip(files, map(read_layout, files), strict=True)
+                    for file, groups in zip(files, map(read_groups, files), strict=True)
                     for zone, weight, is_skipped in zip(
-                        self._zones(file, name), layout.weights, layout.skipped, strict=True
+                        self._zones(file, name), groups.weights, groups.skipped, strict=True
                     )
                 ]
         return ()
@@ -187,19 +180,21 @@ class Parquet(Columnar):
         rows = [s.num_values if s.has_null_count and not s.null_count else None for s in found]
         return list(map(Zone, low.to_list(), high.to_list(), itertools.repeat(0.0), rows))
 
-    def _layout_reader(
+    def _group_reader(
         self, conditions: Sequence[Expression]
     ) -> tuple[Callable[[File], _RowGroups], int]:
-        skipping = PruningPredicate(conditions, self._table.schema)
-        read = functools.partial(self._from_footer, skipping)
-        return read, _FOOTERS_FOR_SKIPPING if skipping else _FOOTERS_FOR_SIZE
+        pruning = PruningPredicate(conditions, self._table.schema)
+        read = functools.partial(self._from_footer, pruning)
+        return read, _FOOTERS_FOR_SKIPPING if pruning else _FOOTERS_FOR_SIZE
 
-    def _from_footer(self, skipping: PruningPredicate, file: File) -> _RowGroups:
+    def _from_footer(self, pruning: PruningPredicate, file: File) -> _RowGroups:
         if (footer := self._footer(file)) is None:
             return self._counted(file)
         groups = [footer.row_group(at) for at in range(footer.num_row_groups)]
         rows = [group.num_rows for group in groups]
-        kept = skipping.kept(footer) if len(groups) > 1 or self._has_neighbours else [True]
+        # Skipping the only row group of the only file would leave no other work to divide.
+        has_others = len(groups) > 1 or len(self._table.files()) > 1
+        kept = pruning.kept(footer) if has_others else [True]
         factors = [1.0 if is_kept else _SKIPPED for is_kept in kept[: len(groups)]]
         # In the unit of file sizes, which is all that is known of some other files.
         sizes = [group.total_byte_size or group.num_rows for group in groups]
@@ -207,11 +202,6 @@ class Parquet(Columnar):
         weights = [size * scale * factor for size, factor in zip(sizes, factors, strict=True)]
         rows_to_read = sum(n * f for n, f in zip(rows, factors, strict=True))
         return _RowGroups(rows, weights, rows_to_read, [factor < 1 for factor in factors])
-
-    @property
-    def _has_neighbours(self) -> bool:
-        """Whether skipping a whole file would leave other work to divide."""
-        return len(self._table.files()) > 1
 
 
 def _read_footer(file: File) -> Any:
@@ -225,13 +215,13 @@ def _read_footer(file: File) -> Any:
 
 
 def _sizes_from_sample(
-    job: ScanRequest, layout: Callable[[int], _RowGroups], footers: int
+    request: ScanRequest, groups: Callable[[int], _RowGroups], footers: int
 ) -> list[tuple[float, float]]:
     """The rows and weight of each file, from a sample that the ranks read between them."""
-    files, rank, size = job.files, job.context.rank, job.context.size
+    files, rank, size = request.files, request.context.rank, request.context.size
     sample = evenly_spaced(len(files), footers * size)
     own = sample[len(sample) * rank // size : len(sample) * (rank + 1) // size]
-    reports = job.allgather([(layout(at).rows_to_read, sum(layout(at).weights)) for at in own])
+    reports = request.allgather([(groups(at).rows_to_read, sum(groups(at).weights)) for at in own])
     found = []
     spans = itertools.pairwise([*sample, len(files)])
     for (at, stop), (rows, weight) in zip(spans, itertools.chain(*reports), strict=True):

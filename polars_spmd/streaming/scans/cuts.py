@@ -46,36 +46,32 @@ def locate_in(weights: Sequence[float], target: float) -> tuple[int, float]:
     return at, max(0.0, 1 - (ends[at] - target) / weights[at])
 
 
-def own_pieces(
-    job: ScanRequest, weights: Sequence[float], rows: float, locate: Locate
-) -> list[Piece]:
-    """This rank's share. Neighbours work out the cut between them alike, without talking."""
-    return pieces_between(job, weights, rows, locate, job.context.rank, job.context.rank + 1)
-
-
 def pieces_between(
-    job: ScanRequest,
+    request: ScanRequest,
     weights: Sequence[float],
     rows: float,
     locate: Locate,
     start: float,
     stop: float,
 ) -> list[Piece]:
-    """`start` and `stop` count in shares: rank 1's share is from 1 to 2."""
-    size = job.context.size
-    # Under a limit only the front is divided. The last rank has the rest, in case `rows` is off.
-    wanted = 1.0 if job.limit is None or not rows else min(1.0, job.limit / rows)
-    share = sum(weights) * wanted / size
+    """`start` and `stop` count in partitions: rank 1's is from 1 to 2.
 
-    def cut_at(shares: float) -> Cut:
-        if shares in (0, size):
-            return Cut(len(weights) if shares else 0)
-        file, fraction = locate_in(weights, share * shares)
+    Neighbours work out the cut between them alike, without talking.
+    """
+    size = request.context.size
+    # Under a limit only the front is divided. The last rank has the rest, in case `rows` is off.
+    wanted = 1.0 if request.limit is None or not rows else min(1.0, request.limit / rows)
+    per_rank = sum(weights) * wanted / size
+
+    def cut_at(partitions: float) -> Cut:
+        if partitions in (0, size):
+            return Cut(len(weights) if partitions else 0)
+        file, fraction = locate_in(weights, per_rank * partitions)
         if not fraction:
             return Cut(file)
-        if weights[file] < share * _SMALL_FILE and not job.splits_finely:
+        if weights[file] < per_rank * _SMALL_FILE and not request.splits_finely:
             return Cut(file + round(fraction))
-        position = locate(file, fraction, share / weights[file])
+        position = locate(file, fraction, per_rank / weights[file])
         return Cut(file + 1) if position is None else Cut(file, position)
 
     return _between(cut_at(start), cut_at(stop))

@@ -104,7 +104,7 @@ class FileFormat(Protocol):
     # For `explain`: where shares begin and end.
     cuts_at: str
 
-    def split(self, job: ScanRequest) -> Split:
+    def split(self, request: ScanRequest) -> Split:
         """Collective."""
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
@@ -114,9 +114,11 @@ class FileFormat(Protocol):
         self, files: Sequence[File], conditions: Sequence[Expression], name: str
     ) -> Sequence[Zone]:
         """None at all if the format has no statistics, or they show no order."""
+        return ()
 
     def sorting_columns(self, files: Sequence[File]) -> Set[str]:
         """Those that Polars will flag as sorted on the word of these files."""
+        return set()
 
 
 def count_rows(frame: pl.LazyFrame) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -11,13 +11,14 @@ from polars_spmd.common.schemas import Schema
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.operators.statistics import Sample, Zone
+from polars_spmd.streaming.operators.statistics import Sample
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.scans.cuts import Piece, own_pieces
+from polars_spmd.streaming.scans.cuts import Piece, pieces_between
 from polars_spmd.streaming.scans.damage import PLACE
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.records import Records, TextDialect
 from polars_spmd.streaming.scans.table import (
+    FileFormat,
     NativeScanPart,
     ScanPart,
     ScanRequest,
@@ -42,7 +43,7 @@ _UNPARSED = helper_name("unparsed")
 Parse = Callable[[bytes, int], pl.LazyFrame | None]
 
 
-class TextFormat:
+class TextFormat(FileFormat):
     cuts_at = "byte range, or by file if compressed or remote"
 
     def __init__(self, name: str, table: TableProvider, dialect: TextDialect, parse: Parse) -> None:
@@ -51,30 +52,33 @@ class TextFormat:
         self._dialect = dialect
         self._parse = parse
 
-    def split(self, job: ScanRequest) -> Split:
-        weights, rows = [file.weight for file in job.files], self._rows_in(job.files)
-        if job.is_tiny(rows) or job.context.size == 1:
+    def split(self, request: ScanRequest) -> Split:
+        weights, rows = [file.weight for file in request.files], self._rows_in(request.files)
+        if request.is_tiny(rows) or request.context.size == 1:
             return Split(rows)
-        opened = functools.cache(lambda at: self._open(job.files[at]))
+        opened = functools.cache(lambda at: self._open(request.files[at]))
         # Polars takes a date's format from the first value of each of its own chunks.
-        has_dates = any(isinstance(t, pl.Date | pl.Datetime) for t in job.columns.values())
+        has_dates = any(isinstance(t, pl.Date | pl.Datetime) for t in request.columns.values())
         read_whole = (
             set(range(len(weights))) if has_dates and self._dialect.ignores_errors else set()
         )
 
-        def locate(at: int, fraction: float, _share: float) -> int | None:
+        def locate(at: int, fraction: float, _per_rank: float) -> int | None:
             if at in read_whole or (text := opened(at)) is None:
                 return None if round(fraction) else 0
             size = len(text.records.text)
             position = text.records.line_start(max(int(size * fraction), text.preamble_end))
             return position if position < size else None
 
-        pieces = own_pieces(job, weights, rows, locate)
-        starts_quoted, stops_quoted = self._quoting(job, pieces, opened)
+        own = request.context.rank, request.context.rank + 1
+        pieces = pieces_between(request, weights, rows, locate, *own)
+        starts_quoted, stops_quoted = self._quoting(request, pieces, opened)
 
         def part(piece: Piece) -> ScanPart:
             if piece.is_whole:
-                return NativeScanPart(self._table.of_files([job.files[at] for at in piece.files]))
+                return NativeScanPart(
+                    self._table.of_files([request.files[at] for at in piece.files])
+                )
             text = opened(piece.files[0])
             assert text is not None
             records = text.records
@@ -82,7 +86,7 @@ class TextFormat:
             stop = len(records.text)
             if piece.stop is not None:
                 stop = records.record_start(piece.stop, stops_quoted)
-            return _ByteRange(text, range(start, stop), self._table, job)
+            return _ByteRange(text, range(start, stop), self._table, request)
 
         parts = list(map(part, pieces))
         if self._dialect.ignores_errors and self._dialect.quote is not None:
@@ -91,21 +95,13 @@ class TextFormat:
                 for piece, each in zip(pieces, parts, strict=True)
                 if isinstance(each, _ByteRange) and each.has_stray_quote()
             ]
-            read_whole.update(*job.second_allgather(in_doubt))
+            read_whole.update(*request.second_allgather(in_doubt))
             # The cuts in other files stay where they are.
-            parts = list(map(part, own_pieces(job, weights, rows, locate)))
+            parts = list(map(part, pieces_between(request, weights, rows, locate, *own)))
         return Split(rows, parts)
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
         return Sample(self._table.of_files(files[:1]).head(rows), self._rows_in(files))
-
-    def zones(
-        self, files: Sequence[File], conditions: Sequence[Expression], name: str
-    ) -> Sequence[Zone]:
-        return ()
-
-    def sorting_columns(self, files: Sequence[File]) -> Set[str]:
-        return set()
 
     def _rows_in(self, files: Sequence[File]) -> float:
         return sum(file.weight for file in files) * self._rows_per_byte(files[0])
@@ -131,7 +127,10 @@ class TextFormat:
         return None
 
     def _quoting(
-        self, job: ScanRequest, pieces: Sequence[Piece], opened: Callable[[int], "_TextFile | None"]
+        self,
+        request: ScanRequest,
+        pieces: Sequence[Piece],
+        opened: Callable[[int], "_TextFile | None"],
     ) -> tuple[bool, bool]:
         """Whether the lines at which this rank's share starts and stops are in quoted fields.
 
@@ -148,9 +147,9 @@ class TextFormat:
             if not last.start:  # A new file, whatever state the one before it ended in.
                 change = (change[0], change[0])
         states = [False]
-        for theirs in job.allgather(change):
+        for theirs in request.allgather(change):
             states.append(theirs[states[-1]])
-        return states[job.context.rank], states[job.context.rank + 1]
+        return states[request.context.rank], states[request.context.rank + 1]
 
 
 class _TextFile:
@@ -213,12 +212,12 @@ class _ByteRange:
     """Polars cannot scan part of a file, so this feeds it one block after another."""
 
     def __init__(
-        self, text: _TextFile, span: range, table: TableProvider, job: ScanRequest
+        self, text: _TextFile, span: range, table: TableProvider, request: ScanRequest
     ) -> None:
         index = table.row_index[0] if table.row_index else None
         self._text = text
         self._span = span
-        self._first_width = 1 if job.splits_finely else _FIRST_BLOCK
+        self._first_width = 1 if request.splits_finely else _FIRST_BLOCK
         self._path_column = table.path_column
         self._schema: Schema = {_UNPARSED: pl.Null()}
         self._schema |= {name: dtype for name, dtype in table.schema.items() if name != index}

@@ -34,7 +34,7 @@ _in_callbacks: dict[str, int] = {}
 
 
 @dataclass
-class _Output:
+class _StagedOutput:
     source: ListedSource
     staging: Staging
     found_at_first: Collection[str]
@@ -53,7 +53,7 @@ class Writer:
         self._token = self._lease.holder.token
         outer = (token for token, thread in _in_callbacks.copy().items() if thread == caller)
         self._own_tokens = {self._token, *outer}
-        self._outputs: dict[Target, _Output] = {}
+        self._outputs: dict[Target, _StagedOutput] = {}
         self._participants: list[Participant] = []
         self._is_decided = False
 
@@ -65,7 +65,7 @@ class Writer:
                 listing = list_sources(target.store, [source])[0]
             recovery.sweep(listing)
             staging = Staging.make(target, self._lease.holder)
-            self._outputs[target] = _Output(source, staging, set(listing.files))
+            self._outputs[target] = _StagedOutput(source, staging, set(listing.files))
             staging.open()
             self._lease.keep(staging.renew)
         return self._outputs[target].staging

@@ -12,14 +12,13 @@ from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.randomness import is_random, numbered
-from polars_spmd.streaming.dsl.set_sorted import without_set_sorted
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
-from polars_spmd.streaming.translate import checks, coercion, probes
+from polars_spmd.streaming.translate import checks, probes
 from polars_spmd.streaming.translate.evaluator import Evaluator
-from polars_spmd.streaming.translate.rewrites import rewritten
+from polars_spmd.streaming.translate.rewrites import rewritten, with_casts, without_set_sorted
 
 _METHODS = {
     "Distinct": "unique",
@@ -92,7 +91,7 @@ def as_written(
         expression = rewritten(source, expression)
         in_group, dtypes = keys is not None, probes.dtypes_on(source)
         checks.check(source, expression, in_group=in_group)
-        expressions.append(coercion.with_casts(expression, dtypes, in_group=in_group))
+        expressions.append(with_casts(expression, dtypes, in_group=in_group))
     return expressions
 
 

@@ -11,6 +11,15 @@ _DAY = 86_400 * 10**9
 _NANOSECONDS = {"ns": 1, "us": 10**3, "ms": 10**6}
 
 
+def tick(dtype: Any) -> int:
+    """The nanoseconds that a temporal type counts in."""
+    return _DAY if dtype == pl.Date else _NANOSECONDS[dtype.time_unit]
+
+
+def ticks_a_day(dtype: Any) -> int:
+    return _DAY // tick(dtype)
+
+
 def reach(durations: Iterable[Mapping[str, Any]], dtype: pl.DataType) -> int:
     """No less than the durations together can span, whatever the month or time zone."""
     nanoseconds = 0
@@ -20,8 +29,6 @@ def reach(durations: Iterable[Mapping[str, Any]], dtype: pl.DataType) -> int:
         nanoseconds += (days + bool(days)) * _DAY + duration["nsecs"]
     if dtype.is_integer():
         return nanoseconds  # Polars keeps the count of "3i" in this field.
-    if isinstance(dtype, pl.Datetime):
-        return nanoseconds // _NANOSECONDS[dtype.time_unit] + 1
-    if isinstance(dtype, pl.Date):
-        return nanoseconds // _DAY + 1
+    if isinstance(dtype, pl.Date | pl.Datetime):
+        return nanoseconds // tick(dtype) + 1
     raise Unsupported(f"its index column has the type {dtype}")

@@ -106,8 +106,8 @@ def _equi_join(
         raise Unsupported("its key columns merge in an unknown way")
     outputs = dict(zip(context.schema, columns.values(), strict=True))
     for name, dtype in probes.schema(join, outputs).items():
-        if dtype != (promised := schema[name]):
-            outputs[name] = Expression.build(lambda x, to=promised: x.cast(to), outputs[name])
+        if dtype != schema[name]:
+            outputs[name] = outputs[name].cast(schema[name])
     return Project(join, schema, outputs)
 
 

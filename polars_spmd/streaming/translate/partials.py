@@ -108,7 +108,7 @@ class Decomposer:
         if operation == "Agg.First" and operand.without_alias().operation == "DropNulls":
             return self._partial(part).first(ignore_nulls=True)
         if operation in _COMBINED_BY_ITSELF:
-            return self._again(part, self._partial(part))
+            return part.with_children([Expression.of(self._partial(part))]).polars
         if operation in ("Agg.First", "Agg.Last"):
             value = self._partial(part)
             if not self._grouped or not probes.is_row_wise(self._source, operand):
@@ -133,10 +133,6 @@ class Decomposer:
         if operation == "Agg.Implode" and not self._grouped:
             return self._partial(part).explode(empty_as_null=False).implode()
         return None
-
-    def _again(self, part: Expression, *partials: pl.Expr) -> pl.Expr:
-        columns = [Expression.column(each.meta.output_name()) for each in partials]
-        return part.with_children(columns).polars
 
     def _mean(self, operand: Expression, dtype: pl.DataType) -> pl.Expr | None:
         counts = self._of(pl.Expr.count, operand).cast(pl.UInt64)

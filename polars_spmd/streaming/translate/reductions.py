@@ -86,9 +86,7 @@ def with_functions_called(
     }
 
     def replaced(node: Expression) -> Expression:
-        if node in columns or not node.operands:
-            return columns.get(node, node)
-        return node.with_children([replaced(each) for each in node.operands])
+        return columns.get(node) or node.with_children([*map(replaced, node.operands)])
 
     return table, [replaced(each) if calls else each for each in expressions]
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import polars as pl
@@ -108,7 +109,7 @@ def _selected(
 ) -> Operator:
     ((name, dtype),) = schema.items()
     table, (value,) = evaluator.evaluate(source, [expression], keep_rows=False)
-    return Project(table, schema, {name: Expression.build(lambda x: x.cast(dtype), value)})
+    return Project(table, schema, {name: value.cast(dtype)})
 
 
 def _from_scalars(
@@ -129,22 +130,15 @@ def _from_scalars(
     return OnRoot([row], schema, label, lambda rows: rows.select(result.alias(name)))
 
 
+@dataclass(frozen=True)
 class _Operands:
     """A part whose first operand is the column `values` of `table`, and its others `keys`."""
 
-    def __init__(
-        self,
-        evaluator: "Evaluator",
-        table: Operator,
-        part: Expression,
-        values: str,
-        keys: Sequence[str],
-    ) -> None:
-        self.evaluator = evaluator
-        self.table = table
-        self.part = part
-        self.values = values
-        self.keys = keys
+    evaluator: "Evaluator"
+    table: Operator
+    part: Expression
+    values: str
+    keys: Sequence[str]
 
     def indexed(self) -> tuple[Operator, str]:
         index = self.evaluator.new_name()
@@ -243,8 +237,8 @@ def _value_counts(on: _Operands) -> Operator:
     if options["sort"]:
         table = Sort(table, [SortKey(count, descending=True)], stable=True)
     if options["normalize"]:
-        share = Expression.of(pl.col(count) / pl.col(count).cast(pl.UInt64).sum())
-        table, (count,) = on.evaluator.columns(table, [share])
+        fraction = Expression.of(pl.col(count) / pl.col(count).cast(pl.UInt64).sum())
+        table, (count,) = on.evaluator.columns(table, [fraction])
     field = on.part.operands[0].polars.meta.output_name()
     pair = pl.struct(pl.col(on.values).alias(field), pl.col(count).alias(options["name"]))
     return on.replaced(table, pair)

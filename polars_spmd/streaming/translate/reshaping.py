@@ -40,7 +40,7 @@ def _stacks(dtype: pl.DataType, onto: pl.DataType | None) -> bool:
 
 def _conformed(source: Operator, schema: Schema) -> Operator:
     computed = {
-        name: _cast(Expression.column(name), dtype)
+        name: Expression.column(name).cast(dtype, strict=False)
         if name in source.schema
         else Expression.of(pl.lit(None, dtype))
         for name, dtype in schema.items()
@@ -48,10 +48,6 @@ def _conformed(source: Operator, schema: Schema) -> Operator:
     }
     project = Project(source, schema, computed)
     return source if project.changes_nothing else project
-
-
-def _cast(expression: Expression, dtype: pl.DataType) -> Expression:
-    return Expression.build(lambda x: x.cast(dtype, strict=False), expression)
 
 
 def translate_horizontal_concat(context: StepContext) -> Operator:
@@ -119,7 +115,7 @@ def _unpivot(context: StepContext, options: Any) -> Operator:
     parts = [
         {
             variable: Expression.of(pl.lit(name, pl.String)),
-            value: _cast(Expression.column(name), context.schema[value]),
+            value: Expression.column(name).cast(context.schema[value], strict=False),
         }
         for name in names
     ]

@@ -2,7 +2,10 @@
 
 import polars as pl
 
-from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.common.polars_compat import variant
+from polars_spmd.streaming.dsl import operations
+from polars_spmd.streaming.dsl.expression import Dtypes, Expression
+from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.translate import probes
 
@@ -10,6 +13,7 @@ _ELEMENT = Expression("Element")
 _NAMELESS = Expression.column("")
 # Only an expression whose encoding has one of these is walked.
 _MARKS = (b"erBound", b"Diff", _NAMELESS.encoded)
+_SORTED = "SetSortedFlag"
 
 
 def rewritten(source: Operator, expression: Expression) -> Expression:
@@ -36,3 +40,87 @@ def _bound(source: Operator, node: Expression) -> Expression:
     # Through text, since Polars reads no Python integer beyond 127 bits.
     literal = pl.lit(str(value)).cast(probes.dtype(source, node))
     return Expression.of(literal).alias(probes.output_name(source, node))
+
+
+def without_set_sorted(expression: Expression) -> Expression:
+    """`set_sorted` is a claim about the rows as plain Polars would hold them at that point.
+
+    Here a sort that nothing observes is skipped and an exchange mixes rows, and a true claim
+    changes no result.
+    """
+    if _SORTED.encode() not in expression.encoded:
+        return expression
+    children = [without_set_sorted(each) for each in expression.children]
+    return children[0] if expression.operation == _SORTED else expression.with_children(children)
+
+
+def with_casts(expression: Expression, dtypes: Dtypes, *, in_group: bool) -> Expression:
+    """With the casts that it needs, so that computing it in parts does not change its result."""
+    settled = _with_dynamic_types_settled(expression, dtypes)
+    return settled if in_group else _with_xor_on_integers(settled, dtypes)
+
+
+def _with_xor_on_integers(expression: Expression, dtypes: Dtypes) -> Expression:
+    """Polars' streaming engine takes a constant batch of Booleans for one value in `bitwise_xor`.
+
+    Equal rows from several ranks make such a batch, although the whole table has none. Groups are
+    free of the fault, and an empty window of Booleans gives false where one of integers gives null.
+    """
+    if b"Xor" not in expression.encoded or expression.kind == "Rolling":
+        return expression
+    operands = [_with_xor_on_integers(each, dtypes) for each in expression.operands]
+    if expression.operation == "Bitwise.Xor" and dtypes(operands) == [pl.Boolean]:
+        return Expression.build(lambda x: x.cast(pl.UInt8).bitwise_xor() == 1, *operands)
+    return expression.with_children(operands)
+
+
+def _with_dynamic_types_settled(expression: Expression, dtypes: Dtypes) -> Expression:
+    """`when(c).then(1).sum()` has no type of its own, as `1` has none: beside a Float32 it is one.
+
+    Computed apart, into a column, it would be an Int32, and the result a Float64.
+    """
+    if b"Dyn" not in expression.encoded:
+        return expression
+    operands = [_with_dynamic_types_settled(each, dtypes) for each in expression.operands]
+    expression = expression.with_children(operands)
+    if len(operands) < 2 or expression.operation not in operations.ROW_WISE:
+        return expression
+    dynamic = [each for each in operands if _may_be_dynamic(each) and _may_be_split(each)]
+    if not dynamic or all(map(_may_be_dynamic, _values(expression))):
+        return expression
+
+    types = dict(zip(operands, dtypes(operands), strict=True))
+    numbers = [each for each in _values(expression) if types[each].is_numeric()]
+    dynamic = [each for each in dynamic if each in numbers]
+    if not dynamic:
+        return expression
+    common, wanted = dtypes([Expression.build(pl.coalesce, *numbers), expression])
+    apart, cast = (
+        expression.with_children([e.cast(to[e], strict=False) if e in to else e for e in operands])
+        for to in ({each: types[each] for each in dynamic}, dict.fromkeys(dynamic, common))
+    )
+    type_apart, type_cast = dtypes([apart, cast])
+    # A comparison does not show in its type that it rounds to a narrow float first.
+    if type_cast == wanted and (type_apart != wanted or common in (pl.Float16, pl.Float32)):
+        return cast
+    if type_apart != wanted:
+        raise Unsupported(f"the type of {dynamic[0]} depends on its use; give it one with cast()")
+    return expression
+
+
+def _values(node: Expression) -> tuple[Expression, ...]:
+    """The operands that the type of a row-wise function follows from."""
+    return node.operands[1:] if node.kind == "Ternary" else node.operands
+
+
+def _may_be_dynamic(node: Expression) -> bool:
+    if node.kind == "Literal":
+        return variant(node.fields) == ("Scalar", {"Null": "Null"}) or "Dyn" in node.fields
+    if node.kind == "Cast" or not node.operands:
+        return False
+    is_row_wise = node.operation in operations.ROW_WISE
+    return all(map(_may_be_dynamic, _values(node) if is_row_wise else node.operands[:1]))
+
+
+def _may_be_split(node: Expression) -> bool:
+    return any(each.operation not in operations.ROW_WISE for each in node.walk())

@@ -35,7 +35,7 @@ class SinkStep(Step):
         attach: Attach | None = None,
         is_private: bool = False,
     ) -> None:
-        self.kind, self.inputs, self.known, self._layout = "Sink", tuple(inputs), True, None
+        self.kind, self.inputs, self.known, self._spec = "Sink", tuple(inputs), True, None
         self.fields, self.is_random = fields, any(each.is_random for each in inputs)
         self.original = original
         self.attach = attach

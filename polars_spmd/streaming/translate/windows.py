@@ -101,8 +101,7 @@ def _partition_keys(over: Expression) -> tuple[Expression, ...]:
 def _order_key(over: Expression) -> Expression:
     """Polars packs several keys into one, of a type that a Python schema cannot hold."""
     key = over.children[-1]
-    is_packed = key.operation.startswith("RowEncode")
-    return Expression.build(lambda x: x.cast(pl.Binary), key) if is_packed else key
+    return key.cast(pl.Binary()) if key.operation.startswith("RowEncode") else key
 
 
 def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
@@ -199,7 +198,7 @@ def _in_result_type(part: Expression, dtype: pl.DataType, backward: bool) -> Exp
             lambda x: x.is_not_null().cast(dtype).cum_sum(reverse=backward), *part.operands
         )
     if part.operation in ("CumSum", "CumProd"):
-        return part.with_children([Expression.build(lambda x: x.cast(dtype), *part.operands)])
+        return part.with_children([part.operands[0].cast(dtype)])
     return part
 
 

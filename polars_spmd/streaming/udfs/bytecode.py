@@ -2,9 +2,12 @@
 
 import dis
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from types import CodeType
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from polars_spmd.streaming.udfs.frames import Frame
 
 # All that a value on the stack may be, or be computed from.
 Origins = frozenset[Hashable]
@@ -29,34 +32,6 @@ _MAKES = ("LOAD_", "PUSH_", "BUILD_", "RETURN_GENERATOR", "IMPORT_")
 _LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST", "STORE_DEREF")
 
 
-class Semantics(Protocol):
-    """What each kind of instruction does to the origins of its operands."""
-
-    def load(self, name: str, latest: Origins | None) -> Origins: ...
-    def store(self, name: str, value: Origins) -> None: ...
-    def load_global(self, name: str) -> Origins: ...
-    def store_global(self, name: str, value: Origins) -> None: ...
-    def load_constant(self, value: object) -> Origins: ...
-    def load_module(self, name: str, members: Sequence[str] | None) -> Origins: ...
-    def attribute(self, owner: Origins, name: str) -> Origins: ...
-    def store_attribute(self, owner: Origins, name: str, value: Origins) -> None: ...
-    def item(self, owner: Origins, key: Origins, constant: object) -> Origins: ...
-    def store_item(self, owner: Origins, value: Origins) -> None: ...
-    def iterate(self, iterable: Origins) -> Origins: ...
-    def pack(self, place: int, items: Sequence[Origins]) -> Origins: ...
-    def unpack(self, sequence: Origins, count: int) -> list[Origins]: ...
-    def spread(self, sequence: Origins) -> tuple[list[Origins], Origins]: ...
-    def make_function(self, parts: Origins) -> Origins: ...
-    def special(self, owner: Origins, name: str) -> Origins: ...
-    def in_order(self, iterable: Origins) -> Origins: ...
-    def call(self, callee: Origins, arguments: Sequence[Origins], names: Keywords) -> Origins: ...
-    def compute(self, operands: Origins) -> Origins: ...
-    def operate(self, left: Origins, right: Origins, in_place: bool) -> Origins: ...
-    def make_set(self, members: Origins) -> Origins: ...
-    def act_on(self, value: Origins) -> None: ...
-    def give_back(self, value: Origins) -> None: ...
-
-
 @functools.lru_cache(1024)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
     return list(dis.get_instructions(code))
@@ -73,16 +48,17 @@ def _searches(code: CodeType) -> set[int]:
     }
 
 
-def interpret(code: CodeType, semantics: Semantics) -> None:
-    """One pass. Call it again until `semantics` learns nothing new from loops."""
-    machine, searches = _Machine(code, semantics), _searches(code)
+def interpret(code: CodeType, frame: "Frame") -> None:
+    """One pass. Call it again until `frame` learns nothing new from loops."""
+    machine, searches = _Machine(code, frame), _searches(code)
     at_jumps: dict[int, list[Origins]] = {}
     for instruction in _instructions(code):
-        machine.merge(at_jumps.pop(instruction.offset, []))
+        if arrived := at_jumps.pop(instruction.offset, None):
+            machine.stack = _merged(machine.stack, arrived)
         before, has_filled = machine.stack.copy(), machine.previous.startswith(_FILLS)
         machine.step(instruction)
         if instruction.offset in searches:
-            semantics.give_back(semantics.compute(machine.stack[-1]))
+            frame.give_back(frame.compute(machine.stack[-1]))
         if instruction.opcode in dis.hasjrel:
             target = instruction.argval
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
@@ -104,18 +80,14 @@ def _merged(first: list[Origins], second: list[Origins]) -> list[Origins]:
 
 
 class _Machine:
-    def __init__(self, code: CodeType, semantics: Semantics) -> None:
-        self._code, self._semantics = code, semantics
+    def __init__(self, code: CodeType, frame: "Frame") -> None:
+        self._code, self._frame = code, frame
         # Those that the latest instructions have loaded.
         self._constants: list[Any] = []
         # What local variables were given since the last place that a jump can lead to.
         self._latest: dict[str, Origins] = {}
         self.stack: list[Origins] = []
         self.previous = ""
-
-    def merge(self, other: list[Origins]) -> None:
-        if other:
-            self.stack = _merged(self.stack, other)
 
     def _reach(self, depth: int) -> None:
         self.stack[:0] = [NOTHING] * (depth - len(self.stack))
@@ -155,12 +127,12 @@ class _Machine:
             arguments.insert(0, second)
         names: Keywords = ()
         if name == "CALL_FUNCTION_EX":
-            known, others = self._semantics.spread(arguments[0])
+            known, others = self._frame.spread(arguments[0])
             arguments, names = [*known, others.union(*arguments[1:])], (ANY_NAME,)
         elif name == "CALL_KW" or self.previous == "KW_NAMES":
             names = self._constants[-1]
             arguments = arguments[:-1] if name == "CALL_KW" else arguments
-        self.stack.append(self._semantics.call(first or second, arguments, names))
+        self.stack.append(self._frame.call(first or second, arguments, names))
 
     def _access_locals(self, instruction: dis.Instruction) -> None:
         """From Python 3.13, one instruction may do two of these."""
@@ -170,56 +142,54 @@ class _Machine:
         verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
         for verb, name in zip(verbs, names, strict=True):
             if verb == "LOAD":
-                self.stack.append(self._semantics.load(name, self._latest.get(name)))
+                self.stack.append(self._frame.load(name, self._latest.get(name)))
             else:
                 (value,) = self._pop(1)
-                self._semantics.store(name, value)
+                self._frame.store(name, value)
                 if "FAST" in instruction.opname:  # No other function can assign it.
                     self._latest[name] = value
 
     def _access(self, instruction: dis.Instruction, effect: int) -> bool:
         """False unless it reads or writes a global, an attribute or an item."""
-        semantics, name, operand = self._semantics, instruction.opname, instruction.argval
+        frame, name, operand = self._frame, instruction.opname, instruction.argval
         if name in ("LOAD_GLOBAL", "LOAD_NAME"):
             # On top, since an imported module's attribute is loaded after the call's empty slot.
-            self.stack += [*[NOTHING] * (effect - 1), semantics.load_global(operand)]
+            self.stack += [*[NOTHING] * (effect - 1), frame.load_global(operand)]
         elif name == "STORE_GLOBAL":
-            semantics.store_global(operand, *self._pop(1))
+            frame.store_global(operand, *self._pop(1))
         elif name == "IMPORT_NAME":
             self._pop(2)
             level, members = self._constants[-2:]
-            self.stack.append(semantics.load_module("." * level + operand, members))
+            self.stack.append(frame.load_module("." * level + operand, members))
         elif name == "LOAD_SUPER_ATTR":
-            found = semantics.attribute(self._pop(3)[0], operand)
+            found = frame.attribute(self._pop(3)[0], operand)
             self.stack += [found, *[NOTHING] * (effect + 2)]
         elif name in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SPECIAL", "IMPORT_FROM"):
             (owner,) = self._pop(1)
-            found = semantics.attribute(
-                owner, instruction.argrepr if "SPECIAL" in name else operand
-            )
+            found = frame.attribute(owner, instruction.argrepr if "SPECIAL" in name else operand)
             self.stack += [owner, found] if name == "IMPORT_FROM" else [found, *[NOTHING] * effect]
         elif name in ("STORE_ATTR", "DELETE_ATTR"):
             *value, owner = self._pop(-effect)
-            semantics.store_attribute(owner, operand, NOTHING.union(*value))
+            frame.store_attribute(owner, operand, NOTHING.union(*value))
         elif name in ("STORE_SUBSCR", "STORE_SLICE", "DELETE_SUBSCR"):
             operands = self._pop(-effect)
             owner = operands.pop(name != "DELETE_SUBSCR")
-            semantics.store_item(owner, NOTHING.union(*operands))
+            frame.store_item(owner, NOTHING.union(*operands))
         elif name == "BINARY_SUBSCR" or (name, instruction.argrepr) == ("BINARY_OP", "[]"):
             owner, key = self._pop(2)
             constant = self._constants[-1] if self._constants else None
             if self.previous == "BUILD_SLICE" or isinstance(constant, slice):  # A copy.
-                self.stack.append(semantics.compute(owner | key))
+                self.stack.append(frame.compute(owner | key))
             else:
-                self.stack.append(semantics.item(owner, key, constant))
+                self.stack.append(frame.item(owner, key, constant))
         else:
             return False
         return True
 
     def _compute(self, instruction: dis.Instruction, effect: int) -> None:
-        semantics, name, operand = self._semantics, instruction.opname, instruction.argval
+        frame, name, operand = self._frame, instruction.opname, instruction.argval
         if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            self.stack.append(semantics.load_constant(operand))
+            self.stack.append(frame.load_constant(operand))
         elif name in ("COPY", "SWAP"):
             self._reach(operand)
             if name == "COPY":
@@ -227,38 +197,38 @@ class _Machine:
             else:
                 self.stack[-1], self.stack[-operand] = self.stack[-operand], self.stack[-1]
         elif name in ("RETURN_VALUE", "YIELD_VALUE"):
-            semantics.give_back(*self._pop(1))
+            frame.give_back(*self._pop(1))
             self.stack.append(NOTHING)
         elif name in ("GET_ITER", "GET_YIELD_FROM_ITER"):
-            self.stack.append(semantics.iterate(*self._pop(1)))
+            self.stack.append(frame.iterate(*self._pop(1)))
             if name != "GET_ITER":
-                semantics.give_back(self.stack[-1])
+                frame.give_back(self.stack[-1])
         elif name == "BINARY_OP":
             left, right = self._pop(2)
-            self.stack.append(semantics.operate(left, right, instruction.argrepr.endswith("=")))
+            self.stack.append(frame.operate(left, right, instruction.argrepr.endswith("=")))
         elif name == "BUILD_SET":
-            self.stack.append(semantics.make_set(NOTHING.union(*self._pop(operand))))
+            self.stack.append(frame.make_set(NOTHING.union(*self._pop(operand))))
         elif name.startswith(_ACTS_ON):
-            semantics.act_on(NOTHING.union(*self._pop(-effect)))
+            frame.act_on(NOTHING.union(*self._pop(-effect)))
         elif name.startswith(_DISCARDS):
             self._pop(-effect)
         elif name.startswith(_FILLS):
             added = NOTHING.union(*self._pop(-effect))
-            added = semantics.iterate(added) if name == "LIST_EXTEND" else added
+            added = frame.iterate(added) if name == "LIST_EXTEND" else added
             self._reach(operand)
-            self.stack[-operand] |= semantics.compute(added)
+            self.stack[-operand] |= frame.compute(added)
         elif name in ("MAKE_FUNCTION", "SET_FUNCTION_ATTRIBUTE"):
-            self.stack.append(semantics.make_function(NOTHING.union(*self._pop(1 - effect))))
+            self.stack.append(frame.make_function(NOTHING.union(*self._pop(1 - effect))))
         elif name == "BUILD_TUPLE":
-            self.stack.append(semantics.pack(instruction.offset, self._pop(operand)))
+            self.stack.append(frame.pack(instruction.offset, self._pop(operand)))
         elif name.startswith("UNPACK_"):
-            self.stack += reversed(semantics.unpack(self._pop(1)[0], effect + 1))
+            self.stack += reversed(frame.unpack(self._pop(1)[0], effect + 1))
         elif name == "BEFORE_WITH":
-            self.stack.append(semantics.special(self.stack[-1], "__enter__"))
+            self.stack.append(frame.special(self.stack[-1], "__enter__"))
         elif name.startswith("FORMAT_"):
-            self.stack.append(semantics.in_order(NOTHING.union(*self._pop(1 - effect))))
+            self.stack.append(frame.in_order(NOTHING.union(*self._pop(1 - effect))))
         elif effect < 0 or name.startswith("BUILD_"):
-            self.stack.append(semantics.compute(NOTHING.union(*self._pop(1 - effect))))
+            self.stack.append(frame.compute(NOTHING.union(*self._pop(1 - effect))))
         elif effect > 0:  # As the next item of a loop, a part of the value on top.
             self._reach(1)
             self.stack += [NOTHING if name.startswith(_MAKES) else self.stack[-1]] * effect

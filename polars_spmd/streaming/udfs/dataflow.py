@@ -62,19 +62,19 @@ class Dataflow:
         self.fields: dict[tuple[Instance, str], set[Hashable]] = defaultdict(set)
         self.items: dict[Packed, list[set[Hashable]]] = defaultdict(list)
         self._elements: dict[Variable, Origins] = {}
-        self._facts = 0
+        self._origin_count = 0
 
     @property
     def gave_up(self) -> bool:
-        return self._facts > MAX_ORIGINS
+        return self._origin_count > MAX_ORIGINS
 
     def add_udf(self, udf: Variable) -> None:
         self._udfs.setdefault(udf, set())
 
     def solve(self) -> None:
         known = -1
-        while known != self._facts:
-            known = self._facts
+        while known != self._origin_count:
+            known = self._origin_count
             for udf, returned in self._udfs.items():
                 self.learn(returned, self.call(frozenset([udf]), [], ()))
             for frame in list(self.frames.values()):
@@ -123,14 +123,14 @@ class Dataflow:
         return NOTHING.union(*(self.elements(each.variable) for each in holders))
 
     def learn(self, known: set[Hashable], origins: Iterable[Hashable]) -> None:
-        self._facts -= len(known)
+        self._origin_count -= len(known)
         known.update(origins)
-        self._facts += len(known)
+        self._origin_count += len(known)
 
     def frame(self, function: FunctionType, code: CodeType, outer: "Frame | None") -> "Frame":
         key = id(function), id(code)
         if key not in self.frames:
-            self._facts += 1
+            self._origin_count += 1
             self.frames[key] = Frame(self, function, code, outer)
         return self.frames[key]
 
@@ -142,7 +142,7 @@ class Dataflow:
         for each in found:
             if each not in self.used:
                 self.used[each] = None
-                self._facts += 1
+                self._origin_count += 1
                 if state.any_use_changes(each.value):
                     self.change(each, NOTHING)
                     self._acted_on.add(each)

@@ -160,7 +160,7 @@ class Frame:
         member = vars(kind)[name]
         function = getter_of(member) or member
         if is_users_function(function):
-            frame = self._flow.frame(function, function.__code__, None)
+            frame = self._flow.frame_of(function)
             result = frame.bind([itself], ())
             return frozenset([Method(frame)]) if function is member else result
         if name == "__class__":

@@ -141,10 +141,8 @@ def _frame(plan: pl.LazyFrame | pl.Expr) -> pl.LazyFrame:
 
 
 def _functions_in_plan(plan: pl.LazyFrame | pl.Expr) -> list[Any]:
-    reader = StepReader()
-    return [
-        each for step in inputs_first([reader.read(_frame(plan))]) for each in functions_of(step)
-    ]
+    steps = inputs_first([StepReader().read(_frame(plan))])
+    return [each for step in steps for each in functions_of(step)]
 
 
 class Hasher:
@@ -209,8 +207,7 @@ class Hasher:
         if isinstance(value, pl.DataFrame | pl.Series):
             return self._hash_frame(pl.DataFrame(value))
         if _is_plan(value):
-            reader = StepReader()
-            root = reader.read(_frame(value))
+            root = StepReader().read(_frame(value))
             frames = [step.frame for step in inputs_first([root]) if step.frame is not None]
             return self.hash([describe([root]), frames])
         if isinstance(value, FunctionType) and not is_in_library(value):

@@ -13,6 +13,8 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.dtypes import nested_types
+
 # Functions and methods whose result depends on the host's own zone.
 LOCAL_TIME = {
     "astimezone",
@@ -30,13 +32,7 @@ _DAYS = range(0, 70 * 365 * _DAY, _DAY)
 
 
 def zones_in(dtype: Any) -> Iterator[str]:
-    if isinstance(dtype, pl.Datetime) and dtype.time_zone:
-        yield dtype.time_zone
-    elif isinstance(dtype, pl.List | pl.Array):
-        yield from zones_in(dtype.inner)
-    elif isinstance(dtype, pl.Struct):
-        for each in dtype.fields:
-            yield from zones_in(each.dtype)
+    return (e.time_zone for e in nested_types(dtype) if isinstance(e, pl.Datetime) and e.time_zone)
 
 
 def rules_of(key: str) -> bytes:
