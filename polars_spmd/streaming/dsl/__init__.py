@@ -1,4 +1,4 @@
 """Polars' serialised plans and expressions as Python values.
 
-This package and `reader` are the only code that knows how Polars spells a plan.
+This package and `translate` are the only code that knows how Polars serialises a plan.
 """

@@ -1,4 +1,4 @@
-"""Plain frames whose rows have another order on some ranks, and results that follow rank 0's."""
+"""Refuses a result whose rows would not line up with a rank's own copy of an in-memory frame."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from polars_spmd.common.errors import CollectiveMismatchError
 
 
 class Unaligned(NamedTuple):
+    """An in-memory frame whose row order differs between ranks."""
+
     columns: str
     height: int
 

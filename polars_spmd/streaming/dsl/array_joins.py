@@ -1,6 +1,6 @@
 """Joins frames with Array columns in a way that Polars 1.44 can always compute.
 
-It panics when a join takes no rows from an Array column of several chunks. A rank's share can meet
+It panics when a join takes no rows from an Array column of several chunks. A partition can meet
 that case although the whole table does not. Lists are free of the fault.
 """
 

@@ -1,4 +1,4 @@
-"""The logic of filter conditions."""
+"""Analyses filter predicates: their conjuncts, what they imply, and whether they can raise."""
 
 import functools
 import operator

@@ -1,4 +1,4 @@
-"""One serialised LazyFrame, and the ways to turn its nodes back into LazyFrames."""
+"""Decodes a serialised LazyFrame, and builds LazyFrames from its nodes."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence

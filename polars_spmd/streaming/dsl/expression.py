@@ -1,4 +1,4 @@
-"""Expressions as trees. What a function does stays opaque; only its inputs are known."""
+"""Polars' serialised expressions as immutable trees that can be inspected and rebuilt."""
 
 import functools
 import operator

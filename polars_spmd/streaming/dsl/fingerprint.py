@@ -1,4 +1,4 @@
-"""A text for a query that is the same in every process where the query is the same.
+"""Describes a query in a text that is equal in all processes where the query is equal.
 
 `serialize()` is not: it shows the order of a set, the chunks of a frame, and pickles.
 """

@@ -1,4 +1,4 @@
-"""The kinds of plan node that the reader knows, and which of their fields are inputs."""
+"""The kinds of plan node that can be translated, and which of their fields are inputs."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +9,8 @@ from polars_spmd.streaming.dsl.document import Document, PlanNode
 
 @dataclass(frozen=True)
 class NodeSpec:
+    """The names of a plan node's fields, separated by spaces: inputs, the rest, and its frame."""
+
     inputs: str = ""
     others: str = ""
     frame: str = ""

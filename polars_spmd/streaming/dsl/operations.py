@@ -1,4 +1,4 @@
-"""Every operation that the reader has been told about, by the name of `Expression.operation`.
+"""Classifies Polars' functions as row-wise or whole-column, by `Expression.operation`.
 
 What is in neither set takes the fallback, even inside a group.
 """

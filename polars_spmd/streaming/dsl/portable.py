@@ -1,4 +1,4 @@
-"""Plans in a form that another process can run: bytes, and what the bytes only have keys for."""
+"""Serialises plans for another process, with their Python objects and large frames set apart."""
 
 import hashlib
 import io
@@ -32,9 +32,10 @@ _BARE_FRAME = re.compile(r"DF \[.*\]; PROJECT \*/\d+ COLUMNS")
 
 
 class PortablePlans:
-    """Raises `Unsupported` for a plan that cannot leave this process.
+    """Serialised plans, and the functions, callbacks and tables that they refer to by key.
 
-    A large in-memory frame becomes a table without an owner, which holds all its rows.
+    Raises `Unsupported` for a plan that cannot leave this process. A large in-memory frame becomes
+    a table without an owner, which holds all its rows.
     """
 
     def __init__(self, frames: Sequence[pl.LazyFrame]) -> None:

@@ -1,4 +1,4 @@
-"""A table whose rows stay on the ranks that hold them."""
+"""A distributed table, as `engine.partitioned` and `execute` give, as a source for LazyFrames."""
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ SourceFiles = Mapping[str, str]
 
 @dataclass(eq=False)
 class SpreadTable:
-    """This rank's part of the table. Its `id` names the table on every rank."""
+    """This rank's partition of a distributed table. Its `id` names the table on every rank."""
 
     id: Hashable
     owner: object
@@ -31,7 +31,7 @@ class SpreadTable:
     unaligned: Sequence[Unaligned] = ()
 
     def lazy(self) -> pl.LazyFrame:
-        """A LazyFrame that the plan reader recognises, and that no other engine can run."""
+        """A LazyFrame that `translate` recognises, and that no other engine can run."""
         return register_io_source(self, schema=self.schema)
 
     def __call__(self, *_scan_options: Any) -> Iterator[pl.DataFrame]:

@@ -1,4 +1,4 @@
-"""Polars numbers the helper columns of SQL with a counter of the process, so ranks disagree."""
+"""Renumbers SQL's temporary columns. Polars counts them for each process, so ranks disagree."""
 
 import re
 from typing import Any

@@ -1,4 +1,7 @@
-"""Replaces an SQL step, which only Polars 2 has, with the steps that it stands for."""
+"""Replaces an SQL step, which only Polars 2 has, with the steps that it stands for.
+
+Polars translates the SQL itself, so no SQL is parsed here.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The steps of a query, as a graph in which equal subplans are one object."""
+"""Decodes a query into steps: the nodes of Polars' logical plan, with equal subplans merged."""
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 class Step:
     """One node of the user's plan. A step that is not `known` hides everything under it."""
 
-    reason = "the plan reader does not know this step, or one of its fields"
+    reason = "the translator does not know this step, or one of its fields"
     # The step that Polars wrote, if this one stands in for it.
     original: "Step | None" = None
     # Whether it has a random function without a seed.

@@ -1,6 +1,6 @@
-"""Spells `==` and `!=` on structs in a way that Polars can always evaluate.
+"""Rewrites `==` and `!=` on structs into a form that Polars can always evaluate.
 
-It panics when one side is a single null struct. A rank's share of the rows can have that shape
+It panics when one side is a single null struct. A rank's partition can have that shape
 although the whole table does not. `eq_missing` and `ne_missing` are free of the fault.
 """
 

@@ -1,4 +1,4 @@
-"""What can be learned about a plan that cannot be taken apart into steps."""
+"""Summarises a plan that cannot be decoded into steps, so that ranks can still compare it."""
 
 import io
 import re
@@ -20,6 +20,8 @@ _PYTHON = re.compile(r"python_udf|rolling_map|PYTHON|MAP_GROUPS")
 
 
 class OpaquePlan(NamedTuple):
+    """The text, in-memory frames and Python functions of a plan that cannot be decoded."""
+
     # As Polars' `explain` shows it.
     text: str
     frames: list[pl.DataFrame]

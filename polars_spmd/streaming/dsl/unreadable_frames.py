@@ -1,4 +1,4 @@
-"""In-memory frames that Polars writes into a plan, as Arrow IPC, and cannot read back from it."""
+"""Finds and replaces the in-memory frames that Polars can serialise but not deserialise."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,5 +1,5 @@
-"""How the plan reader says that a step has no distributed form."""
+"""The exception by which translation says that a step cannot be distributed."""
 
 
 class Unsupported(Exception):
-    """The step takes the fallback. The message is the reason that the user sees."""
+    """Makes the step fall back to one rank. The message is the reason that the user sees."""

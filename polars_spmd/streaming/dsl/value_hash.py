@@ -13,6 +13,8 @@ _BATCH_ROWS = 1 << 20
 
 
 class ValueHashes(NamedTuple):
+    """Two hashes of a frame's rows: one that depends on their order, and one that does not."""
+
     in_order: str
     any_order: str
 

@@ -1,4 +1,4 @@
-"""An expression of an optimised plan as a tree, read through the visitor that cuDF reads too."""
+"""Reads an expression of Polars' optimised plan into a tree, through the visitor cuDF uses."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -25,6 +25,8 @@ _OPERANDS = {
 
 @dataclass(frozen=True, eq=False)
 class ExpressionCall:
+    """One node of an optimised expression, with its type and its operands."""
+
     # Such as `Column`, `Operator.Plus`, `Agg.sum`, `StringFunction.Contains` or `cum_sum`.
     name: str
     dtype: Any

@@ -31,6 +31,8 @@ class InRange:
 
 @dataclass(frozen=True)
 class IsAscii:
+    """Each value is null or ASCII text."""
+
     operand: ExpressionCall
     reason: str
 

@@ -1,4 +1,4 @@
-"""The GPU that a rank has taken: what cuDF can translate, and the one place that launches work."""
+"""Checks and runs plans on a rank's GPU, through cudf-polars."""
 
 import textwrap
 import threading
@@ -25,6 +25,8 @@ class DeviceFull(Exception):
 
 @dataclass(frozen=True)
 class CudfDevice:
+    """One rank's GPU. Threads of a process take turns on it."""
+
     # It names the device, uses the in-memory executor, and never falls back by itself.
     engine: pl.GPUEngine
     # The bytes of device memory that one piece of work may plan with.

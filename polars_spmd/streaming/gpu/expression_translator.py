@@ -1,4 +1,4 @@
-"""cuDF's translator, held to the expressions that give Polars' answer."""
+"""Restricts cudf-polars' translator to the expressions that give Polars' answer."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,7 +18,10 @@ from polars_spmd.streaming.gpu.guard import guarded, literal
 
 
 class ExpressionTranslator(Translator):  # type: ignore[misc]
-    """It guards operands, corrects some calls, and adds a `Differs` to `errors` for the rest."""
+    """Translates expressions for cuDF, with guards on operands and corrections to some calls.
+
+    For an expression that may give another answer than Polars, it adds a `Differs` to `errors`.
+    """
 
     def __init__(self, visitor: Any, engine: pl.GPUEngine) -> None:
         super().__init__(visitor, engine)

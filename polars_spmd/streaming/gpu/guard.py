@@ -1,4 +1,4 @@
-"""A node for cuDF's plans that hands on its operand, or stops the plan at an unsafe value."""
+"""Checks on the GPU, while a plan runs, that an operand's values meet a `Condition`."""
 
 from decimal import Decimal
 from typing import Any
@@ -16,6 +16,8 @@ _BOOLEAN = DataType(pl.Boolean())
 
 
 class Guard(expr.Expr):  # type: ignore[misc]
+    """A cuDF expression that gives its operand, or raises `Differs` if a value is unsafe."""
+
     _non_child = ("dtype", "is_met", "reason")
 
     def __init__(self, dtype: DataType, is_met: expr.Expr, reason: str, operand: expr.Expr) -> None:

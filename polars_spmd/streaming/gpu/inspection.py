@@ -1,4 +1,4 @@
-"""Questions about a frame's optimised plan, asked through the visitor that cuDF reads too."""
+"""Inspects Polars' optimised plan of a frame, to decide whether it should go to cuDF."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,7 +38,7 @@ def can_be_sliced(scan: pl.LazyFrame) -> bool:
 
 
 def hidden_from_cudf(frame: pl.LazyFrame) -> str | None:
-    """Why a user's frame, which our reader has not been through, is not left to cuDF."""
+    """Why a user's frame, which has not been translated into operators, is not left to cuDF."""
     try:
         kinds = set(map(_kind, _nodes(optimized(frame, pl.QueryOptFlags()))))
     except NotImplementedError:  # The translator will say so.

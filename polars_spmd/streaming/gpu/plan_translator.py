@@ -1,4 +1,4 @@
-"""cuDF's translator, held to the steps that give Polars' answer."""
+"""Restricts cudf-polars' translator to the plan nodes that give Polars' answer."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -33,6 +33,8 @@ _COMPARISONS = frozenset(
 
 
 class PlanTranslator(ExpressionTranslator):
+    """Translates Polars' optimised plan for cuDF. Use the result only if `errors` is empty."""
+
     def __init__(
         self, visitor: Any, engine: pl.GPUEngine, upload: Callable[[pl.DataFrame], pl.DataFrame]
     ) -> None:

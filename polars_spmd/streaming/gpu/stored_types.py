@@ -1,4 +1,4 @@
-"""Whether cuDF reads some Parquet files as Polars does, judged by their footers."""
+"""Checks from their footers that cuDF will read some Parquet files as Polars does."""
 
 import hashlib
 import os

@@ -1,4 +1,4 @@
-"""Frames on their way to the device and back."""
+"""Compacts frames before they are copied to the GPU, and restores their types afterwards."""
 
 import polars as pl
 

@@ -1,1 +1,1 @@
-"""Scans of files, of which each rank reads a contiguous share. Polars does all the parsing."""
+"""File scans, of which each rank reads a contiguous partition. Polars does all the parsing."""

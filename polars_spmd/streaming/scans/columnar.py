@@ -1,4 +1,4 @@
-"""Parquet and IPC. A share is a slice of Polars' own scan, which keeps all its pushdowns."""
+"""Partitions Parquet and IPC scans into slices of Polars' own scan, which keep its pushdowns."""
 
 import contextlib
 import functools
@@ -59,7 +59,7 @@ class _RowGroups:
 
 
 class Columnar(FileFormat):
-    """A format whose row counts are known without reading the rows."""
+    """Splits IPC files by row counts, which are known without reading the rows."""
 
     name = "IPC"
     cuts_at = "row"
@@ -118,6 +118,8 @@ class Columnar(FileFormat):
 
 
 class Parquet(Columnar):
+    """Splits Parquet files at row groups, weighted by size and by which ones a filter will skip."""
+
     name = "Parquet"
     cuts_at = "row group"
 

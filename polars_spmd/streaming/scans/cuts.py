@@ -1,4 +1,4 @@
-"""Divides a list of files into contiguous shares of equal weight."""
+"""Divides a list of files into contiguous partitions of equal weight."""
 
 import bisect
 import itertools
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from polars_spmd.streaming.scans.table import ScanRequest
 
-# A file below this part of a share goes to one rank whole: cutting it would gain too little.
+# A file below this part of a partition goes to one rank whole: cutting it would gain too little.
 _SMALL_FILE = 1 / 16
 
 
@@ -32,7 +32,7 @@ class Piece:
         return self.start == 0 and self.stop is None
 
 
-# Given a file, a fraction of its weight, and a share's weight as a fraction of the file's: the
+# Given a file, a fraction of its weight, and a partition's weight as a fraction of the file's: the
 # position at which to cut, or `None` for its end. It must rise with the fraction.
 Locate = Callable[[int, float, float], int | None]
 

@@ -1,4 +1,4 @@
-"""Names the file behind an error of Polars, which names none, by reading files again alone."""
+"""Finds the corrupt file behind a read error of Polars, which names none."""
 
 import re
 import time
@@ -28,6 +28,8 @@ Read = Callable[[Sequence[File], Callable[[], bool]], object]
 
 
 class DamageSearch:
+    """Reads files again, for a limited time, and adds the name of one that fails to the error."""
+
     def __init__(self, error: BaseException, seconds_run: float = 0.0) -> None:
         """To get to the damage again may take as long as the query has run."""
         self._error = error

@@ -33,6 +33,8 @@ class Version(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """One file or in-memory buffer that a scan reads."""
+
     path: str = field(repr=False)
     # Unknown for a file that is missing, and for some in object storage.
     size: int | None = None

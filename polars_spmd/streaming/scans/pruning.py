@@ -1,6 +1,6 @@
-"""Guesses from a Parquet footer which row groups a filter will skip.
+"""Estimates from a Parquet footer which row groups a filter will skip.
 
-The guess only balances the shares. Polars does the skipping, so a wrong one loses no row.
+The estimate only balances the partitions. Polars does the skipping, so a wrong one loses no row.
 """
 
 import contextlib
@@ -56,6 +56,8 @@ def bounds_in(statistics: Sequence[Any], bound: str, dtype: pl.DataType) -> pl.S
 
 
 class PruningPredicate:
+    """A filter's conditions as tests on row groups' minima and maxima. False if there are none."""
+
     def __init__(self, conditions: Sequence[Expression], schema: Schema) -> None:
         self._schema = schema
         self._columns: set[str] = set()

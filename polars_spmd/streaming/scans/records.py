@@ -20,6 +20,8 @@ _LARGEST_WINDOW = 1 << 20
 
 @dataclass(frozen=True)
 class TextDialect:
+    """The options of a text scan that decide where its records begin and end."""
+
     eol: bytes = b"\n"
     quote: bytes | None = None
     comment: bytes | None = None
@@ -43,7 +45,10 @@ class _LineRecords:
 
 
 class Records:
-    """Methods take positions at the start of a line, and whether that is in a quoted field."""
+    """Finds record boundaries in the bytes of one text file.
+
+    Methods take positions at the start of a line, and whether that is in a quoted field.
+    """
 
     def __init__(self, text: Text, dialect: TextDialect) -> None:
         self.text = text

@@ -1,4 +1,4 @@
-"""What a check has found by reading files, kept for as long as they do not change."""
+"""Caches what a check has found by reading local files, until one of them changes."""
 
 import functools
 import time

@@ -1,4 +1,4 @@
-"""What splitting needs to know of a scan, and what a file format has to provide."""
+"""The interfaces between the scan operator, the user's scan and the file formats."""
 
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from polars_spmd.streaming.scans.files import File
 
 
 class TableProvider(Protocol):
-    """The user's scan, which the plan reader can point at any of its files."""
+    """The user's scan, which can be narrowed to any of its files."""
 
     # As the user wrote it.
     scan: pl.LazyFrame
@@ -46,7 +46,7 @@ class TableProvider(Protocol):
 
 @dataclass(frozen=True)
 class ScanRequest:
-    """One run of a scan. All but `runtime.rank` is the same on every rank."""
+    """What one run of a scan must read. All but `context.rank` is the same on every rank."""
 
     context: ExecutionContext
     table: TableProvider
@@ -70,7 +70,7 @@ class ScanRequest:
 
 
 class ScanPart(Protocol):
-    """Consecutive rows of a rank's share."""
+    """Consecutive rows of a rank's partition."""
 
     @property
     def frame(self) -> pl.LazyFrame: ...
@@ -91,6 +91,8 @@ class NativeScanPart:
 
 @dataclass(frozen=True)
 class Split:
+    """How a scan is divided among the ranks, as one rank sees it."""
+
     # A guess, for the whole table.
     rows: float
     # This rank's; `None` if the table is too small to be worth spreading.
@@ -100,8 +102,10 @@ class Split:
 
 
 class FileFormat(Protocol):
+    """Divides the files of one format among the ranks, and gives their statistics."""
+
     name: str
-    # For `explain`: where shares begin and end.
+    # For `explain`: where partitions begin and end.
     cuts_at: str
 
     def split(self, request: ScanRequest) -> Split:

@@ -1,4 +1,4 @@
-"""CSV, NDJSON and lines. A share is whole files, and ranges of bytes of the files at its ends."""
+"""Partitions CSV, NDJSON and line scans into whole files, with byte ranges at both ends."""
 
 import contextlib
 import functools
@@ -44,6 +44,8 @@ Parse = Callable[[bytes, int], pl.LazyFrame | None]
 
 
 class TextFormat(FileFormat):
+    """Splits text files at record boundaries. A compressed or remote file goes to one rank."""
+
     cuts_at = "byte range, or by file if compressed or remote"
 
     def __init__(self, name: str, table: TableProvider, dialect: TextDialect, parse: Parse) -> None:
@@ -132,7 +134,7 @@ class TextFormat(FileFormat):
         pieces: Sequence[Piece],
         opened: Callable[[int], "_TextFile | None"],
     ) -> tuple[bool, bool]:
-        """Whether the lines at which this rank's share starts and stops are in quoted fields.
+        """Whether the lines at which this rank's partition starts and stops are in quoted fields.
 
         That depends on all the text before them. So each rank tells how its own bytes change
         the state, for either state at their start, and no byte is looked at by two ranks.

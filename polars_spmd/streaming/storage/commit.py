@@ -1,4 +1,4 @@
-"""The order of a commit's steps across its targets, the same for a writer and for a recovery."""
+"""Orders a commit's steps across its targets, alike for a writer and for a recovery."""
 
 import os
 from collections.abc import Callable, Sequence

@@ -18,7 +18,7 @@ _RETRY = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
 
 @dataclass(frozen=True, eq=False)
 class WebServers:
-    """Its paths are URLs."""
+    """Gives the sizes and ETags of files on HTTP servers. Its paths are URLs."""
 
     options: CloudOptions
 

@@ -48,6 +48,8 @@ class Decision(enum.StrEnum):
 
 
 class Change(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One file that a commit adds, replaces or removes."""
+
     # Under the target's folder.
     path: str
     # The size and version of the file that is there, if any.
@@ -68,6 +70,8 @@ class Peer(msgspec.Struct, frozen=True):
 
 
 class Journal(msgspec.Struct, kw_only=True):
+    """All that a recovery needs to finish or undo a commit at one target. Stored as JSON."""
+
     version: int = VERSION
     # All targets, this one among them. The record at the first one decides.
     peers: list[Peer]

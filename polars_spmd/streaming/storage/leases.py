@@ -1,4 +1,4 @@
-"""Tells whether the job that holds a lock or a staging folder is still there."""
+"""Leases, which tell whether the job that holds a lock or a staging folder is still alive."""
 
 import functools
 import hashlib
@@ -109,7 +109,10 @@ class LockLease:
 
 
 class Expiry:
-    """Judges leases without comparing two hosts' clocks. A mistake can only fail a job."""
+    """Tells whether a lease has run out, without comparing two hosts' clocks.
+
+    A mistake can only fail a job.
+    """
 
     def __init__(self) -> None:
         self._seen: dict[tuple[str, float], float] = {}

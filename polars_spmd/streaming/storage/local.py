@@ -19,6 +19,8 @@ _REMOVAL_ROUNDS = 100
 
 @dataclass(frozen=True)
 class LocalStore(Store):
+    """The local or a mounted file system. Use the instance `LOCAL`."""
+
     def url(self, path: str) -> str:
         return path
 

@@ -26,6 +26,8 @@ _HIDDEN = "hidden"
 
 
 class LocalParticipant(Participant):
+    """Commits to a folder or a file by renames."""
+
     def __init__(self, target: Target, lease: LockLease) -> None:
         super().__init__(target, lease)
         self._locks = local.lock_folder(target)

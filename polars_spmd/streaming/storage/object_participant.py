@@ -25,6 +25,8 @@ _DELETES_AT_ONCE = 1000
 
 
 class ObjectParticipant(Participant):
+    """Commits to a prefix or an object by copies and deletes."""
+
     def __init__(self, target: Target, lease: LockLease) -> None:
         super().__init__(target, lease)
         assert isinstance(target.store, ObjectStore)

@@ -42,6 +42,8 @@ _one_large_copy = threading.Lock()
 
 @dataclass(frozen=True)
 class ObjectStore(Store):
+    """One bucket. It can be pickled, and its errors hold no credentials."""
+
     # The URL of the bucket.
     root: str
     endpoint: str

@@ -1,4 +1,4 @@
-"""One target's part in a commit, as its writer or a recovering job performs it."""
+"""The steps of the two-phase commit at one target, as a writer or a recovery performs them."""
 
 import os
 from abc import ABC, abstractmethod
@@ -14,9 +14,10 @@ READABLE = "readable"
 
 
 class Participant(ABC):
-    """Has the target to itself if, after `lock`, it finds no other live holder there.
+    """Locks, prepares, commits or aborts one target of a transaction.
 
-    Every step can be repeated after a crash, and fails once another holder has fenced this one.
+    It has the target to itself if, after `lock`, it finds no other live holder there. Every step
+    can be repeated after a crash, and fails once another holder has fenced this one.
     """
 
     journal: Journal | None = None

@@ -23,6 +23,8 @@ FindHolders = Callable[[Target], dict[LockHolder, str]]
 
 
 class RecoveryOutcome(enum.Enum):
+    """What a recovery has done at one place. The value is the message for the user."""
+
     FINISHED = "finished the commit of a killed job at {}: its new output is in place"
     UNDONE = "undid the commit of a killed job at {}: the earlier output is in place"
     CLEARED = "removed the temporary files of a killed job at {}, and changed no output"
@@ -40,6 +42,8 @@ class _Contended(Exception):
 
 @dataclass
 class Recovery:
+    """Takes over the transactions whose leases have run out, and finishes or undoes them."""
+
     check: Check = lambda: None
     report: Callable[[RecoveryOutcome, str], None] = _log
     # Whether to undo a commit whose deciding target is out of reach.

@@ -1,4 +1,4 @@
-"""The version of its input files that a query has begun to read."""
+"""Detects changes to a query's input files between its planning and its end."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -28,6 +28,8 @@ _ATTEMPTS_WITHOUT_COMMIT = 3
 
 
 class InputFile(NamedTuple):
+    """A file that a query reads, with the version that it had when it was listed."""
+
     store: Store | WebServers
     path: str
     # `None` for one that was missing.
@@ -41,7 +43,10 @@ class InputFile(NamedTuple):
 
 
 class Snapshot:
-    """Take it before Polars looks at the files, ask `is_final` after, and `verify` at the end."""
+    """The versions of a query's input files, once no commit to them is under way.
+
+    Take it before Polars looks at the files, ask `is_final` after, and `verify` at the end.
+    """
 
     def __init__(self, check: Check = lambda: None) -> None:
         self._check = check

@@ -16,6 +16,8 @@ from polars_spmd.streaming.storage.store import Listing, Store
 
 @dataclass(frozen=True)
 class ListedSource:
+    """A file, a folder or a glob in a store."""
+
     store: Store
     path: str
     # What counts under `path`, if that is known to be a folder.

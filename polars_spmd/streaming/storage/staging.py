@@ -1,4 +1,4 @@
-"""The place where a sink's files wait until every rank has succeeded."""
+"""Staging folders, where a sink's files wait until every rank has succeeded."""
 
 import json
 import os
@@ -22,7 +22,7 @@ _DESCRIPTORS = "/proc/self/fd"
 
 @dataclass(frozen=True)
 class Staging(ABC):
-    """Rank 0 makes it, renews its lease and removes it, as the last thing that a query does."""
+    """One target's staging folder. Rank 0 makes it, renews its lease, and removes it last."""
 
     target: Target
     path: str
@@ -89,6 +89,8 @@ class Staging(ABC):
 
 
 class LocalStaging(Staging):
+    """A private staging folder on the target's file system, outside the table if possible."""
+
     @property
     def lease(self) -> str:
         return self.path
@@ -175,7 +177,7 @@ def _in_area(path: str, source: str | None) -> None:
 
 
 class ObjectStaging(Staging):
-    """Lies under the target's own prefix, to which the bucket's access rules apply."""
+    """A staging prefix under the target's own, so that the bucket's access rules apply to it."""
 
     @property
     def _store(self) -> ObjectStore:

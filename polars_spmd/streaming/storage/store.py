@@ -44,6 +44,8 @@ class Target:
 
 @dataclass
 class Listing:
+    """The files found under some paths, and the commits and staging folders among them."""
+
     # A stamp that was not asked for may be `None`.
     files: dict[str, Stamp | None] = field(default_factory=dict)
     # Where a job, live or dead, has a lock or staged files.
@@ -58,7 +60,7 @@ class Listing:
 
 
 class Store(ABC):
-    """Raises `OSError` for all that goes wrong. Equal stores hold the same files."""
+    """A file system or a bucket. It raises only `OSError`, and equal stores hold the same files."""
 
     @abstractmethod
     def url(self, path: str) -> str:

@@ -44,7 +44,7 @@ class _StagedOutput:
 
 
 class Writer:
-    """Not thread-safe. Whatever has happened, `end` must be called last."""
+    """Runs one transaction. Not thread-safe. Whatever has happened, `end` must be called last."""
 
     def __init__(self, check: Check, caller: int) -> None:
         """`caller` is the thread that has started the query."""

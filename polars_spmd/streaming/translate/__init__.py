@@ -1,4 +1,4 @@
-"""Reads the steps of a Polars plan into operators. What it does not know takes the fallback."""
+"""Translates the steps of a Polars plan into operators. An unknown one falls back to one rank."""
 
 from collections.abc import Callable, Sequence
 

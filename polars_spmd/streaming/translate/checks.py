@@ -23,7 +23,7 @@ def check(source: Operator, expression: Expression, *, in_group: bool) -> None:
         node, in_group = pending.pop()
         operation = node.operation
         if operation not in operations.ROW_WISE and operation not in operations.WHOLE_COLUMN:
-            unknown = f"the plan reader does not know the function {operation}"
+            unknown = f"the translator does not know the function {operation}"
             raise Unsupported(operations.REFUSED.get(operation, unknown))
         if in_group:
             _check_in_group(node)

@@ -1,4 +1,4 @@
-"""What a function that reads one step has to work with."""
+"""The state and the helpers that the translation of one step works with."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -34,6 +34,8 @@ _METHODS = {
 
 @dataclass(frozen=True)
 class StepContext:
+    """A step that is being translated, with the operators that its inputs have become."""
+
     step: Step
     inputs: Sequence[Operator]
     # Of the step's output, as Polars resolved it.

@@ -1,4 +1,4 @@
-"""Polars' calendar durations as distances in a column's physical values."""
+"""Converts Polars' calendar durations to distances in a column's physical values."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Takes expressions apart into row-wise work and operators that can exchange."""
+"""Splits expressions into row-wise work, and operators for the parts that need other rows."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from polars_spmd.streaming.translate.shapes import Shape, shape_of, split
 
 
 class Evaluator:
-    """One for each query, so that the names of helper columns never collide."""
+    """Builds the operators that compute expressions. One for each query, so no names collide."""
 
     def __init__(self) -> None:
         self._numbers = itertools.count()

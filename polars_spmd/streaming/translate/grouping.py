@@ -1,4 +1,4 @@
-"""`group_by` in all its forms, `pivot` and `unique`."""
+"""Translates `group_by` in all its forms, `pivot` and `unique`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""Joins of every kind, and `merge_sorted`."""
+"""Translates joins of every kind, and `merge_sorted`."""
 
 import functools
 from collections.abc import Mapping, Sequence

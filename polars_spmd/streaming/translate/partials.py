@@ -1,4 +1,4 @@
-"""Splits an aggregation into what each rank computes and how those results combine."""
+"""Splits an aggregation into a partial one on each rank, and a final one that combines them."""
 
 from collections.abc import Callable
 
@@ -64,7 +64,7 @@ def _is_exact_product(source: Operator, part: Expression) -> bool:
 
 
 class Decomposer:
-    """For the aggregations of one operator, which share partial results that are equal."""
+    """Splits the aggregations of one operator. Equal partial results are computed once."""
 
     def __init__(self, source: Operator, *, grouped: bool) -> None:
         self._source = source

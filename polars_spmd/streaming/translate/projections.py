@@ -1,4 +1,4 @@
-"""`select`, `with_columns`, `filter`, `sort` and `slice`."""
+"""Translates `select`, `with_columns`, `filter`, `sort`, `gather` and `slice`."""
 
 from collections.abc import Sequence
 

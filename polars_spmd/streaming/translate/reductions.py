@@ -1,4 +1,4 @@
-"""Expressions that reduce the whole table to one value."""
+"""Translates expressions that reduce the whole table to one value."""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING

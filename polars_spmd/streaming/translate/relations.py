@@ -1,4 +1,4 @@
-"""Expressions with a length of their own, such as `x.filter(...)`: each is a table."""
+"""Translates expressions with a length of their own, such as `x.filter(...)`, into tables."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

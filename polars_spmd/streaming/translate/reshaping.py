@@ -1,4 +1,4 @@
-"""`concat`, and the steps that change a table's columns or shape."""
+"""Translates `concat`, and the steps that change a table's columns or shape."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Spells some functions in another way that means the same, and that works on any share of rows."""
+"""Rewrites expressions into equivalent ones that give the same result on any partitioning."""
 
 import polars as pl
 

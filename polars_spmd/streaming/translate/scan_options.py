@@ -1,4 +1,4 @@
-"""The options of a scan that are known to be safe to split, and the formats that they describe."""
+"""Checks that a scan's options are safe to partition, and decodes them."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Asks Polars which files a scan reads, and points the scan at some of them."""
+"""Implements `TableProvider`: asks Polars which files a scan reads, and scans some of them."""
 
 import contextlib
 import copy
@@ -103,7 +103,7 @@ class _SerialisedScan:
 
 
 class ColumnarTable(_SerialisedScan):
-    """Its types are those of its first file, and of the hive keys of all its files."""
+    """A Parquet or IPC scan, with the types of its first file and of all files' hive keys."""
 
     def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
         super().__init__(step, scan)
@@ -160,7 +160,7 @@ class ColumnarTable(_SerialisedScan):
 
 
 class TextTable(_SerialisedScan):
-    """Its types are inferred once, as Polars does for the whole scan, and then given."""
+    """A text scan. Its types are inferred once, as Polars does, and then given to every part."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Reads a scan of files into the operator that splits it."""
+"""Translates a file scan into the operator that partitions it."""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""How long an expression's result is, and where its row-wise outside ends."""
+"""Finds the length of an expression's result, and its outermost parts that are not row-wise."""
 
 import enum
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from polars_spmd.streaming.translate import probes
 
 
 class Shape(enum.IntEnum):
-    """A row-wise function has the largest shape among its operands."""
+    """The length of an expression's result. A row-wise function has its operands' largest."""
 
     SCALAR = 0
     ROWS = 1

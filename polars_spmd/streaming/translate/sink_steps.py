@@ -1,4 +1,4 @@
-"""Sinks as the last step of a query, with only what all ranks must agree on in their fields."""
+"""Decodes the sinks at a query's root into steps that hold only what all ranks must agree on."""
 
 import copyreg
 import pickle

@@ -1,4 +1,4 @@
-"""Reads a sink's options, and writes Polars' node again with another target."""
+"""Translates a sink into its operator, and redirects Polars' sink to a staging folder."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial

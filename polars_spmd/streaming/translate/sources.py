@@ -1,4 +1,4 @@
-"""The steps that rows come from."""
+"""Translates in-memory frames, Python sources, and steps that cannot be decoded."""
 
 from collections.abc import Iterator
 from typing import Any

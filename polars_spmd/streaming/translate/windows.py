@@ -1,4 +1,4 @@
-"""Expressions that give each row a value from other rows."""
+"""Translates expressions that give each row a value from other rows: `over`, `shift`, `rank`."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable

@@ -1,1 +1,1 @@
-"""What the Python functions in a plan depend on besides their arguments."""
+"""Static analysis of a plan's Python functions: the values they capture, and their state."""

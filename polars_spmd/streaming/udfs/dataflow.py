@@ -46,7 +46,10 @@ _SET_METHODS = ("copy", "difference", "intersection", "symmetric_difference", "u
 
 
 class Dataflow:
-    """The order of statements and the place of a call are ignored, so it errs towards more."""
+    """A fixed-point analysis of which captured variables some UDFs read, change and return.
+
+    The order of statements and the place of a call are ignored, so it errs towards more.
+    """
 
     def __init__(self) -> None:
         self.frames: dict[tuple[int, int], Frame] = {}

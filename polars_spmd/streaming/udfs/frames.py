@@ -1,4 +1,4 @@
-"""What each instruction of one function does to the origins of its values."""
+"""Abstract interpretation of one function: what each operation does to its values' origins."""
 
 import inspect
 from collections import defaultdict
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
 
 
 class Local(NamedTuple):
+    """The origin of a value that was loaded from a local variable."""
+
     frame: "Frame"
     name: str
 
@@ -48,6 +50,8 @@ class Method:
 
 @dataclass(frozen=True)
 class Super:
+    """The origin of what `super` gives in a method."""
+
     frame: "Frame"
 
 

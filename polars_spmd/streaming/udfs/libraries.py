@@ -1,4 +1,4 @@
-"""The plain values inside other libraries' arrays, frames and tables."""
+"""Extracts the plain values from other libraries' arrays, frames and tables, for hashing."""
 
 import dataclasses
 import io

@@ -1,4 +1,4 @@
-"""The kinds of thing that a value in a UDF may be, or be computed from."""
+"""Origins: the abstract values of the dataflow analysis, which say what a value comes from."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Holder:
 
 @dataclass(frozen=True)
 class AnyAttribute:
-    """What `getattr` gives."""
+    """The result of `getattr` on the variable, whose attribute's name is not known."""
 
     variable: Variable
 

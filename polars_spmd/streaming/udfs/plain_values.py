@@ -1,4 +1,4 @@
-"""Hashes of plain data that every process agrees on. Of any other object, only its type counts."""
+"""Hashes plain data alike in every process. Any other object is not looked into."""
 
 import array
 import dataclasses
@@ -146,7 +146,7 @@ def _functions_in_plan(plan: pl.LazyFrame | pl.Expr) -> list[Any]:
 
 
 class Hasher:
-    """Raises `RecursionError` for containers that are nested more than `MAX_DEPTH` deep."""
+    """Hashes plain values. Raises `RecursionError` for nesting deeper than `MAX_DEPTH`."""
 
     def __init__(self) -> None:
         # With the value, so that its `id` stays its own.

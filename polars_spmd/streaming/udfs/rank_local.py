@@ -1,4 +1,4 @@
-"""The mark of a function whose state is meant to differ between ranks."""
+"""`rank_local`, which marks a function whose state is meant to differ between ranks."""
 
 import functools
 from collections.abc import Callable

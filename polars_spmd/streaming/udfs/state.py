@@ -1,4 +1,4 @@
-"""Which calls change an object, as far as its type tells."""
+"""Tells from an object's type which calls change it."""
 
 import array
 import dis

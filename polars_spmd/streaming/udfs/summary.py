@@ -1,4 +1,4 @@
-"""What ranks must agree on about the functions of one step, and whether they can be spread."""
+"""Sums up a step's UDFs: what ranks must compare, and whether they can run on all ranks."""
 
 import inspect
 import itertools
@@ -59,7 +59,7 @@ def reason_for_one_rank(step: Step) -> str | None:
 
 
 class UdfSummary:
-    """One UDF or Python source, with the user's helpers that it calls."""
+    """The result of analysing one UDF or Python source, with the user's helpers that it calls."""
 
     def __init__(self, target: Any, *, is_source: bool) -> None:
         self.name = escaped(function_name(target))

@@ -1,4 +1,4 @@
-"""The time zones that Python takes from its host. Polars has its own, fixed by its version."""
+"""Hashes the time-zone data that Python takes from its host. Polars carries its own."""
 
 import datetime as dt
 import functools
