@@ -30,11 +30,11 @@ def agree_on_gpus(comm: Communicator, local_engine: object, gather_bytes: int) -
 
     def observe() -> tuple[dict[str, object], VisibleGpus]:
         shared = {"the version of cudf-polars": _version(), "raise_on_fail": forbids_cpu}
-        return shared, _sighting(given)
+        return shared, _visible_gpus(given)
 
-    shared, sightings = zip(*_on_all_ranks(comm, observe), strict=True)
+    shared, visible = zip(*_on_all_ranks(comm, observe), strict=True)
     require_equal(shared, "with another, ranks would disagree on what runs on the GPU")
-    assignments = gpu_devices.assign(sightings)
+    assignments = gpu_devices.assign(visible)
     number = assignments[comm.rank].number
     _on_all_ranks(comm, lambda: gpu_devices.take(number))
     rooms = [int(each.memory * _PLANNED_FRACTION) for each in assignments]
@@ -81,7 +81,7 @@ def _version() -> str:
     return str(cudf_polars.__version__)
 
 
-def _sighting(given: pl.GPUEngine) -> VisibleGpus:
+def _visible_gpus(given: pl.GPUEngine) -> VisibleGpus:
     from cudf_polars.utils.config import ConfigOptions
 
     if given.config.get("executor") not in (None, "in-memory"):
