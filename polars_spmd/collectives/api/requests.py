@@ -21,14 +21,15 @@ def answer_questions(comm: Communicator, topic: str, answer: Callable[[bytes], b
 
 
 def ask_others(
-    comm: Communicator, topic: str, question: bytes, *, patience: float
+    comm: Communicator, topic: str, question: bytes, *, patience: float, only: int | None = None
 ) -> dict[int, TimedReply]:
-    """The replies by rank: of all others, unless none has come for `patience` seconds.
+    """The replies by rank: of all others or `only` one, unless none comes for `patience` s.
 
     A communicator that is closed or has lost a rank gets no more replies.
     """
     endpoint = endpoint_of(comm)
     channel = endpoint.channel
+    ranks = [rank for rank in range(comm.size) if rank != comm.rank and only in (None, rank)]
     replies: dict[int, TimedReply] = {}
     is_complete = threading.Event()
     last_news = time.monotonic()
@@ -37,13 +38,13 @@ def ask_others(
         nonlocal last_news
         last_news = time.monotonic()
         replies[rank] = TimedReply(payload, last_news)
-        if len(replies) == comm.size - 1:
+        if len(replies) == len(ranks):
             is_complete.set()
 
-    if comm.size == 1 or channel.broken is not None:
+    if not ranks or channel.broken is not None:
         return {}
     try:
-        endpoint.progress.post(channel.requests.ask, topic, question, on_reply)
+        endpoint.progress.post(channel.requests.ask, topic, question, on_reply, ranks)
         while not is_complete.wait(TICK):
             if channel.broken is not None or time.monotonic() - last_news > patience:
                 break

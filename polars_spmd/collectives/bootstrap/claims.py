@@ -10,7 +10,8 @@ from collections import defaultdict
 
 import msgspec
 
-from polars_spmd.collectives.progress.thread import ProgressThread
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
+from polars_spmd.collectives.api.requests import answer_questions, ask_others
 
 _TOPIC = "claims"
 # Seconds to wait for rank 0, which may hold the interpreter lock.
@@ -26,17 +27,17 @@ class _PrintClaim(msgspec.Struct, array_like=True):
     raised: tuple[int, str] | None = None
 
 
-_progress_threads: list[ProgressThread] = []
+_comms: list[Communicator] = []
 _lock = threading.Lock()
 # These two are used on rank 0.
 _granted: dict[str, int] = {}
 _raisers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
 
 
-def serve(progress: ProgressThread) -> None:
-    """Called on every rank of a new connection."""
-    progress.first_channel.requests.answers[_TOPIC] = _answer
-    _progress_threads[:] = [each for each in (*_progress_threads, progress) if not each.join(0)]
+def serve(comm: Communicator) -> None:
+    """Called on every rank of a new connection, with its first communicator."""
+    answer_questions(comm, _TOPIC, _answer)
+    _comms[:] = [*_usable(), comm]
 
 
 def claim(key: str, *, repeat: int = 1, raised: tuple[int, str] | None = None) -> bool | None:
@@ -68,24 +69,19 @@ def _answer(payload: bytes) -> bytes:
     return bytes([is_first])
 
 
+def _usable() -> list[Communicator]:
+    return [comm for comm in _comms if endpoint_of(comm).channel.broken is None]
+
+
 def _ask(question: _PrintClaim) -> bool | None:
-    usable = (each for each in _progress_threads if each.first_channel.broken is None)
-    progress = max(usable, key=lambda each: each.node.size, default=None)
-    if progress is None:
+    comm = max(_usable(), key=lambda each: each.size, default=None)
+    if comm is None:
         return None
-    payload, requests = msgspec.msgpack.encode(question), progress.first_channel.requests
-    if progress.node.rank == 0:
+    payload = msgspec.msgpack.encode(question)
+    if comm.rank == 0:
         return bool(_answer(payload)[0])
-    replies, has_reply = list[bytes](), threading.Event()
-
-    def on_reply(_rank: int, reply: bytes) -> None:
-        replies.append(reply)
-        has_reply.set()
-
-    progress.post(requests.ask, _TOPIC, payload, on_reply, [0])
-    has_reply.wait(_PATIENCE)
-    progress.post(requests.withdraw, on_reply)
-    return bool(replies[0][0]) if replies and replies[0] else None
+    reply = ask_others(comm, _TOPIC, payload, patience=_PATIENCE, only=0).get(0)
+    return bool(reply.payload[0]) if reply and reply.payload else None
 
 
-os.register_at_fork(after_in_child=_progress_threads.clear)
+os.register_at_fork(after_in_child=_comms.clear)

@@ -158,12 +158,10 @@ os.register_at_fork(after_in_child=_after_fork)
 def _join_launched_ranks(timeout: float | None) -> Endpoint:
     if not is_launched():
         _warn_if_below_a_wrapper()
-        progress = ProgressThread(connect_threads(1)[0], _settings, "alone")
-        return Endpoint(progress, progress.first_channel)
+        return Endpoint(ProgressThread(connect_threads(1)[0], _settings, "alone"))
     _check_that_mpi_can_join()
     mpi_job = _import_mpi_job()
-    progress = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
-    base = Endpoint(progress, progress.first_channel)
+    base: Endpoint = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
     compare_versions(base, timeout)
     return base
 
@@ -207,14 +205,13 @@ def _adopt(comm: "MPI.Intracomm", timeout: float | None) -> Communicator:
     mpi_job = _import_mpi_job()
     # No other group has this one's first process together with that process's count.
     proposal = f"mpi{mpi_job.launched_world().Get_rank()}#{next(_adoptions)}"
-    progress = mpi_job.connect(comm, timeout, _settings)
-    base = Endpoint(progress, progress.first_channel)
+    base: Endpoint = mpi_job.connect(comm, timeout, _settings)
     try:
         compare_versions(base, timeout)
         name = Communicator(base, timeout).broadcast(proposal)
         return _copy(base, base.take("joining"), timeout, name)
     finally:
-        progress.post(progress.node.depart_when_unused)
+        base.progress.post(base.progress.node.depart_when_unused)
 
 
 def _import_mpi_job() -> ModuleType:

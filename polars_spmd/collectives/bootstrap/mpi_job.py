@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
+from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap import claims, printing, rank_process
 from polars_spmd.collectives.bootstrap.launcher_environment import (
     WAY_TO_BE_ALONE,
@@ -21,6 +22,7 @@ from polars_spmd.collectives.bootstrap.launcher_environment import (
 )
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers, unlink_own_segments
 from polars_spmd.collectives.bootstrap.uncaught import call_when_uncaught, flush_output
+from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import Failure, capture
@@ -53,7 +55,7 @@ def has_connected() -> bool:
     return _job.is_installed
 
 
-def connect(comm: MPI.Intracomm, timeout: float | None, settings: ProtocolConfig) -> ProgressThread:
+def connect(comm: MPI.Intracomm, timeout: float | None, settings: ProtocolConfig) -> Endpoint:
     """Collective over `comm`."""
     _job.install(settings)
     transport = MPITransport(comm, timeout)
@@ -61,8 +63,9 @@ def connect(comm: MPI.Intracomm, timeout: float | None, settings: ProtocolConfig
         unlink_own_segments()
     progress = ProgressThread(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
     _job.add(progress)
-    claims.serve(progress)
-    return progress
+    endpoint = Endpoint(progress)
+    claims.serve(Communicator(endpoint, timeout))
+    return endpoint
 
 
 class MpiJob:

@@ -61,7 +61,7 @@ class Listener:
             _progress_threads[:] = [
                 each for each in (*_progress_threads, progress) if not each.join(0)
             ]
-        endpoint = Endpoint(progress, progress.first_channel)
+        endpoint = Endpoint(progress)
         comm = Communicator(endpoint, timeout)
         try:
             launch.compare_versions(endpoint, timeout)

@@ -38,7 +38,7 @@ def run_thread_ranks(
         failure = None
         progress = progress_threads[rank]
         try:
-            results[rank] = fn(Communicator(Endpoint(progress, progress.first_channel), timeout))
+            results[rank] = fn(Communicator(Endpoint(progress), timeout))
         except BaseException as error:
             failure = capture(error, rank)
             if origin_of(error) is None:

@@ -62,9 +62,9 @@ _CURRENT: ContextVar[Mapping["Endpoint", ScopeOwnership]] = ContextVar(
 class Endpoint:
     """One rank's end of a communicator. Whoever creates it owns its root scope."""
 
-    def __init__(self, progress: ProgressThread, channel: Channel) -> None:
+    def __init__(self, progress: ProgressThread, channel: Channel | None = None) -> None:
         self.progress = progress
-        self.channel = channel
+        self.channel = channel = channel or progress.first_channel
         self.tree = channel.tree
         self.name = channel.link.name
         self.rank = channel.link.rank

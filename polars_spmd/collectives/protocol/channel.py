@@ -56,9 +56,9 @@ class Channel:
         self.tree = ScopeTree()
         self.streams = Streams(link)
         self._relay = Relay(link)
-        self._watchdog = Watchdog(link, self._relay)
-        self.point_to_point = PointToPoint(link, self.streams, self._watchdog)
         self.requests = PeerRequests(link)
+        self._watchdog = Watchdog(link, self._relay, self.requests)
+        self.point_to_point = PointToPoint(link, self.streams, self._watchdog)
         self._coordinator = Coordinator(link, self._relay, self._watchdog)
         # Takes the reports of this rank and its children.
         self._head = self._coordinator if link.rank == COORDINATOR else self._relay

@@ -171,17 +171,6 @@ class PeerReply(_Tagged):
     serial: int
 
 
-class Ask(_Tagged):
-    """Asks a rank what it is doing."""
-
-    serial: int
-
-
-class Answer(_Tagged):
-    serial: int
-    activity: str
-
-
 class Heartbeat(_Tagged):
     # Sent from outside an interpreter that cannot run: expect silence until it can.
     is_stalled: bool = False
@@ -255,16 +244,7 @@ ChannelMessage = (
     | PeerReply
 )
 NodeMessage = (
-    Ask
-    | Answer
-    | Heartbeat
-    | Ping
-    | Alive
-    | Lost
-    | ExitNotice
-    | MergedExitNotice
-    | ShrinkView
-    | ShrinkDecision
+    Heartbeat | Ping | Alive | Lost | ExitNotice | MergedExitNotice | ShrinkView | ShrinkDecision
 )
 Message = ChannelMessage | NodeMessage
 

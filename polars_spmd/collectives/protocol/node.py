@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import islice
 
 import msgspec
 
@@ -19,14 +18,6 @@ from polars_spmd.common.errors import RankLostError, SPMDError
 
 _MAX_ACTIVITIES = 5
 _SHUT_DOWN = failure_of(SPMDError, "the communicator's ranks have shut down")
-
-
-@dataclass(slots=True)
-class _Inquiry:
-    ranks: Sequence[int]
-    report: Callable[[list[str]], None]
-    deadline: float
-    answers: dict[int, str] = field(default_factory=dict)
 
 
 class Node:
@@ -61,8 +52,6 @@ class Node:
         self._locate = locate
         self.channels: dict[str, Channel] = {}
         self._to_self: deque[tuple[str, m.Message, m.Buffers]] = deque()
-        self._inquiries: dict[int, _Inquiry] = {}
-        self._serials = count()
         self.membership = GroupMembership()
         self.lost = self.membership.lost
         self.heartbeats = HeartbeatRing(self, size, self.membership.is_gone)
@@ -156,8 +145,6 @@ class Node:
         now = self.clock()
         for channel in self.channels.values():
             channel.tick(now)
-        for serial in [key for key, each in self._inquiries.items() if now >= each.deadline]:
-            self._conclude(serial)
         if self.is_temporary and len(self.channels) <= 1:
             self.depart(None)
         self.shrinks.tick(now)
@@ -175,13 +162,6 @@ class Node:
     def is_busy(self) -> bool:
         is_leaving = self._departure is not None
         return is_leaving or any(channel.is_busy() for channel in self.channels.values())
-
-    def inquire(self, ranks: Sequence[int], report: Callable[[list[str]], None]) -> None:
-        """Ask `ranks` what they are doing, and pass their answers to `report`."""
-        serial = next(self._serials)
-        self._inquiries[serial] = _Inquiry(ranks, report, self.clock() + self.settings.report_grace)
-        for rank in ranks:
-            self.send(rank, "", m.Ask(serial))
 
     def activity(self) -> str:
         if self._departure is not None:
@@ -207,13 +187,6 @@ class Node:
                 self.send(source, "", m.Alive())
             case m.Alive():
                 self.heartbeats.pinged.pop(source, None)
-            case m.Ask():
-                self.send(source, "", m.Answer(message.serial, self.activity()))
-            case m.Answer():
-                if inquiry := self._inquiries.get(message.serial):
-                    inquiry.answers[source] = message.activity
-                    if len(inquiry.answers) == len(inquiry.ranks):
-                        self._conclude(message.serial)
             case m.Lost():
                 # The first to know may die before it has told everybody, and survivors must agree.
                 self._on_lost(message, tell_all=self.survives_loss)
@@ -257,11 +230,6 @@ class Node:
     def _tell_all(self, message: m.NodeMessage) -> None:
         for rank in range(self.size):
             self.send(rank, "", message)
-
-    def _conclude(self, serial: int) -> None:
-        inquiry = self._inquiries.pop(serial)
-        silent = "does not answer: it is frozen, or one call holds the interpreter lock"
-        inquiry.report([inquiry.answers.get(rank, silent) for rank in inquiry.ranks])
 
     def _dissolve_if_incomplete(self, channel: Channel) -> None:
         for member, reason in self.lost.items():

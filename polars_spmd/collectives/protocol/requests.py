@@ -28,12 +28,13 @@ class PeerRequests:
         """Ask `ranks`, or every other rank. Replies go to `on_reply` until it is withdrawn."""
         serial = next(self._serials)
         self._askers[serial] = on_reply
-        for rank in range(self._link.size) if ranks is None else ranks:
-            if rank != self._link.rank:
-                self._link.send(rank, PeerRequest(serial, topic), [question])
+        if ranks is None:
+            ranks = [rank for rank in range(self._link.size) if rank != self._link.rank]
+        for rank in ranks:
+            self._link.send(rank, PeerRequest(serial, topic), [question])
 
     def withdraw(self, on_reply: Callable[[int, bytes], None]) -> None:
-        self._askers = {key: each for key, each in self._askers.items() if each is not on_reply}
+        self._askers = {key: each for key, each in self._askers.items() if each != on_reply}
 
     def receive(self, peer: int, message: PeerRequest | PeerReply, payload: bytes) -> None:
         if isinstance(message, PeerRequest):

@@ -4,18 +4,21 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import groupby
 
 from polars_spmd.collectives.protocol.failure import Failure, failure_of
 from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.messages import Probe
 from polars_spmd.collectives.protocol.relay import Relay
+from polars_spmd.collectives.protocol.requests import PeerRequests
 from polars_spmd.common.errors import CollectiveTimeoutError
 from polars_spmd.common.logs import log_for
+from polars_spmd.common.text import show_ranks
 
 # Up to this many ranks, a report names each.
 _FEW_RANKS = 8
+_TOPIC = "activity"
+_SILENT = "does not answer: it is frozen, or one call holds the interpreter lock"
 
 
 @dataclass(eq=False, slots=True)
@@ -45,12 +48,16 @@ class Watchdog:
     they keep somebody waiting, so a program whose ranks agree pays nothing for the check.
     """
 
-    def __init__(self, link: Link, relay: Relay) -> None:
+    def __init__(self, link: Link, relay: Relay, requests: PeerRequests) -> None:
         self._link = link
         self._relay = relay
         self._waits: dict[Wait, None] = {}
-        self._is_inquiring = False
         self._next_log = -math.inf
+        self._requests = requests
+        requests.answers[_TOPIC] = lambda _: link.node.activity().encode(errors="backslashreplace")
+        # For a report: what the ranks have said that they are doing, and when to stop waiting.
+        self._activities: dict[int, str] = {}
+        self._report_due = math.inf
 
     def begin(self, wait: Wait) -> None:
         wait.next_probe = wait.since + self._link.settings.first_probe
@@ -82,16 +89,25 @@ class Watchdog:
             else:
                 for rank in ranks:
                     self._link.send(rank, Probe(keys))
-        if needs_report and not self._is_inquiring:
-            self._is_inquiring = True
-            self._link.node.inquire(self._link.members, self._report)
+        if now >= self._report_due:
+            self._report()
+        elif needs_report and self._report_due == math.inf:
+            self._activities, self._report_due = {}, now + settings.report_grace
+            self._requests.ask(_TOPIC, b"", self._on_activity, range(self._link.size))
+
+    def _on_activity(self, rank: int, reply: bytes) -> None:
+        self._activities[rank] = reply.decode()
+        if len(self._activities) == self._link.size:
+            self._report()
 
     def _is_newly_late(self, wait: Wait, now: float) -> bool:
         is_late = now - wait.since >= self._link.settings.late_after
         return is_late and not wait.is_logged and now >= self._next_log
 
-    def _report(self, activities: list[str]) -> None:
-        self._is_inquiring = False
+    def _report(self) -> None:
+        self._requests.withdraw(self._on_activity)
+        self._report_due = math.inf
+        activities = [self._activities.get(rank, _SILENT) for rank in range(self._link.size)]
         now = self._link.now()
         table = _table(activities)
         late = []
@@ -132,6 +148,4 @@ def _table(activities: list[str]) -> str:
 def _named(ranks: list[int]) -> str:
     if len(ranks) <= _FEW_RANKS:
         return ", ".join(f"rank {rank}" for rank in ranks)
-    runs = groupby(enumerate(ranks), lambda each: each[1] - each[0])
-    spans = ([rank for _, rank in run] for _, run in runs)
-    return "ranks " + ", ".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans)
+    return show_ranks(ranks)

@@ -79,7 +79,7 @@ def test_a_planted_lease_bug_is_caught(leases, complaint):
 @pytest.mark.parametrize(
     ("name", "bug", "complaint"),
     [
-        ("engine.query.row_order_of", lambda _: "", "reached the wrong operation"),
+        ("engine.spmd.query.row_order_of", lambda _: "", "reached the wrong operation"),
         ("streaming.dsl.fingerprint.is_self_describing", bool, "reached the wrong operation"),
         ("engine.agreement.credentials.CredentialsSeen.check", lambda *_: None, "both succeeded"),
     ],
