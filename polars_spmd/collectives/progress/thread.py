@@ -157,7 +157,6 @@ class ProgressThread:
             self._transport.close()
 
     def _loop(self) -> None:
-        is_woken = self._transport.wake_on_arrival(self._doorbell.ring)
         last_activity = time.monotonic()
         while not self.node.is_shut_down:
             is_active = self._run_commands() | self._receive()
@@ -165,7 +164,11 @@ class ProgressThread:
             self._tick(now)
             if is_active:
                 last_activity = now
-            elif pause := TICK if is_woken else self._pause(now - last_activity):
+            elif (
+                pause := self._pause(now - last_activity)
+                if self._transport.must_be_polled
+                else TICK
+            ):
                 self._doorbell.wait(pause)
             else:
                 os.sched_yield()

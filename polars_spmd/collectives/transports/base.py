@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 
@@ -53,6 +53,8 @@ class Transport(ABC):
     survives_loss = False
     # Whether `send_if_stalled` sends again after each further `delay`.
     repeats_stall_notice = False
+    # False if a packet that arrives ends a wait on the doorbell.
+    must_be_polled = True
 
     @abstractmethod
     def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
@@ -81,10 +83,6 @@ class Transport(ABC):
         """What the calling thread sleeps on. Any thread may ring it."""
         return Doorbell()
 
-    def wake_on_arrival(self, wake: Callable[[], None]) -> bool:
-        """Have `wake` called when a packet arrives. False if this transport must be polled."""
-        return False
-
     def is_transferring(self) -> bool:
         """Whether a transfer is under way that only `poll` moves forward."""
         return False
@@ -95,3 +93,12 @@ class Transport(ABC):
         That tells a process whose interpreter lock is held from one that is frozen. A transport
         that cannot do it does nothing.
         """
+
+
+def keep_freed_buffers() -> None:
+    """Keep glibc from returning each burst of buffers to the kernel, only to fault them in again.
+
+    It adapts to the largest block, up to 32 MiB, that was ever freed, and then keeps twice that.
+    The block's pages are never touched.
+    """
+    bytes(31 << 20)

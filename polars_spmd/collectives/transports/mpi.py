@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from polars_spmd.collectives.transports.base import Packet, Transport
+from polars_spmd.collectives.transports.base import Packet, Transport, keep_freed_buffers
 from polars_spmd.collectives.transports.mpi_stall_timer import MpiStallTimer
 from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
 
@@ -60,8 +60,8 @@ class MPITransport(Transport):
         self._sends: list[MPI.Request] = []
         self._arrivals: dict[int, deque[_Arrival]] = {}
         self._peers_closed = 0
-        self._stall_timer: MpiStallTimer | None = None
-        _keep_freed_buffers()
+        self._stall_timer = MpiStallTimer()
+        keep_freed_buffers()
 
     def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
         if sum(map(len, parts)) <= _MAX_INLINE_BYTES:
@@ -87,16 +87,13 @@ class MPITransport(Transport):
         return bool(self._sends or self._arrivals)
 
     def send_if_stalled(self, rank: int, header: bytes, delay: float) -> None:
-        if self._stall_timer is None:
-            self._stall_timer = MpiStallTimer()
         envelope = _envelope(header, (), ())
         self._stall_timer.restart(
             delay, lambda: self._comm.Send_init(envelope, rank, _ENVELOPE_TAG)
         )
 
     def close(self) -> None:
-        if self._stall_timer is not None:
-            self._stall_timer.close()
+        self._stall_timer.close()
         # MPI must not be finalised with messages under way, so read each peer's to the last.
         for rank in range(self.size):
             if rank != self.rank:
@@ -160,15 +157,6 @@ class MPITransport(Transport):
             if not arrivals:
                 del self._arrivals[source]
         return packets
-
-
-def _keep_freed_buffers() -> None:
-    """Keep glibc from returning each burst of buffers to the kernel, only to fault them in again.
-
-    It adapts to the largest block, up to 32 MiB, that was ever freed, and then keeps twice that.
-    The block's pages are never touched.
-    """
-    bytes(31 << 20)
 
 
 def _envelope(

@@ -15,10 +15,16 @@ import socket
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from polars_spmd.collectives.transports.base import Doorbell, Loss, Packet, Transport
+from polars_spmd.collectives.transports.base import (
+    Doorbell,
+    Loss,
+    Packet,
+    Transport,
+    keep_freed_buffers,
+)
 from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, FramedSocket, frames_of
 from polars_spmd.collectives.transports.tcp_handshake import Contact
 from polars_spmd.collectives.transports.tcp_probe import PortProbe, was_closed_by_peer
@@ -52,6 +58,7 @@ class TCPTransport(Transport):
 
     survives_loss = True
     repeats_stall_notice = True
+    must_be_polled = False
 
     def __init__(
         self,
@@ -76,8 +83,7 @@ class TCPTransport(Transport):
         # Peers with a connection that has ended, and when to stop waiting for proof of their death.
         self._failing: dict[int, float] = {}
         self._is_closed = False
-        # See `_keep_freed_buffers` of the MPI transport.
-        bytes(31 << 20)
+        keep_freed_buffers()
 
     def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
         peer = self._peers.get(rank)
@@ -154,19 +160,15 @@ class TCPTransport(Transport):
     def doorbell(self) -> Doorbell:
         return self._bell
 
-    def wake_on_arrival(self, wake: Callable[[], None]) -> bool:
-        return True  # The doorbell waits on the sockets too.
-
     def is_transferring(self) -> bool:
         return any(peer.main.unsent for peer in self._peers.values())
 
     def send_if_stalled(self, rank: int, header: bytes, delay: float) -> None:
         # To every peer: if `rank` dies meanwhile, another takes over the watch.
+        frame = b"".join(frames_of(header, ()))
         for peer in self._peers.values():
             if peer.side.is_open:
-                peer.stall_timer = peer.stall_timer or SocketStallTimer(
-                    peer.side.socket, b"".join(frames_of(header, ()))
-                )
+                peer.stall_timer = peer.stall_timer or SocketStallTimer(peer.side.socket, frame)
                 peer.stall_timer.postpone(delay)
 
     def _turn_away(self) -> None:

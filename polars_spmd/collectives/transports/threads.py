@@ -1,40 +1,40 @@
 """Ranks that are threads of one process."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from polars_spmd.collectives.transports.base import Packet, Transport
+from polars_spmd.collectives.transports.base import Doorbell, Packet, Transport
 
 
 class ThreadTransport(Transport):
+    """Appends each packet to a queue of its receiver."""
+
     survives_loss = True
+    must_be_polled = False
 
     def __init__(self, rank: int, size: int, peers: Sequence["ThreadTransport"]) -> None:
         self.rank = rank
         self.size = size
         self._peers = peers
         self._inbox: deque[Packet] = deque()
-        self._wake: Callable[[], None] | None = None
+        self._bell = Doorbell()
         self._is_closed = False
 
     def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
         peer = self._peers[rank]
         if not peer._is_closed:
             peer._inbox.append(Packet(self.rank, header, b"".join(parts)))
-            if wake := peer._wake:
-                wake()
+            peer._bell.ring()
 
     def poll(self) -> list[Packet]:
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
 
     def close(self) -> None:
         self._is_closed = True
-        self._wake = None
         self._inbox.clear()
 
-    def wake_on_arrival(self, wake: Callable[[], None]) -> bool:
-        self._wake = wake
-        return True
+    def doorbell(self) -> Doorbell:
+        return self._bell
 
 
 def connect_threads(size: int) -> list[ThreadTransport]:
