@@ -6,7 +6,7 @@ import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import polars as pl
 
@@ -49,7 +49,8 @@ def _collective(
             if error.__traceback__ is None or error.__traceback__.tb_next is not None:
                 raise
             op_ids = (each for each in (*args, *kwargs.values()) if isinstance(each, OpID))
-            _fail(self._operation(method.__name__, next(op_ids, None)), error)
+            with self._operation(method.__name__, next(op_ids, None)):
+                raise
 
     return call
 
@@ -80,46 +81,35 @@ class Communicator:
     @_collective
     def barrier(self, *, op_id: OpID | None = None) -> None:
         """Wait until every rank has called this."""
-        _run(self._operation("barrier", op_id), lambda operation: _rendezvous(operation, "barrier"))
+        _rendezvous(self._operation("barrier", op_id), "barrier")
 
     @_collective
     def allgather(
         self, x: T, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
     ) -> list[T]:
         """Every rank's `x`, in rank order. `algorithm`, "ring" or "tree", is how arrays travel."""
-
-        def body(operation: Operation) -> list[T]:
+        with self._operation("allgather", op_id) as operation:
             values = gather_values(operation, "allgather", x, algorithm=algorithm)
             return [values[rank] for rank in range(self.size)]
-
-        return _run(self._operation("allgather", op_id), body)
 
     @_collective
     def gather(self, x: T, root: int = 0, *, op_id: OpID | None = None) -> list[T] | None:
         """Every rank's `x`, in rank order, on `root`; `None` on the other ranks."""
-
-        def body(operation: Operation) -> list[T] | None:
+        with self._operation("gather", op_id) as operation:
             target = self._valid_rank(root, "root")
             values = gather_values(operation, f"gather(root={target})", x, target=target)
             return [values[rank] for rank in range(self.size)] if self.rank == target else None
-
-        return _run(self._operation("gather", op_id), body)
 
     @_collective
     def broadcast(
         self, x: T, root: int = 0, *, algorithm: Algorithm | None = None, op_id: OpID | None = None
     ) -> T:
         """The `x` of `root`. What the other ranks pass at most chooses the GPU for an array."""
-
-        def body(operation: Operation) -> T:
+        with self._operation("broadcast", op_id) as operation:
             source = self._valid_rank(root, "root")
             kind = f"broadcast(root={source})"
-            result: T = gather_values(operation, kind, x, source=source, algorithm=algorithm)[
-                source
-            ]
-            return result
-
-        return _run(self._operation("broadcast", op_id), body)
+            values = gather_values(operation, kind, x, source=source, algorithm=algorithm)
+            return cast(T, values[source])
 
     @_collective
     def allreduce(
@@ -136,11 +126,8 @@ class Communicator:
         rank. Python's numbers are combined by Python's arithmetic, so integers are exact.
         `algorithm` is "ring" or "tree", or `None` to choose by size and hosts.
         """
-        result: T = _run(
-            self._operation("allreduce", op_id),
-            lambda operation: reduce_to(operation, a, op, None, algorithm),
-        )
-        return result
+        with self._operation("allreduce", op_id) as operation:
+            return cast(T, reduce_to(operation, a, op, None, algorithm))
 
     @_collective
     def reduce(
@@ -153,12 +140,9 @@ class Communicator:
         op_id: OpID | None = None,
     ) -> T | None:
         """Like `allreduce` on `root`; `None` on the other ranks."""
-
-        def body(operation: Operation) -> Any:
-            return reduce_to(operation, a, op, self._valid_rank(root, "root"), algorithm)
-
-        result: T | None = _run(self._operation("reduce", op_id), body)
-        return result
+        with self._operation("reduce", op_id) as operation:
+            target = self._valid_rank(root, "root")
+            return cast("T | None", reduce_to(operation, a, op, target, algorithm))
 
     @_collective
     def reducescatter(
@@ -170,11 +154,8 @@ class Communicator:
         op_id: OpID | None = None,
     ) -> T:
         """This rank's part of the reduced array: `numpy.array_split(whole, size)[rank]`."""
-        result: T = _run(
-            self._operation("reducescatter", op_id),
-            lambda operation: reduce_scatter(operation, a, op, algorithm),
-        )
-        return result
+        with self._operation("reducescatter", op_id) as operation:
+            return cast(T, reduce_scatter(operation, a, op, algorithm))
 
     @_collective
     def shuffle(
@@ -188,7 +169,8 @@ class Communicator:
 
         The rows come in the order of the ranks they were on, and keep their order from there.
         """
-        return _run(self._operation("shuffle", op_id), lambda op: _shuffle(op, df, by))
+        with self._operation("shuffle", op_id) as operation:
+            return _shuffle(operation, df, by)
 
     def send(self, x: object, dest: int) -> None:
         """Send `x` as it is now, without waiting for the matching `recv`."""
@@ -241,11 +223,12 @@ class Communicator:
         endpoint = self._endpoint
         try:
             return operation_at(self, endpoint.take(action, op_id))
-        except (TypeError, ScopeError) as error:
+        except (TypeError, ScopeError):
             # With no reserved ID to pass, the ranks that make this call rightly take the next one.
             if op_id is None or not endpoint.has_only_next_id():
                 raise
-            _fail(operation_at(self, endpoint.take(action)), error)
+            with operation_at(self, endpoint.take(action)):
+                raise
 
     def _current_scope(self) -> IdPath:
         scope = self._endpoint.current().scope
@@ -275,7 +258,7 @@ def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
     progress.post(channel.leave_scope, root, None)
     try:
         wait()
-        _run(operation, lambda operation: _rendezvous(operation, "close"))
+        _rendezvous(operation, "close")
     except BaseException as error:
         progress.post(channel.abandon, capture(error, comm.rank))
         if isinstance(error, (CollectiveTimeoutError, *INTERRUPTIONS)):
@@ -305,52 +288,33 @@ def derive(
 ) -> Endpoint | None:
     """Collectively make communicators out of the ranks of `parent`, one for each colour."""
     progress = parent.progress
-    created: list[Channel] = []
-
-    def body(operation: Operation) -> Endpoint | None:
-        own_color = None if color is None else operator.index(color)
-        # Not brief: the end of the operation tells each rank that all others are attached.
-        choice = wire.dumps((own_color, operator.index(key)))
-        operation.enter(Signature(kind), Weight.STREAMING, choice)
-        choices = [pickle.loads(blob or b"") for blob in operation.wait_for_start()]
-        if own_color is None:
-            return None
-        ranks = sorted((k, rank) for rank, (c, k) in enumerate(choices) if c == own_color)
-        members = [parent.channel.link.members[rank] for _, rank in ranks]
-        full_name = name or f"{parent.name}{show(operation.key)}:{own_color}"
-        channel = Channel(progress.node, full_name, members)
-        created.append(channel)
-        progress.post(progress.node.attach, channel)
-        return Endpoint(progress, channel)
-
+    channel = None
     try:
-        return _run(operation, body)
+        with operation:
+            own_color = None if color is None else operator.index(color)
+            # Not brief: the end of the operation tells each rank that all others are attached.
+            choice = wire.dumps((own_color, operator.index(key)))
+            operation.enter(Signature(kind), Weight.STREAMING, choice)
+            choices = [pickle.loads(blob or b"") for blob in operation.wait_for_start()]
+            if own_color is None:
+                return None
+            ranks = sorted((k, rank) for rank, (c, k) in enumerate(choices) if c == own_color)
+            members = [parent.channel.link.members[rank] for _, rank in ranks]
+            full_name = name or f"{parent.name}{show(operation.key)}:{own_color}"
+            channel = Channel(progress.node, full_name, members)
+            progress.post(progress.node.attach, channel)
+            return Endpoint(progress, channel)
     except BaseException as error:
-        for channel in created:
+        if channel is not None:
             channel.tree.close(channel.tree.root)
             progress.post(channel.abandon, capture(error, parent.rank))
         raise
 
 
-def _run(operation: Operation, body: Callable[[Operation], T]) -> T:
-    """Run a collective's work on this rank so that all ranks share its outcome."""
-    try:
-        result = body(operation)
-    except BaseException as error:
-        operation.finish(error)
-        raise
-    operation.finish(None)
-    return result
-
-
-def _fail(operation: Operation, error: Exception) -> NoReturn:
-    operation.finish(error)
-    raise error
-
-
 def _rendezvous(operation: Operation, kind: str) -> None:
-    operation.enter(Signature(kind), Weight.BRIEF, None)
-    operation.wait_for_start()
+    with operation:
+        operation.enter(Signature(kind), Weight.BRIEF, None)
+        operation.wait_for_start()
 
 
 def _shuffle(

@@ -18,8 +18,6 @@ from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.waiting import wait_interruptibly
 
-__all__ = ["AllToAll", "QueryScope", "open_query_scope", "run_collectively"]
-
 T = TypeVar("T")
 
 
@@ -45,15 +43,11 @@ def open_query_scope(comm: Communicator, identify: Callable[[], str | None]) -> 
 
 def run_collectively(comm: Communicator, call: str, work: Callable[[str], T]) -> T:
     """Return on all ranks or raise on all. `work` is local, and is given the call's ID."""
-    scope = QueryScope(operation_at(comm, endpoint_of(comm).take(call)))
-    try:
+    with operation_at(comm, endpoint_of(comm).take(call)) as operation:
+        scope = QueryScope(operation)
         result = work(scope.id)
         scope.enter(Signature(call), None, Weight.BRIEF)
-    except BaseException as error:
-        scope.finish(error)
-        raise
-    scope.finish(None)
-    return result
+        return result
 
 
 class QueryScope:

@@ -9,12 +9,7 @@ def use_torch_backend(comm: Communicator, backend: str, address: str) -> None:
 
     Collective, and no other collective of `comm` may run meanwhile. This rank listens on `address`.
     """
-    operation = comm._operation("use_torch_backend", None)
-    try:
+    with comm._operation("use_torch_backend", None) as operation:
         if backend_of(operation.channel) is not None:
             raise ValueError("this communicator already has a torch backend")
         TorchBackend(operation.channel, backend, address).connect(operation)
-    except BaseException as error:
-        operation.finish(error)
-        raise
-    operation.finish(None)

@@ -21,7 +21,6 @@ from polars_spmd.collectives.bootstrap.launcher_environment import (
     is_launched,
     is_told_to_be_alone,
     own_launch,
-    ranks_on_this_host,
 )
 from polars_spmd.collectives.bootstrap.thread_ranks import run_thread_ranks
 from polars_spmd.collectives.bootstrap.uncaught import end_job_on_crash_until
@@ -37,8 +36,6 @@ from polars_spmd.common.errors import CollectiveMismatchError, ScopeError, SPMDE
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-__all__ = ["abandon", "duplicate", "ranks_on_this_host", "run_threads", "world"]
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.channel import Channel
@@ -57,6 +57,12 @@ class Operation:
         self.is_aborted = False
         self.is_over = False
         self.seconds_waited = defaultdict[int, float](float)  # By thread.
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        self.finish(error)
 
     def enter(
         self,
