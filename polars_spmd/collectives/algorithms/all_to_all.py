@@ -160,7 +160,7 @@ class AllToAll:
             for parcel, peers in self._piggybacks
         ]
         sent = SendSummary(dict.fromkeys(self._open_streams, 1), piggybacks)
-        arrived = TerminationDetector(operation, self._index).take(sent)
+        arrived = TerminationDetector(operation, self._index).run(sent)
         for piggyback in arrived.piggybacks:
             if piggyback.source != operation.rank:
                 self._unpack(piggyback.source, piggyback.tag, piggyback.payload)

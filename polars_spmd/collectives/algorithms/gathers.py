@@ -33,9 +33,9 @@ class _GatherMode(IntEnum):
     NOT_AT_ALL = 0
     INLINE = 1  # The value.
     STREAMED = 2
-    INLINE_ARRAY = 3  # Its form and bytes.
-    RELAYED_ARRAY = 4  # Its form.
-    BACKEND_ARRAY = 5  # Its form.
+    INLINE_ARRAY = 3  # Its spec and bytes.
+    RELAYED_ARRAY = 4  # Its spec.
+    BACKEND_ARRAY = 5  # Its spec.
 
 
 def gather_values(
@@ -73,22 +73,14 @@ def gather_values(
         else:
             mode, parcels = _GatherMode.STREAMED, chain([first], parcels)
     elif backend is not None and backend.can_carry(value, spec):
-        mode, content, tensor = (
-            _GatherMode.BACKEND_ARRAY,
-            pickle.dumps(spec),
-            backend.snapshot(value),
-        )
+        mode, content = _GatherMode.BACKEND_ARRAY, pickle.dumps(spec)
+        tensor = backend.snapshot(value)
     elif algorithm is None and spec.nbytes <= limit:
-        mode, content = (
-            _GatherMode.INLINE_ARRAY,
-            pickle.dumps((spec, packing.pack(value, spec).tobytes())),
-        )
+        mode = _GatherMode.INLINE_ARRAY
+        content = pickle.dumps((spec, packing.pack(value, spec).tobytes()))
     else:
-        mode, content, own = (
-            _GatherMode.RELAYED_ARRAY,
-            pickle.dumps(spec),
-            packing.pack(value, spec),
-        )
+        mode, content = _GatherMode.RELAYED_ARRAY, pickle.dumps(spec)
+        own = packing.pack(value, spec)
 
     call = backend and backend.gather(operation, tensor, target, _sizes_for_backend)
     is_brief = mode in (_GatherMode.NOT_AT_ALL, _GatherMode.INLINE, _GatherMode.INLINE_ARRAY)

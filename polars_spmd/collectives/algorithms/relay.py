@@ -9,7 +9,7 @@ import numpy as np
 from polars_spmd.collectives.algorithms.folds import Fold
 from polars_spmd.collectives.algorithms.routes import Hosts, TreeLinks
 from polars_spmd.collectives.progress.operation import Operation
-from polars_spmd.collectives.protocol.streams import Parcel
+from polars_spmd.collectives.protocol.streams import Parcel, StreamReceiver
 from polars_spmd.collectives.serialization.packing import Bytes
 
 # Multiples of every dtype that can be folded. Long segments cost less processor time. Short ones
@@ -55,7 +55,7 @@ def relay(
     operation.wait(lambda: not running.awaited)
 
 
-class _SegmentPipeline:
+class _SegmentPipeline(StreamReceiver):
     """Runs on the progress thread, so that a segment is folded and passed on while it is in cache.
 
     Nothing is copied for sending. A partial result that was sent from `out` is overwritten only by
@@ -110,9 +110,6 @@ class _SegmentPipeline:
         if not self.awaited:
             with self._operation.changed:
                 self._operation.changed.notify_all()
-
-    def on_stream_end(self, source: int) -> None:
-        """The streams end with the operation."""
 
     def _take(self, source: int, segment: int, is_final: int, data: Bytes) -> None:
         transfer, span = self._locate(segment)

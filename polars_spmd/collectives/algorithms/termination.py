@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from polars_spmd.collectives.progress.operation import Operation
-from polars_spmd.collectives.protocol.streams import Parcel
+from polars_spmd.collectives.protocol.streams import Parcel, StreamReceiver
 
 
 class Piggyback(msgspec.Struct, array_like=True):
@@ -41,7 +41,7 @@ class SendSummary(msgspec.Struct, array_like=True):
 _decode = msgspec.msgpack.Decoder(SendSummary).decode
 
 
-class TerminationDetector:
+class TerminationDetector(StreamReceiver):
     """Summaries are merged on their way up the hierarchy, and divided on their way down."""
 
     def __init__(self, operation: Operation, index: int) -> None:
@@ -50,7 +50,7 @@ class TerminationDetector:
         self._index = ~index
         self._heard: dict[int, bytes] = {}
 
-    def take(self, own: SendSummary) -> SendSummary:
+    def run(self, own: SendSummary) -> SendSummary:
         """Collective. Given what this rank has sent, what all ranks have sent to it."""
         operation = self._operation
         hierarchy = operation.channel.link.hierarchy
@@ -68,9 +68,6 @@ class TerminationDetector:
         with self._operation.changed:
             self._heard[source] = payload
             self._operation.changed.notify_all()
-
-    def on_stream_end(self, source: int) -> None:
-        pass
 
     def _open(self) -> None:
         channel, key = self._operation.channel, self._operation.key

@@ -37,7 +37,7 @@ class PeerHealth:
 def health_of(endpoint: Endpoint) -> list[PeerHealth]:
     node, members = endpoint.progress.node, endpoint.channel.link.members
     records = [_record(node, rank, member) for rank, member in enumerate(members)]
-    endpoint.progress.post(node.ping, members)
+    endpoint.progress.post(node.heartbeats.ping, members)
     return records
 
 
@@ -64,20 +64,20 @@ def shrink(endpoint: Endpoint, timeout: float | None) -> Endpoint:
         )
     if endpoint.tree.root.is_closed:
         raise ScopeError("the communicator is closed; shrink it first, and close it afterwards")
-    applicant = _Applicant()
+    call = _BlockingShrink()
     try:
-        progress.post(node.shrink, endpoint.channel, applicant, timeout)
-        wait_interruptibly(applicant.is_answered.wait)
+        progress.post(node.shrink, endpoint.channel, call.on_shrunk, timeout)
+        wait_interruptibly(call.is_answered.wait)
     except BaseException as interruption:
-        progress.post(applicant.withdraw, node, capture(interruption, endpoint.rank))
+        progress.post(call.withdraw, node, capture(interruption, endpoint.rank))
         raise
-    if isinstance(applicant.outcome, Failure):
-        raise rebuild(applicant.outcome)
-    assert applicant.outcome is not None
-    return Endpoint(progress, applicant.outcome)
+    if isinstance(call.outcome, Failure):
+        raise rebuild(call.outcome)
+    assert call.outcome is not None
+    return Endpoint(progress, call.outcome)
 
 
-class _Applicant:
+class _BlockingShrink:
     def __init__(self) -> None:
         self.is_answered = threading.Event()
         self.outcome: Channel | Failure | None = None
@@ -90,7 +90,7 @@ class _Applicant:
 
     def withdraw(self, node: Node, failure: Failure) -> None:
         self._interruption = failure
-        node.shrinks.give_up(failure, self)
+        node.shrinks.give_up(failure, self.on_shrunk)
         self._abandon_if_unwanted()
 
     def _abandon_if_unwanted(self) -> None:

@@ -9,15 +9,9 @@ from weakref import WeakKeyDictionary
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.thread import ProgressThread
+from polars_spmd.collectives.protocol import lease
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import show
-from polars_spmd.collectives.protocol.lease import (
-    AwaitTurn,
-    LeaseSteps,
-    Rendezvous,
-    UseIds,
-    lease_steps,
-)
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.scope_tree import Scope
@@ -65,18 +59,18 @@ def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[rang
 
     steps = None
     try:
-        steps = lease_steps(pool, endpoint.name + show(scope.path), _valid_count(count, pool))
-        step: Rendezvous | AwaitTurn | UseIds | None = next(steps)
+        steps = lease.lease_steps(pool, endpoint.name + show(scope.path), _valid_count(count, pool))
+        step: lease.LeaseStep | None = next(steps)
         while step is not None:
             answer = []
             match step:
-                case Rendezvous():
+                case lease.Rendezvous():
                     answer = _rendezvous(next_operation(), step)
-                case AwaitTurn():
+                case lease.AwaitTurn():
                     turn = threading.Event()
                     step.subscribe(turn.set)
                     wait_interruptibly(turn.wait)
-                case UseIds():
+                case lease.UseIds():
                     yield step.ids
             step = _advance(steps, answer)
     except GeneratorExit:
@@ -91,13 +85,13 @@ def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[rang
         raise
 
 
-def _advance(steps: LeaseSteps, answer: list[bytes]) -> Rendezvous | AwaitTurn | UseIds | None:
+def _advance(steps: lease.LeaseSteps, answer: list[bytes]) -> lease.LeaseStep | None:
     with suppress(StopIteration):
         return steps.send(answer)
     return None
 
 
-def _rendezvous(operation: Operation, rendezvous: Rendezvous) -> list[bytes]:
+def _rendezvous(operation: Operation, rendezvous: lease.Rendezvous) -> list[bytes]:
     operation.enter(Signature(rendezvous.kind), Weight.BRIEF, rendezvous.payload)
     with suppress(QueryAborted):
         operation.wait_for_start()
@@ -105,7 +99,7 @@ def _rendezvous(operation: Operation, rendezvous: Rendezvous) -> list[bytes]:
     return [payload or b"" for payload in operation.payloads or ()]
 
 
-def _end_without_waiting(operation: Operation, steps: LeaseSteps) -> None:
+def _end_without_waiting(operation: Operation, steps: lease.LeaseSteps) -> None:
     """For a generator that is closed inside the block, perhaps by the garbage collector."""
 
     def conclude() -> None:
@@ -113,7 +107,7 @@ def _end_without_waiting(operation: Operation, steps: LeaseSteps) -> None:
             _advance(steps, [])
 
     end = _advance(steps, [])
-    assert isinstance(end, Rendezvous)
+    assert isinstance(end, lease.Rendezvous)
     operation.enter(Signature(end.kind), Weight.BRIEF, end.payload, conclude)
 
 

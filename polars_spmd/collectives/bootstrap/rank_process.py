@@ -13,6 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 from polars_spmd.collectives.bootstrap.launchers import Environment, first_count, identity
 
 NOTE = "_POLARS_SPMD_RANK_PROCESS"
@@ -62,18 +64,19 @@ def launcher_socket() -> int:
 
 def ancestors_in_this_rank() -> Iterator[int]:
     """Wrappers and the like, from the parent up to the process that the launcher started."""
-    pid, variables = os.getppid(), identity(os.environ)
-    with suppress(OSError):  # Another user's, as a launcher's daemon may be, or not Linux.
-        while variables and identity(_environment_of(pid)) == variables:
-            yield pid
-            pid = _parent_of(pid)
+    variables = identity(os.environ)
+    with suppress(psutil.Error, OSError):  # Another user's, as a launcher's daemon may be.
+        process = psutil.Process(os.getppid())
+        while variables and identity(process.environ()) == variables:
+            yield process.pid
+            process = psutil.Process(process.ppid())
 
 
 def launcher_process() -> int:
     *_, started = os.getpid(), *ancestors_in_this_rank()
     try:
-        return _parent_of(started)
-    except OSError:
+        return psutil.Process(started).ppid()
+    except psutil.Error:
         return os.getppid()
 
 
@@ -89,12 +92,3 @@ def _runs_mpi(pid: int) -> bool:
 
 def _digest(environment: Environment) -> int:
     return int.from_bytes(hashlib.sha256(ascii(identity(environment)).encode()).digest()[:8])
-
-
-def _environment_of(pid: int) -> Environment:
-    entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
-    return {name: value for name, _, value in (each.partition("=") for each in entries)}
-
-
-def _parent_of(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])

@@ -4,23 +4,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
 
+from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.failure import Failure, out_of_step
 from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.protocol.link import Link
-from polars_spmd.collectives.protocol.messages import (
-    Absent,
-    Describe,
-    Description,
-    End,
-    Enter,
-    Entered,
-    Fail,
-    RankDone,
-    RankRun,
-    Skipped,
-    Start,
-    Weight,
-)
 from polars_spmd.collectives.protocol.relay import Relay, join_runs
 from polars_spmd.collectives.protocol.signature import PLACE
 from polars_spmd.collectives.protocol.watchdog import Wait, Watchdog
@@ -31,9 +18,9 @@ class _OperationRecord:
     wait: Wait
     # The first rank that entered, with which the others are compared.
     first_rank: int
-    first: Enter
-    runs: list[RankRun] = field(default_factory=list)
-    weight: Weight = Weight.BRIEF
+    first: m.Enter
+    runs: list[m.RankRun] = field(default_factory=list)
+    weight: m.Weight = m.Weight.BRIEF
     is_skipped: bool = False
     # Reports from rank 0 and its children, each of which speaks for its branch.
     done: int = 0
@@ -65,7 +52,7 @@ class Coordinator:
         self._queued.clear()
         self._running.clear()
 
-    def on_entered(self, entered: Entered) -> None:
+    def on_entered(self, entered: m.Entered) -> None:
         enter, rank = entered.enter, entered.runs[0][0]
         key, now = enter.key, self._link.now()
         record = self._records.get(key) or self._open_record(rank, enter, now)
@@ -73,7 +60,7 @@ class Coordinator:
             record.wait.missing.difference_update(range(start, stop))
         record.wait.limit(now, enter.timeout)
         if record.failure is not None:
-            self._relay.send_down(_ranks(entered.runs), End(key, record.failure))
+            self._relay.send_down(_ranks(entered.runs), m.End(key, record.failure))
             self._forget_if_settled(key, record)
             return
 
@@ -85,9 +72,9 @@ class Coordinator:
             self._mismatch(key, {record.first_rank: record.first.kind, rank: enter.kind})
         elif enter.digest != record.first.digest and not record.dispute:
             record.dispute = {record.first_rank: None, rank: None}
-            self._relay.send_down(sorted(record.dispute), Describe(key))
+            self._relay.send_down(sorted(record.dispute), m.Describe(key))
         elif not (record.wait.missing or record.is_skipped or record.dispute):
-            if record.weight is Weight.QUERY:
+            if record.weight is m.Weight.QUERY:
                 self._queued[key] = None
                 self._admit()
             else:
@@ -95,23 +82,23 @@ class Coordinator:
         if not record.wait.missing:
             self._watchdog.end(record.wait)
 
-    def on_done(self, message: RankDone) -> None:
+    def on_done(self, message: m.RankDone) -> None:
         if record := self._undecided(message.key):
             record.done += 1
             if record.done > len(self._link.hierarchy.children):
                 self._end(message.key, None)
 
-    def on_fail(self, message: Fail) -> None:
+    def on_fail(self, message: m.Fail) -> None:
         self._end(message.key, message.failure)
 
-    def on_description(self, rank: int, message: Description) -> None:
+    def on_description(self, rank: int, message: m.Description) -> None:
         if record := self._undecided(message.key):
             record.dispute[rank] = message.text
             texts = {party: text for party, text in record.dispute.items() if text is not None}
             if len(texts) == 2:
                 self._mismatch(message.key, texts)
 
-    def on_absent(self, message: Absent) -> None:
+    def on_absent(self, message: m.Absent) -> None:
         record = self._records.get(message.key)
         if record is None or message.rank not in record.wait.missing:
             return
@@ -123,9 +110,9 @@ class Coordinator:
             # ranks that entered have been sent that exception already, so let one of them choose.
             record.is_skipped = True
             record.wait.expire = None
-            self._relay.send_down([record.first_rank], Skipped(message.key, message.failure))
+            self._relay.send_down([record.first_rank], m.Skipped(message.key, message.failure))
 
-    def _open_record(self, rank: int, enter: Enter, now: float) -> _OperationRecord:
+    def _open_record(self, rank: int, enter: m.Enter, now: float) -> _OperationRecord:
         key, everyone = enter.key, set(range(self._link.size))
 
         def title() -> str:
@@ -149,8 +136,8 @@ class Coordinator:
 
     def _start(self, key: IdPath) -> None:
         record = self._records[key]
-        is_over = record.weight is Weight.BRIEF
-        self._relay.send_down(None, Start(key, join_runs(record.runs), is_over))
+        is_over = record.weight is m.Weight.BRIEF
+        self._relay.send_down(None, m.Start(key, join_runs(record.runs), is_over))
         if is_over:
             del self._records[key]
 
@@ -159,7 +146,7 @@ class Coordinator:
         if record is None:
             return
         has_all = not record.wait.missing and not record.is_skipped
-        self._relay.send_down(None if has_all else _ranks(record.runs), End(key, failure))
+        self._relay.send_down(None if has_all else _ranks(record.runs), m.End(key, failure))
         record.runs.clear()
         record.failure = failure
         record.wait.expire = None
@@ -186,7 +173,7 @@ class Coordinator:
         self._end(key, out_of_step(message))
 
 
-def _ranks(runs: list[RankRun]) -> list[int]:
+def _ranks(runs: list[m.RankRun]) -> list[int]:
     return sorted(rank for start, stop, _ in runs for rank in range(start, stop))
 
 

@@ -1,6 +1,6 @@
 """Knows when each rank was last heard, and notices one that has stopped answering."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from polars_spmd.collectives.protocol.link import NodeServices
 from polars_spmd.collectives.protocol.messages import Alive, Heartbeat, Ping
@@ -41,11 +41,13 @@ class HeartbeatRing:
         if rank == self.watched:
             self._is_excused = heartbeat.is_stalled
 
-    def ping(self, rank: int) -> None:
+    def ping(self, ranks: Iterable[int]) -> None:
         now = self._node.clock()
-        if rank not in self.pinged and now - self.last_heard(rank) >= _FRESH:
-            self.pinged[rank] = now
-            self._node.send(rank, "", Ping())
+        for rank in ranks:
+            is_stale = rank != self._node.rank and now - self.last_heard(rank) >= _FRESH
+            if is_stale and rank not in self.pinged:
+                self.pinged[rank] = now
+                self._node.send(rank, "", Ping())
 
     def close_ring(self) -> None:
         """Pass over the ranks that are gone."""

@@ -33,7 +33,8 @@ class UseIds:
     ids: range
 
 
-LeaseSteps = Generator[Rendezvous | AwaitTurn | UseIds, list[bytes], None]
+LeaseStep = Rendezvous | AwaitTurn | UseIds
+LeaseSteps = Generator[LeaseStep, list[bytes], None]
 
 
 def lease_steps(pool: LeasePool, name: str, count: int) -> LeaseSteps:

@@ -1,7 +1,7 @@
 """One rank: routes messages to its communicators, and speaks for the rank as a whole."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import islice
 
 import msgspec
@@ -13,7 +13,7 @@ from polars_spmd.collectives.protocol.exit_notices import ExitNotifier
 from polars_spmd.collectives.protocol.failure import Failure, failure_of
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
 from polars_spmd.collectives.protocol.membership import GroupMembership
-from polars_spmd.collectives.protocol.shrink import Applicant, Shrinks
+from polars_spmd.collectives.protocol.shrink import OnShrunk, Shrinks
 from polars_spmd.common.errors import RankLostError, SPMDError
 
 _MAX_ACTIVITIES = 5
@@ -100,16 +100,11 @@ class Node:
             return
         self._on_lost(m.Lost(rank, reason, is_dead), tell_all=True)
 
-    def shrink(self, parent: Channel, applicant: Applicant, timeout: float | None) -> None:
+    def shrink(self, parent: Channel, on_shrunk: OnShrunk, timeout: float | None) -> None:
         if failure := _SHUT_DOWN if self.is_shut_down else self._departure:
-            applicant.on_shrunk(failure)
+            on_shrunk(failure)
         else:
-            self.shrinks.begin(parent, applicant, timeout)
-
-    def ping(self, ranks: Sequence[int]) -> None:
-        for rank in ranks:
-            if rank != self.rank:
-                self.heartbeats.ping(rank)
+            self.shrinks.begin(parent, on_shrunk, timeout)
 
     def shut_down(self) -> None:
         """No more messages will be sent or received."""

@@ -11,7 +11,6 @@ ranks have, or are lost. A rank that is counted out wrongly is told so in place 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import Failure, failure_of
@@ -20,17 +19,14 @@ from polars_spmd.collectives.protocol.membership import GroupMembership
 from polars_spmd.collectives.protocol.messages import ShrinkDecision, ShrinkView
 from polars_spmd.common.errors import CollectiveTimeoutError, RankLostError
 
-
-class Applicant(Protocol):
-    """One call of `shrink`. It gets one outcome, and must neither block nor raise."""
-
-    def on_shrunk(self, outcome: Channel | Failure) -> None: ...
+# Gets the one outcome of a call of `shrink`. It must neither block nor raise.
+OnShrunk = Callable[[Channel | Failure], None]
 
 
 @dataclass(slots=True)
 class _ShrinkCall:
     parent: Channel
-    applicant: Applicant
+    on_shrunk: OnShrunk
     since: float
     timeout: float | None
 
@@ -66,11 +62,11 @@ class Shrinks:
     def __len__(self) -> int:
         return len(self._agreements)
 
-    def begin(self, parent: Channel, applicant: Applicant, timeout: float | None) -> None:
+    def begin(self, parent: Channel, on_shrunk: OnShrunk, timeout: float | None) -> None:
         name = parent.link.name
         agreement = self._agreement(name, self._attempts[name])
         self._attempts[name] += 1
-        agreement.call = _ShrinkCall(parent, applicant, self._node.clock(), timeout)
+        agreement.call = _ShrinkCall(parent, on_shrunk, self._node.clock(), timeout)
         self._advance(agreement)
 
     def receive(self, source: int, message: ShrinkView | ShrinkDecision) -> None:
@@ -89,11 +85,11 @@ class Shrinks:
         for agreement in list(self._agreements.values()):
             self._advance(agreement)
 
-    def give_up(self, failure: Failure, applicant: Applicant | None = None) -> None:
-        """Fail the call of `applicant`, or all calls, everywhere. One that has decided goes on."""
+    def give_up(self, failure: Failure, on_shrunk: OnShrunk | None = None) -> None:
+        """Fail the call of `on_shrunk`, or all calls, everywhere. One that has decided goes on."""
         for agreement in list(self._agreements.values()):
             call = agreement.call
-            if call and agreement.channel is None and applicant in (None, call.applicant):
+            if call and agreement.channel is None and on_shrunk in (None, call.on_shrunk):
                 self._fail(agreement, call, failure)
 
     def dissolve(self, failure: Failure) -> None:
@@ -197,7 +193,7 @@ class Shrinks:
 
     def _end(self, agreement: _Agreement, call: _ShrinkCall, outcome: Channel | Failure) -> None:
         del self._agreements[agreement.parent, agreement.attempt]
-        call.applicant.on_shrunk(outcome)
+        call.on_shrunk(outcome)
 
     def _tell(self, members: Sequence[int], message: ShrinkView | ShrinkDecision) -> None:
         for member in members:

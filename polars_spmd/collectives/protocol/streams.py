@@ -23,7 +23,8 @@ class StreamReceiver(Protocol):
 
     def on_parcel(self, source: int, tag: int, payload: bytes) -> None: ...
 
-    def on_stream_end(self, source: int) -> None: ...
+    def on_stream_end(self, source: int) -> None:
+        return None
 
 
 class _QueuedFrame(NamedTuple):

@@ -4,7 +4,7 @@ import io
 import pickle
 from collections.abc import Iterator
 from enum import IntEnum
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 import polars as pl
@@ -78,14 +78,13 @@ class ArrayAssembler:
         return packing.unpack(self._data, self._spec)
 
 
-class Pickled:
+class Pickled(NamedTuple):
     """Stays bytes until the thread that wants the value asks: unpickling can run any code."""
 
-    def __init__(self, payload: bytes) -> None:
-        self._payload = payload
+    payload: bytes
 
     def load(self) -> Any:
-        return pickle.loads(self._payload)
+        return pickle.loads(self.payload)
 
 
 class Decoder:

@@ -63,10 +63,10 @@ class _Survivor:
 
     def run(self):
         yield self._network.rng.random() * 0.3
-        self.node.ping(self.channel.link.members)
+        self.node.heartbeats.ping(self.channel.link.members)
         while True:
             self.is_waiting, self._answered = True, Signal()
-            self.node.shrink(self.channel, self, None)
+            self.node.shrink(self.channel, self.on_shrunk, None)
             yield self._answered
             self.is_waiting = False
             if self.failure is not None:
