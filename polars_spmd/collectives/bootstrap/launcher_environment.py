@@ -11,6 +11,7 @@ ALONE = "POLARS_SPMD_ALONE"
 WAY_TO_BE_ALONE = f"If each process is meant to work alone, as rank 0 of 1, set {ALONE}=1"
 # Set by `polars-spmd run`, which looks for this tag on the message of a rank that ends the job.
 ABORT_TAG = "_POLARS_SPMD_ABORT_TAG"
+SUPERVISED = "_POLARS_SPMD_SUPERVISED"
 
 _PID = os.getpid()
 
@@ -19,8 +20,7 @@ def own_launch() -> Launch | None:
     """`None` if no launcher has started this process as a rank."""
     if is_told_to_be_alone() or _is_a_ray_rank() or rank_above() is not None:
         return None
-    is_under_run = os.environ.get("_POLARS_SPMD_SUPERVISED") == str(os.getpid())
-    launch = find_launch(os.environ, only_mpi=is_under_run)
+    launch = find_launch(os.environ, only_mpi=is_supervised())
     if launch is not None and launch.is_mpi and launch.may_have_peers:
         return launch
     return _launch_that_mpi_knows() or launch
@@ -33,6 +33,11 @@ def _launch_that_mpi_knows() -> Launch | None:
         return None
     world = mpi.COMM_WORLD
     return Launch(PMIX, world.Get_rank(), world.Get_size()) if world.Get_size() > 1 else None
+
+
+def is_supervised() -> bool:
+    """Whether `polars-spmd run` has started this very process as a rank."""
+    return os.environ.get(SUPERVISED) == str(os.getpid())
 
 
 def is_told_to_be_alone() -> bool:

@@ -1,10 +1,13 @@
-"""Notices an exception or a failing `sys.exit` that ends the program. Needs no MPI."""
+"""Notices an exception or a failing `sys.exit` that ends the program. Needs no MPI.
+
+`polars-spmd run` catches both around the script, and calls `report`. Elsewhere this module has to
+wrap `sys.exit` and `sys.excepthook`, or the other ranks would wait for ever.
+"""
 
 import atexit
 import contextlib
 import os
 import signal
-import stat
 import sys
 import threading
 import time
@@ -13,6 +16,8 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from polars_spmd.collectives.bootstrap import host_claims, printing
+from polars_spmd.collectives.bootstrap.launcher_environment import SUPERVISED, is_supervised
+from polars_spmd.collectives.bootstrap.rank_process import launcher_socket
 
 # Before any hook of this module, so that an error is printed before the job is ended for it.
 printing.install()
@@ -27,10 +32,15 @@ class FailingExit(SystemExit):
         value = super().__getattribute__(name)
         # The interpreter reads the status once nothing has caught this and no Python frame is left.
         if name == "code" and sys._getframe().f_back is None and _is_failure(value):
-            for pid, callback in _exit_callbacks:
-                if os.getpid() == pid:
-                    callback(SystemExit(value))
+            report(SystemExit(value))
         return value
+
+
+def report(error: BaseException) -> None:
+    """Tell the callbacks of `call_when_uncaught` that `error` ends the program."""
+    for pid, callback in _exit_callbacks:
+        if os.getpid() == pid:
+            callback(error)
 
 
 def _is_failure(status: object) -> bool:
@@ -51,9 +61,11 @@ def _watch_sys_exit() -> None:
 def call_when_uncaught(callback: Callable[[BaseException], None]) -> None:
     """Call `callback` when an exception or failing `sys.exit` ends this very process."""
     previous_hook, pid = sys.excepthook, os.getpid()
-    if not _exit_callbacks:
-        _watch_sys_exit()
     _exit_callbacks.append((pid, callback))
+    if hasattr(sys, SUPERVISED):
+        return
+    if getattr(sys.exit, "__module__", None) != __name__:
+        _watch_sys_exit()
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         try:
@@ -71,7 +83,7 @@ def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:
     The others wait for it inside MPI, where no message reaches them. Every launcher ends a job
     whose rank dies by a signal, but MPICH's ignores a mere exit status at that stage.
     """
-    if os.environ.get("_POLARS_SPMD_SUPERVISED") == str(os.getpid()):
+    if is_supervised():
         return  # `polars-spmd run` sees to it, and keeps the exit status.
 
     def die() -> None:
@@ -81,19 +93,11 @@ def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:
         signal.raise_signal(signal.SIGTERM)
 
     def on_uncaught(error: BaseException) -> None:
-        # A status that the program chose is given up only where the job would hang otherwise.
-        if not has_joined() and (not isinstance(error, SystemExit) or _is_an_mpich_rank()):
+        # A status that the program chose is given up only where the job would hang: under MPICH.
+        if not has_joined() and (not isinstance(error, SystemExit) or launcher_socket()):
             atexit.register(die)
 
     call_when_uncaught(on_uncaught)
-
-
-def _is_an_mpich_rank() -> bool:
-    """A rank's subprocess inherits the variable, but not the launcher's socket that it names."""
-    try:
-        return stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode)
-    except (KeyError, ValueError, OSError):
-        return False
 
 
 def flush_output() -> None:

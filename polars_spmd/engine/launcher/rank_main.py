@@ -74,6 +74,7 @@ def _main() -> None:
             stream.reconfigure(line_buffering=True, write_through=False)
     pid, status = os.getpid(), 0
     os.environ[_SUPERVISED] = str(pid)
+    vars(sys)[_SUPERVISED] = True  # Unlike the variable, it is gone after an `exec`.
 
     @atexit.register  # The first handler, so it runs after the script's own.
     def after_the_script() -> None:
@@ -89,8 +90,9 @@ def _main() -> None:
         _run(sys.argv[0], is_module=kind == "module")
     except SystemExit as error:
         status = error.code if isinstance(error.code, int) else int(error.code is not None)
-        # polars_spmd watches this function, but cannot see a `raise SystemExit`.
-        sys.exit(error.code)
+        if status:
+            _report(SystemExit(error.code))
+        raise
     except BaseException as error:
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
         trace = _from_the_script(error.__traceback__)
@@ -98,6 +100,7 @@ def _main() -> None:
             hook = _print_once if sys.excepthook is sys.__excepthook__ else sys.excepthook
             hook(type(error), error.with_traceback(trace), trace)
         finally:
+            _report(error)
             if not _has_joined():
                 time.sleep(host_claims.LINGER)
         raise SystemExit(status) from None
@@ -115,6 +118,11 @@ def _print_once(
     if host_claims.claim(key):
         with contextlib.suppress(Exception):
             sys.stderr.write(text)
+
+
+def _report(error: BaseException) -> None:
+    if uncaught := sys.modules.get("polars_spmd.collectives.bootstrap.uncaught"):
+        uncaught.report(error)
 
 
 def _has_joined() -> bool:

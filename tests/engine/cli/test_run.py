@@ -173,3 +173,23 @@ def test_ranks_that_ignore_a_signal_are_killed(tmp_path, monkeypatch):
     assert run("-n", 2, write_script(tmp_path, source)) == 143
     assert len(pids()) == 2
     eventually(lambda: not any(map(is_running, pids())))
+
+
+def test_exits_are_noticed_without_wrapping_sys_exit(tmp_path, capfd):
+    source = """
+import threading
+plain_exit = sys.exit
+import polars_spmd
+comm = polars_spmd.world()
+assert sys.exit is plain_exit
+sys.excepthook = sys.__excepthook__
+if rank == 1:
+    threading.Thread(target=threading.Event().wait).start()  # Holds up the exit handlers.
+    raise SystemExit(3)
+try:
+    comm.barrier()
+except polars_spmd.RankLostError:
+    print("noticed")
+"""
+    assert run("-n", 2, write_script(tmp_path, RANK + source)) != 0
+    assert "noticed" in capfd.readouterr().out
