@@ -1,4 +1,4 @@
-"""Clean-up that comes after all of the program's exit handlers, which may still use the ranks."""
+"""Runs clean-up after all of the program's exit handlers, which may still use the ranks."""
 
 import atexit
 import threading

@@ -1,4 +1,4 @@
-"""Walks over plans without recursion, since they can be thousands of nodes deep."""
+"""Walks plans without recursion, since they can be thousands of nodes deep."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence

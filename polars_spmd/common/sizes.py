@@ -1,4 +1,4 @@
-"""Amounts of memory: of a frame, and as people write them."""
+"""Measures a frame's bytes, and parses and prints sizes such as "4GiB" for people."""
 
 import math
 import numbers

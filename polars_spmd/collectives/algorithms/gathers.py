@@ -1,4 +1,4 @@
-"""The gathers and broadcast: each rank's value, for one rank or for all."""
+"""Implements allgather, gather and broadcast, for frames, arrays and pickled values."""
 
 import pickle
 import struct
@@ -49,7 +49,7 @@ def gather_values(
 ) -> dict[int, Any]:
     """Give the value of `source` to `target`, and there return the values by their ranks.
 
-    `None` stands for all ranks. Small values ride on the agreement.
+    `None` stands for all ranks. Small values are piggybacked on `Enter`.
     """
     routes.check_algorithm(algorithm)
     rank = operation.rank

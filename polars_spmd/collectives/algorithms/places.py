@@ -1,4 +1,4 @@
-"""Where a rank runs. Each rank says so at the start of what it sends to the agreement."""
+"""Prefixes an entry payload with digests of the rank's host and floating-point arithmetic."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ _DIGEST_BYTES = 5
 
 
 class RankLocations(NamedTuple):
-    """The ranks' facts, taken apart."""
+    """All ranks' entry payloads, split into what the prefixes say and the bodies."""
 
     # For each rank, the number of its host. Hosts are numbered by their first ranks.
     hosts: tuple[int, ...]

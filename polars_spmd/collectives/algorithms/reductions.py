@@ -1,4 +1,4 @@
-"""`allreduce`, `reduce` and `reducescatter`."""
+"""Implements `allreduce`, `reduce` and `reducescatter`."""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The shapes along which arrays travel, and the choice among them.
+"""Builds the rings, trees and stars along which arrays travel, and chooses among them.
 
 Each shape is a tree over the ranks, of which a rank needs to know only its own links. `hosts` gives
 the number of each rank's host.
@@ -17,6 +17,8 @@ _RING_FROM_ACROSS_HOSTS = 64 << 10
 
 
 class TreeLinks(NamedTuple):
+    """One rank's parent and children in a tree."""
+
     parent: int | None
     children: tuple[int, ...]
 

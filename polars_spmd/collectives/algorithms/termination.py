@@ -1,4 +1,4 @@
-"""Ends an exchange among many ranks without a message from each to every other."""
+"""Termination detection: ends an exchange without a message between each pair of ranks."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from polars_spmd.collectives.protocol.streams import Parcel, StreamReceiver
 
 
 class Piggyback(msgspec.Struct, array_like=True):
-    """A parcel too small to be worth a stream to each of its destinations."""
+    """A parcel too small to be worth a stream, which travels with the termination messages."""
 
     source: int
     # `None` for all other ranks.
@@ -20,7 +20,7 @@ class Piggyback(msgspec.Struct, array_like=True):
 
 
 class SendSummary(msgspec.Struct, array_like=True):
-    """What some ranks have sent."""
+    """The streams that some ranks have opened in an exchange, and their piggybacked parcels."""
 
     # By destination, how many streams were opened to it.
     streams: dict[int, int]
@@ -42,7 +42,7 @@ _decode = msgspec.msgpack.Decoder(SendSummary).decode
 
 
 class TerminationDetector(StreamReceiver):
-    """Summaries are merged on their way up the hierarchy, and divided on their way down."""
+    """Merges all ranks' summaries up the hierarchy, and divides them on the way down."""
 
     def __init__(self, operation: Operation, index: int) -> None:
         self._operation = operation

@@ -40,7 +40,7 @@ def backend_of(channel: Channel) -> "TorchBackend | None":
 
 
 class BackendCall:
-    """Work for the backend's thread."""
+    """A call that the backend's thread makes for an operation, and its result."""
 
     def __init__(self, operation: Operation) -> None:
         self.operation = operation
@@ -61,7 +61,7 @@ class BackendCall:
 
 
 class TorchBackend:
-    """Callers wait for their operation and never in torch, so its failure always reaches them."""
+    """Makes torch's calls on a thread of its own, so that a failure always reaches callers."""
 
     def __init__(self, channel: Channel, name: str, address: str) -> None:
         self._channel = channel

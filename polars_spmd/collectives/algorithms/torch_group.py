@@ -1,4 +1,4 @@
-"""The calls into `torch.distributed`. The group is not registered there: nobody else sees it."""
+"""Wraps a `torch.distributed` process group that is not registered, so nobody else sees it."""
 
 import contextlib
 import importlib
@@ -25,7 +25,7 @@ _ENVIRONMENT_IN_USE = threading.Lock()
 
 
 class TorchGroup:
-    """Creating it is local, and checks all that can be checked before other ranks depend on it."""
+    """A gloo or NCCL group. Creating it is local, and checks all it can before `connect`."""
 
     def __init__(
         self, name: str, address: str, rank: int, size: int, has_ended: Callable[[], bool]

@@ -1,4 +1,4 @@
-"""The public collectives."""
+"""Defines `Communicator`, whose methods are the public collectives."""
 
 import functools
 import hashlib

@@ -1,4 +1,4 @@
-"""The blocking face of `health` and `shrink`."""
+"""Implements `Communicator.health` and `shrink`, for the thread that calls them."""
 
 import threading
 import time

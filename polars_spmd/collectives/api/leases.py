@@ -1,4 +1,4 @@
-"""Leases of rapidsmpf's operation IDs. docs/internals/protocol.md explains the scheme."""
+"""Leases ranges of rapidsmpf's operation IDs, the same on all ranks of a communicator."""
 
 import numbers
 import threading
@@ -20,7 +20,7 @@ from polars_spmd.collectives.transports.threads import ThreadTransport
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.waiting import wait_interruptibly
 
-# A rank that is a process has a driver for each mpi4py communicator that it was given.
+# A rank that is a process has a progress thread for each mpi4py communicator that it was given.
 _PROCESS_POOL = LeasePool()
 _THREAD_POOLS: WeakKeyDictionary[ProgressThread, LeasePool] = WeakKeyDictionary()
 

@@ -1,4 +1,4 @@
-"""A query's view of its communicator."""
+"""Gives a query its operation ID, its exchanges, and one outcome on all ranks."""
 
 import pickle
 import threading
@@ -78,7 +78,7 @@ class QueryScope:
     def enter(
         self, signature: Signature, observations: Any, weight: Weight = Weight.QUERY
     ) -> list[Any]:
-        """Wait until all ranks have entered and rank 0 admits the query; return their `facts`."""
+        """Wait until all ranks have entered and rank 0 admits the query; return what each saw."""
         try:
             entered = self.enter_async(signature, observations, weight)
             wait_interruptibly(lambda seconds: wait([entered], seconds).done)

@@ -1,4 +1,4 @@
-"""The blocking face of a question to all other ranks."""
+"""Sends a request to other ranks' progress threads, and blocks until they have replied."""
 
 import threading
 import time
@@ -10,6 +10,8 @@ from polars_spmd.collectives.progress.thread import TICK
 
 
 class TimedReply(NamedTuple):
+    """A reply's bytes, and when they arrived."""
+
     payload: bytes
     # By `time.monotonic`.
     at: float

@@ -1,4 +1,4 @@
-"""The two context managers through which programs control IDs."""
+"""Opens ID scopes and reserves IDs, for programs that run collectives concurrently."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""One seed for Python's `hash` on all ranks that this package starts, since a UDF may call it."""
+"""Picks one seed for Python's `hash` for all ranks started here, since a UDF may call it."""
 
 import os
 import secrets

@@ -1,4 +1,4 @@
-"""Where communicators come from."""
+"""Creates communicators: of the launcher's ranks, of threads, or as a copy of another."""
 
 import importlib.metadata
 import itertools

@@ -1,4 +1,4 @@
-"""What the launcher says about the job through environment variables. Needs no MPI."""
+"""Reads this process's rank and the job's size from the launcher's variables. Needs no MPI."""
 
 import os
 import sys

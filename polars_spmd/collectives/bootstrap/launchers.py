@@ -1,4 +1,4 @@
-"""The launchers, the variables that each sets, and which of them started a process."""
+"""Lists the known launchers and their variables, and finds the one that started a process."""
 
 import enum
 import os
@@ -11,6 +11,8 @@ Environment = Mapping[str, str]
 
 
 class LauncherKind(enum.Enum):
+    """How a launcher relates to MPI."""
+
     # An MPI library's own. Inside a batch job its ranks inherit the scheduler's variables.
     MPIRUN = enum.auto()
     # Starts any program, and may offer MPI a way to connect the copies.
@@ -20,7 +22,7 @@ class LauncherKind(enum.Enum):
 
 @dataclass(frozen=True)
 class Launcher:
-    """Each field holds the names of variables, of which the first that is set counts."""
+    """A launcher's environment variables. Of several in a field, the first that is set counts."""
 
     name: str
     kind: LauncherKind

@@ -1,4 +1,4 @@
-"""This process as a rank of an MPI job: joining it, leaving it, and ending it after a crash.
+"""Joins this process to an MPI job, leaves it at exit, and ends the job after a crash.
 
 Importing this module initialises MPI.
 """

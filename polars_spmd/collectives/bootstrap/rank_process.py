@@ -1,4 +1,4 @@
-"""Which process is the rank, among those that have inherited its variables.
+"""Decides which process is the rank, among those that have inherited its variables.
 
 A wrapper script above the rank has them, and so has any program that the rank runs. The first
 process to import this package, or mpi4py, is the rank, and leaves a note for those below it.
@@ -21,6 +21,8 @@ NOTE = "_POLARS_SPMD_RANK_PROCESS"
 
 
 class RankProcess(NamedTuple):
+    """Identifies the process that is the rank, as noted in the variable `NOTE`."""
+
     pid: int
     has_joined: int
     # The inode of its connection to the launcher, or 0.

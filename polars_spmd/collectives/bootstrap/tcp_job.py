@@ -1,4 +1,4 @@
-"""This process as a rank of a group on TCP. Whoever launches the ranks passes contacts around."""
+"""Joins this process to a group of ranks on TCP. Whoever starts them passes addresses around."""
 
 import errno
 import ipaddress

@@ -1,4 +1,4 @@
-"""Ranks as threads of this process, for tests and for trying things out."""
+"""Runs ranks as threads of this process, for tests and for trying things out."""
 
 import operator
 import threading

@@ -26,7 +26,7 @@ _exit_callbacks: list[tuple[int, Callable[[BaseException], None]]] = []
 
 
 class FailingExit(SystemExit):
-    """Tells when it ends the program, since exit handlers are not given the exit status."""
+    """A `SystemExit` that reports when it ends the program: exit handlers get no status."""
 
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)

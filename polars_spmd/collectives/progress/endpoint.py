@@ -1,4 +1,4 @@
-"""What a `Communicator` is made of, and the rule that decides which ID a call gets."""
+"""Holds a communicator's state on one rank, and decides which ID a call gets."""
 
 import asyncio
 import sys
@@ -17,7 +17,7 @@ from polars_spmd.common.errors import ScopeError
 
 
 class Caller(NamedTuple):
-    """Objects rather than their numbers, which are reused once a thread or task has ended."""
+    """Identifies a thread, task and greenlet: by objects, since their numbers are reused."""
 
     thread: threading.Thread
     task: "asyncio.Task[object] | None"
@@ -39,7 +39,7 @@ def _current_greenlet() -> object:
 
 @dataclass(eq=False, slots=True)
 class ScopeOwnership:
-    """A scope, and who owns it. A copied context inherits both, and so never ownership."""
+    """A scope and its owner. A copied context inherits both, so its task is not the owner."""
 
     scope: Scope
     owner: Caller

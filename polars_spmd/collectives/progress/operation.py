@@ -1,4 +1,4 @@
-"""The blocking face of one operation, for threads other than the driver's."""
+"""Lets application threads enter, wait for, and finish one collective operation."""
 
 import threading
 import time
@@ -26,7 +26,7 @@ _MAX_DESCRIPTION = 8 << 20
 
 
 class Operation:
-    """Enter once, then `finish` once, whatever happened in between.
+    """One collective on one rank. Enter it once, then `finish` once, or leave its `with` block.
 
     A failure is stored once, and from then on every wait raises `QueryAborted`. Only `finish`
     raises the error that the ranks agreed on.
@@ -50,7 +50,7 @@ class Operation:
         self._own: tuple[Failure, BaseException] | None = None
         self._outcome: Failure | None = None
         self._error: BaseException | None = None
-        # Gets the facts on the progress thread, even if the operation has already failed here. All
+        # Gets the payloads on the progress thread, even if the operation has failed here. All
         # ranks see their operations start in the same order. It must neither block nor raise.
         self.before_start: Callable[[list[bytes | None]], None] | None = None
         self.payloads: list[bytes | None] | None = None
@@ -170,7 +170,7 @@ class Operation:
             text = text_from(describe, _MAX_DESCRIPTION)
             self.progress.post(self.channel.describe, self.key, text)
 
-        # Describing a plan can be slow, and the driver must keep answering meanwhile.
+        # Describing a plan can be slow, and the progress thread must keep answering.
         threading.Thread(target=answer, name="spmd-describe", daemon=True).start()
 
     def on_end(self, failure: Failure | None) -> None:

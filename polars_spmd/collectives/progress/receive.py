@@ -1,4 +1,4 @@
-"""The blocking face of one `recv`."""
+"""Blocks the calling thread until the progress thread has received a point-to-point value."""
 
 import threading
 from typing import Any

@@ -41,7 +41,7 @@ _Command = tuple[Callable[..., object], tuple[Any, ...]]
 
 
 class ProgressThread:
-    """Owns a node. Other threads reach it only by posting calls, which run in the order posted.
+    """The thread that runs a `Node`. Others reach it by posting calls, which run in order.
 
     So the protocol needs no locks, and Ctrl-C, which only the main thread gets, cannot leave it
     half way through a step. A single rank has nothing to listen for and gets no thread: there,

@@ -1,4 +1,4 @@
-"""One rank's end of one communicator."""
+"""Runs the protocol of one communicator on one rank."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ COORDINATOR = 0
 
 
 class OperationListener(Protocol):
-    """The caller's side of an operation. Its methods must neither block nor raise."""
+    """Callbacks that tell a caller how its operation goes. They must neither block nor raise."""
 
     def on_start(self, payloads: list[bytes | None], is_over: bool) -> None:
         """All ranks have entered. If `is_over`, the operation has succeeded and nothing follows."""
@@ -46,7 +46,7 @@ class _OpenOperation:
 
 
 class Channel:
-    """Enters operations, reports how they went here, and obeys the coordinator's outcome.
+    """Enters operations, reports their results here, and applies the coordinator's outcome.
 
     It keeps nothing about an operation before entering it or after its end.
     """

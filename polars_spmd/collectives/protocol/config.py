@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class ProtocolConfig:
+    """Limits and delays of the protocol. All ranks must have the same."""
+
     # Queries that run at once on a communicator. Each holds threads and memory.
     max_running_queries: int = 32
     # The most children that a rank has in the hierarchy along which ranks agree.

@@ -1,4 +1,4 @@
-"""Rank 0's part in every operation: match, admit, and decide the one outcome."""
+"""Matches the ranks' operations on rank 0, admits queries, and decides each outcome."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,7 +19,7 @@ class _OperationRecord:
     # The first rank that entered, with which the others are compared.
     first_rank: int
     first: m.Enter
-    runs: list[m.RankRun] = field(default_factory=list)
+    runs: list[m.PayloadRun] = field(default_factory=list)
     weight: m.Weight = m.Weight.BRIEF
     is_skipped: bool = False
     # Reports from rank 0 and its children, each of which speaks for its branch.
@@ -173,7 +173,7 @@ class Coordinator:
         self._end(key, out_of_step(message))
 
 
-def _ranks(runs: list[m.RankRun]) -> list[int]:
+def _ranks(runs: list[m.PayloadRun]) -> list[int]:
     return sorted(rank for start, stop, _ in runs for rank in range(start, stop))
 
 

@@ -21,7 +21,7 @@ class _Neighbour:
 
 
 class ExitNotifier:
-    """The news spreads along the hierarchy, and is merged on the way."""
+    """Spreads exit notices along the hierarchy, and merges them on the way."""
 
     def __init__(self, node: NodeServices, size: int) -> None:
         self._node = node

@@ -33,7 +33,7 @@ _KEEP_IN_STEP = (
 
 
 class Failure(msgspec.Struct, array_like=True, frozen=True):
-    """An error as every rank will raise it. The rank that failed has already settled its type."""
+    """A serialisable error, as every rank will raise it. The rank that failed chose its type."""
 
     module: str
     name: str
@@ -55,7 +55,7 @@ def failure_of(error_type: type[SPMDError], message: str) -> Failure:
 
 
 def out_of_step(message: str) -> Failure:
-    """The verdict on ranks that made different calls, with the usual causes."""
+    """The failure for ranks that made different calls, with the usual causes."""
     return msgspec.structs.replace(failure_of(CollectiveMismatchError, message), note=_KEEP_IN_STEP)
 
 

@@ -1,4 +1,4 @@
-"""Knows when each rank was last heard, and notices one that has stopped answering."""
+"""Detects a rank that has stopped answering, by heartbeats around a ring."""
 
 from collections.abc import Callable, Iterable
 
@@ -10,9 +10,9 @@ _FRESH = 0.1
 
 
 class HeartbeatRing:
-    """Each rank beats for the next and watches the one before, whatever the number of ranks.
+    """Sends heartbeats to the next rank and watches the one before, however many there are.
 
-    With each beat it also greets one more rank in turn, so that all hear from it now and then.
+    With each beat it also sends to one more rank in turn, so that all hear from it now and then.
     """
 
     def __init__(self, node: NodeServices, size: int, is_gone: Callable[[int], bool]) -> None:

@@ -1,4 +1,4 @@
-"""The ranks of a communicator as a tree, so that no rank has to talk to all the others."""
+"""Arranges a communicator's ranks as a tree, so that none has to talk to all the others."""
 
 
 class Hierarchy:

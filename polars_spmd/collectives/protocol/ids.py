@@ -1,4 +1,4 @@
-"""Operation IDs. docs/internals/protocol.md explains the scheme."""
+"""Defines operation IDs, as paths of counted labels. See docs/internals/protocol.md."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The life of a lease, as a series of steps that a thread or the simulation carries out."""
+"""Agrees on a range of rapidsmpf's IDs, in steps that a thread or the simulation runs."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from polars_spmd.common.errors import SPMDError
 
 @dataclass(frozen=True, slots=True)
 class Rendezvous:
-    """Run a brief operation, and answer with all ranks' facts."""
+    """Step: run a brief operation, and answer with all ranks' payloads."""
 
     kind: str
     payload: bytes = b""
@@ -21,14 +21,14 @@ class Rendezvous:
 
 @dataclass(frozen=True, slots=True)
 class AwaitTurn:
-    """Pass a callback to `subscribe`, and wait until it is called."""
+    """Step: pass a callback to `subscribe`, and wait until it is called."""
 
     subscribe: Callable[[Callable[[], None]], None]
 
 
 @dataclass(frozen=True, slots=True)
 class UseIds:
-    """Run the program's block."""
+    """Step: run the program's block with the leased IDs."""
 
     ids: range
 

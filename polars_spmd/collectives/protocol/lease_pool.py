@@ -19,7 +19,7 @@ class QueueSlot:
 
 
 class LeasePool:
-    """Shared by all communicators of a rank. Any thread may use it.
+    """Tracks the leased IDs of all communicators of a rank. Any thread may use it.
 
     Leases choose their ranges one at a time. Were each rank to serve them as they come, two leases
     could each be first on one rank and wait for the other. So the queue is ordered as in Skeen's

@@ -1,4 +1,4 @@
-"""What the parts of a channel know about the world outside them."""
+"""Gives the parts of a channel the clock, the settings, and a way to send messages."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -9,7 +9,7 @@ from polars_spmd.collectives.protocol.messages import Buffers, Message
 
 
 class NodeServices(Protocol):
-    """The node, as its channels see it. Ranks here are the transport's."""
+    """What a `Node` offers its parts. Ranks here are the transport's."""
 
     rank: int
     settings: ProtocolConfig

@@ -1,11 +1,11 @@
-"""What one rank knows about which of the others are still there."""
+"""Records which ranks have exited or are lost, as far as this rank knows."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(slots=True)
 class GroupMembership:
-    """Ranks only ever leave it. Nothing more is sent to a lost rank, or believed from it."""
+    """The ranks that have left for good. Nothing is sent to a lost one, or accepted from it."""
 
     # Each with words that continue "rank 2".
     lost: dict[int, str] = field(default_factory=dict)

@@ -1,9 +1,9 @@
-"""Everything that ranks say to each other.
+"""Defines the messages of the protocol, and their encoding.
 
 An operation takes one or two round trips through rank 0 of its communicator, the coordinator:
 
-    Enter -> Start                                  small collectives, whose values ride along
-    Enter -> Start -> Data ... -> RankDone -> End       queries and large collectives
+    Enter -> Start                                  small collectives, with values piggybacked
+    Enter -> Start -> Data ... -> RankDone -> End   queries and large collectives
 
 `Fail` may replace `RankDone` at any time, and `End` then follows at once. Only `Data` needs credit.
 
@@ -21,8 +21,8 @@ from polars_spmd.collectives.protocol.ids import IdPath
 
 Buffer = bytes | memoryview
 Buffers = Sequence[Buffer]
-# The ranks from the first number up to the second, and the facts with which each of them entered.
-RankRun = tuple[int, int, bytes | None]
+# The ranks from the first number up to the second, and the payload with which each entered.
+PayloadRun = tuple[int, int, bytes | None]
 
 
 class Weight(IntEnum):
@@ -37,8 +37,13 @@ class _Tagged(msgspec.Struct, tag=True, array_like=True):
     pass
 
 
-class Enter(_Tagged):
+class _Keyed(_Tagged):
     key: IdPath
+
+
+class Enter(_Keyed):
+    """The sender has begun an operation. `payload` is piggybacked, and reaches all ranks."""
+
     kind: str
     digest: str = ""
     weight: Weight = Weight.BRIEF
@@ -49,40 +54,42 @@ class Enter(_Tagged):
 
 
 class Entered(_Tagged):
-    """Some ranks have entered alike, but for their facts."""
+    """The `Enter`s of several ranks, merged because they differ only in their payloads."""
 
     enter: Enter
-    runs: list[RankRun]
+    runs: list[PayloadRun]
 
 
-class Start(_Tagged):
-    key: IdPath
-    runs: list[RankRun]
+class Start(_Keyed):
+    """All ranks have entered, with these payloads. If `is_over`, no `End` follows."""
+
+    runs: list[PayloadRun]
     is_over: bool
 
 
-class RankDone(_Tagged):
-    key: IdPath
+class RankDone(_Keyed):
+    """The sender and all ranks below it have finished their part."""
 
 
-class Fail(_Tagged):
-    key: IdPath
+class Fail(_Keyed):
+    """Proposes a failure. The first to reach the coordinator becomes the outcome."""
+
     failure: Failure
 
 
-class End(_Tagged):
-    key: IdPath
+class End(_Keyed):
+    """The operation's outcome, the same for all ranks."""
+
     failure: Failure | None
 
 
-class Describe(_Tagged):
+class Describe(_Keyed):
     """Asks for the text behind a signature's digest."""
 
-    key: IdPath
 
+class Description(_Keyed):
+    """Answers `Describe`."""
 
-class Description(_Tagged):
-    key: IdPath
     text: str
 
 
@@ -92,18 +99,16 @@ class Probe(_Tagged):
     keys: list[IdPath]
 
 
-class Absent(_Tagged):
+class Absent(_Keyed):
     """Answers a probe: `rank` never will."""
 
-    key: IdPath
     rank: int
     failure: Failure
 
 
-class Skipped(_Tagged):
+class Skipped(_Keyed):
     """Tells a rank that has entered an operation that another one is absent from it."""
 
-    key: IdPath
     failure: Failure
 
 
@@ -112,66 +117,71 @@ CoordinatorMessage = Start | End | Describe | Probe | Skipped
 
 
 class Relayed(_Tagged):
-    """An order for `ranks` of the receiver's span in the hierarchy, or for all of it."""
+    """A coordinator's message for `ranks` of the receiver's subtree, or for all of it."""
 
     ranks: list[int] | None
     order: CoordinatorMessage
 
 
 class ScopeFailed(_Tagged):
+    """An exception has left a scope on some rank, which fails the operations in it."""
+
     scope: IdPath
     failure: Failure
 
 
 class Abandon(_Tagged):
+    """A rank has closed the communicator without waiting, which fails all its operations."""
+
     failure: Failure
 
 
-class Data(_Tagged):
+class Data(_Keyed):
     """One frame of a stream. Its bytes travel beside the message."""
 
-    key: IdPath
     index: int
     # The parcel's tag if this frame completes one.
     tag: int | None
     ends_stream: bool
 
 
-class WantCredit(_Tagged):
-    key: IdPath
+class WantCredit(_Keyed):
+    """A stream has used up its eager allowance."""
+
     index: int
 
 
-class Credit(_Tagged):
-    key: IdPath
+class Credit(_Keyed):
+    """Lets a stream send `size` more bytes."""
+
     index: int
     size: int
 
 
-class SendNotice(_Tagged):
+class SendNotice(_Keyed):
     """Announces a point-to-point value, which follows as a stream under `key`."""
 
-    key: IdPath
 
-
-class Discard(_Tagged):
-    """Tells its sender that a letter will never be read."""
-
-    key: IdPath
+class Discard(_Keyed):
+    """Tells its sender that a point-to-point value will never be read."""
 
 
 class PeerRequest(_Tagged):
-    """For a higher layer. Its bytes, like those of its `PeerReply`, travel beside the message."""
+    """Asks a progress thread about `topic`. The request's bytes travel beside the message."""
 
     serial: int
     topic: str
 
 
 class PeerReply(_Tagged):
+    """Answers a `PeerRequest`, with bytes beside the message."""
+
     serial: int
 
 
 class Heartbeat(_Tagged):
+    """Tells the rank that watches the sender that it is running."""
+
     # Sent from outside an interpreter that cannot run: expect silence until it can.
     is_stalled: bool = False
 
@@ -181,10 +191,12 @@ class Ping(_Tagged):
 
 
 class Alive(_Tagged):
-    pass
+    """Answers a `Ping`, or is sent unasked so that all ranks hear from the sender."""
 
 
 class Lost(_Tagged):
+    """Announces that `rank` has died or is out of reach."""
+
     rank: int
     reason: str
     # False if it may be running still, and only out of reach.
@@ -198,7 +210,7 @@ class ExitNotice(_Tagged):
 
 
 class MergedExitNotice(_Tagged):
-    """Stands for a `ExitNotice` from each of these ranks."""
+    """Stands for an `ExitNotice` from each of these ranks."""
 
     ranks: list[int]
 
@@ -220,32 +232,13 @@ class ShrinkDecision(_Tagged):
     failure: Failure | None = None
 
 
-ChannelMessage = (
-    Enter
-    | Entered
-    | Relayed
-    | Start
-    | RankDone
-    | Fail
-    | End
-    | Describe
-    | Description
-    | Probe
-    | Absent
-    | Skipped
-    | ScopeFailed
-    | Abandon
-    | Data
-    | WantCredit
-    | Credit
-    | SendNotice
-    | Discard
-    | PeerRequest
-    | PeerReply
-)
-NodeMessage = (
-    Heartbeat | Ping | Alive | Lost | ExitNotice | MergedExitNotice | ShrinkView | ShrinkDecision
-)
+# What ranks tell the coordinator.
+RankReport = Enter | Entered | RankDone | Fail | Description | Absent
+StreamMessage = Data | WantCredit | Credit | SendNotice | Discard
+AgreementMessage = RankReport | CoordinatorMessage | Relayed | ScopeFailed | Abandon
+ChannelMessage = AgreementMessage | StreamMessage | PeerRequest | PeerReply
+LivenessMessage = Heartbeat | Ping | Alive | Lost | ExitNotice | MergedExitNotice
+NodeMessage = LivenessMessage | ShrinkView | ShrinkDecision
 Message = ChannelMessage | NodeMessage
 
 # The communicator's ID, which is empty for a `NodeMessage`, and the message.

@@ -1,4 +1,4 @@
-"""One rank: routes messages to its communicators, and speaks for the rank as a whole."""
+"""Runs the protocol of one rank: routes messages to channels, and tracks the other ranks."""
 
 from collections import deque
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _SHUT_DOWN = failure_of(SPMDError, "the communicator's ranks have shut down")
 
 
 class Node:
-    """All communicators of a rank share one node, and so one transport.
+    """The protocol state of one rank, whose communicators share it and so one transport.
 
     After any call into a node or its channels, call `flush`.
     """

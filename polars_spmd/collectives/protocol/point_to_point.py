@@ -1,4 +1,4 @@
-"""Point-to-point values: first in, first out for each scope and pair of ranks."""
+"""Implements `send` and `recv`: first in, first out for each scope and pair of ranks."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ ANY_SEND = ("send", 0)
 
 
 class RecvHandler(StreamReceiver, Protocol):
-    """One call of `recv`. It gets the end of its stream or a failure, never both."""
+    """Callbacks of one `recv`. It gets the end of its stream or a failure, never both."""
 
     def on_failure(self, failure: Failure) -> None: ...
 
@@ -50,7 +50,7 @@ class _Mailbox:
 
 
 class PointToPoint:
-    """A large value stays with its sender until the matching `recv` grants credit for it."""
+    """Matches sends with receives. A large value stays with its sender until its `recv`."""
 
     def __init__(self, link: Link, streams: Streams, watchdog: Watchdog) -> None:
         self._link = link

@@ -1,6 +1,6 @@
 """Carries messages between the coordinator and the ranks, along the hierarchy.
 
-Both directions keep their order. The one exception is an `Enter`, which may wait for company.
+Both directions keep their order. The one exception is an `Enter`, which may wait to be merged.
 """
 
 from bisect import bisect_left
@@ -24,7 +24,7 @@ class _Tally:
 
 
 class Relay:
-    """A rank with children takes their reports as the coordinator would, and passes on one.
+    """Merges the reports of a rank's children into one, and passes it towards the coordinator.
 
     It decides nothing. Whatever it holds back is sent after a moment even if ranks are missing, so
     the coordinator knows exactly who is late.
@@ -123,9 +123,9 @@ class Relay:
         self._link.send(self._hierarchy.parent, message)
 
 
-def join_runs(runs: list[m.RankRun]) -> list[m.RankRun]:
+def join_runs(runs: list[m.PayloadRun]) -> list[m.PayloadRun]:
     """In rank order, and as few as can say the same."""
-    joined: list[m.RankRun] = []
+    joined: list[m.PayloadRun] = []
     for start, stop, payload in sorted(runs):
         if joined and joined[-1][1:] == (start, payload):
             start = joined.pop()[0]

@@ -1,4 +1,4 @@
-"""Lets one rank ask the others something that their progress threads can answer.
+"""Request-reply between progress threads, by topic.
 
 It takes no ID and involves no other rank's program, so it can neither mismatch nor wait for one.
 """
@@ -11,6 +11,8 @@ from polars_spmd.collectives.protocol.messages import PeerReply, PeerRequest
 
 
 class PeerRequests:
+    """Sends one channel's requests, and answers those of other ranks from `answers`."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._serials = count()

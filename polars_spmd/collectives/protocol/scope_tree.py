@@ -30,6 +30,8 @@ class _IndexSet:
 
 @dataclass(eq=False, slots=True)
 class Scope:
+    """A namespace of operation IDs on one rank. Scopes nest, and each counts for itself."""
+
     path: IdPath
     parent: "Scope | None"
     # The next number for each label. Everything below it that is not live has ended.

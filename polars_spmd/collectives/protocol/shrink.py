@@ -1,4 +1,4 @@
-"""The survivors of a communicator agree on who they are. No rank leads, so any may die meanwhile.
+"""Agrees on a communicator's surviving ranks. No rank leads, so any may die meanwhile.
 
 Each rank tells the others whom it counts as out, and again whenever that set grows. Once all that
 it counts as in have last named the same set as it has, it decides on them. It then names no further
@@ -48,7 +48,7 @@ class _Agreement:
 
 
 class Shrinks:
-    """A rank's agreements. Ranks match them by communicator, and by counting their calls on it."""
+    """Runs a rank's calls of `shrink`. Ranks match them by communicator and by counting."""
 
     def __init__(
         self, node: NodeServices, membership: GroupMembership, attach: Callable[[Channel], None]

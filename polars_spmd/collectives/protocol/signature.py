@@ -1,4 +1,4 @@
-"""What ranks compare when they meet under one ID."""
+"""Identifies an operation, so that ranks can check that they do the same under one ID."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ class Parcel(NamedTuple):
 
 
 class StreamReceiver(Protocol):
-    """Takes what arrives on streams. It must neither block nor raise."""
+    """Callbacks for what arrives on streams. They must neither block nor raise."""
 
     def on_parcel(self, source: int, tag: int, payload: bytes) -> None: ...
 
@@ -38,7 +38,7 @@ class _QueuedFrame(NamedTuple):
 class _Port:
     """What this rank's streams under one index have in common."""
 
-    # Takes the streams of all senders, unless each has a sink of its own.
+    # Takes the streams of all senders, unless each has a receiver of its own.
     receiver: StreamReceiver | None
     # A sender's credit.
     window: int
@@ -56,7 +56,7 @@ class _Outflow:
 @dataclass(slots=True)
 class _Inflow:
     receiver: StreamReceiver | None
-    # What came before the sink did. The sender's eager allowance bounds it.
+    # What came before the receiver did. The sender's eager allowance bounds it.
     early: list[tuple[Data | WantCredit, bytes]] = field(default_factory=list)
     fragments: list[bytes] = field(default_factory=list)
     owed: int = 0
@@ -72,10 +72,10 @@ class _Flows:
 
 
 class Streams:
-    """The streams of one channel.
+    """Sends and receives the streams of one channel, each named by operation, index and peer.
 
     A stream sends a small allowance unasked, so short ones need no round trip. For more it asks,
-    and gets credit only once the receiver has a sink for it. Each stream has credit of its own,
+    and gets credit only once the other rank has a receiver for it. Each stream has credit of its own,
     so one that nobody reads holds up no other.
     """
 
@@ -103,7 +103,7 @@ class Streams:
     def open(
         self, key: IdPath, index: int, receiver: StreamReceiver, window: int | None = None
     ) -> None:
-        """Give `sink` the streams of all senders. It costs nothing for those that send none.
+        """Give `receiver` the streams of all senders. It costs nothing for those that send none.
 
         A `window` must be the same on all ranks. It replaces the usual credit, and also bounds
         each frame and the unasked allowance.
@@ -114,7 +114,7 @@ class Streams:
                 self.listen(key, index, peer, receiver)
 
     def close(self, key: IdPath, index: int) -> None:
-        """All streams for the sink of `open` have ended."""
+        """All streams for the receiver of `open` have ended."""
         if flows := self._flows.get(key):
             del flows.ports[index]
 
@@ -156,7 +156,7 @@ class Streams:
                 self.on_incoming(peer, message, payload)
 
     def unheard(self, key: IdPath) -> tuple[int, int] | None:
-        """The index and sender of a stream that has begun to arrive and has no sink."""
+        """The index and sender of a stream that has begun to arrive and has no receiver."""
         flows = self._flows.get(key)
         incoming = flows.incoming.items() if flows else ()
         return next((stream for stream, inflow in incoming if inflow.receiver is None), None)

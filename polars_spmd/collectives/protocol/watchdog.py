@@ -1,4 +1,4 @@
-"""Keeps time for everything that waits for a rank to turn up."""
+"""Watches the waits for ranks that have not yet entered an operation or sent a value."""
 
 import math
 from collections import defaultdict
@@ -23,6 +23,8 @@ _SILENT = "does not answer: it is frozen, or one call holds the interpreter lock
 
 @dataclass(eq=False, slots=True)
 class Wait:
+    """A wait for the `missing` ranks, with its deadline and the state of its probes."""
+
     key: IdPath
     # Names the thing waited for. Called only for a report.
     title: Callable[[], str]

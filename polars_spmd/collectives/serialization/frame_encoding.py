@@ -1,4 +1,4 @@
-"""Frames as Arrow IPC streams, including the dtypes that Polars cannot read back from one.
+"""Encodes frames as Arrow IPC streams, even with dtypes that Polars cannot read back.
 
 Those are arrays of width 0, and extension types that are not registered, which Polars 1 reads as
 their storage. Such a column is written in a stand-in dtype, and its own goes before the stream.

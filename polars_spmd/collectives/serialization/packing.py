@@ -1,4 +1,4 @@
-"""NumPy, CuPy and torch arrays as flat bytes in host memory, and back."""
+"""Converts NumPy, CuPy and torch arrays to flat bytes in host memory, and back."""
 
 import importlib
 import math
@@ -14,7 +14,7 @@ ArrayLibrary = Literal["numpy", "cupy", "torch"]
 
 
 class ArraySpec(NamedTuple):
-    """All that an array is, apart from its bytes."""
+    """An array's library, dtype, shape, device and order: everything but its bytes."""
 
     library: ArrayLibrary
     # For torch, the dtype's name: NumPy has no equivalent of some.
@@ -38,7 +38,7 @@ def import_torch() -> Any:
 
 
 def spec_of(x: Any) -> ArraySpec | None:
-    """`None` unless `x` is an array that a form and bytes describe in full."""
+    """`None` unless `x` is an array that a spec and bytes describe in full."""
     if type(x) in (np.ndarray, np.memmap):
         if x.dtype.hasobject or not x.itemsize:
             return None

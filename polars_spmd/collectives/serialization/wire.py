@@ -1,4 +1,4 @@
-"""Values as bytes. Frames travel as Arrow IPC, arrays as their memory, and the rest pickled."""
+"""Encodes values for sending: frames as Arrow IPC, arrays as their memory, the rest pickled."""
 
 import io
 import pickle
@@ -24,10 +24,12 @@ PIECE_BYTES = 2 << 20
 
 
 class Tag(IntEnum):
+    """Says how a parcel is encoded."""
+
     PICKLE = 0
     FRAME = 1
     LEADING_PIECE = 2  # More rows of the same frame follow.
-    ARRAY = 3  # An array's form.
+    ARRAY = 3  # An array's spec.
     ARRAY_PIECE = 4  # Some of its bytes.
 
 
@@ -79,7 +81,7 @@ class ArrayAssembler:
 
 
 class Pickled(NamedTuple):
-    """Stays bytes until the thread that wants the value asks: unpickling can run any code."""
+    """A received value that its own thread unpickles, since that can run any code."""
 
     payload: bytes
 

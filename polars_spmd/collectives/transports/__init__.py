@@ -1,1 +1,1 @@
-"""The only code that knows how bytes move between ranks."""
+"""Transports, which move packets between ranks over MPI, TCP or threads."""

@@ -1,4 +1,4 @@
-"""The contract between the protocol and whatever moves its bytes."""
+"""Defines `Transport`, the interface between the protocol and whatever moves its bytes."""
 
 import contextlib
 import threading
@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 
 class Packet(NamedTuple):
+    """An encoded message from the rank `source`, and the bytes that were sent beside it."""
+
     source: int
     header: bytes
     payload: bytes
 
 
 class Loss(NamedTuple):
+    """A transport's report that nothing more will come from `rank`."""
+
     rank: int
     # Continues the words "rank 2".
     reason: str

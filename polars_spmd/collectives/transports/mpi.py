@@ -1,4 +1,4 @@
-"""Ranks that are MPI processes. Importing this module initialises MPI."""
+"""The transport between MPI processes. Importing this module initialises MPI."""
 
 import io
 import struct
@@ -38,7 +38,7 @@ class _Arrival(NamedTuple):
 
 
 class MPITransport(Transport):
-    """Works on its own duplicate of a communicator, and never blocks in MPI, which would spin."""
+    """Sends on its own duplicate of a communicator. It never blocks in MPI, which would spin."""
 
     def __init__(self, comm: MPI.Intracomm, timeout: float | None) -> None:
         if MPI.Query_thread() < MPI.THREAD_MULTIPLE:

@@ -1,4 +1,4 @@
-"""Ranks that are processes with a TCP connection between each pair.
+"""The transport between processes that have TCP connections between each pair.
 
 The thread that calls the transport does all the reading and writing, and sleeps on the sockets.
 A connection is never made again, so there can be no gap in what arrives.
@@ -54,7 +54,7 @@ class _TcpPeer:
 
 
 class TCPTransport(Transport):
-    """Owns its sockets. `server` only shows that this rank lives: all peers are connected."""
+    """Sends over connected sockets, which it owns. `server` only shows that this rank lives."""
 
     survives_loss = True
     repeats_stall_notice = True

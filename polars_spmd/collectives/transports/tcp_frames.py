@@ -1,4 +1,4 @@
-"""Packets over one TCP connection, without blocking and without copying large payloads.
+"""Frames packets on one TCP connection, without blocking or copying large payloads.
 
     mark | header length | payload length | header | payload
 
@@ -27,7 +27,7 @@ _MAX_BUFFERS = 512
 
 
 class BrokenFrame(Exception):
-    pass
+    """The bytes from a peer are not a valid frame."""
 
 
 def frames_of(header: bytes, parts: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
@@ -48,7 +48,7 @@ def frames_of(header: bytes, parts: Sequence[bytes | memoryview]) -> list[bytes 
 
 
 class FramedSocket:
-    """A socket to a peer that has proved the secret."""
+    """Reads and writes packets on a socket to an authenticated peer."""
 
     def __init__(self, peer: int, sock: socket.socket) -> None:
         self.peer = peer

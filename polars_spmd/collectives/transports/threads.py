@@ -1,4 +1,4 @@
-"""Ranks that are threads of one process."""
+"""The transport between ranks that are threads of one process."""
 
 from collections import deque
 from collections.abc import Sequence
