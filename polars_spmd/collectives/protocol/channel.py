@@ -188,7 +188,7 @@ class Channel:
             case m.Discard():
                 self.streams.drop(message.key)
             case m.PeerRequest() | m.PeerReply():
-                self.requests.receive(peer, message, payload)
+                self.requests.receive(peer, message)
             case m.Fail():
                 self._head.on_fail(message)
             case m.Describe():

@@ -167,16 +167,18 @@ class Discard(_Keyed):
 
 
 class PeerRequest(_Tagged):
-    """Asks a progress thread about `topic`. The request's bytes travel beside the message."""
+    """Asks a progress thread about `topic`."""
 
     serial: int
     topic: str
+    body: bytes
 
 
 class PeerReply(_Tagged):
-    """Answers a `PeerRequest`, with bytes beside the message."""
+    """Answers a `PeerRequest`."""
 
     serial: int
+    body: bytes
 
 
 class Heartbeat(_Tagged):

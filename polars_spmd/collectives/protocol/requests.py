@@ -33,17 +33,19 @@ class PeerRequests:
         if ranks is None:
             ranks = [rank for rank in range(self._link.size) if rank != self._link.rank]
         for rank in ranks:
-            self._link.send(rank, PeerRequest(serial, topic), [question])
+            self._link.send(rank, PeerRequest(serial, topic, question))
 
     def withdraw(self, on_reply: Callable[[int, bytes], None]) -> None:
         self._askers = {key: each for key, each in self._askers.items() if each != on_reply}
 
-    def receive(self, peer: int, message: PeerRequest | PeerReply, payload: bytes) -> None:
+    def receive(self, peer: int, message: PeerRequest | PeerReply) -> None:
         if isinstance(message, PeerRequest):
             answer = self.answers.get(message.topic)
-            self._link.send(peer, PeerReply(message.serial), [answer(payload)] if answer else ())
+            self._link.send(
+                peer, PeerReply(message.serial, answer(message.body) if answer else b"")
+            )
         elif on_reply := self._askers.get(message.serial):
-            on_reply(peer, payload)
+            on_reply(peer, message.body)
 
     def clear(self) -> None:
         self._askers.clear()

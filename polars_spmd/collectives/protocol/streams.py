@@ -75,8 +75,8 @@ class Streams:
     """Sends and receives the streams of one channel, each named by operation, index and peer.
 
     A stream sends a small allowance unasked, so short ones need no round trip. For more it asks,
-    and gets credit only once the other rank has a receiver for it. Each stream has credit of its own,
-    so one that nobody reads holds up no other.
+    and gets credit only once the other rank has a receiver for it. Each stream has credit of its
+    own, so one that nobody reads holds up no other.
     """
 
     def __init__(self, link: Link) -> None:
