@@ -104,7 +104,7 @@ def test_the_note_has_the_frames_of_a_udf_and_no_others(monkeypatch):
     assert "Raised on rank 2:" in text
     assert "in refuse_twos" in text
     monkeypatch.setenv(FULL_TRACEBACKS, "1")
-    assert "executor.py" in printed_error(run_a_udf)
+    assert "streaming/executor/" in printed_error(run_a_udf)
 
 
 def test_thread_ranks_lose_no_error():
