@@ -1,4 +1,4 @@
-"""What a query takes from its process and not from its plan: UDFs' variables, and settings."""
+"""Checks that ranks agree on what a query takes from its process: UDFs' variables, and settings."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ _TEXT = re.compile(rb"String|Format")
 
 
 class UdfHashes(NamedTuple):
-    """Hashes only, since a variable may hold a secret."""
+    """Hashes of a UDF's code and variables. The values stay local, since one may be a secret."""
 
     name: str
     is_source: bool
@@ -33,9 +33,12 @@ class UdfHashes(NamedTuple):
 
 
 class ObservedState(NamedTuple):
+    """One rank's Polars settings and UDF hashes for a query, which all ranks compare."""
+
     settings: dict[str, object]
     functions: list[UdfHashes]
-    process: bytes = THIS_PROCESS
+    # Only for a query that draws random numbers: equal observations travel as one.
+    process: bytes | None
 
 
 def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -> ObservedState:
@@ -46,7 +49,14 @@ def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -
     if not _may_format_values(steps, dtypes):
         settings = {name: value for name, value in settings.items() if name not in FORMATTING}
     zones = {zone for dtype in dtypes for zone in zones_in(dtype)} if udfs else set()
-    return ObservedState(dict(settings), [_observe(udf, zones) for udf in udfs])
+    process = THIS_PROCESS if draws_random_numbers(roots) else None
+    return ObservedState(dict(settings), [_observe(udf, zones) for udf in udfs], process)
+
+
+def draws_random_numbers(roots: Sequence[Step]) -> bool:
+    udfs = (udf for step in inputs_first(roots) for udf in udfs_of(step))
+    draws = any(udf.calls("sample") or udf.calls("shuffle") for udf in udfs)
+    return draws or any(root.is_random for root in roots)
 
 
 def _may_format_values(steps: Sequence[Step], dtypes: Sequence[pl.DataType]) -> bool:
@@ -68,6 +78,8 @@ def _observe(udf: UdfSummary, zones: set[str]) -> UdfHashes:
 
 def require_agreement(by_rank: Sequence[ObservedState]) -> None:
     first = by_rank[0]
+    if by_rank.count(first) == len(by_rank):  # Equal states arrive as one object, so it is quick.
+        return
     for rank, state in enumerate(by_rank):
         if (name := _first_difference(first.settings, state.settings)) is not None:
             setting = name if name.isupper() else f"pl.Config.{name}"
@@ -79,17 +91,6 @@ def require_agreement(by_rank: Sequence[ObservedState]) -> None:
         for ours, theirs in zip_longest(first.functions, state.functions):
             if ours != theirs:
                 raise CollectiveMismatchError(_difference(ours or theirs, theirs or ours, rank))
-
-
-def draw_apart(roots: Sequence[Step], by_rank: Sequence[ObservedState], rank: int) -> None:
-    """After `pl.set_random_seed`, all ranks would draw the same numbers for their rows."""
-    if rank == 0 or by_rank[0].process == THIS_PROCESS:
-        return
-    udfs = (udf for step in inputs_first(roots) for udf in udfs_of(step))
-    draws = any(udf.calls("sample") or udf.calls("shuffle") for udf in udfs)
-    if draws or any(root.is_random for root in roots):
-        bits = pl.Series([False, True]).sample(48, with_replacement=True)
-        pl.set_random_seed(sum(bit << at for at, bit in enumerate(bits)) + rank)
 
 
 def _first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:

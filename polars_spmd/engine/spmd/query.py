@@ -36,6 +36,7 @@ from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.host.polars_config import result_settings
 from polars_spmd.engine.host.threads import start_query_thread
 from polars_spmd.engine.profiling.history import History
+from polars_spmd.engine.spmd.random_seed import draw_apart
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.executor.commit import run_and_commit
@@ -326,7 +327,7 @@ class Query(Generic[T]):
                 if self._scope.size > 1:
                     states = [state for _, state in observations]
                     process_state.require_agreement(states)
-                    process_state.draw_apart(self._steps, states, self._scope.rank)
+                    draw_apart(self._steps, states, self._scope.rank)
                 plan.agree([seen for seen, _ in observations])
                 rows = run_and_commit(plan, context, inputs, self._output)
                 answer = request.answer(self._scope.id, plan.results, rows)

@@ -14,6 +14,8 @@ from polars.io.plugins import register_io_source
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
+from polars_spmd.engine.agreement import process_state
+from polars_spmd.streaming.udfs.summary import THIS_PROCESS
 from tests.engine.support import assert_usable, own_numbers
 from tests.support.ranks import on_ranks
 
@@ -55,6 +57,15 @@ def test_a_captured_value_that_differs_is_named():
     message = errors_of(lambda engine: mapped(adding(engine.rank // 2)))
     assert "`offset` differs between rank 0 and rank 2" in message
     assert "rank_local" in message
+
+
+@pytest.mark.parametrize(("column", "expected"), [(A + 1, {None}), (A.shuffle(), {THIS_PROCESS})])
+def test_only_a_random_query_tells_the_processes_apart(column, expected, monkeypatch):
+    """Otherwise every rank would receive, decode and compare every other rank's state."""
+    states = []
+    monkeypatch.setattr(process_state, "require_agreement", states.extend)
+    results_of(lambda _: pl.LazyFrame({"a": range(9)}).select(column))
+    assert {each.process for each in states} == expected
 
 
 def test_a_captured_secret_is_not_shown():
