@@ -79,8 +79,14 @@ def mpi_first():
 def on_devices():
     with spmd.cudf_engine(allow_gpu_sharing=True, timeout=60) as engine:
         comm = spmd.world()
-        query = pl.scan_parquet(sys.argv[2]).group_by("key").agg(pl.col("value").sum())
-        return comm, query.collect(engine=engine).rows()
+        scan = pl.scan_parquet(sys.argv[2])
+        # In-memory frames are rank-local, so no rank can add these up without the other.
+        own = pl.LazyFrame({"key": [0, 1], "value": [10**comm.rank, 2 * 10**comm.rank]})
+        found = {"scanned": scan.collect(engine=engine).height}
+        for name, table in {"files": scan, "frames": own}.items():
+            query = table.group_by("key").agg(pl.col("value").sum())
+            found[name] = query.collect(engine=engine).rows()
+        return comm, found
 
 
 if __name__ == "__main__":

@@ -74,6 +74,10 @@ def test_the_parts_on_real_devices_make_up_polars_answer(prefix, tmp_path):
     for number, part in enumerate(rows.iter_slices(25_000)):
         part.write_parquet(tmp_path / f"{number}.parquet")
     first, second = run_job(prefix, "on_devices", str(tmp_path / "*.parquet"))
-    # cudf-polars may also leave a small result whole on every rank.
-    found = first if sorted(first) == sorted(second) else first + second
-    assert sorted(map(tuple, found)) == sorted(rows.group_by("key").sum().rows())
+    assert first["scanned"] + second["scanned"] == rows.height
+    expected = {"files": sorted(rows.group_by("key").sum().rows()), "frames": [(0, 11), (1, 22)]}
+    for name, answer in expected.items():
+        # cudf-polars may also leave a small result whole on every rank.
+        is_replicated = sorted(first[name]) == sorted(second[name])
+        found = first[name] if is_replicated else first[name] + second[name]
+        assert sorted(map(tuple, found)) == answer
