@@ -1,4 +1,4 @@
-"""The limits of this process's control group and of all above it, in either version of cgroups."""
+"""Reads the memory and CPU limits of this process's cgroup and its parents, in v1 or v2."""
 
 from collections.abc import Iterator
 from contextlib import suppress

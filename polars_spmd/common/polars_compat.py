@@ -17,6 +17,7 @@ import cloudpickle
 import polars as pl
 
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.patches import Patch
 
 if TYPE_CHECKING:
     from polars._utils.various import display_dot_graph as display_dot_graph
@@ -153,34 +154,27 @@ def is_inside_eager_method() -> bool:
 class _DumpsPatch:
     """Replaces a module's `dumps`, which Polars looks up on each use, for chosen threads."""
 
-    def __init__(self, module: Any) -> None:
-        self._module = module
-        self._lock = threading.Lock()
+    def __init__(self, module: object) -> None:
+        self._patch = Patch(module, "dumps", self._dumps)
         self._by_thread: dict[int, tuple[Callable[[Any], bytes], Callable[[Any], bool]]] = {}
-        self._original = module.dumps
 
     def _dumps(self, obj: Any, *args: Any, **kwargs: Any) -> Any:
         if patch := self._by_thread.get(threading.get_ident()):
             dumps, applies_to = patch
             if applies_to(obj):
                 return dumps(obj)
-        return self._original(obj, *args, **kwargs)
+        return self._patch.original(obj, *args, **kwargs)
 
     @contextmanager
     def on_this_thread(
         self, dumps: Callable[[Any], bytes], applies_to: Callable[[Any], bool] = lambda _: True
     ) -> Iterator[None]:
-        with self._lock:
-            if not self._by_thread:
-                self._original, self._module.dumps = self._module.dumps, self._dumps
-            self._by_thread[threading.get_ident()] = dumps, applies_to
+        self._by_thread[threading.get_ident()] = dumps, applies_to
         try:
-            yield
+            with self._patch:
+                yield
         finally:
-            with self._lock:
-                del self._by_thread[threading.get_ident()]
-                if not self._by_thread:
-                    self._module.dumps = self._original
+            del self._by_thread[threading.get_ident()]
 
 
 # Polars has no hook for how it pickles a plan's objects. It tries `pickle`, then `cloudpickle`.

@@ -1,4 +1,4 @@
-"""How a test ended on each rank, and the one verdict that pytest gets from that."""
+"""Combines how a test ended on each rank into the one result that pytest gets."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,7 @@ from polars_spmd.collectives.protocol.failure import Failure, capture, origin_of
 
 @dataclass(frozen=True)
 class RankOutcome:
-    """It travels between processes, so it holds a record of the exception and not the object."""
+    """How a test ended on one rank. It is sent, so it holds a record of any exception."""
 
     kind: Literal["passed", "failed", "skipped", "xfailed", "hung"] = "passed"
     # The reason for a skip, the first line of an error, or the report on a rank that hangs.

@@ -1,4 +1,4 @@
-"""The pytest plugin: the `spmd` marker, and the fixtures `spmd_comm` and `spmd_engine`.
+"""Gives pytest the `spmd` marker, and the fixtures `spmd_comm` and `spmd_engine`.
 
 Ranks are threads, unless a launcher started pytest: then they are its processes.
 """

@@ -24,6 +24,8 @@ from polars_spmd.testing.outcomes import RankOutcome, outcome_of
 
 @dataclass(frozen=True)
 class RankTest:
+    """A test function with its arguments, to be run on `ranks` ranks at once."""
+
     function: Callable[..., Any]
     arguments: dict[str, Any]
     ranks: int
@@ -35,7 +37,7 @@ def run_test(
 ) -> tuple[list[RankOutcome], BaseException | None]:
     """Collective. The outcomes on the first `case.ranks` ranks, and this rank's exception."""
     with collective_id_scope(control), reserve_op_id(control) as split_id:
-        run = _RankRun(test, control, split_id)
+        run = _TestThread(test, control, split_id)
         try:
             outcomes = control.allgather(run.wait())
         finally:
@@ -44,7 +46,7 @@ def run_test(
     return outcomes[: test.ranks], run.error
 
 
-class _RankRun:
+class _TestThread:
     def __init__(self, test: RankTest, control: Communicator, split_id: OpID) -> None:
         self.error: BaseException | None = None
         self._outcome = RankOutcome()
@@ -121,7 +123,7 @@ class _RankRun:
             raise
 
     def _channels(self) -> list[Channel]:
-        """The test's communicator and all made from it. Only for the driver's thread."""
+        """The test's communicator and all made from it. Only for the progress thread."""
         channels = self._progress.node.channels.items()
         return [each for name, each in channels if f"{name}/".startswith(f"{self._comm_name}/")]
 

@@ -45,6 +45,8 @@ class _SeenCredentials(NamedTuple):
 
 
 class CredentialsSeen:
+    """Remembers the credentials of one rank's recent queries, to refuse an ambiguous pair."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._recent: OrderedDict[str, _SeenCredentials] = OrderedDict()

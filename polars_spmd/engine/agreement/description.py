@@ -1,4 +1,4 @@
-"""The text from which a mismatch of two queries is reported, by its first line that differs."""
+"""Describes a query as text, so that a mismatch is reported by the first line that differs."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def describe_query(roots: Sequence[Step], options: str, place: str) -> str:
 
 
 def _as_explained(steps: Sequence[Step]) -> Iterator[str]:
-    """Read again, since the optimiser lets a later step change an earlier one."""
+    """Translated again, since the optimiser lets a later step change an earlier one."""
     results = translate(steps)
     labels = Labels(inputs_first(results))
     seen: set[Operator] = set()

@@ -1,4 +1,4 @@
-"""What a query is known by when it has no place in the program's order."""
+"""Identifies a query by its contents, where the order of calls cannot match it across ranks."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +9,8 @@ from polars_spmd.streaming.planner.plan import Plan
 
 
 class QueryIdentity(NamedTuple):
+    """A digest of a query's plan, and one of the order of its in-memory rows."""
+
     plan: str
     # Of the in-memory frames whose order can change the answer; empty without any.
     row_order: str

@@ -1,7 +1,7 @@
-"""Ends the wait of queries that will not meet, because a frame's rows are in another order.
+"""Fails queries that can never match across ranks, because a frame's rows differ in order.
 
-Off the owner, an order that can change the answer is part of a query's identity. So ranks whose
-copies of a frame differ in order, as after an eager `group_by`, would wait until their timeout.
+On other threads than the engine's, an order that can change the answer is part of a query's
+identity. So ranks whose copies differ in order, as after an eager `group_by`, would time out.
 """
 
 import threading
@@ -31,6 +31,8 @@ class _WaitingQuery(NamedTuple):
 
 
 class RowOrders:
+    """Watches waiting queries, and asks other ranks whether theirs differ only in row order."""
+
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         self._lock = threading.Lock()

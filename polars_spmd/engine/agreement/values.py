@@ -1,4 +1,4 @@
-"""A hash of Python values that is the same in every process, also for functions and sets."""
+"""Hashes Python values, also functions and sets, with the same result in every process."""
 
 import copyreg
 import hashlib

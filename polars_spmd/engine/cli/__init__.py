@@ -1,4 +1,4 @@
-"""The `polars-spmd` command."""
+"""Parses the arguments of the `polars-spmd` command, and runs its subcommand."""
 
 import argparse
 import sys
@@ -9,25 +9,15 @@ from polars_spmd.engine.cli.recover import recover
 from polars_spmd.engine.cli.run import run_job
 from polars_spmd.engine.launcher.errors import CommandError
 
-__all__ = ["main"]
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return the exit status."""
-    options = _parser().parse_args(arguments)
+    options = vars(_parser().parse_args(arguments))
     try:
-        if options.command == "doctor":
+        command = options.pop("command")
+        if command == "doctor":
             return examine()
-        if options.command == "recover":
-            return recover(options.path)
-        return run_job(
-            options.program[1:] if options.program[:1] == ["--"] else options.program,
-            is_module=options.is_module,
-            ranks=options.ranks,
-            hosts=options.hosts,
-            threads=options.threads,
-            label=options.label,
-        )
+        return recover(**options) if command == "recover" else run_job(**options)
     except CommandError as error:
         print(f"polars-spmd: {error}", file=sys.stderr)
         return 2

@@ -1,4 +1,4 @@
-"""`polars-spmd doctor`."""
+"""Implements `polars-spmd doctor`, which checks the installation, or all hosts of a job."""
 
 import importlib.metadata
 import os
@@ -15,8 +15,7 @@ from polars_spmd.collectives.bootstrap.launch import world
 from polars_spmd.collectives.bootstrap.launcher_environment import is_launched, launched_rank
 from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
 from polars_spmd.common.sizes import show_size
-from polars_spmd.engine.cli.findings import Finding
-from polars_spmd.engine.cli.hosts import HostReport, RankResources, by_host, own_resources
+from polars_spmd.engine.cli.hosts import Finding, HostReport, RankResources, by_host, own_resources
 from polars_spmd.engine.launcher import rank_main
 from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.engine.launcher.mpiexec import Mpiexec, find_launcher, find_library, identify

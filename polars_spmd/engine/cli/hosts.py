@@ -1,4 +1,4 @@
-"""What each rank sees of its host, and what is wrong with that."""
+"""Inspects each rank's cores, memory, disk and GPUs for `doctor`, and finds what is wrong."""
 
 import os
 import platform
@@ -6,17 +6,15 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import polars as pl
 
 from polars_spmd.collectives.bootstrap.launcher_environment import is_launched
 from polars_spmd.collectives.bootstrap.rank_process import launcher_process
 from polars_spmd.common.sizes import show_size
-from polars_spmd.engine.cli.findings import Finding
 from polars_spmd.engine.host.cores import cpus_of, usable_cores
+from polars_spmd.engine.host.mounts import file_system_of
 from polars_spmd.engine.spmd.memory_options import MemoryOptions, read_options
 
 _CHOOSE_A_FOLDER = "set TMPDIR, or the engine's spill_dir, to a folder on a large local disk"
@@ -24,7 +22,22 @@ _LITTLE_SPACE = 1 << 30
 
 
 @dataclass(frozen=True)
+class Finding:
+    """A problem or warning that `doctor` prints, and how to fix it."""
+
+    text: str
+    fix: str
+    # Whether jobs cannot work like this. Otherwise they may be slow, or lack something.
+    is_problem: bool = False
+
+    def __str__(self) -> str:
+        return f"{'Problem' if self.is_problem else 'Warning'}: {self.text}\n    Fix: {self.fix}"
+
+
+@dataclass(frozen=True)
 class RankResources:
+    """The cores, memory, spill space and GPUs that one rank sees."""
+
     memory: MemoryOptions
     python: str
     # The cores that this rank may run on, and how many of them its cgroup's quota leaves.
@@ -49,13 +62,15 @@ def own_resources() -> RankResources:
         offered_cores=_offered_cores(),
         threads=pl.thread_pool_size(),
         spill_free=_free_bytes(memory.spill_dir),
-        spill_file_system=_file_system(memory.spill_dir),
+        spill_file_system=file_system_of(memory.spill_dir),
         gpus=_gpus(),
     )
 
 
 @dataclass(frozen=True)
 class HostReport:
+    """The resources of all ranks on one host, by rank."""
+
     name: str
     ranks: dict[int, RankResources]
 
@@ -126,16 +141,6 @@ def _free_bytes(folder: str) -> int | None:
             return shutil.disk_usage(folder).free
     except OSError:
         return None
-
-
-def _file_system(folder: str) -> str:
-    kinds = {}
-    with suppress(OSError):  # Not Linux.
-        for line in Path("/proc/self/mounts").read_text(errors="replace").splitlines():
-            _, mount, kind, *_ = line.split()
-            kinds[Path(mount)] = kind
-    path = Path(folder).resolve()
-    return next((kinds[each] for each in (path, *path.parents) if each in kinds), "")
 
 
 def _gpus() -> tuple[str, ...]:

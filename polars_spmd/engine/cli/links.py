@@ -20,7 +20,7 @@ _BARRIERS = 10
 
 @dataclass(frozen=True)
 class LinkSpeeds:
-    """Bytes a second that the slowest rank got while it also sent; `None` without such a link."""
+    """The slowest rank's bandwidth in bytes a second, or `None` where there is no such link."""
 
     within_a_host: float | None
     between_hosts: float | None

@@ -1,4 +1,4 @@
-"""`polars-spmd recover`."""
+"""Implements `polars-spmd recover`, which finishes or rolls back the commit of a killed job."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""`polars-spmd run`."""
+"""Implements `polars-spmd run`, which starts a script on MPI ranks and supervises them."""
 
 import os
 import re
@@ -40,6 +40,7 @@ def run_job(
             "Use `polars-spmd run` without mpirun or srun, or have those start `python job.py`. "
             f"If each process is meant to start a job, set {ALONE}=1"
         )
+    program = program[1:] if "--" in program[:1] else program
     _check_program(program, is_module)
     placement = place(ranks, hosts)
     environment = {**os.environ, **shared_hash_seed()}
@@ -51,7 +52,7 @@ def run_job(
     if placement.is_on_this_host:
         environment |= memory_settings(placement.ranks, environment)
     if threads is None and placement.is_on_this_host and "POLARS_MAX_THREADS" not in environment:
-        # Elsewhere each rank works out its share when it imports this package.
+        # Elsewhere each rank works out its own number when it imports this package.
         threads = max(1, usable_cores() // placement.ranks)
     if threads is not None:
         environment["POLARS_MAX_THREADS"] = str(threads)

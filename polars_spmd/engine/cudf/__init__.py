@@ -1,1 +1,1 @@
-"""cudf-polars' own streaming engine, on our ranks and with our operation IDs."""
+"""Runs cudf-polars' own streaming engine on our ranks, with our operation IDs."""

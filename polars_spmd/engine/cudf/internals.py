@@ -1,13 +1,11 @@
-"""Everything that depends on the internals of cudf-polars. `launch` checks the version first."""
+"""Holds all that depends on the internals of cudf-polars. `launch` checks the version first."""
 
 import dataclasses
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from itertools import islice, zip_longest
-from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 import polars as pl
@@ -23,6 +21,7 @@ from polars_spmd.collectives.api.leases import lease_op_ids
 from polars_spmd.collectives.bootstrap.launch import abandon
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
+from polars_spmd.common.patches import Patch
 from polars_spmd.engine.cudf import bootstrap, device
 from polars_spmd.engine.cudf.outline import outline
 from polars_spmd.engine.cudf.supervisor import CallSupervisor
@@ -140,12 +139,7 @@ class CudfEngine(spmd.SPMDEngine):  # type: ignore[misc]
 
     shutdown = close
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is not None:
             abandon(self._spmd_comm, error)
         self.close()
@@ -169,12 +163,11 @@ def _refuse(call: str, remedy: str = "use collect, on a thread if need be") -> N
 @contextmanager
 def leased_ids(comm: Communicator) -> Iterator[None]:
     """Have cudf-polars take this thread's IDs from leases in the current scope of `comm`."""
-    token = _LEASING_COMM.set(comm)
-    try:
-        with _patches.applied():
-            yield
-    finally:
-        _LEASING_COMM.reset(token)
+    with ExitStack() as stack:
+        stack.callback(_LEASING_COMM.reset, _LEASING_COMM.set(comm))
+        for patch in _PATCHES:
+            stack.enter_context(patch)
+        yield
 
 
 @contextmanager
@@ -187,7 +180,7 @@ def _reserve_for_plan(ir: Any, config_options: Any = None) -> Iterator[dict[Any,
     # Only the IDs are replaced: cudf-polars still says which nodes need how many.
     needs = {node: len(ids) for node, ids in own_ids.items()}
     steps = [f"{type(node).__name__} ({count})" for node, count in needs.items()]
-    _compare_plans(comm, "collective steps, with the IDs for each", steps)
+    _compare(comm, "collective steps, with the IDs for each", [", ".join(steps) or "none"])
     total = sum(needs.values())
     with lease_op_ids(comm, total) if total else nullcontext(range(0)) as leased:
         unused = iter(leased)
@@ -208,66 +201,25 @@ def _allgather_statistics(rapidsmpf_comm: Any, buffers: Any, ir: Any, *rest: Any
     """cudf-polars applies rank 0's statistics by position, and fails obscurely if those differ."""
     if (comm := _LEASING_COMM.get()) is not None:
         sources = [str(index) for index, node in enumerate(traversal([ir])) if not node.children]
-        _compare_plans(comm, "sources, by their place among the steps", sources)
-        _compare_outlines(comm, outline(ir))
+        _compare(comm, "sources, by their place among the steps", [", ".join(sources) or "none"])
+        _compare(comm, "first step that differs", outline(ir))
     return allgather_stats(rapidsmpf_comm, buffers, ir, *rest)
 
 
-def _compare_plans(comm: Communicator, aspect: str, items: list[str]) -> None:
-    plans = comm.allgather(", ".join(items) or "none")
-    for rank, plan in enumerate(plans):
-        if plan != plans[0]:
-            raise CollectiveMismatchError(
-                f"the ranks run different queries. Their {aspect}:\n"
-                f"  rank 0: {plans[0]}\n  rank {rank}: {plan}"
-            )
-
-
-def _compare_outlines(comm: Communicator, steps: list[str]) -> None:
-    outlines = comm.allgather(steps)
-    for rank, others in enumerate(outlines):
-        for first, other in zip_longest(outlines[0], others, fillvalue="none"):
+def _compare(comm: Communicator, aspect: str, lines: list[str]) -> None:
+    by_rank = comm.allgather(lines)
+    for rank, others in enumerate(by_rank):
+        for first, other in zip_longest(by_rank[0], others, fillvalue="none"):
             if first != other:
                 raise CollectiveMismatchError(
-                    "the ranks run different queries. Their first step that differs:\n"
+                    f"the ranks run different queries. Their {aspect}:\n"
                     f"  rank 0: {first}\n  rank {rank}: {other}"
                 )
 
 
-class _Patches:
-    """Replaces module attributes for as long as any thread needs that."""
-
-    def __init__(self, *replacements: tuple[Any, str, Any]) -> None:
-        self._replacements = replacements
-        self._originals: list[tuple[Any, str, Any]] = []
-        self._lock = threading.Lock()
-        self._users = 0
-
-    @contextmanager
-    def applied(self) -> Iterator[None]:
-        with self._lock:
-            if self._users == 0:
-                self._originals = [
-                    (module, name, getattr(module, name)) for module, name, _ in self._replacements
-                ]
-                self._assign(self._replacements)
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if self._users == 0:
-                    self._assign(self._originals)
-
-    def _assign(self, values: Iterable[tuple[Any, str, Any]]) -> None:
-        for module, name, value in values:
-            setattr(module, name, value)
-
-
-_patches = _Patches(
-    (core, "ReserveOpIDs", _reserve_for_plan),
-    (core, "allgather_stats", _allgather_statistics),
-    (core, "reserve_op_id", _reserve_one),
-    (spmd, "reserve_op_id", _reserve_one),
+_PATCHES = (
+    Patch(core, "ReserveOpIDs", _reserve_for_plan),
+    Patch(core, "allgather_stats", _allgather_statistics),
+    Patch(core, "reserve_op_id", _reserve_one),
+    Patch(spmd, "reserve_op_id", _reserve_one),
 )

@@ -1,4 +1,4 @@
-"""`cudf_engine`: what every rank checks and agrees on before the engine is made."""
+"""Defines `cudf_engine`, which checks packages and options on all ranks and makes the engine."""
 
 import importlib
 import sys

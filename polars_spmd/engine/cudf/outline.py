@@ -1,4 +1,4 @@
-"""What ranks compare of a cudf-polars plan: all but its literals, frames and file names."""
+"""Describes a cudf-polars plan for ranks to compare, without its literals, frames and paths."""
 
 import dataclasses
 import enum

@@ -1,4 +1,4 @@
-"""Runs calls into rapidsmpf so that all ranks share their outcome."""
+"""Runs calls into rapidsmpf so that a failure on one rank is raised on all."""
 
 import contextlib
 import contextvars
@@ -21,10 +21,9 @@ _GRACE = 5.0
 
 
 class CallSupervisor:
-    """rapidsmpf waits for ever for a rank that has failed, and nothing can interrupt it.
+    """Runs each call on a thread of its own, and waits for that thread or for any rank's failure.
 
-    So each call runs on a thread of its own, while the caller waits for that thread or for news
-    of a failure, whichever comes first.
+    rapidsmpf waits for ever for a rank that has failed, and nothing can interrupt it.
     """
 
     def __init__(self, comm: Communicator) -> None:

@@ -1,4 +1,4 @@
-"""Polars' functions that can run a sink, each wrapped so that it claims its writes first."""
+"""Wraps Polars' functions that can run a sink, so that each claims its writes first."""
 
 import contextlib
 import sys

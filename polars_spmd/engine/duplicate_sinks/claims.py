@@ -1,4 +1,4 @@
-"""Decides which rank makes a write. Rank 0's progress thread does, so no rank has to call."""
+"""Grants each write to one rank. Rank 0's progress thread decides, so no call is collective."""
 
 import contextlib
 import threading
@@ -79,7 +79,7 @@ class _ClaimTable:
 
 
 class SinkClaims:
-    """One rank's claims on one engine's communicator."""
+    """Claims one rank's writes, so that no other rank of the communicator repeats them."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm

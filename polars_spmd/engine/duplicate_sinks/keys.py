@@ -1,4 +1,4 @@
-"""A key for each write, equal on two ranks if they would write the same rows to one target."""
+"""Makes a key for each write, equal on ranks that would write the same rows to one target."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence

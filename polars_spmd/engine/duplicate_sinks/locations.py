@@ -1,7 +1,5 @@
 """Names a path so that two ranks get the same name only for the same file."""
 
-import contextlib
-import functools
 import glob
 import os
 from collections.abc import Sequence
@@ -10,14 +8,20 @@ from typing import NamedTuple
 
 from polars_spmd.collectives.algorithms.places import this_host
 from polars_spmd.common.secrets import identity_of
+from polars_spmd.engine.host.mounts import file_system_of
 from polars_spmd.streaming.storage.paths import local_path
 
-_HOST_FILE_SYSTEMS = frozenset(
-    {"bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
+_HOST_FILE_SYSTEMS = (
+    *("apfs", "bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs"),
+    *("overlay", "ramfs", "tmpfs", "xfs", "zfs"),
 )
+# By device, since a plan may have thousands of paths.
+_file_systems: dict[int, str] = {}
 
 
 class FileLocation(NamedTuple):
+    """A real path or a URL, equal on two ranks only if it names the same file."""
+
     path: str
     # The host and device, unless other hosts can see the path too.
     disk: tuple[bytes, int] | None = None
@@ -27,17 +31,15 @@ def locate(path: str) -> FileLocation:
     if (local := local_path(path)) is None:
         return FileLocation(identity_of(path.rstrip("/")))
     real = Path(os.path.realpath(os.path.expanduser(local)))
-    device = next(each for each in (real, *real.parents) if each.exists()).stat().st_dev
-    return FileLocation(str(real), None if _is_shared(device) else (this_host(), device))
+    nearest = next(each for each in (real, *real.parents) if each.exists())
+    disk = None if _is_shared(nearest) else (this_host(), nearest.stat().st_dev)
+    return FileLocation(str(real), disk)
 
 
-@functools.cache
-def _is_shared(device: int) -> bool:
-    with contextlib.suppress(OSError):
-        for mount in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
-            if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-                return mount.partition(" - ")[2].split()[0] not in _HOST_FILE_SYSTEMS
-    return False
+def _is_shared(path: Path) -> bool:
+    if (device := path.stat().st_dev) not in _file_systems:
+        _file_systems[device] = file_system_of(path)
+    return _file_systems[device] not in ("", *_HOST_FILE_SYSTEMS)
 
 
 def state_of_source(path: str, targets: Sequence[FileLocation]) -> object:

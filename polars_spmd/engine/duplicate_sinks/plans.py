@@ -1,4 +1,4 @@
-"""What a plan's rows depend on, in a form that ranks can compare."""
+"""Extracts what a plan's rows depend on, in a form that ranks can compare."""
 
 import json
 import re
@@ -21,6 +21,8 @@ _OTHER_THAN_LOCAL_FILES = re.compile(r"://|(?<!Parquet)(?<!Csv)(?<!Ipc)(?<!NDJso
 
 
 class PlanContents(NamedTuple):
+    """What determines a plan's rows, the files that it reads, and its sink if it has one."""
+
     # Equal for equal rows, given equal sources.
     rows: object
     sources: list[str]

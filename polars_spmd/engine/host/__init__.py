@@ -1,1 +1,1 @@
-"""This process and its machine: cores, memory, GPUs, threads and the installed Polars."""
+"""Inspects and configures this process and its machine: cores, memory, GPUs, threads and Polars."""

@@ -12,11 +12,13 @@ from polars_spmd.collectives.bootstrap.launcher_environment import rank_on_this_
 
 
 class GpuUnusableError(Exception):
-    """Why this rank cannot use a GPU, and what to do about it."""
+    """Raised when this rank cannot use a GPU. The message gives the cause and the remedy."""
 
 
 @dataclass(frozen=True)
 class Gpu:
+    """One CUDA device, and its memory in bytes."""
+
     # The same in every process, unlike a device's number.
     uuid: bytes
     memory: int
@@ -37,6 +39,8 @@ class VisibleGpus:
 
 @dataclass(frozen=True)
 class GpuAssignment:
+    """The device that a rank is to use, by its number in that rank's process."""
+
     number: int
     # The device's memory, divided among the processes that have taken it.
     memory: int

@@ -1,4 +1,4 @@
-"""The settings of Polars that belong to a process and can change what a query gives."""
+"""Lists the settings of Polars that belong to a process and can change a query's result."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Open MPI gives each rank a terminal of no width, to which Polars would squeeze its tables."""
+"""Sizes the terminal that Open MPI gives a rank: Polars would squeeze tables to its width of 0."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""The threads on which queries run, and what becomes of them when the interpreter exits."""
+"""Starts the threads on which queries run, and stops them when the interpreter exits."""
 
 import os
 import sys

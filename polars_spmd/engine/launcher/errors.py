@@ -1,5 +1,5 @@
-"""What the command reports in one message, without a traceback."""
+"""Defines the error that the `polars-spmd` command prints without a traceback."""
 
 
 class CommandError(Exception):
-    """The message names the cause and the remedy."""
+    """A failure of the command, whose message names the cause and the remedy."""

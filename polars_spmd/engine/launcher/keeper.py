@@ -1,4 +1,4 @@
-"""The parent of each rank of `polars-spmd run`, which stands between the rank and the launcher.
+"""Forks each rank of `polars-spmd run` from a supervising parent process, its keeper.
 
 A launcher takes status 0 for success however the rank came by it, and kills all ranks as soon as
 one has died. The keeper reports how the rank really ended, and after SIGTERM hides its death until
@@ -36,6 +36,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class RankState(enum.IntEnum):
+    """How far a rank has come, or how it ended, as its keeper reports it."""
+
     STARTED = 0
     # It has begun to initialise MPI, which waits for all ranks.
     JOINING = 1

@@ -1,4 +1,4 @@
-"""Finds the `mpiexec` that belongs to mpi4py's MPI library, and speaks its dialect."""
+"""Finds the `mpiexec` that belongs to mpi4py's MPI library, and builds its command line."""
 
 import json
 import os
@@ -29,18 +29,20 @@ _NAMES = ("mpiexec", "mpirun", "mpiexec.openmpi", "mpiexec.hydra")
 
 # In a process of its own: a broken library may crash, and a loaded one cannot be unloaded.
 _DESCRIBE_LIBRARY = """
-import json, os, re, mpi4py
+import json, re, mpi4py, psutil
 mpi4py.rc.initialize = False
 from mpi4py import MPI
-maps = open("/proc/self/maps").read() if os.path.exists("/proc/self/maps") else ""
-path = re.search(r"/.*/libmpi(ch|_\\w+)?\\.so.*", maps)
+maps = psutil.Process().memory_maps() if psutil.LINUX else []
+path = next((each.path for each in maps if re.search(r"/libmpi(ch|_\\w+)?\\.so", each.path)), None)
 name, version = MPI.get_vendor()
-print(json.dumps([name, ".".join(map(str, version)), path and path[0]]))
+print(json.dumps([name, ".".join(map(str, version)), path]))
 """
 
 
 @dataclass(frozen=True)
 class MpiLibrary:
+    """The MPI implementation that mpi4py loads. `path` is its shared library, where known."""
+
     name: str
     version: str
     path: str | None
@@ -55,6 +57,8 @@ class MpiLibrary:
 
 @dataclass(frozen=True)
 class Mpiexec:
+    """An MPI launcher program. Its `dialect` decides which options and signals it takes."""
+
     path: str
     dialect: Dialect
     version: str

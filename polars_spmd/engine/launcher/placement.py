@@ -1,4 +1,4 @@
-"""How many ranks a job has, and on which hosts."""
+"""Works out how many ranks a job has, and on which hosts."""
 
 import os
 import re
@@ -20,6 +20,8 @@ _ALLOCATION = (
 
 @dataclass(frozen=True)
 class Placement:
+    """The number of a job's ranks, and their hosts."""
+
     ranks: int
     # The ranks on each host, in rank order. Empty leaves the choice to the launcher.
     hosts: dict[str, int]

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import signal
-from pathlib import Path
+
+import psutil
 
 
 class ProcessTree:
-    """A process and its descendants, even those that outlive it. Without `/proc` it is empty."""
+    """A process and its descendants, even those that outlive it."""
 
     def __init__(self, root: int) -> None:
         self._members = {root}
@@ -15,10 +16,12 @@ class ProcessTree:
 
     def members(self) -> set[int]:
         """Call this often: a process is missed if its parent has ended since it was started."""
-        alive = set()
-        with contextlib.suppress(FileNotFoundError):
-            alive = {int(name) for name in os.listdir("/proc") if name.isdecimal()}
-        parents = {process: _parent_of(process) for process in alive - self._seen}
+        alive, parents = set(), {}
+        with contextlib.suppress(FileNotFoundError):  # Linux without `/proc`.
+            alive = set(psutil.pids())
+        for process in alive - self._seen:  # `Process.children` would read all of them each time.
+            with contextlib.suppress(psutil.Error):  # It has just ended.
+                parents[process] = psutil.Process(process).ppid()
         self._seen = alive
         while children := {
             p for p in parents.keys() - self._members if parents[p] in self._members
@@ -31,11 +34,3 @@ class ProcessTree:
         for process in self.members():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
-
-
-def _parent_of(process: int) -> int | None:
-    try:
-        status = Path(f"/proc/{process}/status").read_bytes()
-        return int(status.partition(b"\nPPid:")[2].split()[0])
-    except (OSError, IndexError):  # It has just ended.
-        return None

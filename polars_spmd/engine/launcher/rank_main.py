@@ -1,4 +1,4 @@
-"""What each rank of `polars-spmd run` starts with. Below a keeper, it acts as `python script.py`.
+"""Starts a rank of `polars-spmd run`: forks its keeper, then acts as `python script.py`.
 
 It is run by its path and imports only the standard library, so that the script can still set
 variables before Polars loads, and so that it works on a host whose packages are broken.

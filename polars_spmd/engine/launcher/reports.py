@@ -1,4 +1,4 @@
-"""What `polars-spmd run` hears from the ranks' keepers, since a launcher's status proves little."""
+"""Collects the ranks' states from their keepers, since a launcher's exit status proves little."""
 
 import contextlib
 import os
@@ -37,7 +37,7 @@ _LIKELY_CAUSES = {
 
 
 class RankReports:
-    """On one host they arrive in a file. Between hosts the only way is the job's standard error."""
+    """Reads the keepers' reports: from a file on one host, or else from the job's stderr."""
 
     def __init__(self, ranks: int, *, is_on_this_host: bool, is_labelled: bool = False) -> None:
         self.abort_tag = f"polars-spmd[{os.getpid()}]"

@@ -42,6 +42,8 @@ _SIGNALS = {
 
 
 class CompletedJob(NamedTuple):
+    """The exit status and output of a job that `run_captured` ran."""
+
     # `None` if the job was killed for taking too long.
     status: int | None
     stdout: str

@@ -1,4 +1,4 @@
 """Keeps the records of recent queries (`history`), and shows them (the other modules).
 
-What shows takes plain `Profile` values, so it may run in a process that is not a rank.
+Those take plain `Profile` values, so they may run in a process that is not a rank.
 """

@@ -1,4 +1,4 @@
-"""Brings all ranks' records to rank 0 when it asks, and puts them on its clock."""
+"""Fetches all ranks' profiles to rank 0 when it asks, and corrects their clock offsets."""
 
 import time
 import warnings
@@ -9,6 +9,7 @@ import msgspec
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.requests import TimedReply, answer_questions, ask_others
+from polars_spmd.common.text import listed
 from polars_spmd.engine.host.call_site import levels_up_to_the_user
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.streaming.runtime.recorder import EPOCH
@@ -17,7 +18,6 @@ from polars_spmd.streaming.runtime.records import Profile
 _TOPIC = "profiles"
 # Seconds without any reply, after which the ranks that have not replied are left out.
 _PATIENCE = 5.0
-_RANKS_NAMED = 8
 
 
 def serve_history(comm: Communicator, history: History) -> None:
@@ -57,7 +57,7 @@ def _on_own_clock(reply: TimedReply, asked: float, own: dict[str, Profile]) -> l
     least, most = answered - (EPOCH + reply.at), answered - (EPOCH + asked)
     lead = 0.0
     if not least <= 0 <= most:
-        # The word to start a query reaches a rank soon after rank 0 gives it, and never before.
+        # A query's start message reaches a rank soon after rank 0 sends it, and never before.
         delays = [
             (each.began + each.admitted) - (ours.began + ours.admitted)
             for each in profiles
@@ -73,10 +73,9 @@ def _on_own_clock(reply: TimedReply, asked: float, own: dict[str, Profile]) -> l
 
 
 def _warn_of(silent: Sequence[int]) -> None:
-    ranks = ", ".join(f"rank {rank}" for rank in silent[:_RANKS_NAMED])
-    more = f" and {len(silent) - _RANKS_NAMED} more" if len(silent) > _RANKS_NAMED else ""
+    ranks = listed(silent, show="rank {}".format)
     warnings.warn(
-        f"the profiles lack {ranks}{more}. Ranks answer only while the engine is open and has "
+        f"the profiles lack {ranks}. Ranks answer only while the engine is open and has "
         "lost none, and not while a call holds their interpreter lock; ask inside the engine's "
         "`with` block",
         stacklevel=levels_up_to_the_user(),

@@ -1,9 +1,10 @@
-"""One rank's records of its running and recent queries."""
+"""Keeps one rank's profiles of its running and recent queries."""
 
 import logging
 import threading
 from collections import deque
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, text_from
 from polars_spmd.common.errors import QueryCancelledError
@@ -22,6 +23,8 @@ _SLACK = 2
 
 
 class History:
+    """Records each query from its beginning to its end, and drops the oldest. Thread-safe."""
+
     def __init__(self, rank: int, progress: ProgressOption) -> None:
         self._rank = rank
         self._lock = threading.Lock()
@@ -83,12 +86,12 @@ class History:
         self._progress.close()
 
 
+@dataclass
 class HistoryEntry:
-    """A query's place in the history. The query ends when the `with` block does."""
+    """Holds a running query's recorder, and records its end when the `with` block ends."""
 
-    def __init__(self, history: History, recorder: Recorder) -> None:
-        self.recorder = recorder
-        self._history = history
+    _history: History
+    recorder: Recorder
 
     def __enter__(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""A plan as a picture."""
+"""Draws a plan with Graphviz, for `show_graph`."""
 
 import shutil
 import textwrap

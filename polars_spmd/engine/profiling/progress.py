@@ -39,7 +39,7 @@ def check_progress(option: object) -> None:
 
 
 class Progress:
-    """Looks at the running queries from a thread of its own, so that they do nothing for it."""
+    """Shows progress bars or lines. Its own thread polls the queries, which do no work for it."""
 
     def __init__(
         self,

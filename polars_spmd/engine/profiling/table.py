@@ -1,8 +1,10 @@
-"""Profiles as a DataFrame."""
+"""Turns profiles into a DataFrame with a row for each step."""
 
 from collections.abc import Iterable
+from operator import itemgetter
 
 import polars as pl
+from msgspec.structs import asdict
 
 from polars_spmd.streaming.runtime.records import Profile
 
@@ -33,28 +35,14 @@ _SCHEMA = pl.Schema(
 
 def profile_table(profiles: Iterable[Profile]) -> pl.DataFrame:
     rows = [
-        (
-            profile.query,
-            profile.call,
-            profile.location,
-            profile.status,
-            profile.error,
-            profile.rank,
-            step.kind,
-            step.fragment,
-            step.exchange,
-            step.description,
-            "; ".join(step.strategy) or None,
-            round((profile.began + step.start) * 1e6),
-            step.seconds,
-            step.waiting_seconds,
-            step.rows,
-            step.bytes,
-            step.sent_rows,
-            step.sent_bytes,
-            step.spilled_bytes,
-        )
+        asdict(profile)
+        | asdict(step)
+        | {
+            "step": step.kind,
+            "strategy": "; ".join(step.strategy) or None,
+            "start": round((profile.began + step.start) * 1e6),
+        }
         for profile in profiles
         for step in profile.steps
     ]
-    return pl.DataFrame(rows, schema=_SCHEMA, orient="row")
+    return pl.DataFrame(list(map(itemgetter(*_SCHEMA), rows)), schema=_SCHEMA, orient="row")

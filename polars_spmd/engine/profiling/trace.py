@@ -1,11 +1,12 @@
-"""Profiles as a timeline, in the Trace Event Format that Perfetto and Chrome read."""
+"""Writes profiles as a timeline, in the Trace Event Format that Perfetto and Chrome read."""
 
 import json
 import math
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,10 @@ _TraceEvent = dict[str, Any]
 def write_trace(profiles: Sequence[Profile], path: str | os.PathLike[str]) -> None:
     """A process for each rank, with as many tracks as it had queries at once."""
     origin = min((each.began for each in profiles), default=0.0)
-    by_rank: defaultdict[int, list[Profile]] = defaultdict(list)
-    for profile in sorted(profiles, key=lambda each: each.began):
-        by_rank[profile.rank].append(profile)
+    ordered = sorted(profiles, key=attrgetter("rank", "began"))
     events: list[_TraceEvent] = []
-    for rank in sorted(by_rank):
-        events += _rank_events(rank, by_rank[rank], origin, first_id=len(events) + 1)
+    for rank, own in groupby(ordered, attrgetter("rank")):
+        events += _rank_events(rank, list(own), origin, first_id=len(events) + 1)
     # Plans and errors can quote values, so a new file is its owner's alone.
     with open(Path(path).expanduser(), "w", opener=partial(os.open, mode=0o600)) as file:
         file.write(json.dumps({"traceEvents": events}))

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
@@ -11,6 +12,7 @@ from polars_spmd.common import cgroups
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.cli import main, run
 from polars_spmd.engine.host import cores, memory
+from polars_spmd.engine.host.mounts import file_system_of
 from polars_spmd.engine.launcher.mpiexec import Mpiexec
 from polars_spmd.engine.spmd.memory_options import MemoryOptions, agree_on_memory_pool
 from tests.collectives.bootstrap.test_launchers import FLUX, HYDRA, PALS, PTY, SRUN, variables
@@ -76,6 +78,17 @@ def test_cpu_quotas_of_both_versions_and_of_parents(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert sorted(cgroups.cpu_quotas(tmp_path)) == [1.5, 4]
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="the table of mounts is Linux's")
+def test_the_file_system_of_a_mount_whose_name_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/mounts").write_text(
+        "/dev/sda / ext4 rw 0 0\nnone /no\\040such tmpfs rw 0 0\n"
+    )
+    monkeypatch.setattr(psutil, "PROCFS_PATH", str(tmp_path))
+    assert file_system_of("/no such/spill") == "tmpfs"
+    assert file_system_of("/no such thing") == "ext4"
 
 
 def test_a_quota_is_divided(host, monkeypatch):
