@@ -59,7 +59,9 @@ def test_a_captured_value_that_differs_is_named():
     assert "rank_local" in message
 
 
-@pytest.mark.parametrize(("column", "expected"), [(A + 1, {None}), (A.shuffle(), {THIS_PROCESS})])
+@pytest.mark.parametrize(
+    ("column", "expected"), [(A + 1, {None}), (pl.concat_list(A, A).list.sample(1), {THIS_PROCESS})]
+)
 def test_only_a_random_query_tells_the_processes_apart(column, expected, monkeypatch):
     """Otherwise every rank would receive, decode and compare every other rank's state."""
     states = []
