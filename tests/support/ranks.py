@@ -1,6 +1,7 @@
 """Runs a query on thread ranks with each strategy forced, and compares it with plain Polars."""
 
 import math
+import os
 from dataclasses import replace
 
 import polars as pl
@@ -9,7 +10,7 @@ from polars.testing import assert_frame_equal
 import polars_spmd as spmd
 
 # Small data would otherwise stay on rank 0 and take none of the paths that large data takes.
-_SURVEYED = {
+_SAMPLED = {
     "spread_rows": 0,
     "sampling_bytes": 0,
     "sample_rows": 8,
@@ -20,15 +21,20 @@ STRATEGIES = {
     "shuffle": {"spread_rows": 0, "join_strategy": "shuffle", "batch_rows": 1, "top_k_rows": 0},
     "all-gather": {"spread_rows": 0, "join_strategy": "all-gather"},
     "prune": {"spread_rows": 0, "join_strategy": "prune"},
-    "bloom filter": {**_SURVEYED, "join_strategy": "prune", "exact_keys": 0},
+    "bloom filter": {**_SAMPLED, "join_strategy": "prune", "exact_keys": 0},
     "hot keys": {"spread_rows": 0, "join_strategy": "shuffle", "hot_key_rows": 2, "batch_rows": 4},
-    "surveyed": _SURVEYED,
-    "by range": {**_SURVEYED, "placement_slack": math.inf},
+    "sampled": _SAMPLED,
+    "by range": {**_SAMPLED, "placement_slack": math.inf},
     "stealing": {"spread_rows": 0, "stealing_rows": 0},
     "spill": {"spread_rows": 0, "always_spill": True},
     "by size": {"spread_rows": 0},
     "unforced": {},
+    # The generated queries then give their second table as a plain frame.
+    "replicated": {},
 }
+RANDOM_ORDER = {"stage_order_seed": 0, "concurrent_stages": 6}
+# For a long check: every test's ranks start their ready stages in orders of their own.
+_ALWAYS = RANDOM_ORDER if os.environ.get("SPMD_TEST_RANDOM_ORDER") else {}
 
 
 # These show only on files.
@@ -38,7 +44,7 @@ ON_FILES = ("by range", "stealing")
 def forced_engine(comm, strategy="by size", settings=None, **options):
     engine = spmd.SPMDEngine(comm, **{"fallback": "raise", **options})
     engine._runner.settings = replace(
-        engine._runner.settings, **STRATEGIES[strategy] | (settings or {})
+        engine._runner.settings, **_ALWAYS | STRATEGIES[strategy] | (settings or {})
     )
     return engine
 

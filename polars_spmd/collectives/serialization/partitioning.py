@@ -9,26 +9,35 @@ import polars as pl
 
 from polars_spmd.common.dtypes import holds, inner_dtypes
 
+# It is also the most ranks that hash partitioning can use.
+BUCKETS = 1 << 16
 # Up to this many parts, one filter for each is faster than `partition_by`.
 _MAX_FILTERS = 12
 _VALUE = "__spmd_destination"
 
 
-def destination(
-    keys: Sequence[pl.Expr], dtypes: Sequence[pl.DataType], size: int, *, salt: int = 0
-) -> pl.Expr:
-    """Each row's rank, as UInt32: equal for keys that Polars treats as equal, in every process.
+def hash_keys(keys: Sequence[pl.Expr], dtypes: Sequence[pl.DataType], *, salt: int = 0) -> pl.Expr:
+    """A UInt32 for each row: equal for keys that Polars treats as equal, in every process.
 
-    `dtypes` are the keys' types. Equal values of different types go to different ranks, so cast
-    the two sides of a join to a common type first. Each `salt` divides the rows in its own
-    way, independent of the others.
+    `dtypes` are the keys' types. Equal values of different types hash differently, so cast the two
+    sides of a join to a common type first. Each `salt` gives an independent hash.
     """
     hashes = [
         _portable(key, dtype).hash(seed + salt * len(keys))
         for seed, (key, dtype) in enumerate(zip(keys, dtypes, strict=True))
     ]
     # Narrowing first, and without a range check, halves the cost for an integer key.
-    return reduce(xor, hashes).cast(pl.UInt32, wrap_numerical=True) % pl.lit(size, pl.UInt32)
+    return reduce(xor, hashes).cast(pl.UInt32, wrap_numerical=True)
+
+
+def bucket(keys: Sequence[pl.Expr], dtypes: Sequence[pl.DataType]) -> pl.Expr:
+    """Each row's hash bucket, which does not depend on the number of ranks."""
+    return hash_keys(keys, dtypes) & pl.lit(BUCKETS - 1, pl.UInt32)
+
+
+def destination(keys: Sequence[pl.Expr], dtypes: Sequence[pl.DataType], size: int) -> pl.Expr:
+    """Each row's rank, as UInt32. A rank owns a run of consecutive buckets."""
+    return bucket(keys, dtypes) * pl.lit(size, pl.UInt32) // pl.lit(BUCKETS, pl.UInt32)
 
 
 def evaluate(df: pl.DataFrame, expression: pl.Expr) -> pl.Series:

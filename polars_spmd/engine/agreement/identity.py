@@ -1,11 +1,10 @@
 """Identifies a query by its contents, where the order of calls cannot match it across ranks."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.operators.sources import PlainFrame
-from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.planner.logical import LogicalPlan
 
 
 class QueryIdentity(NamedTuple):
@@ -20,7 +19,6 @@ class QueryIdentity(NamedTuple):
         return fingerprint.digest(self.plan + self.row_order)
 
 
-def row_order_of(plan: Plan) -> str:
-    operators: Sequence[object] = [stage.operator for stage in plan.stages]
-    frames = (each for each in operators if isinstance(each, PlainFrame))
+def row_order_of(plan: LogicalPlan) -> str:
+    frames = (each for each in plan.operators if isinstance(each, PlainFrame))
     return "".join(each.row_order for each in frames if each.ordered and not each.bounded)

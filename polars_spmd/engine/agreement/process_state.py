@@ -11,7 +11,7 @@ from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.engine.host.polars_config import FORMATTING
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.udfs.summary import ORDER, THIS_PROCESS, TIME_ZONES, UdfSummary, udfs_of
 from polars_spmd.streaming.udfs.time_zones import zones_in
 
@@ -41,10 +41,12 @@ class ObservedState(NamedTuple):
     process: bytes | None
 
 
-def observe(roots: Sequence[Step], plan: Plan, settings: Mapping[str, object]) -> ObservedState:
+def observe(
+    roots: Sequence[Step], plan: LogicalPlan, settings: Mapping[str, object]
+) -> ObservedState:
     steps = inputs_first(roots)
     udfs = [udf for step in steps for udf in udfs_of(step)]
-    schemas = {id(stage.operator.schema): stage.operator.schema for stage in plan.stages}
+    schemas = {id(each.schema): each.schema for each in plan.operators}
     dtypes = [dtype for schema in schemas.values() for dtype in schema.values()]
     if not _may_format_values(steps, dtypes):
         settings = {name: value for name, value in settings.items() if name not in FORMATTING}

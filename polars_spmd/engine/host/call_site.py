@@ -2,11 +2,17 @@
 
 import os
 import sys
+import warnings
+from collections.abc import Callable
+from functools import partial
 from itertools import count
 from types import FrameType
 
 from polars_spmd.common.text import escaped
 from polars_spmd.common.tracebacks import OWN_PACKAGES, package_of
+
+# Takes the text and the category.
+Warn = Callable[[str, type[Warning]], None]
 
 
 def users_frame() -> FrameType:
@@ -25,3 +31,15 @@ def levels_up_to_the_user() -> int:
     """The `stacklevel` for a warning that the caller gives."""
     user = users_frame()
     return next(level for level in count() if sys._getframe(level + 1) is user)
+
+
+def warning_at_caller() -> Warn:
+    """Warns later, and from any thread, about the line of the user's code that is running now."""
+    frame = users_frame()
+    return partial(
+        warnings.warn_explicit,
+        filename=frame.f_code.co_filename,
+        lineno=frame.f_lineno,
+        module=frame.f_globals.get("__name__", "<unknown>"),
+        registry=frame.f_globals.setdefault("__warningregistry__", {}),
+    )

@@ -10,8 +10,8 @@ import polars as pl
 
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.executor.pipeline import plan_query
 from polars_spmd.streaming.operators.results import Collect
-from polars_spmd.streaming.planner.plan import plan_query
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.translate.sink_steps import read_root
 
@@ -54,7 +54,7 @@ def _is_read(build: Callable[[], pl.LazyFrame]) -> bool:
     try:
         query = build()
         plan = plan_query([read_root(StepReader(), query)], Collect, Settings())
-        return not plan.fallbacks
+        return not plan.logical.fallbacks
     except (Exception, pl.exceptions.PanicException):
         return False
 

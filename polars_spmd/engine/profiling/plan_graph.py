@@ -9,7 +9,7 @@ from polars_spmd.common import polars_compat
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.planner.fragments import Fragment, fragments_of
 from polars_spmd.streaming.planner.labels import Labels
-from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.planner.physical import PhysicalPlan
 from polars_spmd.streaming.runtime.text import displayable
 
 _LINE_WIDTH = 72
@@ -18,7 +18,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 _OPERATOR, _EXCHANGE, _FALLBACK = "white", "#dbe9f9", "#fbd5cf"
 
 
-def to_dot(plan: Plan) -> str:
+def to_dot(plan: PhysicalPlan) -> str:
     return "\n".join(_statements(plan))
 
 
@@ -45,14 +45,14 @@ def display(
     )
 
 
-def _statements(plan: Plan) -> Iterator[str]:
+def _statements(plan: PhysicalPlan) -> Iterator[str]:
     """Rows flow upwards, as in Polars' own graphs."""
     yield "digraph plan {"
     yield '  graph [rankdir=BT, fontname="Helvetica", fontsize=11, ranksep=0.3, ordering=in];'
     yield '  node [shape=box, style=filled, fontname="Helvetica", fontsize=11, width=2.2];'
     yield '  edge [fontname="Helvetica", fontsize=10];'
     fragments = fragments_of(plan)
-    labels = Labels(stage.operator for stage in plan.stages)
+    labels = Labels(plan.operators)
     for fragment in fragments:
         yield from _cluster(fragment, labels)
         entrance = f"f{fragment.number}_0"
@@ -80,7 +80,7 @@ def _cluster(fragment: Fragment, labels: Labels) -> Iterator[str]:
 
 
 def _exchange_lines(fragment: Fragment) -> Iterator[str]:
-    for each in fragment.exchanges:
+    for each in fragment.stage.exchanges:
         if not each.is_minor:
             yield f"exchange {each.index}, {each.kind.value}: {each.purpose}"
 

@@ -10,11 +10,9 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import FallbackWarning, RankLostError, SPMDError
+from polars_spmd.engine.host.call_site import Warn
 from polars_spmd.engine.remote.messages import DriverRequest, ForwardedWarning
 from polars_spmd.engine.remote.packing import PackedQuery
-
-# Takes the text and the category.
-Warn = Callable[[str, type[Warning]], None]
 
 
 class BatchDelivery:

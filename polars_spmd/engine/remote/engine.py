@@ -18,13 +18,14 @@ from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.options import require_lazy
 from polars_spmd.engine.base.sinks import SinkCall
+from polars_spmd.engine.host.call_site import warning_at_caller
 from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling.progress import check_progress
 from polars_spmd.engine.remote import driver_sinks
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.connection import Address, addresses_of
 from polars_spmd.engine.remote.packing import pack
-from polars_spmd.engine.remote.queries import RunningQueries, Work, warning_at_caller
+from polars_spmd.engine.remote.queries import RunningQueries, Work
 from polars_spmd.engine.remote.query import RemoteQuery
 from polars_spmd.engine.remote.tables import kept_result
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool

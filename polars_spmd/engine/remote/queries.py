@@ -2,7 +2,6 @@
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
@@ -15,11 +14,10 @@ from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.affinity import inside_query
 from polars_spmd.engine.base.options import CLOSED
 from polars_spmd.engine.base.unfetched import UnfetchedSinks
-from polars_spmd.engine.host.call_site import users_frame
+from polars_spmd.engine.host.call_site import warning_at_caller
 from polars_spmd.engine.host.threads import start_query_thread
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption
 from polars_spmd.engine.remote.backend import reporting_shutdown, succeeded
-from polars_spmd.engine.remote.effects import Warn
 from polars_spmd.engine.remote.messages import SLOW_SECONDS
 from polars_spmd.engine.remote.query import RemoteQuery
 from polars_spmd.engine.remote.worker import Worker
@@ -127,15 +125,3 @@ def _slow_queries(
         if all(succeeded(pool.backend, [call], SLOW_SECONDS)):  # Or rank 0 is lost, or busy.
             return list(pool.backend.result(call, 0))
     return []
-
-
-def warning_at_caller() -> Warn:
-    """Warns later, and from any thread, about the line of the user's code that is running now."""
-    frame = users_frame()
-    return partial(
-        warnings.warn_explicit,
-        filename=frame.f_code.co_filename,
-        lineno=frame.f_lineno,
-        module=frame.f_globals.get("__name__", "<unknown>"),
-        registry=frame.f_globals.setdefault("__warningregistry__", {}),
-    )

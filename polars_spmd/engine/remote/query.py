@@ -11,8 +11,9 @@ from typing import Any
 from polars_spmd.collectives.protocol.failure import rebuild
 from polars_spmd.common.errors import QueryCancelledError, RankLostError, SPMDError
 from polars_spmd.common.logs import logger
+from polars_spmd.engine.host.call_site import Warn
 from polars_spmd.engine.remote.backend import check_running, gather
-from polars_spmd.engine.remote.effects import QueryEffects, Warn
+from polars_spmd.engine.remote.effects import QueryEffects
 from polars_spmd.engine.remote.messages import AttemptID, DriverReply, DriverRequest, WorkerOutcome
 from polars_spmd.engine.remote.packing import PackedQuery
 from polars_spmd.engine.remote.requests import recover_stagings

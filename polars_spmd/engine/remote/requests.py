@@ -22,10 +22,10 @@ from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl.portable import Role, restore
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable
-from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.results import Keep, Result
 from polars_spmd.streaming.planner.explain import explain
-from polars_spmd.streaming.runtime.exchanges import Exchanges
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.storage.recovery import RecoveryOutcome, recover_transaction
 
 
@@ -51,12 +51,10 @@ class ToDriver(Result):
     def describe(self) -> str:
         return "result to the driver"
 
-    def lower(self, exchanges: Exchanges) -> Run:
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         what = "a partition of the query's result"
         remedy = "write it with a sink, or read it with collect_batches()"
-        return lambda runtime, partition: partition.holding(
-            runtime.materialize(partition, what, remedy)
-        )
+        return inputs[0].then(context.materialize(inputs[0], what, remedy))
 
 
 # Calls that are no queries. Rank 0 answers them, given its runner and the plans.

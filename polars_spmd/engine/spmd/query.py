@@ -32,20 +32,19 @@ from polars_spmd.engine.agreement.identity import QueryIdentity, row_order_of
 from polars_spmd.engine.agreement.row_orders import RowOrders
 from polars_spmd.engine.base.affinity import inside_query
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_cpu_run, report_fallbacks
-from polars_spmd.engine.host.call_site import place_in_the_program
+from polars_spmd.engine.host.call_site import place_in_the_program, warning_at_caller
 from polars_spmd.engine.host.polars_config import result_settings
 from polars_spmd.engine.host.threads import start_query_thread
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.spmd.random_seed import draw_apart
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step, StepReader
-from polars_spmd.streaming.executor.commit import run_and_commit
+from polars_spmd.streaming.executor.pipeline import Admission, Pipeline
 from polars_spmd.streaming.gpu.context import GpuContext
 from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
-from polars_spmd.streaming.planner.plan import Plan, plan_query
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.settings import Settings
@@ -96,6 +95,7 @@ class Query(Generic[T]):
         self._row_orders = row_orders
         self._identity: QueryIdentity | None = None
         self._place = place_in_the_program()
+        self._warn = warning_at_caller()
         self._polars_settings = result_settings()
         self._handled_by_caller = id(sys.exception())
         self._has_entered = threading.Event()
@@ -123,11 +123,11 @@ class Query(Generic[T]):
         return [self._request.read(reader, frame) for frame in self._request.frames]
 
     @cached_property
-    def _plan(self) -> Plan:
+    def _pipeline(self) -> Pipeline:
         steps = self._steps
         self._snapshot.raise_error()
         self._check_tables()
-        return plan_query(steps, self._request.finish, self._settings)
+        return Pipeline(steps, self._request.finish, self._settings)
 
     def _identify(self) -> str | None:
         if not self._request.interchangeable or not fingerprint.is_self_describing(self._steps):
@@ -139,7 +139,7 @@ class Query(Generic[T]):
         if any(step.kind == "DataFrameScan" for step in inputs_first(self._steps)):
             # The error is raised when the query is planned again, under its ID.
             with suppress(Exception, pl.exceptions.PanicException):
-                order = row_order_of(self._plan)
+                order = row_order_of(self._pipeline.plan)
         self._identity = QueryIdentity(fingerprint.digest(plan), order)
         return self._identity.fingerprint
 
@@ -150,7 +150,7 @@ class Query(Generic[T]):
 
     def _signature(self) -> Signature:
         steps, options, place = self._steps, self._options, self._place
-        fallbacks = [each.label for each in self._plan.fallbacks]
+        fallbacks = [each.label for each in self._pipeline.plan.fallbacks]
         digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
         return Signature(self._request.call, digest, lambda: describe_query(steps, options, place))
 
@@ -230,10 +230,12 @@ class Query(Generic[T]):
             self._recorder.plan_on_this_thread()
             with inside_query():
                 observed = on_one_version(self._plan_and_observe, self._take_snapshot)
-                report_fallbacks(self._plan, self._fallback)
+                report_fallbacks(self._pipeline.plan, self._fallback)
                 signature, state = self._signature(), None
                 if self._scope.size > 1:
-                    state = process_state.observe(self._steps, self._plan, self._polars_settings)
+                    state = process_state.observe(
+                        self._steps, self._pipeline.plan, self._polars_settings
+                    )
             self._recorder.wait_to_start()
             self._scope.enter_async(signature, (observed, state)).add_done_callback(on_entered)
         except BaseException as error:
@@ -248,14 +250,14 @@ class Query(Generic[T]):
         """The first is the one that the steps may have been read with already."""
         if self._is_snapshot_used:
             vars(self).pop("_steps", None)
-            vars(self).pop("_plan", None)
+            vars(self).pop("_pipeline", None)
             self._snapshot = Snapshot(self._check)
         self._is_snapshot_used = True
         return self._snapshot
 
     def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
-        observed = self._plan.observe()
-        self._inputs = Inputs([stage.operator for stage in self._plan.stages], snapshot)
+        observed = self._pipeline.plan.observe()
+        self._inputs = Inputs(self._pipeline.plan.operators, snapshot)
         return observed
 
     def _check_tables(self) -> None:
@@ -285,7 +287,14 @@ class Query(Generic[T]):
             # A handle or a traceback can hold this query for long, and must hold no rows with it.
             answer.clear()
             self._workspace.remove_files()
-            for name in ("_request", "_steps", "_plan", "_snapshot", "_inputs", "_observations"):
+            for name in (
+                "_request",
+                "_steps",
+                "_pipeline",
+                "_snapshot",
+                "_inputs",
+                "_observations",
+            ):
                 vars(self).pop(name, None)
 
     def _execute(self, observations: list[Any], deliver: Callable[[T], None]) -> None:
@@ -296,7 +305,7 @@ class Query(Generic[T]):
             partial(
                 self._compute,
                 self._request,
-                self._plan,
+                self._pipeline,
                 self._inputs,
                 observations,
                 deliver,
@@ -308,7 +317,7 @@ class Query(Generic[T]):
     def _compute(
         self,
         request: Request[T],
-        plan: Plan,
+        pipeline: Pipeline,
         inputs: Inputs,
         observations: list[Any],
         deliver: Callable[[T], None],
@@ -316,20 +325,21 @@ class Query(Generic[T]):
     ) -> None:
         self._worker = threading.current_thread()  # Its starter may not have noted it yet.
         self._recorder.run_on_this_thread()
+        plan = pipeline.plan
         parts = self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
-        if plan.settings.device is None:
+        if (device := plan.settings.device) is None:
             context = ExecutionContext(*parts)
         else:
-            report = partial(report_cpu_run, plan, self._fallback, "a step of the query")
-            context = GpuContext(*parts, report_refusal=report)
+            report = partial(report_cpu_run, device, self._fallback, self._warn)
+            context = GpuContext(*parts, report_cpu_run=report)
         try:
             with inside_query():
                 if self._scope.size > 1:
                     states = [state for _, state in observations]
                     process_state.require_agreement(states)
                     draw_apart(self._steps, states, self._scope.rank)
-                plan.agree([seen for seen, _ in observations])
-                rows = run_and_commit(plan, context, inputs, self._output)
+                seen = [each for each, _ in observations]
+                rows = pipeline.resume(Admission(seen, context, inputs, self._output))
                 answer = request.answer(self._scope.id, plan.results, rows)
             if not context.stopped:
                 deliver(answer)
@@ -339,6 +349,8 @@ class Query(Generic[T]):
             else:
                 self._fail(error)
         finally:
+            for thread in context.threads:
+                thread.join()
             self._workspace.close()
             is_over.set()
 

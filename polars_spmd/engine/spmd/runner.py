@@ -30,9 +30,10 @@ from polars_spmd.engine.spmd.gpu_options import agree_on_gpus
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool, read_options
 from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.executor.pipeline import plan_query
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
-from polars_spmd.streaming.planner.plan import Plan, plan_query
+from polars_spmd.streaming.planner.physical import PhysicalPlan
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import LocalEngine, Settings
 from polars_spmd.streaming.translate.sink_steps import (
@@ -117,7 +118,7 @@ class QueryRunner:
             self.unfetched.watch(running, request.frames, query.id)
         return running
 
-    def plan(self, lf: pl.LazyFrame, finish: Callable[[Operator], Result]) -> Plan:
+    def plan(self, lf: pl.LazyFrame, finish: Callable[[Operator], Result]) -> PhysicalPlan:
         """The plan that `explain` shows. It does not communicate."""
         return plan_query([read_root(StepReader(), require_lazy(lf))], finish, self.settings)
 

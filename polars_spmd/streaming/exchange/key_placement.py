@@ -1,18 +1,15 @@
 """Where a row belongs: by a hash of its keys, or by ranges of one key, as in a sorted file."""
 
-from collections.abc import Sequence
-
 import polars as pl
 
-from polars_spmd.collectives.serialization.partitioning import destination
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.runtime.partition import PartitionKey
+from polars_spmd.streaming.runtime.partitioning import PartitionKey, TypedKeys
 
 
-def place_by_hash(keys: Sequence[tuple[str, pl.DataType]], places: int) -> pl.Expr:
-    """A number below `places` for each row. Each key is hashed as the type given with it."""
+def typed_keys(keys: TypedKeys) -> tuple[list[pl.Expr], list[pl.DataType]]:
+    """The arguments of `hash_keys` and `destination`: each key as the type given with it."""
     values = [column(name).cast(dtype, strict=False) for name, dtype in keys]
-    return destination(values, [dtype for _, dtype in keys], places)
+    return values, [dtype for _, dtype in keys]
 
 
 def can_place_by_range(dtype: pl.DataType) -> bool:

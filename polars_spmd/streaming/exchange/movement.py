@@ -9,17 +9,18 @@ import polars as pl
 from polars_spmd.collectives.serialization.partitioning import evaluate, split
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.exchange.key_placement import place_by_hash
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.sorting import sort_locally
-from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.partition import Partition, PartitionKey
+from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import SINGLE
 
 POSITION = helper_name("position")
 RANK_STRIDE = 1 << 40
+WHOLE_ON_EVERY_RANK = ("a table that every rank needs whole", "make that table smaller")
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Measured:
 
     def select(self, columns: Sequence[str]) -> "Measured":
         table = self.table.select(columns)
-        return replace(self, partition=stored(self.partition, table), table=table)
+        return replace(self, partition=self.partition.then(table), table=table)
 
     @property
     def spans(self) -> list[range]:
@@ -73,24 +74,15 @@ def measure_all(
         partitions, tables, zip(*amounts, strict=True), strict=True
     ):
         counts, sizes = map(list, zip(*by_rank, strict=True))
-        measured.append(
-            Measured(stored(partition, table).counted(sum(counts)), table, counts, sizes)
-        )
+        measured.append(Measured(partition.then(table).counted(sum(counts)), table, counts, sizes))
     return measured
 
 
 def all_on_root(context: ExecutionContext, rows: pl.DataFrame) -> Measured:
     """Rank 0's copy of a frame that has the same size on every rank."""
     table, others = MemoryTable(rows if context.is_root else rows.clear()), [0] * (context.size - 1)
-    partition = received(table, rows.height, on_root=True)
+    partition = Partition.of(table, rows.height, SINGLE)
     return Measured(partition, table, [rows.height, *others], [bytes_of(rows), *others])
-
-
-def received(
-    table: MaterializedTable, rows: float, *, on_root: bool = False, kept: float = 1.0
-) -> Partition:
-    """A share of a table of about `rows` rows, in no known layout."""
-    return Partition(table.lazy(), rows, on_root=on_root, rows=table.rows, kept=kept)
 
 
 def route(
@@ -126,54 +118,31 @@ def scatter(
 
         if context.is_root or not partition.on_root:
             context.stream(partition, send_parts, in_order=in_order)
-    return received(store.take(like=partition.frame), partition.estimated_rows, kept=partition.kept)
-
-
-def shuffle(
-    context: ExecutionContext,
-    exchange: Exchange,
-    partition: Partition,
-    keys: Sequence[tuple[str, pl.DataType]],
-    *,
-    in_order: bool,
-) -> Partition:
-    """Bring rows with equal keys to one rank. Each key is hashed as the type given with it."""
-    rank_of_row = place_by_hash(keys, context.size)
-    placed_by = tuple(PartitionKey(frozenset({name}), dtype) for name, dtype in keys)
-    routed = route(context, exchange, partition, rank_of_row, in_order=in_order)
-    return replace(routed, placed_by=placed_by)
+    table = store.take(like=partition.frame)
+    return Partition.of(table, partition.estimated_rows, kept=partition.kept)
 
 
 def gather(context: ExecutionContext, exchange: Exchange, partition: Partition) -> Partition:
     if partition.on_root:
         return partition
     table = _send_whole(context, exchange, partition, [ROOT], BatchStore(context.workspace))
-    return received(table, partition.estimated_rows, on_root=True)
+    return Partition.of(table, partition.estimated_rows, SINGLE)
 
 
 def replicate(
     context: ExecutionContext,
     exchange: Exchange,
     partition: Partition,
-    what: str = "a table that every rank needs whole",
-    remedy: str = "make that table smaller",
-) -> pl.DataFrame:
-    """The whole table, identical on every rank; or an error about `what`, if it does not fit."""
-    if context.size == 1:
-        return context.materialize(partition, what, remedy)
-    store = BatchStore(context.workspace, needed_for=(what, remedy))
-    return _send_whole(context, exchange, partition, range(context.size), store).read()
-
-
-def replicate_held(
-    context: ExecutionContext, exchange: Exchange, partition: Partition
+    must_fit: tuple[str, str] | None = None,
 ) -> MaterializedTable:
-    """`replicate`, onto the disk if need be."""
-    if context.size == 1:
-        return context.table(partition)
-    return _send_whole(
-        context, exchange, partition, range(context.size), BatchStore(context.workspace)
-    )
+    """The whole table, identical on every rank, and on disk if need be.
+
+    With `must_fit`, what the table is and a remedy, it is in memory or an error says those.
+    """
+    if context.size == 1 or partition.is_replicated:
+        return context.materialize(partition, *must_fit) if must_fit else context.table(partition)
+    store = BatchStore(context.workspace, needed_for=must_fit)
+    return _send_whole(context, exchange, partition, range(context.size), store)
 
 
 def _send_whole(
@@ -211,7 +180,7 @@ def fetch(
 def spread(context: ExecutionContext, exchange: Exchange, source: Measured) -> Partition:
     """The table in equal shares."""
     table = fetch(context, exchange, source, even_spans(source.total, context.size))
-    return received(table, source.total, kept=source.partition.kept)
+    return Partition.of(table, source.total, kept=source.partition.kept)
 
 
 def with_positions(
@@ -243,4 +212,4 @@ def sorted_by_position(
     """The part of `restore_order` that involves no other rank."""
     keys = [SortKey(name, nulls_last=True) for name in by]
     ordered = sort_locally(context, partition, keys, stable=True)
-    return ordered.then(ordered.frame.drop(by))
+    return ordered.then(ordered.frame.drop(by)).replace(positions=())

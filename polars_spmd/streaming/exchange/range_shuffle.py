@@ -1,4 +1,4 @@
-"""Moves rows so that each rank holds a range of their keys."""
+"""Range partitioning: each rank holds a range of the keys, chosen from a sample of them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +8,7 @@ import polars as pl
 from polars_spmd.common.schemas import Schema, only, row_bytes
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.distribution import Distribution
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, joined
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, rows_sampled, sample_keys
 from polars_spmd.streaming.out_of_core.range_store import RangeStore
@@ -17,11 +18,10 @@ from polars_spmd.streaming.out_of_core.sorting import (
     sort_locally,
     sort_ranges,
 )
-from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-
-__all__ = ["RangeShuffle", "SortKey"]
+from polars_spmd.streaming.runtime.partitioning import SINGLE
 
 _SAMPLES_PER_RANK = 1024
 # Bytes of a sample's position and weight.
@@ -31,32 +31,32 @@ _GATHERED_SORT = 12
 _GATHERED_BYTES = 32 << 20
 
 
-class RangeShuffle:
-    """Gives each rank a range of the keys, in rank order. Equal keys stay in table order."""
+class RangePartitioned(Distribution):
+    """Each rank has a range of the keys, in rank order. Equal keys meet, in the table's order."""
 
-    def __init__(self, keys: Sequence[SortKey], schema: Schema, exchanges: Exchanges) -> None:
+    kind = Kind.RANGE_SHUFFLE
+
+    def __init__(
+        self, keys: Sequence[SortKey], schema: Schema, *, keeps_order: bool = False
+    ) -> None:
+        super().__init__(f"rows by {listed(keys)}")
         self._keys = keys
         self._schema = schema
+        self.keeps_order = keeps_order
+
+    def declare(self, exchanges: Exchanges) -> None:
         self._samples = exchanges.add(Kind.ALL_GATHER, "samples of the keys")
-        self._ranges = exchanges.add(Kind.RANGE_SHUFFLE, f"rows by {listed(keys)}")
+        super().declare(exchanges)
 
-    def run(self, context: ExecutionContext, partition: Partition) -> Partition:
-        """Equal keys meet on one rank. The result is held."""
-        return self._move(context, partition, sorts=False)[0]
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        return self._shuffle(context, partition, sorts=False)[0]
 
-    def sort(self, context: ExecutionContext, partition: Partition, *, stable: bool) -> Partition:
-        """The table in order. A hot key spans several ranks, and few rows all go to rank 0."""
-        partition, pieces = self._move(context, partition, sorts=True)
-        if pieces:
-            return sort_ranges(context, partition, pieces, self._keys, stable=stable)
-        return sort_locally(context, partition, self._keys, stable=stable)
-
-    def _move(
+    def _shuffle(
         self, context: ExecutionContext, partition: Partition, *, sorts: bool
     ) -> tuple[Partition, list[MaterializedTable]]:
         """The new share; and if it was divided into ranges on its way to disk, those."""
         table = context.table(partition)
-        partition = stored(partition, table)
+        partition = partition.then(table)
         if context.size == 1:
             return replace(partition, estimated_rows=table.height), []
         few_rows = _GATHERED_SORT * context.settings.spread_rows if sorts else 0
@@ -70,12 +70,10 @@ class RangeShuffle:
             return partition, []
         if offered is not None:
             rows = joined([each for each in offered if each.height] or [table.read().clear()])
-            return movement.received(
-                MemoryTable(rows), total, on_root=True, kept=partition.kept
-            ), []
+            return Partition.of(MemoryTable(rows), total, SINGLE, partition.kept), []
         if total < few_rows:
             return replace(
-                movement.gather(context, self._ranges, partition), kept=partition.kept
+                movement.gather(context, self._exchange, partition), kept=partition.kept
             ), []
 
         def pieces_of_all_ranks() -> Ranges:
@@ -88,7 +86,7 @@ class RangeShuffle:
         start = context.rank * movement.RANK_STRIDE
         ranks_of = Ranges(sample, self._keys, context.size, splits_ties=sorts, start=start)
         partition = movement.scatter(
-            context, self._ranges, partition, ranks_of, in_order=True, into=store
+            context, self._exchange, partition, ranks_of, in_order=True, into=store
         )
         return partition, store.pieces if store else []
 
@@ -120,3 +118,30 @@ class RangeShuffle:
         samples = [frames[0] for frames in received]
         filled = [each for each in samples if each.height] or samples[:1]
         return filled, offered if len(offered) == context.size else None
+
+
+class Sorted(RangePartitioned):
+    """The table is in the keys' order. A hot key spans several ranks, and few rows go to rank 0."""
+
+    def __init__(self, keys: Sequence[SortKey], schema: Schema, *, stable: bool) -> None:
+        super().__init__(keys, schema)
+        self._stable = stable
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        partition, pieces = self._shuffle(context, partition, sorts=True)
+        if pieces:
+            return sort_ranges(context, partition, pieces, self._keys, stable=self._stable)
+        return sort_locally(context, partition, self._keys, stable=self._stable)
+
+
+class SortedByPosition(RangePartitioned):
+    """`InOriginalOrder` for rows whose positions may all belong to one rank. They stay spread."""
+
+    def __init__(self) -> None:
+        super().__init__([SortKey(movement.POSITION)], {movement.POSITION: pl.UInt64()})
+
+    def is_met_by(self, partition: Partition) -> bool:
+        return not partition.positions
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        return movement.sorted_by_position(context, super()._move(context, partition))

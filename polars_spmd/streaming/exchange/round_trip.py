@@ -10,14 +10,15 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from polars_spmd.collectives.serialization.partitioning import evaluate, split
+from polars_spmd.collectives.serialization.partitioning import destination, evaluate, split
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.key_placement import place_by_hash
+from polars_spmd.streaming.exchange.key_placement import typed_keys
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, joined
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
 # For each row of a batch, the rank that it was sent to.
 _Ranks = npt.NDArray[np.unsignedinteger]
@@ -28,6 +29,8 @@ _MOST_PASSES = 4
 
 
 class RoundTrip:
+    """The two exchanges of one such operator."""
+
     def __init__(self, exchanges: Exchanges, keys: str) -> None:
         self._out = exchanges.add(Kind.SHUFFLE, f"the columns that are read, by {keys}")
         self._back = exchanges.add(Kind.SEND, "the new columns, back to their rows")
@@ -36,9 +39,9 @@ class RoundTrip:
         self,
         context: ExecutionContext,
         partition: Partition,
-        keys: Sequence[tuple[str, pl.DataType]],
+        keys: TypedKeys,
         reads: Sequence[str],
-        compute: Callable[[Partition], pl.LazyFrame],
+        compute: Callable[[Partition], Partition],
         empty: pl.LazyFrame,
     ) -> Partition:
         """Collective. `compute` gives the new columns for some rows of `reads`, in their order.
@@ -49,8 +52,8 @@ class RoundTrip:
         asked = BatchStore(context.workspace)
         sent = self._ask(context, table.select(reads), keys, asked)
         spans = movement.spans_of([asked.heights[rank] for rank in range(context.size)])
-        rows = movement.received(asked.take(like=partition.frame), partition.estimated_rows)
-        answers = context.table(rows.then(compute(rows))) if spans[-1].stop else None
+        rows = Partition.of(asked.take(like=partition.frame), partition.estimated_rows)
+        answers = context.table(compute(rows)) if spans[-1].stop else None
         del rows
         returned = BatchStore(context.workspace)
         with context.sending(self._back, returned) as send:
@@ -59,16 +62,16 @@ class RoundTrip:
                     send(batch, [rank])
         del answers
         by_rank = {rank: returned.table(empty, [rank]) for rank in returned.heights}
-        return stored(partition, _merged(context, table, sent, by_rank).take(like=empty))
+        return partition.then(_merged(context, table, sent, by_rank).take(like=empty))
 
     def _ask(
         self,
         context: ExecutionContext,
         table: MaterializedTable,
-        keys: Sequence[tuple[str, pl.DataType]],
+        keys: TypedKeys,
         into: BatchStore,
     ) -> list[_Sent]:
-        rank_of_row = place_by_hash(keys, context.size)
+        rank_of_row = destination(*typed_keys(keys), context.size)
         sent = []
         with context.sending(self._out, into) as send:
             for batch in context.batches(table):

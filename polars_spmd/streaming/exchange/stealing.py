@@ -3,23 +3,19 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import polars as pl
 
-from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Partition
+from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Partition, Transform
 
 # A rank first takes a sixth of its share, so that one eight times slower than the others is not
 # stuck with too much, and then half of what is left: few runs, each of which restarts Polars.
 _FIRST_PORTIONS = PORTIONS_PER_RANK // 6
 # A run should have this many rows for each of the rank's threads, or some would be idle.
 _ROWS_PER_THREAD = 1 << 17
-_SECONDS_BETWEEN_CHECKS = 0.05
-_T = TypeVar("_T")
 
 
 class _Backlog:
@@ -47,6 +43,8 @@ class _Backlog:
 
 
 class Stealing:
+    """Work stealing for one operator, with its exchanges for requests and grants."""
+
     def __init__(self, exchanges: Exchanges) -> None:
         self._requests = exchanges.add_minor("work stealing", Kind.SEND)
         self._grants = exchanges.add_minor("work stealing", Kind.SEND)
@@ -55,7 +53,7 @@ class Stealing:
         self,
         context: ExecutionContext,
         partition: Partition,
-        step: Callable[[pl.LazyFrame], pl.LazyFrame],
+        step: Transform,
         rows: float,
     ) -> Partition:
         """Collective: `step` on parts of an unread share, each part on some rank, in no order.
@@ -70,7 +68,7 @@ class Stealing:
         least = max(1, round(enough / rows_per_portion))
         first = context.rank * PORTIONS_PER_RANK
         backlog = _Backlog(range(first, first + PORTIONS_PER_RANK))
-        grants: queue.Queue[range] = queue.Queue()
+        grants: queue.SimpleQueue[range] = queue.SimpleQueue()
 
         def on_grant(_rank: int, message: pl.DataFrame) -> None:
             grants.put(range(*message.row(0)))
@@ -85,7 +83,7 @@ class Stealing:
                 def steal_from(victim: int) -> range:
                     request(_as_message(range(0)), [victim])
                     with context.recorder.waiting(self._grants):
-                        stolen = next_message(context, grants)
+                        stolen = context.next_message(grants)
                     if stolen:
                         context.recorder.note("took over part of a scan")
                     return stolen
@@ -93,7 +91,7 @@ class Stealing:
                 for portions in _work(context, backlog, least, steal_from):
                     part = partition.then(partition.unread(portions))
                     results.add(0, context.collect(step(context.stoppable(part))))
-        return movement.received(results.take(like=step(partition.frame)), rows)
+        return Partition.of(results.take(like=step(partition.frame)), rows)
 
 
 def _work(
@@ -117,13 +115,3 @@ def _work(
 
 def _as_message(portions: range) -> pl.DataFrame:
     return pl.DataFrame({"start": [portions.start], "stop": [portions.stop]})
-
-
-def next_message(context: ExecutionContext, messages: queue.Queue[_T]) -> _T:
-    """Wait for it, unless the query fails."""
-    while True:
-        context.check()
-        try:
-            return messages.get(timeout=_SECONDS_BETWEEN_CHECKS)
-        except queue.Empty:
-            continue

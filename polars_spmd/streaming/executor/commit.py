@@ -1,27 +1,25 @@
-"""Runs a plan so that its sinks' output appears only after every rank has computed everything."""
+"""Commits a plan's sinks, so that their output appears only once every rank has computed all."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-import polars as pl
-
-from polars_spmd.streaming.executor.scheduler import execute
-from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.inputs import Inputs
-from polars_spmd.streaming.sinks.base import Sink
 from polars_spmd.streaming.sinks.transaction import Transaction
 from polars_spmd.streaming.sinks.write_errors import naming_target
 
 
-def run_and_commit(
-    plan: Plan, context: ExecutionContext, inputs: Inputs, transaction: Transaction
-) -> list[pl.DataFrame]:
-    """`execute`, between the steps of the plan's sinks.
+@contextmanager
+def committing(
+    plan: LogicalPlan, context: ExecutionContext, inputs: Inputs, transaction: Transaction
+) -> Iterator[None]:
+    """Around the plan's execution. It also checks that the input files have not changed.
 
     Files are put in place while the query still runs, so that a failure to do so is the query's,
     and no rank returns before they are there. The caller ends the transaction by the outcome.
     """
-    sinks = [stage.operator for stage in plan.stages if isinstance(stage.operator, Sink)]
+    sinks = plan.sinks
 
     def run(steps: Iterable[Callable[[ExecutionContext], None]]) -> None:
         for sink, step in zip(sinks, steps, strict=True):
@@ -38,7 +36,9 @@ def run_and_commit(
         sink.transaction = transaction
     run(sink.begin for sink in sinks)
     with inputs.verified():
-        rows = execute(plan, context)
+        yield
+    if not sinks:
+        return
     run(sink.vote for sink in sinks)
     run(sink.prepare for sink in sinks)
     # A driver keeps the reports until the outcome is final, so it needs them before a rank can die.
@@ -52,4 +52,3 @@ def run_and_commit(
     run(sink.publish for sink in sinks)
     if not reports_first:
         run(sink.report for sink in sinks)
-    return rows

@@ -1,182 +1,171 @@
-"""Runs a plan's operators on this rank, in the same order as on every other."""
+"""Runs a graph of tasks, those that do not depend on each other at once.
 
+A task may wait for the same task on other ranks, and ranks may start tasks in different orders.
+That cannot deadlock: tasks take turns in a depth-first order that is the same on all ranks, and a
+rank always runs the one whose turn it is. Others run ahead of their turn if a thread and memory are
+free.
+"""
+
+import contextvars
+import heapq
 import math
-import time
-from collections.abc import Sequence
-from dataclasses import replace
+import random
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-import polars as pl
-
-from polars_spmd.common.graph import count_readers
-from polars_spmd.common.schemas import row_bytes
-from polars_spmd.streaming.executor.metrics import Outline
-from polars_spmd.streaming.executor.runtime_filters import RuntimeFilters
-from polars_spmd.streaming.gpu.context import GpuContext
-from polars_spmd.streaming.gpu.execution import GpuExecution
-from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.operators.join.operator import Join
-from polars_spmd.streaming.operators.join.strategy import JoinRun
-from polars_spmd.streaming.operators.rowwise import RowWise
-from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.optimizer.sampling import survey
-from polars_spmd.streaming.optimizer.scan_guards import guard_scans
-from polars_spmd.streaming.planner.fragments import fragments_of
-from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.memory.pool import MemoryReservation
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
-from polars_spmd.streaming.scans.operator import FileScan, closed_to_filters
 
 
-def execute(plan: Plan, context: ExecutionContext) -> list[pl.DataFrame]:
-    """The rows of each of the plan's results.
+@dataclass(eq=False)
+class Task:
+    """A piece of work that every rank does."""
 
-    An operator only extends its input's LazyFrame. Polars runs when an exchange needs rows, so
-    everything between two exchanges is one fragment, which Polars optimises as a whole.
-    """
-    started = time.monotonic()
-    try:
-        return _execute(plan, context)
-    except READ_ERRORS as error:
-        search = DamageSearch(error, time.monotonic() - started)
-        for stage in plan.stages:
-            if isinstance(stage.operator, FileScan) and not context.stopped:
-                stage.operator.look_for_damage(context, search)
-        raise
+    run: Callable[[], None]
+    # Groups of tasks that it waits for. A group is asked for when those before it are done.
+    prerequisites: Iterable[Sequence["Task"]] = ()
+    # The bytes that it may take, asked once it is ready. With infinity it waits for its turn.
+    memory: Callable[[], float] = lambda: math.inf
+    # Among the ready tasks, the lowest runs ahead first.
+    priority: float = 0
 
 
-def _execute(plan: Plan, context: ExecutionContext) -> list[pl.DataFrame]:
-    planned = fragments_of(plan)
-    barriers = guard_scans([stage.operator for stage in plan.stages])
-    survey(context, plan.survey, plan.results)
-    runs = plan.runs()
-    gpu = GpuExecution(context, plan.on_cpu) if isinstance(context, GpuContext) else None
-    execution = _Execution(context, runs, Outline(context, planned, runs), gpu, barriers)
-    partitions = [execution.share_of(result) for result in plan.results]
-    return [context.materialize(partition) for partition in partitions]
+@dataclass
+class _Progress:
+    groups: Iterator[Sequence[Task]]
+    # Those of the groups so far, and how many of them are not done.
+    awaited: list[Task] = field(default_factory=list)
+    missing: int = 0
+    dependents: list[Task] = field(default_factory=list)
+    is_started: bool = False
+    is_done: bool = False
 
 
-class _Execution:
-    def __init__(
-        self,
-        context: ExecutionContext,
-        runs: dict[Operator, Run],
-        outline: Outline,
-        gpu: GpuExecution | None,
-        barriers: set[Operator],
-    ) -> None:
-        self._barriers = barriers
-        self._gpu = gpu
-        self._outline = outline
+class Scheduler:
+    """Runs one graph. The caller's thread takes the turns."""
+
+    def __init__(self, context: ExecutionContext) -> None:
         self._context = context
-        self._runs = runs
-        self._readers = count_readers(runs)
-        self._readers_to_come = self._readers.copy()
-        self._lookahead = RuntimeFilters(context, list(runs), self._readers)
-        self._partitions: dict[Operator, Partition] = {}
+        seed = context.settings.stage_order_seed
+        self._random = None if seed is None else random.Random(f"{seed} {context.rank}")
+        self._changed = threading.Condition(threading.Lock())
+        self._progress: dict[Task, _Progress] = {}
+        self._ready: list[tuple[float, int, Task]] = []
+        self._free_threads = context.settings.concurrent_stages
+        self._errors: list[BaseException] = []
 
-    def share_of(self, result: Operator) -> Partition:
-        # Each operator with its inputs that are done, by position. Plans are too deep to recurse.
-        path: list[tuple[Operator, dict[int, Partition]]] = [(result, {})]
-        order = {result: self._input_order(result)}
+    def run(self, last: Task) -> None:
+        """Return when `last` is done. A task's error is raised before the next turn begins."""
+        try:
+            with self._changed:
+                self._progress[last] = _Progress(iter(last.prerequisites))
+                self._advance(last)
+            for task in self._turns(last):
+                self._take_turn(task)
+        finally:
+            with self._changed:  # Tasks and tracebacks hold rows.
+                for each in (self._progress, self._ready, self._errors):
+                    each.clear()
+
+    def _turns(self, last: Task) -> Iterator[Task]:
+        """Each task after its prerequisites, without recursion. `awaited` grows on the way."""
+        path = [(last, iter(self._progress[last].awaited))]
         while path:
-            self._context.check()
-            operator, inputs = path[-1]
-            if len(inputs) == len(operator.inputs):
-                path.pop()
-                partition = self._computed(operator, [inputs[at] for at in range(len(inputs))])
-                self._partitions[operator] = self._finished(operator, partition, path)
-                continue
-            position = order[operator][len(inputs)]
-            source = operator.inputs[position]
-            if source in self._partitions:
-                inputs[position] = self._input(operator, position, is_first=not inputs)
+            _, awaited = path[-1]
+            with self._changed:
+                first = next((each for each in awaited if not self._progress[each].is_done), None)
+            if first is None:
+                yield path.pop()[0]
             else:
-                path.append((source, {}))
-                order[source] = self._input_order(source)
-        return self._partitions[result]
+                path.append((first, iter(self._progress[first].awaited)))
 
-    def _computed(self, operator: Operator, inputs: Sequence[Partition]) -> Partition:
-        self._outline.begin(operator, inputs)
-        if self._gpu is None:
-            partition = self._run(operator, inputs)
-        else:
-            partition = self._gpu.run(operator, inputs, self._run)
-        partition = self._outline.end(operator, partition)
-        if operator.multiplies_rows or any(each.is_unbounded for each in inputs):
-            return replace(partition, is_unbounded=not operator.bounded)
-        return partition
+    def _take_turn(self, task: Task) -> None:
+        progress = self._progress[task]
+        with self._changed:
+            if self._random is not None:
+                self._start_threads()
+            is_free, progress.is_started = not progress.is_started, True
+            self._start_threads()
+            if not is_free:
+                self._context.recorder.idle()
+                self._changed.wait_for(lambda: progress.is_done or self._errors)
+            if self._errors:
+                raise self._errors[0]
+        if is_free:
+            self._context.check()
+            task.run()
+            with self._changed:
+                self._complete(task)
 
-    def _input_order(self, operator: Operator) -> Sequence[int]:
-        positions = range(len(operator.inputs))
-        return positions[::-1] if self._lookahead.first_input(operator) else positions
+    def _advance(self, task: Task) -> None:
+        """Ask a task that waits for nothing what it needs next, and so on for what that needs."""
+        pending = [task]
+        while pending:
+            progress = self._progress[task := pending.pop()]
+            while not progress.missing and (group := next(progress.groups, None)) is not None:
+                progress.awaited += group
+                for each in group:
+                    if each not in self._progress:
+                        self._progress[each] = _Progress(iter(each.prerequisites))
+                        pending.append(each)
+                    if not self._progress[each].is_done:
+                        self._progress[each].dependents.append(task)
+                        progress.missing += 1
+            if not progress.missing:
+                priority = task.priority if self._random is None else self._random.random()
+                heapq.heappush(self._ready, (priority, id(task), task))
 
-    def _input(self, operator: Operator, position: int, *, is_first: bool) -> Partition:
-        source = operator.inputs[position]
-        partition = self._partitions[source]
-        if self._gpu is not None:
-            partition = self._gpu.handed_over(partition, source, operator)
-        partition = self._lookahead.filtered(operator, position, partition)
-        if partition is not self._partitions[source]:
-            self._outline.note(source, "filtered by a join's keys")
-        self._readers_to_come[source] -= 1
-        if not self._readers_to_come[source]:
-            del self._partitions[source]
-        run = self._runs[operator]
-        if is_first and isinstance(operator, Join) and isinstance(run, JoinRun):
-            return self._lookahead.send_ahead(operator, run, position, partition)
-        return partition
+    def _complete(self, task: Task) -> None:
+        self._progress[task].is_done = True
+        for dependent in self._progress[task].dependents:
+            self._progress[dependent].missing -= 1
+            if not self._progress[dependent].missing:
+                self._advance(dependent)
+        self._changed.notify_all()
 
-    def _finished(
-        self, operator: Operator, partition: Partition, path: Sequence[tuple[Operator, object]]
-    ) -> Partition:
-        context = self._context
-        if operator in self._barriers:
-            partition = partition.through(closed_to_filters)
-        if self._may_run_long(operator, partition, path):
-            # A check at the fragment's end alone would not stop an aggregation or a sort.
-            partition = partition.through(context.checked)
-        if self._readers[operator] > 1:
-            partition = context.hold(partition)
-        self._lookahead.note(operator, partition)
-        return partition
+    def _admitted(self) -> tuple[Task, MemoryReservation] | None:
+        """A ready task for which there is room. One that is refused waits for its turn."""
+        while self._ready and not self._errors and not self._context.stopped:
+            *_, task = heapq.heappop(self._ready)
+            if self._progress[task].is_started:
+                continue
+            if room := self._context.workspace.reserve_concurrent(task.memory()):
+                self._progress[task].is_started = True
+                return task, room
+        return None
 
-    def _may_run_long(
-        self, operator: Operator, partition: Partition, path: Sequence[tuple[Operator, object]]
-    ) -> bool:
-        if not isinstance(operator, Source) or partition.rows is not None:
-            return False
-        if not operator.repeatable:  # Only a table at rest has a known size.
-            return True
-        if partition.estimated_rows < self._context.settings.stoppable_rows * self._context.size:
-            return False
-        # A check would keep a join's filters out of the scan. Joins place their own checks.
-        readers = (each for each, _ in reversed(path) if not isinstance(each, RowWise))
-        return not isinstance(next(readers, None), Join)
+    def _start_threads(self) -> None:
+        while self._free_threads and (admitted := self._admitted()):
+            arguments = (self._run_ahead, *admitted)
+            thread = threading.Thread(
+                target=contextvars.copy_context().run,
+                args=arguments,
+                name="spmd-stage",
+                daemon=True,
+            )
+            try:
+                thread.start()
+            except RuntimeError:  # The system has no more threads.
+                self._progress[admitted[0]].is_started = False
+                return
+            self._free_threads -= 1
+            self._context.threads.append(thread)
 
-    def _run(self, operator: Operator, inputs: Sequence[Partition]) -> Partition:
-        context, run = self._context, self._runs[operator]
-        if not inputs or not all(each.on_root for each in inputs):
-            return run(context, *inputs)
-        rows = operator.estimate_rows(*(each.estimated_rows for each in inputs))
-        if not operator.stays_on_root(context, rows) or self._are_large(operator, inputs):
-            return run(context, *inputs)
-        frames = (each.frame for each in inputs)
-        frame = operator.apply(*frames) if context.is_root else operator.empty
-        kept = math.prod(each.kept for each in inputs)
-        if isinstance(operator, RowWise):
-            kept *= operator.estimate_rows(1)
-        return Partition(frame, rows, on_root=True).having_kept(kept)
-
-    def _are_large(self, operator: Operator, inputs: Sequence[Partition]) -> bool:
-        """Whether the operator's run has to see to memory, and has more to gain than it costs."""
-        settings = self._context.settings
-        if settings.always_spill:
-            return True
-        rows = [each.most_rows for each in inputs]
-        if max(rows) < settings.spread_rows:
-            return False
-        widths = (row_bytes(source.schema) for source in operator.inputs)
-        return sum(map(math.prod, zip(rows, widths, strict=True))) > min(
-            settings.gather_bytes, settings.sampling_bytes
-        )
+    def _run_ahead(self, task: Task, room: MemoryReservation) -> None:
+        try:
+            with self._context.recorder.following_this_thread():
+                while True:
+                    task.run()
+                    room.release()
+                    with self._changed:
+                        self._complete(task)
+                        if (admitted := self._admitted()) is None:
+                            self._free_threads += 1
+                            return
+                    task, room = admitted
+        except BaseException as error:
+            with self._changed:
+                if self._progress:  # Or else the query has ended with another error.
+                    self._errors.append(error)
+                self._changed.notify_all()

@@ -15,9 +15,8 @@ from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
 from polars_spmd.streaming.gpu.recipes import Recipe, SliceableInput
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
-from polars_spmd.streaming.out_of_core.state import is_held
-from polars_spmd.streaming.runtime.context import ExecutionContext, Transform, stored
-from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.partition import Partition, Transform
 
 # cuDF holds a step's input, its output, and working copies and hash tables between them.
 COPIES = 4
@@ -26,12 +25,12 @@ COPIES = 4
 class GpuContext(ExecutionContext):
     """While it is switched to the CPU, it is a plain `ExecutionContext`."""
 
-    def __init__(self, *arguments: Any, report_refusal: Callable[[str], None]) -> None:
-        """`report_refusal` hears, once each, of the refusals that planning could not foresee."""
+    def __init__(self, *arguments: Any, report_cpu_run: Callable[[str, str], None]) -> None:
+        """`report_cpu_run` is told what cannot run on the GPU, and why. It may raise."""
         super().__init__(*arguments)
         assert self.settings.device is not None
         self._device = self.settings.device
-        self._report_refusal = report_refusal
+        self.report_cpu_run = report_cpu_run
         self._reported: set[str] = set()
         # The host's memory has to take a piece's result.
         self._room = min(self._device.room, self.workspace.limit)
@@ -54,12 +53,12 @@ class GpuContext(ExecutionContext):
         self.switch(to_gpu=from_gpu)
         table = self.table(partition)
         self.switch(to_gpu=to_gpu)
-        return stored(partition, table)
+        return partition.then(table)
 
     def recipe_of(self, partition: Partition) -> Recipe:
-        if is_held(partition):
-            return recipes.of_table(self.table(partition))
-        return recipes.recipe_on(partition.frame) or Recipe()
+        return (
+            recipes.of_table(partition.table) if partition.table else partition.recipe or Recipe()
+        )
 
     def has_room(self, *partitions: Partition) -> bool:
         return not self.on_gpu or self._fits(sum(self.recipe_of(s).total_bytes for s in partitions))
@@ -79,14 +78,14 @@ class GpuContext(ExecutionContext):
             if not (self.has_room(partition, beside) or (recipe.stretches and leaves_half)):
                 partition = self.hold(partition)
                 recipe = self.recipe_of(partition)
-        return partition.then(recipes.with_recipe(step(partition.frame), recipe.then(step, more)))
+        return partition.then(step(partition.frame)).replace(recipe=recipe.then(step, more))
 
     def labelled(self, partition: Partition, step: Transform) -> Partition:
         if not self.on_gpu:
             return super().labelled(partition, step)
         if self.has_room(partition):
             whole = Recipe(self.recipe_of(partition).total_bytes)
-            return partition.then(recipes.with_recipe(step(partition.frame), whole))
+            return partition.then(step(partition.frame)).replace(recipe=whole)
         partition = self.handed_over(partition, from_gpu=True, to_gpu=False)
         return self.handed_over(partition.then(step(partition.frame)), from_gpu=False, to_gpu=True)
 
@@ -102,7 +101,7 @@ class GpuContext(ExecutionContext):
         except DeviceFull as error:
             raise self._too_large(error) from None
 
-    def materialize(self, partition: Partition, *what_and_remedy: str) -> pl.DataFrame:
+    def materialize(self, partition: Partition, *what_and_remedy: str) -> MemoryTable:
         if not self.on_gpu:
             return super().materialize(partition, *what_and_remedy)
         return self.load(self.table(partition), *what_and_remedy)
@@ -135,11 +134,11 @@ class GpuContext(ExecutionContext):
     def _compute(self, partition: Partition, consume: Callable[[pl.DataFrame], None]) -> None:
         with self.recorder.computing(partition.fragment):
             for rows in self._pieces(partition):
-                self.recorder.count_output(rows)
+                self.recorder.output_counter()(rows)
                 consume(rows)
 
     def _is_for_device(self, partition: Partition) -> bool:
-        return self.on_gpu and not is_held(partition) and self._goes_to_device(partition.frame)
+        return self.on_gpu and not partition.table and self._goes_to_device(partition.frame)
 
     def _goes_to_device(self, frame: pl.LazyFrame) -> bool:
         plan = optimized(frame, self._optimizations)
@@ -151,8 +150,9 @@ class GpuContext(ExecutionContext):
         return refusal is None
 
     def report(self, refusal: str) -> None:
+        """A refusal that planning could not foresee."""
         if refusal not in self._reported:
-            self._report_refusal(refusal)
+            self.report_cpu_run("a step of the query", refusal)
             self._reported.add(refusal)
 
     def _pieces(self, partition: Partition) -> Iterator[pl.DataFrame]:

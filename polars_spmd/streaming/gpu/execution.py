@@ -1,7 +1,6 @@
 """Runs each operator on the side where it is placed, and keeps fragments within the device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 import polars as pl
 
@@ -16,17 +15,15 @@ from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Union
 from polars_spmd.streaming.operators.distinct import Distinct
-from polars_spmd.streaming.operators.join.operator import Join
+from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.positional import RowIndex, Slice
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.scalars import WithScalars
 from polars_spmd.streaming.operators.sort import TopK
 from polars_spmd.streaming.operators.sources import Partitioned
-from polars_spmd.streaming.out_of_core.state import is_held, size_here
+from polars_spmd.streaming.out_of_core.state import size_here
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.scans.operator import FileScan, scans_behind
-
-RunOperator = Callable[[Operator, Sequence[Partition]], Partition]
+from polars_spmd.streaming.scans.operator import FileScan
 
 # They can take a lazy input that the device has no room for. Any other gets it held.
 _WORK_IN_PARTS = (Aggregate, Distinct, Join, TopK, WithScalars)
@@ -40,6 +37,7 @@ class GpuExecution:
     def __init__(self, context: GpuContext, placement: CpuOperators) -> None:
         self._context = context
         self._on_cpu = placement
+        self._input_recipes: list[Recipe] = []
 
     def handed_over(self, partition: Partition, source: Operator, reader: Operator) -> Partition:
         from_gpu, to_gpu = source not in self._on_cpu, reader not in self._on_cpu
@@ -48,36 +46,44 @@ class GpuExecution:
         self._context.switch(to_gpu=to_gpu)
         return partition
 
-    def run(self, operator: Operator, inputs: Sequence[Partition], run: RunOperator) -> Partition:
+    def before(self, operator: Operator, inputs: list[Partition]) -> list[Partition]:
+        """Switch to the operator's side. Returns its inputs in a form that the device can take."""
         context = self._context
         context.switch(to_gpu=operator not in self._on_cpu)
-        if not context.on_gpu:
-            return run(operator, inputs)
-        context.recorder.note("on the GPU")
-        if isinstance(operator, RowWise):
-            recipe = context.recipe_of(inputs[0]).then(operator.apply)
-            return _with_recipe(run(operator, inputs), recipe)
-        if not context.has_room(*inputs):
+        if context.on_gpu:
+            context.recorder.note("on the GPU")
+        if not isinstance(operator, RowWise) and not context.has_room(*inputs):
             if isinstance(operator, _MOVE_ROWS):
-                inputs = [context.handed_over(s, from_gpu=True, to_gpu=False) for s in inputs]
-                return context.handed_over(run(operator, inputs), from_gpu=False, to_gpu=True)
-            inputs = [self._fitted(operator, partition) for partition in inputs]
-        partition = run(operator, inputs)
+                return [context.handed_over(each, from_gpu=True, to_gpu=False) for each in inputs]
+            inputs = [self._fitted(operator, each) for each in inputs]
+        # Stages run one at a time on a GPU, so this is for the next call of `after`.
+        self._input_recipes = [context.recipe_of(each) for each in inputs if context.on_gpu]
+        return inputs
+
+    def after(self, operator: Operator, output: Partition) -> Partition:
+        """The operator's output, with the recipe by which the device will compute it."""
+        context = self._context
+        inputs, self._input_recipes = self._input_recipes, []
+        if operator in self._on_cpu:
+            return output
         if isinstance(operator, Partitioned) and (reason := _reason_of_lazy_part(operator)):
             context.report(reason)
-            return context.handed_over(partition, from_gpu=False, to_gpu=True)
-        if is_held(partition) or recipes.recipe_on(partition.frame):
-            return partition
-        return _with_recipe(partition, self._recipe(operator, inputs, partition))
+            context.switch(to_gpu=False)
+        if not context.on_gpu:
+            return context.handed_over(output, from_gpu=False, to_gpu=True)
+        if output.table or output.recipe:
+            return output
+        # Without `unread` no rank steals work: its portions are not cut to the device's size.
+        return output.replace(recipe=self._recipe(operator, inputs, output), unread=None)
 
     def _fitted(self, operator: Operator, partition: Partition) -> Partition:
         can_be_cut = self._context.recipe_of(partition).stretches is not None
         stays_lazy = can_be_cut and isinstance(operator, _WORK_IN_PARTS)
         return partition if stays_lazy else self._context.hold(partition)
 
-    def _recipe(
-        self, operator: Operator, inputs: Sequence[Partition], partition: Partition
-    ) -> Recipe:
+    def _recipe(self, operator: Operator, inputs: Sequence[Recipe], partition: Partition) -> Recipe:
+        if isinstance(operator, RowWise):
+            return inputs[0].then(operator.apply)
         if isinstance(operator, Partitioned):
             if not isinstance(rows := operator.table.rows, pl.DataFrame):
                 return Recipe()
@@ -85,18 +91,13 @@ class GpuExecution:
         _, own_bytes = size_here(self._context, partition, row_bytes(operator.schema))
         if isinstance(operator, FileScan):
             limit = operator.row_limit
-            scans = scans_behind(partition.frame)
+            scans = partition.scans or [partition.frame]
             return recipes.of_scans(
                 scans if limit is None else [each.head(limit) for each in scans], own_bytes
             )
-        return Recipe(own_bytes + sum(self._context.recipe_of(s).total_bytes for s in inputs))
+        return Recipe(own_bytes + sum(each.total_bytes for each in inputs))
 
 
 def _reason_of_lazy_part(operator: Partitioned) -> str | None:
     rows = operator.table.rows
     return hidden_from_cudf(rows) if isinstance(rows, pl.LazyFrame) else None
-
-
-def _with_recipe(partition: Partition, recipe: Recipe) -> Partition:
-    # Without `unread` no rank steals work: its portions are not cut to the device's size.
-    return replace(partition, frame=recipes.with_recipe(partition.frame, recipe), unread=None)

@@ -11,7 +11,8 @@ from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
-from polars_spmd.streaming.operators.join.operator import Join, JoinWithWholeSide
+from polars_spmd.streaming.operators.join.nested_loop import JoinWithWholeSide
+from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.positional import Reverse
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.operators.rowwise import RowWise

@@ -1,7 +1,4 @@
-"""What a lazy frame would load into the device, and how to compute it in smaller pieces.
-
-A recipe hangs on the LazyFrame object, so a step that knows nothing of it loses it.
-"""
+"""What a lazy frame would load into the device, and how to compute it in smaller pieces."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,10 +9,8 @@ import polars as pl
 from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.streaming.gpu.inspection import can_be_sliced
 from polars_spmd.streaming.memory.tables import MaterializedTable
-from polars_spmd.streaming.runtime.context import Transform
+from polars_spmd.streaming.runtime.partition import Transform
 from polars_spmd.streaming.scans.table import count_rows
-
-_RECIPE = "_spmd_recipe"
 
 
 @dataclass(frozen=True)
@@ -69,13 +64,3 @@ def of_scans(scans: Sequence[pl.LazyFrame], guessed_bytes: float) -> Recipe:
     if not all(map(can_be_sliced, scans)):
         return Recipe(guessed_bytes)
     return Recipe(guessed_bytes, lambda: [*map(stretch, scans)])
-
-
-def with_recipe(frame: pl.LazyFrame, recipe: Recipe) -> pl.LazyFrame:
-    frame = frame.clone()
-    vars(frame)[_RECIPE] = recipe
-    return frame
-
-
-def recipe_on(frame: pl.LazyFrame) -> Recipe | None:
-    return vars(frame).get(_RECIPE)

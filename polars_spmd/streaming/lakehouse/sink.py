@@ -4,7 +4,7 @@ from typing import Protocol
 
 import polars as pl
 
-from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.distribution import OnRootRank, Strategies
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
@@ -33,13 +33,15 @@ class TableSink(Sink):
     def describe(self) -> str:
         return f"sink {self.shown_target} on rank 0"
 
+    def strategies(self) -> Strategies:
+        return {"gathered": [OnRootRank("all rows")]}
+
     def declare(self, exchanges: Exchanges) -> None:
-        self._rows = exchanges.add(Kind.GATHER, "all rows")
         self._votes = exchanges.add(Kind.ALL_GATHER, "that every rank has succeeded")
         self._outcome = exchanges.add(Kind.ALL_GATHER, "the result of the commit")
 
     def write(self, context: ExecutionContext, partition: Partition) -> None:
-        self._whole = context.hold(movement.gather(context, self._rows, partition))
+        self._whole = context.hold(partition)
 
     def vote(self, context: ExecutionContext) -> None:
         context.allgather(self._votes, None)

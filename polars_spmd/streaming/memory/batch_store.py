@@ -7,7 +7,6 @@ import polars as pl
 
 from polars_spmd.common.schemas import empty_frame
 from polars_spmd.common.sizes import bytes_of
-from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, SpilledTable, joined
 from polars_spmd.streaming.memory.workspace import Workspace
@@ -31,7 +30,7 @@ class BatchStore:
         self._empty: pl.DataFrame | None = None
         self.heights: Counter[int] = Counter()
         self.sizes: Counter[int] = Counter()
-        self.count_spill = workspace.count_spill
+        self.count_spill = workspace.spill_counter()
 
     def keep(self, slot: int, batch: pl.DataFrame) -> bool:
         """Add the batch if that takes no disk. Never blocks."""
@@ -84,7 +83,7 @@ class BatchStore:
             assert self._file is not None
             return SpilledTable(self._file, extents, self._schema, self._workspace)
         if batches := [batch for slot in slots for batch in self._batches.get(slot, ())]:
-            return MemoryTable(anchors.charged(joined(batches).clone(), self._reservation))
+            return MemoryTable(joined(batches).clone(), self._reservation)
         return MemoryTable(
             empty_frame(like.collect_schema()) if self._empty is None else self._empty
         )

@@ -7,6 +7,12 @@ A request is granted or refused at once, and whoever is refused goes to disk.
 import threading
 from dataclasses import dataclass
 
+import polars as pl
+
+_NO_COLUMNS = pl.selectors.by_name([]).as_expr()
+# A smaller reservation is not worth a node in a plan.
+_LEAST_ATTACHED = 1 << 18
+
 
 @dataclass(frozen=True)
 class PoolStatistics:
@@ -72,6 +78,20 @@ class MemoryReservation:
     def grow_by_what_is_free(self, least: int, most: int) -> None:
         with self._pool._lock:
             self.grow(max(least, min(most, self._pool.free)), up_to=float("inf"))
+
+    def attach(self, frame: pl.LazyFrame) -> pl.LazyFrame:
+        """`frame`, such that it and every LazyFrame built on it keep this reservation alive.
+
+        The reference is a function that renames no columns, which the optimiser drops. One in
+        `pipe_with_schema` would double the time to plan with each level of nesting.
+        """
+        if self.bytes < _LEAST_ATTACHED:
+            return frame
+
+        def rename(name: str, _reservation: MemoryReservation = self) -> str:
+            return name
+
+        return frame.with_columns(_NO_COLUMNS.name.map(rename))
 
     def release(self) -> None:
         with self._pool._lock:

@@ -6,6 +6,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.common.schemas import Schema
+from polars_spmd.streaming.dsl.batch_steps import closed_to_filters
 from polars_spmd.streaming.memory.workspace import Workspace
 
 # Gives the rows, any number of times, with the named columns in that order or else with all.
@@ -27,11 +28,4 @@ def source_of(batches: BatchSource, schema: Schema, workspace: Workspace) -> pl.
     if workspace.device_room is not None:  # cuDF reads a bare source, and its filters have no UDFs.
         return source
     # Filters stop here. Polars would pickle one on its way into the source, with its UDFs.
-    return source.map_batches(
-        lambda batch: batch,
-        streamable=True,
-        predicate_pushdown=False,
-        projection_pushdown=True,
-        slice_pushdown=True,
-        validate_output_schema=False,
-    )
+    return closed_to_filters(source)

@@ -12,14 +12,13 @@ from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common.dtypes import holds
 from polars_spmd.common.schemas import Schema, empty_frame, frame_of, row_bytes
 from polars_spmd.common.sizes import bytes_of
-from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.memory.pool import MemoryReservation
 from polars_spmd.streaming.memory.sources import source_of
 from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
 from polars_spmd.streaming.memory.workspace import Workspace
 
 _SMALLEST_USEFUL_CHUNK = 1024
 _LARGE_BATCH_BYTES = 32 << 20
-_TABLE = "_spmd_table"
 
 RowPositions = npt.NDArray[np.int64]
 
@@ -53,8 +52,11 @@ class MaterializedTable(Protocol):
 
 
 class MemoryTable:
-    def __init__(self, rows: pl.DataFrame) -> None:
+    """Rows in memory. Their reservation lasts while the table, a part or a `lazy()` of it does."""
+
+    def __init__(self, rows: pl.DataFrame, reservation: MemoryReservation | None = None) -> None:
         self.rows = rows
+        self._reservation = reservation
         self.height = rows.height
 
     @property
@@ -62,26 +64,23 @@ class MemoryTable:
         return bytes_of(self.rows)
 
     def lazy(self) -> pl.LazyFrame:
-        return anchors.lazy(self.rows)
+        frame = self.rows.lazy()
+        return frame if self._reservation is None else self._reservation.attach(frame)
 
     def read(self) -> pl.DataFrame:
         return self.rows
 
     def slice(self, span: range) -> MaterializedTable:
-        return self._sharing(self.rows.slice(span.start, len(span)))
+        return MemoryTable(self.rows.slice(span.start, len(span)), self._reservation)
 
     def select(self, columns: Sequence[str]) -> MaterializedTable:
-        return self._sharing(_with_only(self.rows, columns))
+        return MemoryTable(_with_only(self.rows, columns), self._reservation)
 
     def batches(self, height: int) -> Iterator[pl.DataFrame]:
         return self.rows.iter_slices(height)
 
     def take(self, positions: RowPositions) -> pl.DataFrame:
         return frame_of(values.gather(positions) for values in self.rows)
-
-    def _sharing(self, rows: pl.DataFrame) -> MaterializedTable:
-        reservation = anchors.reservation_of(self.rows)
-        return MemoryTable(rows if reservation is None else anchors.charged(rows, reservation))
 
 
 class SpilledTable:
@@ -110,9 +109,7 @@ class SpilledTable:
         def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:
             return (self if columns is None else self.select(columns)).batches(self.height)
 
-        frame = source_of(batches, self._schema, self._workspace)
-        vars(frame)[_TABLE] = self
-        return frame
+        return source_of(batches, self._schema, self._workspace)
 
     def read(self) -> pl.DataFrame:
         return joined([self._read(extent) for extent in self._extents])
@@ -164,11 +161,6 @@ class SpilledTable:
 
 def _with_only(rows: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:
     return frame_of(map(rows.get_column, columns)) if columns else pl.DataFrame(height=len(rows))
-
-
-def table_behind(frame: pl.LazyFrame) -> SpilledTable | None:
-    """The spilled table of which `frame` is the `lazy()`, with no step added since."""
-    return vars(frame).get(_TABLE)
 
 
 def joined(batches: Sequence[pl.DataFrame]) -> pl.DataFrame:

@@ -16,6 +16,7 @@ from polars_spmd.streaming.memory.spill_file import SpillFile
 _ALL_TABLES = 0.5
 _FULL_FOR_TABLES = 0.875
 _FULL_FOR_STEPS = 0.75
+_FULL_FOR_CONCURRENT_STAGES = 0.25
 _LARGEST_PIECE = 0.4
 _SMALLEST_PIECE = 1 / 32
 _BATCH = 1 / 48
@@ -30,8 +31,8 @@ class Workspace:
         self.always_spill = always_spill
         # While steps run on a GPU: the most that one of them may take there.
         self.device_room: int | None = None
-        # Is told of the bytes that stores write to disk.
-        self.count_spill: Callable[[int], None] = lambda _: None
+        # Gives the function that is told of the bytes that a new store writes to disk.
+        self.spill_counter: Callable[[], Callable[[int], None]] = lambda: lambda _: None
         self._error: Exception | None = None
         self._pool = pool
         self._lock = threading.Lock()
@@ -82,6 +83,12 @@ class Workspace:
             return None
         reservation = self.reservation()
         return reservation if reservation.grow(int(size), up_to=_FULL_FOR_STEPS) else None
+
+    def reserve_concurrent(self, size: float) -> MemoryReservation | None:
+        """Room for a stage to run beside others, if the pool is then still mostly free."""
+        reservation = self.reservation()
+        fits = size < self.limit and reservation.grow(int(size), up_to=_FULL_FOR_CONCURRENT_STAGES)
+        return reservation if fits else None
 
     def reserve_piece(self) -> MemoryReservation:
         """Room to work on one piece. There always is a little, or a query could not go on."""

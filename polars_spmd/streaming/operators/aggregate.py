@@ -10,23 +10,23 @@ from polars_spmd.common.schemas import Schema, only
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.nesting import unnested
-from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.distribution import OnRootRank, Strategies
 from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.exchange.stealing import Stealing
-from polars_spmd.streaming.operators.base import Operator, Run, assigned, columns_of, named
+from polars_spmd.streaming.operators.base import Operator, assigned, columns_of, named
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
-from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
+from polars_spmd.streaming.operators.keyed_steps import KeyedStep
 from polars_spmd.streaming.operators.partial_aggregation import (
     PartialAggregation,
     can_steal,
     has_few_groups,
-    in_parts,
     reducing,
 )
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import SINGLE
 
 
 @dataclass(frozen=True)
@@ -115,69 +115,71 @@ class Aggregate(Grouping):
     def has_small_partials(self) -> bool:
         return has_few_groups(self.key_statistics) and self._halves() is not None
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        return self._lower_grouped(exchanges) if self.keys else self._lower_global(exchanges)
+    def strategies(self) -> Strategies:
+        if not self.keys:
+            return {"gathered": [OnRootRank("one row of partial results from each rank")]}
+        return self._shuffling("partial results" if self._halves() else "whole groups")
 
-    def _lower_global(self, exchanges: Exchanges) -> Run:
-        halves = self._halves()
-        assert halves is not None
-        partials, combined = halves
-        # Polars counts the rows of a bare scan without decoding any.
+    def declare(self, exchanges: Exchanges) -> None:
+        # Whether the input that `execute` gets has been through the first half.
+        self._is_partial = False
+        in_order = self.observes_order()[0]
+        if not self.keys:
+            self._stealing = None if self._counts_source or in_order else Stealing(exchanges)
+        elif self._halves():
+            self._partial = PartialAggregation(exchanges, in_order=in_order)
+
+    @property
+    def _counts_source(self) -> bool:
+        """Polars counts the rows of a bare scan without decoding any."""
         reads = columns_of(each.expression for each in self.aggregations.values())
-        counts_source = isinstance(self.inputs[0], Source) and not reads
-        stealing = None if counts_source or self.observes_order()[0] else Stealing(exchanges)
-        gather = exchanges.add(Kind.GATHER, "one row of partial results from each rank")
+        return isinstance(self.inputs[0], Source) and not reads
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            def checked(rows: pl.LazyFrame) -> pl.LazyFrame:
-                return rows if counts_source else context.stoppable(partition.then(rows))
+    def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
+        halves = self._halves()
+        if not self.keys:
+            assert halves is not None
+            inputs[0] = self._reduced(context, inputs[0], halves[0])
+            return "gathered"
+        if halves:
+            step = self._step(halves[0], decomposes=True)
+            inputs[0], self._is_partial = self._partial.run(context, self, inputs[0], step)
+        return super().choose(context, inputs)
 
-            if partition.on_root and not context.is_root:
-                return Partition(self.empty, 1, on_root=True)
-            if partition.on_root and context.has_room(partition):
-                return Partition(self.apply(checked(partition.frame)), 1, on_root=True)
-            if stealing and can_steal(context, partition):
-                partial = stealing.run(
-                    context, partition, lambda f: f.select(partials), context.size
-                )
-            else:
-                reduced = context.in_parts(partition, lambda part: checked(part).select(partials))
-                partial = Partition(reduced.frame, context.size)
-            if partition.on_root:
-                return Partition(context.hold(partial).frame.select(combined), 1, on_root=True)
-            gathered = movement.gather(context, gather, partial)
-            result = gathered.frame.select(combined) if context.is_root else self.empty
-            return Partition(result, 1, on_root=True)
+    def _reduced(
+        self, context: ExecutionContext, partition: Partition, partials: Sequence[pl.Expr]
+    ) -> Partition:
+        """A few rows of partial results, unless rank 0 has the whole table and room for it."""
 
-        return run
+        def checked(rows: pl.LazyFrame) -> pl.LazyFrame:
+            return rows if self._counts_source else context.stoppable(partition.then(rows))
+
+        if partition.on_root and (not context.is_root or context.has_room(partition)):
+            return partition.then(checked(partition.frame))
+        self._is_partial = True
+        if self._stealing and can_steal(context, partition):
+            return self._stealing.run(
+                context, partition, lambda f: f.select(partials), context.size
+            )
+        reduced = context.in_parts(partition, lambda part: checked(part).select(partials))
+        if partition.on_root:
+            return context.hold(reduced.as_table(context.size, SINGLE))
+        return reduced.as_table(context.size)
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        halves = self._halves()
+        values = halves[1] if halves and self._is_partial else self._values()
+        if not self.keys:
+            frame = inputs[0].frame.select(values) if context.is_root else self.empty
+            return Partition(frame, 1, SINGLE)
+        result = self.run_step(context, inputs[0], self._step(values, decomposes=bool(halves)))
+        return result.with_keys_renamed({name: name for name in self.keys})
 
     def _step(self, values: Sequence[pl.Expr], *, decomposes: bool) -> KeyedStep:
         def apply(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
             return self._aggregate(rows, [*values, *[pl.col(POSITION).min()] * with_position])
 
         return reducing(KeyedStep(apply), self.key_statistics) if decomposes else KeyedStep(apply)
-
-    def _lower_grouped(self, exchanges: Exchanges) -> Run:
-        halves = self._halves()
-        partial_aggregation = PartialAggregation(self, self.keys, exchanges) if halves else None
-        what = "partial results" if halves else "whole groups"
-        by_key = ByKey(self, self.keys, exchanges, what)
-
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            values = self._values()
-            if halves and partial_aggregation and not partition.keeps_together(self.keys):
-                partial = self._step(halves[0], decomposes=True)
-                partition, is_partial = partial_aggregation.run(
-                    context, partition, partial, self.key_statistics
-                )
-                values = halves[1] if is_partial else values
-            elif halves and not context.has_room(partition):
-                partition = in_parts(context, partition, self._step(halves[0], decomposes=True))
-                values = halves[1]
-            result = by_key.run(context, partition, self._step(values, decomposes=bool(halves)))
-            return result.with_keys_renamed({name: name for name in self.keys})
-
-        return run
 
     def estimate_rows(self, *input_rows: float) -> float:
         return self.estimate_groups(input_rows[0]) if self.keys else 1

@@ -1,6 +1,6 @@
-"""What the optimiser and the executor ask of an operator. Every default is the safe one."""
+"""The base class of operators: what the optimiser, the planner and the executor ask of each."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import polars as pl
@@ -8,19 +8,30 @@ import polars as pl
 from polars_spmd.common.schemas import Schema, empty_frame, only, value_bytes
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
-# Called on every rank with the runtime and one share for each input.
-Run = Callable[..., Partition]
-
 
 class Operator:
-    """A step of the plan. A new one needs `describe`, `apply` and `lower`."""
+    """A node of a query's plan. Every default is the safe one.
 
+    A new one needs `describe`, `apply` and `execute`, and `strategies` if its inputs' rows have to
+    be on certain ranks. A plan runs once, so an operator may keep the state of that run.
+    """
+
+    # Whether `apply` on rank 0 can stand in for `execute`, when all inputs are there.
     runs_on_root_as_is = True
+    # Whether it may run before its turn, beside other stages.
+    may_run_concurrently = True
+    # Whether many of its rows can have one position, which makes restoring their order a sort.
+    repeats_positions = False
+    # The fraction of its input's rows that it keeps, if it is a filter.
+    selectivity = 1.0
+    # For profiles: what is unusual about it.
+    note: str | None = None
     # Whether one row can become any number of rows.
     multiplies_rows = False
 
@@ -34,7 +45,7 @@ class Operator:
         self._empty: tuple[Schema, pl.LazyFrame] | None = None
 
     def stays_on_root(self, context: ExecutionContext, estimated_rows: float) -> bool:
-        """Whether, with all inputs on rank 0, `apply` is called there instead of the run."""
+        """Whether, with all inputs on rank 0, `apply` is called there instead of `execute`."""
         return self.runs_on_root_as_is
 
     def describe(self) -> str:
@@ -44,12 +55,36 @@ class Operator:
         """The operator on whole tables."""
         raise NotImplementedError
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        """Declare the exchanges that a run may need, and return the run."""
+    @property
+    def is_deterministic(self) -> bool:
+        """Whether `apply` provably gives every rank the same rows, so each may compute them."""
+        return False
+
+    def strategies(self) -> Strategies:
+        """Its ways to run, each with the partitioning and order that it needs of each input."""
+        return {}
+
+    def declare(self, exchanges: Exchanges) -> None:
+        """Number the exchanges that it makes itself, such as of sizes or of neighbouring rows."""
+
+    def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
+        """Collective: pick one of the `strategies`, from what all ranks agree on.
+
+        It may replace inputs that it has measured, filtered or partly aggregated.
+        """
+        (only,) = self.strategies()
+        return only
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        """Collective: this rank's part of the output, from inputs that meet the chosen strategy."""
         raise NotImplementedError
 
+    def may_run_long(self, context: ExecutionContext, output: Partition) -> bool:
+        """Whether its batches should pass a check that stops them once the query has failed."""
+        return False
+
     def forms(self) -> list[pl.LazyFrame]:
-        """What a run may compute, on tables without rows. A GPU has to translate them all."""
+        """What `execute` may compute, on tables without rows. A GPU has to translate them all."""
         return [self.apply(*(each.empty for each in self.inputs))]
 
     def estimate_rows(self, *input_rows: float) -> float:

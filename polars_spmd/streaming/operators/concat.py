@@ -11,7 +11,7 @@ from polars_spmd.common.schemas import frame_of, only
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.sorting import sort_locally
 from polars_spmd.streaming.out_of_core.stretches import Stretches
@@ -35,40 +35,37 @@ class Union(Operator):
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return pl.concat(frames)
 
-    def lower(self, exchanges: Exchanges) -> Run:
+    def declare(self, exchanges: Exchanges) -> None:
+        if self.ordered:
+            self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+            self._placement = exchanges.add(Kind.SEND, "rows to the rank of their position")
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         if not self.ordered:
-            return lambda context, *partitions: self._interleaved(
-                partitions, [s.frame for s in partitions]
-            )
-        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
-        placement = exchanges.add(Kind.SEND, "rows to the rank that their position belongs to")
+            return self._interleaved(inputs, [each.frame for each in inputs])
+        tagged = [
+            partition.frame.with_columns(pl.lit(part, pl.UInt32).alias(_PART))
+            for part, partition in enumerate(inputs)
+        ]
+        partition = context.hold(self._interleaved(inputs, tagged))
+        own = np.zeros(len(inputs), np.int64)
+        for batch in context.batches(context.table(partition).select([_PART])):
+            own += np.bincount(batch.to_series().to_numpy(), minlength=len(inputs))
+        heights = np.array(context.allgather(self._counts, own.tolist()))
+        # In the result, each part's rows from rank 0 come first, then those from rank 1.
+        ends = heights.T.cumsum().reshape(len(inputs), context.size)[:, context.rank]
+        shifts, total, done = ends - own.cumsum(), int(heights.sum()), 0
 
-        def run(context: ExecutionContext, *partitions: Partition) -> Partition:
-            tagged = [
-                partition.frame.with_columns(pl.lit(part, pl.UInt32).alias(_PART))
-                for part, partition in enumerate(partitions)
-            ]
-            partition = context.hold(self._interleaved(partitions, tagged))
-            own = np.zeros(len(partitions), np.int64)
-            for batch in context.batches(context.table(partition).select([_PART])):
-                own += np.bincount(batch.to_series().to_numpy(), minlength=len(partitions))
-            heights = np.array(context.allgather(counts, own.tolist()))
-            # In the result, each part's rows from rank 0 come first, then those from rank 1.
-            ends = heights.T.cumsum().reshape(len(partitions), context.size)[:, context.rank]
-            shifts, total, done = ends - own.cumsum(), int(heights.sum()), 0
+        def ranks_of(batch: pl.DataFrame) -> pl.Series:
+            nonlocal done
+            positions = shifts[batch[_PART].to_numpy()] + np.arange(done, done + len(batch))
+            done += len(batch)
+            return pl.Series(positions * context.size // total)
 
-            def ranks_of(batch: pl.DataFrame) -> pl.Series:
-                nonlocal done
-                positions = shifts[batch[_PART].to_numpy()] + np.arange(done, done + len(batch))
-                done += len(batch)
-                return pl.Series(positions * context.size // total)
-
-            partition = replace(partition, estimated_rows=total)
-            partition = movement.scatter(context, placement, partition, ranks_of, in_order=True)
-            partition = sort_locally(context, partition, [SortKey(_PART)], stable=True)
-            return partition.then(partition.frame.drop(_PART))
-
-        return run
+        partition = replace(partition, estimated_rows=total)
+        partition = movement.scatter(context, self._placement, partition, ranks_of, in_order=True)
+        partition = sort_locally(context, partition, [SortKey(_PART)], stable=True)
+        return partition.then(partition.frame.drop(_PART))
 
     def _interleaved(
         self, partitions: Sequence[Partition], frames: Sequence[pl.LazyFrame]
@@ -112,42 +109,38 @@ class Zip(Operator):
     def describe(self) -> str:
         return f"{len(self.inputs)} tables side by side"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
-        alignments = [
+    def declare(self, exchanges: Exchanges) -> None:
+        self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+        self._alignments = [
             exchanges.add(Kind.SEND, f"rows of table {number} to where their neighbours are")
             for number in range(len(self.inputs))
         ]
 
-        def run(context: ExecutionContext, *partitions: Partition) -> Partition:
-            tables = movement.measure_all(context, counts, partitions)
-            leader = tables[self._leader([table.total for table in tables])]
-            aligned, repeated = [], []
-            for table, alignment in zip(tables, alignments, strict=True):
-                if table.counts == leader.counts:
-                    aligned.append(table.table)
-                elif table.total == 1 != leader.total and self._heights != "pad":
-                    row = movement.replicate(context, alignment, table.partition)
-                    repeated += [pl.lit(series).first() for series in row]
-                else:
-                    aligned.append(movement.fetch(context, alignment, table, leader.spans))
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        tables = movement.measure_all(context, self._counts, inputs)
+        leader = tables[self._leader([table.total for table in tables])]
+        aligned, repeated = [], []
+        for table, alignment in zip(tables, self._alignments, strict=True):
+            if table.counts == leader.counts:
+                aligned.append(table.table)
+            elif table.total == 1 != leader.total and self._heights != "pad":
+                row = movement.replicate(context, alignment, table.partition).read()
+                repeated += [pl.lit(series).first() for series in row]
+            else:
+                aligned.append(movement.fetch(context, alignment, table, leader.spans))
 
-            def zipped(span: range) -> pl.DataFrame:
-                columns = [
-                    each.extend_constant(None, len(span) - len(each))
-                    if len(each) < len(span)
-                    else each
-                    for table in aligned
-                    for each in table.slice(span).read()
-                ]
-                # As literals they are stored once. One may be the whole list behind SQL's `IN`.
-                whole = frame_of(columns).lazy().with_columns(repeated)
-                return whole.select(map(column, self.schema)).collect(engine="in-memory")
+        def zipped(span: range) -> pl.DataFrame:
+            columns = [
+                each.extend_constant(None, len(span) - len(each)) if len(each) < len(span) else each
+                for table in aligned
+                for each in table.slice(span).read()
+            ]
+            # As literals they are stored once. One may be the whole list behind SQL's `IN`.
+            whole = frame_of(columns).lazy().with_columns(repeated)
+            return whole.select(map(column, self.schema)).collect(engine="in-memory")
 
-            rows = Stretches(context, aligned).map(zipped)
-            return movement.received(rows, leader.total, on_root=leader.partition.on_root)
-
-        return run
+        rows = Stretches(context, aligned).map(zipped)
+        return Partition.of(rows, leader.total, leader.partition.without_keys().partitioning)
 
     def _leader(self, totals: list[int]) -> int:
         """The table whose height, and whose division among the ranks, the result has."""

@@ -1,4 +1,4 @@
-"""`unique`."""
+"""The operator behind `unique`."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,19 @@ import polars as pl
 
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.exchange.distribution import Strategies
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
-from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
-from polars_spmd.streaming.operators.partial_aggregation import (
-    PartialAggregation,
-    in_parts,
-    reducing,
-)
+from polars_spmd.streaming.operators.keyed_steps import KeyedStep
+from polars_spmd.streaming.operators.partial_aggregation import PartialAggregation, reducing
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
 
 
 class Distinct(Grouping):
+    """Keeps one row for each value of the keys, or with `keep="none"` those that occur once."""
+
     def __init__(
         self, source: Operator, keys: Sequence[str], keep: str = "any", maintain_order: bool = False
     ) -> None:
@@ -38,25 +37,24 @@ class Distinct(Grouping):
             maintain_order=self._maintain_order and self.ordered,
         )
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        # To keep none of a row's duplicates, a rank must see them all.
-        partial_aggregation = (
-            None if self._keep == "none" else PartialAggregation(self, self.keys, exchanges)
-        )
-        by_key = ByKey(self, self.keys, exchanges)
+    def strategies(self) -> Strategies:
+        return self._shuffling("rows")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            unique = KeyedStep(lambda rows, _: self.apply(rows))
-            step = reducing(unique, self.key_statistics)
-            if partial_aggregation and not partition.keeps_together(self.keys):
-                partition, _ = partial_aggregation.run(
-                    context, partition, step, self.key_statistics
-                )
-            elif partial_aggregation and not context.has_room(partition):
-                partition = in_parts(context, partition, step)
-            return by_key.run(context, partition, step)
+    def declare(self, exchanges: Exchanges) -> None:
+        self._partial = None
+        if self._keep != "none":  # To keep none of a row's duplicates, a rank must see them all.
+            self._partial = PartialAggregation(exchanges, in_order=self.observes_order()[0])
 
-        return run
+    def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
+        if self._partial is not None:
+            inputs[0], _ = self._partial.run(context, self, inputs[0], self._step())
+        return super().choose(context, inputs)
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        return self.run_step(context, inputs[0], self._step())
+
+    def _step(self) -> KeyedStep:
+        return reducing(KeyedStep(lambda rows, _: self.apply(rows)), self.key_statistics)
 
     def estimate_rows(self, *input_rows: float) -> float:
         return self.estimate_groups(input_rows[0]) if self.key_statistics else input_rows[0]

@@ -1,4 +1,4 @@
-"""What operators that work on one key's rows at a time share, and the most general of them."""
+"""The base class of group-by, `unique` and windows, and the operator for opaque group functions."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,12 +9,12 @@ from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.exchange.movement import POSITION
-from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.operators.keyed_steps import ByKey, KeyedStep
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.keyed_steps import KeyedOperator, KeyedStep
 from polars_spmd.streaming.operators.statistics import ColumnStatistics
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
 
 _GROUPS_PER_ROW = 0.3
@@ -31,11 +31,10 @@ def groupable(frame: pl.LazyFrame, keys: Sequence[str], schema: Schema) -> pl.La
     return frame
 
 
-class Grouping(Operator):
+class Grouping(KeyedOperator):
     """An operator whose output for a key depends on that key's rows alone."""
 
-    keys: Sequence[str]
-    # From the survey.
+    # Of the keys together, once the sources have been sampled.
     key_statistics: ColumnStatistics | None = None
 
     @property
@@ -51,8 +50,10 @@ class Grouping(Operator):
         )
 
 
-class WholeGroups(Operator):
+class WholeGroups(KeyedOperator):
     """A step that needs each group whole, and puts groups in the order of their first rows."""
+
+    repeats_positions = True
 
     def __init__(
         self,
@@ -67,32 +68,32 @@ class WholeGroups(Operator):
         """`step(rows, True)` hands on each group's `POSITION`, which is constant in the group."""
         super().__init__([source], schema)
         self.bounded = False
-        self._keys = keys
+        self.keys = keys
         self._label = label
         self._step = step
         self._maintain_order = maintain_order
 
     def describe(self) -> str:
-        return f"{self._label} by {listed(self._keys)}"
+        return f"{self._label} by {listed(self.keys)}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return self._step(frames[0], False)
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        by_key = ByKey(self, self._keys, exchanges, "whole groups", positions_repeat=True)
+    def strategies(self) -> Strategies:
+        return self._shuffling("whole groups")
 
+    def _is_in_place(self, partition: Partition) -> bool:
+        # Partitioned rows are shuffled all the same: that is how an empty rank is known as one.
+        return partition.on_root
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
             if with_position:
-                rows = rows.with_columns(pl.col(POSITION).min().over(*map(column, self._keys)))
+                rows = rows.with_columns(pl.col(POSITION).min().over(*map(column, self.keys)))
             return self._step(rows, with_position)
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            # Placed rows are shuffled all the same: that is how an empty rank is known as one.
-            place = by_key.run if partition.on_root else by_key.shuffled
-            # The step may return anything under the names of its keys.
-            return place(context, partition, KeyedStep(step)).unplaced()
-
-        return run
+        # The step may return anything under the names of its keys.
+        return self.run_step(context, inputs[0], KeyedStep(step)).without_keys()
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
         return self._maintain_order

@@ -4,9 +4,9 @@ import polars as pl
 
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.operators.base import AddsColumns, Run, assigned
+from polars_spmd.streaming.operators.base import AddsColumns, assigned
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
@@ -26,41 +26,39 @@ class InferredFormat(AddsColumns):
     def describe(self) -> str:
         return f"in the format of the first usable value {assigned(self.outputs)}"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        firsts = exchanges.add(Kind.ALL_GATHER, "each rank's first usable value")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._firsts = exchanges.add(Kind.ALL_GATHER, "each rank's first usable value")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            table = context.table(partition)
-            stretches = Stretches(context, [table])
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        table = context.table(inputs[0])
+        stretches = Stretches(context, [table])
 
-            def first_usable(name: str) -> str | None:
-                read = table.select([*self.outputs[name].columns])
-                samples = _TIMES if self.schema[name] == pl.Time else _DATES
-                for span in stretches.spans:
-                    values = read.slice(span).read().to_series().drop_nulls()
-                    found = _first_usable(context, self.outputs[name], values, samples)
-                    if found is not None:
-                        return found
-                return None
+        def first_usable(name: str) -> str | None:
+            read = table.select([*self.outputs[name].columns])
+            samples = _TIMES if self.schema[name] == pl.Time else _DATES
+            for span in stretches.spans:
+                values = read.slice(span).read().to_series().drop_nulls()
+                found = _first_usable(context, self.outputs[name], values, samples)
+                if found is not None:
+                    return found
+            return None
 
-            with context.on_cpu():
-                own = {name: first_usable(name) for name in self.outputs}
-            by_rank = context.allgather(firsts, own)
+        with context.on_cpu():
+            own = {name: first_usable(name) for name in self.outputs}
+        by_rank = context.allgather(self._firsts, own)
 
-            def parsed(name: str, rows: pl.DataFrame) -> pl.Series:
-                values = rows.get_column(min(self.outputs[name].columns))
-                front = [each[name] for each in by_rank if each[name] is not None][:1]
-                if front:
-                    values = pl.concat([pl.Series(values.name, front), values])
-                return _parsed(context, self.outputs[name], values).slice(len(front)).alias(name)
+        def parsed(name: str, rows: pl.DataFrame) -> pl.Series:
+            values = rows.get_column(min(self.outputs[name].columns))
+            front = [each[name] for each in by_rank if each[name] is not None][:1]
+            if front:
+                values = pl.concat([pl.Series(values.name, front), values])
+            return _parsed(context, self.outputs[name], values).slice(len(front)).alias(name)
 
-            def with_values(span: range) -> pl.DataFrame:
-                rows = table.slice(span).read()
-                return rows.hstack([parsed(name, rows) for name in self.outputs])
+        def with_values(span: range) -> pl.DataFrame:
+            rows = table.slice(span).read()
+            return rows.hstack([parsed(name, rows) for name in self.outputs])
 
-            return stored(partition, stretches.map(with_values))
-
-        return run
+        return inputs[0].then(stretches.map(with_values))
 
 
 def _parsed(context: ExecutionContext, call: Expression, values: pl.Series) -> pl.Series:

@@ -2,23 +2,22 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import polars as pl
 
-from polars_spmd.common.schemas import row_bytes, schema_of
+from polars_spmd.common.schemas import row_bytes
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.movement import POSITION, sorted_by_position
-from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle
-from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.exchange.distribution import HashPartitioned, Strategies
+from polars_spmd.streaming.exchange.movement import POSITION
+from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.out_of_core import pieces
-from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.state import state_bytes
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
 
 @dataclass(frozen=True)
@@ -37,11 +36,11 @@ def in_pieces(
     context: ExecutionContext,
     step: Callable[..., pl.LazyFrame],
     partitions: Sequence[Partition],
-    keys: Sequence[pieces.Keys],
+    keys: Sequence[TypedKeys],
     positions: Mapping[int, str],
     *,
     streams_hot_keys: bool,
-) -> pl.LazyFrame:
+) -> pl.LazyFrame | MaterializedTable:
     """A step by key for which no memory could be reserved, some keys at a time.
 
     The result is in the order of the inputs in `positions`. Each of them gets a column of the name
@@ -50,121 +49,80 @@ def in_pieces(
     numbered = list(partitions)
     for at, name in positions.items():
         numbered[at] = movement.with_positions(context, partitions[at], name)
-    frame = pieces.by_key(
-        context, step, numbered, keys, math.inf, streams_hot_keys=streams_hot_keys
-    )
+    rows = pieces.by_key(context, step, numbered, keys, math.inf, streams_hot_keys=streams_hot_keys)
     if not positions:
-        return frame
-    result = Partition(frame, max(partition.estimated_rows for partition in partitions))
-    return sorted_by_position(context, result, list(positions.values())).frame
+        return rows
+    result = numbered[0].then(rows)
+    return movement.sorted_by_position(context, result, list(positions.values())).frame
 
 
 def in_row_order(
     context: ExecutionContext,
     step: Callable[..., pl.LazyFrame],
     partitions: Sequence[Partition],
-    keys: Sequence[pieces.Keys],
+    keys: Sequence[TypedKeys],
     copies: float,
-) -> pl.LazyFrame:
-    """On held shares, a step by key that keeps the rows and columns of the first."""
-    state = sum(state_bytes(context, partition, 0, copies)[1] for partition in partitions)
+) -> Partition:
+    """On held partitions, a step by key that keeps the rows and columns of the first."""
+    state = sum(state_bytes(context, each, 0, copies)[1] for each in partitions)
     if reservation := context.workspace.reserve(state):
-        return anchors.anchored(step(*(partition.frame for partition in partitions)), reservation)
-    return in_pieces(context, step, partitions, keys, {0: POSITION}, streams_hot_keys=False)
+        return partitions[0].then(reservation.attach(step(*(each.frame for each in partitions))))
+    rows = in_pieces(context, step, partitions, keys, {0: POSITION}, streams_hot_keys=False)
+    return partitions[0].then(rows)
 
 
-class InPlace:
-    """Runs a step on the rows that this rank has. It involves no other rank."""
+class KeyedOperator(Operator):
+    """An operator that needs each key's rows on one rank. It shuffles them unless they are."""
 
-    def __init__(self, operator: Operator, keys: Sequence[str]) -> None:
-        self._operator = operator
-        self.keys = [(name, operator.inputs[0].schema[name]) for name in keys]
+    keys: Sequence[str]
+    _is_shuffled = False
 
-    def run(self, context: ExecutionContext, partition: Partition, step: KeyedStep) -> Partition:
-        rows = self._operator.estimate_rows(partition.estimated_rows)
-        return replace(partition.then(self._result(context, partition, step)), estimated_rows=rows)
+    @property
+    def typed_keys(self) -> TypedKeys:
+        return [(name, self.inputs[0].schema[name]) for name in self.keys]
+
+    def _shuffling(self, what: str) -> Strategies:
+        shuffle = HashPartitioned(
+            f"{what} by {listed(self.keys)}, unless in place",
+            self.typed_keys,
+            in_order=self.observes_order()[0],
+            keeps_order=self.ordered,
+        )
+        return {"in place": [None], "shuffled": [shuffle]}
+
+    def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
+        self._is_shuffled = not self._is_in_place(inputs[0])
+        return "shuffled" if self._is_shuffled else "in place"
+
+    def _is_in_place(self, partition: Partition) -> bool:
+        return partition.partitioning.keeps_together(self.keys)
+
+    def run_step(
+        self, context: ExecutionContext, partition: Partition, step: KeyedStep
+    ) -> Partition:
+        """The step on the rows that this rank has. It involves no other rank."""
+        rows = self.estimate_rows(partition.estimated_rows)
+        return partition.then(self._result(context, partition, step)).replace(estimated_rows=rows)
 
     def _result(
         self, context: ExecutionContext, partition: Partition, step: KeyedStep
-    ) -> pl.LazyFrame:
-        operator = self._operator
-        if partition.on_root and not context.is_root:
-            return operator.empty
-        width = row_bytes(operator.inputs[0].schema)
+    ) -> pl.LazyFrame | MaterializedTable:
+        is_numbered = bool(partition.positions)
+        is_elsewhere = partition.on_root and not context.is_root
+        # Some steps, such as `map_groups`, refuse an empty table that the user never had.
+        if is_elsewhere or (self._is_shuffled and not context.table(partition).height):
+            position = pl.lit(0, pl.UInt64).alias(POSITION)
+            return self.empty.with_columns(position) if is_numbered else self.empty
+        width = row_bytes(self.inputs[0].schema)
         partition, state = state_bytes(context, partition, width, step.copies)
         if reservation := context.workspace.reserve(state):
-            rows = partition.frame if partition.rows is not None else context.stoppable(partition)
-            return anchors.anchored(step.apply(rows, False), reservation)
+            rows = partition.frame if partition.table else context.stoppable(partition)
+            return reservation.attach(step.apply(rows, is_numbered))
         return in_pieces(
             context,
-            lambda rows: step.apply(rows, operator.ordered),
+            lambda rows: step.apply(rows, self.ordered),
             [partition],
-            [self.keys],
-            {0: POSITION} if operator.ordered else {},
+            [self.typed_keys],
+            {0: POSITION} if self.ordered and not is_numbered else {},
             streams_hot_keys=step.reduces,
         )
-
-
-class ByKey:
-    """Brings each key's rows together, runs a step on them, and restores the order if asked."""
-
-    def __init__(
-        self,
-        operator: Operator,
-        keys: Sequence[str],
-        exchanges: Exchanges,
-        what: str = "rows",
-        *,
-        positions_repeat: bool = False,
-    ) -> None:
-        """With `positions_repeat`, many rows may get positions that all belong to one rank."""
-        self._operator = operator
-        self._names = keys
-        self._in_place = InPlace(operator, keys)
-        self._in_order = operator.observes_order()[0]
-        self._shuffle = exchanges.add(Kind.SHUFFLE, f"{what} by {listed(keys)}, unless in place")
-        self._ranges = None
-        if operator.ordered and positions_repeat:
-            self._ranges = RangeShuffle([SortKey(POSITION)], {POSITION: pl.UInt64()}, exchanges)
-        elif operator.ordered:
-            self._restore = exchanges.add(Kind.SEND, "rows back into their order")
-
-    def run(self, context: ExecutionContext, partition: Partition, step: KeyedStep) -> Partition:
-        if not partition.keeps_together(self._names):
-            return self.shuffled(context, partition, step)
-        context.recorder.note("in place")
-        return self._in_place.run(context, partition, step)
-
-    def shuffled(
-        self, context: ExecutionContext, partition: Partition, step: KeyedStep
-    ) -> Partition:
-        context.recorder.note("shuffled")
-        ordered, keys = self._operator.ordered, self._in_place.keys
-        if ordered:
-            partition = movement.with_positions(context, partition)
-        partition = movement.shuffle(
-            context, self._shuffle, partition, keys, in_order=self._in_order
-        )
-        if context.table(partition).height:
-            _, state = state_bytes(
-                context, partition, row_bytes(schema_of(partition.frame)), step.copies
-            )
-            result = pieces.by_key(
-                context,
-                lambda rows: step.apply(rows, ordered),
-                [partition],
-                [keys],
-                state,
-                streams_hot_keys=step.reduces,
-            )
-        else:
-            # Some steps, such as `map_groups`, refuse an empty table that the user never had.
-            result = self._operator.empty
-            result = (
-                result.with_columns(pl.lit(0, pl.UInt64).alias(POSITION)) if ordered else result
-            )
-        rows = self._operator.estimate_rows(partition.estimated_rows)
-        partition = replace(partition.then(result), estimated_rows=rows)
-        if self._ranges is not None:
-            return sorted_by_position(context, self._ranges.run(context, partition))
-        return movement.restore_order(context, self._restore, partition) if ordered else partition

@@ -8,23 +8,12 @@ import polars as pl
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.stealing import next_message
-from polars_spmd.streaming.operators.base import (
-    AddsColumns,
-    Operator,
-    Run,
-    assigned,
-    columns_of,
-    named,
-)
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, columns_of, named
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
-# Gives the function that widens some positions to all those that their values depend on. It is
-# asked about whole shares, and about the stretches of this rank's.
-_Reach = Callable[[ExecutionContext, movement.Measured, Sequence[range]], Callable[[range], range]]
 # The last values after a stretch, given those before it; and the latter for each stretch.
 _HandOn = Callable[[pl.DataFrame | None, range], pl.DataFrame]
 _Carried = dict[range, pl.DataFrame | None]
@@ -51,64 +40,62 @@ class NearbyRows(AddsColumns):
     def describe(self) -> str:
         return f"with neighbouring rows {assigned(self.outputs)}"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
-        reach = self._lower_reach(exchanges)
-        borders = exchanges.add(Kind.SEND, "rows across the borders between ranks")
-        operands = sorted(columns_of(self.outputs.values()))
+    def declare(self, exchanges: Exchanges) -> None:
+        self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+        self._borders = exchanges.add(Kind.SEND, "rows across the borders between ranks")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            table = movement.measure(context, counts, partition)
-            read = table.select(operands)
-            stretches = Stretches(context, [table.table])
-            widened = reach(context, read, stretches.spans)
-            wanted = [widened(span) if span else span for span in table.spans]
-            extended = movement.fetch(context, borders, read, wanted)
-            start = table.spans[context.rank].start
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        table = movement.measure(context, self._counts, partition)
+        read = table.select(sorted(columns_of(self.outputs.values())))
+        stretches = Stretches(context, [table.table])
+        widened = self._reach(context, read, stretches.spans)
+        wanted = [widened(span) if span else span for span in table.spans]
+        extended = movement.fetch(context, self._borders, read, wanted)
+        start = table.spans[context.rank].start
 
-            def with_values(span: range) -> pl.DataFrame:
-                wide = widened(_moved(span, start)) if span else wanted[context.rank]
-                nearby = context.load(extended.slice(_moved(wide, -wanted[context.rank].start)))
-                if nearby.is_empty():  # On Polars 1.44 `rolling_skew` panics without rows.
-                    nearby = nearby.clear(1)
-                values = context.collect(nearby.lazy().select(named(self.outputs)))
-                own = values.slice(start + span.start - wide.start, len(span))
-                return table.table.slice(span).read().hstack(own)
+        def with_values(span: range) -> pl.DataFrame:
+            wide = widened(_moved(span, start)) if span else wanted[context.rank]
+            loaded = context.load(extended.slice(_moved(wide, -wanted[context.rank].start)))
+            # On Polars 1.44 `rolling_skew` panics without rows.
+            nearby = loaded.rows if loaded.height else loaded.rows.clear(1)
+            values = context.collect(nearby.lazy().select(named(self.outputs)))
+            own = values.slice(start + span.start - wide.start, len(span))
+            return table.table.slice(span).read().hstack(own)
 
-            return stored(table.partition, stretches.map(with_values))
+        return table.partition.then(stretches.map(with_values))
 
-        return run
+    def _reach(
+        self, context: ExecutionContext, table: movement.Measured, stretches: Sequence[range]
+    ) -> Callable[[range], range]:
+        """Collective: the function that widens some positions to all that their values depend on.
 
-    def _lower_reach(self, exchanges: Exchanges) -> _Reach:
-        def widened(span: range) -> range:
-            return range(max(0, span.start - self._before), span.stop + self._after)
-
-        return lambda context, table, stretches: widened
+        It is asked about whole partitions, and about the `stretches` of this rank's.
+        """
+        return lambda span: range(max(0, span.start - self._before), span.stop + self._after)
 
 
 class NearestValues(NearbyRows):
     """`interpolate` of one column, which looks as far as the next value on each side."""
 
-    def _lower_reach(self, exchanges: Exchanges) -> _Reach:
-        ends = exchanges.add(Kind.ALL_GATHER, "where each rank's first and last value are")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._ends = exchanges.add(Kind.ALL_GATHER, "where each rank's first and last value are")
+        super().declare(exchanges)
 
-        def reach(
-            context: ExecutionContext, table: movement.Measured, stretches: Sequence[range]
-        ) -> Callable[[range], range]:
-            own = []
-            for span in stretches:
-                present = table.table.slice(span).read().to_series().is_not_null().arg_true()
-                start = table.spans[context.rank].start + span.start
-                own += [start + present[0], start + present[-1]] if len(present) else []
-            known = own + [
-                at for each in context.allgather(ends, own[:1] + own[-1:]) for at in each
-            ]
-            return lambda span: range(
-                max((each for each in known if each < span.start), default=span.start),
-                min((each + 1 for each in known if each >= span.stop), default=span.stop),
-            )
-
-        return reach
+    def _reach(
+        self, context: ExecutionContext, table: movement.Measured, stretches: Sequence[range]
+    ) -> Callable[[range], range]:
+        own = []
+        for span in stretches:
+            present = table.table.slice(span).read().to_series().is_not_null().arg_true()
+            start = table.spans[context.rank].start + span.start
+            own += [start + present[0], start + present[-1]] if len(present) else []
+        ends = context.allgather(self._ends, own[:1] + own[-1:])
+        known = own + [at for each in ends for at in each]
+        return lambda span: range(
+            max((each for each in known if each < span.start), default=span.start),
+            min((each + 1 for each in known if each >= span.stop), default=span.stop),
+        )
 
 
 class Cumulative(AddsColumns):
@@ -138,9 +125,11 @@ class Cumulative(AddsColumns):
         carries = map(self._carry, named(self.outputs))
         return [*super().forms(), self.inputs[0].empty.select(carries)]
 
-    def lower(self, exchanges: Exchanges) -> Run:
+    def declare(self, exchanges: Exchanges) -> None:
         kind = Kind.SEND if self._in_turn else Kind.ALL_GATHER
-        carries = exchanges.add(kind, "the value that each rank hands on")
+        self._carries = exchanges.add(kind, "the value that each rank hands on")
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         operands = {name: min(expression.columns) for name, expression in self.outputs.items()}
         # Each output gets a copy of its column, since two can carry different values in it.
         copies = [column(operand).alias(name) for name, operand in operands.items()]
@@ -150,34 +139,28 @@ class Cumulative(AddsColumns):
         }
         running = named(outputs)
         last = [*map(self._carry, running)]
+        table = context.table(inputs[0])
+        stretches = Stretches(context, [table])
+        read = table.select(sorted({*operands.values()}))
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            table = context.table(partition)
-            stretches = Stretches(context, [table])
-            read = table.select(sorted({*operands.values()}))
+        def after(carried: pl.DataFrame | None, rows: pl.DataFrame) -> pl.LazyFrame:
+            parts = [rows.select(copies)]
+            if carried is not None and carried.height:
+                parts.insert(len(parts) if self._backward else 0, carried)
+            return pl.concat([each for each in parts if each.height] or parts).lazy()
 
-            def after(carried: pl.DataFrame | None, rows: pl.DataFrame) -> pl.LazyFrame:
-                parts = [rows.select(copies)]
-                if carried is not None and carried.height:
-                    parts.insert(len(parts) if self._backward else 0, carried)
-                return pl.concat([each for each in parts if each.height] or parts).lazy()
+        def hand_on(carried: pl.DataFrame | None, span: range) -> pl.DataFrame:
+            return context.collect(after(carried, read.slice(span).read()).select(last))
 
-            def hand_on(carried: pl.DataFrame | None, span: range) -> pl.DataFrame:
-                return context.collect(after(carried, read.slice(span).read()).select(last))
+        carry = self._carried_in_turn if self._in_turn else self._carried_at_once
+        carried = carry(context, self._carries, stretches.spans, hand_on)
 
-            carry = self._carried_in_turn if self._in_turn else self._carried_at_once
-            carried = carry(context, carries, stretches.spans, hand_on)
+        def with_values(span: range) -> pl.DataFrame:
+            rows = table.slice(span).read()
+            values = context.collect(after(carried[span], rows).select(running))
+            return rows.hstack(values.head(len(rows)) if self._backward else values.tail(len(rows)))
 
-            def with_values(span: range) -> pl.DataFrame:
-                rows = table.slice(span).read()
-                values = context.collect(after(carried[span], rows).select(running))
-                return rows.hstack(
-                    values.head(len(rows)) if self._backward else values.tail(len(rows))
-                )
-
-            return stored(partition, stretches.map(with_values))
-
-        return run
+        return inputs[0].then(stretches.map(with_values))
 
     def _carry(self, running: pl.Expr) -> pl.Expr:
         return running.drop_nulls().first() if self._backward else running.drop_nulls().last()
@@ -204,13 +187,13 @@ class Cumulative(AddsColumns):
         hand_on: _HandOn,
     ) -> _Carried:
         step, ranks = -1 if self._backward else 1, range(context.size)
-        arrived: queue.Queue[pl.DataFrame] = queue.Queue()
+        arrived: queue.SimpleQueue[pl.DataFrame] = queue.SimpleQueue()
         carried: _Carried = {}
         with context.sending(exchange, lambda _, frame: arrived.put(frame)) as send:
             value = None
             if context.rank - step in ranks:
                 with context.recorder.waiting(exchange):
-                    value = next_message(context, arrived)
+                    value = context.next_message(arrived)
             for span in spans[::step]:
                 carried[span] = value
                 value = hand_on(value, span)

@@ -1,16 +1,14 @@
 """Operators that depend on where a row stands in the whole table; ranks exchange counts."""
 
-from dataclasses import replace
-
 import polars as pl
 
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import index_type
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.row_counts import LARGEST_INDEX, check_count
@@ -21,6 +19,8 @@ _LONGEST_HEAD = min(LARGEST_INDEX, _TO_THE_END)
 
 
 class Slice(Operator):
+    """A span of the table's rows, which stay on their ranks."""
+
     def __init__(self, source: Operator, offset: int, length: int | None) -> None:
         super().__init__([source], source.schema)
         self.offset = offset
@@ -44,25 +44,22 @@ class Slice(Operator):
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return frames[0].slice(self.offset, self.length if self.length < _LONGEST_HEAD else None)
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            # No rank needs more of its rows than would fill the slice alone.
-            reach = self.offset + self.length if self.offset >= 0 else -self.offset
-            if reach < _LONGEST_HEAD:
-                frame = partition.frame
-                partition = partition.then(
-                    frame.head(reach) if self.offset >= 0 else frame.tail(reach)
-                )
-            table = movement.measure(context, counts, partition)
-            start = self.offset if self.offset >= 0 else table.total + self.offset
-            held = table.spans[context.rank]
-            first, stop = max(start, held.start), min(start + self.length, held.stop)
-            own = table.table.slice(range(first - held.start, max(first, stop) - held.start))
-            return replace(stored(partition, own), estimated_rows=self.estimate_rows(table.total))
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        # No rank needs more of its rows than would fill the slice alone.
+        reach = self.offset + self.length if self.offset >= 0 else -self.offset
+        if reach < _LONGEST_HEAD:
+            frame = partition.frame
+            partition = partition.then(frame.head(reach) if self.offset >= 0 else frame.tail(reach))
+        table = movement.measure(context, self._counts, partition)
+        start = self.offset if self.offset >= 0 else table.total + self.offset
+        held = table.spans[context.rank]
+        first, stop = max(start, held.start), min(start + self.length, held.stop)
+        own = table.table.slice(range(first - held.start, max(first, stop) - held.start))
+        return partition.then(own).replace(estimated_rows=self.estimate_rows(table.total))
 
     def estimate_rows(self, *input_rows: float) -> float:
         return min(input_rows[0], self.length)
@@ -72,6 +69,8 @@ class Slice(Operator):
 
 
 class RowIndex(Operator):
+    """Adds each row's position in the whole table."""
+
     def __init__(self, source: Operator, name: str, offset: int = 0) -> None:
         super().__init__([source], {name: index_type()} | source.schema)
         self.name = name
@@ -83,22 +82,23 @@ class RowIndex(Operator):
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return frames[0].with_row_index(self.name, self._offset)
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            table = movement.measure(context, counts, partition)
-            check_count(self._offset + table.total, "a row index, or a position in the table,")
-            first = self._offset + table.spans[context.rank].start
-            return table.partition.then(table.partition.frame.with_row_index(self.name, first))
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        table = movement.measure(context, self._counts, partition)
+        check_count(self._offset + table.total, "a row index, or a position in the table,")
+        first = self._offset + table.spans[context.rank].start
+        return table.partition.then(table.partition.frame.with_row_index(self.name, first))
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         return [self.keep_columns(needed, added=[self.name])]
 
 
 class Reverse(Operator):
+    """The table's rows in the opposite order."""
+
     def __init__(self, source: Operator) -> None:
         super().__init__([source], source.schema)
 
@@ -113,23 +113,22 @@ class Reverse(Operator):
             for name, dtype in self.schema.items()
         )
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        mirror = exchanges.add(Kind.SEND, "each share to the rank opposite")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._mirror = exchanges.add(Kind.SEND, "each share to the rank opposite")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            opposite = pl.lit(context.size - 1 - context.rank, pl.UInt32)
-            partition = movement.route(context, mirror, partition, opposite, in_order=True)
-            if partition.rows is not None:
-                return partition.then(self.apply(partition.frame))
-            table = context.table(partition)
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        opposite = pl.lit(context.size - 1 - context.rank, pl.UInt32)
+        partition = movement.route(context, self._mirror, partition, opposite, in_order=True)
+        if partition.rows is not None:
+            return partition.then(self.apply(partition.frame))
+        table = context.table(partition)
 
-            def mirrored(span: range) -> pl.DataFrame:
-                rows = table.slice(range(table.height - span.stop, table.height - span.start))
-                return context.collect(self.apply(rows.read().lazy()))
+        def mirrored(span: range) -> pl.DataFrame:
+            rows = table.slice(range(table.height - span.stop, table.height - span.start))
+            return context.collect(self.apply(rows.read().lazy()))
 
-            return stored(partition, Stretches(context, [table]).map(mirrored))
-
-        return run
+        return partition.then(Stretches(context, [table]).map(mirrored))
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         return [self.keep_columns(needed)]

@@ -10,7 +10,9 @@ from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.alignment import Unaligned, refuse_misaligned
 from polars_spmd.streaming.dsl.spread_table import SourceFiles
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.exchange.distribution import Replicated, Strategies
+from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.positional import Reverse, RowIndex
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.operators.sources import Source
@@ -19,13 +21,17 @@ from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
 _HEAD_ROWS = 5
+_REMEDY = "leave the result on the ranks with execute(), or write it with a sink"
+_WHOLE_RESULT = ("the query's result", _REMEDY)
 
 
 class Result(Operator):
-    """Its run returns a share whose `rows` are what the caller gets."""
+    """A root of the plan. The caller gets the rows of its output."""
 
     runs_on_root_as_is = False
-    # Whether the run needs to know which files its rows come from.
+    # Sinks and callbacks act in the order of the query.
+    may_run_concurrently = False
+    # Whether it needs to know which files its rows come from.
     needs_origin = False
     origin: SourceFiles = MappingProxyType({})
 
@@ -56,19 +62,18 @@ class Result(Operator):
 
 
 class Collect(Result):
+    """Every rank gets the whole result."""
+
     def describe(self) -> str:
         return "result on every rank"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        all_gather = exchanges.add(Kind.ALL_GATHER, "the result")
-        remedy = "leave the result on the ranks with execute(), or write it with a sink"
+    def strategies(self) -> Strategies:
+        return {"all-gathered": [Replicated("the result", _WHOLE_RESULT)]}
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            rows = movement.replicate(context, all_gather, partition, "the query's result", remedy)
-            refuse_misaligned(self.unaligned(), rows.height)
-            return partition.holding(rows)
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        table = context.materialize(inputs[0], *_WHOLE_RESULT)
+        refuse_misaligned(self.unaligned(), table.height)
+        return inputs[0].then(table)
 
 
 class Keep(Result):
@@ -81,22 +86,21 @@ class Keep(Result):
     def describe(self) -> str:
         return "result stays on the ranks"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        summary = exchanges.add(Kind.ALL_GATHER, "row counts")
-        first_rows = exchanges.add(Kind.SEND, "the first rows")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._summary = exchanges.add(Kind.ALL_GATHER, "row counts")
+        self._first_rows = exchanges.add(Kind.SEND, "the first rows")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            measured = movement.measure(context, summary, partition)
-            rows = context.load(
-                measured.table, "a share of the query's result", "write it with a sink"
-            )
-            self.total_rows = measured.total
-            wanted = [range(_HEAD_ROWS)] * context.size
-            self.head = movement.fetch(context, first_rows, measured, wanted).read()
-            # A rank without rows has only the planned schema; computed rows have the exact one.
-            return partition.holding(rows if len(rows) else self.head.clear())
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        measured = movement.measure(context, self._summary, partition)
+        table = context.load(
+            measured.table, "a share of the query's result", "write it with a sink"
+        )
+        self.total_rows = measured.total
+        wanted = [range(_HEAD_ROWS)] * context.size
+        self.head = movement.fetch(context, self._first_rows, measured, wanted).read()
+        # A rank without rows has only the planned schema; computed rows have the exact one.
+        return partition.then(table if table.height else MemoryTable(self.head.clear()))
 
 
 class Batches(Result):
@@ -109,27 +113,26 @@ class Batches(Result):
     def describe(self) -> str:
         return "result on every rank, in batches"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        early = exchanges.add(Kind.ALL_GATHER, "rank 0's batches, as they are computed")
-        late = exchanges.add(Kind.ALL_GATHER, "the other ranks' rows")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._early = exchanges.add(Kind.ALL_GATHER, "rank 0's batches, as they are computed")
+        self._late = exchanges.add(Kind.ALL_GATHER, "the other ranks' rows")
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            everyone, heights = range(context.size), []
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        everyone, heights = range(context.size), []
 
-            def consume(batch: pl.DataFrame) -> None:
-                heights.append(batch.height)
-                self._consume(batch)
+        def consume(batch: pl.DataFrame) -> None:
+            heights.append(batch.height)
+            self._consume(batch)
 
-            with context.sending(early, lambda _, batch: consume(batch)) as send:
-                if context.is_root:
-                    context.stream(partition, lambda batch: send(batch, everyone))
-                    partition = partition.then(self.empty)
-                else:
-                    partition = context.hold(partition)
-            if not partition.on_root:
-                for batch in context.batches(movement.replicate_held(context, late, partition)):
-                    consume(batch)
-            refuse_misaligned(self.unaligned(), sum(heights))
-            return partition.holding(pl.DataFrame())
-
-        return run
+        with context.sending(self._early, lambda _, batch: consume(batch)) as send:
+            if context.is_root:
+                context.stream(partition, lambda batch: send(batch, everyone))
+                partition = partition.then(self.empty)
+            else:
+                partition = context.hold(partition)
+        if not partition.on_root:
+            for batch in context.batches(movement.replicate(context, self._late, partition)):
+                consume(batch)
+        refuse_misaligned(self.unaligned(), sum(heights))
+        return partition.then(MemoryTable(pl.DataFrame()))

@@ -6,24 +6,33 @@ import polars as pl
 
 from polars_spmd.common.schemas import Schema, only
 from polars_spmd.common.text import listed
+from polars_spmd.streaming.dsl.batch_steps import closed_to_filters
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.operators.base import Operator, Run, columns_of, named
+from polars_spmd.streaming.dsl.operations import ROW_WISE, UNREPEATABLE
+from polars_spmd.streaming.operators.base import Operator, columns_of, named
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchanges
-from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partition import Partition, Transform
+
+# Those left out run the user's code, draw random numbers, or may order a list as they like.
+_DETERMINISTIC = (ROW_WISE - UNREPEATABLE).difference(
+    ["Eval", "StructEval", "ListExpr.Sample", "ListExpr.SetOperation"]
+)
+
+
+def _are_deterministic(expressions: Iterable[Expression]) -> bool:
+    return all(part.operation in _DETERMINISTIC for each in expressions for part in each.walk())
 
 
 class RowWise(Operator):
+    """An operator whose output for a row depends on that row alone."""
+
     def copies(self) -> dict[str, str]:
         """The output columns that are unchanged input columns, with the names they had."""
         raise NotImplementedError
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            result = partition.through(self.apply).filtered_to(self.estimate_rows(1))
-            return result.with_keys_renamed(self.copies()) if partition.placed_by else result
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        result = inputs[0].through(self.apply).filtered_to(self.selectivity)
+        return result.with_keys_renamed(self.copies()) if result.partitioning.keys else result
 
     def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
         copies = self.copies()
@@ -39,8 +48,12 @@ class RowWise(Operator):
 
 
 class Filter(RowWise):
-    # The fraction of the rows that pass: a guess, unless the survey has a better one.
-    keeps = 0.4
+    """Keeps the rows for which all `conditions` hold."""
+
+    # A guess, unless statistics give a better one.
+    selectivity = 0.4
+    # Set where no filter of a join's making may pass it, on its way into a scan.
+    is_barrier = False
 
     def __init__(self, source: Operator, conditions: Sequence[Expression]) -> None:
         super().__init__([source], source.schema)
@@ -50,7 +63,12 @@ class Filter(RowWise):
         return f"filter {listed(self.conditions)}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return frames[0].filter(*(condition.polars for condition in self.conditions))
+        frame = frames[0].filter(*(condition.polars for condition in self.conditions))
+        return closed_to_filters(frame) if self.is_barrier else frame
+
+    @property
+    def is_deterministic(self) -> bool:
+        return _are_deterministic(self.conditions)
 
     def copies(self) -> dict[str, str]:
         return {name: name for name in self.schema}
@@ -59,7 +77,7 @@ class Filter(RowWise):
         return [(0, predicate)]
 
     def estimate_rows(self, *input_rows: float) -> float:
-        return input_rows[0] * self.keeps
+        return input_rows[0] * self.selectivity
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         return [self.keep_columns(needed | columns_of(self.conditions))]
@@ -125,6 +143,10 @@ class Project(RowWise):
         return [(0, predicate.with_columns_renamed(self.renamed))]
 
     @property
+    def is_deterministic(self) -> bool:
+        return _are_deterministic(self.computed.values())
+
+    @property
     def changes_nothing(self) -> bool:
         return not (self.computed or self.renamed) and [*self.schema] == [*self.inputs[0].schema]
 
@@ -152,7 +174,7 @@ class EachRow(RowWise):
         source: Operator,
         schema: Schema,
         label: str,
-        step: Callable[[pl.LazyFrame], pl.LazyFrame],
+        step: Transform,
         *,
         reads: Collection[str] | None = None,
     ) -> None:

@@ -6,17 +6,10 @@ import polars as pl
 
 from polars_spmd.common.schemas import Schema, empty_frame
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import (
-    AddsColumns,
-    Operator,
-    Run,
-    assigned,
-    columns_of,
-    named,
-)
+from polars_spmd.streaming.exchange.distribution import Replicated, Strategies
+from polars_spmd.streaming.exchange.movement import WHOLE_ON_EVERY_RANK
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, columns_of, named
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
 
@@ -36,14 +29,12 @@ class WithScalars(AddsColumns):
     def describe(self) -> str:
         return f"with values of the whole table {assigned(self.outputs)}"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        all_gather = exchanges.add(Kind.ALL_GATHER, "one row of values")
+    def strategies(self) -> Strategies:
+        return {"all-gathered": [None, Replicated("one row of values", WHOLE_ON_EVERY_RANK)]}
 
-        def run(context: ExecutionContext, partition: Partition, scalars: Partition) -> Partition:
-            outputs = self._outputs_given(movement.replicate(context, all_gather, scalars))
-            return context.in_parts(partition, lambda frame: frame.with_columns(outputs))
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        outputs = self._outputs_given(context.materialize(inputs[1]).rows)
+        return context.in_parts(inputs[0], lambda frame: frame.with_columns(outputs))
 
     def forms(self) -> list[pl.LazyFrame]:
         nulls = empty_frame(self.inputs[1].schema).clear(1)

@@ -8,15 +8,15 @@ from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle
+from polars_spmd.streaming.exchange.distribution import OnRootRank, Strategies
+from polars_spmd.streaming.exchange.range_shuffle import RangePartitioned, Sorted
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable
-from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run
+from polars_spmd.streaming.operators.base import AddsColumns, Operator
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey, sort_by
 from polars_spmd.streaming.out_of_core.sorting import in_ranges
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.row_counts import check_count
@@ -25,6 +25,8 @@ _TIED_ROWS = "a set of rows that tie in rank()"
 
 
 class Sort(Operator):
+    """Requires its input sorted, which is all that it does. It is skipped if nothing can tell."""
+
     def __init__(self, source: Operator, keys: Sequence[SortKey], *, stable: bool) -> None:
         super().__init__([source], source.schema)
         self.keys = list(keys)
@@ -39,11 +41,13 @@ class Sort(Operator):
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return self.sorted(frames[0]) if self.ordered else frames[0]
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        if not self.ordered:
-            return lambda context, partition: partition
-        ranges = RangeShuffle(self.keys, self.schema, exchanges)
-        return lambda context, partition: ranges.sort(context, partition, stable=self.stable)
+    def strategies(self) -> Strategies:
+        return (
+            {"sorted": [Sorted(self.keys, self.schema, stable=self.stable)]} if self.ordered else {}
+        )
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        return inputs[0]
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         return [self.keep_columns(needed | {key.name for key in self.keys})]
@@ -82,19 +86,20 @@ class TopK(Sort):
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return self.sorted(frames[0]).slice(self._offset, self._length)
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        best = self._offset + self._length
-        gather = exchanges.add(Kind.GATHER, f"each rank's best {best} rows")
+    def strategies(self) -> Strategies:
+        return {"gathered": [OnRootRank(f"each rank's best {self._offset + self._length} rows")]}
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            def best_of(rows: pl.LazyFrame) -> pl.LazyFrame:
-                return self.sorted(context.stoppable(partition.then(rows))).head(best)
+    def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
+        (partition,), best = inputs, self._offset + self._length
 
-            candidates = Partition(context.in_parts(partition, best_of).frame, best)
-            gathered = movement.gather(context, gather, candidates)
-            return gathered.then(self.apply(gathered.frame))
+        def best_of(rows: pl.LazyFrame) -> pl.LazyFrame:
+            return self.sorted(context.stoppable(partition.then(rows))).head(best)
 
-        return run
+        inputs[0] = context.in_parts(partition, best_of).as_table(best)
+        return "gathered"
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        return inputs[0].then(self.apply(inputs[0].frame))
 
     def estimate_rows(self, *input_rows: float) -> float:
         return min(input_rows[0], self._length)
@@ -124,37 +129,34 @@ class RankRows(AddsColumns):
     def describe(self) -> str:
         return f"rank by {self._key}"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        ranges = RangeShuffle([self._key], self.inputs[0].schema, exchanges)
-        counts = exchanges.add(Kind.ALL_GATHER, "how many values each range holds")
-        restore = exchanges.add(Kind.SEND, "rows back into their order") if self.ordered else None
+    def strategies(self) -> Strategies:
+        ranges = RangePartitioned([self._key], self.inputs[0].schema, keeps_order=self.ordered)
+        return {"by ranges": [ranges]}
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            partition = ranges.run(
-                context, movement.with_positions(context, partition) if restore else partition
-            )
-            table = context.table(partition)
-            room = None if table.rows is None else context.workspace.reserve(table.bytes)
-            pieces = [table] if room else in_ranges(context, table, [self._key], splits_ties=False)
-            own = [self._count(context, piece) for piece in pieces]
-            by_rank = context.allgather(counts, sum(own))
-            if self._method != "average":
-                check_count(sum(by_rank), "rank()")
-            before = sum(by_rank[: context.rank])
-            ranked = BatchStore(context.workspace)
-            for piece, count in zip(pieces, own, strict=True):
-                shifted = [pl.col(n) + pl.lit(before, self.schema[n]) for n in self.outputs]
-                rows = context.load(piece, _TIED_ROWS).lazy()
-                ranked.add(0, context.collect(self.apply(rows).with_columns(shifted)))
-                before += count
-            partition = stored(partition, ranked.take(like=self.empty))
-            return movement.restore_order(context, restore, partition) if restore else partition
+    def declare(self, exchanges: Exchanges) -> None:
+        self._counts = exchanges.add(Kind.ALL_GATHER, "how many values each range holds")
 
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        table = context.table(inputs[0])
+        room = None if table.rows is None else context.workspace.reserve(table.bytes)
+        pieces = [table] if room else in_ranges(context, table, [self._key], splits_ties=False)
+        own = [self._count(context, piece) for piece in pieces]
+        by_rank = context.allgather(self._counts, sum(own))
+        if self._method != "average":
+            check_count(sum(by_rank), "rank()")
+        before = sum(by_rank[: context.rank])
+        ranked = BatchStore(context.workspace)
+        for piece, count in zip(pieces, own, strict=True):
+            shifted = [pl.col(n) + pl.lit(before, self.schema[n]) for n in self.outputs]
+            rows = context.load(piece, _TIED_ROWS).rows.lazy()
+            ranked.add(0, context.collect(self.apply(rows).with_columns(shifted)))
+            before += count
+        return inputs[0].then(ranked.take(like=self.empty))
 
     def _count(self, context: ExecutionContext, piece: MaterializedTable) -> int:
         """How many ranks the piece's values use up."""
-        values = context.load(piece.select([self._key.name]), _TIED_ROWS).to_series().drop_nulls()
+        keys = context.load(piece.select([self._key.name]), _TIED_ROWS)
+        values = keys.rows.to_series().drop_nulls()
         return values.n_unique() if self._method == "dense" else len(values)
 
     def keys_read(self) -> set[str]:

@@ -1,4 +1,4 @@
-"""Sources whose rows are already in memory."""
+"""The base class of sources, and those whose rows are already in memory."""
 
 import functools
 from collections.abc import Sequence
@@ -14,14 +14,17 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.value_hash import hash_exactly
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.statistics import Sample, TableStatistics, Zone
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Partition, PartitionKey
+from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import REPLICATED, SINGLE, SPLIT, PartitionKey
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 _UNKNOWN_ROWS = 1 << 24
+_REPLICATED_BYTES = 1 << 20
 
 
 class Source(Operator):
@@ -32,9 +35,11 @@ class Source(Operator):
     # From the optimiser: the filter or the head that stands directly above, and stays there.
     conditions: Sequence[Expression] = ()
     row_limit: int | None = None
-    # From the survey: what a sample shows, and the ranges to read the table by.
+    # Whether the first operator above it that is not row-wise is a join.
+    feeds_join = False
+    # After sampling: what the sample shows, and the ranges to read the table by.
     statistics: TableStatistics | None = None
-    placement: PartitionKey | None = None
+    range_key: PartitionKey | None = None
     # The frames whose order, as rank 0 has it, its rows follow.
     unaligned: Sequence[Unaligned] = ()
 
@@ -45,6 +50,14 @@ class Source(Operator):
 
     def forms(self) -> list[pl.LazyFrame]:
         return []
+
+    def may_run_long(self, context: ExecutionContext, output: Partition) -> bool:
+        if output.rows is not None:
+            return False
+        is_large = output.estimated_rows >= context.settings.stoppable_rows * context.size
+        # Only a table at rest has a known size. A check would keep a join's filters out of the
+        # scan, so joins place their own.
+        return not self.repeatable or (is_large and not self.feeds_join)
 
     def sample(self, rows: int) -> Sample | None:
         """Any rank may call it alone. Reading the sample must not run a user's function."""
@@ -64,6 +77,12 @@ class Source(Operator):
 
     def selected(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         return frame.select(map(column, self.schema)) if self.schema else frame
+
+    def _is_worth_replicating(self, context: ExecutionContext, rows: float) -> bool:
+        """Whether every rank should read all of it, given that they are known to read the same."""
+        is_plain = context.size > 1 and context.settings.device is None and bool(self.schema)
+        is_small = rows < context.settings.spread_rows and self.stored_bytes <= _REPLICATED_BYTES
+        return is_plain and is_small
 
 
 class PlainFrame(Source):
@@ -108,26 +127,23 @@ class PlainFrame(Source):
         if len(set(in_order)) > 1:
             self.unaligned = [Unaligned(listed(self._rows.columns), self._rows.height)]
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        spread = exchanges.add(Kind.SEND, "rank 0's copy, if the copies differ in row order")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._spread = exchanges.add(Kind.SEND, "rank 0's copy, if the copies differ in row order")
 
-        def run(context: ExecutionContext) -> Partition:
-            rows = self._rows
-            if len(self.schema) < rows.width:
-                rows = frame_of(map(rows.get_column, self.schema))
-            total = rows.height
-            if context.size == 1 or total < context.settings.spread_rows or not rows.width:
-                rows = rows if context.is_root else rows.clear()
-                return Partition(rows.lazy(), total, on_root=True, rows=rows)
-            spans = movement.even_spans(total, context.size)
-            if not self.unaligned:
-                rows = rows.slice(spans[context.rank].start, len(spans[context.rank]))
-            else:
-                copy = movement.all_on_root(context, rows)
-                return movement.spread(context, spread, copy)
-            return Partition(rows.lazy(), total, rows=rows)
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        rows, total = self._rows, self._rows.height
+        if len(self.schema) < rows.width:
+            rows = frame_of(map(rows.get_column, self.schema))
+        if not self.unaligned and self._is_worth_replicating(context, total):
+            return Partition.of(MemoryTable(rows), total, REPLICATED)
+        if context.size == 1 or total < context.settings.spread_rows or not rows.width:
+            return Partition.of(
+                MemoryTable(rows if context.is_root else rows.clear()), total, SINGLE
+            )
+        if self.unaligned:
+            return movement.spread(context, self._spread, movement.all_on_root(context, rows))
+        span = movement.even_spans(total, context.size)[context.rank]
+        return Partition.of(MemoryTable(rows).slice(span), total)
 
 
 class Partitioned(Source):
@@ -164,12 +180,9 @@ class Partitioned(Source):
     def estimate_rows(self, *input_rows: float) -> float:
         return self._total
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        def run(context: ExecutionContext) -> Partition:
-            frame = self.selected(self.table.rows.lazy())
-            return Partition(frame, self._total, on_root=context.size == 1)
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        frame = self.selected(self.table.rows.lazy())
+        return Partition(frame, self._total, SINGLE if context.size == 1 else SPLIT)
 
 
 def _middle(table: pl.DataFrame, rows: int) -> pl.LazyFrame:

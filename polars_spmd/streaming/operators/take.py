@@ -6,7 +6,8 @@ from polars_spmd.common.schemas import frame_of, only
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.movement import POSITION
-from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
@@ -29,35 +30,36 @@ class Take(Operator):
     def describe(self) -> str:
         return "rows at given positions"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        counts = exchanges.add(Kind.ALL_GATHER, "row counts")
-        requests = exchanges.add(Kind.SEND, "positions to the ranks that hold their rows")
-        replies = exchanges.add(Kind.SEND, "those rows back, in the order asked for")
+    def declare(self, exchanges: Exchanges) -> None:
+        self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+        self._requests = exchanges.add(Kind.SEND, "positions to the ranks that hold their rows")
+        self._replies = exchanges.add(Kind.SEND, "those rows back, in the order asked for")
 
-        def run(context: ExecutionContext, partition: Partition, positions: Partition) -> Partition:
-            table = movement.measure(context, counts, partition)
-            wanted = context.materialize(positions, _POSITIONS).to_series()
-            indexes = self._from_start(wanted, table.total)
-            asked = movement.with_positions(context, positions.holding(indexes.to_frame(_INDEX)))
-            ends = pl.lit(pl.Series([span.stop for span in table.spans], dtype=pl.Int64))
-            holder = ends.search_sorted(pl.col(_INDEX).fill_null(0), side="right")
-            holder = holder.clip(upper_bound=context.size - 1)
-            routed = movement.route(context, requests, asked, holder, in_order=False)
-            here = context.materialize(routed, _POSITIONS)
-            local = here[_INDEX] - table.spans[context.rank].start
-            source = table.table.rows
-            if source is None:
-                distinct = local.drop_nulls().unique().sort()
-                room = context.workspace.reservation()
-                size = table.table.bytes * len(local) // table.table.height
-                context.workspace.require(room, 2 * size, "the rows that gather picks on one rank")
-                source = table.table.take(distinct.to_numpy())
-                local = local.rank("dense") - 1
-            rows = frame_of([*(series.gather(local) for series in source), here[POSITION]])
-            found = Partition(rows.lazy(), positions.estimated_rows, rows=rows)
-            return movement.restore_order(context, replies, found)
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        partition, positions = inputs
+        table = movement.measure(context, self._counts, partition)
+        wanted = context.materialize(positions, _POSITIONS).rows.to_series()
+        indexes = self._from_start(wanted, table.total)
+        asked = movement.with_positions(
+            context, positions.then(MemoryTable(indexes.to_frame(_INDEX)))
+        )
+        ends = pl.lit(pl.Series([span.stop for span in table.spans], dtype=pl.Int64))
+        holder = ends.search_sorted(pl.col(_INDEX).fill_null(0), side="right")
+        holder = holder.clip(upper_bound=context.size - 1)
+        routed = movement.route(context, self._requests, asked, holder, in_order=False)
+        here = context.materialize(routed, _POSITIONS)
+        local = here.rows[_INDEX] - table.spans[context.rank].start
+        source = table.table.rows
+        if source is None:
+            distinct = local.drop_nulls().unique().sort()
+            room = context.workspace.reservation()
+            size = table.table.bytes * len(local) // table.table.height
+            context.workspace.require(room, 2 * size, "the rows that gather picks on one rank")
+            source = table.table.take(distinct.to_numpy())
+            local = local.rank("dense") - 1
+        rows = frame_of([*(series.gather(local) for series in source), here.rows[POSITION]])
+        found = Partition.of(MemoryTable(rows), positions.estimated_rows)
+        return movement.restore_order(context, self._replies, found)
 
     def _from_start(self, positions: pl.Series, total: int) -> pl.Series:
         index = pl.col(_INDEX)

@@ -8,20 +8,15 @@ import polars as pl
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.range_shuffle import RangeShuffle, SortKey
+from polars_spmd.streaming.exchange.distribution import Strategies
+from polars_spmd.streaming.exchange.range_shuffle import RangePartitioned
 from polars_spmd.streaming.memory.batch_store import BatchStore
-from polars_spmd.streaming.operators.base import (
-    AddsColumns,
-    Operator,
-    Run,
-    assigned,
-    columns_of,
-    named,
-)
+from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, columns_of, named
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.out_of_core.stretches import Stretches
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
-from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
 _IS_OWN = helper_name("is_own")
@@ -30,7 +25,7 @@ _OPERANDS = "a rank's share of the columns that a window in time without keys re
 
 @dataclass(frozen=True)
 class _Extended:
-    rows: pl.DataFrame
+    table: MemoryTable
     own: range
 
 
@@ -43,7 +38,8 @@ class _Borrowing:
         self._bounds = exchanges.add(Kind.ALL_GATHER, f"each rank's range of {index}")
         self._borders = exchanges.add(Kind.SEND, "rows near another rank's range")
 
-    def run(self, context: ExecutionContext, rows: pl.DataFrame) -> _Extended:
+    def run(self, context: ExecutionContext, table: MemoryTable) -> _Extended:
+        rows = table.rows
         index = rows.get_column(self._index).to_physical().cast(pl.Int128)
         bounds = context.allgather(self._bounds, (len(rows), index.min(), index.max()))
         # With every rank's first and last row, Polars starts its windows where it would on the
@@ -83,43 +79,37 @@ class NearbyTimes(AddsColumns):
     def describe(self) -> str:
         return f"with rows nearby in time {assigned(self.outputs)}"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        spans = exchanges.add(
-            Kind.ALL_GATHER, f"whether the ranks' ranges of {self._index} overlap"
-        )
-        ranges = RangeShuffle([SortKey(self._index)], self.schema, exchanges)
-        borrowing = _Borrowing(self._index, self._reach, exchanges)
-        restore = exchanges.add(Kind.SEND, "rows back into their order after a range shuffle")
-        operands = sorted(columns_of(self.outputs.values()))
+    def strategies(self) -> Strategies:
+        ranges = RangePartitioned([SortKey(self._index)], self.schema, keeps_order=True)
+        return {"in place": [None], "by ranges": [ranges]}
+
+    def declare(self, exchanges: Exchanges) -> None:
+        self._spans = exchanges.add(Kind.ALL_GATHER, f"whether ranges of {self._index} overlap")
+        self._borrowing = _Borrowing(self._index, self._reach, exchanges)
+
+    def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
+        inputs[0] = context.hold(inputs[0])
         # `Expr.rolling` has to see an unsorted index, to refuse it.
-        may_sort = all(each.kind != "Rolling" for each in self.outputs.values())
-
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            partition = context.hold(partition)
-            overlap = may_sort and self._ranges_overlap(context, spans, partition)
-            if overlap:  # Every rank would have to borrow all rows.
-                partition = ranges.run(context, movement.with_positions(context, partition))
-            table = context.table(partition)
-            extended = borrowing.run(context, context.load(table.select(operands), _OPERANDS))
-            values = context.collect(extended.rows.lazy().select(named(self.outputs)))
-
-            def with_values(span: range) -> pl.DataFrame:
-                own = values.slice(extended.own.start + span.start, len(span))
-                return table.slice(span).read().hstack(own)
-
-            partition = stored(partition, Stretches(context, [table]).map(with_values))
-            return movement.restore_order(context, restore, partition) if overlap else partition
-
-        return run
-
-    def _ranges_overlap(
-        self, context: ExecutionContext, exchange: Exchange, partition: Partition
-    ) -> bool:
-        column = context.load(context.table(partition).select([self._index]), _OPERANDS)
-        index = column.to_series().to_physical().drop_nulls()
+        if any(each.kind == "Rolling" for each in self.outputs.values()):
+            return "in place"
+        column = context.load(context.table(inputs[0]).select([self._index]), _OPERANDS)
+        index = column.rows.to_series().to_physical().drop_nulls()
         own = [index.min(), index.max()] if len(index) else []
-        ends = [end for each in context.allgather(exchange, own) for end in each]
-        return ends != sorted(ends)
+        ends = [end for each in context.allgather(self._spans, own) for end in each]
+        # If the ranks' ranges overlap, each would have to borrow all rows.
+        return "in place" if ends == sorted(ends) else "by ranges"
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        table = context.table(inputs[0])
+        operands = table.select(sorted(columns_of(self.outputs.values())))
+        extended = self._borrowing.run(context, context.load(operands, _OPERANDS))
+        values = context.collect(extended.table.rows.lazy().select(named(self.outputs)))
+
+        def with_values(span: range) -> pl.DataFrame:
+            own = values.slice(extended.own.start + span.start, len(span))
+            return table.slice(span).read().hstack(own)
+
+        return inputs[0].then(Stretches(context, [table]).map(with_values))
 
 
 class TimeWindows(Operator):
@@ -150,21 +140,20 @@ class TimeWindows(Operator):
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return self._step(frames[0], None)
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        borrowing = _Borrowing(self._index, self._reach, exchanges)
+    def declare(self, exchanges: Exchanges) -> None:
+        self._borrowing = _Borrowing(self._index, self._reach, exchanges)
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            extended = borrowing.run(context, context.materialize(partition, _OPERANDS))
-            rows, own = extended.rows.lazy(), extended.own
-            if not own:
-                windows = self.empty
-            elif self._one_per_row:
-                windows = self.apply(rows).slice(own.start, len(own))
-            else:
-                is_own = pl.int_range(pl.len()).is_between(own.start, own.stop, closed="left")
-                marked = rows.with_columns(is_own.alias(_IS_OWN))
-                windows = self._step(marked, _IS_OWN).filter(_IS_OWN).drop(_IS_OWN)
-            # Computed now: a filter or slice that Polars moved into the windows would shift them.
-            return Partition(windows, partition.estimated_rows).holding(context.collect(windows))
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        extended = self._borrowing.run(context, context.materialize(partition, _OPERANDS))
+        rows, own = extended.table.rows.lazy(), extended.own
+        if not own:
+            windows = self.empty
+        elif self._one_per_row:
+            windows = self.apply(rows).slice(own.start, len(own))
+        else:
+            is_own = pl.int_range(pl.len()).is_between(own.start, own.stop, closed="left")
+            marked = rows.with_columns(is_own.alias(_IS_OWN))
+            windows = self._step(marked, _IS_OWN).filter(_IS_OWN).drop(_IS_OWN)
+        # Computed now: a filter or slice that Polars moved into the windows would shift them.
+        return Partition.of(MemoryTable(context.collect(windows)), partition.estimated_rows)

@@ -1,17 +1,15 @@
-"""`over`."""
+"""The operator behind `over`."""
 
-import functools
 from collections.abc import Sequence
-
-import polars as pl
 
 from polars_spmd.common.schemas import Schema, only
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.exchange.round_trip import RoundTrip
-from polars_spmd.streaming.operators.base import AddsColumns, Operator, Run, assigned, columns_of
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, columns_of
 from polars_spmd.streaming.operators.grouped import Grouping
-from polars_spmd.streaming.operators.keyed_steps import ByKey, InPlace, KeyedStep, in_row_order
+from polars_spmd.streaming.operators.keyed_steps import KeyedStep, in_row_order
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
@@ -36,28 +34,26 @@ class Window(AddsColumns, Grouping):
     def describe(self) -> str:
         return f"window {assigned(self.outputs)}"
 
-    def lower(self, exchanges: Exchanges) -> Run:
+    def strategies(self) -> Strategies:
+        # Where their order matters the rows stay, and only what is read makes a round trip.
+        return {} if self.ordered else self._shuffling("rows")
+
+    def declare(self, exchanges: Exchanges) -> None:
+        if self.ordered:
+            self._round_trip = RoundTrip(exchanges, listed(self.keys))
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,), keys = inputs, self.typed_keys
         step = KeyedStep(lambda rows, _: self.apply(rows))
-        if not self.ordered:
-            return functools.partial(ByKey(self, self.keys, exchanges).run, step=step)
+        if not self.ordered or self._is_in_place(partition):
+            return self.run_step(context, partition, step)
 
-        in_place = InPlace(self, self.keys)
-        round_trip = RoundTrip(exchanges, listed(self.keys))
-        reads = list(
-            only(self.inputs[0].schema, columns_of(self.outputs.values()) | self.keys_read())
-        )
+        def compute(rows: Partition) -> Partition:
+            result = in_row_order(context, self.apply, [rows], [keys], step.copies)
+            return result.then(result.frame.select(map(column, self.outputs)))
 
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            if partition.keeps_together(self.keys):
-                return in_place.run(context, partition, step)
-
-            def compute(rows: Partition) -> pl.LazyFrame:
-                result = in_row_order(context, self.apply, [rows], [in_place.keys], step.copies)
-                return result.select(map(column, self.outputs))
-
-            return round_trip.run(context, partition, in_place.keys, reads, compute, self.empty)
-
-        return run
+        reads = only(self.inputs[0].schema, columns_of(self.outputs.values()) | self.keys_read())
+        return self._round_trip.run(context, partition, keys, list(reads), compute, self.empty)
 
     def keys_read(self) -> set[str]:
         return set(self.keys)

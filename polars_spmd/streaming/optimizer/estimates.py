@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.grouped import Grouping
-from polars_spmd.streaming.operators.join.operator import Join
+from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.rowwise import Filter
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import ColumnStatistics
@@ -18,7 +18,7 @@ def inform(operator: Operator) -> None:
     """Give the operator the numbers that its `estimate_rows` uses."""
     if isinstance(operator, Filter) and isinstance(source := operator.inputs[0], Source):
         if source.statistics and operator.conditions == list(source.conditions):
-            operator.keeps = source.statistics.passing
+            operator.selectivity = source.statistics.passing
     elif isinstance(operator, Grouping) and keys_of(operator):
         keys = [key_statistics(operator.inputs[0], name) for name in operator.keys]
         operator.key_statistics = (

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join.operator import Join, JoinKey
+from polars_spmd.streaming.operators.join.logical import JoinKey
+from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.rowwise import Project
 
 _MOST_TABLES = 10
@@ -118,6 +119,7 @@ class JoinGraph:
                 if all(found):
                     keys.append(JoinKey((found[0][0], found[1][0]), left.schema[found[0][0]]))
             join = _unordered(Join(left, right, "inner", keys))
+            join.note = "reordered"
             kept = map(name_of, self.needed_from(ours | theirs))
             return selected(join, {name: name for name in kept}), ours | theirs
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join.operator import Join
+from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sources import Source
 

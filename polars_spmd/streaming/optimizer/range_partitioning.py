@@ -10,9 +10,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from polars_spmd.streaming.exchange.key_placement import can_place_by_range
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.statistics import Zone
-from polars_spmd.streaming.optimizer.lineage import SourceColumn
-from polars_spmd.streaming.runtime.partition import PartitionKey
+from polars_spmd.streaming.optimizer.estimates import keys_of
+from polars_spmd.streaming.optimizer.lineage import SourceColumn, origins
+from polars_spmd.streaming.runtime.partitioning import PartitionKey
 
 # Small tables have few row groups, so a rank may also read this much of a share of the largest.
 _ALLOWANCE = 0.05
@@ -32,6 +36,8 @@ class KeyClass:
 
 
 class KeyClasses:
+    """A union-find structure of `KeyClass`es."""
+
     def __init__(self) -> None:
         self._class_of: dict[SourceColumn, KeyClass] = {}
 
@@ -50,11 +56,27 @@ class KeyClasses:
                 self._class_of.update(dict.fromkeys(other.members, largest))
 
 
-def place(classes: Iterable[KeyClass], ranks: int, slack: float) -> None:
-    """Give sources their `placement`. One that could go by several keys follows the larger."""
+def key_classes(operators: Sequence[Operator]) -> KeyClasses:
+    classes = KeyClasses()
+    for operator in operators:
+        inputs = keys_of(operator)
+        for names in zip(*(names for _, names in inputs), strict=True):
+            columns: list[SourceColumn] = []
+            for (table, _), name in zip(inputs, names, strict=True):
+                columns += origins(table, name)
+            dtypes = {source.schema[name] for source, name in columns}
+            if len(dtypes) == 1 and can_place_by_range(*dtypes):
+                # Few groups gain nothing from placement, which would rule out work stealing.
+                gains = isinstance(operator, Grouping) and not operator.has_small_partials
+                classes.unite(columns, is_grouped=gains)
+    return classes
+
+
+def choose_ranges(classes: Iterable[KeyClass], ranks: int, slack: float) -> None:
+    """Give sources their `range_key`. One that could go by several keys follows the larger."""
     zoned = [(each, sorted(filter(_zones, each.members), key=_rows)) for each in classes]
     for key_class, members in sorted(zoned, key=lambda each: -sum(map(_rows, each[1]))):
-        members = [each for each in members if each.source.placement is None]
+        members = [each for each in members if each.source.range_key is None]
         if not members:
             continue
         bounds = _even_bounds(_zones(members[-1]), ranks)
@@ -67,7 +89,7 @@ def place(classes: Iterable[KeyClass], ranks: int, slack: float) -> None:
         }
         if members[-1].source in placed and (key_class.is_grouped or len(placed) > 1):
             for source, name in placed.items():
-                source.placement = PartitionKey(frozenset({name}), source.schema[name], bounds)
+                source.range_key = PartitionKey(frozenset({name}), source.schema[name], bounds)
 
 
 def _zones(origin: SourceColumn) -> Sequence[Zone]:

@@ -10,21 +10,22 @@ from collections.abc import Sequence
 
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join.operator import Join
+from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.operators.rowwise import Filter, RowWise
 from polars_spmd.streaming.operators.sort import TopK
+from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.scans.operator import FileScan
 
 
-def guard_scans(operators: Sequence[Operator]) -> set[Operator]:
+def guard_scans(operators: Sequence[Operator]) -> None:
     """Turn off the statistics of scans that are joined to nothing filtered.
 
-    A scan with filters of its own needs its statistics. Returns the last of those filters for each
-    such scan, which no further filter may pass.
+    A scan with filters of its own needs its statistics. The last of those filters becomes a
+    barrier, which no further filter may pass.
     """
     if IS_POLARS_1:
-        return set()
+        return
     is_filtered: dict[Operator, bool] = {}
     for operator in operators:
         drops_rows = isinstance(operator, Filter | Slice | TopK)
@@ -32,8 +33,7 @@ def guard_scans(operators: Sequence[Operator]) -> set[Operator]:
 
     # For each join above an operator, whether its other side is filtered.
     partners: defaultdict[Operator, set[bool]] = defaultdict(set)
-    filter_above: dict[Operator, Operator] = {}
-    barriers = set()
+    filter_above: dict[Operator, Filter] = {}
     for operator in reversed(operators):
         last_filter = filter_above.get(operator, operator if isinstance(operator, Filter) else None)
         for position, source in enumerate(operator.inputs):
@@ -49,5 +49,14 @@ def guard_scans(operators: Sequence[Operator]) -> set[Operator]:
             if last_filter is None:
                 operator.skips_by_statistics = False
             elif operator.has_statistics:
-                barriers.add(last_filter)
-    return barriers
+                last_filter.is_barrier = True
+
+
+def mark_join_inputs(operators: Sequence[Operator]) -> None:
+    """Tell each source whether its rows go into a join, through row-wise steps alone."""
+    feeding: set[Operator] = set()
+    for operator in reversed(operators):
+        if isinstance(operator, Source):
+            operator.feeds_join = operator in feeding
+        elif isinstance(operator, Join) or (isinstance(operator, RowWise) and operator in feeding):
+            feeding.update(operator.inputs)

@@ -7,17 +7,16 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from polars_spmd.collectives.serialization.partitioning import destination, split
+from polars_spmd.collectives.serialization.partitioning import hash_keys, split
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.pool import MemoryReservation
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
-Keys = Sequence[tuple[str, pl.DataType]]
 KeyedTransform = Callable[..., pl.LazyFrame]
 
 _FEWEST_BUCKETS = 8
@@ -30,7 +29,6 @@ _COPIES = 3
 _ENTRY_BYTES = 48
 # Before it streams a join's larger side, Polars holds several times as many rows as the other has.
 _SAMPLING = 4
-_LARGEST_HASH = (1 << 32) - 1
 _HASH = helper_name("hash")
 
 
@@ -38,11 +36,11 @@ def by_key(
     context: ExecutionContext,
     step: KeyedTransform,
     partitions: Sequence[Partition],
-    keys: Sequence[Keys],
+    keys: Sequence[TypedKeys],
     state_bytes: float,
     *,
     streams_hot_keys: bool | None = None,
-) -> pl.LazyFrame:
+) -> pl.LazyFrame | MaterializedTable:
     """`step(*frames)`, for a step in which rows with different keys have nothing to do together.
 
     It involves no other rank. If `state_bytes`, the most that Polars will hold for the step, can
@@ -53,7 +51,7 @@ def by_key(
     has two inputs. Without it, a key whose rows do not fit is an error.
     """
     if reservation := context.workspace.reserve(state_bytes):
-        return anchors.anchored(step(*(partition.frame for partition in partitions)), reservation)
+        return reservation.attach(step(*(partition.frame for partition in partitions)))
     streams = len(partitions) > 1 if streams_hot_keys is None else streams_hot_keys
     values = [[column(name).cast(dtype, strict=False) for name, dtype in each] for each in keys]
     output = BatchStore(context.workspace)
@@ -62,7 +60,7 @@ def by_key(
         result = Partition(step(*(table.lazy() for table in tables)), rows)
         context.stream(result, lambda batch: output.add(0, batch))
         del tables, result  # Before the next piece is read.
-    return output.take(like=step(*(partition.frame for partition in partitions))).lazy()
+    return output.take(like=step(*(partition.frame for partition in partitions)))
 
 
 def in_groups(
@@ -122,7 +120,7 @@ class _Divider:
                 yield [MemoryTable(table.read()) for table in tables]
                 more.release()
             else:
-                parts = [Partition(table.lazy(), table.height, rows=table.rows) for table in tables]
+                parts = [Partition.of(table, table.height) for table in tables]
                 yield from self.pieces(parts, level + 1)
 
     def _divided(
@@ -138,7 +136,7 @@ class _Divider:
         count = _FORCED_BUCKETS if workspace.always_spill else count
         named = (key.alias(str(at)) for at, key in enumerate(keys))
         dtypes = partition.frame.select(named).collect_schema().dtypes()
-        hash_of_row = destination(keys, dtypes, _LARGEST_HASH, salt=level)
+        hash_of_row = hash_keys(keys, dtypes, salt=level)
         store = BatchStore(workspace)
 
         def add(batch: pl.DataFrame) -> None:

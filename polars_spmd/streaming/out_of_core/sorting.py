@@ -6,12 +6,11 @@ import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import split
 from polars_spmd.common.schemas import schema_of
-from polars_spmd.streaming.memory import anchors
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.sources import source_of
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, sample_keys, sort_by
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 
 # Beside its input, a sort holds that input in one chunk, its output, and each row's key and index.
@@ -31,11 +30,9 @@ def sort_locally(
     table = context.table(partition)
     if table.rows is not None:
         if table.height < 2:
-            return partition.then(table.lazy())
+            return partition.then(table)
         if reservation := context.workspace.reserve(_extra_bytes(table.height, table.bytes)):
-            return partition.then(
-                anchors.anchored(sort_by(table.lazy(), keys, stable=stable), reservation)
-            )
+            return partition.then(reservation.attach(sort_by(table.lazy(), keys, stable=stable)))
     return sort_ranges(context, partition, [table], keys, stable=stable)
 
 
@@ -58,7 +55,7 @@ def sort_ranges(
         store = BatchStore(context.workspace)
         for batch in batches(None):
             store.add(0, batch)
-        return stored(partition, store.take(like=ranges[0].lazy()))
+        return partition.then(store.take(like=ranges[0].lazy()))
     return partition.then(source_of(batches, schema_of(ranges[0].lazy()), context.workspace))
 
 

@@ -2,7 +2,6 @@
 
 import math
 
-from polars_spmd.streaming.memory.tables import table_behind
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 
@@ -11,16 +10,12 @@ _ENTRY_BYTES = 48
 _RESERVED_UNSEEN = 1 / 3
 
 
-def is_held(partition: Partition) -> bool:
-    return partition.rows is not None or table_behind(partition.frame) is not None
-
-
 def size_here(context: ExecutionContext, partition: Partition, width: int) -> tuple[float, float]:
     """This rank's rows and their bytes: exact if the share is held, and else a guess."""
-    if is_held(partition):
-        table = context.table(partition)
-        return table.height, table.bytes
-    rows = partition.estimated_rows * (context.is_root if partition.on_root else 1 / context.size)
+    if partition.table is not None:
+        return partition.table.height, partition.table.bytes
+    here = {"single": context.is_root, "replicated": 1, "split": 1 / context.size}
+    rows = partition.estimated_rows * here[partition.partitioning.kind]
     return rows, rows * width
 
 
@@ -38,7 +33,7 @@ def state_bytes(
         if not context.has_room(partition):
             return partition, math.inf
     guess, limit = needed(partition), context.workspace.limit
-    if is_held(partition) or not copies:
+    if partition.table or not copies:
         return partition, guess
     most = math.inf if partition.is_unbounded else guess / partition.kept
     if guess > limit / 2 or most <= max(2 * guess, limit * _RESERVED_UNSEEN):

@@ -1,4 +1,4 @@
-"""A plan as text."""
+"""Shows a physical plan as text."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,19 +8,21 @@ from polars_spmd.common.text import escaped
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.planner.fragments import fragments_of
 from polars_spmd.streaming.planner.labels import Labels
-from polars_spmd.streaming.planner.plan import Plan
+from polars_spmd.streaming.planner.physical import PhysicalPlan
 from polars_spmd.streaming.runtime.exchanges import Exchange
 
 
-def explain(plan: Plan) -> str:
+def explain(plan: PhysicalPlan) -> str:
     """Fragments as written, each with the exchanges that may feed it."""
-    readers = count_readers(stage.operator for stage in plan.stages)
-    labels = Labels(stage.operator for stage in plan.stages)
+    readers = count_readers(plan.operators)
+    labels = Labels(plan.operators)
     lines = []
     for fragment in fragments_of(plan):
         sources = f", from {', '.join(map(str, fragment.sources))}" if fragment.sources else ""
         lines.append(f"fragment {fragment.number}{sources}{_place(plan, fragment.operators[0])}")
-        lines += map(labels.show, _exchange_lines(fragment.exchanges))
+        if len(fragment.stage.strategies) > 1:
+            lines.append(f"  strategies: {', '.join(fragment.stage.strategies)}")
+        lines += map(labels.show, _exchange_lines(fragment.stage.exchanges))
         for operator in fragment.operators:
             count = readers[operator]
             shared = f" (runs once for {count} readers)" if count > 1 else ""
@@ -28,8 +30,8 @@ def explain(plan: Plan) -> str:
     return "\n".join(map(escaped, lines))
 
 
-def _place(plan: Plan, operator: Operator) -> str:
-    if plan.settings.device is None:
+def _place(plan: PhysicalPlan, operator: Operator) -> str:
+    if plan.logical.settings.device is None:
         return ""
     on_cpu = plan.on_cpu.get(operator)
     return ", on the GPU" if on_cpu is None else f", on the CPU: {on_cpu.reason}"

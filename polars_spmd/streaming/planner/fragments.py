@@ -1,12 +1,10 @@
 """Groups a plan's operators into fragments, under the numbers that the user is shown."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from polars_spmd.common.graph import count_readers
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.planner.plan import Plan
-from polars_spmd.streaming.runtime.exchanges import Exchange
+from polars_spmd.streaming.planner.physical import PhysicalPlan, Stage
 
 
 @dataclass(slots=True)
@@ -18,13 +16,14 @@ class Fragment:
 
     number: int
     sources: list[int]
-    exchanges: Sequence[Exchange]
+    # Of the first operator.
+    stage: Stage
     operators: list[Operator]
 
 
-def fragments_of(plan: Plan) -> list[Fragment]:
+def fragments_of(plan: PhysicalPlan) -> list[Fragment]:
     """In the order of their numbers, in which each comes after its sources."""
-    readers = count_readers(stage.operator for stage in plan.stages)
+    readers = count_readers(plan.operators)
     fragments: list[Fragment] = []
     homes: dict[Operator, Fragment] = {}
     for stage in plan.stages:
@@ -33,7 +32,7 @@ def fragments_of(plan: Plan) -> list[Fragment]:
         if follows and plan.on_cpu.get(operator) == plan.on_cpu.get(inputs[0]):
             home = homes[inputs[0]]
         else:
-            home = Fragment(len(fragments), [homes[i].number for i in inputs], stage.exchanges, [])
+            home = Fragment(len(fragments), [homes[i].number for i in inputs], stage, [])
             fragments.append(home)
         home.operators.append(operator)
         homes[operator] = home

@@ -1,10 +1,10 @@
 """What a running query can do on this rank: compute with Polars, and exchange with its peers."""
 
+import queue
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, TypeVar
 
 import polars as pl
 
@@ -12,37 +12,32 @@ from polars_spmd.collectives.api.query_scope import QueryScope
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.common.sizes import bytes_of
-from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.dsl.batch_steps import visiting
 from polars_spmd.streaming.memory.batch_store import BatchStore
-from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, table_behind
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.intake import Intake
-from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partition import Partition, Transform
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.row_counts import naming_the_64_bit_runtime
 from polars_spmd.streaming.runtime.settings import Settings
-from polars_spmd.streaming.runtime.traffic import Traffic
+from polars_spmd.streaming.runtime.traffic import Deliver, Send, Traffic
 
 ROOT = 0
 
-Send = Callable[[pl.DataFrame, Sequence[int]], None]
-Transform = Callable[[pl.LazyFrame], pl.LazyFrame]
-
-
-_WHOLE_SHARE = "a table that one step of the query needs whole"
+_WHOLE_TABLE = "a table that one step of the query needs whole"
 _FEWER_ROWS = "use more ranks or fewer columns"
 # So few rows are one batch, whatever their size.
 _FEW_ROWS = 256
 _RANKS_PER_BATCH = 16
-
-
-def stored(partition: Partition, table: MaterializedTable) -> Partition:
-    """The share once `table` has its rows."""
-    return replace(partition.then(table.lazy()), rows=table.rows, fragment=None)
+_SECONDS_BETWEEN_CHECKS = 0.05
+_T = TypeVar("_T")
 
 
 class ExecutionContext:
+    """One query's means to compute and to communicate. Its stages share it across threads."""
+
     # Whether the running operator is on the GPU, as it then is on all ranks.
     on_gpu = False
 
@@ -59,7 +54,9 @@ class ExecutionContext:
         self.settings = settings
         self.workspace = workspace
         self.recorder = Recorder() if recorder is None else recorder
-        workspace.count_spill = self.recorder.count_spill
+        workspace.spill_counter = self.recorder.spill_counter
+        # Those that the scheduler has started. They end soon after the query has failed.
+        self.threads: list[threading.Thread] = []
         self._scope = scope
         self._optimizations = optimizations
         self._stopped = threading.Event()
@@ -99,19 +96,17 @@ class ExecutionContext:
         """`collect` for a frame that gives the share's rows."""
         with self.recorder.computing(partition.fragment):
             rows = self.collect(frame)
-            self.recorder.count_output(rows)
+            self.recorder.output_counter()(rows)
         return rows
 
     def materialize(
-        self, partition: Partition, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
-    ) -> pl.DataFrame:
-        """The share in memory, or an error about `what`. Where the disk will do, use `hold`."""
-        if partition.rows is not None:
-            return partition.rows
-        if (table := table_behind(partition.frame)) is not None:
-            return self.load(table, what, remedy)
+        self, partition: Partition, what: str = _WHOLE_TABLE, remedy: str = _FEWER_ROWS
+    ) -> MemoryTable:
+        """The partition in memory, or an error about `what`. Where the disk will do, use `hold`."""
+        if partition.table is not None:
+            return self.load(partition.table, what, remedy)
         if self._is_small(partition):
-            return self._output(partition, partition.frame)
+            return MemoryTable(self._output(partition, partition.frame))
         reservation = self.workspace.reservation()
 
         def count(batch: pl.DataFrame) -> pl.DataFrame:
@@ -120,27 +115,26 @@ class ExecutionContext:
                 self.workspace.require(reservation, bytes_of(batch), what, remedy)
             return batch
 
-        return anchors.charged(
-            self._output(partition, _passing(partition.frame, count)), reservation
-        )
+        return MemoryTable(self._output(partition, visiting(partition.frame, count)), reservation)
 
     def load(
-        self, table: MaterializedTable, what: str = _WHOLE_SHARE, remedy: str = _FEWER_ROWS
-    ) -> pl.DataFrame:
-        if table.rows is not None:
-            return table.rows
+        self, table: MaterializedTable, what: str = _WHOLE_TABLE, remedy: str = _FEWER_ROWS
+    ) -> MemoryTable:
+        """The table in memory. It counts against the limit for as long as the result is kept."""
+        if isinstance(table, MemoryTable):
+            return table
         reservation = self.workspace.reservation()
         self.workspace.require(reservation, table.bytes, what, remedy)
-        return anchors.charged(table.read(), reservation)
+        return MemoryTable(table.read(), reservation)
 
     def hold(self, partition: Partition) -> Partition:
-        """The share computed once: in memory, with `rows` set, if it fits, and else on disk."""
-        return partition if partition.rows is not None else stored(partition, self.table(partition))
+        """The partition computed once: in memory if it fits, and else on disk."""
+        return partition if partition.table else partition.then(self.table(partition))
 
     def table(self, partition: Partition) -> MaterializedTable:
-        """The rows that `hold` would hold. For a held share it computes nothing."""
-        if (table := _computed(partition)) is not None:
-            return table
+        """The rows that `hold` would hold."""
+        if partition.table is not None:
+            return partition.table
         store = BatchStore(self.workspace)
         if self._streams(partition):
             self.stream(partition, lambda batch: store.add(0, batch))
@@ -186,7 +180,7 @@ class ExecutionContext:
         return partition.frame if self._is_small(partition) else self.checked(partition.frame)
 
     def checked(self, frame: pl.LazyFrame) -> pl.LazyFrame:
-        return _passing(frame, self._unless_stopped)
+        return visiting(frame, self._unless_stopped)
 
     def _unless_stopped(self, batch: pl.DataFrame) -> pl.DataFrame:
         self.check()
@@ -200,7 +194,7 @@ class ExecutionContext:
         in_order: bool = True,
     ) -> None:
         """Hand the share to `consume` in batches, as they are computed."""
-        table = _computed(partition)
+        table = partition.table
         if table is None and not self._streams(partition):
             table = MemoryTable(self._output(partition, self.stoppable(partition)))
         if table is not None:
@@ -213,13 +207,14 @@ class ExecutionContext:
         def take(batch: pl.DataFrame) -> bool:
             try:
                 self.check()
-                self.recorder.count_output(batch)
+                count(batch)
                 consume(batch)
             except BaseException as error:  # Polars would change its type.
                 errors.append(error)
             return bool(errors)
 
         with self._running_polars(partition.fragment):
+            count = self.recorder.output_counter()
             partition.frame.sink_batches(
                 take,
                 chunk_size=self._batch_rows(row_bytes(schema_of(partition.frame))),
@@ -247,11 +242,18 @@ class ExecutionContext:
         with self.recorder.waiting(exchange):
             return self._scope.allgather(exchange.index, value)
 
+    def next_message(self, messages: queue.SimpleQueue[_T]) -> _T:
+        """Wait for what an exchange delivers to a queue, unless the query fails."""
+        while True:
+            self.check()
+            with suppress(queue.Empty):
+                return messages.get(timeout=_SECONDS_BETWEEN_CHECKS)
+
     @contextmanager
     def sending(
         self,
         exchange: Exchange,
-        into: BatchStore | Callable[[int, pl.DataFrame], None],
+        into: BatchStore | Deliver,
         *,
         may_wait: bool = False,
     ) -> Iterator[Send]:
@@ -281,18 +283,3 @@ class ExecutionContext:
                 raise
             intake.close()
         self.check()
-
-
-def _computed(partition: Partition) -> MaterializedTable | None:
-    return table_behind(partition.frame) if partition.rows is None else MemoryTable(partition.rows)
-
-
-def _passing(frame: pl.LazyFrame, visit: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.LazyFrame:
-    return frame.map_batches(
-        visit,
-        streamable=True,
-        predicate_pushdown=True,
-        projection_pushdown=True,
-        slice_pushdown=True,
-        validate_output_schema=False,
-    )

@@ -23,11 +23,15 @@ class Exchange:
     is_minor: bool = False
 
 
+# It comes before the plan is lowered.
+STATISTICS = Exchange(0, Kind.ALL_GATHER, "samples of the sources")
+
+
 class Exchanges:
     """Numbers exchanges in the order of the plan, which is the same on every rank."""
 
     def __init__(self) -> None:
-        self.declared: list[Exchange] = []
+        self.declared = [STATISTICS]
 
     def add(self, kind: Kind, purpose: str) -> Exchange:
         self.declared.append(Exchange(len(self.declared), kind, purpose))

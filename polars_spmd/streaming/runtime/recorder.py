@@ -3,8 +3,11 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 import polars as pl
@@ -30,8 +33,31 @@ _PHASES: dict[StepKind, str] = {
 }
 
 
+# Where threads overlap, the time goes to those in the first of these states that any is in.
+_WORKING, _WAITING, _IDLE, _GONE = range(4)
+
+
+@dataclass
+class OperatorRecord:
+    """An operator that is running: its fragment, and the inputs that Polars has yet to compute."""
+
+    step: StepRecord
+    uncomputed: list[int] = field(default_factory=list)
+    only_input: int | None = None
+
+
+@dataclass(eq=False)
+class _Lane:
+    """What one thread of the query is doing."""
+
+    step: StepRecord
+    operator: OperatorRecord
+    state: int = _WORKING
+    is_computing: bool = False
+
+
 class Recorder:
-    """At any moment the query is in one step. Only the thread that runs the plan changes which.
+    """Each thread of the query is in one step at a time, and only that thread changes which.
 
     It holds no rows and no part of the plan, so it may outlive the query.
     """
@@ -45,23 +71,19 @@ class Recorder:
         self._began = time.monotonic()
         self._admitted: float | None = None
         self._outcome: tuple[float, Status, str | None] | None = None
-        self._thread: int | None = None
-        self._step = StepRecord("plan", _PHASES["plan"], 0.0)
-        self._steps = [self._step]
-        # When each step was turned to, and whether only to wait.
-        self._turns = [(0.0, self._step, False)]
+        self._steps = [step := StepRecord("plan", _PHASES["plan"], 0.0)]
+        self._main = _Lane(step, OperatorRecord(step))
+        # By thread, while the plan runs.
+        self._lanes: dict[int, _Lane] = {}
+        # When each lane turned to a step, and in which state.
+        self._turns = [(0.0, self._main, step, _WORKING)]
         self._exchanges: dict[int, StepRecord] = {}
         self._fragments: dict[int, StepRecord] = {}
         self._descriptions: dict[int, str] = {}
         self._homes: dict[int, int] = {}
         self._label: Callable[[str], str] = str
-        # The fragment whose operator is running, and its inputs that Polars has yet to compute.
-        self._running: StepRecord | None = None
-        self._uncomputed: list[int] = []
-        self._only_input: int | None = None
         self._computed: set[int] = set()
         self._computed_with: dict[int, int] = {}
-        self._is_computing = False
 
     @property
     def seconds(self) -> float:
@@ -77,88 +99,117 @@ class Recorder:
         place_warnings_at(self.location)
 
     def wait_to_start(self) -> None:
-        self._begin_phase("start", is_waiting=True)
+        self._begin_phase("start", _WAITING)
 
     def admit(self) -> None:
         self._admitted = self.seconds
 
     def run_on_this_thread(self) -> None:
         place_warnings_at(self.location)
-        if self._step.kind != "finish":
-            self._thread = threading.get_ident()
-            self._begin_phase("survey", is_waiting=False)
+        if self._main.step.kind != "finish":
+            self._lanes[threading.get_ident()] = self._main
+            self._begin_phase("survey", _WORKING)
 
-    def outline(
+    @contextmanager
+    def following_this_thread(self) -> Iterator[None]:
+        """Around a further thread's work for the query."""
+        lane = _Lane(self._main.step, self._main.operator, _GONE)
+        if self._lanes:
+            self._lanes[threading.get_ident()] = lane
+        try:
+            yield
+        finally:
+            self._turn_to(lane.step, _GONE)
+            self._lanes.pop(threading.get_ident(), None)
+
+    def idle(self) -> None:
+        """This thread waits for another one."""
+        self._turn_to(self._lane.step, _IDLE)
+
+    def describe_plan(
         self, descriptions: dict[int, str], homes: dict[int, int], label: Callable[[str], str]
     ) -> None:
         """The fragments that will run, the one that each exchange feeds, and `Labels.show`."""
         self._descriptions, self._homes, self._label = descriptions, homes, label
 
     def wait_to_finish(self) -> None:
-        """After a failure the plan's thread may go on for a while. It is no longer followed."""
-        self._thread = None
-        self._begin_phase("finish", is_waiting=True)
+        """After a failure the plan's threads may go on for a while. They are no longer followed."""
+        self._lanes = {}
+        self._begin_phase("finish", _WAITING)
 
     def end(self, status: Status, error: str | None) -> None:
-        self._thread = None
+        self._lanes = {}
         self._outcome = self.seconds, status, error
 
     # Fragments. Polars is lazy, so a fragment is computed while a later one's operator runs.
 
-    def begin_operator(self, fragment: int, inputs: Sequence[int | None]) -> None:
-        """For each input, the fragment whose work it has yet to do: its `Share.fragment`."""
+    def begin_operator(self, fragment: int, inputs: Sequence[int | None]) -> OperatorRecord:
+        """For each input, the fragment whose work it has yet to do: its `Partition.fragment`."""
         if fragment not in self._fragments:
             self._fragments[fragment] = self._add(
                 StepRecord("fragment", "", self.seconds, fragment)
             )
-        self._running = self._fragments[fragment]
-        self._uncomputed = [each for each in inputs if each is not None and each != fragment]
-        self._only_input = inputs[0] if len(inputs) == 1 else None
-        self._turn_to(self._running)
+        uncomputed = [each for each in inputs if each is not None and each != fragment]
+        only_input = inputs[0] if len(inputs) == 1 else None
+        record = OperatorRecord(self._fragments[fragment], uncomputed, only_input)
+        self.resume_operator(record)
+        return record
+
+    def resume_operator(self, record: OperatorRecord) -> None:
+        self._lane.operator = record
+        self._turn_to(record.step)
 
     def end_operator(self, *, is_lazy: bool) -> None:
-        step = self._running
-        assert step is not None
+        record = self._lane.operator
+        step = record.step
         assert step.fragment is not None
         step.rows = step.bytes = None  # What has been counted so far was not its output.
         if is_lazy:
             self._computed.discard(step.fragment)
         else:
             self._computed.add(step.fragment)
-        for source in self._uncomputed:
+        for source in record.uncomputed:
             self._computed_with[source] = step.fragment
-        self._uncomputed, self._only_input = [], None
+        record.uncomputed, record.only_input = [], None
 
     def computing(self, fragment: int | None) -> "Interval":
         """Around a run of Polars: for `fragment`, or if that is not known, the likeliest one."""
-        if self._is_computing or self._thread != threading.get_ident():
+        lane = self._lanes.get(threading.get_ident())
+        if lane is None or lane.is_computing:
             return _IGNORED
-        if fragment is None and self._only_input in self._uncomputed:
-            fragment = self._only_input
-        before, self._is_computing = self._step, True
+        record = lane.operator
+        if fragment is None and record.only_input in record.uncomputed:
+            fragment = record.only_input
+        before, lane.is_computing = lane.step, True
         self._turn_to(before if fragment is None else self._fragments[fragment])
 
         def leave() -> None:
-            self._is_computing = False
-            if fragment in self._uncomputed:
-                self._uncomputed.remove(fragment)
+            lane.is_computing = False
+            if fragment in record.uncomputed:
+                record.uncomputed.remove(fragment)
             if fragment is not None:
                 self._computed.add(fragment)
             self._turn_to(before)
 
         return Interval(leave)
 
-    def count_output(self, rows: pl.DataFrame) -> None:
-        """Of the fragment that is being computed."""
-        if self._step.kind == "fragment":
-            count(self._step, rows.height, bytes_of(rows))
+    def output_counter(self) -> Callable[[pl.DataFrame], None]:
+        """For the rows of the fragment that this thread is computing. Any thread may call it."""
+        step = self._lane.step
+        return partial(count_frame, step) if step.kind == "fragment" else lambda _: None
 
-    def count_spill(self, size: int) -> None:
-        self._step.spilled_bytes += size
+    def spill_counter(self) -> Callable[[int], None]:
+        """For bytes that this thread's steps spill. Any thread may call it."""
+        lane = self._lane
+
+        def count_spill(size: int) -> None:
+            lane.step.spilled_bytes += size
+
+        return count_spill
 
     def note(self, strategy: str, fragment: int | None = None) -> None:
         """A choice made at run time, by default for the operator that is running."""
-        step = (self._running or self._step) if fragment is None else self._fragments[fragment]
+        step = self._lane.operator.step if fragment is None else self._fragments[fragment]
         if strategy not in step.strategy:
             step.strategy += (strategy,)
             if logger.isEnabledFor(logging.DEBUG):
@@ -169,31 +220,34 @@ class Recorder:
     def exchange(self, exchange: Exchange) -> StepRecord:
         step = self._exchanges.get(exchange.index)
         if step is None:
-            text = f"{exchange.kind.value}: {self._label(exchange.purpose)}"
-            fragment = None if self._running is None else self._running.fragment
-            step = StepRecord("exchange", displayable(text), self.seconds, fragment, exchange.index)
+            text = displayable(f"{exchange.kind.value}: {self._label(exchange.purpose)}")
+            step = StepRecord("exchange", text, self.seconds, exchange=exchange.index)
             self._exchanges[exchange.index] = self._add(step)
         return step
 
     def waiting(self, exchange: Exchange) -> "Interval":
         """Around a wait for other ranks."""
-        before, step = self._step, self.exchange(exchange)
-        if self._thread == threading.get_ident() and len(self._turns) < _MOST_TURNS:
-            self._turn_to(step, is_waiting=True)
+        before, step = self._lane.step, self.exchange(exchange)
+        if threading.get_ident() in self._lanes and len(self._turns) < _MOST_TURNS:
+            self._turn_to(step, _WAITING)
             return Interval(lambda: self._turn_to(before))
-        began = time.monotonic()
+        began, move = time.monotonic(), self.time_mover()
+        return Interval(lambda: move(step, seconds := time.monotonic() - began, seconds))
 
-        def leave() -> None:
-            seconds = time.monotonic() - began
-            self.move_time(step, seconds, seconds)
+    def time_mover(self) -> Callable[[StepRecord, float, float], None]:
+        """Gives seconds that have just passed, and those of them spent waiting, to another step.
 
-        return Interval(leave)
+        They are taken from what this thread is doing. Any thread may call it, for short spells.
+        """
+        lane = self._lane
 
-    def move_time(self, step: StepRecord, seconds: float, waiting_seconds: float) -> None:
-        """Time that has just passed belongs to `step`. For any thread, and for short spells."""
-        self._step.seconds -= seconds
-        step.seconds += seconds
-        step.waiting_seconds += waiting_seconds
+        def move(step: StepRecord, seconds: float, waiting_seconds: float) -> None:
+            threads = max(1, len(self._lanes))
+            lane.step.seconds -= seconds / threads
+            step.seconds += seconds / threads
+            step.waiting_seconds += waiting_seconds / threads
+
+        return move
 
     def profile(self) -> Profile:
         """As it stands. Any thread may ask at any time, so the order of these copies matters."""
@@ -202,15 +256,10 @@ class Recorder:
         seconds, status, error = self._outcome or (self.seconds, "running", None)
         places = {id(step): place for place, step in enumerate(originals)}
         steps = [copy(step) for step in originals]
-        spans = []
-        for (start, step, is_waiting), (end, *_) in pairwise(
-            [*turns, (seconds, self._step, False)]
-        ):
-            if end > start:
-                place = places[id(step)]
-                spans.append(Span(place, start, end, is_waiting))
-                steps[place].seconds += end - start
-                steps[place].waiting_seconds += (end - start) * is_waiting
+        spans = list(_timeline(turns, seconds, places))
+        for place, start, end, is_waiting in spans:
+            steps[place].seconds += end - start
+            steps[place].waiting_seconds += (end - start) * is_waiting
         done = self._complete(steps)
         return Profile(
             self.query,
@@ -246,7 +295,7 @@ class Recorder:
         for step in steps:
             step.seconds = max(step.seconds, 0.0)
             if step.exchange is not None:
-                step.fragment = self._homes.get(step.exchange, step.fragment)
+                step.fragment = self._homes.get(step.exchange)
             elif step.fragment is not None:
                 step.description = texts[step.fragment]
         return len(done)
@@ -255,15 +304,46 @@ class Recorder:
         self._steps.append(step)
         return step
 
-    def _begin_phase(self, kind: StepKind, *, is_waiting: bool) -> None:
-        now = time.monotonic() - self._began
-        self._step = self._add(StepRecord(kind, _PHASES[kind], now))
-        self._turns.append((now, self._step, is_waiting))
+    @property
+    def _lane(self) -> _Lane:
+        return self._lanes.get(threading.get_ident(), self._main)
 
-    def _turn_to(self, step: StepRecord, *, is_waiting: bool = False) -> None:
-        if step is not self._step and self._thread is not None:
-            self._step = step
-            self._turns.append((time.monotonic() - self._began, step, is_waiting))
+    def _begin_phase(self, kind: StepKind, state: int) -> None:
+        now = time.monotonic() - self._began
+        step = self._main.step = self._add(StepRecord(kind, _PHASES[kind], now))
+        self._main.state = state
+        self._turns.append((now, self._main, step, state))
+
+    def _turn_to(self, step: StepRecord, state: int = _WORKING) -> None:
+        lane = self._lanes.get(threading.get_ident())
+        if lane is not None and (step is not lane.step or state != lane.state):
+            lane.step, lane.state = step, state
+            self._turns.append((time.monotonic() - self._began, lane, step, state))
+
+
+def _timeline(
+    turns: list[tuple[float, _Lane, StepRecord, int]], end: float, places: dict[int, int]
+) -> Iterator[Span]:
+    """Spans without gaps or overlaps: threads that overlap divide that time between them."""
+    turns.sort(key=lambda turn: turn[0])
+    current: dict[_Lane, tuple[StepRecord, int]] = {}
+    stops = [*(turn[0] for turn in turns[1:]), end]
+    for (start, lane, step, state), stop in zip(turns, stops, strict=True):
+        if step.kind == "finish":
+            current.clear()
+        current[lane] = step, state
+        if state == _GONE:
+            del current[lane]
+        best = min(state for _, state in current.values())
+        steps = [step for step, state in current.values() if state == best]
+        cuts = [start + (stop - start) * at / len(steps) for at in range(len(steps))]
+        for step, (first, last) in zip(steps, pairwise([*cuts, stop]), strict=True):
+            if last > first:
+                yield Span(places[id(step)], first, last, best == _WAITING)
+
+
+def count_frame(step: StepRecord, rows: pl.DataFrame) -> None:
+    count(step, rows.height, bytes_of(rows))
 
 
 def count(step: StepRecord, rows: int, size: int) -> None:

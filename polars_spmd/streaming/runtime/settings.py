@@ -66,3 +66,7 @@ class Settings:
     stealing_rows: int = 1 << 20
     # An aggregation of fewer rows for each rank is not worth asking whether it will shrink them.
     partial_aggregation_rows: int = 1 << 16
+    # How many stages may run beside the one whose turn it is.
+    concurrent_stages: int = 2
+    # With a seed, each rank starts its ready stages in a random order of its own.
+    stage_order_seed: int | None = None

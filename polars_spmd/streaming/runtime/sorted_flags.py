@@ -5,6 +5,8 @@ from collections.abc import Collection
 import numpy as np
 import polars as pl
 
+from polars_spmd.streaming.dsl.batch_steps import visiting
+
 
 def without_sorted_flag(values: pl.Series) -> pl.Series:
     flags = values.flags
@@ -19,11 +21,4 @@ def without_sorted_flags(frame: pl.LazyFrame, names: Collection[str]) -> pl.Lazy
         columns = [without_sorted_flag(rows[name]) for name in names if name in rows.columns]
         return rows.with_columns(columns) if columns else rows
 
-    return frame.map_batches(
-        cleared,
-        streamable=True,
-        predicate_pushdown=True,
-        projection_pushdown=True,
-        slice_pushdown=True,
-        validate_output_schema=False,
-    )
+    return visiting(frame, cleared)

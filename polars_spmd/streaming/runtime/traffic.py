@@ -9,15 +9,17 @@ from polars_spmd.collectives.api.query_scope import QueryScope
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.recorder import Interval, Recorder, count
+from polars_spmd.streaming.runtime.recorder import Interval, Recorder, count, count_frame
 
 Send = Callable[[pl.DataFrame, Sequence[int]], None]
 Deliver = Callable[[int, pl.DataFrame], None]
 
 
 class Traffic:
+    """Wraps an exchange's sending and receiving, to count rows, bytes and time."""
+
     def __init__(self, recorder: Recorder, scope: QueryScope, exchange: Exchange) -> None:
-        self._recorder = recorder
+        self._charge = recorder.time_mover()
         self._scope = scope
         self._step = step = recorder.exchange(exchange)
         step.rows = step.bytes = step.sent_rows = step.sent_bytes = 0
@@ -32,13 +34,14 @@ class Traffic:
             if others := len(ranks) - (scope.rank in ranks):
                 step.sent_rows = (step.sent_rows or 0) + others * batch.height
                 step.sent_bytes = (step.sent_bytes or 0) + others * bytes_of(batch)
-            self._recorder.move_time(step, time.monotonic() - began, scope.seconds_waited - waited)
+            seconds = time.monotonic() - began
+            self._charge(step, seconds, min(seconds, scope.seconds_waited - waited))
 
         return counted
 
     def receiving(self, deliver: Deliver) -> Deliver:
         def counted(source: int, batch: pl.DataFrame) -> None:
-            count(self._step, batch.height, bytes_of(batch))
+            count_frame(self._step, batch)
             deliver(source, batch)
 
         return counted

@@ -8,7 +8,6 @@ from polars_spmd.common.dtypes import with_strings_for_categories
 from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
@@ -26,24 +25,22 @@ class OpenFileQuery(Fallback):
         super().__init__([], whole.schema, whole.label, whole.apply, whole.reason, hides_scans=True)
         self._effect = effect
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own result")
-        on_root = super().lower(exchanges)
+    def declare(self, exchanges: Exchanges) -> None:
+        self._checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own result")
+        super().declare(exchanges)
 
-        def run(context: ExecutionContext) -> Partition:
-            if context.size > 1:
-                if self._effect is not None:
-                    raise _uncheckable(self._effect)
-                # Sums round differently each time.
-                rounds = _ADDS_UP.search(self.apply().explain(optimized=False)) is not None
-                own = context.collect(checksum(self.apply(), self.schema, rounds=rounds)).row(0)
-                by_rank = context.allgather(checksums, own)
-                for rank, theirs in enumerate(by_rank):
-                    if theirs != by_rank[ROOT]:
-                        raise _other_rows(rank)
-            return on_root(context)
-
-        return run
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        if context.size > 1:
+            if self._effect is not None:
+                raise _uncheckable(self._effect)
+            # Sums round differently each time.
+            rounds = _ADDS_UP.search(self.apply().explain(optimized=False)) is not None
+            own = context.collect(checksum(self.apply(), self.schema, rounds=rounds)).row(0)
+            by_rank = context.allgather(self._checksums, own)
+            for rank, theirs in enumerate(by_rank):
+                if theirs != by_rank[ROOT]:
+                    raise _other_rows(rank)
+        return super().execute(context)
 
 
 def checksum(frame: pl.LazyFrame, schema: Schema, *, rounds: bool = False) -> pl.LazyFrame:

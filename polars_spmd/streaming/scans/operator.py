@@ -1,9 +1,10 @@
 """The operator that gives each rank its share of a scan."""
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import polars as pl
@@ -12,18 +13,25 @@ from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import listed
+from polars_spmd.streaming.dsl.batch_steps import closed_to_filters
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.key_placement import belongs_to
-from polars_spmd.streaming.operators.base import Run
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import Sample, Zone
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Partition, PartitionKey
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import (
+    REPLICATED,
+    SINGLE,
+    Partitioning,
+    PartitionKey,
+)
 from polars_spmd.streaming.runtime.row_counts import check_count
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.scans import copies
-from polars_spmd.streaming.scans.damage import DamageSearch
+from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, file_versions
 from polars_spmd.streaming.scans.ranges import OwnRange, are_exact, find_range
 from polars_spmd.streaming.scans.remembered import remembered
@@ -37,27 +45,11 @@ _SHORT_HEAD = 1 << 16
 # For such a head, copies of larger files are not read to their ends just to compare them.
 _COMPARED_FOR_HEAD = 1 << 28
 _BYTES_PER_ROW = 32
-_SCANS = "_spmd_scans"
-
-
-def scans_behind(frame: pl.LazyFrame) -> list[pl.LazyFrame]:
-    """The scans that a share is the concat of. A slice reaches into each, but not through that."""
-    return vars(frame).get(_SCANS) or [frame]
-
-
-def closed_to_filters(frame: pl.LazyFrame) -> pl.LazyFrame:
-    """The same rows, behind a step that Polars moves no filter past."""
-    return frame.map_batches(
-        lambda rows: rows,
-        streamable=True,
-        predicate_pushdown=False,
-        projection_pushdown=True,
-        slice_pushdown=True,
-        validate_output_schema=False,
-    )
 
 
 class FileScan(Source):
+    """Reads files of any `Format`. The ranks first check that they see the same ones."""
+
     # Cleared where only filters of our own making would reach it.
     skips_by_statistics = True
     # Set where it is joined to a filtered table, whose keys Polars should send into it.
@@ -171,58 +163,59 @@ class FileScan(Source):
         rows = self.statistics.rows if self.statistics else self.stored_bytes / _BYTES_PER_ROW
         return rows if self._limit is None else min(rows, self._limit)
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        findings = exchanges.add_minor("facts about the files")
-        check = exchanges.add_minor("facts about the files")
-        contents = exchanges.add_minor("facts about the files")
-        counts = exchanges.add(Kind.ALL_GATHER, "row counts") if self._needs_positions else None
+    def declare(self, exchanges: Exchanges) -> None:
+        self._findings, self._check, self._contents = (
+            exchanges.add_minor("what the files hold") for _ in range(3)
+        )
+        if self._needs_positions:
+            self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
 
-        def read(context: ExecutionContext) -> Partition:
-            if self._odd_rank is not None:
-                raise self._disagreement(context, findings, self._odd_rank)
-            limit = self._limit
-            is_short = limit is not None and limit <= _SHORT_HEAD and context.settings.spread_rows
-            if self._objects:
-                copies.compare_objects(context, contents, self._objects)
-            elif not is_short or self.stored_bytes <= _COMPARED_FOR_HEAD:
-                copies.compare(context, contents, self._files, self._copies)
-            if is_short or not self._files:
-                return self._on_root(context, limit or 0)
-            if self.statistics and context.size == 1:
-                return self._on_root(context, self.statistics.rows)
-            if self.placement and (placed := self._by_range(context, check, self.placement)):
-                return placed
-            conditions = () if self._needs_positions or context.size == 1 else self.conditions
-            # Text is never placed by range, and nothing else needs a second exchange.
-            gathers = (functools.partial(context.allgather, each) for each in (findings, check))
-            table, files = self._table_to_read, self._files
-            job = ScanRequest(context, table, self.schema, files, conditions, limit, *gathers)
-            split = self._format.split(job)
-            rows = split.rows if limit is None else min(split.rows, limit)
-            if split.parts is None or not self.schema:
-                return self._on_root(context, rows)
-            if counts is not None:
-                return Partition(self._positioned(context, counts, split.parts), rows)
-            partition = Partition(self._joined([part.frame for part in split.parts]), rows)
-            if self.ordered or (portions := split.portions) is None:
-                return partition
-            return replace(
-                partition, unread=lambda at: self._joined([p.frame for p in portions(at)])
-            )
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        partition = self._read(context)
+        if self.takes_join_filters or context.on_gpu:
+            return partition
+        # A rank's partition would keep a false flag that the whole table loses.
+        claimed = self._format.sorting_columns(self._files) & self.schema.keys()
+        return (
+            partition.through(lambda f: without_sorted_flags(f, claimed)) if claimed else partition
+        )
 
-        def run(context: ExecutionContext) -> Partition:
-            partition = read(context)
-            if self.takes_join_filters or context.on_gpu:
-                return partition
-            # A rank's share would keep a false flag that the whole table loses.
-            claimed = self._format.sorting_columns(self._files) & self.schema.keys()
-            return (
-                partition.through(lambda f: without_sorted_flags(f, claimed))
-                if claimed
-                else partition
-            )
-
-        return run
+    def _read(self, context: ExecutionContext) -> Partition:
+        if self._odd_rank is not None:
+            raise self._disagreement(context, self._odd_rank)
+        limit = self._limit
+        is_short = limit is not None and limit <= _SHORT_HEAD and context.settings.spread_rows
+        if self._objects:
+            copies.compare_objects(context, self._contents, self._objects)
+        elif not is_short or self.stored_bytes <= _COMPARED_FOR_HEAD:
+            copies.compare(context, self._contents, self._files, self._copies)
+        if is_short or not self._files:
+            return self._on_root(context, limit or 0)
+        if self.statistics and context.size == 1:
+            return self._on_root(context, self.statistics.rows)
+        if self.range_key and (by_range := self._by_range(context, self.range_key)):
+            return by_range
+        conditions = () if self._needs_positions or context.size == 1 else self.conditions
+        # Text is never read by range, and nothing else needs a second exchange.
+        gathers = (partial(context.allgather, each) for each in (self._findings, self._check))
+        table, files = self._table_to_read, self._files
+        request = ScanRequest(context, table, self.schema, files, conditions, limit, *gathers)
+        split = self._format.split(request)
+        rows = split.rows if limit is None else min(split.rows, limit)
+        is_plain = not self._needs_positions and not self.is_remote
+        if split.parts is None and is_plain and self._is_worth_replicating(context, rows):
+            return Partition(self._joined([table.of_files(files)]), rows, REPLICATED)
+        if split.parts is None or not self.schema:
+            return self._on_root(context, rows)
+        if self._needs_positions:
+            return Partition(self._positioned(context, split.parts), rows)
+        scans = [part.frame for part in split.parts]
+        partition = Partition(self._joined(scans), rows)
+        if context.on_gpu:
+            return partition.replace(scans=self._projected(scans))
+        if self.ordered or (portions := split.portions) is None:
+            return partition
+        return partition.replace(unread=lambda at: self._joined([p.frame for p in portions(at)]))
 
     def look_for_damage(self, context: ExecutionContext, search: DamageSearch) -> None:
         """After an error on this rank. It begins near the rank's own share."""
@@ -235,16 +228,14 @@ class FileScan(Source):
 
         search.look_at(self._files, read, len(self._files) * context.rank // context.size)
 
-    def _by_range(
-        self, context: ExecutionContext, exchange: Exchange, key: PartitionKey
-    ) -> Partition | None:
+    def _by_range(self, context: ExecutionContext, key: PartitionKey) -> Partition | None:
         """Collective. `None` if the rows are not where the footers say."""
         (name,) = key.names
         span = None
         # A hive key's values are those in the paths, to Polars as well.
         if self._table.hive_values(name, self._files) is None:
             own = self._own_range(context, key)
-            if not are_exact(context.allgather(exchange, own)):
+            if not are_exact(context.allgather(self._check, own)):
                 context.recorder.note("statistics disagree with the rows")
                 return None
             span = own.span
@@ -254,7 +245,7 @@ class FileScan(Source):
             frame = closed_to_filters(frame) if self._ignores_statistics else frame
         else:
             frame = self._joined([self._table_to_read.of_files(self._files)]).slice(*span)
-        return Partition(frame, self.estimate_rows(), placed_by=(key,))
+        return Partition(frame, self.estimate_rows(), Partitioning(keys=(key,)))
 
     def _own_range(self, context: ExecutionContext, key: PartitionKey) -> OwnRange:
         (name,) = key.names
@@ -271,37 +262,34 @@ class FileScan(Source):
         question = (key, context.rank, [each.encoded for each in conditions], self._table.schema)
         return remembered(self._files, question, find)
 
-    def _disagreement(
-        self, context: ExecutionContext, exchange: Exchange, odd_rank: int
-    ) -> Exception:
+    def _disagreement(self, context: ExecutionContext, odd_rank: int) -> Exception:
         """Only now do the lists of files travel, and only two of them."""
         own = file_versions(self._files) if context.rank in (ROOT, odd_rank) else None
-        seen = context.allgather(exchange, own)
+        seen = context.allgather(self._findings, own)
         return difference(odd_rank, seen[odd_rank], seen[ROOT])
 
     def _on_root(self, context: ExecutionContext, rows: float) -> Partition:
         if not context.is_root:
-            return Partition(self.empty, rows, on_root=True)
+            return Partition(self.empty, rows, SINGLE)
         frame = self._guarded(self.selected(self._table.scan))
         if self._ignores_statistics and self._files:
             if self._needs_positions:
                 frame = closed_to_filters(frame)
             elif self.schema:
                 frame = self._joined([self._table_to_read.of_files(self._files)])
-        return Partition(frame, rows, on_root=True)
+        return Partition(frame, rows, SINGLE)
 
-    def _joined(self, parts: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
-        """The parts as one frame, without the row index."""
+    def _projected(self, parts: Sequence[pl.LazyFrame]) -> list[pl.LazyFrame]:
+        """At least one frame, with the columns that are read but for the row index."""
         schema = self._table.schema
         index = self._table.row_index[0] if self._table.row_index else None
         names = [name for name in self.schema if name != index] or list(schema)[1:2]
-        if not parts:
-            return pl.LazyFrame(schema={name: schema[name] for name in names})
         frames = [part.select(map(column, names)) for part in parts]
-        joined = self._guarded(frames[0] if len(frames) == 1 else pl.concat(frames))
-        if len(frames) > 1:
-            vars(joined)[_SCANS] = frames
-        return joined
+        return frames or [pl.LazyFrame(schema={name: schema[name] for name in names})]
+
+    def _joined(self, parts: Sequence[pl.LazyFrame]) -> pl.LazyFrame:
+        frames = self._projected(parts)
+        return self._guarded(frames[0] if len(frames) == 1 else pl.concat(frames))
 
     def _guarded(self, scan: pl.LazyFrame) -> pl.LazyFrame:
         """Polars 1.44 panics on a filter in a Parquet scan of 128-bit integers.
@@ -311,14 +299,12 @@ class FileScan(Source):
         is_wide = any(dtype in (pl.Int128, pl.UInt128) for dtype in self.schema.values())
         return closed_to_filters(scan) if is_wide and IS_POLARS_1 else scan
 
-    def _positioned(
-        self, context: ExecutionContext, exchange: Exchange, parts: Sequence[ScanPart]
-    ) -> pl.LazyFrame:
+    def _positioned(self, context: ExecutionContext, parts: Sequence[ScanPart]) -> pl.LazyFrame:
         """Apply the limit and the row index. Counting first keeps the share out of memory."""
         limit = self._limit
         needs_count = limit is not None or context.rank < context.size - 1
         counts = [part.count(context, limit) if needs_count else 0 for part in parts]
-        before = sum(context.allgather(exchange, sum(counts))[: context.rank])
+        before = sum(context.allgather(self._counts, sum(counts))[: context.rank])
         frames = [part.frame for part in parts]
         if limit is not None:
             # Part by part, since Polars 1 miscounts the rows of the head of a concat.
@@ -333,3 +319,19 @@ class FileScan(Source):
             )
             frame = frame.with_row_index(name, offset + before)
         return self.selected(frame)
+
+
+@contextmanager
+def naming_damaged_files(
+    operators: Sequence[Operator], context: ExecutionContext
+) -> Iterator[None]:
+    """Around a query's work. Polars' error for a damaged file does not name the file."""
+    started = time.monotonic()
+    try:
+        yield
+    except READ_ERRORS as error:
+        search = DamageSearch(error, time.monotonic() - started)
+        for scan in operators:
+            if isinstance(scan, FileScan) and not context.stopped:
+                scan.look_for_damage(context, search)
+        raise

@@ -16,7 +16,7 @@ from polars_spmd.streaming.exchange.key_placement import belongs_to
 from polars_spmd.streaming.exchange.movement import even_spans
 from polars_spmd.streaming.operators.statistics import Zone
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.partition import PartitionKey
+from polars_spmd.streaming.runtime.partitioning import PartitionKey
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag
 from polars_spmd.streaming.scans.table import count_rows
 

@@ -4,7 +4,6 @@ import polars as pl
 
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.schemas import schema_of
-from polars_spmd.streaming.operators.base import Run
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
@@ -33,23 +32,21 @@ class UnsplitSource(Fallback, Source):
 class ArrowStream(UnsplitSource):
     """The other ranks read their own for a checksum, the only way to compare them."""
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        on_root = super().lower(exchanges)
-        checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own stream")
+    def declare(self, exchanges: Exchanges) -> None:
+        super().declare(exchanges)
+        self._checksums = exchanges.add(Kind.ALL_GATHER, "a checksum of each rank's own stream")
 
-        def run(context: ExecutionContext) -> Partition:
-            partition = on_root(context)
-            if context.size == 1:
-                return partition
-            frames = [partition.frame, self.empty if context.is_root else self.apply()]
-            sums = [context.collect(checksum(each, self.schema)).item(0, "sum") for each in frames]
-            partitions, streams = zip(*context.allgather(checksums, sums), strict=True)
-            for rank, own in enumerate(streams):
-                if rank != ROOT and own != sum(partitions) % 2**64:
-                    raise CollectiveMismatchError(
-                        f"an Arrow stream has other rows on rank {rank} than on rank 0. If each "
-                        "rank has rows of its own, use engine.partitioned(source)"
-                    )
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        partition = super().execute(context)
+        if context.size == 1:
             return partition
-
-        return run
+        frames = [partition.frame, self.empty if context.is_root else self.apply()]
+        sums = [context.collect(checksum(each, self.schema)).item(0, "sum") for each in frames]
+        partitions, streams = zip(*context.allgather(self._checksums, sums), strict=True)
+        for rank, own in enumerate(streams):
+            if rank != ROOT and own != sum(partitions) % 2**64:
+                raise CollectiveMismatchError(
+                    f"an Arrow stream has other rows on rank {rank} than on rank 0. If each "
+                    "rank has rows of its own, use engine.partitioned(source)"
+                )
+        return partition

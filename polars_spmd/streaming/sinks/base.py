@@ -4,19 +4,20 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from polars_spmd.streaming.operators.base import Operator, Run
+from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import SINGLE
 from polars_spmd.streaming.sinks.transaction import Transaction
 from polars_spmd.streaming.sinks.write_errors import naming_target
 
 
 class Sink(Result):
-    """A result that is written. `run_and_commit` calls its steps on every rank, in this order.
+    """A result that is written. `committing` calls its steps on every rank, in this order.
 
-    `begin` comes before any operator runs, and `write` is its run. The query's one commit comes
+    `begin` comes before any operator runs, and `write` is its stage. The query's one commit comes
     between `prepare` and `publish`. Nothing that could be seen and not taken back may happen
     before that, unless the sink is a stream by its nature.
     """
@@ -38,19 +39,10 @@ class Sink(Result):
     def observes_order(self) -> list[bool]:
         return [self.in_order]
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        self.declare(exchanges)
-
-        def run(context: ExecutionContext, partition: Partition) -> Partition:
-            with naming_target(self.shown_target):
-                self.write(context, partition)
-            return nothing()
-
-        return run
-
-    def declare(self, exchanges: Exchanges) -> None:
-        """Declare the exchanges of all the steps."""
-        raise NotImplementedError
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        with naming_target(self.shown_target):
+            self.write(context, *inputs)
+        return nothing()
 
     def begin(self, context: ExecutionContext) -> None:
         """Fail now if the target cannot be written, rather than after the query's work."""
@@ -83,13 +75,13 @@ class SinkGroup(Result):
     def describe(self) -> str:
         return f"{len(self.inputs)} sinks together"
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        return lambda *_: nothing()
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        return nothing()
 
 
 def nothing() -> Partition:
     """What Polars returns for a sink."""
-    return Partition(pl.LazyFrame(), 0, on_root=True, rows=pl.DataFrame())
+    return Partition.of(MemoryTable(pl.DataFrame()), 0, SINGLE)
 
 
 def rows_of(context: ExecutionContext, partition: Partition) -> pl.LazyFrame:

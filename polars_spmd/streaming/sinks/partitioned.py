@@ -22,6 +22,7 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
@@ -30,11 +31,7 @@ from polars_spmd.streaming.scans.files import digest
 from polars_spmd.streaming.sinks import earlier_parts
 from polars_spmd.streaming.sinks.base import run_sink
 from polars_spmd.streaming.sinks.kept_files import KeptFiles
-from polars_spmd.streaming.sinks.parts import (
-    few_partitions_at_a_time,
-    part_name,
-    with_keys_together,
-)
+from polars_spmd.streaming.sinks.parts import ByOutputPartition, few_partitions_at_a_time, part_name
 from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import PartsTarget
 from polars_spmd.streaming.storage.local import LOCAL, os_error
@@ -87,10 +84,11 @@ class PartitionedSink(StagedSink):
     def describe(self) -> str:
         return f"sink {self._target.format} parts to {self.shown_path} on every rank"
 
+    def strategies(self) -> Strategies:
+        return {"shuffled": [ByOutputPartition(self._target.keys)]} if self._shuffles else {}
+
     def declare(self, exchanges: Exchanges) -> None:
         super().declare(exchanges)
-        if self._shuffles:
-            self._by_key = exchanges.add(Kind.SHUFFLE, "rows by partition key")
         self._votes = exchanges.add(Kind.ALL_GATHER, "the parts that every rank has written")
         self._origins = exchanges.add_minor("the files that the rows come from")
 
@@ -100,8 +98,6 @@ class PartitionedSink(StagedSink):
         return Target(store, base, FOLDER), ListedSource(store, base, EVERYTHING)
 
     def write(self, context: ExecutionContext, partition: Partition) -> None:
-        if self._shuffles:
-            partition = with_keys_together(context, self._by_key, partition, self._target)
         if context.is_root or not partition.on_root:
             self._write_parts(context, partition)
 

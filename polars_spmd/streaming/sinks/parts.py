@@ -1,15 +1,15 @@
 """What the sinks of `pl.PartitionBy` share: who writes which rows, and Polars' names for parts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import destination
 from polars_spmd.common.schemas import empty_frame, row_bytes, schema_of
 from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.distribution import Distribution
 from polars_spmd.streaming.out_of_core.pieces import in_groups
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.base import rows_of
 from polars_spmd.streaming.sinks.targets import PartsTarget
@@ -23,15 +23,22 @@ def part_name(index: int, extension: str) -> str:
     return f"{index:08x}.{extension}"
 
 
-def with_keys_together(
-    context: ExecutionContext, exchange: Exchange, partition: Partition, target: PartsTarget
-) -> Partition:
-    """Bring each partition to one rank, in order, where it is cut into files as in plain Polars."""
-    if partition.on_root or context.size == 1:
-        return partition
-    dtypes = partition.frame.select(target.keys).collect_schema().dtypes()
-    rank_of_row = destination(target.keys, dtypes, context.size)
-    return movement.route(context, exchange, partition, rank_of_row, in_order=True)
+class ByOutputPartition(Distribution):
+    """Each output partition is on one rank, in order, and is cut into files as in plain Polars."""
+
+    def __init__(self, keys: Sequence[pl.Expr]) -> None:
+        super().__init__("rows by partition key")
+        self._keys = keys
+
+    def is_met_by(self, partition: Partition) -> bool:
+        return partition.on_root
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        if context.size == 1:
+            return partition
+        dtypes = partition.frame.select(self._keys).collect_schema().dtypes()
+        rank_of_row = destination(self._keys, dtypes, context.size)
+        return movement.route(context, self._exchange, partition, rank_of_row, in_order=True)
 
 
 def few_partitions_at_a_time(

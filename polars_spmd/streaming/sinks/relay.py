@@ -16,16 +16,16 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext, Send
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.traffic import Send
 from polars_spmd.streaming.sinks.base import rows_of, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 
 BATCHES_IN_FLIGHT = 4
 # A rank computes this far ahead of its turn, so that the ranks do not work one after the other.
 RUN_AHEAD_BYTES = 512 << 20
-_SECONDS_BETWEEN_CHECKS = 0.05
 
 _MORE = pl.DataFrame({"more": [True]})
 _END = _MORE.clear()
@@ -53,13 +53,6 @@ def write_on_root(
         collector.close()
 
 
-def _take(context: ExecutionContext, inbox: _Inbox) -> pl.DataFrame:
-    while True:
-        context.check()
-        with contextlib.suppress(queue.Empty):
-            return inbox.get(timeout=_SECONDS_BETWEEN_CHECKS)
-
-
 class _Collector:
     """Rank 0's side."""
 
@@ -74,7 +67,7 @@ class _Collector:
     def batches(self, *_scan_options: Any) -> Iterator[pl.DataFrame]:
         for rank in range(1, self._context.size):
             self._ask(rank, BATCHES_IN_FLIGHT)
-            while (batch := _take(self._context, self._inboxes[rank])).height:
+            while (batch := self._context.next_message(self._inboxes[rank])).height:
                 yield batch
                 self._ask(rank, 1)
 
@@ -133,7 +126,7 @@ class _Supplier:
             if self._ready_bytes <= until_bytes and self._requests.empty():
                 return
             with self._context.recorder.waiting(self._exchange):
-                request = _take(self._context, self._requests)
+                request = self._context.next_message(self._requests)
             if not request.height:
                 raise _NoMoreWanted
             self._asked_for += 1

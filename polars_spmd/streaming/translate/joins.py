@@ -13,14 +13,16 @@ from polars_spmd.streaming.dsl.conditions import conjuncts, equated_columns
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.exchange.range_shuffle import SortKey
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Union
 from polars_spmd.streaming.operators.join.asof import AsOfJoin
-from polars_spmd.streaming.operators.join.operator import Join, JoinKey, JoinWithWholeSide
+from polars_spmd.streaming.operators.join.logical import JoinKey
+from polars_spmd.streaming.operators.join.nested_loop import JoinWithWholeSide
 from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT
+from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Sort
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.context import StepContext, as_written, choice, known
 from polars_spmd.streaming.translate.projections import filtered

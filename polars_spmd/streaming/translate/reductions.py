@@ -8,7 +8,6 @@ import polars as pl
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.operations import ROW_WISE
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.exchange.range_shuffle import SortKey
 from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
@@ -17,6 +16,7 @@ from polars_spmd.streaming.operators.fallback import OnRoot
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.sort import Sort
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.translate import probes, relations
 from polars_spmd.streaming.translate.partials import Decomposer, is_separable, reduced
 from polars_spmd.streaming.translate.shapes import Shape, function_name, is_reduction, shape_of

@@ -10,7 +10,6 @@ import polars as pl
 from polars_spmd.common.schemas import index_type
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.exchange.range_shuffle import SortKey
 from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Union
@@ -20,6 +19,7 @@ from polars_spmd.streaming.operators.positional import Reverse, RowIndex, Slice
 from polars_spmd.streaming.operators.rowwise import EachRow, Filter, Project
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.operators.take import Take
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.partials import Decomposer
 from polars_spmd.streaming.translate.shapes import (

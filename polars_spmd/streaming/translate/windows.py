@@ -9,7 +9,6 @@ import polars as pl
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.randomness import seeds
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.exchange.range_shuffle import SortKey
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.inferred_format import InferredFormat
 from polars_spmd.streaming.operators.neighbours import Cumulative, NearbyRows, NearestValues
@@ -18,6 +17,7 @@ from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import RankRows, Sort
 from polars_spmd.streaming.operators.temporal import NearbyTimes
 from polars_spmd.streaming.operators.window import Window
+from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.translate import checks, durations, probes
 from polars_spmd.streaming.translate.partials import observes_order
 from polars_spmd.streaming.translate.shapes import (

@@ -5,9 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from polars_spmd.collectives.serialization.partitioning import destination, split
+from polars_spmd.collectives.serialization.partitioning import (
+    BUCKETS,
+    bucket,
+    destination,
+    hash_keys,
+    split,
+)
 
 NEGATIVE_NAN = struct.unpack("<d", b"\x01\0\0\0\0\0\xf8\xff")[0]
+
+
+def hashes_of(frame):
+    return frame.select(hash_keys([*map(pl.col, frame.columns)], frame.dtypes)).to_series()
 
 
 def ranks_of(frame, size):
@@ -19,7 +29,7 @@ def ranks_of(frame, size):
 @pytest.mark.parametrize("wrap", [pl.col, pl.concat_list, pl.concat_arr, pl.struct])
 def test_floats_that_polars_groups_together_go_together(dtype, wrap):
     frame = pl.DataFrame({"x": pl.Series([0.0, -0.0, float("nan"), NEGATIVE_NAN]).cast(dtype)})
-    zero, negative_zero, nan, negative_nan = ranks_of(frame.select(wrap("x")), 1_000_003)
+    zero, negative_zero, nan, negative_nan = hashes_of(frame.select(wrap("x")))
     assert zero == negative_zero != nan == negative_nan
 
 
@@ -28,12 +38,12 @@ def test_floats_that_polars_groups_together_go_together(dtype, wrap):
 def test_nulls_go_together_whatever_value_they_hide(wrap, dtype):
     values = pl.int_range(8, eager=True).cast(pl.String).cast(dtype).alias("x").to_frame()
     masked = values.select(pl.when(pl.int_range(8) == 0).then(wrap("x")))
-    ranks = ranks_of(masked, 1_000_003)
+    ranks = hashes_of(masked)
     assert ranks.null_count() == 0
     assert ranks[1:].n_unique() == 1
     # Without any other row, and without a null, Polars takes other paths.
-    assert ranks_of(masked.clear(1), 1_000_003)[0] == ranks[1]
-    assert ranks_of(values.select(wrap("x")), 1_000_003)[0] == ranks[0]
+    assert hashes_of(masked.clear(1))[0] == ranks[1]
+    assert hashes_of(values.select(wrap("x")))[0] == ranks[0]
 
 
 @pytest.mark.parametrize("size", [2, 3, 16])
@@ -65,3 +75,12 @@ def test_split_keeps_every_row_in_order(size, picks, has_columns):
         rows = (ranks == rank).arg_true().to_list()
         assert part.shape == (len(rows), frame.width)
         assert not has_columns or part["rank"].to_list() == rows
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000, BUCKETS])
+def test_each_rank_owns_a_run_of_buckets_that_any_number_of_ranks_agrees_on(size):
+    frame = pl.select(a=pl.int_range(20 * BUCKETS))
+    rows = frame.select(bucket=bucket([pl.col("a")], frame.dtypes), rank=ranks_of(frame, size))
+    owners = rows.unique().sort("bucket")
+    assert owners["bucket"].to_list() == list(range(BUCKETS))
+    assert owners["rank"].to_list() == [each * size // BUCKETS for each in range(BUCKETS)]

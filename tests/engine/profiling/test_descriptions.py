@@ -36,7 +36,7 @@ def shown(query, strategy):
     ],
 )
 def test_columns_and_functions_have_the_user_s_names(query, expected):
-    plan, graph, profile = shown(query, "surveyed")
+    plan, graph, profile = shown(query, "sampled")
     descriptions = "\n".join(profile["description"])
     assert expected in plan
     assert expected in descriptions

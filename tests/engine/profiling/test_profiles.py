@@ -149,13 +149,15 @@ def test_the_strategy_is_the_one_that_ran(query, forced, fragment, strategy):
     assert strategy in steps_of(profile, "fragment", fragment)["strategy"][0]
 
 
-def test_reordered_joins_are_fragments_after_the_planned_ones():
+def test_reordered_joins_are_numbered_as_they_run():
     few = pl.select(g=pl.int_range(7), label=pl.int_range(7)).lazy().filter(c("label") == 3)
     query = JOINED.join(few, on="g").select(c("v").sum())
     planned = on_ranks(lambda engine: engine.explain(query), 1)[0].count("\nfragment") + 1
-    fragments = steps_of(profiled(query, "surveyed"), "fragment").filter(rank=0)
+    fragments = steps_of(profiled(query, "sampled"), "fragment").filter(rank=0)
     joins = fragments.filter(c("description").str.starts_with("inner join"))
-    assert joins["fragment"].to_list() == [planned, planned + 1]
+    assert sorted(fragments["fragment"]) == list(range(planned))
+    by_number = joins.sort("fragment")["description"].str.extract(r"on (\w+)")
+    assert by_number.to_list() == ["g", "k"]
     assert joins["strategy"].str.starts_with("reordered").all()
     assert not fragments["description"].str.starts_with("select").any()
 

@@ -46,6 +46,8 @@ class Cluster:
 
     def inputs(self, tables: Sequence[pl.DataFrame]) -> list[Input]:
         """Small tables, as scans of Parquet buffers if the strategy shows only on those."""
+        if self.strategy == "replicated":
+            return [tables[0], *(table.lazy() for table in tables[1:])]
         return [_as_scan(table) if self.strategy in ON_FILES else table for table in tables]
 
     def run(self, queries: Sequence[QueryFunction], inputs: Sequence[Input]) -> list[Run]:

@@ -24,7 +24,7 @@ from tests.integration.differential.running import (
     outcome,
 )
 from tests.integration.differential.tables import IMPORTS, generate_split, generate_tables
-from tests.support.ranks import STRATEGIES
+from tests.support.ranks import RANDOM_ORDER, STRATEGIES
 
 # Starting ranks and building tables costs more than a query does.
 QUERIES_PER_TRIAL = 10
@@ -34,7 +34,7 @@ _TABLES = 2
 _STEPS = steps.WEIGHTS | combinations.WEIGHTS
 _MOST_ATTEMPTS = 40
 _FELL_BACK = "fallback"
-_STRATEGIES_FOR_FILES = [*STRATEGIES, *["by range"] * 14, "surveyed", "bloom filter"]
+_STRATEGIES_FOR_FILES = [*STRATEGIES, *["by range"] * 14, "sampled", "bloom filter"]
 # Only a query with a literal Series or a range may need a fallback.
 _LITERAL = re.compile(r"pl\.(Series|int_range|date_range|repeat)\(")
 # Or an as-of join by times in two units, which two writers may give. Polars does not convert them.
@@ -79,7 +79,7 @@ def tables_in_files(random: Random, folder: Path, *, full_size: bool) -> Tables:
     strategy = "unforced" if full_size else random.choice(_STRATEGIES_FOR_FILES)
     cluster = _cluster(random, rows, strategy)
     if "batch_rows" in STRATEGIES[strategy]:
-        cluster = replace(cluster, settings={"batch_rows": 32})
+        cluster = replace(cluster, settings=(cluster.settings or {}) | {"batch_rows": 32})
     first = files[0]
     labels = f"written by {first.writer}", f"layout: {first.layout}", f"key: {first.key_type}"
     labels += ("of full size, with default settings",) * full_size
@@ -95,7 +95,9 @@ def _cluster(random: Random, tables: list[pl.DataFrame], strategy: str) -> Clust
     (ranks,) = random.choices([1, 2, 3, 4, 5], weights=[1, 10, 7, 1, 1])
     splits = [generate_split(random, len(table), ranks) for table in tables]
     local_engine = random.choice(["streaming", "streaming", "in-memory"])
-    return Cluster(strategy, local_engine, splits, lazy_parts=random.random() < 0.5)
+    order = RANDOM_ORDER | {"stage_order_seed": random.randrange(1 << 32)}
+    settings = order if random.random() < 0.5 else None
+    return Cluster(strategy, local_engine, splits, random.random() < 0.5, settings)
 
 
 @dataclass(frozen=True)

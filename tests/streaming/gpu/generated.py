@@ -16,7 +16,7 @@ import polars as pl
 import pytest
 
 from polars_spmd.streaming.gpu.context import GpuContext
-from polars_spmd.streaming.planner import plan
+from polars_spmd.streaming.planner import physical
 from tests.integration.differential.query import POLARS_ERRORS
 from tests.integration.differential.running import fault, outcome
 from tests.integration.differential.trial import QUERIES_PER_TRIAL, Trial, small_tables
@@ -50,7 +50,7 @@ def is_documented(reason):
 
 def run_trials(trials, seed, monkeypatch):
     tally, planned, met = Tally(), set(), set()
-    place = plan.place
+    place = physical.place
 
     def placing(*arguments):
         placement = place(*arguments)
@@ -58,7 +58,7 @@ def run_trials(trials, seed, monkeypatch):
         planned.update(f"{type(each.refused).__name__}: {each.reason}" for each in refusals)
         return placement
 
-    monkeypatch.setattr(plan, "place", placing)
+    monkeypatch.setattr(physical, "place", placing)
     monkeypatch.setattr(GpuContext, "report", lambda _, reason: met.add(reason))
     for number in range(trials):
         random = Random(repr((seed, number)))

@@ -27,7 +27,7 @@ def scan(path, rows, group=None, **options):
 
 def run(query, **settings):
     settings = SAMPLED | settings
-    results = on_ranks(lambda engine: query.collect(engine=engine), 3, "surveyed", settings)
+    results = on_ranks(lambda engine: query.collect(engine=engine), 3, "sampled", settings)
     assert_frame_equal(results[0], query.collect(), check_row_order=False)
 
 

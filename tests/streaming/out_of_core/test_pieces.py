@@ -37,7 +37,7 @@ def run(context, step, *tables, **options):
     result = by_key(context, step, shares, [KEY] * len(tables), math.inf, **options)
     expected = step(*(rows.lazy() for rows in tables)).collect()
     for _ in range(2):
-        assert_frame_equal(context.collect(result), expected, check_row_order=False)
+        assert_frame_equal(context.collect(result.lazy()), expected, check_row_order=False)
 
 
 def test_a_step_that_fits_stays_lazy_and_holds_its_room_while_a_plan_uses_it(budget):

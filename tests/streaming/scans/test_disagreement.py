@@ -11,8 +11,8 @@ import pytest
 
 import polars_spmd as spmd
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.executor.pipeline import plan_query
 from polars_spmd.streaming.operators.results import Collect
-from polars_spmd.streaming.planner.plan import plan_query
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans import copies
 from polars_spmd.streaming.scans.files import File
@@ -130,7 +130,7 @@ def test_ranks_agree_on_many_files_without_sending_the_list(tmp_path):
     for number in range(300):
         table(1).write_csv(tmp_path / f"{number}.csv")
     plan = plan_query([StepReader().read(pl.scan_csv(tmp_path))], Collect, Settings())
-    assert len(pickle.dumps(plan.observe())) < 400
+    assert len(pickle.dumps(plan.logical.observe())) < 400
 
 
 def test_two_stores_with_other_objects_under_one_url_are_refused(monkeypatch):

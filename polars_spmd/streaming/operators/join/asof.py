@@ -7,18 +7,19 @@ import polars as pl
 from polars_spmd.common.schemas import Schema, empty_frame, only, schema_of
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.distribution import HashPartitioned, Strategies
 from polars_spmd.streaming.exchange.round_trip import RoundTrip
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable
-from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.operators.join.operator import JoinKey
-from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
+from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.join.logical import JoinKey
+from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.operators.keyed_steps import in_row_order
 from polars_spmd.streaming.out_of_core.stretches import Stretches
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
 # A rank with no more left rows than this names their keys, since their range may span everything.
 _FEW_KEYS = 4096
@@ -26,6 +27,8 @@ _CANDIDATES = "the right side of join_asof between two left rows that are worked
 
 
 class AsOfJoin(Operator):
+    """With `by`, it shuffles by those keys. Without, each rank gets the right rows near its own."""
+
     def __init__(
         self,
         inputs: Sequence[Operator],
@@ -69,74 +72,78 @@ class AsOfJoin(Operator):
     def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
         return [(LEFT, predicate)] if predicate.columns <= self.inputs[LEFT].schema.keys() else []
 
-    def lower(self, exchanges: Exchanges) -> Run:
-        return self._lower_by_key(exchanges) if self._by else self._lower_by_range(exchanges)
+    def _by_keys(self, side: int) -> TypedKeys:
+        return [(key.names[side], key.dtype) for key in self._by]
 
-    def _lower_by_key(self, exchanges: Exchanges) -> Run:
-        by = [[(key.names[side], key.dtype) for key in self._by] for side in (LEFT, RIGHT)]
-        left_schema, right_schema = (source.schema for source in self.inputs)
-        added = [column(name) for name in self.schema if name not in left_schema]
+    @property
+    def _added(self) -> list[str]:
+        return [name for name in self.schema if name not in self.inputs[LEFT].schema]
+
+    def strategies(self) -> Strategies:
+        if not self._by or (self.ordered and not self._added):
+            return {}
+        left, right = (
+            HashPartitioned(f"{SIDE_NAMES[side]} side by key", self._by_keys(side), in_order=True)
+            for side in (LEFT, RIGHT)
+        )
+        # Where their order matters the left rows stay, and only what is read makes a round trip.
+        return {"partitioned": [None if self.ordered else left, right]}
+
+    def declare(self, exchanges: Exchanges) -> None:
+        if not self._by:
+            self._bounds = exchanges.add(Kind.ALL_GATHER, "each rank's range of keys")
+            self._candidates = exchanges.add(Kind.SEND, "right rows in and next to that range")
+        elif self.ordered and self._added:
+            self._round_trip = RoundTrip(exchanges, "key")
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        left, right = inputs
+        if not self._by:
+            return self._by_range(context, left, right)
+        by = [*map(self._by_keys, (LEFT, RIGHT))]
+        if not self.ordered:
+            joined = in_row_order(context, self.apply, inputs, by, copies=2)
+            return joined.as_table(left.estimated_rows)
+        if not self._added:
+            return left
+
+        def answer(rows: Partition) -> Partition:
+            joined = in_row_order(context, self.apply, [rows, right], by, copies=2)
+            return joined.then(joined.frame.select(map(column, self._added)))
+
         # With the columns that give those of the right side their suffix.
-        reads = {*self._on[LEFT].columns, *(name for name, _ in by[LEFT]), *right_schema}
-        shuffle_right = exchanges.add(Kind.SHUFFLE, "right side by key")
-        round_trip = RoundTrip(exchanges, "key") if self.ordered and added else None
-        if round_trip is None:
-            shuffle_left = exchanges.add(Kind.SHUFFLE, "left side by key")
+        reads = {*self._on[LEFT].columns, *dict(by[LEFT]), *self.inputs[RIGHT].schema}
+        sent = list(only(self.inputs[LEFT].schema, reads))
+        return self._round_trip.run(context, left, by[LEFT], sent, answer, self.empty)
 
-        def run(context: ExecutionContext, left: Partition, right: Partition) -> Partition:
-            if self.ordered and not added:
-                return left
-            right = movement.shuffle(context, shuffle_right, right, by[RIGHT], in_order=True)
-
-            def joined(rows: Partition) -> pl.LazyFrame:
-                return in_row_order(context, self.apply, [rows, right], by, copies=2)
-
-            if round_trip is None:
-                left = movement.shuffle(context, shuffle_left, left, by[LEFT], in_order=True)
-                return Partition(joined(left), left.estimated_rows)
-            sent = list(only(left_schema, reads))
-            return round_trip.run(
-                context, left, by[LEFT], sent, lambda rows: joined(rows).select(added), self.empty
-            )
-
-        return run
-
-    def _lower_by_range(self, exchanges: Exchanges) -> Run:
-        bounds = exchanges.add(Kind.ALL_GATHER, "each rank's range of keys")
-        candidates = exchanges.add(Kind.SEND, "right rows in and next to each rank's range")
-
-        def run(context: ExecutionContext, left: Partition, right: Partition) -> Partition:
-            tables = [context.table(left), context.table(right)]
-            keys = [self._keys(context, tables[side], side) for side in (LEFT, RIGHT)]
-            summaries = pl.concat(context.allgather(bounds, _summary(keys)))
-            if self._checked:
-                _check_sorted(summaries)
-            store = BatchStore(context.workspace)
-            with context.sending(candidates, store) as send:
-                for rank, ends in enumerate(summaries["ends 0"]):
-                    if (few := summaries["few keys"][rank]) is not None and self._checked:
-                        wanted = _is_next_to(keys[RIGHT], few)
-                    elif len(ends):
-                        wanted = _could_match(keys[RIGHT], ends)
-                    else:
-                        continue
-                    for batch in _filtered(context, tables[RIGHT], wanted):
-                        send(batch, [rank])
-            nearby = store.take(like=right.frame)
-            if tables[LEFT].rows is not None and nearby.rows is not None:
-                return Partition(
-                    self.apply(tables[LEFT].lazy(), nearby.lazy()), left.estimated_rows
-                )
-            joined = self._in_stretches(context, tables[LEFT], keys[LEFT], nearby)
-            return movement.received(joined, left.estimated_rows)
-
-        return run
+    def _by_range(self, context: ExecutionContext, left: Partition, right: Partition) -> Partition:
+        tables = [context.table(left), context.table(right)]
+        keys = [self._keys(context, tables[side], side) for side in (LEFT, RIGHT)]
+        summaries = pl.concat(context.allgather(self._bounds, _summary(keys)))
+        if self._checked:
+            _check_sorted(summaries)
+        store = BatchStore(context.workspace)
+        with context.sending(self._candidates, store) as send:
+            for rank, ends in enumerate(summaries["ends 0"]):
+                if (few := summaries["few keys"][rank]) is not None and self._checked:
+                    wanted = _is_next_to(keys[RIGHT], few)
+                elif len(ends):
+                    wanted = _could_match(keys[RIGHT], ends)
+                else:
+                    continue
+                for batch in _filtered(context, tables[RIGHT], wanted):
+                    send(batch, [rank])
+        nearby = store.take(like=right.frame)
+        if tables[LEFT].rows is not None and nearby.rows is not None:
+            return Partition(self.apply(tables[LEFT].lazy(), nearby.lazy()), left.estimated_rows)
+        joined = self._in_stretches(context, tables[LEFT], keys[LEFT], nearby)
+        return Partition.of(joined, left.estimated_rows)
 
     def _keys(self, context: ExecutionContext, table: MaterializedTable, side: int) -> pl.Series:
         on = self._on[side]
         operands = table.select(sorted(on.columns)) if on.columns else table
-        rows = context.load(operands, "a rank's share of the keys of join_asof without `by`")
-        return rows.with_columns(key=on.polars).get_column("key")
+        loaded = context.load(operands, "a rank's part of the keys of join_asof without `by`")
+        return loaded.rows.with_columns(key=on.polars).get_column("key")
 
     def _in_stretches(
         self,

@@ -2,22 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import polars as pl
 
 from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.memory import anchors
+from polars_spmd.streaming.operators.join.logical import LogicalJoin
 from polars_spmd.streaming.operators.join.runtime_filter import seen_as_filtered
 from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.operators.keyed_steps import in_pieces
-from polars_spmd.streaming.out_of_core.state import is_held, state_bytes
+from polars_spmd.streaming.out_of_core.state import state_bytes
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
-
-if TYPE_CHECKING:
-    from polars_spmd.streaming.operators.join.operator import Join
 
 POSITIONS = (helper_name("left_position"), helper_name("right_position"))
 # Polars holds the side that it builds a table from as it came, and again in partitions.
@@ -26,20 +22,21 @@ _COPIES = 2
 
 def join_here(
     context: ExecutionContext,
-    join: "Join",
+    join: LogicalJoin,
     inputs: Sequence[Partition],
     small: int,
     *,
     is_selective: bool,
     in_order: bool,
-) -> pl.LazyFrame:
+) -> Partition:
     """`is_selective` says that the small side's keys are worth sending into the other's scan.
 
-    The caller sees to `validate`, and without `in_order` to the order of the result.
+    The caller sees to `validate`, and without `in_order` to the order of the result. Only the
+    rows of the returned partition mean anything.
     """
     partitions = list(inputs)
     if all(partition.on_root for partition in partitions) and not context.is_root:
-        return join.empty
+        return inputs[0].then(join.empty)
     apply = functools.partial(join.apply, is_checked=True)
     if not context.has_room(*partitions):
         partitions[small] = context.hold(partitions[small])
@@ -47,12 +44,12 @@ def join_here(
             return beside_whole_side(context, apply, partitions, small)
         partitions = [*map(context.hold, partitions)]
     if not join.keys:
-        return join.apply(*(partition.frame for partition in partitions))
+        return inputs[0].then(join.apply(*(each.frame for each in partitions)))
     is_free = join.how not in ("semi", "anti") and not join.order_sides
     built = small if is_free else 1 - (join.order_sides or (LEFT,))[0]
     width = row_bytes(join.inputs[built].schema)
     partitions[built], state = state_bytes(context, partitions[built], width, _COPIES)
-    if not is_held(partitions[built]) and _runs_long(context, partitions[built]):
+    if not partitions[built].table and _runs_long(context, partitions[built]):
         partitions[built] = partitions[built].then(context.stoppable(partitions[built]))
     if context.has_room(*partitions) and (reservation := context.workspace.reserve(state)):
         frames = [partition.frame for partition in partitions]
@@ -61,10 +58,11 @@ def join_here(
             frames[small] = seen_as_filtered(frames[small])
             # Polars makes no filter for a side that is forced on it.
             build_side = build_side.replace("force", "prefer")
-        return anchors.anchored(apply(*frames, build_side=build_side), reservation)
-    keys = [[(key.names[side], key.dtype) for key in join.keys] for side in (LEFT, RIGHT)]
+        return inputs[0].then(reservation.attach(apply(*frames, build_side=build_side)))
+    keys = [*map(join.typed_keys, (LEFT, RIGHT))]
     positions = {side: POSITIONS[side] for side in join.order_sides if in_order}
-    return in_pieces(context, apply, partitions, keys, positions, streams_hot_keys=True)
+    rows = in_pieces(context, apply, partitions, keys, positions, streams_hot_keys=True)
+    return inputs[0].then(rows)
 
 
 def beside_whole_side(
@@ -72,18 +70,18 @@ def beside_whole_side(
     join: Callable[..., pl.LazyFrame],
     partitions: Sequence[Partition],
     side: int,
-) -> pl.LazyFrame:
+) -> Partition:
     """The join, such that a GPU can take the rows of the other side a piece at a time."""
     whole = partitions[side]
 
     def step(frame: pl.LazyFrame) -> pl.LazyFrame:
         return join(whole.frame, frame) if side == LEFT else join(frame, whole.frame)
 
-    return context.in_parts(partitions[1 - side], step, beside=whole).frame
+    return context.in_parts(partitions[1 - side], step, beside=whole)
 
 
 def _can_stay_whole(
-    context: ExecutionContext, join: "Join", partitions: Sequence[Partition], side: int
+    context: ExecutionContext, join: LogicalJoin, partitions: Sequence[Partition], side: int
 ) -> bool:
     other_drives = 1 - side in DRIVING_SIDES[join.how] and join.order_sides[:1] != (side,)
     return other_drives and (not join.keys or context.has_room(partitions[side], partitions[side]))

@@ -1,20 +1,23 @@
 """Drops rows that will find no partner in a join, as early as the join's other side is known."""
 
+import threading
 from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
+from polars_spmd.collectives.serialization.partitioning import hash_keys
 from polars_spmd.common.caching import cached_property
 from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.key_placement import place_by_hash
+from polars_spmd.streaming.exchange.key_placement import typed_keys
 from polars_spmd.streaming.memory.tables import MaterializedTable
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.runtime.partition import Partition, are_placed_alike
+from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
 _KEEP = helper_name("keep")
 _BIT = helper_name("bit")
@@ -38,7 +41,7 @@ class RuntimeFilter:
         context: ExecutionContext,
         exchange: Exchange,
         table: Partition,
-        keys: Sequence[tuple[str, pl.DataType]],
+        keys: TypedKeys,
         *,
         values: float,
         width: float,
@@ -56,6 +59,8 @@ class RuntimeFilter:
         self._values = values
         self._width = width
         self._nulls_equal = nulls_equal
+        # Stages that run together may apply it. The first fetches the keys, and the others wait.
+        self._fetching = threading.Lock()
 
     def applied_to(
         self, partition: Partition, names: Sequence[str], *, in_order: bool
@@ -63,16 +68,20 @@ class RuntimeFilter:
         """Collective. The share with every row whose `names` are among the keys, and few others."""
         context, settings = self._context, self._context.settings
         key_bytes = self._values * self._width
-        if are_placed_alike(partition, names, self._table, self._names, self._dtypes):
+        ours, theirs = self._typed(self._names), self._typed(names)
+        if self._table.partitioning.matches(ours, partition.partitioning, theirs):
             if key_bytes > settings.gather_bytes * self._context.size:
                 return partition
             return self._matching(partition, names, self._own_keys, in_order=in_order)
         if self._values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
-            return self._matching(partition, names, self._all_keys, in_order=in_order)
+            with self._fetching:
+                keys = self._all_keys
+            return self._matching(partition, names, keys, in_order=in_order)
         # It takes a byte for each bit while it is built, and cuDF cannot look bits up.
         if self._bit_count > settings.gather_bytes or context.on_gpu:
             return partition
-        bits = self._bloom_filter
+        with self._fetching:
+            bits = self._bloom_filter
         is_set = self._bit(names).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
         return partition.then(partition.frame.filter(is_set))
 
@@ -102,14 +111,17 @@ class RuntimeFilter:
 
     @cached_property
     def _all_keys(self) -> Partition:
-        return stored(self._table, self._replicated(self._own_keys))
+        return self._table.then(self._replicated(self._own_keys))
 
     @property
     def _bit_count(self) -> int:
         return min(int(max(self._values, 1) * _BITS_PER_KEY), _MOST_BITS)
 
     def _bit(self, names: Sequence[str]) -> pl.Expr:
-        return place_by_hash(list(zip(names, self._dtypes, strict=True)), self._bit_count)
+        return hash_keys(*typed_keys(self._typed(names))) % pl.lit(self._bit_count, pl.UInt32)
+
+    def _typed(self, names: Sequence[str]) -> TypedKeys:
+        return list(zip(names, self._dtypes, strict=True))
 
     @cached_property
     def _bloom_filter(self) -> pl.Series:
@@ -124,4 +136,4 @@ class RuntimeFilter:
     def _replicated(self, own: Partition) -> MaterializedTable:
         if self._values * 2 < self._table.estimated_rows:
             own = self._context.in_parts(own, lambda keys: keys.unique())
-        return movement.replicate_held(self._context, self._exchange, own)
+        return movement.replicate(self._context, self._exchange, own)

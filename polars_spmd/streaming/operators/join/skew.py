@@ -1,6 +1,6 @@
 """Keeps a key that holds much of a join's rows from sending all of them to one rank.
 
-While a side is shuffled, each rank counts a sample of its keys, and deals out the rows of those
+While a side is shuffled, each rank counts a sample of its keys, and sends the rows of those
 that prove hot to all ranks in turn. Afterwards every rank gets the other side's rows for them.
 """
 
@@ -8,55 +8,50 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from polars_spmd.collectives.serialization.partitioning import destination, evaluate
+from polars_spmd.collectives.serialization.partitioning import evaluate, hash_keys
 from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.key_placement import typed_keys
 from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
-
-Keys = Sequence[tuple[str, pl.DataType]]
+from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
 _SAMPLE_ROWS = 512
 _LEAST_SIGHTINGS = 8
 # A key is hot once it would add this much of an even share to the rank that it belongs to.
 _OVERLOAD = 0.1
-_HASHES = (1 << 32) - 1
 
 
-def _values(keys: Keys) -> list[pl.Expr]:
-    return [column(name).cast(dtype, strict=False) for name, dtype in keys]
-
-
-def _typed(keys: Keys) -> list[pl.Expr]:
+def _typed(keys: TypedKeys) -> list[pl.Expr]:
     """The keys under names and in types that are the same for both sides."""
-    return [value.alias(helper_name(f"hot_{at}")) for at, value in enumerate(_values(keys))]
+    return [value.alias(helper_name(f"hot_{at}")) for at, value in enumerate(typed_keys(keys)[0])]
 
 
 class SkewPartitioner:
-    """Chooses the ranks for one side's batches, and remembers the keys that it has dealt out."""
+    """Chooses the ranks for one side's batches, and remembers the hot keys that it spreads."""
 
     def __init__(
-        self, context: ExecutionContext, partition: Partition, keys: Keys, home: pl.Expr
+        self, context: ExecutionContext, partition: Partition, keys: TypedKeys, home: pl.Expr
     ) -> None:
         """`home` gives the rank that a row belongs to."""
         self._size = context.size
         self._least_rows = context.settings.hot_key_rows
         self._expected_rows = partition.estimated_rows / context.size
         self._keys = _typed(keys)
-        self._hash = destination(self._keys, [dtype for _, dtype in keys], _HASHES).alias("hash")
+        self._hash = hash_keys(*typed_keys(keys)).alias("hash")
         self._home = home
         self._rows_seen = 0
         self._counts = pl.DataFrame(schema={"hash": pl.UInt32, "rows": pl.Float64})
         self._hot = pl.Series(dtype=pl.UInt32)
-        self._dealt: list[pl.DataFrame] = []
+        self._spread: list[pl.DataFrame] = []
 
     @property
-    def dealt_keys(self) -> pl.DataFrame | None:
-        return pl.concat(self._dealt).unique() if self._dealt else None
+    def spread_keys(self) -> pl.DataFrame | None:
+        return pl.concat(self._spread).unique() if self._spread else None
 
     def ranks_of(self, batch: pl.DataFrame) -> pl.Series:
         self._count(batch)
@@ -65,7 +60,7 @@ class SkewPartitioner:
         is_hot = evaluate(batch, self._hash.is_in(self._hot.implode()))
         if is_hot.any():
             # By value, because a cold key can have the hash of a hot one.
-            self._dealt.append(batch.select(self._keys).filter(is_hot).unique())
+            self._spread.append(batch.select(self._keys).filter(is_hot).unique())
         in_turn = (is_hot.cum_sum() + self._rows_seen % self._size) % self._size
         return evaluate(batch, pl.when(is_hot).then(in_turn).otherwise(self._home))
 
@@ -86,21 +81,23 @@ class SkewPartitioner:
 
 
 class SkewedKeys:
+    """The second half of a skew join: copies the other side's rows for hot keys to all ranks."""
+
     def __init__(self, how: str, exchanges: Exchanges, *, nulls_equal: bool) -> None:
         self._how = how
         self._nulls_equal = nulls_equal
         self._keys = exchanges.add_minor("hot keys")
         self._partners = [exchanges.add_minor("hot keys") for _ in (LEFT, RIGHT)]
 
-    def reunite(
+    def replicate_partners(
         self,
         context: ExecutionContext,
         partitions: Sequence[Partition],
-        keys: Sequence[Keys],
-        dealt: Sequence[pl.DataFrame | None],
+        keys: Sequence[TypedKeys],
+        spread: Sequence[pl.DataFrame | None],
     ) -> list[Partition]:
-        """Collective, after the shuffle: give the rows that were dealt out their partners."""
-        left, right = map(_merged, zip(*context.allgather(self._keys, dealt), strict=True))
+        """Collective, after the shuffle: give the rows that were spread their partners."""
+        left, right = map(_merged, zip(*context.allgather(self._keys, spread), strict=True))
         if left is None and right is None:
             return list(partitions)
         context.recorder.note("hot keys spread")
@@ -115,7 +112,7 @@ class SkewedKeys:
         partitions = [
             context.hold(partition) for partition in partitions
         ]  # Each is read more than once.
-        result = [partition.unplaced() for partition in partitions]
+        result = [partition.without_keys() for partition in partitions]
         for side, hot in ((RIGHT, left), (LEFT, right)):
             if hot is not None:
                 result[side] = self._copied(context, partitions, keys, side, hot.lazy())
@@ -125,7 +122,7 @@ class SkewedKeys:
         self,
         context: ExecutionContext,
         partitions: Sequence[Partition],
-        keys: Sequence[Keys],
+        keys: Sequence[TypedKeys],
         side: int,
         hot: pl.LazyFrame,
     ) -> Partition:
@@ -136,7 +133,7 @@ class SkewedKeys:
             return join_frames(
                 rows,
                 others,
-                left_on=_values(keys[at]),
+                left_on=typed_keys(keys[at])[0],
                 right_on=names,
                 how=how,
                 nulls_equal=self._nulls_equal,
@@ -146,12 +143,12 @@ class SkewedKeys:
         if self._how in ("semi", "anti"):
             by = [column(name) for name, _ in keys[side]]
             own = own.unique(by)
-        copies = movement.replicate_held(context, self._partners[side], partition.then(own)).lazy()
+        copies = movement.replicate(context, self._partners[side], partition.then(own)).lazy()
         if self._how != "inner" and side in (DRIVING_SIDES[self._how] or (LEFT, RIGHT)):
             # On a rank without a partner for it, a copy would come out as an unmatched row.
             present = matching(partitions[1 - side].frame, hot, 1 - side, "semi")
             copies = matching(copies, present.select(_typed(keys[1 - side])), side, "semi")
-        return partition.unplaced().then(
+        return partition.without_keys().then(
             pl.concat([matching(partition.frame, hot, side, "anti"), copies])
         )
 

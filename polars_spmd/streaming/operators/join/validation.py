@@ -5,12 +5,12 @@ it checks at all, depends on which side is shorter, and that differs from rank t
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.operators.join.logical import LogicalJoin
 from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
 from polars_spmd.streaming.out_of_core import pieces
 from polars_spmd.streaming.out_of_core.state import state_bytes
@@ -18,14 +18,14 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.partition import Partition
 
-if TYPE_CHECKING:
-    from polars_spmd.streaming.operators.join.operator import Join
-
 _COUNT = helper_name("count")
 
 
 def check_keys(
-    context: ExecutionContext, exchange: Exchange, join: "Join", partitions: Sequence[Partition]
+    context: ExecutionContext,
+    exchange: Exchange,
+    join: LogicalJoin,
+    partitions: Sequence[Partition],
 ) -> None:
     """Collective, for held shares. Polars is shown one repeated key, and raises its error."""
     own = [_telling_rows(context, join, partitions[side], side) for side in (LEFT, RIGHT)]
@@ -35,13 +35,13 @@ def check_keys(
 
 
 def _telling_rows(
-    context: ExecutionContext, join: "Join", partition: Partition, side: int
+    context: ExecutionContext, join: LogicalJoin, partition: Partition, side: int
 ) -> pl.DataFrame:
     """A key twice if it breaks the rule; or else one key, if this rank has any."""
-    dtypes = {key.names[side]: key.dtype for key in join.keys}
+    dtypes = dict(join.typed_keys(side))
     keys = [column(name) for name in dtypes]
     table = context.table(partition).select(list(dtypes))
-    partition = Partition(table.lazy(), table.height, rows=table.rows)
+    partition = Partition.of(table, table.height)
 
     def repeated(rows: pl.LazyFrame) -> pl.LazyFrame:
         rows = rows if join.nulls_equal else rows.filter(key.is_not_null() for key in keys)
@@ -52,6 +52,6 @@ def _telling_rows(
         found = pieces.by_key(
             context, repeated, [partition], [list(dtypes.items())], state, streams_hot_keys=True
         )
-        if len(key := context.collect(found.head(1))):
+        if len(key := context.collect(found.lazy().head(1))):
             return pl.concat([key, key], rechunk=True)
     return context.collect(partition.frame.head(1))

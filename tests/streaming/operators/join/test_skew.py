@@ -54,7 +54,7 @@ def test_a_udf_runs_once_on_a_side_that_stays_in_place():
 def test_an_aggregation_sends_a_hot_key_once_from_each_rank(sent):
     rows = skewed(8).with_columns(k=pl.when(c("x") % 2 == 0).then("x").otherwise(-1)).collect()
     query = rows.lazy().group_by("k").agg(total=c("x").sum()).select(c("total").max())
-    on_ranks(lambda engine: query.collect(engine=engine), 3, "surveyed", {"sample_rows": 1000})
+    on_ranks(lambda engine: query.collect(engine=engine), 3, "sampled", {"sample_rows": 1000})
     assert sum((frame["k"] == -1).sum() for frame in sent if "k" in frame.columns) == 3
 
 

@@ -1,26 +1,21 @@
-"""Equi-joins and cross joins. The two inputs have no column name in common."""
+"""What an equi-join or a cross join computes, wherever its rows are."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
-from polars_spmd.common.dtypes import holds
 from polars_spmd.common.polars_compat import IS_POLARS_1
-from polars_spmd.common.schemas import Schema, only
+from polars_spmd.common.schemas import only
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import Operator, Run
-from polars_spmd.streaming.operators.join.local import beside_whole_side
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
-from polars_spmd.streaming.operators.join.strategy import JoinRun
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
 _INDEXES = (helper_name("left_index"), helper_name("right_index"))
 _CONSTANT = helper_name("constant")
@@ -38,13 +33,17 @@ _ORDER_SIDES = {
 
 @dataclass(frozen=True)
 class JoinKey:
+    """A column of each side, whose values must be equal."""
+
     names: tuple[str, str]
     # Values that Polars finds equal are equal after a cast to this type.
     dtype: pl.DataType
 
 
-class Join(Operator):
-    # From the survey: one in this many pairs of rows has equal keys.
+class LogicalJoin(Operator):
+    """The two inputs have no column name in common. `strategy.Join` adds how they meet."""
+
+    # From statistics: one in this many pairs of rows has equal keys.
     key_values: float | None = None
 
     def __init__(
@@ -75,6 +74,9 @@ class Join(Operator):
 
     def key_names(self, side: int) -> list[str]:
         return [key.names[side] for key in self.keys]
+
+    def typed_keys(self, side: int) -> TypedKeys:
+        return [(key.names[side], key.dtype) for key in self.keys]
 
     @property
     def driving_sides(self) -> tuple[int, ...]:
@@ -116,9 +118,6 @@ class Join(Operator):
     @property
     def _orders_unmatched_rows(self) -> bool:
         return len(self.order_sides) > 1 and self.how in ("full", SIDE_NAMES[self.order_sides[1]])
-
-    def lower(self, exchanges: Exchanges) -> JoinRun:
-        return JoinRun(self, exchanges)
 
     def stays_on_root(self, context: ExecutionContext, estimated_rows: float) -> bool:
         if context.on_gpu and self.validate != "m:m":  # cuDF would skip the check.
@@ -176,46 +175,3 @@ class Join(Operator):
 
 def _is_filter(how: str) -> bool:
     return how in ("semi", "anti")
-
-
-class JoinWithWholeSide(Operator):
-    """A join on any condition, for which every rank gets all of the side that does not drive."""
-
-    def __init__(
-        self,
-        inputs: Sequence[Operator],
-        schema: Schema,
-        how: str,
-        step: Callable[[pl.LazyFrame, pl.LazyFrame], pl.LazyFrame],
-    ) -> None:
-        super().__init__(inputs, schema)
-        self._how = how
-        self._step = step
-
-    def describe(self) -> str:
-        return f"{self._how} join on a condition"
-
-    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._step(*frames)
-
-    def lower(self, exchanges: Exchanges) -> Run:
-        driving = DRIVING_SIDES[self._how][0]
-        all_gather = exchanges.add(Kind.ALL_GATHER, f"{SIDE_NAMES[1 - driving]} side")
-
-        def run(context: ExecutionContext, *partitions: Partition) -> Partition:
-            sides, kept, other = list(partitions), partitions[driving], partitions[1 - driving]
-            sides[1 - driving] = other.holding(movement.replicate(context, all_gather, other))
-            if IS_POLARS_1 and any(holds(each, pl.Array) for each in self.schema.values()):
-                # It panics on taking no rows from an Array column of several chunks, which is
-                # what its streaming engine would hand to this join.
-                frames = [partition.frame for partition in sides]
-                frames[driving] = context.materialize(kept).rechunk().lazy()
-                joined = self.apply(*frames).collect(engine="in-memory").lazy()
-            else:
-                joined = beside_whole_side(context, self.apply, sides, 1 - driving)
-            return Partition(joined, kept.estimated_rows, on_root=kept.on_root)
-
-        return run
-
-    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
-        return False

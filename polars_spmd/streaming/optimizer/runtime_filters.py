@@ -1,26 +1,27 @@
-"""Chooses which side of a join runs first, and sends that side's keys ahead into the other.
+"""Places runtime filters: the keys of a join's smaller side, applied within the other side.
 
-The keys go as deep as a filter on them could: through other joins and through aggregations, so
+They go as deep as a filter on the keys could: through other joins and through aggregations, so
 that rows without a partner are neither joined, grouped nor exchanged.
 """
 
-from collections import Counter, defaultdict
+import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import polars as pl
 
+from polars_spmd.common.graph import count_readers
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join.operator import Join
 from polars_spmd.streaming.operators.join.runtime_filter import RuntimeFilter
 from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
-from polars_spmd.streaming.operators.join.strategy import SELECTIVE, JoinRun
+from polars_spmd.streaming.operators.join.strategy import SELECTIVE, Join
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.optimizer.estimates import key_statistics
 from polars_spmd.streaming.optimizer.lineage import passed_down
-from polars_spmd.streaming.runtime.context import ExecutionContext, stored
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 
 _MOST_STEPS = 96
@@ -43,13 +44,15 @@ class _Landing:
 
 
 class RuntimeFilters:
-    """Decides from agreed facts alone, so every rank runs the operators in the same order."""
+    """One query's runtime filters.
 
-    def __init__(
-        self, context: ExecutionContext, operators: Sequence[Operator], readers: Counter[Operator]
-    ) -> None:
+    Every rank decides alike, whatever order its stages run in. A join's decisions depend only on
+    its first side and on the joins above it, which have made theirs before it is asked.
+    """
+
+    def __init__(self, context: ExecutionContext, operators: Sequence[Operator]) -> None:
         self._context = context
-        self._readers = readers.copy()
+        self._readers = count_readers(operators)
         self._is_forced = context.settings.join_strategy == "prune"
         self._filters: defaultdict[tuple[Operator, int], list[tuple[RuntimeFilter, str, float]]]
         self._filters = defaultdict(list)
@@ -60,14 +63,12 @@ class RuntimeFilters:
             for operator in operators:
                 self._estimate(operator)
 
-    def first_input(self, operator: Operator) -> int:
-        if not (self._rows and isinstance(operator, Join)):
-            return 0
-        return min((LEFT, RIGHT), key=lambda side: self._rows[operator.inputs[side]])
-
-    def note(self, operator: Operator, partition: Partition) -> None:
-        if self._rows:
-            self._rows[operator] = partition.estimated_rows
+    def first_input(self, join: Operator) -> int | None:
+        """The input whose keys may filter the other one, which then has to wait for `send`."""
+        if not (self._rows and isinstance(join, Join)):
+            return None
+        side = min((LEFT, RIGHT), key=lambda at: self._rows[join.inputs[at]])
+        return side if self._candidates(join, 1 - side) else None
 
     def filtered(self, operator: Operator, position: int, partition: Partition) -> Partition:
         """One of an operator's inputs, after the filters that have been sent there."""
@@ -76,28 +77,23 @@ class RuntimeFilters:
             partition = keys.applied_to(partition, [name], in_order=in_order).filtered_to(fraction)
         return partition
 
-    def send_ahead(self, join: Join, run: JoinRun, side: int, partition: Partition) -> Partition:
-        """Given one side before the other has begun to run. Returns it, computed if need be."""
+    def send(self, join: Operator, side: int, partition: Partition) -> Partition:
+        """Collective. Given the `first_input`, place the filters that pay. It may compute it."""
+        assert isinstance(join, Join)
         other = 1 - side
-        if not self._rows or other not in run.prunable or self._readers[join.inputs[other]] > 1:
-            return partition
-        landings = {
-            at: self._landings(join.inputs[other], key.names[other])
-            for at, key in enumerate(join.keys[: len(run.ahead)])
-        }
         landings = {
             at: found
-            for at, found in landings.items()
+            for at, found in self._candidates(join, other).items()
             if any(self._may_gain(partition, each) for each in found)
         }
         if not landings:
             return partition
         names = {at: join.keys[at].names[side] for at in landings}
-        partition, values, widths = self._counted(run, partition, names)
+        partition, values, widths = self._counted(join, partition, names)
         for at, found in landings.items():
             keys = RuntimeFilter(
                 self._context,
-                run.ahead[at],
+                join.key_filters[at],
                 partition,
                 [(names[at], join.keys[at].dtype)],
                 values=values[at],
@@ -105,8 +101,16 @@ class RuntimeFilters:
                 nulls_equal=join.nulls_equal,
             )
             fractions = [self._land(keys, values[at], each) for each in found]
-            run.already_kept[other] = min(run.already_kept[other], *fractions)
+            join.already_kept[other] = min(join.already_kept[other], *fractions)
         return partition
+
+    def _candidates(self, join: Join, side: int) -> dict[int, list[_Landing]]:
+        """For each key that could filter a large table within this side, where it could."""
+        if side not in join.filterable_sides or self._readers[join.inputs[side]] > 1:
+            return {}
+        names = join.key_names(side)[: len(join.key_filters)]
+        landings = (self._landings(join.inputs[side], name) for name in names)
+        return {at: found for at, found in enumerate(landings) if any(map(self._values, found))}
 
     def _landings(self, side: Operator, name: str) -> list[_Landing]:
         """Below the lowest operator that does real work. Under it Polars moves the filter on."""
@@ -128,16 +132,20 @@ class RuntimeFilters:
                 pending.append(((*path, path[-1].inputs[position]), old, here))
         return list(dict.fromkeys(found))
 
-    def _may_gain(self, partition: Partition, landing: _Landing) -> bool:
+    def _values(self, landing: _Landing) -> float | None:
+        """How many values the key has there, if that is known and the table is worth filtering."""
         if self._is_forced:
-            return True
+            return math.inf
         known = key_statistics(landing.table, landing.name)
-        if known is None or self._rows[landing.table] < self._context.settings.spread_rows:
-            return False
-        return min(partition.kept, partition.estimated_rows / known.values) < SELECTIVE
+        is_large = self._rows[landing.table] >= self._context.settings.spread_rows
+        return known.values if known and is_large else None
+
+    def _may_gain(self, partition: Partition, landing: _Landing) -> bool:
+        values = self._values(landing)
+        return bool(values and min(partition.kept, partition.estimated_rows / values) < SELECTIVE)
 
     def _counted(
-        self, run: JoinRun, partition: Partition, names: Mapping[int, str]
+        self, join: Join, partition: Partition, names: Mapping[int, str]
     ) -> tuple[Partition, dict[int, float], dict[int, float]]:
         """The share, held; and of each named column, about how many values, and how wide."""
         context = self._context
@@ -146,15 +154,18 @@ class RuntimeFilters:
         with context.on_cpu():
             own = context.collect(table.lazy().select(pl.len(), *counts)).row(0)
         sizes = {at: table.select([name]).bytes for at, name in names.items()}
-        counted, sized = zip(*context.allgather(run.ahead_counts, (own, sizes)), strict=True)
+        by_rank = context.allgather(join.key_counts, (own, sizes))
+        counted, sized = zip(*by_rank[: 1 if partition.is_replicated else None], strict=True)
         heights, *by_column = zip(*counted, strict=True)
         widths = {at: sum(each[at] for each in sized) / max(sum(heights), 1) for at in names}
         values = {}
         for (at, name), found in zip(names.items(), by_column, strict=True):
             # Values that repeat within a rank are likely to be on the other ranks too.
-            are_common = sum(found) * 8 < sum(heights) and not partition.keeps_together([name])
+            are_common = sum(found) * 8 < sum(
+                heights
+            ) and not partition.partitioning.keeps_together([name])
             values[at] = float(max(found) if are_common else sum(found))
-        return stored(partition, table).counted(sum(heights)), values, widths
+        return partition.then(table).counted(sum(heights)), values, widths
 
     def _land(self, keys: RuntimeFilter, values: float, landing: _Landing) -> float:
         """Place the filter if it pays. Returns the fraction of the rows that it should keep."""

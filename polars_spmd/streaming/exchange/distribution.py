@@ -1,0 +1,109 @@
+"""What an operator can require of an input's partitioning and order, and how each is enforced."""
+
+from collections.abc import Mapping, Sequence
+
+from polars_spmd.collectives.serialization.partitioning import destination
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.key_placement import typed_keys
+from polars_spmd.streaming.exchange.movement import POSITION
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import REPLICATED, Partitioning, TypedKeys
+
+
+class Distribution:
+    """A requirement on one input. The planner inserts an exchange for it, which a run may skip."""
+
+    kind = Kind.SHUFFLE
+    # Whether it numbers the rows before it moves them, so that their order can be restored.
+    keeps_order = False
+    _position = POSITION
+
+    def __init__(self, purpose: str) -> None:
+        """`purpose` says what moves, for `explain` and profiles."""
+        self._purpose = purpose
+
+    def declare(self, exchanges: Exchanges) -> None:
+        self._exchange = exchanges.add(self.kind, self._purpose)
+
+    def is_met_by(self, partition: Partition) -> bool:
+        return False
+
+    def enforce(self, context: ExecutionContext, partition: Partition) -> Partition:
+        """Collective. The same table, distributed as required."""
+        if not self.keeps_order:
+            return self._move(context, partition)
+        numbered = movement.with_positions(context, partition, self._position)
+        return self._move(context, numbered).replace(positions=(self._position,))
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        raise NotImplementedError
+
+
+# An operator's ways to run, by name, each with what it requires of each input.
+Strategies = Mapping[str, Sequence[Distribution | None]]
+
+
+class OnRootRank(Distribution):
+    """All rows are on rank 0, in the table's order."""
+
+    kind = Kind.GATHER
+
+    def is_met_by(self, partition: Partition) -> bool:
+        return partition.on_root
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        return movement.gather(context, self._exchange, partition)
+
+
+class Replicated(Distribution):
+    """Every rank has the whole table, in its order."""
+
+    kind = Kind.ALL_GATHER
+
+    def __init__(self, purpose: str, must_fit: tuple[str, str] | None = None) -> None:
+        """See `movement.replicate` for `must_fit`."""
+        super().__init__(purpose)
+        self._must_fit = must_fit
+
+    def is_met_by(self, partition: Partition) -> bool:
+        return partition.is_replicated
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        table = movement.replicate(context, self._exchange, partition, self._must_fit)
+        whole = Partition.of(table, partition.estimated_rows, REPLICATED, partition.kept)
+        return whole.counted(table.height)
+
+
+class HashPartitioned(Distribution):
+    """Each row is on the rank that owns the hash bucket of its keys."""
+
+    def __init__(
+        self, purpose: str, keys: TypedKeys, *, in_order: bool, keeps_order: bool = False
+    ) -> None:
+        """With `in_order`, the rows of each key arrive in the table's order."""
+        super().__init__(purpose)
+        self._keys = keys
+        self._in_order = in_order
+        self.keeps_order = keeps_order
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        ranks = destination(*typed_keys(self._keys), context.size)
+        moved = movement.route(context, self._exchange, partition, ranks, in_order=self._in_order)
+        return moved.replace(partitioning=Partitioning.by(self._keys))
+
+
+class InOriginalOrder(Distribution):
+    """Rows that an exchange has numbered and moved are back on their ranks, in their order."""
+
+    kind = Kind.SEND
+
+    def __init__(self) -> None:
+        super().__init__("rows back into their order, if they were moved")
+
+    def is_met_by(self, partition: Partition) -> bool:
+        return not partition.positions
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        return movement.restore_order(context, self._exchange, partition, partition.positions)
