@@ -5,6 +5,8 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import groupby
 from typing import Any
 
+from polars_spmd.common.secrets import redacted
+
 _LONGEST = 500
 _QUOTED_OR_SPACE = re.compile(r'("[^"]*")|\s+')
 
@@ -51,3 +53,9 @@ def listed(items: Iterable[Any], limit: int = 8, show: Callable[[Any], str] = st
 
 def _on_one_line(item: object, text: str) -> str:
     return escaped(text) if isinstance(item, str) and text == item else expression_text(text)
+
+
+def displayable(text: str) -> str:
+    """One line of bounded length, without credentials or anything that a terminal would obey."""
+    # Redacted first, since a URL that is cut short may not be recognised.
+    return one_line(redacted(text))

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, text_from
 from polars_spmd.common.errors import QueryCancelledError
 from polars_spmd.common.logs import logger
+from polars_spmd.common.text import displayable
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption, summary
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.records import Profile, Status
-from polars_spmd.streaming.runtime.text import displayable
 
 _RECENT_QUERIES = 100
 # In the units of `len(recorder)`, a few hundred bytes each. Only very large plans reach it.

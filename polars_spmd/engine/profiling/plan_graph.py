@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from polars_spmd.common import polars_compat
+from polars_spmd.common.text import displayable
 from polars_spmd.streaming.operators.fallback import Fallback
-from polars_spmd.streaming.planner.fragments import Fragment, fragments_of
 from polars_spmd.streaming.planner.labels import Labels
-from polars_spmd.streaming.planner.physical import PhysicalPlan
-from polars_spmd.streaming.runtime.text import displayable
+from polars_spmd.streaming.planner.physical import Fragment, PhysicalPlan
 
 _LINE_WIDTH = 72
 # Graphviz reads backslashes and HTML entities even in a quoted label.
@@ -51,7 +50,7 @@ def _statements(plan: PhysicalPlan) -> Iterator[str]:
     yield '  graph [rankdir=BT, fontname="Helvetica", fontsize=11, ranksep=0.3, ordering=in];'
     yield '  node [shape=box, style=filled, fontname="Helvetica", fontsize=11, width=2.2];'
     yield '  edge [fontname="Helvetica", fontsize=10];'
-    fragments = fragments_of(plan)
+    fragments = plan.fragments()
     labels = Labels(plan.operators)
     for fragment in fragments:
         yield from _cluster(fragment, labels)

@@ -4,12 +4,16 @@ from collections.abc import Mapping, Sequence
 
 from polars_spmd.collectives.serialization.partitioning import destination
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.key_placement import typed_keys
 from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import REPLICATED, Partitioning, TypedKeys
+from polars_spmd.streaming.runtime.partitioning import (
+    REPLICATED,
+    Partitioning,
+    TypedKeys,
+    typed_keys,
+)
 
 
 class Distribution:

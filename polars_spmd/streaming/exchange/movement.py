@@ -25,7 +25,7 @@ WHOLE_ON_EVERY_RANK = ("a table that every rank needs whole", "make that table s
 
 @dataclass(frozen=True)
 class Measured:
-    """A held share, with the size of every rank's."""
+    """A held partition, with the size of every rank's."""
 
     partition: Partition
     # This rank's part, in memory or on disk.
@@ -178,7 +178,7 @@ def fetch(
 
 
 def spread(context: ExecutionContext, exchange: Exchange, source: Measured) -> Partition:
-    """The table in equal shares."""
+    """The table in partitions of equal size."""
     table = fetch(context, exchange, source, even_spans(source.total, context.size))
     return Partition.of(table, source.total, kept=source.partition.kept)
 

@@ -54,7 +54,7 @@ class RangePartitioned(Distribution):
     def _shuffle(
         self, context: ExecutionContext, partition: Partition, *, sorts: bool
     ) -> tuple[Partition, list[MaterializedTable]]:
-        """The new share; and if it was divided into ranges on its way to disk, those."""
+        """The new partition; and if it was divided into ranges on its way to disk, those."""
         table = context.table(partition)
         partition = partition.then(table)
         if context.size == 1:

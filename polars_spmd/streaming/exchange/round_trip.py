@@ -12,13 +12,12 @@ import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import destination, evaluate, split
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.key_placement import typed_keys
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, joined
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import TypedKeys
+from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 # For each row of a batch, the rank that it was sent to.
 _Ranks = npt.NDArray[np.unsignedinteger]

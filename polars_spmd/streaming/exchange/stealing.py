@@ -1,4 +1,4 @@
-"""Lets a rank that has finished its share of a scan take unread work from a slower one."""
+"""Work stealing: a rank that has finished its part of a scan takes some of a slower one's."""
 
 import queue
 import threading
@@ -11,7 +11,7 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Partition, Transform
 
-# A rank first takes a sixth of its share, so that one eight times slower than the others is not
+# A rank first takes a sixth of its partition, so that one eight times slower than the others is not
 # stuck with too much, and then half of what is left: few runs, each of which restarts Polars.
 _FIRST_PORTIONS = PORTIONS_PER_RANK // 6
 # A run should have this many rows for each of the rank's threads, or some would be idle.
@@ -56,7 +56,7 @@ class Stealing:
         step: Transform,
         rows: float,
     ) -> Partition:
-        """Collective: `step` on parts of an unread share, each part on some rank, in no order.
+        """Collective: `step` on parts of an unread partition, each part on some rank, in no order.
 
         `rows` is a guess at the size of the whole result, which is held.
         """

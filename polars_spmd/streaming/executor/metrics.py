@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import polars as pl
 
+from polars_spmd.common.text import displayable
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.planner.fragments import fragments_of
 from polars_spmd.streaming.planner.labels import Labels
 from polars_spmd.streaming.planner.physical import PhysicalPlan
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.recorder import OperatorRecord
-from polars_spmd.streaming.runtime.text import displayable
 
 
 class PlanMetrics:
@@ -21,7 +20,7 @@ class PlanMetrics:
         self._context = context
         self._recorder = context.recorder
         self._results = set(plan.logical.results)
-        fragments, labels = fragments_of(plan), Labels(plan.operators)
+        fragments, labels = plan.fragments(), Labels(plan.operators)
         self._numbers = {operator: each.number for each in fragments for operator in each.operators}
         self._records: dict[Operator, OperatorRecord] = {}
         texts = ("; ".join(_described(o, labels) for o in each.operators) for each in fragments)

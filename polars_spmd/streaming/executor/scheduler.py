@@ -32,7 +32,7 @@ class Task:
 
 
 @dataclass
-class _Progress:
+class _TaskState:
     groups: Iterator[Sequence[Task]]
     # Those of the groups so far, and how many of them are not done.
     awaited: list[Task] = field(default_factory=list)
@@ -50,7 +50,7 @@ class Scheduler:
         seed = context.settings.stage_order_seed
         self._random = None if seed is None else random.Random(f"{seed} {context.rank}")
         self._changed = threading.Condition(threading.Lock())
-        self._progress: dict[Task, _Progress] = {}
+        self._progress: dict[Task, _TaskState] = {}
         self._ready: list[tuple[float, int, Task]] = []
         self._free_threads = context.settings.concurrent_stages
         self._errors: list[BaseException] = []
@@ -59,7 +59,7 @@ class Scheduler:
         """Return when `last` is done. A task's error is raised before the next turn begins."""
         try:
             with self._changed:
-                self._progress[last] = _Progress(iter(last.prerequisites))
+                self._progress[last] = _TaskState(iter(last.prerequisites))
                 self._advance(last)
             for task in self._turns(last):
                 self._take_turn(task)
@@ -107,7 +107,7 @@ class Scheduler:
                 progress.awaited += group
                 for each in group:
                     if each not in self._progress:
-                        self._progress[each] = _Progress(iter(each.prerequisites))
+                        self._progress[each] = _TaskState(iter(each.prerequisites))
                         pending.append(each)
                     if not self._progress[each].is_done:
                         self._progress[each].dependents.append(task)

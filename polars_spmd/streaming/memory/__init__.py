@@ -1,1 +1,1 @@
-"""Keeps a rank within `memory_limit`: the budget, spill files, and work in pieces."""
+"""Keeps a rank within `memory_limit`: the memory pool, spill files and materialised tables."""

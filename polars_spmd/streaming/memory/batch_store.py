@@ -1,4 +1,4 @@
-"""Where computed rows wait: in memory while the budget allows, and from then on in a file."""
+"""Collects batches: in memory while the pool allows, and from then on in a spill file."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable

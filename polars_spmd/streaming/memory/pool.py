@@ -16,6 +16,8 @@ _LEAST_ATTACHED = 1 << 18
 
 @dataclass(frozen=True)
 class PoolStatistics:
+    """A snapshot of a pool's counters."""
+
     used: int
     peak: int
     # Bytes ever written to spill files, and the files that exist now.
@@ -24,10 +26,12 @@ class PoolStatistics:
 
 
 class MemoryPool:
+    """Counts the bytes that reservations hold against `limit`. Any thread may use it."""
+
     def __init__(self, limit: int, spill_dir: str) -> None:
         self.limit = limit
         self.spill_dir = spill_dir
-        # Reentrant, because the garbage collector can release a lease between any two lines.
+        # Reentrant, because the garbage collector can release a reservation between any two lines.
         self._lock = threading.RLock()
         self._used = self._in_tables = self._peak = self._spilled = self._open_files = 0
 
@@ -46,7 +50,7 @@ class MemoryPool:
 
 
 class MemoryReservation:
-    """Bytes of a budget, held until `release` or until nothing refers to the lease."""
+    """Bytes of a memory pool, held until `release` or until nothing refers to the reservation."""
 
     def __init__(self, pool: MemoryPool) -> None:
         self._pool = pool
@@ -54,7 +58,7 @@ class MemoryReservation:
         self._in_tables = 0
 
     def grow(self, size: int, *, up_to: float) -> bool:
-        """Take `size` more, unless all leases together would pass that fraction of the limit."""
+        """Take `size` more, unless the pool would then hold more than that fraction of its limit."""
         pool = self._pool
         with pool._lock:
             if size and pool._used + size > up_to * pool.limit:
@@ -65,7 +69,7 @@ class MemoryReservation:
             return True
 
     def grow_table(self, size: int, *, up_to: float, tables_up_to: float) -> bool:
-        """`grow` for rows that could go to disk, of which all leases hold at most a fraction."""
+        """`grow` for rows that could go to disk, of which the pool holds at most a fraction."""
         pool = self._pool
         with pool._lock:
             fits = pool._in_tables + size <= tables_up_to * pool.limit

@@ -1,4 +1,4 @@
-"""Batches on a rank's own disk."""
+"""Writes batches to a rank's own disk, compressed and encrypted, and reads them back."""
 
 import os
 import tempfile

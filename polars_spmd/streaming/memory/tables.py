@@ -24,6 +24,8 @@ RowPositions = npt.NDArray[np.int64]
 
 
 class MaterializedTable(Protocol):
+    """Rows that have been computed, and can be read any number of times."""
+
     @property
     def rows(self) -> pl.DataFrame | None:
         """The rows, if they are in memory."""
@@ -84,6 +86,8 @@ class MemoryTable:
 
 
 class SpilledTable:
+    """Rows in a spill file, which stays open while a table refers to it."""
+
     rows = None
 
     def __init__(

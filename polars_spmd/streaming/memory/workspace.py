@@ -1,4 +1,4 @@
-"""One query's part of the budget and of the disk, and the rules for how much it may take."""
+"""One query's use of the memory pool and the disk, with the rules for how much it may take."""
 
 import math
 import threading
@@ -12,7 +12,7 @@ from polars_spmd.streaming.memory.pool import MemoryPool, MemoryReservation
 from polars_spmd.streaming.memory.spill_file import SpillFile
 
 # All are fractions of the limit. What could go to disk stops short of it, and so leaves room for
-# what cannot: tables together take at most the first, and fill the budget up to the second.
+# what cannot: tables together take at most the first, and fill the memory pool up to the second.
 _ALL_TABLES = 0.5
 _FULL_FOR_TABLES = 0.875
 _FULL_FOR_STEPS = 0.75
@@ -25,6 +25,8 @@ SMALL_TABLE = 1 / 8
 
 
 class Workspace:
+    """Makes one query's reservations and spill files, and frees them all in `close`."""
+
     def __init__(self, pool: MemoryPool, *, always_spill: bool) -> None:
         self.limit = pool.limit
         self.batch_bytes = int(pool.limit * _BATCH)
@@ -72,7 +74,7 @@ class Workspace:
         return reservation
 
     def keeps(self, reservation: MemoryReservation, size: int) -> bool:
-        """Grow the lease of a table that could go to disk instead."""
+        """Grow the reservation of a table that could go to disk instead."""
         return not self.always_spill and reservation.grow_table(
             size, up_to=_FULL_FOR_TABLES, tables_up_to=_ALL_TABLES
         )
@@ -100,7 +102,7 @@ class Workspace:
     def require(
         self, reservation: MemoryReservation, size: int, what: str, remedy: str = ""
     ) -> None:
-        """Grow the lease of something that has no way to disk, or raise."""
+        """Grow the reservation of something that has no way to disk, or raise."""
         needed = reservation.bytes + size
         if reservation.grow(size, up_to=math.inf if needed <= self.limit * SMALL_TABLE else 1):
             return
@@ -131,6 +133,6 @@ class Workspace:
         self.remove_files()
         self._error = None
         with self._lock:
-            leases = list(self._reservations)
-        for reservation in leases:
+            reservations = list(self._reservations)
+        for reservation in reservations:
             reservation.release()

@@ -1,7 +1,7 @@
-"""`group_by().agg()`, and reductions of a whole table."""
+"""The operator behind `group_by().agg()` and reductions of a whole table."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 import polars as pl
 
@@ -40,25 +40,21 @@ class Aggregation:
     combine: pl.Expr | None = None
 
 
+@dataclass(eq=False, repr=False)
 class Aggregate(Grouping):
     """`group_by().agg()`, or with no keys a reduction of the whole table to one row."""
 
-    def __init__(
-        self,
-        source: Operator,
-        keys: Sequence[str],
-        aggregations: dict[str, Aggregation],
-        schema: Schema,
-        *,
-        maintain_order: bool = False,
-    ) -> None:
-        super().__init__([source], schema)
-        self.keys = list(keys)
-        self.aggregations = aggregations
-        self.maintain_order = maintain_order
-        self.bounded = source.bounded or not keys
-        # Whether the halves are spelled so that cuDF translates them.
-        self.suits_gpu = False
+    source: InitVar[Operator]
+    keys: Sequence[str]
+    aggregations: dict[str, Aggregation]
+    schema: Schema
+    maintain_order: bool = False
+    # Whether the halves are spelled so that cuDF translates them.
+    suits_gpu = False
+
+    def __post_init__(self, source: Operator) -> None:
+        super().__init__([source], self.schema)
+        self.bounded = source.bounded or not self.keys
 
     def describe(self) -> str:
         values = assigned({name: each.expression for name, each in self.aggregations.items()})

@@ -1,6 +1,7 @@
 """The base class of operators: what the optimiser, the planner and the executor ask of each."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import InitVar, dataclass
 from typing import Any
 
 import polars as pl
@@ -38,7 +39,7 @@ class Operator:
     def __init__(self, inputs: Sequence["Operator"], schema: Schema) -> None:
         self.inputs = list(inputs)
         self.schema = schema
-        # Whether the shares in rank order must be in Polars' order. The optimiser clears it.
+        # Whether the partitions in rank order must be in Polars' order. The optimiser clears it.
         self.ordered = True
         # Whether the table is small whatever the data, so that one rank is the place for it.
         self.bounded: bool = bool(inputs) and all(each.bounded for each in inputs)
@@ -160,14 +161,16 @@ def assigned(outputs: Mapping[str, Expression]) -> str:
     return listed(outputs, show=lambda name: f"{name} = {outputs[name].without_alias()}")
 
 
+@dataclass(eq=False, repr=False)
 class AddsColumns(Operator):
     """An operator that keeps its first input's rows and adds `outputs` under new names."""
 
-    def __init__(
-        self, inputs: Sequence[Operator], outputs: dict[str, Expression], dtypes: Schema
-    ) -> None:
-        super().__init__(inputs, inputs[0].schema | dtypes)
-        self.outputs = outputs
+    source: InitVar[Operator]
+    outputs: dict[str, Expression]
+    dtypes: InitVar[Schema]
+
+    def __post_init__(self, source: Operator, dtypes: Schema) -> None:
+        Operator.__init__(self, [source], source.schema | dtypes)
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
         return frames[0].with_columns(named(self.outputs))

@@ -1,4 +1,4 @@
-"""Tables one after another, and side by side."""
+"""The operators behind vertical and horizontal `concat`."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,6 +1,7 @@
 """The base class of group-by, `unique` and windows, and the operator for opaque group functions."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import InitVar, dataclass
 
 import polars as pl
 
@@ -50,34 +51,29 @@ class Grouping(KeyedOperator):
         )
 
 
+@dataclass(eq=False, repr=False)
 class WholeGroups(KeyedOperator):
     """A step that needs each group whole, and puts groups in the order of their first rows."""
 
     repeats_positions = True
 
-    def __init__(
-        self,
-        source: Operator,
-        keys: Sequence[str],
-        schema: Schema,
-        label: str,
-        step: Callable[[pl.LazyFrame, bool], pl.LazyFrame],
-        *,
-        maintain_order: bool,
-    ) -> None:
-        """`step(rows, True)` hands on each group's `POSITION`, which is constant in the group."""
-        super().__init__([source], schema)
+    source: InitVar[Operator]
+    keys: Sequence[str]
+    schema: Schema
+    label: str
+    # `step(rows, True)` hands on each group's `POSITION`, which is constant in the group.
+    step: Callable[[pl.LazyFrame, bool], pl.LazyFrame]
+    maintain_order: bool
+
+    def __post_init__(self, source: Operator) -> None:
+        super().__init__([source], self.schema)
         self.bounded = False
-        self.keys = keys
-        self._label = label
-        self._step = step
-        self._maintain_order = maintain_order
 
     def describe(self) -> str:
-        return f"{self._label} by {listed(self.keys)}"
+        return f"{self.label} by {listed(self.keys)}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._step(frames[0], False)
+        return self.step(frames[0], False)
 
     def strategies(self) -> Strategies:
         return self._shuffling("whole groups")
@@ -90,10 +86,10 @@ class WholeGroups(KeyedOperator):
         def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
             if with_position:
                 rows = rows.with_columns(pl.col(POSITION).min().over(*map(column, self.keys)))
-            return self._step(rows, with_position)
+            return self.step(rows, with_position)
 
         # The step may return anything under the names of its keys.
         return self.run_step(context, inputs[0], KeyedStep(step)).without_keys()
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
-        return self._maintain_order
+        return self.maintain_order

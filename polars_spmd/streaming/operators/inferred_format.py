@@ -1,4 +1,4 @@
-"""Parsing dates and times without a format."""
+"""The operator that parses dates and times whose format Polars has to infer."""
 
 import polars as pl
 

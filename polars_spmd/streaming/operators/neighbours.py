@@ -2,13 +2,13 @@
 
 import queue
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import polars as pl
 
-from polars_spmd.common.schemas import Schema
-from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, columns_of, named
+from polars_spmd.streaming.operators.base import AddsColumns, assigned, columns_of, named
 from polars_spmd.streaming.out_of_core.stretches import Stretches
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
@@ -23,19 +23,12 @@ def _moved(span: range, distance: int) -> range:
     return range(span.start + distance, span.stop + distance)
 
 
+@dataclass(eq=False, repr=False)
 class NearbyRows(AddsColumns):
     """Expressions that look at most `before` rows back and `after` rows ahead."""
 
-    def __init__(
-        self,
-        source: Operator,
-        outputs: dict[str, Expression],
-        dtypes: Schema,
-        before: int,
-        after: int,
-    ) -> None:
-        super().__init__([source], outputs, dtypes)
-        self._before, self._after = before, after
+    before: int
+    after: int
 
     def describe(self) -> str:
         return f"with neighbouring rows {assigned(self.outputs)}"
@@ -72,7 +65,7 @@ class NearbyRows(AddsColumns):
 
         It is asked about whole partitions, and about the `stretches` of this rank's.
         """
-        return lambda span: range(max(0, span.start - self._before), span.stop + self._after)
+        return lambda span: range(max(0, span.start - self.before), span.stop + self.after)
 
 
 class NearestValues(NearbyRows):
@@ -98,6 +91,7 @@ class NearestValues(NearbyRows):
         )
 
 
+@dataclass(eq=False, repr=False)
 class Cumulative(AddsColumns):
     """Expressions of one column for which the last value so far stands for all earlier rows.
 
@@ -105,18 +99,8 @@ class Cumulative(AddsColumns):
     waits for the true value so far before it computes its own.
     """
 
-    def __init__(
-        self,
-        source: Operator,
-        outputs: dict[str, Expression],
-        dtypes: Schema,
-        *,
-        backward: bool,
-        in_turn: bool,
-    ) -> None:
-        super().__init__([source], outputs, dtypes)
-        self._backward = backward
-        self._in_turn = in_turn
+    backward: bool
+    in_turn: bool
 
     def describe(self) -> str:
         return f"running {assigned(self.outputs)}"
@@ -126,7 +110,7 @@ class Cumulative(AddsColumns):
         return [*super().forms(), self.inputs[0].empty.select(carries)]
 
     def declare(self, exchanges: Exchanges) -> None:
-        kind = Kind.SEND if self._in_turn else Kind.ALL_GATHER
+        kind = Kind.SEND if self.in_turn else Kind.ALL_GATHER
         self._carries = exchanges.add(kind, "the value that each rank hands on")
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
@@ -146,24 +130,24 @@ class Cumulative(AddsColumns):
         def after(carried: pl.DataFrame | None, rows: pl.DataFrame) -> pl.LazyFrame:
             parts = [rows.select(copies)]
             if carried is not None and carried.height:
-                parts.insert(len(parts) if self._backward else 0, carried)
+                parts.insert(len(parts) if self.backward else 0, carried)
             return pl.concat([each for each in parts if each.height] or parts).lazy()
 
         def hand_on(carried: pl.DataFrame | None, span: range) -> pl.DataFrame:
             return context.collect(after(carried, read.slice(span).read()).select(last))
 
-        carry = self._carried_in_turn if self._in_turn else self._carried_at_once
+        carry = self._carried_in_turn if self.in_turn else self._carried_at_once
         carried = carry(context, self._carries, stretches.spans, hand_on)
 
         def with_values(span: range) -> pl.DataFrame:
             rows = table.slice(span).read()
             values = context.collect(after(carried[span], rows).select(running))
-            return rows.hstack(values.head(len(rows)) if self._backward else values.tail(len(rows)))
+            return rows.hstack(values.head(len(rows)) if self.backward else values.tail(len(rows)))
 
         return inputs[0].then(stretches.map(with_values))
 
     def _carry(self, running: pl.Expr) -> pl.Expr:
-        return running.drop_nulls().first() if self._backward else running.drop_nulls().last()
+        return running.drop_nulls().first() if self.backward else running.drop_nulls().last()
 
     def _carried_at_once(
         self,
@@ -175,7 +159,7 @@ class Cumulative(AddsColumns):
         by_rank = context.allgather(exchange, pl.concat([hand_on(None, span) for span in spans]))
         lasts, earlier = pl.concat(by_rank), sum(map(len, by_rank[: context.rank]))
         return {
-            span: lasts.slice(at + 1) if self._backward else lasts.head(at)
+            span: lasts.slice(at + 1) if self.backward else lasts.head(at)
             for at, span in enumerate(spans, earlier)
         }
 
@@ -186,7 +170,7 @@ class Cumulative(AddsColumns):
         spans: Sequence[range],
         hand_on: _HandOn,
     ) -> _Carried:
-        step, ranks = -1 if self._backward else 1, range(context.size)
+        step, ranks = -1 if self.backward else 1, range(context.size)
         arrived: queue.SimpleQueue[pl.DataFrame] = queue.SimpleQueue()
         carried: _Carried = {}
         with context.sending(exchange, lambda _, frame: arrived.put(frame)) as send:

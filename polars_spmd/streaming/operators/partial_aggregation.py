@@ -1,4 +1,4 @@
-"""Reduces each rank's rows before a shuffle, but only where that leaves far fewer of them."""
+"""Partial aggregation: reduces each rank's rows before a shuffle, if that leaves far fewer."""
 
 from dataclasses import replace
 
@@ -6,7 +6,6 @@ import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import hash_keys
 from polars_spmd.common.schemas import row_bytes
-from polars_spmd.streaming.exchange.key_placement import typed_keys
 from polars_spmd.streaming.exchange.stealing import Stealing
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.keyed_steps import KeyedStep
@@ -14,7 +13,7 @@ from polars_spmd.streaming.operators.statistics import ColumnStatistics
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Partition
-from polars_spmd.streaming.runtime.partitioning import TypedKeys
+from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 # Grouping a row costs about as much as shuffling it three times.
 _WORTH_IT = 1 / 3

@@ -114,7 +114,7 @@ class Reverse(Operator):
         )
 
     def declare(self, exchanges: Exchanges) -> None:
-        self._mirror = exchanges.add(Kind.SEND, "each share to the rank opposite")
+        self._mirror = exchanges.add(Kind.SEND, "each partition to the rank opposite")
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         (partition,) = inputs

@@ -77,7 +77,7 @@ class Collect(Result):
 
 
 class Keep(Result):
-    """Each rank keeps its share; all learn the first rows and the row count."""
+    """Each rank keeps its partition; all learn the first rows and the row count."""
 
     needs_origin = True
     head: pl.DataFrame
@@ -94,7 +94,7 @@ class Keep(Result):
         (partition,) = inputs
         measured = movement.measure(context, self._summary, partition)
         table = context.load(
-            measured.table, "a share of the query's result", "write it with a sink"
+            measured.table, "a partition of the query's result", "write it with a sink"
         )
         self.total_rows = measured.total
         wanted = [range(_HEAD_ROWS)] * context.size

@@ -24,7 +24,9 @@ class WithScalars(AddsColumns):
     def __init__(
         self, source: Operator, scalars: Operator, outputs: dict[str, Expression], dtypes: Schema
     ) -> None:
-        super().__init__([source, scalars], outputs, dtypes)
+        super().__init__(source, outputs, dtypes)
+        self.inputs.append(scalars)
+        self.bounded &= scalars.bounded
 
     def describe(self) -> str:
         return f"with values of the whole table {assigned(self.outputs)}"

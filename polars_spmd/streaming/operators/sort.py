@@ -1,11 +1,11 @@
 """Sort, top-k and rank: the operators that compare rows across ranks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import polars as pl
 
 from polars_spmd.common.polars_compat import IS_POLARS_1
-from polars_spmd.common.schemas import Schema
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange.distribution import OnRootRank, Strategies
@@ -111,26 +111,18 @@ class TopK(Sort):
         return [self.stable]
 
 
+@dataclass(eq=False, repr=False)
 class RankRows(AddsColumns):
     """`rank` of one column: the rank within a range of values, plus what the ranges before hold."""
 
-    def __init__(
-        self,
-        source: Operator,
-        outputs: dict[str, Expression],
-        dtypes: Schema,
-        key: SortKey,
-        method: str,
-    ) -> None:
-        super().__init__([source], outputs, dtypes)
-        self._key = key
-        self._method = method
+    key: SortKey
+    method: str
 
     def describe(self) -> str:
-        return f"rank by {self._key}"
+        return f"rank by {self.key}"
 
     def strategies(self) -> Strategies:
-        ranges = RangePartitioned([self._key], self.inputs[0].schema, keeps_order=self.ordered)
+        ranges = RangePartitioned([self.key], self.inputs[0].schema, keeps_order=self.ordered)
         return {"by ranges": [ranges]}
 
     def declare(self, exchanges: Exchanges) -> None:
@@ -139,10 +131,10 @@ class RankRows(AddsColumns):
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         table = context.table(inputs[0])
         room = None if table.rows is None else context.workspace.reserve(table.bytes)
-        pieces = [table] if room else in_ranges(context, table, [self._key], splits_ties=False)
+        pieces = [table] if room else in_ranges(context, table, [self.key], splits_ties=False)
         own = [self._count(context, piece) for piece in pieces]
         by_rank = context.allgather(self._counts, sum(own))
-        if self._method != "average":
+        if self.method != "average":
             check_count(sum(by_rank), "rank()")
         before = sum(by_rank[: context.rank])
         ranked = BatchStore(context.workspace)
@@ -155,15 +147,15 @@ class RankRows(AddsColumns):
 
     def _count(self, context: ExecutionContext, piece: MaterializedTable) -> int:
         """How many ranks the piece's values use up."""
-        keys = context.load(piece.select([self._key.name]), _TIED_ROWS)
+        keys = context.load(piece.select([self.key.name]), _TIED_ROWS)
         values = keys.rows.to_series().drop_nulls()
-        return values.n_unique() if self._method == "dense" else len(values)
+        return values.n_unique() if self.method == "dense" else len(values)
 
     def keys_read(self) -> set[str]:
-        return {self._key.name}
+        return {self.key.name}
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
-        return inputs_do[0] or self._method == "ordinal"
+        return inputs_do[0] or self.method == "ordinal"
 
     def observes_order(self) -> list[bool]:
-        return [self.ordered or self._method == "ordinal"]
+        return [self.ordered or self.method == "ordinal"]

@@ -45,7 +45,7 @@ class Source(Operator):
 
     @property
     def stored_bytes(self) -> float:
-        """About how large the table is, from facts that all ranks have agreed on."""
+        """About how large the table is, from what all ranks have agreed on."""
         return 0
 
     def forms(self) -> list[pl.LazyFrame]:

@@ -15,6 +15,8 @@ _COMPUTED_VALUES = 1000
 
 
 class Sample(NamedTuple):
+    """Some rows of a source, from which its statistics are estimated."""
+
     # Consecutive rows, which are far cheaper to read than scattered ones.
     rows: pl.LazyFrame
     # Of the table, less what a scan will skip unread.
@@ -54,7 +56,7 @@ class ColumnStatistics:
         return self.likely_values or self.values
 
     def values_among(self, rows: float, ranks: int) -> float:
-        """How many distinct values one rank will find in its share of `rows`."""
+        """How many distinct values one rank will find in its partition of `rows`."""
         if self.is_sorted:
             return min(self._likely, rows) / ranks
         return self._likely * -math.expm1(-rows / ranks / self._likely)
@@ -71,6 +73,8 @@ class ColumnStatistics:
 
 @dataclass(frozen=True)
 class TableStatistics:
+    """Estimates for one source, the same on every rank."""
+
     rows: float
     # The fraction of `rows` that the filter on the table keeps.
     passing: float
@@ -79,10 +83,10 @@ class TableStatistics:
     zones: Mapping[str, Sequence[Zone]]
 
 
-def study(
+def summarize(
     sample: Sample, schema: Schema, names: Iterable[str], conditions: Sequence[pl.Expr]
 ) -> tuple[float, dict[str, ColumnStatistics]]:
-    """The fraction of the rows that pass `conditions`, and facts about the named columns."""
+    """The fraction of the rows that pass `conditions`, and statistics of the named columns."""
     names = list(names)
     keys = [_as_numbers(name, schema[name]).alias(str(at)) for at, name in enumerate(names)]
     passes = pl.all_horizontal(conditions).mean() if conditions else pl.lit(1.0)

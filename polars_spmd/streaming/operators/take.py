@@ -1,4 +1,4 @@
-"""`gather`: the rows at given positions of a table."""
+"""The operator behind `gather`, which picks the rows at given positions."""
 
 import polars as pl
 

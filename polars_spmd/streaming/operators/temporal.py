@@ -1,12 +1,11 @@
 """Windows in time without keys: each rank borrows the other ranks' rows near its own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 
 import polars as pl
 
 from polars_spmd.common.schemas import Schema
-from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.exchange.range_shuffle import RangePartitioned
@@ -20,7 +19,7 @@ from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
 _IS_OWN = helper_name("is_own")
-_OPERANDS = "a rank's share of the columns that a window in time without keys reads"
+_OPERANDS = "a rank's partition of the columns that a window in time without keys reads"
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class _Extended:
 
 
 class _Borrowing:
-    """Extends each share by the rows whose index is within `reach` of one of its own."""
+    """Extends each partition by the rows whose index is within `reach` of one of its own."""
 
     def __init__(self, index: str, reach: int, exchanges: Exchanges) -> None:
         self._index = index
@@ -61,38 +60,30 @@ class _Borrowing:
         return _Extended(extended, range(before, before + len(rows)))
 
 
+@dataclass(eq=False, repr=False)
 class NearbyTimes(AddsColumns):
     """`rolling_*_by` and `Expr.rolling`."""
 
-    def __init__(
-        self,
-        source: Operator,
-        outputs: dict[str, Expression],
-        dtypes: Schema,
-        index: str,
-        reach: int,
-    ) -> None:
-        super().__init__([source], outputs, dtypes)
-        self._index = index
-        self._reach = reach
+    index: str
+    reach: int
 
     def describe(self) -> str:
         return f"with rows nearby in time {assigned(self.outputs)}"
 
     def strategies(self) -> Strategies:
-        ranges = RangePartitioned([SortKey(self._index)], self.schema, keeps_order=True)
+        ranges = RangePartitioned([SortKey(self.index)], self.schema, keeps_order=True)
         return {"in place": [None], "by ranges": [ranges]}
 
     def declare(self, exchanges: Exchanges) -> None:
-        self._spans = exchanges.add(Kind.ALL_GATHER, f"whether ranges of {self._index} overlap")
-        self._borrowing = _Borrowing(self._index, self._reach, exchanges)
+        self._spans = exchanges.add(Kind.ALL_GATHER, f"whether ranges of {self.index} overlap")
+        self._borrowing = _Borrowing(self.index, self.reach, exchanges)
 
     def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
         inputs[0] = context.hold(inputs[0])
         # `Expr.rolling` has to see an unsorted index, to refuse it.
         if any(each.kind == "Rolling" for each in self.outputs.values()):
             return "in place"
-        column = context.load(context.table(inputs[0]).select([self._index]), _OPERANDS)
+        column = context.load(context.table(inputs[0]).select([self.index]), _OPERANDS)
         index = column.rows.to_series().to_physical().drop_nulls()
         own = [index.min(), index.max()] if len(index) else []
         ends = [end for each in context.allgather(self._spans, own) for end in each]
@@ -112,36 +103,30 @@ class NearbyTimes(AddsColumns):
         return inputs[0].then(Stretches(context, [table]).map(with_values))
 
 
+@dataclass(eq=False, repr=False)
 class TimeWindows(Operator):
     """`rolling` and `group_by_dynamic`. A dynamic window belongs to the rank of its first row."""
 
-    def __init__(
-        self,
-        source: Operator,
-        schema: Schema,
-        label: str,
-        step: Callable[[pl.LazyFrame, str | None], pl.LazyFrame],
-        index: str,
-        reach: int,
-        *,
-        one_per_row: bool,
-    ) -> None:
-        """`step(rows, name)` also gives the value of that column in each window's first row."""
-        super().__init__([source], schema)
-        self._label = label
-        self._step = step
-        self._index = index
-        self._reach = reach
-        self._one_per_row = one_per_row
+    source: InitVar[Operator]
+    schema: Schema
+    label: str
+    # `step(rows, name)` also gives the value of that column in each window's first row.
+    step: Callable[[pl.LazyFrame, str | None], pl.LazyFrame]
+    index: str
+    reach: int
+    one_per_row: bool
+
+    def __post_init__(self, source: Operator) -> None:
+        super().__init__([source], self.schema)
 
     def describe(self) -> str:
-        return f"{self._label} on {self._index}"
+        return f"{self.label} on {self.index}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._step(frames[0], None)
+        return self.step(frames[0], None)
 
     def declare(self, exchanges: Exchanges) -> None:
-        self._borrowing = _Borrowing(self._index, self._reach, exchanges)
+        self._borrowing = _Borrowing(self.index, self.reach, exchanges)
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         (partition,) = inputs
@@ -149,11 +134,11 @@ class TimeWindows(Operator):
         rows, own = extended.table.rows.lazy(), extended.own
         if not own:
             windows = self.empty
-        elif self._one_per_row:
+        elif self.one_per_row:
             windows = self.apply(rows).slice(own.start, len(own))
         else:
             is_own = pl.int_range(pl.len()).is_between(own.start, own.stop, closed="left")
             marked = rows.with_columns(is_own.alias(_IS_OWN))
-            windows = self._step(marked, _IS_OWN).filter(_IS_OWN).drop(_IS_OWN)
+            windows = self.step(marked, _IS_OWN).filter(_IS_OWN).drop(_IS_OWN)
         # Computed now: a filter or slice that Polars moved into the windows would shift them.
         return Partition.of(MemoryTable(context.collect(windows)), partition.estimated_rows)

@@ -1,13 +1,14 @@
 """The operator behind `over`."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from polars_spmd.common.schemas import Schema, only
+from polars_spmd.common.schemas import only
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.exchange.round_trip import RoundTrip
-from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, columns_of
+from polars_spmd.streaming.operators.base import AddsColumns, assigned, columns_of
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.keyed_steps import KeyedStep, in_row_order
 from polars_spmd.streaming.runtime.context import ExecutionContext
@@ -15,21 +16,13 @@ from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
 
 
+@dataclass(eq=False, repr=False)
 class Window(AddsColumns, Grouping):
     """Expressions whose value in a row depends only on the rows with the same keys."""
 
-    def __init__(
-        self,
-        source: Operator,
-        keys: Sequence[str],
-        outputs: dict[str, Expression],
-        dtypes: Schema,
-        *,
-        observes_order: bool,
-    ) -> None:
-        super().__init__([source], outputs, dtypes)
-        self.keys = keys
-        self._observes_order = observes_order
+    keys: Sequence[str]
+    # Whether an output depends on the order of a key's rows.
+    is_ordered: bool
 
     def describe(self) -> str:
         return f"window {assigned(self.outputs)}"
@@ -62,7 +55,7 @@ class Window(AddsColumns, Grouping):
         return [(0, predicate)] if predicate.columns <= set(self.keys) else []
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
-        return inputs_do[0] or self._observes_order
+        return inputs_do[0] or self.is_ordered
 
     def observes_order(self) -> list[bool]:
-        return [self.ordered or self._observes_order]
+        return [self.ordered or self.is_ordered]

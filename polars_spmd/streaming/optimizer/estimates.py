@@ -1,4 +1,4 @@
-"""What the facts about a query's sources mean for its operators."""
+"""What the statistics of a query's sources mean for its operators."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import ColumnStatistics
 from polars_spmd.streaming.optimizer.lineage import origins
 
-# An operator with more keys than this goes without facts.
+# An operator with more keys than this goes without statistics.
 _MOST_KEYS = 12
 
 
-def inform(operator: Operator) -> None:
+def annotate(operator: Operator) -> None:
     """Give the operator the numbers that its `estimate_rows` uses."""
     if isinstance(operator, Filter) and isinstance(source := operator.inputs[0], Source):
         if source.statistics and operator.conditions == list(source.conditions):

@@ -18,6 +18,8 @@ Tree = int | tuple["Tree", "Tree"]
 
 
 class Column(NamedTuple):
+    """A column of one of a join graph's tables."""
+
     table: int
     name: str
 
@@ -37,6 +39,8 @@ def is_free_to_move(operator: Operator) -> bool:
 
 @dataclass
 class JoinGraph:
+    """The tables of a run of inner joins, and which of their columns are equal."""
+
     tables: list[Operator] = field(default_factory=list)
     joins: list[Operator] = field(default_factory=list)
     equal_columns: list[list[Column]] = field(default_factory=list)

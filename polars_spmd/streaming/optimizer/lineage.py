@@ -14,6 +14,8 @@ _MOST_STEPS = 96
 
 
 class SourceColumn(NamedTuple):
+    """A column as a source has it."""
+
     source: Source
     name: str
 

@@ -7,8 +7,7 @@ from polars_spmd.common.graph import count_readers, inputs_first
 from polars_spmd.streaming.dsl import conditions
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join.logical import JoinKey
-from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
+from polars_spmd.streaming.operators.join.logical import LEFT, RIGHT, JoinKey
 from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.rowwise import Filter, RowWise
 from polars_spmd.streaming.operators.sources import Source

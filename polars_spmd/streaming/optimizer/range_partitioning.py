@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from polars_spmd.streaming.exchange.key_placement import can_place_by_range
+from polars_spmd.streaming.exchange.scan_ranges import can_place_by_range
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.statistics import Zone
@@ -27,7 +27,7 @@ class KeyClass:
     """Source columns that joins equate, directly or through each other."""
 
     members: list[SourceColumn] = field(default_factory=list)
-    # Whether something groups by them, which gains from placement without a second table.
+    # Whether something groups by them, which gains from ranges without a second table.
     is_grouped: bool = False
 
     @property
@@ -66,7 +66,7 @@ def key_classes(operators: Sequence[Operator]) -> KeyClasses:
                 columns += origins(table, name)
             dtypes = {source.schema[name] for source, name in columns}
             if len(dtypes) == 1 and can_place_by_range(*dtypes):
-                # Few groups gain nothing from placement, which would rule out work stealing.
+                # Few groups gain nothing from ranges, which would rule out work stealing.
                 gains = isinstance(operator, Grouping) and not operator.has_small_partials
                 classes.unite(columns, is_grouped=gains)
     return classes

@@ -6,7 +6,7 @@ from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.optimizer.columns import drop_unused_columns
-from polars_spmd.streaming.optimizer.estimates import inform
+from polars_spmd.streaming.optimizer.estimates import annotate
 from polars_spmd.streaming.optimizer.join_order import reorder_joins
 from polars_spmd.streaming.optimizer.order import mark_ordered
 from polars_spmd.streaming.optimizer.predicates import push_down_predicates
@@ -35,8 +35,8 @@ def apply_cost_based_rules(results: Sequence[Operator], settings: Settings, rank
     if not any(isinstance(each, Source) and each.statistics for each in operators):
         return
     for operator in operators:
-        inform(operator)
+        annotate(operator)
     choose_ranges(key_classes(operators), ranks, settings.placement_slack)
     if reorder_joins(operators, settings.reordering_gain):
         for operator in set(inputs_first(results)).difference(operators):
-            inform(operator)
+            annotate(operator)

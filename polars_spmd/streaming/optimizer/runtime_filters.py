@@ -14,8 +14,8 @@ import polars as pl
 from polars_spmd.common.graph import count_readers
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.join.logical import LEFT, RIGHT
 from polars_spmd.streaming.operators.join.runtime_filter import RuntimeFilter
-from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
 from polars_spmd.streaming.operators.join.strategy import SELECTIVE, Join
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.sources import Source
@@ -147,7 +147,7 @@ class RuntimeFilters:
     def _counted(
         self, join: Join, partition: Partition, names: Mapping[int, str]
     ) -> tuple[Partition, dict[int, float], dict[int, float]]:
-        """The share, held; and of each named column, about how many values, and how wide."""
+        """The partition, held; and of each named column, about how many values, and how wide."""
         context = self._context
         table = context.table(partition)
         counts = (column(n).hash().approx_n_unique().alias(str(at)) for at, n in names.items())

@@ -56,7 +56,7 @@ def _sample(
         if (sample := source.sample(context.settings.sample_rows)) is None:
             return None
         conditions = [each.polars for each in source.conditions]
-        passing, keys = statistics.study(sample, source.schema, wanted, conditions)
+        passing, keys = statistics.summarize(sample, source.schema, wanted, conditions)
         zones = {name: source.zones(name) for name, is_ranged in wanted.items() if is_ranged}
         return TableStatistics(sample.total_rows, passing, keys, zones)
     return None

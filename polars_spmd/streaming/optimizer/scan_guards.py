@@ -1,8 +1,8 @@
 """Finds the scans that must not skip row groups by the keys of a join.
 
 Polars 2 sends the range of a join side's keys into the scan of the other side if it sees a filter
-or a slice on the first, and the scan then believes its footers. A rank's share is a slice, and
-keys that are sent ahead look filtered, so that would also happen where the user filters nothing.
+or a slice on the first, and the scan then believes its footers. A rank's partition is a slice, and
+runtime filters look filtered, so that would also happen where the user filters nothing.
 """
 
 from collections import defaultdict

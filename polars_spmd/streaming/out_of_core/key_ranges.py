@@ -23,6 +23,8 @@ _WEIGHT = "weight"
 
 @dataclass(frozen=True)
 class SortKey:
+    """A column to sort by, with its direction and the place of its nulls."""
+
     name: str
     descending: bool = False
     nulls_last: bool = False

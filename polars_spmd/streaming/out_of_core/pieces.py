@@ -8,14 +8,13 @@ from dataclasses import dataclass
 import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import hash_keys, split
-from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.pool import MemoryReservation
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import TypedKeys
+from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 KeyedTransform = Callable[..., pl.LazyFrame]
 
@@ -39,7 +38,7 @@ def by_key(
     keys: Sequence[TypedKeys],
     state_bytes: float,
     *,
-    streams_hot_keys: bool | None = None,
+    streams_hot_keys: bool,
 ) -> pl.LazyFrame | MaterializedTable:
     """`step(*frames)`, for a step in which rows with different keys have nothing to do together.
 
@@ -47,15 +46,14 @@ def by_key(
     be reserved, the result is lazy and holds the reservation. Otherwise it is computed now, piece
     by piece. Each key's rows then reach the step in their order, but the result is in no order.
 
-    `streams_hot_keys` says that the step need not hold all rows of one key; by default, that it
-    has two inputs. Without it, a key whose rows do not fit is an error.
+    `streams_hot_keys` says that the step need not hold all rows of one key. Without it, a key
+    whose rows do not fit is an error.
     """
     if reservation := context.workspace.reserve(state_bytes):
         return reservation.attach(step(*(partition.frame for partition in partitions)))
-    streams = len(partitions) > 1 if streams_hot_keys is None else streams_hot_keys
-    values = [[column(name).cast(dtype, strict=False) for name, dtype in each] for each in keys]
+    values = [typed_keys(each)[0] for each in keys]
     output = BatchStore(context.workspace)
-    for tables in in_groups(context, partitions, values, streams_hot_keys=streams):
+    for tables in in_groups(context, partitions, values, streams_hot_keys=streams_hot_keys):
         rows = math.prod(max(1, table.height) for table in tables)
         result = Partition(step(*(table.lazy() for table in tables)), rows)
         context.stream(result, lambda batch: output.add(0, batch))
@@ -70,7 +68,7 @@ def in_groups(
     *,
     streams_hot_keys: bool,
 ) -> Iterator[list[MaterializedTable]]:
-    """All rows of some keys at a time, as a table for each share; not all of them are empty.
+    """All rows of some keys at a time, as a table for each partition; not all of them are empty.
 
     A piece is in memory, unless it has a hot key and the caller `streams_hot_keys`.
     """
@@ -130,7 +128,7 @@ class _Divider:
         level: int,
         hashes: dict[int, set[object]],
     ) -> BatchStore:
-        """The share in buckets. Notes enough of each one's `hashes` to tell if it has one key."""
+        """The partition in buckets. Notes enough `hashes` to tell which have a single key."""
         workspace = self.context.workspace
         count = min(max(workspace.batch_bytes // _PART_BYTES, _FEWEST_BUCKETS), _MOST_BUCKETS)
         count = _FORCED_BUCKETS if workspace.always_spill else count

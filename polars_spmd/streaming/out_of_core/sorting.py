@@ -26,7 +26,7 @@ _MARGIN = 1.25
 def sort_locally(
     context: ExecutionContext, partition: Partition, keys: Sequence[SortKey], *, stable: bool
 ) -> Partition:
-    """The share with this rank's rows sorted, within the budget. It involves no other rank."""
+    """Sorts this rank's rows within the memory limit. It involves no other rank."""
     table = context.table(partition)
     if table.rows is not None:
         if table.height < 2:
@@ -44,7 +44,7 @@ def sort_ranges(
     *,
     stable: bool,
 ) -> Partition:
-    """`sort_locally` for a share whose rows are already divided into `ranges` of the keys."""
+    """`sort_locally` for a partition whose rows are already divided into `ranges` of the keys."""
     pieces = [p for table in ranges for p in in_ranges(context, table, keys, splits_ties=True)]
 
     def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:

@@ -1,4 +1,4 @@
-"""How much memory Polars will hold for a step on this rank."""
+"""Estimates how much memory Polars will hold for a step on this rank."""
 
 import math
 
@@ -11,7 +11,7 @@ _RESERVED_UNSEEN = 1 / 3
 
 
 def size_here(context: ExecutionContext, partition: Partition, width: int) -> tuple[float, float]:
-    """This rank's rows and their bytes: exact if the share is held, and else a guess."""
+    """This rank's rows and their bytes: exact if the partition is held, and else a guess."""
     if partition.table is not None:
         return partition.table.height, partition.table.bytes
     here = {"single": context.is_root, "replicated": 1, "split": 1 / context.size}
@@ -22,7 +22,7 @@ def size_here(context: ExecutionContext, partition: Partition, width: int) -> tu
 def state_bytes(
     context: ExecutionContext, partition: Partition, width: int, copies: float
 ) -> tuple[Partition, float]:
-    """The most that Polars will hold for a step. Where that is in doubt, it computes the share."""
+    """The most that Polars will hold for a step. If in doubt, it computes the partition."""
 
     def needed(partition: Partition) -> float:
         rows, size = size_here(context, partition, width)

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from polars_spmd.common.graph import count_readers
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.planner.fragments import fragments_of
 from polars_spmd.streaming.planner.labels import Labels
 from polars_spmd.streaming.planner.physical import PhysicalPlan
 from polars_spmd.streaming.runtime.exchanges import Exchange
@@ -17,7 +16,7 @@ def explain(plan: PhysicalPlan) -> str:
     readers = count_readers(plan.operators)
     labels = Labels(plan.operators)
     lines = []
-    for fragment in fragments_of(plan):
+    for fragment in plan.fragments():
         sources = f", from {', '.join(map(str, fragment.sources))}" if fragment.sources else ""
         lines.append(f"fragment {fragment.number}{sources}{_place(plan, fragment.operators[0])}")
         if len(fragment.stage.strategies) > 1:

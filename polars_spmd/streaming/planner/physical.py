@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from polars_spmd.common.graph import count_readers
 from polars_spmd.streaming.exchange.distribution import Distribution, InOriginalOrder, Strategies
 from polars_spmd.streaming.exchange.range_shuffle import SortedByPosition
 from polars_spmd.streaming.gpu.placement import CpuOperators, place
@@ -23,6 +24,20 @@ class Stage:
     exchanges: Sequence[Exchange]
 
 
+@dataclass(slots=True)
+class Fragment:
+    """A chain of operators of which only the first may need an exchange.
+
+    With a GPU, either all of them run there or none does.
+    """
+
+    number: int
+    sources: list[int]
+    # Of the first operator.
+    stage: Stage
+    operators: list[Operator]
+
+
 @dataclass(frozen=True)
 class PhysicalPlan:
     """A graph of stages, whose edges are their operators' inputs. It runs once."""
@@ -36,6 +51,23 @@ class PhysicalPlan:
     @property
     def operators(self) -> list[Operator]:
         return [stage.operator for stage in self.stages]
+
+    def fragments(self) -> list[Fragment]:
+        """The stages as `explain` and profiles group them. Each comes after its sources."""
+        readers = count_readers(self.operators)
+        fragments: list[Fragment] = []
+        homes: dict[Operator, Fragment] = {}
+        for stage in self.stages:
+            operator, inputs = stage.operator, stage.operator.inputs
+            follows = len(inputs) == 1 and readers[inputs[0]] == 1 and not stage.exchanges
+            if follows and self.on_cpu.get(operator) == self.on_cpu.get(inputs[0]):
+                home = homes[inputs[0]]
+            else:
+                home = Fragment(len(fragments), [homes[i].number for i in inputs], stage, [])
+                fragments.append(home)
+            home.operators.append(operator)
+            homes[operator] = home
+        return fragments
 
     def gpu_refusals(self) -> Iterator[tuple[str, str]]:
         """The operators that the user should know run on the CPU, each with the reason."""

@@ -1,4 +1,4 @@
-"""What a running query can do on this rank: compute with Polars, and exchange with its peers."""
+"""The execution context: how a query computes with Polars and exchanges with other ranks."""
 
 import queue
 import threading
@@ -93,7 +93,7 @@ class ExecutionContext:
             yield
 
     def _output(self, partition: Partition, frame: pl.LazyFrame) -> pl.DataFrame:
-        """`collect` for a frame that gives the share's rows."""
+        """`collect` for a frame that gives the partition's rows."""
         with self.recorder.computing(partition.fragment):
             rows = self.collect(frame)
             self.recorder.output_counter()(rows)
@@ -152,14 +152,14 @@ class ExecutionContext:
     def in_parts(
         self, partition: Partition, step: Transform, beside: Partition | None = None
     ) -> Partition:
-        """The share after a step that a GPU may apply to one stretch of its rows at a time.
+        """The partition after a step that a GPU may apply to one stretch of its rows at a time.
 
         `beside` is a table that the step reads whole.
         """
         return partition.then(step(partition.frame))
 
     def labelled(self, partition: Partition, step: Transform) -> Partition:
-        """The share after a step that only numbers its rows, which the CPU may do for a GPU."""
+        """The partition after a step that only numbers its rows, which the CPU may do for a GPU."""
         return partition.then(step(partition.frame))
 
     def on_cpu(self) -> AbstractContextManager[None]:
@@ -173,7 +173,7 @@ class ExecutionContext:
         return not self._is_small(partition) and self.settings.local_engine == "streaming"
 
     def stoppable(self, partition: Partition) -> pl.LazyFrame:
-        """The share, passing through a check for failure batch by batch.
+        """The partition, passing through a check for failure batch by batch.
 
         Polars has no way to stop a streaming query from outside.
         """
@@ -193,7 +193,7 @@ class ExecutionContext:
         *,
         in_order: bool = True,
     ) -> None:
-        """Hand the share to `consume` in batches, as they are computed."""
+        """Hand the partition to `consume` in batches, as they are computed."""
         table = partition.table
         if table is None and not self._streams(partition):
             table = MemoryTable(self._output(partition, self.stoppable(partition)))

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 
 class Kind(enum.Enum):
+    """The communication pattern of an exchange, as `explain` names it."""
+
     ALL_GATHER = "all-gather"
     GATHER = "gather"
     SHUFFLE = "shuffle"

@@ -1,4 +1,4 @@
-"""Carries what an exchange receives into a store, without making the progress thread wait."""
+"""Writes what an exchange receives into a store, without blocking the progress thread."""
 
 import threading
 from collections import deque

@@ -6,6 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import polars as pl
 
+from polars_spmd.streaming.dsl.expression import column
+
 # Key columns, each with the type in which it is hashed and compared.
 TypedKeys = Sequence[tuple[str, pl.DataType]]
 
@@ -74,3 +76,9 @@ class Partitioning:
 
 
 SPLIT, SINGLE, REPLICATED = Partitioning(), Partitioning("single"), Partitioning("replicated")
+
+
+def typed_keys(keys: TypedKeys) -> tuple[list[pl.Expr], list[pl.DataType]]:
+    """The arguments of `hash_keys` and `destination`: each key as the type given with it."""
+    values = [column(name).cast(dtype, strict=False) for name, dtype in keys]
+    return values, [dtype for _, dtype in keys]

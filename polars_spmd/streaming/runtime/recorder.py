@@ -1,4 +1,4 @@
-"""Notes what one rank does for one query. It is always on, so it only notes, and adds up later."""
+"""Records one query's metrics on one rank. It is always on, so it adds up only when asked."""
 
 import logging
 import threading
@@ -15,9 +15,9 @@ import polars as pl
 from polars_spmd.collectives.bootstrap.printing import place_warnings_at
 from polars_spmd.common.logs import log_for, logger
 from polars_spmd.common.sizes import bytes_of
+from polars_spmd.common.text import displayable
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.records import Profile, Span, Status, StepKind, StepRecord
-from polars_spmd.streaming.runtime.text import displayable
 
 # Fixed once, so that setting the system's clock cannot make time run backwards.
 EPOCH = time.time() - time.monotonic()

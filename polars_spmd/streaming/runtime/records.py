@@ -43,6 +43,8 @@ class Span(NamedTuple):
 
 
 class Profile(msgspec.Struct, array_like=True):
+    """One rank's record of one query."""
+
     query: str
     call: str
     # The user's file and line.

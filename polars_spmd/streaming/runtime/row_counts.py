@@ -1,6 +1,6 @@
 """Counts and positions that do not fit Polars' index type, which by default has 32 bits.
 
-Each rank's share may fit where the whole table does not, so Polars' own checks do not see them.
+Each rank's partition may fit where the whole table does not, so Polars' own checks do not see them.
 """
 
 import re

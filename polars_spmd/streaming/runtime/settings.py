@@ -1,4 +1,4 @@
-"""How a query runs. Every rank must have the same settings."""
+"""The settings that a query runs with. Every rank must have the same."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Settings:
     device: Device | None = None
     # The largest table that a join may all-gather. It follows from the lowest `memory_limit`.
     gather_bytes: int = 1 << 30
-    # As if the budget were always spent: every store spills, and every step works in pieces.
+    # As if the memory pool were always spent: every store spills, and every step works in pieces.
     always_spill: bool = False
     # Rows of a batch on its way into an exchange.
     batch_rows: int = 1 << 18
@@ -58,7 +58,7 @@ class Settings:
     placement_slack: float = 1.2
     # Joins change their order if their cost then falls to this fraction.
     reordering_gain: float = 0.75
-    # More keys than this are sent ahead as a Bloom filter, not as they are.
+    # More keys than this travel as a Bloom filter, not as they are.
     exact_keys: int = 1 << 20
     # A key with fewer rows on a rank is never hot.
     hot_key_rows: int = 1 << 12

@@ -15,7 +15,7 @@ from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.batch_steps import closed_to_filters
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.exchange.key_placement import belongs_to
+from polars_spmd.streaming.exchange.scan_ranges import belongs_to
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import Sample, Zone

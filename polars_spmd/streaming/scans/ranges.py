@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.exchange.key_placement import belongs_to
 from polars_spmd.streaming.exchange.movement import even_spans
+from polars_spmd.streaming.exchange.scan_ranges import belongs_to
 from polars_spmd.streaming.operators.statistics import Zone
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partitioning import PartitionKey

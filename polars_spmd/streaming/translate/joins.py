@@ -16,9 +16,8 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Union
 from polars_spmd.streaming.operators.join.asof import AsOfJoin
-from polars_spmd.streaming.operators.join.logical import JoinKey
+from polars_spmd.streaming.operators.join.logical import DRIVING_SIDES, LEFT, RIGHT, JoinKey
 from polars_spmd.streaming.operators.join.nested_loop import JoinWithWholeSide
-from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT
 from polars_spmd.streaming.operators.join.strategy import Join
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Sort
@@ -146,7 +145,7 @@ def _join_where(
     if guarded != terms:
         condition = {"NonEqui": {"predicates": [term.raw for term in guarded]}}
         step = functools.partial(step, condition=condition)
-    return JoinWithWholeSide(context.inputs, context.schema, how, step)
+    return JoinWithWholeSide(list(context.inputs), context.schema, how, step)
 
 
 def _join_term(pairs: Operator, term: Expression) -> Expression:

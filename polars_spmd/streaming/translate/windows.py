@@ -119,7 +119,7 @@ def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
         outputs[name] = part.with_children([part.children[0], *columns])
     ordered = any(observes_order(source, part.children[0]) for part in parts.values())
     keys_once = list(dict.fromkeys(names))
-    return Window(table, keys_once, outputs, probes.schema(table, outputs), observes_order=ordered)
+    return Window(table, outputs, probes.schema(table, outputs), keys_once, is_ordered=ordered)
 
 
 def _over_everything(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
@@ -152,7 +152,7 @@ def _duplicate_tests(evaluator: "Evaluator", source: Operator, parts: _Parts) ->
         fields = map(column(keys[0]).struct.rename_fields(names).struct.field, names)
         table, keys = evaluator.columns(table, [*map(Expression.of, fields)])
     ordered = any(part.operation.endswith("Distinct") for part in parts.values())
-    return Window(table, keys, outputs, probes.schema(table, outputs), observes_order=ordered)
+    return Window(table, outputs, probes.schema(table, outputs), keys, is_ordered=ordered)
 
 
 def _runs_backward(part: Expression) -> bool:
@@ -204,7 +204,7 @@ def _in_result_type(part: Expression, dtype: pl.DataType, backward: bool) -> Exp
 
 def _inferred_format(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     table, outputs = _on_columns(evaluator, source, parts)
-    return InferredFormat([table], outputs, probes.schema(table, outputs))
+    return InferredFormat(table, outputs, probes.schema(table, outputs))
 
 
 def _interpolation(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:

@@ -9,7 +9,7 @@ import pytest
 from polars_spmd.streaming.executor.scheduler import Scheduler, Task
 from polars_spmd.streaming.memory.pool import MemoryPool
 from tests.collectives.support import PATIENCE, wait_for
-from tests.streaming.memory.support import lone_runtime
+from tests.streaming.memory.support import lone_context
 
 LIMIT = 1000
 
@@ -33,7 +33,7 @@ def run_all(context, tasks):
 
 def test_independent_tasks_run_together(pool):
     together = threading.Barrier(3, timeout=PATIENCE)
-    context = lone_runtime(pool, concurrent_stages=2)
+    context = lone_context(pool, concurrent_stages=2)
     run_all(context, [task(together.wait) for _ in range(3)])
     assert len(context.threads) == 2
     assert pool.statistics().used == 0
@@ -46,13 +46,13 @@ def test_a_task_without_room_waits_for_its_turn(pool, memory):
     def note(number):
         seen.append((number, threading.current_thread()))
 
-    run_all(lone_runtime(pool), [task(partial(note, n), memory=memory) for n in range(5)])
+    run_all(lone_context(pool), [task(partial(note, n), memory=memory) for n in range(5)])
     assert seen == [(number, threading.current_thread()) for number in range(5)]
 
 
 def test_tasks_ahead_of_their_turn_take_a_quarter_of_the_limit_together(pool):
     released = threading.Event()
-    context = lone_runtime(pool, concurrent_stages=8)
+    context = lone_context(pool, concurrent_stages=8)
 
     def first():
         assert len(context.threads) == 2
@@ -71,7 +71,7 @@ def test_a_later_group_is_asked_for_only_once_the_earlier_is_done(pool):
         events.append("asked")
         yield [task(partial(events.append, "second"))]
 
-    run_all(lone_runtime(pool), [Task(partial(events.append, "last"), groups())])
+    run_all(lone_context(pool), [Task(partial(events.append, "last"), groups())])
     assert events == ["first", "asked", "second", "last"]
 
 
@@ -85,7 +85,7 @@ def test_an_error_ahead_of_its_turn_is_raised_and_ends_the_run(pool):
     failing = task(fail)
     after = task(partial(ran.append, "after"), [failing])
     with pytest.raises(KeyError, match="ahead"):
-        run_all(lone_runtime(pool), [task(partial(wait_for, has_failed), memory=LIMIT), after])
+        run_all(lone_context(pool), [task(partial(wait_for, has_failed), memory=LIMIT), after])
     assert not ran
 
 
@@ -95,7 +95,7 @@ def test_tasks_take_their_turns_if_no_thread_can_be_started(pool, monkeypatch):
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
     seen = []
-    run_all(lone_runtime(pool), [task(partial(seen.append, number)) for number in range(5)])
+    run_all(lone_context(pool), [task(partial(seen.append, number)) for number in range(5)])
     assert seen == list(range(5))
 
 
@@ -115,7 +115,7 @@ def test_ranks_that_start_collective_tasks_in_other_orders_never_deadlock(tmp_pa
             orders[rank].append(number)
 
         pool, own = MemoryPool(LIMIT, str(tmp_path)), Random(f"{seed} {rank}")
-        context = lone_runtime(pool, concurrent_stages=rank, stage_order_seed=own.random())
+        context = lone_context(pool, concurrent_stages=rank, stage_order_seed=own.random())
         tasks = []
         for number, needs in enumerate(edges):
             groups = ([tasks[at]] for at in needs)

@@ -72,7 +72,7 @@ def sales(rows, seed=0):
     ).with_columns(note=pl.format("a note about row {}", "row"))
 
 
-def lone_runtime(budget, **settings):
+def lone_context(budget, **settings):
     """For work that involves no other rank."""
     scope = SimpleNamespace(rank=0, size=1, on_failure=lambda callback: None)
     settings = Settings(**settings)

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from polars_spmd.streaming.operators.statistics import Sample, study
+from polars_spmd.streaming.operators.statistics import Sample, summarize
 from tests.support.ranks import on_ranks
 
 c = pl.col
@@ -122,7 +122,7 @@ def test_keys_that_go_ahead_do_not_bring_back_rows_that_an_anti_join_removes():
 @pytest.mark.parametrize("key", [c("order").cast(pl.String), -c("order"), c("order")])
 def test_a_sample_of_clustered_keys_is_not_taken_for_all_of_them(key):
     rows = ITEMS.head(100).lazy().select(k=key)
-    _, facts = study(Sample(rows, len(ITEMS)), dict(rows.collect_schema()), ["k"], [])
+    _, facts = summarize(Sample(rows, len(ITEMS)), dict(rows.collect_schema()), ["k"], [])
     assert facts["k"].values == len(ORDERS)
 
 

@@ -11,7 +11,7 @@ from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.tables import MemoryTable
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, sample_keys, sort_by
 from polars_spmd.streaming.out_of_core.sorting import in_ranges
-from tests.streaming.memory.support import check, lone_runtime, on_ranks, sales
+from tests.streaming.memory.support import check, lone_context, on_ranks, sales
 from tests.support.ranks import cut
 
 NAN = float("nan")
@@ -58,7 +58,7 @@ def test_a_hot_key_is_spread_over_the_ranks_in_its_order():
 
 
 def test_a_hot_key_is_spread_over_the_pieces(tmp_path):
-    context = lone_runtime(MemoryPool(4 << 20, str(tmp_path)))
+    context = lone_context(MemoryPool(4 << 20, str(tmp_path)))
     pieces = in_ranges(context, MemoryTable(HOT), [SortKey("key")], splits_ties=True)
     assert max(piece.bytes for piece in pieces) < 1 << 20
 

@@ -1,6 +1,7 @@
 """`join_asof`, whose result has the rows of its left side, in their order."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -12,8 +13,7 @@ from polars_spmd.streaming.exchange.round_trip import RoundTrip
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join.logical import JoinKey
-from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT, SIDE_NAMES
+from polars_spmd.streaming.operators.join.logical import LEFT, RIGHT, SIDE_NAMES, JoinKey
 from polars_spmd.streaming.operators.keyed_steps import in_row_order
 from polars_spmd.streaming.out_of_core.stretches import Stretches
 from polars_spmd.streaming.runtime.context import ExecutionContext
@@ -26,61 +26,53 @@ _FEW_KEYS = 4096
 _CANDIDATES = "the right side of join_asof between two left rows that are worked on together"
 
 
+@dataclass(eq=False, repr=False)
 class AsOfJoin(Operator):
     """With `by`, it shuffles by those keys. Without, each rank gets the right rows near its own."""
 
-    def __init__(
-        self,
-        inputs: Sequence[Operator],
-        schema: Schema,
-        step: Callable[[pl.LazyFrame, pl.LazyFrame], pl.LazyFrame],
-        on: tuple[Expression, Expression],
-        by: Sequence[JoinKey],
-        *,
-        checked: bool,
-        suffix: str,
-    ) -> None:
-        super().__init__(inputs, schema)
-        self._suffix = suffix
-        self._step = step
-        self._on = on
-        self._by = by
-        self._checked = checked
+    inputs: list[Operator]
+    schema: Schema
+    step: Callable[[pl.LazyFrame, pl.LazyFrame], pl.LazyFrame]
+    on: tuple[Expression, Expression]
+    by: Sequence[JoinKey]
+    checked: bool
+    suffix: str
+
+    def __post_init__(self) -> None:
+        super().__init__(self.inputs, self.schema)
 
     def describe(self) -> str:
-        by = f" by {listed(key.names[LEFT] for key in self._by)}" if self._by else ""
-        return f"as-of join on {self._on[LEFT]}{by}"
+        by = f" by {listed(key.names[LEFT] for key in self.by)}" if self.by else ""
+        return f"as-of join on {self.on[LEFT]}{by}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._step(*frames)
+        return self.step(*frames)
 
     def estimate_rows(self, *input_rows: float) -> float:
         return input_rows[LEFT]
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         left, right = (source.schema for source in self.inputs)
-        read = [
-            {*self._on[at].columns, *(key.names[at] for key in self._by)} for at in (LEFT, RIGHT)
-        ]
-        read[RIGHT] |= {n for n in right if (n + self._suffix if n in left else n) in needed}
+        read = [{*self.on[at].columns, *(key.names[at] for key in self.by)} for at in (LEFT, RIGHT)]
+        read[RIGHT] |= {n for n in right if (n + self.suffix if n in left else n) in needed}
         # A left column that gives a right one its suffix has to stay for that.
         read[LEFT] |= left.keys() & (needed | read[RIGHT])
         sides = (only(schema, names) for schema, names in zip((left, right), read, strict=True))
-        self.schema = schema_of(self._step(*(empty_frame(side).lazy() for side in sides)))
+        self.schema = schema_of(self.step(*(empty_frame(side).lazy() for side in sides)))
         return read
 
     def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
         return [(LEFT, predicate)] if predicate.columns <= self.inputs[LEFT].schema.keys() else []
 
     def _by_keys(self, side: int) -> TypedKeys:
-        return [(key.names[side], key.dtype) for key in self._by]
+        return [(key.names[side], key.dtype) for key in self.by]
 
     @property
     def _added(self) -> list[str]:
         return [name for name in self.schema if name not in self.inputs[LEFT].schema]
 
     def strategies(self) -> Strategies:
-        if not self._by or (self.ordered and not self._added):
+        if not self.by or (self.ordered and not self._added):
             return {}
         left, right = (
             HashPartitioned(f"{SIDE_NAMES[side]} side by key", self._by_keys(side), in_order=True)
@@ -90,7 +82,7 @@ class AsOfJoin(Operator):
         return {"partitioned": [None if self.ordered else left, right]}
 
     def declare(self, exchanges: Exchanges) -> None:
-        if not self._by:
+        if not self.by:
             self._bounds = exchanges.add(Kind.ALL_GATHER, "each rank's range of keys")
             self._candidates = exchanges.add(Kind.SEND, "right rows in and next to that range")
         elif self.ordered and self._added:
@@ -98,7 +90,7 @@ class AsOfJoin(Operator):
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         left, right = inputs
-        if not self._by:
+        if not self.by:
             return self._by_range(context, left, right)
         by = [*map(self._by_keys, (LEFT, RIGHT))]
         if not self.ordered:
@@ -112,7 +104,7 @@ class AsOfJoin(Operator):
             return joined.then(joined.frame.select(map(column, self._added)))
 
         # With the columns that give those of the right side their suffix.
-        reads = {*self._on[LEFT].columns, *dict(by[LEFT]), *self.inputs[RIGHT].schema}
+        reads = {*self.on[LEFT].columns, *dict(by[LEFT]), *self.inputs[RIGHT].schema}
         sent = list(only(self.inputs[LEFT].schema, reads))
         return self._round_trip.run(context, left, by[LEFT], sent, answer, self.empty)
 
@@ -120,12 +112,12 @@ class AsOfJoin(Operator):
         tables = [context.table(left), context.table(right)]
         keys = [self._keys(context, tables[side], side) for side in (LEFT, RIGHT)]
         summaries = pl.concat(context.allgather(self._bounds, _summary(keys)))
-        if self._checked:
+        if self.checked:
             _check_sorted(summaries)
         store = BatchStore(context.workspace)
         with context.sending(self._candidates, store) as send:
             for rank, ends in enumerate(summaries["ends 0"]):
-                if (few := summaries["few keys"][rank]) is not None and self._checked:
+                if (few := summaries["few keys"][rank]) is not None and self.checked:
                     wanted = _is_next_to(keys[RIGHT], few)
                 elif len(ends):
                     wanted = _could_match(keys[RIGHT], ends)
@@ -140,7 +132,7 @@ class AsOfJoin(Operator):
         return Partition.of(joined, left.estimated_rows)
 
     def _keys(self, context: ExecutionContext, table: MaterializedTable, side: int) -> pl.Series:
-        on = self._on[side]
+        on = self.on[side]
         operands = table.select(sorted(on.columns)) if on.columns else table
         loaded = context.load(operands, "a rank's part of the keys of join_asof without `by`")
         return loaded.rows.with_columns(key=on.polars).get_column("key")
@@ -160,7 +152,7 @@ class AsOfJoin(Operator):
             near = BatchStore(context.workspace, needed_for=(_CANDIDATES, "give the join a `by`"))
             if len(own):
                 ends = pl.concat([own.head(1), own.tail(1)])
-                is_few = len(own) <= _FEW_KEYS and self._checked
+                is_few = len(own) <= _FEW_KEYS and self.checked
                 wanted = _is_next_to(right_keys, own) if is_few else _could_match(right_keys, ends)
                 for batch in _filtered(context, right, wanted):
                     near.add(0, batch)

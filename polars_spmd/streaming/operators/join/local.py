@@ -7,9 +7,14 @@ import polars as pl
 
 from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.operators.join.logical import LogicalJoin
+from polars_spmd.streaming.operators.join.logical import (
+    DRIVING_SIDES,
+    LEFT,
+    RIGHT,
+    SIDE_NAMES,
+    LogicalJoin,
+)
 from polars_spmd.streaming.operators.join.runtime_filter import seen_as_filtered
-from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.operators.keyed_steps import in_pieces
 from polars_spmd.streaming.out_of_core.state import state_bytes
 from polars_spmd.streaming.runtime.context import ExecutionContext

@@ -13,10 +13,23 @@ from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partitioning import TypedKeys
 
+LEFT, RIGHT = 0, 1
+SIDE_NAMES = ("left", "right")
+
+# The sides whose rows reach the output only with their values intact, never as padding. Such a
+# side can be filtered early, and can stay in place while every rank gets all of the other.
+DRIVING_SIDES = {
+    "inner": (LEFT, RIGHT),
+    "cross": (LEFT, RIGHT),
+    "left": (LEFT,),
+    "semi": (LEFT,),
+    "anti": (LEFT,),
+    "right": (RIGHT,),
+    "full": (),
+}
 _INDEXES = (helper_name("left_index"), helper_name("right_index"))
 _CONSTANT = helper_name("constant")
 _LARGE_PRODUCT = 1 << 16
@@ -104,7 +117,7 @@ class LogicalJoin(Operator):
             }
         elif any(pl.Struct in each.schema.values() for each in self.inputs):
             # A cross join repeats a row as a scalar, and Polars panics on a null struct in that
-            # form. Which side is repeated depends on the sizes of a rank's shares.
+            # form. Which side is repeated depends on the sizes of a rank's partitions.
             left, right = (frame.with_columns(pl.lit(0).alias(_CONSTANT)) for frame in frames)
             options["how"] = "inner"
             return join_frames(left, right, on=_CONSTANT, **options).drop(_CONSTANT)

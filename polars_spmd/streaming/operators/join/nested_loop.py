@@ -1,6 +1,7 @@
 """The broadcast nested loop join, for conditions that are not equalities."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import polars as pl
 
@@ -11,39 +12,37 @@ from polars_spmd.streaming.exchange.distribution import Replicated, Strategies
 from polars_spmd.streaming.exchange.movement import WHOLE_ON_EVERY_RANK
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.join.local import beside_whole_side
-from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
+from polars_spmd.streaming.operators.join.logical import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import SINGLE, SPLIT
 
 
+@dataclass(eq=False, repr=False)
 class JoinWithWholeSide(Operator):
     """A join on any condition, for which every rank gets all of the side that does not drive."""
 
-    def __init__(
-        self,
-        inputs: Sequence[Operator],
-        schema: Schema,
-        how: str,
-        step: Callable[[pl.LazyFrame, pl.LazyFrame], pl.LazyFrame],
-    ) -> None:
-        super().__init__(inputs, schema)
-        self._how = how
-        self._step = step
+    inputs: list[Operator]
+    schema: Schema
+    how: str
+    step: Callable[[pl.LazyFrame, pl.LazyFrame], pl.LazyFrame]
+
+    def __post_init__(self) -> None:
+        super().__init__(self.inputs, self.schema)
 
     def describe(self) -> str:
-        return f"{self._how} join on a condition"
+        return f"{self.how} join on a condition"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._step(*frames)
+        return self.step(*frames)
 
     def strategies(self) -> Strategies:
-        whole = 1 - DRIVING_SIDES[self._how][0]
+        whole = 1 - DRIVING_SIDES[self.how][0]
         replicated = Replicated(f"{SIDE_NAMES[whole]} side", WHOLE_ON_EVERY_RANK)
         return {"all-gathered": [replicated if side == whole else None for side in (LEFT, RIGHT)]}
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        driving = DRIVING_SIDES[self._how][0]
+        driving = DRIVING_SIDES[self.how][0]
         kept = inputs[driving]
         if IS_POLARS_1 and any(holds(each, pl.Array) for each in self.schema.values()):
             # It panics on taking no rows from an Array column of several chunks, which is

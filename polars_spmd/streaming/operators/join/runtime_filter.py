@@ -1,4 +1,4 @@
-"""Drops rows that will find no partner in a join, as early as the join's other side is known."""
+"""A runtime filter: one join side's keys, which drop rows that will find no partner."""
 
 import threading
 from collections.abc import Sequence
@@ -12,12 +12,11 @@ from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.key_placement import typed_keys
 from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import TypedKeys
+from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 _KEEP = helper_name("keep")
 _BIT = helper_name("bit")
@@ -34,7 +33,7 @@ def seen_as_filtered(rows: pl.LazyFrame) -> pl.LazyFrame:
 
 
 class RuntimeFilter:
-    """The keys of a held table. They travel once, when a share first needs other ranks' keys."""
+    """The keys of a held table. They travel once, when other ranks' keys are first needed."""
 
     def __init__(
         self,
@@ -65,7 +64,7 @@ class RuntimeFilter:
     def applied_to(
         self, partition: Partition, names: Sequence[str], *, in_order: bool
     ) -> Partition:
-        """Collective. The share with every row whose `names` are among the keys, and few others."""
+        """Collective. Keeps every row whose `names` are among the keys, and few others."""
         context, settings = self._context, self._context.settings
         key_bytes = self._values * self._width
         ours, theirs = self._typed(self._names), self._typed(names)

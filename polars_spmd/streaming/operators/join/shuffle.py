@@ -5,13 +5,18 @@ import polars as pl
 from polars_spmd.collectives.serialization.partitioning import destination
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Distribution
-from polars_spmd.streaming.exchange.key_placement import rank_by_range, typed_keys
+from polars_spmd.streaming.exchange.scan_ranges import rank_by_range
 from polars_spmd.streaming.operators.join.local import POSITIONS
-from polars_spmd.streaming.operators.join.sides import SIDE_NAMES
+from polars_spmd.streaming.operators.join.logical import SIDE_NAMES
 from polars_spmd.streaming.operators.join.skew import SkewPartitioner
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import KeyLayout, Partitioning, TypedKeys
+from polars_spmd.streaming.runtime.partitioning import (
+    KeyLayout,
+    Partitioning,
+    TypedKeys,
+    typed_keys,
+)
 
 
 class CoPartitioned(Distribution):

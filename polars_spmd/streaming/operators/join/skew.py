@@ -13,12 +13,11 @@ from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.key_placement import typed_keys
-from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT
+from polars_spmd.streaming.operators.join.logical import DRIVING_SIDES, LEFT, RIGHT
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import TypedKeys
+from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 _SAMPLE_ROWS = 512
 _LEAST_SIGHTINGS = 8

@@ -7,10 +7,15 @@ from polars_spmd.common.schemas import row_bytes, value_bytes
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Distribution, Replicated, Strategies
 from polars_spmd.streaming.operators.join.local import POSITIONS, join_here
-from polars_spmd.streaming.operators.join.logical import LogicalJoin
+from polars_spmd.streaming.operators.join.logical import (
+    DRIVING_SIDES,
+    LEFT,
+    RIGHT,
+    SIDE_NAMES,
+    LogicalJoin,
+)
 from polars_spmd.streaming.operators.join.runtime_filter import RuntimeFilter
 from polars_spmd.streaming.operators.join.shuffle import CoPartitioned
-from polars_spmd.streaming.operators.join.sides import DRIVING_SIDES, LEFT, RIGHT, SIDE_NAMES
 from polars_spmd.streaming.operators.join.skew import SkewedKeys
 from polars_spmd.streaming.operators.join.validation import check_keys
 from polars_spmd.streaming.out_of_core.state import size_here

@@ -10,8 +10,7 @@ import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.operators.join.logical import LogicalJoin
-from polars_spmd.streaming.operators.join.sides import LEFT, RIGHT
+from polars_spmd.streaming.operators.join.logical import LEFT, RIGHT, LogicalJoin
 from polars_spmd.streaming.out_of_core import pieces
 from polars_spmd.streaming.out_of_core.state import state_bytes
 from polars_spmd.streaming.runtime.context import ExecutionContext
@@ -27,7 +26,7 @@ def check_keys(
     join: LogicalJoin,
     partitions: Sequence[Partition],
 ) -> None:
-    """Collective, for held shares. Polars is shown one repeated key, and raises its error."""
+    """Collective, for held partitions. Polars is shown one repeated key, and raises its error."""
     own = [_telling_rows(context, join, partitions[side], side) for side in (LEFT, RIGHT)]
     sides = [max(rows, key=len) for rows in zip(*context.allgather(exchange, own), strict=True)]
     if any(len(rows) > 1 for rows in sides):

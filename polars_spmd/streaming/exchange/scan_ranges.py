@@ -1,15 +1,9 @@
-"""Where a row belongs: by a hash of its keys, or by ranges of one key, as in a sorted file."""
+"""Which rank a row belongs to in a table that is stored, and read, by ranges of one key."""
 
 import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.runtime.partitioning import PartitionKey, TypedKeys
-
-
-def typed_keys(keys: TypedKeys) -> tuple[list[pl.Expr], list[pl.DataType]]:
-    """The arguments of `hash_keys` and `destination`: each key as the type given with it."""
-    values = [column(name).cast(dtype, strict=False) for name, dtype in keys]
-    return values, [dtype for _, dtype in keys]
+from polars_spmd.streaming.runtime.partitioning import PartitionKey
 
 
 def can_place_by_range(dtype: pl.DataType) -> bool:
