@@ -63,6 +63,11 @@ class Scheduler:
                 self._advance(last)
             for task in self._turns(last):
                 self._take_turn(task)
+        except Exception as error:
+            # An earlier error on another thread may be the cause of this one.
+            if not self._errors or error is self._errors[0]:
+                raise
+            raise self._errors[0] from self._errors[0].__cause__
         finally:
             with self._changed:  # Tasks and tracebacks hold rows.
                 for each in (self._progress, self._ready, self._errors):

@@ -33,7 +33,8 @@ class MemoryPool:
         self.spill_dir = spill_dir
         # Reentrant, because the garbage collector can release a reservation between any two lines.
         self._lock = threading.RLock()
-        self._used = self._in_tables = self._peak = self._spilled = self._open_files = 0
+        self._used = self._in_tables = self._promised = 0
+        self._peak = self._spilled = self._open_files = 0
 
     @property
     def free(self) -> int:
@@ -55,10 +56,10 @@ class MemoryReservation:
     def __init__(self, pool: MemoryPool) -> None:
         self._pool = pool
         self.bytes = 0
-        self._in_tables = 0
+        self._in_tables = self._promised = 0
 
     def grow(self, size: int, *, up_to: float) -> bool:
-        """Take `size` more, unless the pool would then hold more than that fraction of its limit."""
+        """Take `size` more, unless the pool would then hold over that fraction of its limit."""
         pool = self._pool
         with pool._lock:
             if size and pool._used + size > up_to * pool.limit:
@@ -77,6 +78,16 @@ class MemoryReservation:
                 return False
             self._in_tables += size
             pool._in_tables += size
+            return True
+
+    def promise(self, size: int, *, up_to: float) -> bool:
+        """Note an upper bound for work that reserves as it goes. Only other promises count it."""
+        pool = self._pool
+        with pool._lock:
+            if pool._used + pool._promised + size > up_to * pool.limit:
+                return False
+            self._promised += size
+            pool._promised += size
             return True
 
     def grow_by_what_is_free(self, least: int, most: int) -> None:
@@ -101,7 +112,8 @@ class MemoryReservation:
         with self._pool._lock:
             self._pool._used -= self.bytes
             self._pool._in_tables -= self._in_tables
-            self.bytes = self._in_tables = 0
+            self._pool._promised -= self._promised
+            self.bytes = self._in_tables = self._promised = 0
 
     def __del__(self) -> None:
         self.release()

@@ -16,7 +16,7 @@ from polars_spmd.streaming.memory.spill_file import SpillFile
 _ALL_TABLES = 0.5
 _FULL_FOR_TABLES = 0.875
 _FULL_FOR_STEPS = 0.75
-_FULL_FOR_CONCURRENT_STAGES = 0.25
+_FULL_FOR_CONCURRENT = 0.25
 _LARGEST_PIECE = 0.4
 _SMALLEST_PIECE = 1 / 32
 _BATCH = 1 / 48
@@ -89,7 +89,7 @@ class Workspace:
     def reserve_concurrent(self, size: float) -> MemoryReservation | None:
         """Room for a stage to run beside others, if the pool is then still mostly free."""
         reservation = self.reservation()
-        fits = size < self.limit and reservation.grow(int(size), up_to=_FULL_FOR_CONCURRENT_STAGES)
+        fits = size < self.limit and reservation.promise(int(size), up_to=_FULL_FOR_CONCURRENT)
         return reservation if fits else None
 
     def reserve_piece(self) -> MemoryReservation:

@@ -36,7 +36,7 @@ def test_independent_tasks_run_together(pool):
     context = lone_context(pool, concurrent_stages=2)
     run_all(context, [task(together.wait) for _ in range(3)])
     assert len(context.threads) == 2
-    assert pool.statistics().used == 0
+    assert context.workspace.reserve_concurrent(LIMIT // 4)
 
 
 @pytest.mark.parametrize("memory", [LIMIT // 4 + 1, float("inf")])
@@ -56,11 +56,12 @@ def test_tasks_ahead_of_their_turn_take_a_quarter_of_the_limit_together(pool):
 
     def first():
         assert len(context.threads) == 2
+        # What they may take does not stand in the way of the task whose turn it is.
+        context.workspace.require(context.workspace.reservation(), LIMIT, "a table")
         released.set()
 
     held = [task(partial(wait_for, released), memory=LIMIT // 10) for _ in range(6)]
     run_all(context, [task(first, memory=float("inf")), *held])
-    assert pool.statistics().peak == 2 * (LIMIT // 10)
 
 
 def test_a_later_group_is_asked_for_only_once_the_earlier_is_done(pool):
