@@ -6,6 +6,8 @@ from collections.abc import Hashable
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from polars_spmd.streaming.udfs.branches import JUMPS, RAISES, RETURNS, deciding_branches
+
 if TYPE_CHECKING:
     from polars_spmd.streaming.udfs.frames import Frame
 
@@ -17,14 +19,7 @@ Keywords = tuple[str, ...]
 # As such a name: what is unpacked with stars, and may go to any parameter that is left.
 ANY_NAME = "**"
 
-_ENDS = (
-    "RETURN_VALUE",
-    "RETURN_CONST",
-    "RAISE_VARARGS",
-    "RERAISE",
-    "JUMP_FORWARD",
-    "JUMP_BACKWARD",
-)
+_ENDS = (*RETURNS, *RAISES, *JUMPS)
 _ACTS_ON = ("POP_JUMP", "JUMP_IF", "RAISE_VARARGS")
 _DISCARDS = ("POP_", "END_FOR", "END_ASYNC", "RERAISE", "STORE_NAME")
 _FILLS = ("LIST_APPEND", "LIST_EXTEND", "SET_ADD", "SET_UPDATE", "MAP_ADD", "DICT_")
@@ -33,14 +28,13 @@ _LOCALS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST", "STORE_DEREF")
 
 
 @functools.lru_cache(1024)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+def _disassemble(code: CodeType) -> tuple[list[dis.Instruction], set[int], dict[int, list[int]]]:
+    instructions = list(dis.get_instructions(code))
+    return instructions, _searches(instructions), deciding_branches(instructions)
 
 
-@functools.lru_cache(1024)
-def _searches(code: CodeType) -> set[int]:
+def _searches(instructions: list[dis.Instruction]) -> set[int]:
     """The loops with several `return`s, whose result depends on which item comes first."""
-    instructions = _instructions(code)
     returns = [each.offset for each in instructions if each.opname.startswith("RETURN_")]
     loops = (each for each in instructions if each.opname == "FOR_ITER")
     return {
@@ -50,9 +44,13 @@ def _searches(code: CodeType) -> set[int]:
 
 def interpret(code: CodeType, frame: "Frame") -> None:
     """One pass. Call it again until `frame` learns nothing new from loops."""
-    machine, searches = _Machine(code, frame), _searches(code)
+    instructions, searches, branches = _disassemble(code)
+    machine = _Machine(code, frame)
     at_jumps: dict[int, list[Origins]] = {}
-    for instruction in _instructions(code):
+    for position, instruction in enumerate(instructions):
+        if machine.stack and (instruction.is_jump_target or instruction.opname in JUMPS):
+            machine.stack[-1] |= frame.conditions  # As at the end of `a` or `b` in `a if c else b`.
+        frame.enter(branches.get(position, ()))
         if arrived := at_jumps.pop(instruction.offset, None):
             machine.stack = _merged(machine.stack, arrived)
         before, has_filled = machine.stack.copy(), machine.previous.startswith(_FILLS)
@@ -60,6 +58,8 @@ def interpret(code: CodeType, frame: "Frame") -> None:
         if instruction.offset in searches:
             frame.give_back(frame.compute(machine.stack[-1]))
         if instruction.opcode in dis.hasjrel:
+            if not instruction.opname.startswith(JUMPS):
+                frame.branch(position, NOTHING.union(*before[-1:]))
             target = instruction.argval
             effect = dis.stack_effect(instruction.opcode, instruction.arg, jump=True)
             arriving = before[:effect] if effect < 0 else before + [NOTHING] * effect
@@ -86,6 +86,7 @@ class _Machine:
         self._constants: list[Any] = []
         # What local variables were given since the last place that a jump can lead to.
         self._latest: dict[str, Origins] = {}
+        self._last_callee = NOTHING
         self.stack: list[Origins] = []
         self.previous = ""
 
@@ -132,7 +133,8 @@ class _Machine:
         elif name == "CALL_KW" or self.previous == "KW_NAMES":
             names = self._constants[-1]
             arguments = arguments[:-1] if name == "CALL_KW" else arguments
-        self.stack.append(self._frame.call(first or second, arguments, names))
+        self._last_callee = first or second
+        self.stack.append(self._frame.call(self._last_callee, arguments, names))
 
     def _access_locals(self, instruction: dis.Instruction) -> None:
         """From Python 3.13, one instruction may do two of these."""
@@ -144,7 +146,7 @@ class _Machine:
             if verb == "LOAD":
                 self.stack.append(self._frame.load(name, self._latest.get(name)))
             else:
-                (value,) = self._pop(1)
+                value = self._frame.conditions.union(*self._pop(1))
                 self._frame.store(name, value)
                 if "FAST" in instruction.opname:  # No other function can assign it.
                     self._latest[name] = value
@@ -199,6 +201,8 @@ class _Machine:
         elif name in ("RETURN_VALUE", "YIELD_VALUE"):
             frame.give_back(*self._pop(1))
             self.stack.append(NOTHING)
+        elif name == "RETURN_CONST":
+            frame.give_back(NOTHING)
         elif name in ("GET_ITER", "GET_YIELD_FROM_ITER"):
             self.stack.append(frame.iterate(*self._pop(1)))
             if name != "GET_ITER":
@@ -211,9 +215,11 @@ class _Machine:
         elif name.startswith(_ACTS_ON):
             frame.act_on(NOTHING.union(*self._pop(-effect)))
         elif name.startswith(_DISCARDS):
+            if self.previous in ("CALL", "CALL_KW"):
+                frame.discard_result(self._last_callee)
             self._pop(-effect)
         elif name.startswith(_FILLS):
-            added = NOTHING.union(*self._pop(-effect))
+            added = frame.conditions.union(*self._pop(-effect))
             added = frame.iterate(added) if name == "LIST_EXTEND" else added
             self._reach(operand)
             self.stack[-operand] |= frame.compute(added)

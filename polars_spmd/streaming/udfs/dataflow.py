@@ -13,6 +13,7 @@ from polars_spmd.streaming.udfs.frames import Frame, Local, Method, Super
 from polars_spmd.streaming.udfs.origins import (
     NEW_SET,
     AnyAttribute,
+    Condition,
     Derived,
     Holder,
     Instance,
@@ -66,6 +67,8 @@ class Dataflow:
         self.items: dict[Packed, list[set[Hashable]]] = defaultdict(list)
         self._elements: dict[Variable, Origins] = {}
         self._origin_count = 0
+        # What decides whether the current instruction runs, in its function and in the callers.
+        self.conditions = NOTHING
 
     @property
     def gave_up(self) -> bool:
@@ -77,7 +80,7 @@ class Dataflow:
     def solve(self) -> None:
         known = -1
         while known != self._origin_count:
-            known = self._origin_count
+            known, self.conditions = self._origin_count, NOTHING
             for udf, returned in self._udfs.items():
                 self.learn(returned, self.call(frozenset([udf]), [], ()))
             for frame in list(self.frames.values()):
@@ -93,9 +96,14 @@ class Dataflow:
                 found |= dict.fromkeys(variables(stored.pop(each)))
         return list(found)
 
-    def returned(self, udfs: Iterable[Variable] | None = None) -> list[Variable]:
-        """What the results of these UDFs, or of all, are computed from."""
-        return list(variables(self._all_returned(udfs)))
+    def returned(self) -> list[Variable]:
+        """What the results are computed from."""
+        return list(variables(self._all_returned()))
+
+    def deciding(self, udfs: Iterable[Variable]) -> list[Variable]:
+        """What the results of these UDFs are computed from, or chosen by."""
+        origins = self._all_returned(udfs)
+        return [*variables(origins), *(e.variable for e in origins if isinstance(e, Condition))]
 
     def returned_in_order(self) -> list[Variable]:
         derived = (each for each in self._all_returned() if isinstance(each, Derived))
@@ -163,7 +171,7 @@ class Dataflow:
         results = (each.returned for each in operands if isinstance(each, Frame))
         operands = operands.union(*results)
         operands |= self._contents(operands)
-        derived = (each for each in operands if isinstance(each, Derived))
+        derived = (each for each in operands if isinstance(each, Derived | Condition))
         return frozenset([*map(Derived, self.use(operands)), *derived])
 
     def in_order(self, iterable: Origins, kinds: Any = set | frozenset | dict) -> Origins:
@@ -188,7 +196,7 @@ class Dataflow:
                 results.append(self.frame_of(call).bind([frozenset([each]), *arguments], names))
         if not results:
             results.append(self._call_on_local(callee, NOTHING.union(*arguments)))
-        kept = (each for each in callee if isinstance(each, Derived) or each is Mark.VIEW)
+        kept = (e for e in callee if isinstance(e, Derived | Condition) or e is Mark.VIEW)
         return frozenset(kept).union(*results)
 
     def _call_on_local(self, callee: Origins, arguments: Origins) -> Origins:

@@ -13,10 +13,12 @@ from polars_spmd.streaming.udfs.bytecode import ANY_NAME, NOTHING, Keywords, Ori
 from polars_spmd.streaming.udfs.origins import (
     MARKS,
     NEW_SET,
+    Condition,
     Instance,
     Mark,
     Packed,
     aliases,
+    variables,
     without_order,
 )
 from polars_spmd.streaming.udfs.packages import is_users_function
@@ -67,6 +69,10 @@ class Frame:
         self.sorted_in_place: set[str] = set()
         self._locals: dict[str, set[Hashable]] = defaultdict(set)
         self._filled: dict[str, set[Hashable]] = defaultdict(set)
+        # What decides whether the current instruction runs, each branch's way, and the calls of it.
+        self.conditions = NOTHING
+        self._branches: dict[int, set[Hashable]] = defaultdict(set)
+        self._called_under: set[Hashable] = set()
         self._captured = {} if outer else {each.name: each for each in captured_variables(function)}
         for name, variable in self._captured.items():
             self._locals[name].add(variable)
@@ -77,7 +83,29 @@ class Frame:
         self.compute, self.act_on = flow.compute, flow.act_on
         self.call, self.in_order = flow.call, flow.in_order
 
+    def enter(self, branches: Sequence[int]) -> None:
+        """Go on to an instruction that these branches decide on."""
+        self.conditions = NOTHING.union(*(self._branches[each] for each in branches))
+        self._flow.conditions = self.conditions | self._called_under
+
+    def branch(self, position: int, tested: Origins) -> None:
+        known = self._branches[position]
+        self._flow.learn(known, map(Condition, filter(_may_be_attribute, variables(tested))))
+        self._flow.learn(known, self.conditions.union(e for e in tested if type(e) is Condition))
+
+    def discard_result(self, callee: Origins) -> None:
+        """That tells a list's `sort`, which changes it, from a data frame's."""
+        if Mark.CHANGES in callee:
+            self._change_conditionally(callee)
+
+    def _change_conditionally(self, owner: Origins) -> None:
+        """A local object depends on the branches that lead to a change of it."""
+        if all(each.overlaps(NEW_SET) for each in aliases(owner)):
+            for frame, name in (each for each in owner if isinstance(each, Local)):
+                frame.fill(name, self.conditions if frame is self else self._flow.conditions)
+
     def bind(self, arguments: Sequence[Origins], names: Keywords) -> Origins:
+        self._flow.learn(self._called_under, self._flow.conditions)
         count, positional = len(arguments) - len(names), self.code.co_argcount
         for name, value in zip(self._named[:positional], arguments[:count], strict=False):
             self.store(name, value)
@@ -106,7 +134,8 @@ class Frame:
         if owner._outer is None and name in owner.code.co_freevars:
             self._flow.change(owner._captured[name].slot, value)
         else:
-            self._flow.learn(owner._locals[name], value)
+            callers = NOTHING if owner is self else self._called_under
+            self._flow.learn(owner._locals[name], value.union(callers))
 
     def fill(self, name: str, value: Origins) -> None:
         """The object that the variable holds may now contain this."""
@@ -132,6 +161,8 @@ class Frame:
 
     def attribute(self, owner: Origins, name: str) -> Origins:
         result: set[Hashable] = {MARKS[name]} if name in MARKS else set()
+        if name in state.CHANGES:
+            result.add(Mark.CHANGES)
         for each in owner:
             if isinstance(each, Variable):
                 found = frozenset([each.attribute(name)])
@@ -181,7 +212,7 @@ class Frame:
             self._flow.change(each.attribute(name).slot, value)
         instances = [each for each in owner if isinstance(each, Instance)]
         for instance in instances:
-            self._flow.learn(self._flow.fields[instance, name], value)
+            self._flow.learn(self._flow.fields[instance, name], value | self._flow.conditions)
         if not instances:
             self._fill_locals(owner, value)
 
@@ -217,6 +248,7 @@ class Frame:
         return self.call(self.attribute(own, name), arguments, ()) if own else NOTHING
 
     def _fill_locals(self, owner: Origins, value: Origins) -> None:
+        self._change_conditionally(owner)
         if not _mutable(owner):
             self.act_on(value)
             for each in owner:
@@ -278,7 +310,14 @@ class Frame:
 
     def give_back(self, value: Origins) -> None:
         self._flow.use(value)
+        value |= self.conditions
         self._flow.learn(self.returned, (each for each in value if not isinstance(each, Local)))
+
+
+def _may_be_attribute(variable: Variable) -> bool:
+    """Or a function that reads one. Ranks compare other variables however they are used."""
+    is_own = variable.whole.is_hidden and not variable.whole.is_in_library_object
+    return is_own or is_users_function(variable.value)
 
 
 def _mutable(origins: Origins) -> list[Variable]:

@@ -21,6 +21,13 @@ class Derived:
 
 
 @dataclass(frozen=True)
+class Condition:
+    """A value that a branch on the variable has chosen."""
+
+    variable: Variable
+
+
+@dataclass(frozen=True)
 class Instance:
     """Stands for every object of a user's class that the code makes."""
 
@@ -53,6 +60,7 @@ class Mark(Enum):
 
     # A constant, and so perhaps the start of a sum.
     NUMBER = auto()
+    CHANGES = auto()
     HIDES_ORDER = auto()
     HOLDS_SETS = auto()
     SHOWS_ORDER = auto()

@@ -32,7 +32,7 @@ WRITES = {
 }
 _ONLY_LOADS = ("BUILD_", "COPY_FREE_VARS", "LOAD_", "RESUME", "RETURN_")
 _LOG_LEVELS = ("critical", "debug", "error", "exception", "info", "log", "warning")
-_TAKES = ("pop", "popitem", "popleft", "setdefault")
+CHANGES = {*WRITES, "pop", "popitem", "popleft", "setdefault"}
 # Functions of the standard library that change their first argument.
 _CHANGING = (
     *("heappop", "heappush", "heappushpop", "heapreplace", "insort_left", "insort_right"),
@@ -65,7 +65,7 @@ def method_changes(value: Any, method: str) -> bool:
         return True
     if method == "__getitem__":
         return lookup_changes(value)
-    return (value is UNKNOWN or is_container(value)) and (method in WRITES or method in _TAKES)
+    return (value is UNKNOWN or is_container(value)) and method in CHANGES
 
 
 def changes_first_argument(function: Any, argument: Any) -> bool:

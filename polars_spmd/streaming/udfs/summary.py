@@ -110,7 +110,7 @@ class UdfSummary:
                     self._flow.add_udf(self._udfs[id(each)])
 
     def _attributes_in_result(self) -> list[Variable]:
-        """The plain values inside the user's own objects that the result is computed from.
+        """The plain values inside the user's own objects that can change the result.
 
         A helper's result counts only if the UDF's own depends on it: it may just be logged.
         """
@@ -118,7 +118,7 @@ class UdfSummary:
         reached = [self._root]
         while reached:
             keys = (key for each in reached for key in self._searched.get(each, ()))
-            returned = self._flow.returned(self._udfs[key] for key in keys if key in self._udfs)
+            returned = self._flow.deciding(self._udfs[key] for key in keys if key in self._udfs)
             reached = [each.whole for each in returned if each.whole not in found]
             found |= dict.fromkeys(reached)
         own = (each for each in found if each.is_hidden and not each.is_in_library_object)

@@ -47,7 +47,9 @@ class Model:
 
     def __call__(self, x):
         self.calls += 1
-        return x if self.device else x + 0
+        if self.device:
+            print(x)
+        return x
 
     def encode(self, x):
         return self.codes.setdefault(x, len(self.codes))

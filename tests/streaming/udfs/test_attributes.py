@@ -1,4 +1,4 @@
-"""Ranks compare the attributes of the user's objects that a result is computed from."""
+"""Ranks compare the attributes of the user's objects that can change a result."""
 
 import enum
 import functools
@@ -37,13 +37,19 @@ class Scorer:
         self.settings, self.steps = {"scale": 2, "rank": n}, [lambda x: x + n]
         self.inner, self.mode = Slotted(n), Mode(n)
         self.lock, self.thread = threading.Lock(), threading.Thread(name=self.name)
-        self.logger = logging.getLogger(self.name)
+        self.logger, self.trace = logging.getLogger(self.name), [] if n else None
+        self.allowed = {"ab"[n % 2]}
 
     def __call__(self, x):
         return x + self.offset
 
     def encode(self, x):
         return self.codes[x]
+
+    def screen(self, x):
+        if x in self.allowed:
+            return 1
+        return 0
 
     def scaled(self, x):
         with self.lock:
@@ -63,6 +69,14 @@ class Scorer:
 HELPERS = """
 def shifted(x): return x + model.offset
 def label(): return f"on {model.name}"
+def is_large(x): return x > model.offset
+def doubled(x): return 2 * x
+def mark(row): row["marked"] = True
+def note(x):
+ if model.offset: return
+ print(x)
+class Box:
+ def open(self): self.is_open = True
 """
 
 
@@ -119,6 +133,86 @@ def test_other_attributes_may_differ(body):
     assert summary(reading(body)(0)).state is None
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return 1 if x > model.offset else 0",
+        "return 'a' if x > model.offset else 'b'",
+        "return x + (1 if model.offset else 2)",
+        "return str('a' if model.offset else 'b').upper() + x",
+        "return 1 if model.offset < x < 5 else 0",
+        "return model.offset and 'a' or 'b'",
+        "return (min if model.offset else max)(x)",
+        "return x.lower() if model.offset else x.upper()",
+        "if x > model.offset: return 'a'\n return 'b'",
+        "if x > model.offset: return x",
+        "if x or model.offset: return 1\n return 0",
+        "if model.offset:\n  if x: return 1\n return 0",
+        "if is_large(x): return 1\n return 0",
+        "if any(map(is_large, x)): return 1\n return 0",
+        "if model.offset: x = -x\n return x",
+        "y = 'a'\n if model.offset: y = 'b'\n print(y)\n return doubled(y)",
+        "big = False\n if x > model.offset: big = True\n if big: return 1\n return 0",
+        "match model.offset:\n  case 0: return 'a'\n  case _: return 'b'",
+        "while x > model.offset: x //= 2\n return x",
+        "for _ in range(model.offset): x *= 2\n return x",
+        "for _ in range(9):\n  x *= 2\n  if x > model.offset: break\n return x",
+        "n = 0\n for y in x:\n  if y < model.offset: continue\n  n += 1\n return n",
+        "return [y for y in x if y > model.offset]",
+        "return [1 if y > model.offset else 0 for y in x]",
+        "return sum(1 for y in x if y > model.offset)",
+        "while True:\n  if model.offset: yield 1\n  yield 2",
+        "out = []\n if model.offset: out.append('a')\n return out",
+        "out = set()\n if model.offset: out.add('a')\n return len(out)",
+        "if model.offset: x.reverse()\n return x",
+        "if model.offset: x['a'] = None\n return x",
+        "if model.offset: del x['a']\n return x",
+        "if model.offset: mark(x)\n return x",
+        "box = Box()\n if model.offset: box.open()\n return box.is_open",
+        "n = 0\n def bump():\n  nonlocal n\n  n += 1\n if model.offset: bump()\n return n",
+        "with model.lock:\n  if model.offset: return 1\n return 0",
+        "try: return int(x)\n except ValueError: return 1 if model.offset else 0",
+    ],
+)
+def test_an_attribute_that_chooses_the_result_is_compared(body):
+    assert differences(reading(body)) == ["the variable `model.offset`"]
+    assert differences(reading(body), (1, 1)) == []
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "if model.offset: print(x)",
+        "if model.offset: print(x)\n else: model.logger.info(x)\n return x * 2",
+        "if model.offset: return x\n print(x)\n return x",
+        "if model.offset: model.log.append(x)\n return x * model.scale",
+        "if model.offset: model.calls += 1\n return x * model.scale",
+        "if model.offset: print(x.upper(), x.sort(), doubled(x))\n return doubled(x)",
+        "if model.offset:\n  text = f'{x}'\n  print(text)\n return x",
+        "if model.offset:\n  with open('log') as file: file.write(x)\n return x",
+        "if model.offset and x or model.name: print(x)\n return 1 if x else 0",
+        "if x:\n  if model.offset: print(x)\n  return 1\n return 0",
+        "if model.offset: raise ValueError\n return x",
+        "assert model.offset < 5\n return x",
+        "print('a' if model.offset else 'b')\n return x",
+        "model.offset and print(x)\n return x",
+        "return note(x) or x",
+        "for code in model.codes: print(code)\n return x",
+        "out = []\n for y in x:\n  if model.offset: print(y)\n  out.append(y)\n return out",
+        "n = 0\n for y in x:\n  n += y\n  if model.offset: print(n)\n return n",
+        "while x > 1:\n  x //= 2\n  if model.offset: print(x)\n return x",
+        "for y in x:\n  if model.offset: print(y)\n  yield y",
+        "for y in x:\n  yield y\n  if model.offset: print(y)",
+        "with model.lock:\n  if model.offset: model.calls += 1\n  return x",
+        "try:\n  if model.offset: print(x)\n finally: print(x)\n return x",
+        "if model.trace is not None: model.trace.append(x)\n return x * model.scale",
+    ],
+)
+def test_an_attribute_that_chooses_only_what_is_logged_may_differ(body):
+    assert differences(reading(body)) == []
+    assert summary(reading(body)(0)).state is None
+
+
 def test_a_pandas_frame_is_compared_when_a_column_is_read_as_an_attribute():
     pandas = pytest.importorskip("pandas")
 
@@ -164,10 +258,11 @@ def test_reading_attributes_runs_none_of_the_users_code():
 FRAME = pl.LazyFrame({"key": ["a", "b"] * 50, "a": range(100)})
 
 
-def test_ranks_name_the_attribute_that_differs():
+@pytest.mark.parametrize(("method", "name"), [("encode", "codes"), ("screen", "allowed")])
+def test_ranks_name_the_attribute_that_differs(method, name):
     def work(engine):
-        codes = pl.col("key").map_elements(Scorer(engine.comm.rank).encode, pl.Int64)
-        with pytest.raises(spmd.CollectiveMismatchError, match=r"(?s)`self\.codes`.*rank_local"):
+        codes = pl.col("key").map_elements(getattr(Scorer(engine.comm.rank), method), pl.Int64)
+        with pytest.raises(spmd.CollectiveMismatchError, match=rf"(?s)`self\.{name}`.*rank_local"):
             FRAME.select(codes).collect(engine=engine)
 
     on_ranks(work, 2)
