@@ -16,7 +16,7 @@ from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.sinks.earlier_parts import keys_of, table_files
 from polars_spmd.streaming.sinks.targets import PartsTarget, Scan
 from polars_spmd.streaming.storage.paths import local_path
-from polars_spmd.streaming.storage.sources import Resolver
+from polars_spmd.streaming.storage.sources import resolver
 
 # As Spark, Dask, pyarrow and DuckDB name theirs.
 _OTHER_PROGRAMS_PART = re.compile(r"(part|data)[-_.]?\d|[0-9a-f-]{32}")
@@ -54,7 +54,7 @@ class KeptFiles:
         """`urls` are the files of the sink's format whose rows the query has read."""
         if not urls:
             return
-        store, resolve = self.target.store, Resolver(self.target.store)
+        store, resolve = self.target.store, resolver(self.target.store)
 
         def real(path: str) -> str:
             return store.url(resolve(os.path.join(self.folder, path)))

@@ -35,8 +35,7 @@ from polars_spmd.streaming.sinks.parts import ByOutputPartition, few_partitions_
 from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import PartsTarget
 from polars_spmd.streaming.storage.local import LOCAL, os_error
-from polars_spmd.streaming.storage.paths import FOLDER, RESERVED, is_url
-from polars_spmd.streaming.storage.patterns import EVERYTHING
+from polars_spmd.streaming.storage.paths import EVERYTHING, FOLDER, RESERVED, is_url
 from polars_spmd.streaming.storage.sources import ListedSource
 from polars_spmd.streaming.storage.store import Target
 

@@ -10,7 +10,6 @@ from polars_spmd.common.logs import Log
 from polars_spmd.streaming.sinks.listener import current_listener
 from polars_spmd.streaming.storage import termination
 from polars_spmd.streaming.storage.journal import Decision
-from polars_spmd.streaming.storage.leases import Expiry, polling
 from polars_spmd.streaming.storage.sources import ListedSource
 from polars_spmd.streaming.storage.staging import Staging
 from polars_spmd.streaming.storage.store import Target
@@ -118,7 +117,7 @@ class Transaction:
         elif not isinstance(failure, RankLostError):
             with contextlib.suppress(OSError, SPMDError):  # This rank need not see the target.
                 for staging in self._followed:
-                    _wait_until_gone(staging)
+                    staging.wait_until_gone()
 
     def _end_writer(
         self, writer: Writer, decision: Decision, failure: BaseException | None
@@ -148,11 +147,3 @@ class Transaction:
             self._log.warning("%s", text)
             if failure is not None:
                 failure.add_note(text)
-
-
-def _wait_until_gone(staging: Staging) -> None:
-    expiry = Expiry()
-    for _ in polling(lambda: None, staging.target):
-        if expiry.has_passed(staging.target.store, staging.lease, staging.holder):
-            return staging.tidy_up()
-    return None

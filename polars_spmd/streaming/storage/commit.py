@@ -1,7 +1,7 @@
 """Orders a commit's steps across its targets, alike for a writer and for a recovery."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from polars_spmd.streaming.storage.journal import Decision, Peer
@@ -18,13 +18,11 @@ def participant_at(target: Target, lease: LockLease) -> Participant:
     return (LocalParticipant if target.store == LOCAL else ObjectParticipant)(target, lease)
 
 
-def apply(
-    participants: Sequence[Participant],
-    decision: Decision,
-    pending: Callable[[Participant], Sequence[int]],
-) -> None:
-    """No file moves until every target is marked, and no marker goes until all have moved."""
-    positions = list(map(pending, participants))
+def apply(participants: list[Participant], decision: Decision, positions: list[list[int]]) -> None:
+    """Install the changes at `positions`, which has those of each participant.
+
+    No file moves until every target is marked, and no marker goes until all have moved.
+    """
     # An abort must not need what has just made the commit fail.
     for each in participants if any(positions) else ():
         if not each.is_marked:
@@ -66,9 +64,8 @@ def find_peer(peer: Peer, seen_from: Target) -> Target | None:
     if os.path.isabs(peer.folder):
         return Target(LOCAL, peer.folder, peer.slot)
     if "://" not in peer.folder:
-        return Target(
-            store, os.path.normpath(os.path.join(seen_from.folder, peer.folder)), peer.slot
-        )
+        folder = os.path.normpath(os.path.join(seen_from.folder, peer.folder))
+        return Target(store, folder, peer.slot)
     if not isinstance(store, ObjectStore):
         return None
     is_same_service = peer.folder.split(":")[0] == store.root.split(":")[0]

@@ -35,6 +35,7 @@ _CREDENTIALS = {
     "bearer_token": "token",
 }
 _REGIONS = ("region", "default_region")
+_ENDPOINTS = {"endpoint", "s3_endpoint"}
 _ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 # Seconds for which a throttled or dropped request is repeated, unless the user says otherwise.
 _RETRY_SECONDS = 20.0
@@ -132,9 +133,7 @@ def _aws_defaults(bucket: str, config: Mapping[str, str], provider: Any) -> dict
         names = ("access_key_id", "secret_access_key", "session_token")
         defaults = {name: profile[f"aws_{name}"] for name in names if f"aws_{name}" in profile}
     has_region = any(name in config or f"AWS_{name.upper()}" in os.environ for name in _REGIONS)
-    has_endpoint = {"endpoint", "s3_endpoint"} & {*config} or any(
-        map(os.getenv, _ENDPOINT_VARIABLES)
-    )
+    has_endpoint = config.keys() & _ENDPOINTS or any(map(os.getenv, _ENDPOINT_VARIABLES))
     if not has_region and "region" in profile:
         defaults["region"] = profile["region"]
     elif not has_region and not has_endpoint:

@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
-from polars_spmd.streaming.storage.paths import COMMIT, GUARD, RESERVED, STAGING
-from polars_spmd.streaming.storage.patterns import Pattern
+from polars_spmd.streaming.storage.paths import COMMIT, GUARD, RESERVED, STAGING, Pattern
 from polars_spmd.streaming.storage.store import Listing, Stamp, Store, Target
 
 _LOCK_FOLDER = re.compile(rf"{re.escape(COMMIT)}-(\w+)")
@@ -60,7 +59,7 @@ class LocalStore(Store):
         return found
 
     def locks(self, target: Target) -> dict[str, str]:
-        folder = lock_folder(target)
+        folder = self.lock_folder(target)
         try:
             return {name: os.path.join(folder, name) for name in names_in(folder)}
         except PermissionError:
@@ -69,8 +68,8 @@ class LocalStore(Store):
                     raise
             return {}
 
-    def lock_entry(self, target: Target, name: str) -> str:
-        return os.path.join(lock_folder(target), name)
+    def lock_folder(self, target: Target) -> str:
+        return os.path.join(target.folder, f"{COMMIT}-{target.slot}")
 
     def renewed(self, path: str) -> float | None:
         try:
@@ -84,10 +83,6 @@ class LocalStore(Store):
 
 
 LOCAL = LocalStore()
-
-
-def lock_folder(target: Target) -> str:
-    return os.path.join(target.folder, f"{COMMIT}-{target.slot}")
 
 
 def staging_area(folder: str) -> str:

@@ -30,7 +30,7 @@ class LocalParticipant(Participant):
 
     def __init__(self, target: Target, lease: LockLease) -> None:
         super().__init__(target, lease)
-        self._locks = local.lock_folder(target)
+        self._locks = target.store.lock_folder(target)
         self._entry = self.entry_of(self.holder)
         # The work folder of each folder that has its own, by relative path.
         self._separate: dict[str, str] = {}
@@ -110,9 +110,8 @@ class LocalParticipant(Participant):
             differs = not permissions.Access.of(path).can_stage_in(base)
             return differs or is_separate(os.path.dirname(folder))
 
-        journal.separate_folders = [
-            *filter(is_separate, folders_of(e.path for e in journal.changes))
-        ]
+        folders = folders_of(change.path for change in journal.changes)
+        journal.separate_folders = list(filter(is_separate, folders))
         journal.inode = os.stat(self.target.folder).st_ino
         local.write_file(os.path.join(self._entry, _JOURNAL), journal.encode())
         self._take(journal)

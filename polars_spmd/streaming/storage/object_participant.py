@@ -10,12 +10,7 @@ from contextlib import suppress
 
 from polars_spmd.streaming.storage.journal import MARKER, Decision, Journal
 from polars_spmd.streaming.storage.leases import LockHolder, LockLease
-from polars_spmd.streaming.storage.objects import (
-    LEASE,
-    ObjectStore,
-    in_parallel,
-    staging_prefix,
-)
+from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, in_parallel, staging_prefix
 from polars_spmd.streaming.storage.participant import READABLE, Participant
 from polars_spmd.streaming.storage.paths import GUARD, RESERVED
 from polars_spmd.streaming.storage.staging import remove_staged_objects
@@ -73,9 +68,6 @@ class ObjectParticipant(Participant):
     def _backup(self, position: int) -> str:
         return f"{self._work}/{RESERVED}old-{position}"
 
-    def _staged(self) -> list[str]:
-        return [f"{self._work}/{change.new[1]}" for change in self.changes if change.new]
-
     def prepare(self, staging: str) -> None:
         copies = [
             (self.path_of(change.path), self._backup(at), change.old[0])
@@ -131,7 +123,8 @@ class ObjectParticipant(Participant):
         self.renew()
         self._is_hidden = True
         self._store.remove([self._journal])
-        self._store.remove([*self._staged(), self._marker])
+        staged = [f"{self._work}/{change.new[1]}" for change in self.changes if change.new]
+        self._store.remove([*staged, self._marker])
         if not any(change.old for change in self.changes):
             self._store.remove([f"{self._work}/{GUARD}"])
         self._store.copy(self._ticket, f"{self._entry}/{READABLE}")

@@ -15,8 +15,7 @@ from obstore.exceptions import BaseError, PermissionDeniedError, Unauthenticated
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
-from polars_spmd.streaming.storage.paths import COMMIT, RESERVED
-from polars_spmd.streaming.storage.patterns import Pattern
+from polars_spmd.streaming.storage.paths import COMMIT, RESERVED, Pattern
 from polars_spmd.streaming.storage.store import Listing, Stamp, Store, Target
 
 T = TypeVar("T")
@@ -122,9 +121,8 @@ class ObjectStore(Store):
             if COMMIT in parts[:-1]:
                 at = parts.index(COMMIT)
                 if pattern.may_hold(parts[:at]):
-                    found.targets.add(
-                        Target(self, os.path.join(folder, *parts[:at]), parts[at + 1])
-                    )
+                    table = os.path.join(folder, *parts[:at])
+                    found.targets.add(Target(self, table, parts[at + 1]))
             elif name.startswith(RESERVED):
                 continue
             elif pattern.may_hold(parts) and pattern.matches(parts, name):
@@ -146,11 +144,11 @@ class ObjectStore(Store):
         return list(map(os.path.basename, found))
 
     def locks(self, target: Target) -> dict[str, str]:
-        folder = lock_prefix(target)
+        folder = self.lock_folder(target)
         return {name: f"{folder}/{name}/{LEASE}" for name in self.folders_in(folder)}
 
-    def lock_entry(self, target: Target, name: str) -> str:
-        return f"{lock_prefix(target)}/{name}"
+    def lock_folder(self, target: Target) -> str:
+        return os.path.join(target.folder, COMMIT, target.slot, "locks")
 
     def renewed(self, path: str) -> float | None:
         meta = self._head(path)
@@ -192,10 +190,6 @@ class ObjectStore(Store):
         except FileNotFoundError:  # Some stores stop at an object that is gone already.
             if len(paths) > 1:
                 in_parallel(lambda path: self.remove([path]), paths)
-
-
-def lock_prefix(target: Target) -> str:
-    return os.path.join(target.folder, COMMIT, target.slot, "locks")
 
 
 def staging_prefix(target: Target) -> str:

@@ -32,7 +32,7 @@ class Participant(ABC):
         return os.path.join(self.target.folder, relative) if relative else self.target.folder
 
     def entry_of(self, holder: LockHolder) -> str:
-        return self.target.store.lock_entry(self.target, str(holder))
+        return f"{self.target.store.lock_folder(self.target)}/{holder}"
 
     @abstractmethod
     def lock(self) -> None:
@@ -126,7 +126,7 @@ def holders_of(target: Target) -> dict[LockHolder, str]:
 def holders_in_the_way(target: Target) -> dict[LockHolder, str]:
     """Of a reader. A callback may be waiting for it, so it does not wait for a callback."""
     holders = holders_of(target)
-    flags = {h: f"{target.store.lock_entry(target, str(h))}/{READABLE}" for h in holders}
+    flags = {h: f"{target.store.lock_folder(target)}/{h}/{READABLE}" for h in holders}
     found = target.store.stamps([*flags.values()])
     return {holder: lease for holder, lease in holders.items() if flags[holder] not in found}
 

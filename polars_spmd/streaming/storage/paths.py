@@ -1,10 +1,12 @@
-"""Tells local paths from URLs, and names the files that this package keeps beside a table."""
+"""Takes paths, URLs and globs apart, and names the files that this package keeps beside a table."""
 
 import hashlib
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 # Starts the name of every such file that has content, so that our scans can skip them.
@@ -18,6 +20,7 @@ STAGING = f"{RESERVED}staging-"
 # The slot of a commit that writes a whole folder. That of one file is `slot_of` its name.
 FOLDER = "folder"
 
+GLOB = re.compile(r"[*?\[]")
 _SCHEME = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]*://")
 _FILE_SCHEME = re.compile(r"file:(//)?(?=/)")
 _DESCRIPTOR_PATHS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
@@ -68,3 +71,35 @@ def upwards(folder: str) -> Iterator[str]:
 
 def folders_of(paths: Iterable[str]) -> list[str]:
     return sorted(set(map(os.path.dirname, paths)))
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """A glob under a folder. It may match more than Polars' does, which only costs time."""
+
+    parts: tuple[str, ...] = ("**",)
+
+    def may_hold(self, folder: Sequence[str]) -> bool:
+        """Whether files that match can lie under the folder with these path components."""
+        for at, name in enumerate(folder):
+            if "**" in self.parts[at]:
+                return True
+            if at == len(self.parts) - 1 or not fnmatchcase(name, self.parts[at]):
+                return False
+        return True
+
+    def matches(self, folder: Sequence[str], name: str) -> bool:
+        """For a file in a folder that `may_hold` some."""
+        is_deep_enough = len(folder) == len(self.parts) - 1 or any("**" in p for p in self.parts)
+        return is_deep_enough and ("**" in self.parts[-1] or fnmatchcase(name, self.parts[-1]))
+
+
+EVERYTHING = Pattern()
+
+
+def split_glob(path: str) -> tuple[str, Pattern] | None:
+    """The folder before the first wildcard, and the rest; `None` without a wildcard."""
+    if (wildcard := GLOB.search(path)) is None:
+        return None
+    start = path.rfind("/", 0, wildcard.start()) + 1
+    return path[:start], Pattern(tuple(filter(None, path[start:].split("/"))))

@@ -87,7 +87,7 @@ class Recovery:
                 with suppress(OSError, _Contended):
                     self._sweep_objects(target, target.store)
             else:
-                local.remove_if_empty([local.lock_folder(target)])
+                local.remove_if_empty([LOCAL.lock_folder(target)])
         for area in listing.staging_areas:
             with suppress(OSError):
                 for name in local.names_in(area):
@@ -156,15 +156,13 @@ class Recovery:
                 own.lock()
             # All ranks of a job come at once. The least of their names stays, and the others go.
             for _ in polling(self.check, target):
-                found = holders_of(target).items()
-                others = {h: at for h, at in found if h.token == lease.holder.token}
-                is_locked = others.pop(lease.holder, None) is not None
-                if not is_locked or (
-                    (live := self._live(target, others)) and min(live) < own.holder
-                ):
+                others = _holders_with(lease.holder.token, target)
+                if others.pop(lease.holder, None) is None:
                     raise _Contended
-                if not live:
+                if not (live := self._live(target, others)):
                     break
+                if min(live) < own.holder:
+                    raise _Contended
         except BaseException:
             with suppress(OSError):
                 own.unlock()
@@ -183,7 +181,7 @@ class Recovery:
         for position, peer in enumerate(peers):
             if position not in by_position and peer is not None:
                 try:
-                    is_held = any(holder.token == token for holder in holders_of(peer))
+                    is_held = bool(_holders_with(token, peer))
                 except PermissionError:
                     peers[position], is_held = None, False
                 if is_held:
@@ -193,7 +191,7 @@ class Recovery:
         decision = self._decide(by_position, peers, token)
         if decision is not None:
             undone = [each for each in ordered if decision.done not in each.records()]
-            commit.apply(undone, decision, partial(_checked_positions, decision=decision))
+            commit.apply(undone, decision, [_checked_positions(e, decision) for e in undone])
         commit.clean_up(ordered, decision)
         return _outcome_of(decision)
 
@@ -234,14 +232,14 @@ def recover_transaction(stagings: Sequence[Staging]) -> set[RecoveryOutcome]:
 
     recovery = Recovery(report=report)
     for staging in stagings:
-        for _ in polling(recovery.check, target := staging.target):
-            own = {h: at for h, at in holders_of(target).items() if h.token == staging.holder.token}
-            if not own:
-                break
-            recovery.recover_if_expired(target, own)
+        recovery.settle([staging.target], partial(_holders_with, staging.holder.token))
     for staging in stagings:
         staging.remove()
     return outcomes
+
+
+def _holders_with(token: str, target: Target) -> dict[LockHolder, str]:
+    return {holder: at for holder, at in holders_of(target).items() if holder.token == token}
 
 
 def _outcome_of(decision: Decision | None) -> RecoveryOutcome:

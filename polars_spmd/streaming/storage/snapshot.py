@@ -1,17 +1,22 @@
 """Detects changes to a query's input files between its planning and its end."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
+import obstore
+from obstore.exceptions import BaseError
 from polars.exceptions import PolarsError
 
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
-from polars_spmd.streaming.storage.http import WebServers
 from polars_spmd.streaming.storage.leases import Check, polling
+from polars_spmd.streaming.storage.objects import in_parallel
 from polars_spmd.streaming.storage.participant import holders_in_the_way
 from polars_spmd.streaming.storage.paths import as_scanned
 from polars_spmd.streaming.storage.recovery import Recovery
@@ -21,10 +26,32 @@ from polars_spmd.streaming.storage.store import Stamp, Store, is_unchanged
 T = TypeVar("T")
 
 _WEB = ("http://", "https://")
+_WEB_RETRY = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
 # Text is fetched whole, with one request.
 _READ_IN_RANGES = ("Parquet", "Ipc")
 _ATTEMPTS = 50
 _ATTEMPTS_WITHOUT_COMMIT = 3
+
+
+@dataclass(frozen=True, eq=False)
+class WebServers:
+    """Gives the sizes and ETags of files on HTTP servers. Its paths are URLs."""
+
+    options: CloudOptions
+
+    def url(self, path: str) -> str:
+        return path
+
+    def stamps(self, paths: Collection[str]) -> dict[str, Stamp]:
+        return {url: stamp for url, stamp in in_parallel(self._stamp, paths) if stamp}
+
+    def _stamp(self, url: str) -> tuple[str, Stamp | None]:
+        with suppress(BaseError, OSError, ValueError):  # Polars reports what stops a read.
+            client = {"allow_http": "true", "default_headers": self.options.headers}
+            arguments: dict[str, Any] = {"client_options": client, "retry_config": _WEB_RETRY}
+            meta = obstore.head(obstore.store.HTTPStore.from_url(url, **arguments), "")
+            return url, Stamp(meta["size"], meta["e_tag"] or str(meta["last_modified"]))
+        return url, None
 
 
 class InputFile(NamedTuple):
@@ -74,7 +101,10 @@ class Snapshot:
             for store, sources in _by_store(urls, options, glob=shared["glob"]).items():
                 self._add(store, sources, kind)
             if kind in _READ_IN_RANGES:
-                self._add_web_files(urls, options, kind)
+                servers = WebServers(options)
+                on_web = [e for e in urls if e.startswith(_WEB) and not ListedSource.of(e, options)]
+                for url, stamp in servers.stamps(on_web).items():
+                    self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
         except Exception as error:
             self._error = error
 
@@ -91,12 +121,6 @@ class Snapshot:
             self._files.setdefault((store, path), InputFile(store, path, stamp, kind))
         if any(each.pattern is not None for each in known):
             self._listings.append((store, known, set(listing.files)))
-
-    def _add_web_files(self, urls: list[str], options: CloudOptions, kind: str) -> None:
-        on_web = [e for e in urls if e.startswith(_WEB) and ListedSource.of(e, options) is None]
-        servers = WebServers(options)
-        for url, stamp in servers.stamps(on_web).items():
-            self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
 
     def raise_error(self) -> None:
         if self._error is not None:
@@ -118,9 +142,8 @@ class Snapshot:
                 )
             # Other programs may add files all the time, and staged ones come and go.
             has_staging = has_failed and bool(listing.staging_areas or self._has_staging)
-            if (
-                has_staging or listing.files.keys() != paths
-            ) and attempt < _ATTEMPTS_WITHOUT_COMMIT:
+            may_have_changed = has_staging or listing.files.keys() != paths
+            if may_have_changed and attempt < _ATTEMPTS_WITHOUT_COMMIT:
                 return False
         return True
 

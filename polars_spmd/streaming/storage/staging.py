@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.storage import local
 from polars_spmd.streaming.storage.journal import MARKER
-from polars_spmd.streaming.storage.leases import LockHolder
+from polars_spmd.streaming.storage.leases import Expiry, LockHolder, polling
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
 from polars_spmd.streaming.storage.paths import FOLDER, GUARD, HINT, RESERVED, slot_of, upwards
@@ -83,9 +83,12 @@ class Staging(ABC):
     def release(self) -> None:
         """Like `remove`, but keep what a recovery needs."""
 
-    @abstractmethod
-    def tidy_up(self) -> None:
-        """What follows the removal of the lease in `remove`. Any rank may do it."""
+    def wait_until_gone(self) -> None:
+        """On another rank: wait until rank 0 has removed it, or has died."""
+        expiry = Expiry()
+        for _ in polling(lambda: None, self.target):
+            if expiry.has_passed(self.target.store, self.lease, self.holder):
+                break
 
 
 class LocalStaging(Staging):
@@ -128,8 +131,9 @@ class LocalStaging(Staging):
 
     release = remove
 
-    def tidy_up(self) -> None:
-        local.remove_if_empty([os.path.dirname(self.path)])
+    def wait_until_gone(self) -> None:
+        super().wait_until_gone()
+        local.remove_if_empty([os.path.dirname(self.path)])  # Rank 0 does that after the lease.
 
 
 def remove_staging_folder(path: str) -> None:
@@ -227,9 +231,6 @@ class ObjectStaging(Staging):
 
     def release(self) -> None:
         self._store.remove([self.lease])
-
-    def tidy_up(self) -> None:
-        """A prefix goes with its last object."""
 
 
 def remove_staged_objects(store: ObjectStore, prefix: str) -> list[str]:

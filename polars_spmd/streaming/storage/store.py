@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from polars_spmd.streaming.storage.patterns import Pattern
+from polars_spmd.streaming.storage.paths import Pattern
 
 
 class Stamp(NamedTuple):
@@ -91,7 +91,8 @@ class Store(ABC):
         """For the name of each of the target's lock entries, the path that its holder renews."""
 
     @abstractmethod
-    def lock_entry(self, target: Target, name: str) -> str: ...
+    def lock_folder(self, target: Target) -> str:
+        """The folder of the target's lock entries."""
 
     @abstractmethod
     def renewed(self, path: str) -> float | None:

@@ -46,11 +46,11 @@ class _Deferral:
         """Whether a signal has come."""
         if self._is_deferring:
             faulthandler.unregister(signal.SIGTERM)
-        self._take_news()
+        self._read_signals()
         was_pending, self._is_deferring, self._is_pending = self._is_pending, False, False
         return was_pending
 
-    def _take_news(self) -> None:
+    def _read_signals(self) -> None:
         assert self._pipe is not None
         with suppress(BlockingIOError):
             while os.read(self._pipe[0], 1 << 16):
@@ -63,7 +63,7 @@ class _Deferral:
         while True:
             poll.poll()
             with self._lock:
-                self._take_news()
+                self._read_signals()
             deadline = time.monotonic() + DEADLINE
             while self._is_pending and time.monotonic() < deadline:
                 time.sleep(0.05)

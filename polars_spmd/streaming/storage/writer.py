@@ -83,8 +83,12 @@ class Writer:
             for each, own in zip(self._participants, changes, strict=True)
             for change in own
         ]
-        _refuse_repeats(paths)
-        with self._naming_a_fence():
+        if repeated := [path for path, count in Counter(paths).items() if count > 1]:
+            raise ValueError(
+                f"two sinks of this query write {repeated[0]}, and one would overwrite the other; "
+                "give each a target or partitions of its own"
+            )
+        with self._explaining_fencing():
             for position, each in enumerate(self._participants):
                 each.write_journal(self._journal(position, changes[position]))
             for each in self._participants:
@@ -157,7 +161,7 @@ class Writer:
 
     def commit(self) -> None:
         self._is_decided = True
-        with self._naming_a_fence():
+        with self._explaining_fencing():
             self._decide(Decision.COMMIT)
             self._apply(Decision.COMMIT)
 
@@ -168,12 +172,13 @@ class Writer:
             self._participants[0].record(decision.sent)
 
     def _apply(self, decision: Decision) -> None:
-        commit.apply(self._participants, decision, lambda each: each.pending(decision))
+        pending = [each.pending(decision) for each in self._participants]
+        commit.apply(self._participants, decision, pending)
 
     def let_callbacks_read(self) -> None:
         """After `commit`: make the targets readable to the code that is told of the new files."""
         _in_callbacks[self._token] = threading.get_ident()
-        with self._naming_a_fence():
+        with self._explaining_fencing():
             for each in self._participants:
                 each.hide(self._outputs[each.target].staging.path)
 
@@ -219,7 +224,7 @@ class Writer:
                         break
 
     @contextmanager
-    def _naming_a_fence(self) -> Iterator[None]:
+    def _explaining_fencing(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError as error:
@@ -233,11 +238,3 @@ class Writer:
                         "or undone it. Look at the output before you run the query again"
                     ) from error
             raise
-
-
-def _refuse_repeats(paths: list[str]) -> None:
-    if repeated := [path for path, count in Counter(paths).items() if count > 1]:
-        raise ValueError(
-            f"two sinks of this query write {repeated[0]}, and one would overwrite the other; "
-            "give each a target or partitions of its own"
-        )

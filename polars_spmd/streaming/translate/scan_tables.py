@@ -21,8 +21,7 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.table import count_rows
-from polars_spmd.streaming.storage.paths import for_scan
-from polars_spmd.streaming.storage.patterns import GLOB
+from polars_spmd.streaming.storage.paths import GLOB, for_scan
 from polars_spmd.streaming.translate import scan_options
 
 _BUFFER_PATH = "in-mem"  # What `include_file_paths` shows for a buffer.
