@@ -18,13 +18,14 @@ from polars_spmd.engine.remote.messages import (
     ForwardedWarning,
     WorkerOutcome,
 )
+from polars_spmd.streaming.sinks.transaction import CommitListener
 from polars_spmd.streaming.storage.staging import Staging
 
 # A UDF may give another for every row.
 _MOST_WARNINGS = 100
 
 
-class DriverChannel:
+class DriverChannel(CommitListener):
     """One query's channel, and its `CommitListener`. Any thread of the query may use it."""
 
     def __init__(self, dumps: Callable[[object], bytes]) -> None:

@@ -36,7 +36,7 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.translate.sink_steps import TABLES
-from polars_spmd.streaming.translate.unstaged import refuse_unstaged
+from polars_spmd.streaming.translate.sinks import refuse_unstaged
 
 _BATCHES_AHEAD = 8
 _SECONDS_BETWEEN_CHECKS = 0.02

@@ -37,7 +37,7 @@ from polars_spmd.engine.spmd.query import Query
 from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.runtime.records import Profile
-from polars_spmd.streaming.sinks.listener import reporting_to
+from polars_spmd.streaming.sinks.transaction import reporting_to
 from polars_spmd.streaming.storage.recovery import RecoveryOutcome
 
 # One call waits for each slot's query, and some are to spare for the short calls.

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.inputs import Inputs
-from polars_spmd.streaming.sinks.transaction import Transaction
-from polars_spmd.streaming.sinks.write_errors import naming_target
+from polars_spmd.streaming.sinks.base import naming_target
+from polars_spmd.streaming.sinks.transaction import NO_LISTENER, Transaction
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def committing(
                 step(context)
 
     if any(each.label == "sink" for each in plan.fallbacks):  # It writes as plain Polars does.
-        transaction.will_write_for_good()
+        transaction.listener.on_lasting_output()
     for result in (*sinks, *plan.results):
         if result.needs_origin:
             result.origin = inputs.origin_of(result)
@@ -42,7 +42,7 @@ def committing(
     run(sink.vote for sink in sinks)
     run(sink.prepare for sink in sinks)
     # A driver keeps the reports until the outcome is final, so it needs them before a rank can die.
-    reports_first = transaction.listener is not None
+    reports_first = transaction.listener is not NO_LISTENER
     if reports_first:
         run(sink.report for sink in sinks)
     has_callbacks = not reports_first and any(sink.has_callback for sink in sinks)

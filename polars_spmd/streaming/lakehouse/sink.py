@@ -1,8 +1,6 @@
 """Sinks to Delta and Iceberg tables, whose own commit makes the output appear."""
 
-from typing import Protocol
-
-import polars as pl
+from typing import Any
 
 from polars_spmd.streaming.exchange.distribution import OnRootRank, Strategies
 from polars_spmd.streaming.operators.base import Operator
@@ -13,20 +11,12 @@ from polars_spmd.streaming.sinks.base import Sink, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 
 
-class CommitResult(Protocol):
-    """Where Polars leaves the value that `sink_iceberg` returns."""
-
-    def get(self) -> pl.DataFrame | None: ...
-
-    def set(self, value: pl.DataFrame | None) -> None: ...
-
-
 class TableSink(Sink):
     """Rank 0 takes in the whole table, and writes it once every rank has succeeded."""
 
-    def __init__(self, source: Operator, label: str, attach: Attach, result: CommitResult) -> None:
-        super().__init__(source, in_order=True)
-        self.shown_target = label
+    def __init__(self, source: Operator, label: str, attach: Attach, result: Any) -> None:
+        """`result` is the `NoPickleOption` in which Polars leaves what `sink_iceberg` returns."""
+        super().__init__(source, label, in_order=True)
         self._attach = attach
         self._result = result
 
@@ -48,6 +38,6 @@ class TableSink(Sink):
 
     def publish(self, context: ExecutionContext) -> None:
         if context.is_root:
-            self.transaction.will_write_for_good()
+            self.transaction.listener.on_lasting_output()
             run_sink(context, self._attach(self._whole.frame))
         self._result.set(context.allgather(self._outcome, self._result.get())[ROOT])

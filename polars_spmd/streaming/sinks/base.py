@@ -1,9 +1,13 @@
-"""What every sink has in common."""
+"""The base class of sinks, and how they run Polars' own sink."""
 
-from collections.abc import Sequence
+import errno
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import polars as pl
 
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.memory.tables import MemoryTable
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
@@ -11,14 +15,17 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import SINGLE
 from polars_spmd.streaming.sinks.transaction import Transaction
-from polars_spmd.streaming.sinks.write_errors import naming_target
+
+# Only writing gives these, so they do not come from the query's sources.
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+_FROM_RUST = re.compile(rf"\(os error ({'|'.join(map(str, _FULL))})\)")
 
 
 class Sink(Result):
     """A result that is written. `committing` calls its steps on every rank, in this order.
 
-    `begin` comes before any operator runs, and `write` is its stage. The query's one commit comes
-    between `prepare` and `publish`. Nothing that could be seen and not taken back may happen
+    `begin` comes before any operator runs, and `write` when this one does. The query's one commit
+    comes between `prepare` and `publish`. Nothing that could be seen and not taken back may happen
     before that, unless the sink is a stream by its nature.
     """
 
@@ -28,12 +35,12 @@ class Sink(Result):
 
     transaction: Transaction
     has_callback = False
-    # For errors.
-    shown_target: str
 
-    def __init__(self, source: Operator, *, in_order: bool) -> None:
+    def __init__(self, source: Operator, shown_target: str, *, in_order: bool) -> None:
+        """`shown_target` names it in `explain` and in errors."""
         super().__init__(source)
         self.schema = {}
+        self.shown_target = shown_target
         self.in_order = in_order
 
     def observes_order(self) -> list[bool]:
@@ -85,7 +92,7 @@ def nothing() -> Partition:
 
 
 def rows_of(context: ExecutionContext, partition: Partition) -> pl.LazyFrame:
-    """The share as the input of a sink, computed by the rank's own engine."""
+    """The partition as the input of a sink, computed by the rank's own engine."""
     if partition.rows is None and context.settings.local_engine == "streaming":
         return context.stoppable(partition)
     return context.hold(partition).frame
@@ -97,3 +104,18 @@ def run_sink(context: ExecutionContext, sink: pl.LazyFrame) -> None:
     else:  # Only the streaming engine writes without holding all rows.
         context.check()
         sink.collect(engine="streaming")
+
+
+@contextmanager
+def naming_target(target: str) -> Iterator[None]:
+    """Add the target to an error about the disk, which Polars reports without a path."""
+    try:
+        yield
+    except (OSError, pl.exceptions.ComputeError) as error:
+        if isinstance(error, OSError) and error.errno is not None:
+            if error.errno in _FULL and error.filename is None:
+                error.strerror = f"cannot write {escaped(target)}: {error.strerror}"
+                error.args = error.errno, error.strerror
+        elif _FROM_RUST.search(text := str(error)) and not text.startswith("cannot write "):
+            error.args = (f"cannot write {escaped(target)}: {text}",)
+        raise

@@ -12,11 +12,14 @@ from collections.abc import Collection, Iterator, Mapping
 from urllib.parse import unquote
 
 from polars_spmd.common.text import escaped, listed
-from polars_spmd.streaming.sinks.parts import part_name
 from polars_spmd.streaming.sinks.targets import EXTENSIONS
 
 # A key of fewer characters may stand in a name by chance, as its index does.
 _TELLING_KEY = 4
+
+
+def part_name(index: int, extension: str) -> str:
+    return f"{index:08x}.{extension}"
 
 
 def surplus_parts(

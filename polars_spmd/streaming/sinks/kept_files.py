@@ -21,7 +21,7 @@ from polars_spmd.streaming.storage.sources import resolver
 # As Spark, Dask, pyarrow and DuckDB name theirs.
 _OTHER_PROGRAMS_PART = re.compile(r"(part|data)[-_.]?\d|[0-9a-f-]{32}")
 _ID_COLUMNS = 4
-# The share of the kept rows that must come again to count as moved. A new partition takes more,
+# The fraction of the kept rows that must come again to count as moved. A new partition takes more,
 # since a daily load may well bring many earlier IDs.
 _MOVED = 0.5
 _MOVED_TO_NEW_PARTITIONS = 0.9
@@ -32,7 +32,7 @@ _DOUBLING = (
 
 @dataclass(frozen=True)
 class KeptFiles:
-    """Paths are relative to `folder`."""
+    """The files under a base path that a partitioned write leaves. Paths are relative to it."""
 
     target: PartsTarget
     folder: str
@@ -42,10 +42,6 @@ class KeptFiles:
     # For each new part, where it is staged.
     staged_urls: Mapping[str, str]
     new_rows: int
-
-    @property
-    def _shown_path(self) -> str:
-        return escaped(redacted(self.target.path))
 
     def _url(self, path: str) -> str:
         return self.target.store.url(os.path.join(self.folder, path))
@@ -70,19 +66,23 @@ class KeptFiles:
         inputs -= replaced
         if staying := sorted(path for path in self.kept if real(path) in inputs):
             raise FileExistsError(
-                f"this query reads {listed(staying, 3)} in {self._shown_path}, and "
+                f"this query reads {listed(staying, 3)} in {self.target.shown_path}, and "
                 f"does not replace it: that input would stay beside the output, {_DOUBLING}"
             )
 
-    def refuse_other_partitions(self) -> None:
+    def check_contents(self) -> None:
+        """Compare the new parts with other partitions, and with other programs' parts."""
+        if (scan := self.target.scan) is None or not self.staged_urls:
+            return
         written = set(map(os.path.dirname, self.staged_urls))
         files = table_files(self.kept, self.target.extension)
-        others = sorted(path for path in files if os.path.dirname(path) not in written)
-        if others and written and (scan := self.target.scan) is not None:
-            # What Polars cannot open without more, such as a key, cannot be compared.
-            with suppress(pl.exceptions.PolarsError, PermissionError):
+        # What Polars cannot open without more, such as a key, cannot be compared.
+        with suppress(pl.exceptions.PolarsError, PermissionError):
+            if others := sorted(path for path in files if os.path.dirname(path) not in written):
                 self._refuse_other_columns(scan, others[0])
                 self._refuse_moved_rows(scan, others, written)
+        with suppress(pl.exceptions.PolarsError, PermissionError):
+            self._refuse_other_programs_parts(scan, written)
 
     def _refuse_other_columns(self, scan: Scan, kept: str) -> None:
         old = scan([self._url(kept)]).collect_schema()
@@ -96,8 +96,9 @@ class KeptFiles:
         if odd:
             raise FileExistsError(
                 f"the column {odd[0]!r} is not the same in this run as in {escaped(kept)}, which "
-                f"an earlier run wrote and which stays, so {self._shown_path} could not be read as "
-                "one table. Select and cast to the earlier columns, or choose another base path"
+                f"an earlier run wrote and which stays, so {self.target.shown_path} could not be "
+                "read as one table. Select and cast to the earlier columns, or choose another "
+                "base path"
             )
 
     def _refuse_moved_rows(self, scan: Scan, others: list[str], written: Collection[str]) -> None:
@@ -105,38 +106,37 @@ class KeptFiles:
         if not self.replaced and _may_be_next_snapshot(set(map(os.path.dirname, others)), written):
             return
         table = kept = scan([*map(self._url, others)])
-        gained, share = self.new_rows, _MOVED_TO_NEW_PARTITIONS
+        gained, fraction = self.new_rows, _MOVED_TO_NEW_PARTITIONS
         if self.replaced:
             replaced = scan([*map(self._url, self.replaced)])
             table = pl.concat([replaced, kept])
-            gained, share = gained - count_rows(replaced), _MOVED
-        most = int(gained / share)
+            gained, fraction = gained - count_rows(replaced), _MOVED
+        most = int(gained / fraction)
         if gained <= 0 or (height := count_rows(kept.head(most + 1))) > most:
             return
-        if self._repeats(scan, kept, table, os.path.dirname(others[0]), share * height):
+        if self._repeats(scan, kept, table, os.path.dirname(others[0]), fraction * height):
             raise FileExistsError(
                 f"this run has the rows of {escaped(os.path.dirname(others[0]))} under other "
-                f"keys, but writes nothing to that partition of {self._shown_path}, {_DOUBLING}"
+                f"keys, but writes nothing to that partition of {self.target.shown_path}, "
+                f"{_DOUBLING}"
             )
 
-    def refuse_other_programs_parts(self) -> None:
-        written, suffix = set(map(os.path.dirname, self.staged_urls)), f".{self.target.extension}"
+    def _refuse_other_programs_parts(self, scan: Scan, written: Collection[str]) -> None:
         parts = sorted(
             path
             for path in self.kept
             if os.path.dirname(path) in written
-            and path.endswith(suffix)
+            and path.endswith(f".{self.target.extension}")
             and _OTHER_PROGRAMS_PART.match(os.path.basename(path))
         )
-        if parts and (scan := self.target.scan) is not None:
-            with suppress(pl.exceptions.PolarsError, PermissionError):
-                kept = scan([*map(self._url, parts)])
-                wanted = _MOVED * count_rows(kept)
-                if self._repeats(scan, kept, kept, os.path.dirname(parts[0]), wanted):
-                    raise FileExistsError(
-                        f"this run has the rows of {listed(parts, 3)} in "
-                        f"{self._shown_path}, which it does not replace, {_DOUBLING}"
-                    )
+        if not parts:
+            return
+        kept = scan([*map(self._url, parts)])
+        if self._repeats(scan, kept, kept, os.path.dirname(parts[0]), _MOVED * count_rows(kept)):
+            raise FileExistsError(
+                f"this run has the rows of {listed(parts, 3)} in {self.target.shown_path}, which "
+                f"it does not replace, {_DOUBLING}"
+            )
 
     def _repeats(
         self, scan: Scan, kept: pl.LazyFrame, table: pl.LazyFrame, folder: str, wanted: float

@@ -1,4 +1,4 @@
-"""`pl.PartitionBy`, in object storage or in a file system that all ranks share.
+"""The sink to a `pl.PartitionBy`, in object storage or in a file system that all ranks share.
 
 Every rank stages its own rows. Rank 0 then numbers the parts of each partition in rank order, which
 is the table's order, and commits them.
@@ -11,7 +11,7 @@ import os
 import shutil
 import uuid
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -20,18 +20,21 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.collectives.serialization.partitioning import destination
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.streaming.exchange.distribution import Strategies
+from polars_spmd.common.schemas import empty_frame, row_bytes, schema_of
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.distribution import Distribution, Strategies
 from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.out_of_core.pieces import in_groups
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.scans.files import digest
-from polars_spmd.streaming.sinks import earlier_parts
-from polars_spmd.streaming.sinks.base import run_sink
+from polars_spmd.streaming.sinks.base import rows_of, run_sink
+from polars_spmd.streaming.sinks.earlier_parts import check_provided_paths, part_name, surplus_parts
 from polars_spmd.streaming.sinks.kept_files import KeptFiles
-from polars_spmd.streaming.sinks.parts import ByOutputPartition, few_partitions_at_a_time, part_name
 from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import PartsTarget
 from polars_spmd.streaming.storage.local import LOCAL, os_error
@@ -41,10 +44,33 @@ from polars_spmd.streaming.storage.store import Target
 
 # Polars' number for a part thus becomes a directory, and its file gets a name that no scan reads.
 _STAGED_EXTENSION = f"staged/{RESERVED}part"
+# Polars keeps this many partitions open, and holds up to a row group of each.
+_OPEN_PARTITIONS = 128
+_ROW_GROUP_ROWS = 1 << 17
+
+
+class ByOutputPartition(Distribution):
+    """Each output partition is on one rank, in order, and is cut into files as in plain Polars."""
+
+    def __init__(self, keys: Sequence[pl.Expr]) -> None:
+        super().__init__("rows by partition key")
+        self._keys = keys
+
+    def is_met_by(self, partition: Partition) -> bool:
+        return partition.on_root
+
+    def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
+        if context.size == 1:
+            return partition
+        dtypes = partition.frame.select(self._keys).collect_schema().dtypes()
+        rank_of_row = destination(self._keys, dtypes, context.size)
+        return movement.route(context, self._exchange, partition, rank_of_row, in_order=True)
 
 
 @dataclass(frozen=True)
 class _Part:
+    """One staged file."""
+
     # In the staging directory: the rank's own, the partition's directories, a number and a name.
     staged: str
     num_rows: int
@@ -67,21 +93,22 @@ class _Part:
 
 
 class PartitionedSink(StagedSink):
-    needs_origin = True
+    """Writes parts on every rank, and replaces an earlier run's in the partitions it writes."""
 
-    def __init__(self, source: Operator, target: PartsTarget, *, in_order: bool) -> None:
-        super().__init__(source, target, in_order=in_order)
-        self._target = target
+    needs_origin = True
+    _target: PartsTarget
+
+    def __init__(self, source: Operator, target: PartsTarget) -> None:
+        super().__init__(source, target)
         # A provider may count on one file for each key, and name it after the key alone. In object
         # storage, each further part costs requests.
-        self._shuffles = bool(target.keys) and (
-            target.provider is not None or target.store != LOCAL
-        )
+        wants_few_parts = target.provider is not None or target.store != LOCAL
+        self._shuffles = bool(target.keys) and wants_few_parts
         self._parts: list[_Part] = []
         self._for_file_objects: list[tuple[Path, Any]] = []
 
     def describe(self) -> str:
-        return f"sink {self._target.format} parts to {self.shown_path} on every rank"
+        return f"sink {self._target.format} parts to {self.shown_target} on every rank"
 
     def strategies(self) -> Strategies:
         return {"shuffled": [ByOutputPartition(self._target.keys)]} if self._shuffles else {}
@@ -97,10 +124,8 @@ class PartitionedSink(StagedSink):
         return Target(store, base, FOLDER), ListedSource(store, base, EVERYTHING)
 
     def write(self, context: ExecutionContext, partition: Partition) -> None:
-        if context.is_root or not partition.on_root:
-            self._write_parts(context, partition)
-
-    def _write_parts(self, context: ExecutionContext, partition: Partition) -> None:
+        if partition.on_root and not context.is_root:
+            return
         keys: dict[str, pl.DataFrame] = {}
 
         def stage(part: pl.FileProviderArgs) -> str:
@@ -117,18 +142,33 @@ class PartitionedSink(StagedSink):
             except FileNotFoundError:
                 raise SPMDError(
                     f"rank {context.rank} does not see the directory that rank 0 has made for "
-                    f"{self.shown_path}. With pl.PartitionBy every rank writes, so use a file "
+                    f"{self.shown_target}. With pl.PartitionBy every rank writes, so use a file "
                     "system that all ranks share, or object storage; a single file needs neither"
                 ) from None
-            for rows in few_partitions_at_a_time(context, partition, self._target):
-                run_sink(
-                    context, self._target.redirect(rows, directory, written.extend, naming=naming)
-                )
+            for rows in self._few_partitions_at_a_time(context, partition):
+                run_sink(context, self._target.redirect(rows, directory, written.extend, naming))
         for each in sorted(written, key=lambda each: each.path):
             name = each.path.removeprefix(f"{directory}/")
-            self._parts.append(
-                _Part(f"{own}/{name}", each.num_rows, each.num_bytes, keys.get(name))
-            )
+            part = _Part(f"{own}/{name}", each.num_rows, each.num_bytes, keys.get(name))
+            self._parts.append(part)
+
+    def _few_partitions_at_a_time(
+        self, context: ExecutionContext, partition: Partition
+    ) -> Iterator[pl.LazyFrame]:
+        """The inputs of one or more runs of the sink, which have no output partition in common."""
+        keys, schema = self._target.keys, schema_of(partition.frame)
+        rows = partition.estimated_rows / (1 if partition.on_root else context.size)
+        held = min(rows, _OPEN_PARTITIONS * _ROW_GROUP_ROWS) * row_bytes(schema)
+        room = context.workspace.reserve(held) if keys else None
+        if room or not keys:
+            yield rows_of(context, partition)
+            return
+        is_empty = True
+        for (table,) in in_groups(context, [partition], [keys], streams_hot_keys=True):
+            is_empty = False
+            yield table.lazy()
+        if is_empty:
+            yield empty_frame(schema).lazy()
 
     def vote(self, context: ExecutionContext) -> None:
         inputs = sorted(url for url, kind in self.origin.items() if kind == self._target.format)
@@ -161,23 +201,21 @@ class PartitionedSink(StagedSink):
     ) -> dict[str, str | None]:
         target, surplus = self._target, set()
         if target.provider is None:
-            surplus = earlier_parts.surplus_parts(self.shown_path, found, new, target.extension)
+            surplus = surplus_parts(self.shown_target, found, new, target.extension)
+        staging_url = target.store.url(self.staging.path)
         files = KeptFiles(
             target,
             self.staging.target.folder,
             kept=set(found) - surplus - new.keys(),
             replaced=sorted(surplus.union(path for path in new if path in found)),
-            staged_urls={
-                p: target.store.url(f"{self.staging.path}/{e.staged}") for p, e in new.items()
-            },
+            staged_urls={path: f"{staging_url}/{part.staged}" for path, part in new.items()},
             new_rows=sum(part.num_rows for part in new.values()),
         )
         files.check_inputs(self._inputs, new_since)
-        files.refuse_other_partitions()
-        files.refuse_other_programs_parts()
+        files.check_contents()
         if target.provider is not None:
             keys = {path: part.key_texts for path, part in new.items()}
-            earlier_parts.check_provided_paths(self.shown_path, found, keys)
+            check_provided_paths(self.shown_target, found, keys)
         return {path: part.staged for path, part in new.items()} | dict.fromkeys(sorted(surplus))
 
     def _name_parts(self) -> dict[str, _Part]:
@@ -202,7 +240,7 @@ class PartitionedSink(StagedSink):
                 "under a base path in object storage, a file_path_provider must return paths; "
                 "for file objects, give a local base path"
             )
-        if self._target.report is not None:
+        if self._target.callback is not None:
             raise pl.exceptions.ComputeError(
                 "paths callback was set but encountered non-path sink target"
             )
@@ -229,7 +267,7 @@ class PartitionedSink(StagedSink):
                 f"provided path '{provided}' contained parent dir component '..'"
             )
         if not (relative := joined.relative_to(base)).parts:
-            raise os_error(errno.EISDIR, self.shown_path)
+            raise os_error(errno.EISDIR, self.shown_target)
         return str(relative)
 
     def publish(self, context: ExecutionContext) -> None:

@@ -16,11 +16,12 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchange
+from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.traffic import Send
-from polars_spmd.streaming.sinks.base import rows_of, run_sink
+from polars_spmd.streaming.sinks.base import Sink, rows_of, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 
 BATCHES_IN_FLIGHT = 4
@@ -31,6 +32,23 @@ _MORE = pl.DataFrame({"more": [True]})
 _END = _MORE.clear()
 
 _Inbox = queue.SimpleQueue[pl.DataFrame]
+
+
+class StreamSink(Sink):
+    """Writes to a file object or a callback on rank 0, as the rows come."""
+
+    def __init__(self, source: Operator, label: str, attach: Attach, *, in_order: bool) -> None:
+        super().__init__(source, label, in_order=in_order)
+        self._attach = attach
+
+    def describe(self) -> str:
+        return f"sink to {self.shown_target} on rank 0"
+
+    def declare(self, exchanges: Exchanges) -> None:
+        self._rows = exchanges.add(Kind.GATHER, "batches, as rank 0 asks for them")
+
+    def write(self, context: ExecutionContext, partition: Partition) -> None:
+        write_on_root(context, self._rows, partition, self._attach)
 
 
 def write_on_root(
@@ -54,7 +72,7 @@ def write_on_root(
 
 
 class _Collector:
-    """Rank 0's side."""
+    """Rank 0's side: asks each other rank in turn for its batches."""
 
     def __init__(self, context: ExecutionContext, send: Send, inboxes: list[_Inbox]) -> None:
         self._context = context
@@ -87,7 +105,7 @@ class _NoMoreWanted(Exception):
 
 
 class _Supplier:
-    """The side of every other rank."""
+    """The other ranks' side: computes ahead, and sends a batch for each request."""
 
     def __init__(
         self, context: ExecutionContext, exchange: Exchange, send: Send, requests: _Inbox

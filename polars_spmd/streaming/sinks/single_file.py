@@ -1,4 +1,4 @@
-"""One file or object, which only rank 0 needs to see."""
+"""The sink to one file or object, which only rank 0 needs to see."""
 
 import errno
 import os
@@ -8,13 +8,11 @@ from dataclasses import replace
 import polars as pl
 
 from polars_spmd.common import polars_compat
-from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.relay import write_on_root
 from polars_spmd.streaming.sinks.staged import StagedSink
-from polars_spmd.streaming.sinks.targets import FileTarget
 from polars_spmd.streaming.storage.local import LOCAL, os_error
 from polars_spmd.streaming.storage.paths import RESERVED, is_stream, slot_of
 from polars_spmd.streaming.storage.permissions import check_writable
@@ -26,12 +24,10 @@ _STAGED_NAME = f"{RESERVED}staged"
 
 
 class FileSink(StagedSink):
-    def __init__(self, source: Operator, target: FileTarget, *, in_order: bool) -> None:
-        super().__init__(source, target, in_order=in_order)
-        self._target = target
+    """Streams all rows to rank 0, which stages the file. A device or pipe is written in place."""
 
     def describe(self) -> str:
-        return f"sink {self._target.format} to {self.shown_path} on rank 0"
+        return f"sink {self._target.format} to {self.shown_target} on rank 0"
 
     def declare(self, exchanges: Exchanges) -> None:
         super().declare(exchanges)
@@ -44,7 +40,7 @@ class FileSink(StagedSink):
             return None
         folder, self._file_name = os.path.split(real := store.resolve(path))
         if self._target.path.endswith("/") or not self._file_name:
-            raise os_error(errno.EISDIR, self.shown_path)
+            raise os_error(errno.EISDIR, self.shown_target)
         if store == LOCAL:
             self._check(path, folder)
         return Target(store, folder, slot_of(self._file_name)), ListedSource(store, real)
@@ -66,13 +62,13 @@ class FileSink(StagedSink):
     def write(self, context: ExecutionContext, partition: Partition) -> None:
         is_staging = context.is_root and self.is_staged
         if context.is_root and not is_staging:
-            self.transaction.will_write_for_good()
+            self.transaction.listener.on_lasting_output()
         written: list[polars_compat.SinkedPath] = []
         with self.staging.writing(self.name) if is_staging else nullcontext() as folder:
             path = f"{folder}/{_STAGED_NAME}" if folder else self._target.store_path
 
             def attach(rows: pl.LazyFrame) -> pl.LazyFrame:
-                return self._target.redirect(rows, path, written.extend, is_durable=is_staging)
+                return self._target.redirect(rows, path, written.extend, None)
 
             write_on_root(context, self._rows, partition, attach)
         self.written = [replace(each, path=self._target.path) for each in written]

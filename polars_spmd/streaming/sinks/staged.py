@@ -1,4 +1,4 @@
-"""What the sinks to paths share: their files are staged, and then put in place by one commit."""
+"""The base class of the sinks that write to paths."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,8 +6,6 @@ from typing import Any
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError
-from polars_spmd.common.secrets import redacted
-from polars_spmd.common.text import escaped
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
@@ -19,18 +17,19 @@ from polars_spmd.streaming.storage.store import Target
 
 
 class StagedSink(Sink):
+    """Writes its files to a staging folder, from which the query's commit puts them in place."""
+
     staging: Staging
 
-    def __init__(self, source: Operator, destination: Destination, *, in_order: bool) -> None:
-        super().__init__(source, in_order=in_order)
-        self._destination = destination
-        self.has_callback = destination.report is not None
-        self.shown_path = self.shown_target = escaped(redacted(destination.path))
+    def __init__(self, source: Operator, target: Destination) -> None:
+        super().__init__(source, target.shown_path, in_order=target.in_order)
+        self._target = target
+        self.has_callback = target.callback is not None
         # For the user's callback.
         self.written: list[polars_compat.SinkedPath] = []
 
     def observe(self) -> Any:
-        keys = self._destination.encryption
+        keys = self._target.encryption
         return keys and hashlib.blake2b(keys, digest_size=16, person=b"polars-spmd sink").digest()
 
     def agree(self, observations: Sequence[Any]) -> None:
@@ -42,8 +41,8 @@ class StagedSink(Sink):
                 has, lacks = (rank, ROOT) if keys else (ROOT, rank)
                 difference = f"rank {has} has an encryption key and rank {lacks} has none"
             raise CollectiveMismatchError(
-                f"for {self.shown_path}, {difference}. Give all ranks the same `encryption`; make "
-                "a new key on one rank, and share it with comm.broadcast"
+                f"for {self.shown_target}, {difference}. Give all ranks the same `encryption`; "
+                "make a new key on one rank, and share it with comm.broadcast"
             )
 
     def declare(self, exchanges: Exchanges) -> None:
@@ -67,7 +66,7 @@ class StagedSink(Sink):
         if made is not None and not context.is_root:
             folder, slot, path, holder = made
             # Each rank has credentials of its own.
-            self.staging = Staging.at(Target(self._destination.store, folder, slot), path, holder)
+            self.staging = Staging.at(Target(self._target.store, folder, slot), path, holder)
             self.transaction.follow(self.staging)
         context.allgather(self._receipts, None)
 
@@ -77,5 +76,5 @@ class StagedSink(Sink):
             context.allgather(self._readiness, None)
 
     def report(self, context: ExecutionContext) -> None:
-        if context.is_root and self._destination.report is not None:
-            self._destination.report(self.written)
+        if context.is_root and self._target.callback is not None:
+            self._target.callback(polars_compat.SinkedPathsCallbackArgs(paths=self.written))

@@ -1,13 +1,13 @@
-"""The output of one query's sinks: all of it, or none."""
+"""Makes the output of one query's sinks appear all together, or not at all."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS
 from polars_spmd.common.errors import QueryAborted, RankLostError, SPMDError
 from polars_spmd.common.logs import Log
-from polars_spmd.streaming.sinks.listener import current_listener
 from polars_spmd.streaming.storage import termination
 from polars_spmd.streaming.storage.journal import Decision
 from polars_spmd.streaming.storage.sources import ListedSource
@@ -16,8 +16,44 @@ from polars_spmd.streaming.storage.store import Target
 from polars_spmd.streaming.storage.writer import Choose, Writer
 
 
+class CommitListener:
+    """Reports a commit's progress to the driver, which finishes or undoes it if a rank dies.
+
+    Each method returns once its report would survive this rank. These here do nothing.
+    """
+
+    def on_staging(self, staging: Staging) -> None:
+        """The query has begun to stage files here."""
+
+    def on_commit(self) -> None:
+        """From now on a recovery may finish the commit."""
+
+    def on_abort(self) -> None:
+        """From now on a recovery undoes it."""
+
+    def on_lasting_output(self) -> None:
+        """Output follows that cannot be taken back, and that a second run would repeat."""
+
+    def on_success(self) -> None:
+        """All ranks have succeeded, and the means to undo the output are about to go."""
+
+
+NO_LISTENER = CommitListener()
+_listener = ContextVar("polars_spmd_listener", default=NO_LISTENER)
+
+
+@contextlib.contextmanager
+def reporting_to(listener: CommitListener) -> Iterator[None]:
+    """For the queries that are started in the block."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
+
+
 class Transaction:
-    """One rank's part. Rank 0 changes the targets, and the others wait until it has cleared up.
+    """One rank's side of a query's commit. Rank 0 changes the targets; the others wait for it.
 
     The query's worker stages and commits. The caller's thread ends the transaction, without waiting
     for a worker that may be deep in Polars, and from then on the worker can change nothing.
@@ -31,7 +67,7 @@ class Transaction:
         self._writer: Writer | None = None
         self._followed: list[Staging] = []
         self._defers_sigterm = False
-        self.listener = current_listener()
+        self.listener = _listener.get()
 
     def _check(self) -> None:
         if self._is_closed:
@@ -47,8 +83,7 @@ class Transaction:
         with self._while_open():
             self._writer = self._writer or Writer(self._check, self._caller)
             staging = self._writer.stage(target, source)
-        if self.listener is not None:
-            self.listener.on_staging(staging)
+        self.listener.on_staging(staging)
         return staging
 
     def follow(self, staging: Staging) -> None:
@@ -58,11 +93,6 @@ class Transaction:
     def add(self, target: Target, choose: Choose) -> None:
         assert self._writer is not None
         self._writer.add(target, choose)
-
-    def will_write_for_good(self) -> None:
-        """Call it before output that can be seen and not taken back."""
-        if self.listener is not None:
-            self.listener.on_lasting_output()
 
     def defer_sigterm(self) -> None:
         """On every rank, since a launcher kills all when one dies."""
@@ -77,8 +107,7 @@ class Transaction:
             return
         with self._while_open():
             self._writer.prepare(validate)
-            if self.listener is not None:
-                self.listener.on_commit()
+            self.listener.on_commit()
             self._check()
             self._writer.commit()
             if has_callbacks:
@@ -91,8 +120,7 @@ class Transaction:
         try:
             yield
             decision = Decision.COMMIT
-            if self.listener is not None:
-                self.listener.on_success()
+            self.listener.on_success()
         except BaseException as error:
             failure = error
             # After Ctrl-C in the wait, the other ranks may have been told of success.
@@ -129,7 +157,7 @@ class Transaction:
                 if decision is Decision.ABORT:
                     writer.abort()
                 recorded = decision
-                if decision is Decision.ABORT and self.listener is not None:
+                if decision is Decision.ABORT:
                     with contextlib.suppress(SPMDError):
                         self.listener.on_abort()
             finally:

@@ -106,23 +106,23 @@ def _sink_step(original: Step, source: Step) -> SinkStep:
         fields = {name: options[name] for name in _TABLE_IDENTITY if name in options}
         fields = {name: redacted(str(value)) for name, value in fields.items()}
     else:
-        fields = _shared_part(options)
+        fields = _compared_options(options)
     is_private = kind in TABLES or not is_self_describing([original])
     return SinkStep([source], {kind: fields}, original=original, is_private=is_private)
 
 
-def _shared_part(options: Any) -> Any:
+def _compared_options(options: Any) -> Any:
     if not isinstance(options, dict):
         return options
     if options.keys() == {"inner"}:
         return redacted(options["inner"])
-    shared = {}
+    compared = {}
     for name, value in options.items():
         if name in _CALLBACKS:
-            shared[name] = value is not None
+            compared[name] = value is not None
         elif name not in _EACH_RANKS_OWN:
-            shared[name] = value if name == "partition_strategy" else _shared_part(value)
-    return shared
+            compared[name] = value if name == "partition_strategy" else _compared_options(value)
+    return compared
 
 
 def _is_table(sink: Step) -> bool:

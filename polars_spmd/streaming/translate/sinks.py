@@ -1,6 +1,8 @@
 """Translates a sink into its operator, and redirects Polars' sink to a staging folder."""
 
-from collections.abc import Callable, Mapping, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,40 +10,36 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common import polars_compat
+from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.randomness import is_random
-from polars_spmd.streaming.dsl.references import referenced
+from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.lakehouse.sink import TableSink
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.scans.open_files import OpenFileQuery
+from polars_spmd.streaming.sinks import targets
 from polars_spmd.streaming.sinks.base import SinkGroup
 from polars_spmd.streaming.sinks.partitioned import PartitionedSink
+from polars_spmd.streaming.sinks.relay import StreamSink
 from polars_spmd.streaming.sinks.single_file import FileSink
-from polars_spmd.streaming.sinks.streams import StreamSink
-from polars_spmd.streaming.sinks.targets import (
-    EXTENSIONS,
-    Attach,
-    Destination,
-    FileTarget,
-    PartsTarget,
-    Provider,
-    Report,
-    Scan,
-)
+from polars_spmd.streaming.sinks.targets import Destination, PartsTarget, Provider, Report, Scan
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import ObjectStore
-from polars_spmd.streaming.storage.paths import local_path
+from polars_spmd.streaming.storage.paths import is_stream, local_path
 from polars_spmd.streaming.storage.store import Store
 from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.context import as_written, choice, known
 from polars_spmd.streaming.translate.sink_steps import TABLES, OpaqueSinkStep, SinkStep
-from polars_spmd.streaming.translate.unstaged import refuse_unstaged, unstaged_error
 
 _COMMON = "mkdir maintain_order sync_on_close cloud_options sinked_paths_callback"
+_PARTITIONED = """
+    base_path file_path_provider partition_strategy file_format unified_sink_args
+    max_rows_per_file approximate_bytes_per_file
+"""
 
 
 def translate_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
@@ -63,8 +61,37 @@ def translate_sink(step: Step, inputs: Sequence[Operator]) -> Operator:
         return _translate(step.original, inputs[0])
     except Unsupported as reason:
         if step.fields.keys() & {"File", "Partitioned"}:
-            raise unstaged_error(str(reason)) from None
+            raise _unstaged_error(str(reason)) from None
         return _unchanged(inputs, step.original.on, str(reason))
+
+
+def _unstaged_error(reason: str) -> SPMDError:
+    return SPMDError(
+        f"this sink cannot be staged, so a failure could destroy the earlier output: {reason}. "
+        "Nothing was written. If it has lazy=True, call it without, or give the query paths "
+        "instead of open files; or write on one rank, with engine='streaming'"
+    )
+
+
+def refuse_unstaged(whole: pl.LazyFrame, reason: str) -> None:
+    """Raise if a plan that has to run as it is writes to a path: it could leave half its output."""
+    if whole.collect_schema():
+        return
+    for payload in _sink_payloads(whole):
+        ((kind, options),) = json.loads(payload).items()
+        path = local_path(options["target"]["inner"]) if kind == "File" else None
+        if kind in ("File", "Partitioned") and not (path and is_stream(path)):
+            raise _unstaged_error(reason)
+
+
+def _sink_payloads(whole: pl.LazyFrame) -> Iterator[str]:
+    plan = polars_compat.visit(whole)
+    for node in (plan.get_node(), *plan.get_inputs()):
+        plan.set_node(node)
+        # Polars shows neither a group of sinks, nor a sink to a file object.
+        with suppress(NotImplementedError, ValueError), References().instead_of_pickles():
+            if payload := getattr(plan.view_current_node(), "payload", None):
+                yield payload
 
 
 def _unchanged(
@@ -84,43 +111,28 @@ def _translate(sink: Step, source: Operator) -> Operator:
     # Polars checks the options, the extension and the keys, and writes nothing yet.
     sink.on(source.empty).collect_schema()
     if kind == "Callback":
-        attach: Attach = sink.on
-        return StreamSink(source, "a callback", attach, in_order=options["maintain_order"])
+        return StreamSink(source, "a callback", sink.on, in_order=options["maintain_order"])
     if kind == "File":
-        return _translate_file(sink, options, source)
+        known(options, "target file_format unified_sink_args")
+        return FileSink(source, _destination(sink, options, options["target"]["inner"]))
     if kind == "Partitioned":
-        return _translate_partitioned(sink, options, source)
+        return PartitionedSink(source, _parts_target(sink, known(options, _PARTITIONED), source))
     raise Unsupported(f"its kind {kind} is not known")
 
 
-def _translate_file(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
-    known(options, "target file_format unified_sink_args")
-    common = known(options["unified_sink_args"], _COMMON)
-    destination = _destination(sink, options, options["target"]["inner"])
-    target = FileTarget(**vars(destination), mkdir=common["mkdir"])
-    return FileSink(source, target, in_order=common["maintain_order"])
-
-
-def _translate_partitioned(sink: Step, options: Mapping[str, Any], source: Operator) -> Operator:
-    known(
-        options,
-        "base_path file_path_provider partition_strategy file_format unified_sink_args "
-        "max_rows_per_file approximate_bytes_per_file",
-    )
-    common = known(options["unified_sink_args"], _COMMON)
+def _parts_target(sink: Step, options: Mapping[str, Any], source: Operator) -> PartsTarget:
     destination = _destination(sink, options, options["base_path"]["inner"])
-    target = PartsTarget(
+    return PartsTarget(
         **vars(destination),
-        extension=choice(destination.format, EXTENSIONS),
+        extension=choice(destination.format, targets.EXTENSIONS),
         keys=_keys(options["partition_strategy"], source),
         provider=_callback(options["file_path_provider"], "Function"),
-        scan=_scan_like(options["file_format"], common["cloud_options"]),
+        scan=_scan_like(options["file_format"], options["unified_sink_args"]["cloud_options"]),
     )
-    return PartitionedSink(source, target, in_order=common["maintain_order"])
 
 
 def _destination(sink: Step, options: Mapping[str, Any], path: str) -> Destination:
-    common = options["unified_sink_args"]
+    common = known(options["unified_sink_args"], _COMMON)
     file_format, format_options = variant(options["file_format"])
     store: Store = LOCAL
     if (store_path := local_path(path)) is None:
@@ -132,9 +144,17 @@ def _destination(sink: Step, options: Mapping[str, Any], path: str) -> Destinati
         store, store_path = found
     # Without its ID, which every process makes up, and in one order, since it holds hash maps.
     encryption = {k: v for k, v in (format_options.get("encryption") or {}).items() if k != "id"}
-    keys = msgspec.msgpack.encode(encryption, order="sorted") if encryption else None
-    redirect = partial(_redirect, sink)
-    return Destination(path, store, store_path, file_format, redirect, _report(common), keys)
+    return Destination(
+        path,
+        store,
+        store_path,
+        file_format,
+        redirect=partial(_redirect, sink, store_path),
+        mkdir=common["mkdir"],
+        in_order=common["maintain_order"],
+        callback=_callback(common["sinked_paths_callback"], "Callback"),
+        encryption=msgspec.msgpack.encode(encryption, order="sorted") if encryption else None,
+    )
 
 
 def _keys(strategy: Any, source: Operator) -> list[pl.Expr]:
@@ -166,21 +186,13 @@ def _callback(encoded: Any, expected: str) -> Any:
     return _object(pickled)
 
 
-def _report(common: Mapping[str, Any]) -> Report | None:
-    callback = _callback(common["sinked_paths_callback"], "Callback")
-    if callback is None:
-        return None
-    return lambda paths: callback(polars_compat.SinkedPathsCallbackArgs(paths=paths))
-
-
 def _redirect(
     sink: Step,
+    target_path: str,
     frame: pl.LazyFrame,
     path: str,
     report: Report,
-    *,
-    naming: Provider | str | None = None,
-    is_durable: bool = True,
+    naming: Provider | str | None,
 ) -> pl.LazyFrame:
     # Polars encodes our callbacks in a sink of its own. Closures, so that it cannot copy them.
     provider = (lambda part: naming(part)) if callable(naming) else None
@@ -195,16 +207,15 @@ def _redirect(
     kind, options = variant(sink.fields["payload"])
     callback = ours["unified_sink_args"]["sinked_paths_callback"]
     common = options["unified_sink_args"] | {"sinked_paths_callback": callback, "mkdir": False}
-    if is_durable:
+    if path != target_path:  # Only a device or pipe is written in place, and cannot be synced.
         common["sync_on_close"] = "All"
     options = options | {"unified_sink_args": common}
     if kind == "File":
         options["target"] = {"inner": path}
     else:
         options["base_path"] = {"inner": path}
-        options["file_path_provider"] = ours["file_path_provider"] or {
-            "Hive": {"extension": naming}
-        }
+        hive = {"Hive": {"extension": naming}}
+        options["file_path_provider"] = ours["file_path_provider"] or hive
     return sink.on(frame, payload={kind: options})
 
 
