@@ -88,14 +88,14 @@ def _own_refusal(operator: Operator, device: Device) -> OnCpu | None:
 
 def _reason_of_scan(scan: FileScan) -> str | None:
     """cuDF's translator accepts these."""
-    if scan.format_name != "Parquet":
-        return f"only Parquet is read on the GPU, not {scan.format_name}"
+    if scan.format.name != "Parquet":
+        return f"only Parquet is read on the GPU, not {scan.format.name}"
     if scan.is_remote:
         # cuDF would fetch them with its own client, and without the scan's options.
         return "only local files are read on the GPU"
-    if scan.adapts_files:
+    if scan.table.adapts_files:
         return "cuDF ignores missing_columns, extra_columns and cast_options"
-    if scan.has_path_column:
+    if scan.table.path_column is not None:
         # It repeats each path for the rows of the first chunk, which it counts only unfiltered.
         return "cuDF loses count of each file's rows for include_file_paths"
     return None

@@ -48,7 +48,7 @@ def guard_scans(operators: Sequence[Operator]) -> None:
         if partners[operator] == {False}:
             if last_filter is None:
                 operator.skips_by_statistics = False
-            elif operator.has_statistics:
+            elif operator.table.has_statistics:
                 last_filter.is_barrier = True
 
 

@@ -10,21 +10,14 @@ from typing import Any
 import pyarrow
 import pyarrow.parquet
 
+from polars_spmd.common.caching import cached_property
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.statistics import Sample, Zone
 from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK
 from polars_spmd.streaming.scans.cuts import Piece, locate_in, pieces_between
-from polars_spmd.streaming.scans.files import File, evenly_spaced
+from polars_spmd.streaming.scans.files import File, evenly_spaced, remembered
 from polars_spmd.streaming.scans.pruning import UNUSABLE, PruningPredicate, bounds_in, statistics_of
-from polars_spmd.streaming.scans.remembered import remembered
-from polars_spmd.streaming.scans.table import (
-    FileFormat,
-    NativeScanPart,
-    ScanRequest,
-    Split,
-    TableProvider,
-    count_rows,
-)
+from polars_spmd.streaming.scans.table import FileFormat, ScanPart, ScanRequest, Split, count_rows
 
 # Up to here every rank reads every footer, which is quicker than an exchange.
 _FEW_FILES = 4
@@ -61,29 +54,28 @@ class _RowGroups:
 class Columnar(FileFormat):
     """Splits IPC files by row counts, which are known without reading the rows."""
 
-    name = "IPC"
     cuts_at = "row"
-
-    def __init__(self, table: TableProvider) -> None:
-        self._table = table
+    # Whether its metadata show which rows a filter will skip.
+    _can_prune = False
 
     def split(self, request: ScanRequest) -> Split:
-        read_groups, footers = self._group_reader(request.conditions)
-        groups = functools.cache(lambda at: read_groups(request.files[at]))
+        pruning = self._pruning(request.conditions)
+        groups = functools.cache(lambda at: self._row_groups(request.files[at], pruning))
         if len(request.files) <= _FEW_FILES:
             by_file = list(map(groups, range(len(request.files))))
             found = [(each.rows_to_read, sum(each.weights)) for each in by_file]
         else:
+            footers = _FOOTERS_FOR_SKIPPING if pruning else _FOOTERS_FOR_SIZE
             found = _sizes_from_sample(request, groups, footers)
         rows = sum(rows for rows, _ in found)
-        if request.is_tiny(rows) or request.context.size == 1:
+        if not request.is_worth_splitting(rows):
             return Split(rows)
         weights = [weight for _, weight in found]
 
         def locate(at: int, fraction: float, per_rank: float) -> int | None:
             return groups(at).row_at(fraction, per_rank)
 
-        def parts(portions: range) -> list[NativeScanPart]:
+        def parts(portions: range) -> list[ScanPart]:
             start, stop = portions.start / PORTIONS_PER_RANK, portions.stop / PORTIONS_PER_RANK
             pieces = pieces_between(request, weights, rows, locate, start, stop)
             return [self._part(request, piece) for piece in pieces]
@@ -92,53 +84,50 @@ class Columnar(FileFormat):
         return Split(rows, parts(range(first, first + PORTIONS_PER_RANK)), parts)
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
-        read_groups, _ = self._group_reader(conditions)
+        pruning = self._pruning(conditions)
         looked_at = [files[at] for at in evenly_spaced(len(files), _FEW_FILES)]
-        by_file = list(map(read_groups, looked_at))
+        by_file = [self._row_groups(file, pruning) for file in looked_at]
         file, groups = max(zip(looked_at, by_file, strict=True), key=lambda e: e[1].rows_to_read)
         scale = sum(each.weight for each in files) / (sum(each.weight for each in looked_at) or 1)
         start = sum(groups.rows[: locate_in(groups.weights, sum(groups.weights) / 2)[0]])
         total = scale * sum(each.rows_to_read for each in by_file)
-        return Sample(self._table.of_files([file]).slice(start, rows), total)
+        return Sample(self.table.of_files([file]).slice(start, rows), total)
 
-    def _group_reader(
-        self, conditions: Sequence[Expression]
-    ) -> tuple[Callable[[File], _RowGroups], int]:
-        """How to read a file's row groups, and of how many files a rank should."""
-        return self._counted, _FOOTERS_FOR_SIZE
+    def _pruning(self, conditions: Sequence[Expression]) -> PruningPredicate:
+        return PruningPredicate(conditions if self._can_prune else (), self.table.schema)
 
-    def _counted(self, file: File) -> _RowGroups:
-        rows = count_rows(self._table.of_files([file]))
+    def _row_groups(self, file: File, pruning: PruningPredicate) -> _RowGroups:
+        rows = count_rows(self.table.of_files([file]))
         return _RowGroups([rows], [file.size or rows], rows)
 
-    def _part(self, request: ScanRequest, piece: Piece) -> NativeScanPart:
-        frame = request.table.of_files([request.files[at] for at in piece.files])
+    def _part(self, request: ScanRequest, piece: Piece) -> ScanPart:
+        frame = request.table.of_files(request.files[piece.files])
         length = None if piece.stop is None else piece.stop - piece.start
-        return NativeScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
+        return ScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
 
 
 class Parquet(Columnar):
     """Splits Parquet files at row groups, weighted by size and by which ones a filter will skip."""
 
-    name = "Parquet"
     cuts_at = "row group"
+    _can_prune = True
 
-    def __init__(self, table: TableProvider, *, uses_statistics: bool) -> None:
-        super().__init__(table)
-        self._uses_statistics = uses_statistics
-        self._footer = functools.lru_cache(_FEW_FILES)(_read_footer)
+    @cached_property
+    def _footer(self) -> Callable[[File], Any]:
+        return functools.lru_cache(_FEW_FILES)(_read_footer)
 
     def zones(
         self, files: Sequence[File], conditions: Sequence[Expression], name: str
     ) -> Sequence[Zone]:
-        if len(files) > _FOOTERS_FOR_ZONES or not self._uses_statistics:
+        if len(files) > _FOOTERS_FOR_ZONES or not self.table.has_statistics:
             return ()
         with contextlib.suppress(*UNUSABLE):
             if self._may_be_in_order(files, name):
-                read_groups, _ = self._group_reader(conditions)
+                pruning = self._pruning(conditions)
+                by_file = (self._row_groups(file, pruning) for file in files)
                 return [
                     zone._replace(weight=weight, is_skipped=is_skipped)
-                    for file, groups in zip(files, map(read_groups, files), strict=True)
+                    for file, groups in zip(files, by_file, strict=True)
                     for zone, weight, is_skipped in zip(
                         self._zones(file, name), groups.weights, groups.skipped, strict=True
                     )
@@ -160,18 +149,15 @@ class Parquet(Columnar):
 
     def _may_be_in_order(self, files: Sequence[File], name: str) -> bool:
         """A quick look at both ends, which rules out most columns of a large table."""
-        if (
-            len(files) == 1
-            and (footer := self._footer(files[0]))
-            and footer.num_row_groups <= _FEW_GROUPS
-        ):
+        footer = self._footer(files[0]) if len(files) == 1 else None
+        if footer and footer.num_row_groups <= _FEW_GROUPS:
             return True
         (first,), (last,) = self._zones(files[0], name, 0), self._zones(files[-1], name, -1)
         return bool(first.high <= last.low or last.high <= first.low)
 
     def _zones(self, file: File, name: str, group: int | None = None) -> list[Zone]:
         """Of one row group or all, without weights. A `ValueError` if any has no bounds."""
-        footer, dtype = self._footer(file), self._table.schema[name]
+        footer, dtype = self._footer(file), self.table.schema[name]
         groups: Sequence[int] = range(footer.num_row_groups if footer else 0)
         if not groups:
             raise ValueError("no row groups")
@@ -182,20 +168,13 @@ class Parquet(Columnar):
         rows = [s.num_values if s.has_null_count and not s.null_count else None for s in found]
         return list(map(Zone, low.to_list(), high.to_list(), itertools.repeat(0.0), rows))
 
-    def _group_reader(
-        self, conditions: Sequence[Expression]
-    ) -> tuple[Callable[[File], _RowGroups], int]:
-        pruning = PruningPredicate(conditions, self._table.schema)
-        read = functools.partial(self._from_footer, pruning)
-        return read, _FOOTERS_FOR_SKIPPING if pruning else _FOOTERS_FOR_SIZE
-
-    def _from_footer(self, pruning: PruningPredicate, file: File) -> _RowGroups:
+    def _row_groups(self, file: File, pruning: PruningPredicate) -> _RowGroups:
         if (footer := self._footer(file)) is None:
-            return self._counted(file)
+            return super()._row_groups(file, pruning)
         groups = [footer.row_group(at) for at in range(footer.num_row_groups)]
         rows = [group.num_rows for group in groups]
         # Skipping the only row group of the only file would leave no other work to divide.
-        has_others = len(groups) > 1 or len(self._table.files()) > 1
+        has_others = len(groups) > 1 or len(self.table.files()) > 1
         kept = pruning.kept(footer) if has_others else [True]
         factors = [1.0 if is_kept else _SKIPPED for is_kept in kept[: len(groups)]]
         # In the unit of file sizes, which is all that is known of some other files.

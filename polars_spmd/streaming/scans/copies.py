@@ -1,28 +1,66 @@
-"""Compares files in full if ranks have copies of their own, and not at all if they share them."""
+"""Checks that all ranks see the same files.
+
+Names and sizes are always compared; contents in full only if ranks have copies of their own.
+"""
 
 import functools
 import hashlib
 import itertools
 import os
+import zlib
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from polars_spmd.common.errors import CollectiveMismatchError
-from polars_spmd.common.secrets import redacted
+from polars_spmd.common.secrets import identity_of, redacted
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchange
-from polars_spmd.streaming.scans.files import SAME_FILES, File, digest
-from polars_spmd.streaming.scans.remembered import remembered
+from polars_spmd.streaming.scans.files import File, digest, evenly_spaced, remembered
 from polars_spmd.streaming.storage.snapshot import InputFile
 
+# A file's name, its size, and a checksum of both ends if it is one of the compared files.
+FileVersion = tuple[str, int | None, int | None]
+
+SAME_FILES = "All ranks must see the same files under the same paths"
+_COMPARED_FILES = 8
+_COMPARED_BYTES = 1 << 16
 _BLOCK = 1 << 22
 # Two hosts never share these, even if a file's inode and times are equal on both.
 _LOCAL_FILE_SYSTEMS = frozenset(
     {"btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "ramfs", "tmpfs", "xfs", "zfs"}
 )
+
+
+def file_versions(files: Sequence[File]) -> list[FileVersion]:
+    """Modification times are left out, so that each host may have a copy of its own."""
+    ends = {at: _checksum_of_ends(files[at]) for at in evenly_spaced(len(files), _COMPARED_FILES)}
+    return [(identity_of(file.path), file.size, ends.get(at)) for at, file in enumerate(files)]
+
+
+def _checksum_of_ends(file: File) -> int | None:
+    if not file.is_at_hand:
+        return None
+    contents = file.contents()
+    return zlib.crc32(contents[-_COMPARED_BYTES:], zlib.crc32(contents[:_COMPARED_BYTES]))
+
+
+def difference(rank: int, theirs: Sequence[FileVersion], roots: Sequence[FileVersion]) -> str:
+    """Describes the first file that a rank does not see as rank 0 does."""
+    their_sizes = {name: size for name, size, _ in theirs}
+    root_sizes = {name: size for name, size, _ in roots}
+    for name in root_sizes | their_sizes:
+        size, root_size = their_sizes.get(name), root_sizes.get(name)
+        if name not in their_sizes or (size is None and root_size is not None):
+            return f"rank {rank} cannot see the file {name}, which rank 0 sees"
+        if name not in root_sizes or (root_size is None and size is not None):
+            return f"rank 0 cannot see the file {name}, which rank {rank} sees"
+        if size != root_size:
+            return f"the file {name} has {size} bytes on rank {rank} but {root_size} on rank 0"
+    name = next((a[0] for a, b in zip(theirs, roots, strict=False) if a != b), roots[-1][0])
+    return f"the file {name} has other contents on rank {rank} than on rank 0"
 
 
 def identify(files: Sequence[File]) -> bytes:

@@ -12,18 +12,10 @@ _SMALL_FILE = 1 / 16
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A place in a file, in the format's own unit. Position 0 is always the file's start."""
-
-    file: int
-    position: int = 0
-
-
-@dataclass(frozen=True)
 class Piece:
-    """Part of one file, or whole files. A `stop` of `None` is the end."""
+    """Part of one file, in the format's own unit, or whole files. A `stop` of `None` is the end."""
 
-    files: range
+    files: slice
     start: int = 0
     stop: int | None = None
 
@@ -63,30 +55,26 @@ def pieces_between(
     wanted = 1.0 if request.limit is None or not rows else min(1.0, request.limit / rows)
     per_rank = sum(weights) * wanted / size
 
-    def cut_at(partitions: float) -> Cut:
+    def cut_at(partitions: float) -> tuple[int, int]:
+        """A file, and a position in it. Position 0 is always the file's start."""
         if partitions in (0, size):
-            return Cut(len(weights) if partitions else 0)
+            return len(weights) if partitions else 0, 0
         file, fraction = locate_in(weights, per_rank * partitions)
         if not fraction:
-            return Cut(file)
+            return file, 0
         if weights[file] < per_rank * _SMALL_FILE and not request.splits_finely:
-            return Cut(file + round(fraction))
+            return file + round(fraction), 0
         position = locate(file, fraction, per_rank / weights[file])
-        return Cut(file + 1) if position is None else Cut(file, position)
+        return (file + 1, 0) if position is None else (file, position)
 
-    return _between(cut_at(start), cut_at(stop))
-
-
-def _between(start: Cut, stop: Cut) -> list[Piece]:
-    if start == stop:
-        return []
-    if start.file == stop.file:
-        return [Piece(range(start.file, start.file + 1), start.position, stop.position)]
+    (first, begin), (last, end) = cut_at(start), cut_at(stop)
+    if first == last:
+        return [] if begin == end else [Piece(slice(first, first + 1), begin, end)]
     pieces = []
-    if start.position:
-        pieces.append(Piece(range(start.file, start.file + 1), start.position))
-    if whole := range(start.file + bool(start.position), stop.file):
-        pieces.append(Piece(whole))
-    if stop.position:
-        pieces.append(Piece(range(stop.file, stop.file + 1), 0, stop.position))
+    if begin:
+        pieces.append(Piece(slice(first, first + 1), begin))
+    if (first_whole := first + bool(begin)) < last:
+        pieces.append(Piece(slice(first_whole, last)))
+    if end:
+        pieces.append(Piece(slice(last, last + 1), 0, end))
     return pieces

@@ -1,25 +1,22 @@
-"""The files of a scan, and how ranks make sure that they see the same ones."""
+"""The files of a scan, and a cache of what was read from them that lasts until one changes."""
 
+import functools
 import hashlib
 import mmap
 import os
-import zlib
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
-from polars_spmd.common.errors import CollectiveMismatchError
-from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.storage.paths import local_path
 
-_COMPARED_FILES = 8
-_COMPARED_BYTES = 1 << 16
+T = TypeVar("T")
+
 _UNKNOWN_SIZE = 1 << 26
-
-# A file's name, its size, and a checksum of both ends if it is one of the compared files.
-FileVersion = tuple[str, int | None, int | None]
-
-SAME_FILES = "All ranks must see the same files under the same paths"
+_MOST_CACHED = 1024
+# Some file systems keep times in steps of up to two seconds, and hide a second change within one.
+_SETTLED_NS = 2_000_000_000
 
 
 class Version(NamedTuple):
@@ -79,40 +76,21 @@ def evenly_spaced(total: int, most: int) -> list[int]:
     return [total * step // count for step in range(count)]
 
 
-def file_versions(files: Sequence[File]) -> list[FileVersion]:
-    """Modification times are left out, so that each host may have a copy of its own."""
-    checksums = {at: _checksum(files[at]) for at in evenly_spaced(len(files), _COMPARED_FILES)}
-    return [(identity_of(file.path), file.size, checksums.get(at)) for at, file in enumerate(files)]
-
-
-def _checksum(file: File) -> int | None:
-    if not file.is_at_hand:
-        return None
-    contents = file.contents()
-    return zlib.crc32(contents[-_COMPARED_BYTES:], zlib.crc32(contents[:_COMPARED_BYTES]))
-
-
 def digest(value: object) -> bytes:
     return hashlib.blake2b(ascii(value).encode(), digest_size=16).digest()
 
 
-def difference(rank: int, theirs: Sequence[FileVersion], roots: Sequence[FileVersion]) -> Exception:
-    """The error for a rank that does not see what rank 0 sees."""
-    return CollectiveMismatchError(f"{_first_difference(rank, theirs, roots)}. {SAME_FILES}")
+def remembered(files: Sequence[File], question: object, find: Callable[[], T]) -> T:
+    """What `find` gives, or gave in this process for a `question` that prints the same."""
+    settled = time.time_ns() - _SETTLED_NS
+    if not all(file.version and file.version.changed_ns < settled for file in files):
+        return find()
+    slot = _slot(digest(([(file.path, file.size, file.version) for file in files], question)))
+    if not slot:
+        slot.append(find())
+    return cast(T, slot[0])
 
 
-def _first_difference(
-    rank: int, theirs: Sequence[FileVersion], roots: Sequence[FileVersion]
-) -> str:
-    their_sizes = {name: size for name, size, _ in theirs}
-    root_sizes = {name: size for name, size, _ in roots}
-    for name in root_sizes | their_sizes:
-        size, root_size = their_sizes.get(name), root_sizes.get(name)
-        if name not in their_sizes or (size is None and root_size is not None):
-            return f"rank {rank} cannot see the file {name}, which rank 0 sees"
-        if name not in root_sizes or (root_size is None and size is not None):
-            return f"rank 0 cannot see the file {name}, which rank {rank} sees"
-        if size != root_size:
-            return f"the file {name} has {size} bytes on rank {rank} but {root_size} on rank 0"
-    name = next((a[0] for a, b in zip(theirs, roots, strict=False) if a != b), roots[-1][0])
-    return f"the file {name} has other contents on rank {rank} than on rank 0"
+@functools.lru_cache(_MOST_CACHED)
+def _slot(key: bytes) -> list[Any]:
+    return []

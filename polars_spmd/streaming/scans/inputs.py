@@ -12,6 +12,8 @@ from polars_spmd.streaming.storage.snapshot import Snapshot, verify
 
 
 class Inputs:
+    """The input files of each of a query's operators, with the versions that were listed."""
+
     def __init__(self, operators: Sequence[Operator], snapshot: Snapshot) -> None:
         """The operators must have observed their files."""
         self._files = {each: each.input_files(snapshot) for each in operators}

@@ -1,4 +1,4 @@
-"""The operator that gives each rank its share of a scan."""
+"""The operator that gives each rank its partition of a scan."""
 
 import itertools
 import time
@@ -19,22 +19,17 @@ from polars_spmd.streaming.exchange.scan_ranges import belongs_to
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import Sample, Zone
+from polars_spmd.streaming.runtime import partitioning
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import (
-    REPLICATED,
-    SINGLE,
-    Partitioning,
-    PartitionKey,
-)
+from polars_spmd.streaming.runtime.partitioning import REPLICATED, SINGLE, PartitionKey
 from polars_spmd.streaming.runtime.row_counts import check_count
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.scans import copies
 from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
-from polars_spmd.streaming.scans.files import SAME_FILES, File, difference, digest, file_versions
+from polars_spmd.streaming.scans.files import File, digest, remembered
 from polars_spmd.streaming.scans.ranges import OwnRange, are_exact, find_range
-from polars_spmd.streaming.scans.remembered import remembered
 from polars_spmd.streaming.scans.table import FileFormat, ScanPart, ScanRequest, TableProvider
 from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import local_path
@@ -48,17 +43,17 @@ _BYTES_PER_ROW = 32
 
 
 class FileScan(Source):
-    """Reads files of any `Format`. The ranks first check that they see the same ones."""
+    """Reads files of any `FileFormat`. The ranks first check that they see the same ones."""
 
     # Cleared where only filters of our own making would reach it.
     skips_by_statistics = True
     # Set where it is joined to a filtered table, whose keys Polars should send into it.
     takes_join_filters = False
 
-    def __init__(self, table: TableProvider, file_format: FileFormat) -> None:
-        super().__init__([], table.schema)
-        self._table = table
-        self._format = file_format
+    def __init__(self, file_format: FileFormat) -> None:
+        super().__init__([], file_format.table.schema)
+        self.table = file_format.table
+        self.format = file_format
         self._files: Sequence[File] = ()
         self._odd_rank: int | None = None
         # For each rank, which copy of the files it has.
@@ -66,48 +61,32 @@ class FileScan(Source):
         self._objects: Sequence[InputFile] = ()
 
     def describe(self) -> str:
-        sources = f"{self._format.name} {listed(self._table.names, 2)}"
+        sources = f"{self.format.name} {listed(self.table.names, 2)}"
         head = "" if self._limit is None else f", first {self._limit} rows"
-        return f"scan {sources} by {self._format.cuts_at}{head}: {listed(self.schema)}"
-
-    @property
-    def format_name(self) -> str:
-        return self._format.name
+        return f"scan {sources} by {self.format.cuts_at}{head}: {listed(self.schema)}"
 
     @property
     def is_remote(self) -> bool:
-        return any(local_path(name) is None for name in self._table.names)
-
-    @property
-    def adapts_files(self) -> bool:
-        return self._table.adapts_files
-
-    @property
-    def has_statistics(self) -> bool:
-        return self._table.has_statistics
+        return any(local_path(name) is None for name in self.table.names)
 
     @property
     def _ignores_statistics(self) -> bool:
-        return self.has_statistics and not self.skips_by_statistics
+        return self.table.has_statistics and not self.skips_by_statistics
 
     @property
     def _table_to_read(self) -> TableProvider:
-        return self._table.without_statistics() if self._ignores_statistics else self._table
-
-    @property
-    def has_path_column(self) -> bool:
-        return self._table.path_column is not None
+        return self.table.without_statistics() if self._ignores_statistics else self.table
 
     def forms(self) -> list[pl.LazyFrame]:
-        return [self._guarded(self.selected(self._table.scan))]
+        return [self._guarded(self.selected(self.table.scan))]
 
     @property
     def _limit(self) -> int | None:
-        return min((n for n in (self._table.n_rows, self.row_limit) if n is not None), default=None)
+        return min((n for n in (self.table.n_rows, self.row_limit) if n is not None), default=None)
 
     @property
     def _row_index(self) -> tuple[str, int] | None:
-        index = self._table.row_index
+        index = self.table.row_index
         return index if index and index[0] in self.schema else None
 
     @property
@@ -116,14 +95,14 @@ class FileScan(Source):
 
     def observe(self) -> Any:
         # A file that the filter rules out still counts towards the positions of later rows.
-        self._files = self._table.files(() if self._needs_positions else self.conditions)
-        first = redacted(self._files[0].path) if self._files else listed(self._table.names, 2)
-        seen = digest(file_versions(self._files))
-        return first, digest(self._table.schema), seen, copies.identify(self._files)
+        self._files = self.table.files(() if self._needs_positions else self.conditions)
+        first = redacted(self._files[0].path) if self._files else listed(self.table.names, 2)
+        seen = digest(copies.file_versions(self._files))
+        return first, digest(self.table.schema), seen, copies.identify(self._files)
 
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
         paths = [file.path for file in self._files if file.buffer is None]
-        files = snapshot.files_of(self._table.serialised, paths)
+        files = snapshot.files_of(self.table.serialised, paths)
         self._objects = [file for file in files if isinstance(file.store, ObjectStore)]
         return files
 
@@ -135,7 +114,7 @@ class FileScan(Source):
             if schema != root_schema:
                 raise CollectiveMismatchError(
                     f"the scan that starts with {first} on rank {rank} has other columns or types "
-                    f"than the one that starts with {root_first} on rank 0. {SAME_FILES}"
+                    f"than the one that starts with {root_first} on rank 0. {copies.SAME_FILES}"
                 )
         odd = (rank for rank, seen in enumerate(observations) if seen != observations[ROOT])
         self._odd_rank = next(odd, None)
@@ -148,12 +127,12 @@ class FileScan(Source):
     def sample(self, rows: int) -> Sample | None:
         if self._odd_rank is not None or self._needs_positions or not self._files:
             return None
-        return self._format.sample(self._files, self.conditions, rows)
+        return self.format.sample(self._files, self.conditions, rows)
 
     def zones(self, name: str) -> Sequence[Zone]:
-        values = self._table.hive_values(name, self._files)
+        values = self.table.hive_values(name, self._files)
         if values is None:
-            return self._format.zones(self._files, self.conditions, name)
+            return self.format.zones(self._files, self.conditions, name)
         if values.has_nulls():
             return ()
         pairs = zip(values.to_physical(), self._files, strict=True)
@@ -164,7 +143,7 @@ class FileScan(Source):
         return rows if self._limit is None else min(rows, self._limit)
 
     def declare(self, exchanges: Exchanges) -> None:
-        self._findings, self._check, self._contents = (
+        self._metadata, self._check, self._contents = (
             exchanges.add_minor("what the files hold") for _ in range(3)
         )
         if self._needs_positions:
@@ -175,10 +154,10 @@ class FileScan(Source):
         if self.takes_join_filters or context.on_gpu:
             return partition
         # A rank's partition would keep a false flag that the whole table loses.
-        claimed = self._format.sorting_columns(self._files) & self.schema.keys()
-        return (
-            partition.through(lambda f: without_sorted_flags(f, claimed)) if claimed else partition
-        )
+        claimed = self.format.sorting_columns(self._files) & self.schema.keys()
+        if not claimed:
+            return partition
+        return partition.through(lambda frame: without_sorted_flags(frame, claimed))
 
     def _read(self, context: ExecutionContext) -> Partition:
         if self._odd_rank is not None:
@@ -197,10 +176,10 @@ class FileScan(Source):
             return by_range
         conditions = () if self._needs_positions or context.size == 1 else self.conditions
         # Text is never read by range, and nothing else needs a second exchange.
-        gathers = (partial(context.allgather, each) for each in (self._findings, self._check))
+        gathers = (partial(context.allgather, each) for each in (self._metadata, self._check))
         table, files = self._table_to_read, self._files
         request = ScanRequest(context, table, self.schema, files, conditions, limit, *gathers)
-        split = self._format.split(request)
+        split = self.format.split(request)
         rows = split.rows if limit is None else min(split.rows, limit)
         is_plain = not self._needs_positions and not self.is_remote
         if split.parts is None and is_plain and self._is_worth_replicating(context, rows):
@@ -218,12 +197,12 @@ class FileScan(Source):
         return partition.replace(unread=lambda at: self._joined([p.frame for p in portions(at)]))
 
     def look_for_damage(self, context: ExecutionContext, search: DamageSearch) -> None:
-        """After an error on this rank. It begins near the rank's own share."""
+        """After an error on this rank. It begins near the rank's own partition."""
         conditions = [] if self._needs_positions else [each.polars for each in self.conditions]
 
         def read(files: Sequence[File], gives_up: Callable[[], bool]) -> None:
             context.check()
-            rows = self._joined([self._table.of_files(files)]).filter(True, *conditions)
+            rows = self._joined([self.table.of_files(files)]).filter(True, *conditions)
             rows.sink_batches(lambda _: context.stopped or gives_up(), engine="streaming")
 
         search.look_at(self._files, read, len(self._files) * context.rank // context.size)
@@ -233,19 +212,19 @@ class FileScan(Source):
         (name,) = key.names
         span = None
         # A hive key's values are those in the paths, to Polars as well.
-        if self._table.hive_values(name, self._files) is None:
+        if self.table.hive_values(name, self._files) is None:
             own = self._own_range(context, key)
             if not are_exact(context.allgather(self._check, own)):
                 context.recorder.note("statistics disagree with the rows")
                 return None
             span = own.span
         if span is None:
-            whole = self._joined([self._table.of_files(self._files)])
+            whole = self._joined([self.table.of_files(self._files)])
             frame = whole.filter(belongs_to(context.rank, name, key))
             frame = closed_to_filters(frame) if self._ignores_statistics else frame
         else:
             frame = self._joined([self._table_to_read.of_files(self._files)]).slice(*span)
-        return Partition(frame, self.estimate_rows(), Partitioning(keys=(key,)))
+        return Partition(frame, self.estimate_rows(), partitioning.Partitioning(keys=(key,)))
 
     def _own_range(self, context: ExecutionContext, key: PartitionKey) -> OwnRange:
         (name,) = key.names
@@ -256,22 +235,23 @@ class FileScan(Source):
         conditions = self.conditions if skips_most else ()
 
         def find() -> OwnRange:
-            whole = self._joined([self._table.of_files(self._files)])
+            whole = self._joined([self.table.of_files(self._files)])
             return find_range(context, whole, key, zones, [each.polars for each in conditions])
 
-        question = (key, context.rank, [each.encoded for each in conditions], self._table.schema)
+        question = (key, context.rank, [each.encoded for each in conditions], self.table.schema)
         return remembered(self._files, question, find)
 
     def _disagreement(self, context: ExecutionContext, odd_rank: int) -> Exception:
         """Only now do the lists of files travel, and only two of them."""
-        own = file_versions(self._files) if context.rank in (ROOT, odd_rank) else None
-        seen = context.allgather(self._findings, own)
-        return difference(odd_rank, seen[odd_rank], seen[ROOT])
+        own = copies.file_versions(self._files) if context.rank in (ROOT, odd_rank) else None
+        seen = context.allgather(self._metadata, own)
+        difference = copies.difference(odd_rank, seen[odd_rank], seen[ROOT])
+        return CollectiveMismatchError(f"{difference}. {copies.SAME_FILES}")
 
     def _on_root(self, context: ExecutionContext, rows: float) -> Partition:
         if not context.is_root:
             return Partition(self.empty, rows, SINGLE)
-        frame = self._guarded(self.selected(self._table.scan))
+        frame = self._guarded(self.selected(self.table.scan))
         if self._ignores_statistics and self._files:
             if self._needs_positions:
                 frame = closed_to_filters(frame)
@@ -281,8 +261,8 @@ class FileScan(Source):
 
     def _projected(self, parts: Sequence[pl.LazyFrame]) -> list[pl.LazyFrame]:
         """At least one frame, with the columns that are read but for the row index."""
-        schema = self._table.schema
-        index = self._table.row_index[0] if self._table.row_index else None
+        schema = self.table.schema
+        index = self.table.row_index[0] if self.table.row_index else None
         names = [name for name in self.schema if name != index] or list(schema)[1:2]
         frames = [part.select(map(column, names)) for part in parts]
         return frames or [pl.LazyFrame(schema={name: schema[name] for name in names})]
@@ -300,7 +280,7 @@ class FileScan(Source):
         return closed_to_filters(scan) if is_wide and IS_POLARS_1 else scan
 
     def _positioned(self, context: ExecutionContext, parts: Sequence[ScanPart]) -> pl.LazyFrame:
-        """Apply the limit and the row index. Counting first keeps the share out of memory."""
+        """Apply the limit and the row index. Counting first keeps the rows out of memory."""
         limit = self._limit
         needs_count = limit is not None or context.rank < context.size - 1
         counts = [part.count(context, limit) if needs_count else 0 for part in parts]
@@ -314,9 +294,8 @@ class FileScan(Source):
         if self._row_index is not None:
             name, offset = self._row_index
             end = before + sum(counts)
-            check_count(
-                offset + (end if limit is None else min(end, limit)), "the row index of a scan"
-            )
+            end = end if limit is None else min(end, limit)
+            check_count(offset + end, "the row index of a scan")
             frame = frame.with_row_index(name, offset + before)
         return self.selected(frame)
 

@@ -81,18 +81,13 @@ class PruningPredicate:
         return [True] * count
 
     def _may_pass(self, footer: Any, groups: Sequence[int]) -> list[bool]:
+        bounds = {}
+        for name in self._columns:
+            statistics = statistics_of(footer, groups, name)
+            for bound in ("min", "max"):
+                bounds[f"{bound} {name}"] = bounds_in(statistics, bound, self._schema[name])
         test = pl.all_horizontal(self._tests).fill_null(True)
-        return self._bounds(footer, groups).select(test).to_series().to_list()
-
-    def _bounds(self, footer: Any, positions: Sequence[int]) -> pl.DataFrame:
-        found = {name: statistics_of(footer, positions, name) for name in self._columns}
-        return pl.DataFrame(
-            {
-                f"{bound} {name}": bounds_in(statistics, bound, self._schema[name])
-                for name, statistics in found.items()
-                for bound in ("min", "max")
-            }
-        )
+        return pl.DataFrame(bounds).select(test).to_series().to_list()
 
     def _test(self, condition: Expression) -> pl.Expr | None:
         """On the bounds of row groups: false where no row can pass. `None` if there is no test."""

@@ -2,7 +2,7 @@
 
 If each rank's rows lie in its range, and together they are as many as the table has, then every
 row is on the rank where it belongs, whatever the footers say. The check reads the key's column
-once more. It cannot ride on the scan itself, where a join's filter drops a stray row unseen.
+once more. It cannot be part of the scan itself, where a join's filter drops a stray row unseen.
 """
 
 import bisect
@@ -24,12 +24,14 @@ _TALLY = {"rows": pl.Int64, "has_strays": pl.Boolean}
 
 
 class OwnRange(NamedTuple):
+    """Where one rank's range of a key lies in the table, and what reading it has shown."""
+
     # The offset and length of the rank's rows, if they are consecutive. A slice beats the
     # equivalent filter: Polars 2.2 makes poor use of a join's filter on a column that has one.
     span: tuple[int, int | None] | None
     has_strays: bool
     rows: int
-    # Those in an even share of the table, which owes nothing to statistics.
+    # Those in an even partition of the table, which owes nothing to statistics.
     expected_rows: int
 
 

@@ -1,8 +1,9 @@
 """The interfaces between the scan operator, the user's scan and the file formats."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import polars as pl
 
@@ -65,27 +66,22 @@ class ScanRequest:
     def splits_finely(self) -> bool:
         return self.context.settings.spread_rows == 0
 
-    def is_tiny(self, rows: float) -> bool:
-        return rows < self.context.settings.spread_rows
-
-
-class ScanPart(Protocol):
-    """Consecutive rows of a rank's partition."""
-
-    @property
-    def frame(self) -> pl.LazyFrame: ...
-
-    def count(self, context: ExecutionContext, limit: int | None) -> int:
-        """The number of rows; counting may stop once it has reached `limit`."""
+    def is_worth_splitting(self, rows: float) -> bool:
+        return self.context.size > 1 and rows >= self.context.settings.spread_rows
 
 
 @dataclass(frozen=True)
-class NativeScanPart:
-    """A part that Polars scans by itself."""
+class ScanPart:
+    """Consecutive rows of a rank's partition."""
 
     frame: pl.LazyFrame
+    # Stands in for `count` if Polars does not scan the files by itself.
+    counter: Callable[[ExecutionContext, int | None], int] | None = None
 
     def count(self, context: ExecutionContext, limit: int | None) -> int:
+        """The number of rows; counting may stop once it has reached `limit`."""
+        if self.counter is not None:
+            return self.counter(context, limit)
         return count_rows(self.frame if limit is None else self.frame.head(limit))
 
 
@@ -101,16 +97,20 @@ class Split:
     portions: Callable[[range], Sequence[ScanPart]] | None = None
 
 
-class FileFormat(Protocol):
-    """Divides the files of one format among the ranks, and gives their statistics."""
+@dataclass(eq=False, repr=False)
+class FileFormat(ABC):
+    """Divides the files of one table among the ranks, and gives their statistics."""
 
     name: str
+    table: TableProvider
     # For `explain`: where partitions begin and end.
-    cuts_at: str
+    cuts_at: ClassVar[str]
 
+    @abstractmethod
     def split(self, request: ScanRequest) -> Split:
         """Collective."""
 
+    @abstractmethod
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
         """From among the rows that `conditions` do not let the scan skip."""
 
@@ -121,7 +121,7 @@ class FileFormat(Protocol):
         return ()
 
     def sorting_columns(self, files: Sequence[File]) -> Set[str]:
-        """Those that Polars will flag as sorted on the word of these files."""
+        """Those that Polars will flag as sorted, because these files say so."""
         return set()
 
 

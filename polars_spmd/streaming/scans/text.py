@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import polars as pl
 from polars.io.plugins import register_io_source
@@ -17,15 +18,7 @@ from polars_spmd.streaming.scans.cuts import Piece, pieces_between
 from polars_spmd.streaming.scans.damage import PLACE
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.records import Records, TextDialect
-from polars_spmd.streaming.scans.table import (
-    FileFormat,
-    NativeScanPart,
-    ScanPart,
-    ScanRequest,
-    Split,
-    TableProvider,
-    count_rows,
-)
+from polars_spmd.streaming.scans.table import FileFormat, ScanPart, ScanRequest, Split, count_rows
 
 # How Polars recognises gzip, zstd and zlib.
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"x\x01", b"x\x5e", b"x\x9c", b"x\xda")
@@ -43,26 +36,23 @@ _UNPARSED = helper_name("unparsed")
 Parse = Callable[[bytes, int], pl.LazyFrame | None]
 
 
+@dataclass(eq=False, repr=False)
 class TextFormat(FileFormat):
     """Splits text files at record boundaries. A compressed or remote file goes to one rank."""
 
+    dialect: TextDialect
+    parse: Parse
     cuts_at = "byte range, or by file if compressed or remote"
-
-    def __init__(self, name: str, table: TableProvider, dialect: TextDialect, parse: Parse) -> None:
-        self.name = name
-        self._table = table
-        self._dialect = dialect
-        self._parse = parse
 
     def split(self, request: ScanRequest) -> Split:
         weights, rows = [file.weight for file in request.files], self._rows_in(request.files)
-        if request.is_tiny(rows) or request.context.size == 1:
+        if not request.is_worth_splitting(rows):
             return Split(rows)
         opened = functools.cache(lambda at: self._open(request.files[at]))
         # Polars takes a date's format from the first value of each of its own chunks.
         has_dates = any(isinstance(t, pl.Date | pl.Datetime) for t in request.columns.values())
         read_whole = (
-            set(range(len(weights))) if has_dates and self._dialect.ignores_errors else set()
+            set(range(len(weights))) if has_dates and self.dialect.ignores_errors else set()
         )
 
         def locate(at: int, fraction: float, _per_rank: float) -> int | None:
@@ -76,56 +66,54 @@ class TextFormat(FileFormat):
         pieces = pieces_between(request, weights, rows, locate, *own)
         starts_quoted, stops_quoted = self._quoting(request, pieces, opened)
 
-        def part(piece: Piece) -> ScanPart:
-            if piece.is_whole:
-                return NativeScanPart(
-                    self._table.of_files([request.files[at] for at in piece.files])
-                )
-            text = opened(piece.files[0])
+        def span_of(piece: Piece) -> tuple[_TextFile, range]:
+            text = opened(piece.files.start)
             assert text is not None
             records = text.records
             start = records.record_start(piece.start, starts_quoted) if piece.start else 0
-            stop = len(records.text)
-            if piece.stop is not None:
-                stop = records.record_start(piece.stop, stops_quoted)
-            return _ByteRange(text, range(start, stop), self._table, request)
+            if piece.stop is None:
+                return text, range(start, len(records.text))
+            return text, range(start, records.record_start(piece.stop, stops_quoted))
 
-        parts = list(map(part, pieces))
-        if self._dialect.ignores_errors and self._dialect.quote is not None:
-            in_doubt = [
-                piece.files[0]
-                for piece, each in zip(pieces, parts, strict=True)
-                if isinstance(each, _ByteRange) and each.has_stray_quote()
-            ]
+        def has_stray_quote(piece: Piece) -> bool:
+            text, span = span_of(piece)
+            return text.records.has_stray_quote(span)
+
+        def part(piece: Piece) -> ScanPart:
+            if piece.is_whole:
+                return ScanPart(self.table.of_files(request.files[piece.files]))
+            source = _ByteRange(*span_of(piece), request)
+            return ScanPart(register_io_source(source.read, schema=source.schema), source.count)
+
+        if self.dialect.ignores_errors and self.dialect.quote is not None:
+            in_doubt = [e.files.start for e in pieces if not e.is_whole and has_stray_quote(e)]
             read_whole.update(*request.second_allgather(in_doubt))
             # The cuts in other files stay where they are.
-            parts = list(map(part, pieces_between(request, weights, rows, locate, *own)))
-        return Split(rows, parts)
+            pieces = pieces_between(request, weights, rows, locate, *own)
+        return Split(rows, list(map(part, pieces)))
 
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
-        return Sample(self._table.of_files(files[:1]).head(rows), self._rows_in(files))
+        return Sample(self.table.of_files(files[:1]).head(rows), self._rows_in(files))
 
     def _rows_in(self, files: Sequence[File]) -> float:
-        return sum(file.weight for file in files) * self._rows_per_byte(files[0])
-
-    def _rows_per_byte(self, file: File) -> float:
-        sample = file.contents()[:_SAMPLE_BYTES] if file.is_at_hand else b""
-        if not sample or sample.startswith(_COMPRESSED):
-            return _ROWS_PER_BYTE
-        return max(1, sample.count(self._dialect.eol)) / len(sample)
+        sample = files[0].contents()[:_SAMPLE_BYTES] if files[0].is_at_hand else b""
+        rows_per_byte = _ROWS_PER_BYTE
+        if sample and not sample.startswith(_COMPRESSED):
+            rows_per_byte = max(1, sample.count(self.dialect.eol)) / len(sample)
+        return sum(file.weight for file in files) * rows_per_byte
 
     def _open(self, file: File) -> "_TextFile | None":
         """`None` for a file that cannot be cut."""
         if not file.is_at_hand or (contents := file.contents())[:4].startswith(_COMPRESSED):
             return None
-        records = Records(contents, self._dialect)
+        records = Records(contents, self.dialect)
         # The preamble has one row of data; more if there is no header and the first rows are short.
         for rows in _PREAMBLE_ROWS:
-            width_rows = int(min(rows, self._dialect.width_rows))
+            width_rows = int(min(rows, self.dialect.width_rows))
             end = records.end_of_preamble(max(width_rows, 1))
             with contextlib.suppress(pl.exceptions.PolarsError):
-                if self._parse(contents[:end], width_rows) is not None:
-                    return _TextFile(file, records, end, self._parse, width_rows)
+                if self.parse(contents[:end], width_rows) is not None:
+                    return _TextFile(file.path, records, end, self.parse, width_rows)
         return None
 
     def _quoting(
@@ -139,11 +127,11 @@ class TextFormat(FileFormat):
         That depends on all the text before them. So each rank tells how its own bytes change
         the state, for either state at their start, and no byte is looked at by two ranks.
         """
-        if self._dialect.quote is None:
+        if self.dialect.quote is None:
             return False, False
         change = (False, False) if pieces else (False, True)
         if pieces and (last := pieces[-1]).stop is not None:
-            text = opened(last.files[0])
+            text = opened(last.files.start)
             assert text is not None
             change = text.records.quoting_at(last.start or text.preamble_end, last.stop)
             if not last.start:  # A new file, whatever state the one before it ended in.
@@ -154,24 +142,22 @@ class TextFormat(FileFormat):
         return states[request.context.rank], states[request.context.rank + 1]
 
 
+@dataclass(eq=False, repr=False)
 class _TextFile:
-    """Polars parses any run of records behind a copy of the file's preamble.
+    """Parses any run of a file's records, behind a copy of its preamble.
 
-    It then treats the header, titles and the number of columns as it does for the whole file,
+    Polars then treats the header, titles and the number of columns as for the whole file,
     and never takes the first bytes of a record for a byte-order mark or for compression.
     """
 
-    def __init__(
-        self, file: File, records: Records, preamble_end: int, parse: Parse, width_rows: int
-    ) -> None:
-        self.path = file.path
-        self.records = records
-        self.preamble_end = preamble_end
-        self._parser = parse
-        self._width_rows = width_rows
+    path: str
+    records: Records
+    preamble_end: int
+    parser: Parse
+    width_rows: int
 
     def _parse(self, text: bytes) -> pl.LazyFrame:
-        frame = self._parser(text, self._width_rows)
+        frame = self.parser(text, self.width_rows)
         assert frame is not None  # The preamble decides that.
         return frame
 
@@ -211,25 +197,17 @@ class _TextFile:
 
 
 class _ByteRange:
-    """Polars cannot scan part of a file, so this feeds it one block after another."""
+    """Feeds Polars, which cannot scan part of a file, one block of records after another."""
 
-    def __init__(
-        self, text: _TextFile, span: range, table: TableProvider, request: ScanRequest
-    ) -> None:
+    def __init__(self, text: _TextFile, span: range, request: ScanRequest) -> None:
+        table = request.table
         index = table.row_index[0] if table.row_index else None
         self._text = text
         self._span = span
         self._first_width = 1 if request.splits_finely else _FIRST_BLOCK
         self._path_column = table.path_column
-        self._schema: Schema = {_UNPARSED: pl.Null()}
-        self._schema |= {name: dtype for name, dtype in table.schema.items() if name != index}
-
-    @property
-    def frame(self) -> pl.LazyFrame:
-        return register_io_source(self._read, schema=self._schema)
-
-    def has_stray_quote(self) -> bool:
-        return self._text.records.has_stray_quote(self._span)
+        self.schema: Schema = {_UNPARSED: pl.Null()}
+        self.schema |= {name: dtype for name, dtype in table.schema.items() if name != index}
 
     def count(self, context: ExecutionContext, limit: int | None) -> int:
         total = 0
@@ -240,11 +218,11 @@ class _ByteRange:
                 break
         return total
 
-    def _read(
+    def read(
         self, names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
         for block in self._text.blocks(self._span, self._first_width):
-            rows = self._rows(block, list(self._schema) if names is None else names)
+            rows = self._rows(block, list(self.schema) if names is None else names)
             if limit is not None:
                 rows, limit = rows.head(limit), limit - rows.height
             yield rows if predicate is None else rows.filter(predicate)

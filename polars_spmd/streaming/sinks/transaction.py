@@ -141,15 +141,13 @@ class Transaction:
         with self._lock:
             writer, self._writer = self._writer, None
         if writer is not None:
-            self._end_writer(writer, decision, failure)
+            self._finish(writer, decision, failure)
         elif not isinstance(failure, RankLostError):
             with contextlib.suppress(OSError, SPMDError):  # This rank need not see the target.
                 for staging in self._followed:
                     staging.wait_until_gone()
 
-    def _end_writer(
-        self, writer: Writer, decision: Decision, failure: BaseException | None
-    ) -> None:
+    def _finish(self, writer: Writer, decision: Decision, failure: BaseException | None) -> None:
         """The query's own outcome must stay the one that every rank reports."""
         recorded = None
         try:

@@ -11,31 +11,28 @@ from polars_spmd.streaming.scans.records import TextDialect
 from polars_spmd.streaming.storage.paths import RESERVED
 from polars_spmd.streaming.translate.context import choice, known
 
-_SHARED = """
+_UNIFIED = """
     cloud_options hive_options rechunk cache glob hidden_file_prefix row_index pre_slice
     cast_columns_policy missing_columns_policy extra_columns_policy include_file_paths
 """
 # Table formats set most of these, with one entry for each file of the whole scan.
-_SHARED_UNSET = """
+_UNIFIED_UNSET = """
     schema projection field_selection column_mapping default_values deletion_files
     table_statistics hive_partitions row_count source_sizes resolve_heavy_sources
 """
-_BY_FORMAT: dict[str, tuple[str, dict[str, Any]]] = {
-    "Parquet": ("schema parallel low_memory use_statistics decryption", {}),
-    "Ipc": ("record_batch_statistics checked", {}),
-    "NDJson": (
-        "n_threads infer_schema_length chunk_size low_memory ignore_errors schema schema_overwrite",
-        {},
-    ),
-    "Csv": (
-        """
+_BY_FORMAT = {
+    "Parquet": "schema parallel low_memory use_statistics decryption",
+    "Ipc": "record_batch_statistics checked",
+    "NDJson": """
+        n_threads infer_schema_length chunk_size low_memory ignore_errors schema schema_overwrite
+    """,
+    "Csv": """
         rechunk n_threads low_memory schema schema_overwrite column_names_overwrite dtype_overwrite
         parse_options has_header chunk_size skip_rows skip_lines skip_rows_after_header
         infer_schema_length infer_schema_files raise_if_empty ignore_errors n_rows row_index
-        """,
-        {"path": None, "columns": None, "projection": None, "fields_to_cast": []},
-    ),
+    """,
 }
+_CSV_UNSET = {"path": None, "columns": None, "projection": None, "fields_to_cast": list[Any]()}
 _CSV_PARSING = """
     separator quote_char eol_char encoding null_values missing_is_null truncate_ragged_lines
     comment_prefix try_parse_dates decimal_comma
@@ -45,55 +42,55 @@ _EXTRA_COLUMNS = {"Raise": "raise", "Ignore": "ignore"}
 _ALL_FILES = (1 << 32) - 1
 
 
-def shared_options(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    unset = dict.fromkeys(_SHARED_UNSET.split())
-    options = known(fields["unified_scan_args"], _SHARED, expand_paths=True, **unset)
+def unified_options(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    unset = dict.fromkeys(_UNIFIED_UNSET.split())
+    options = known(fields["unified_scan_args"], _UNIFIED, expand_paths=True, **unset)
     known(options["hive_options"], "enabled hive_start_idx schema try_parse_dates")
     known(options["row_index"] or {}, "name offset")
     return options
 
 
-def without_staged_files(shared: Mapping[str, Any]) -> dict[str, Any]:
+def without_staged_files(unified: Mapping[str, Any]) -> dict[str, Any]:
     """A sink may have had to stage its files inside the folder that is scanned."""
-    return {**shared, "hidden_file_prefix": [*(shared["hidden_file_prefix"] or ()), RESERVED]}
+    return {**unified, "hidden_file_prefix": [*(unified["hidden_file_prefix"] or ()), RESERVED]}
 
 
-def format_options(fields: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+def format_options(fields: Mapping[str, Any]) -> Mapping[str, Any]:
     kind, contents = variant(fields["scan_type"])
     if kind == "Lines":
-        return kind, known(contents, "name")
+        return known(contents, "name")
     if kind == "PythonDataset":
         raise Unsupported("its library decides which rows of which files make up the table")
     if kind not in _BY_FORMAT:
         raise Unsupported("its format is not known")
-    names, defaults = _BY_FORMAT[kind]
-    options = known(known(contents, "options")["options"], names, **defaults)
+    defaults = _CSV_UNSET if kind == "Csv" else {}
+    options = known(known(contents, "options")["options"], _BY_FORMAT[kind], **defaults)
     if kind == "Csv":
         known(options["parse_options"], _CSV_PARSING)
-    return kind, options
+    return options
 
 
-def row_limit(shared: Mapping[str, Any]) -> int | None:
-    if shared["pre_slice"] is None:
+def row_limit(unified: Mapping[str, Any]) -> int | None:
+    if unified["pre_slice"] is None:
         return None
-    kind, window = variant(shared["pre_slice"])
+    kind, window = variant(unified["pre_slice"])
     if kind != "Positive":
         raise Unsupported(f"its slice of the kind {kind} is not known")
     return int(known(window, "len", offset=0)["len"])
 
 
-def column_policies(shared: Mapping[str, Any]) -> dict[str, Any]:
+def column_policies(unified: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        "missing_columns": choice(shared["missing_columns_policy"], _MISSING_COLUMNS),
-        "extra_columns": choice(shared["extra_columns_policy"], _EXTRA_COLUMNS),
+        "missing_columns": choice(unified["missing_columns_policy"], _MISSING_COLUMNS),
+        "extra_columns": choice(unified["extra_columns_policy"], _EXTRA_COLUMNS),
     }
 
 
-def adapts_files(shared: Mapping[str, Any]) -> bool:
+def adapts_files(unified: Mapping[str, Any]) -> bool:
     """Whether the user has allowed files with other columns or types than the scan's."""
     # Only `null_upcast` is on by default.
-    casts = {**shared["cast_columns_policy"], "null_upcast": False}
-    policies = (shared["missing_columns_policy"], shared["extra_columns_policy"], *casts.values())
+    casts = {**unified["cast_columns_policy"], "null_upcast": False}
+    policies = (unified["missing_columns_policy"], unified["extra_columns_policy"], *casts.values())
     return any(policy not in (False, "Raise") for policy in policies)
 
 
@@ -117,11 +114,11 @@ def csv_dialect(options: Mapping[str, Any]) -> TextDialect:
 
 
 def csv_arguments(
-    options: Mapping[str, Any], shared: Mapping[str, Any], columns: Schema
+    options: Mapping[str, Any], unified: Mapping[str, Any], columns: Schema
 ) -> dict[str, Any]:
     """For `pl.scan_csv`: the user's options, but with the types that the whole scan inferred."""
     parsing = options["parse_options"]
-    policies = column_policies(shared)
+    policies = column_policies(unified)
     arguments = {
         "separator": chr(parsing["separator"]),
         "quote_char": None if parsing["quote_char"] is None else chr(parsing["quote_char"]),

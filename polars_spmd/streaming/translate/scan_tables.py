@@ -5,6 +5,7 @@ import copy
 import os
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import polars as pl
@@ -30,11 +31,13 @@ _STATISTICS = {"Parquet": "use_statistics", "Ipc": "record_batch_statistics"}
 
 
 class _SerialisedScan:
+    """What the table providers of all formats have in common."""
+
     has_statistics = False
 
     def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
         self._step = step
-        self._options = scan_options.shared_options(step.fields)
+        self._options = scan_options.unified_options(step.fields)
         index = self._options["row_index"]
         self.scan = scan
         self.serialised = step.fields
@@ -161,14 +164,19 @@ class ColumnarTable(_SerialisedScan):
 class TextTable(_SerialisedScan):
     """A text scan. Its types are inferred once, as Polars does, and then given to every part."""
 
-    def __init__(
-        self,
-        step: Step,
-        scan: pl.LazyFrame,
-        parser: Callable[[Schema], Callable[..., pl.LazyFrame]],
-    ) -> None:
+    _parse: Callable[..., pl.LazyFrame]
+
+    def __init__(self, step: Step, scan: pl.LazyFrame, kind: str, options: Any) -> None:
         super().__init__(step, scan)
-        self._parse = parser(self.columns)
+        # Through Polars' functions, which take text without the copy that a serialised plan makes.
+        if kind == "Csv":
+            arguments = scan_options.csv_arguments(options, self._options, self.columns)
+            self._parse = partial(pl.scan_csv, **arguments)
+        elif kind == "NDJson":
+            ignore_errors = options["ignore_errors"]
+            self._parse = partial(pl.scan_ndjson, schema=self.columns, ignore_errors=ignore_errors)
+        else:
+            self._parse = partial(pl.scan_lines, name=options["name"])
         self._policies = scan_options.column_policies(self._options)
 
     def parse(self, text: bytes, width_rows: int) -> pl.LazyFrame | None:

@@ -63,7 +63,8 @@ def read_root(reader: StepReader, frame: pl.LazyFrame) -> Step:
     sinks = _sinks_of(step)
     if not all(each.known and each.kind == "Sink" for each in sinks):
         return OpaqueSinkStep(frame, Step.reason)
-    originals = _sinks_of(_read_with_table_state(frame)) if any(map(_is_table, sinks)) else sinks
+    has_table = any(variant(each.fields["payload"])[0] in TABLES for each in sinks)
+    originals = _sinks_of(_read_with_table_state(frame)) if has_table else sinks
     steps = [_sink_step(o, each.inputs[0]) for o, each in zip(originals, sinks, strict=True)]
     if step.kind == "Sink":
         return steps[0]
@@ -123,10 +124,6 @@ def _compared_options(options: Any) -> Any:
         elif name not in _EACH_RANKS_OWN:
             compared[name] = value if name == "partition_strategy" else _compared_options(value)
     return compared
-
-
-def _is_table(sink: Step) -> bool:
-    return variant(sink.fields["payload"])[0] in TABLES
 
 
 _reducer_lock = threading.Lock()

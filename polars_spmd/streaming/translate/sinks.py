@@ -19,7 +19,7 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.lakehouse.sink import TableSink
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
-from polars_spmd.streaming.scans.open_files import OpenFileQuery
+from polars_spmd.streaming.scans.unsplit import OpenFileQuery
 from polars_spmd.streaming.sinks import targets
 from polars_spmd.streaming.sinks.base import SinkGroup
 from polars_spmd.streaming.sinks.partitioned import PartitionedSink

@@ -13,8 +13,7 @@ from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.sources import Partitioned, PlainFrame
-from polars_spmd.streaming.scans.open_files import OpenFileQuery
-from polars_spmd.streaming.scans.unsplit import ArrowStream, UnsplitSource
+from polars_spmd.streaming.scans.unsplit import ArrowStream, OpenFileQuery, UnsplitSource
 from polars_spmd.streaming.udfs.summary import udfs_of
 
 
