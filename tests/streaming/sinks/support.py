@@ -6,7 +6,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
-from polars_spmd.streaming.executor import commit
+from polars_spmd.streaming.executor import pipeline
 from tests.support.ranks import cut, on_ranks
 
 TABLE = pl.DataFrame(
@@ -71,7 +71,7 @@ def iceberg_catalog(folder):
 
 def during_the_query(monkeypatch, action, *, after_its_work=False):
     """Calls `action` once in the next query, which has listed its files and not yet committed."""
-    execute, once = commit.execute, threading.Lock()
+    execute, once = pipeline.execute, threading.Lock()
 
     def interrupted(plan, context):
         rows = execute(plan, context) if after_its_work else None
@@ -79,4 +79,4 @@ def during_the_query(monkeypatch, action, *, after_its_work=False):
             action()
         return rows if after_its_work else execute(plan, context)
 
-    monkeypatch.setattr(commit, "execute", interrupted)
+    monkeypatch.setattr(pipeline, "execute", interrupted)
