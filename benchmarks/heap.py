@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from polars_spmd.engine.launcher.processes import ProcessTree
+    from polars_spmd.engine.launcher.supervision import ProcessTree
 
 _SECONDS_BETWEEN_SAMPLES = 0.01
 _SAMPLES_BETWEEN_SEARCHES = 10

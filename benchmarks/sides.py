@@ -37,7 +37,7 @@ def python_for(side: Side, ranks: int) -> list[str]:
 
 def run_job(command: Sequence[str], heaps: HeapLog | None = None) -> int:
     """Run a command that can import the benchmarks, and return its exit status."""
-    from polars_spmd.engine.launcher.processes import ProcessTree
+    from polars_spmd.engine.launcher.supervision import ProcessTree
 
     # Without this variable plain Polars takes all the cores, and the engine's ranks share them.
     environment = {k: v for k, v in os.environ.items() if k != "POLARS_MAX_THREADS"}

@@ -43,5 +43,9 @@ class FallbackWarning(UserWarning):
     """Part of a query cannot be distributed and runs on one rank."""
 
 
+class CommandError(Exception):
+    """A failure of the `polars-spmd` command, which prints the message without a traceback."""
+
+
 class QueryAborted(Exception):
     """Unwinds the threads of an operation that has failed. Users get the agreed error instead."""

@@ -1,5 +1,6 @@
 """Checks that ranks agree on what a query takes from its process: UDFs' variables, and settings."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
@@ -9,16 +10,42 @@ import polars as pl
 
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.graph import inputs_first
-from polars_spmd.engine.host.polars_config import FORMATTING
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.udfs.summary import ORDER, THIS_PROCESS, TIME_ZONES, UdfSummary, udfs_of
 from polars_spmd.streaming.udfs.time_zones import zones_in
 
+# Polars prints values with these where it turns a struct into text, or a number into a label.
+_FORMATTING = (
+    "set_decimal_separator",
+    "set_float_precision",
+    "set_fmt_float",
+    "set_thousands_separator",
+    "POLARS_FMT_TABLE_CELL_LIST_LEN",
+    "POLARS_FMT_TABLE_FORMATTING",
+)
+_ENVIRONMENT = (
+    "POLARS_AUTO_STRUCTIFY",
+    "POLARS_GEOPARQUET_READ",
+    "POLARS_GEOPARQUET_WRITE",
+    "POLARS_IGNORE_TIMEZONE_PARSE_ERROR",
+    "POLARS_IMPORT_INTERVAL_AS_STRUCT",
+    "POLARS_UNKNOWN_EXTENSION_TYPE_BEHAVIOR",
+)
+
 # In an encoded step: what names a column or a bin after a number, makes a struct, or makes text.
 _LABELS = re.compile(rb"Hist|Cut|Bin(?!ary)|ToDummies")
 _STRUCT = re.compile(rb"Struct")
 _TEXT = re.compile(rb"String|Format")
+
+
+def result_settings() -> dict[str, object]:
+    """Those that can change a result, by the name of their `pl.Config` method or variable."""
+    state = pl.Config.state()
+    settings: dict[str, object] = {
+        name: state[name] for name in (*_FORMATTING, "set_trim_decimal_zeros")
+    }
+    return settings | {name: os.environ.get(name) for name in _ENVIRONMENT}
 
 
 class UdfHashes(NamedTuple):
@@ -49,7 +76,7 @@ def observe(
     schemas = {id(each.schema): each.schema for each in plan.operators}
     dtypes = [dtype for schema in schemas.values() for dtype in schema.values()]
     if not _may_format_values(steps, dtypes):
-        settings = {name: value for name, value in settings.items() if name not in FORMATTING}
+        settings = {name: value for name, value in settings.items() if name not in _FORMATTING}
     zones = {zone for dtype in dtypes for zone in zones_in(dtype)} if udfs else set()
     process = THIS_PROCESS if draws_random_numbers(roots) else None
     return ObservedState(dict(settings), [_observe(udf, zones) for udf in udfs], process)

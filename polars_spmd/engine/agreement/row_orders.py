@@ -15,13 +15,32 @@ import msgspec
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.requests import answer_questions, ask_others
 from polars_spmd.common.errors import ScopeError
-from polars_spmd.engine.agreement.identity import QueryIdentity
+from polars_spmd.streaming.dsl import fingerprint
+from polars_spmd.streaming.operators.sources import PlainFrame
+from polars_spmd.streaming.planner.logical import LogicalPlan
 
 # Seconds for a rank to start the query that has the other order as well.
 PATIENCE = 10.0
 
 _TOPIC = "row orders"
 _REMEMBERED = 1024
+
+
+class QueryIdentity(NamedTuple):
+    """A digest of a query's plan, and one of the order of its in-memory rows."""
+
+    plan: str
+    # Of the in-memory frames whose order can change the answer; empty without any.
+    row_order: str
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint.digest(self.plan + self.row_order)
+
+
+def row_order_of(plan: LogicalPlan) -> str:
+    frames = (each for each in plan.operators if isinstance(each, PlainFrame))
+    return "".join(each.row_order for each in frames if each.ordered and not each.bounded)
 
 
 class _WaitingQuery(NamedTuple):

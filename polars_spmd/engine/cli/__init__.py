@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from polars_spmd.common.errors import CommandError
 from polars_spmd.engine.cli.doctor import examine
 from polars_spmd.engine.cli.recover import recover
 from polars_spmd.engine.cli.run import run_job
-from polars_spmd.engine.launcher.errors import CommandError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -13,11 +13,10 @@ from contextlib import ExitStack, suppress
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap.launch import world
 from polars_spmd.collectives.bootstrap.launcher_environment import is_launched, launched_rank
-from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
+from polars_spmd.common.errors import CollectiveTimeoutError, CommandError, SPMDError
 from polars_spmd.common.sizes import show_size
 from polars_spmd.engine.cli.hosts import Finding, HostReport, RankResources, by_host, own_resources
 from polars_spmd.engine.launcher import rank_main
-from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.engine.launcher.mpiexec import Mpiexec, find_launcher, find_library, identify
 from polars_spmd.engine.launcher.supervision import run_captured
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool

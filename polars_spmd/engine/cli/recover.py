@@ -4,10 +4,9 @@ import os
 
 import polars as pl
 
-from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.errors import CommandError, SPMDError
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
-from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.storage import local
 from polars_spmd.streaming.storage.credentials import CloudOptions

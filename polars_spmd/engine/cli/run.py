@@ -10,10 +10,9 @@ from polars_spmd.collectives.bootstrap import rank_process
 from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
 from polars_spmd.collectives.bootstrap.launcher_environment import ABORT_TAG, ALONE, is_launched
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers
-from polars_spmd.engine.host.cores import usable_cores
-from polars_spmd.engine.host.memory import memory_settings
+from polars_spmd.common.errors import CommandError
+from polars_spmd.engine.host.resources import memory_settings, usable_cores
 from polars_spmd.engine.launcher import rank_main
-from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.engine.launcher.mpiexec import find_launcher
 from polars_spmd.engine.launcher.placement import place
 from polars_spmd.engine.launcher.reports import RankReports

@@ -15,6 +15,11 @@ from cudf_polars.engine.core import allgather_stats
 from cudf_polars.engine.hardware_binding import HardwareBindingPolicy, bind_to_gpu
 from cudf_polars.engine.options import StreamingOptions
 from cudf_polars.streaming.actor_graph.collectives import common
+from rapidsmpf.communicator.single import new_communicator as single_communicator
+from rapidsmpf.communicator.ucxx import barrier, get_root_ucxx_address, new_communicator
+from rapidsmpf.progress_thread import ProgressThread
+from rapidsmpf.statistics import Statistics
+from ucxx._lib.libucxx import UCXAddress
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.leases import lease_op_ids
@@ -22,7 +27,7 @@ from polars_spmd.collectives.bootstrap.launch import abandon
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.common.patches import Patch
-from polars_spmd.engine.cudf import bootstrap, device
+from polars_spmd.engine.cudf import device
 from polars_spmd.engine.cudf.outline import outline
 from polars_spmd.engine.cudf.supervisor import CallSupervisor
 
@@ -58,6 +63,26 @@ def planning_options(options: StreamingOptions) -> dict[str, str]:
     return {name: repr(given[name]) if name in given else "unset" for name in _PLANNING_OPTIONS}
 
 
+def connect(comm: Communicator, options: Any) -> Any:
+    """Collective. Gives a rapidsmpf communicator with the same ranks: its wheel has none for MPI.
+
+    UCXX numbers ranks as they arrive at the root. So each rank passes the root's address on to
+    the next only once it has its own number. The root answers them from inside the barrier.
+    """
+    progress = ProgressThread(Statistics.from_options(options))
+    if comm.size == 1:
+        return single_communicator(options=options, progress_thread=progress)
+    address = comm.recv(comm.rank - 1) if comm.rank else None
+    root = None if address is None else UCXAddress.create_from_buffer(address)
+    connected = new_communicator(comm.size, None, root, options, progress)
+    if connected.rank != comm.rank:
+        raise SPMDError(f"UCXX gave rank {comm.rank} the number {connected.rank}")
+    if comm.rank + 1 < comm.size:
+        comm.send(address or get_root_ucxx_address(connected), comm.rank + 1)
+    barrier(connected)
+    return connected
+
+
 class CudfEngine(spmd.SPMDEngine):  # type: ignore[misc]
     """cudf-polars' `SPMDEngine`, each of whose collective calls runs in a scope of ours."""
 
@@ -70,12 +95,12 @@ class CudfEngine(spmd.SPMDEngine):  # type: ignore[misc]
         # Before UCXX starts its threads and picks its network devices.
         bind_to_gpu(engine_options.get("hardware_binding", HardwareBindingPolicy()))
 
-        def connect() -> Any:
+        def connect_on_device() -> Any:
             device.activate()
-            return bootstrap.connect(comm, rapidsmpf_options)
+            return connect(comm, rapidsmpf_options)
 
         super().__init__(
-            comm=self._supervisor.run("connecting UCXX", connect),
+            comm=self._supervisor.run("connecting UCXX", connect_on_device),
             rapidsmpf_options=rapidsmpf_options,
             executor_options=options.to_executor_options(),
             engine_options=engine_options,

@@ -1,22 +1,40 @@
 """Makes a key for each write, equal on ranks that would write the same rows to one target."""
 
+import glob
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import polars as pl
 
+from polars_spmd.collectives.algorithms.places import this_host
 from polars_spmd.common import polars_compat
 from polars_spmd.common.polars_compat import variant
-from polars_spmd.common.secrets import redacted
+from polars_spmd.common.secrets import identity_of, redacted
 from polars_spmd.engine.agreement.values import hash_of
 from polars_spmd.engine.duplicate_sinks.claims import Writes
-from polars_spmd.engine.duplicate_sinks.locations import locate, state_of_source
 from polars_spmd.engine.duplicate_sinks.plans import PlanContents, read_plan
+from polars_spmd.engine.host.mounts import file_system_of
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.storage.paths import is_stream, local_path
+
+_HOST_FILE_SYSTEMS = (
+    *("apfs", "bcachefs", "btrfs", "ext2", "ext3", "ext4", "f2fs", "hfs"),
+    *("overlay", "ramfs", "tmpfs", "xfs", "zfs"),
+)
+# By device, since a plan may have thousands of paths.
+_file_systems: dict[int, str] = {}
+
+
+class _FileLocation(NamedTuple):
+    """A real path or a URL, equal on two ranks only if it names the same file."""
+
+    path: str
+    # The host and device, unless other hosts can see the path too.
+    disk: tuple[bytes, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -53,11 +71,11 @@ def _keys(sinks: Sequence[tuple[PlanContents, _WriteTarget]]) -> Writes:
     """Only these hashes are sent, so no credentials are."""
     writes, written = {}, []
     with _tolerant():
-        written = [locate(target.path) for _, target in sinks]
+        written = [_locate(target.path) for _, target in sinks]
     for (contents, target), location in zip(sinks, written, strict=False):
         with _tolerant():
             if (path := local_path(target.path)) is None or not is_stream(path):
-                sources = [state_of_source(each, written) for each in contents.sources]
+                sources = [_state_of_source(each, written) for each in contents.sources]
                 key = hash_of([location, target.details, contents.rows, sources])
                 writes[key] = target.name or redacted(target.path)
     return writes
@@ -111,3 +129,37 @@ def _servers(storage_options: Iterable[tuple[str, Any]]) -> list[Any]:
         for name, value in storage_options
         if "endpoint" in name.lower() or name.lower().replace("_", "").endswith("accountname")
     )
+
+
+def _locate(path: str) -> _FileLocation:
+    if (local := local_path(path)) is None:
+        return _FileLocation(identity_of(path.rstrip("/")))
+    real = Path(os.path.realpath(os.path.expanduser(local)))
+    nearest = next(each for each in (real, *real.parents) if each.exists())
+    disk = None if _is_shared(nearest) else (this_host(), nearest.stat().st_dev)
+    return _FileLocation(str(real), disk)
+
+
+def _is_shared(path: Path) -> bool:
+    if (device := path.stat().st_dev) not in _file_systems:
+        _file_systems[device] = file_system_of(path)
+    return _file_systems[device] not in ("", *_HOST_FILE_SYSTEMS)
+
+
+def _state_of_source(path: str, targets: Sequence[_FileLocation]) -> object:
+    """Changes when its files do, apart from those that the same call writes."""
+    location = _locate(path)
+    if local_path(path) is None:
+        return location
+    folders = tuple(each.path + os.sep for each in targets)
+    matches = [location.path] if os.path.exists(location.path) else _matches(location.path)
+    files = [
+        (file, os.stat(file))
+        for file in matches
+        if os.path.isfile(file) and not (file + os.sep).startswith(folders)
+    ]
+    return location, [(file, stat.st_size, stat.st_mtime_ns) for file, stat in files]
+
+
+def _matches(pattern: str) -> list[str]:
+    return sorted(map(os.path.realpath, glob.glob(pattern, recursive=True)))

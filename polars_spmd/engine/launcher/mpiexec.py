@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from polars_spmd.common.errors import CommandError
 from polars_spmd.engine.launcher import loopback
-from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.engine.launcher.placement import is_this_host
 
 # MPICH's launcher also starts the libraries that derive from MPICH, such as MVAPICH and Intel's.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from polars_spmd.engine.launcher.errors import CommandError
+from polars_spmd.common.errors import CommandError
 
 _HOST = re.compile(r"\s*(\w[\w.-]*)(?::([1-9]\d*))?\s*", re.ASCII)
 # Launchers take their hosts from Slurm, PBS, LSF, Grid Engine and their like, or from a host file.

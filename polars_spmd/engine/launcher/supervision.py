@@ -10,9 +10,10 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import psutil
+
 from polars_spmd.engine.launcher import keeper
 from polars_spmd.engine.launcher.mpiexec import Dialect
-from polars_spmd.engine.launcher.processes import ProcessTree
 from polars_spmd.engine.launcher.reports import RankReports
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -48,6 +49,35 @@ class CompletedJob(NamedTuple):
     status: int | None
     stdout: str
     stderr: str
+
+
+class ProcessTree:
+    """A process and its descendants, even those that outlive it."""
+
+    def __init__(self, root: int) -> None:
+        self._members = {root}
+        self._seen: set[int] = set()
+
+    def members(self) -> set[int]:
+        """Call this often: a process is missed if its parent has ended since it was started."""
+        alive, parents = set(), {}
+        with contextlib.suppress(FileNotFoundError):  # Linux without `/proc`.
+            alive = set(psutil.pids())
+        for process in alive - self._seen:  # `Process.children` would read all of them each time.
+            with contextlib.suppress(psutil.Error):  # It has just ended.
+                parents[process] = psutil.Process(process).ppid()
+        self._seen = alive
+        while children := {
+            p for p in parents.keys() - self._members if parents[p] in self._members
+        }:
+            self._members |= children
+        self._members &= alive
+        return self._members
+
+    def kill(self) -> None:
+        for process in self.members():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
 
 
 def supervise(

@@ -13,7 +13,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.engine.host.polars_config import result_settings
+from polars_spmd.engine.agreement.process_state import result_settings
 
 # They say where the driver's queries go, and would send a worker's fragments there too.
 _DRIVERS_OWN = ("POLARS_ENGINE_AFFINITY", "POLARS_QUERY_MONITORING")

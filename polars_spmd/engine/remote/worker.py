@@ -13,7 +13,7 @@ from polars_spmd.collectives.api.scopes import collective_id_scope
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.common.errors import RankLostError, RemoteError
-from polars_spmd.engine.host import cores
+from polars_spmd.engine.host import resources
 from polars_spmd.engine.remote import membership
 from polars_spmd.engine.remote.backend import Backend, WorkerHost
 from polars_spmd.engine.remote.driver_channel import DriverChannel, forward_warnings
@@ -62,11 +62,11 @@ class Worker:
 
     def host(self) -> WorkerHost:
         node = self._backend.own_node()
-        return WorkerHost(socket.gethostname(), node, cores.usable_cores(), launch._versions())
+        return WorkerHost(socket.gethostname(), node, resources.usable_cores(), launch._versions())
 
     def start(self, connection: str, directory: str, options: dict[str, Any], threads: int) -> None:
         """Make the runner, on a communicator that the driver has connected."""
-        cores.use_threads(threads)
+        resources.use_threads(threads)
         with suppress(OSError):
             os.chdir(directory)
         comm = membership.communicator(connection)

@@ -17,7 +17,7 @@ from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
 from polars_spmd.engine.base.options import DEFAULT_TIMEOUT, require_lazy
 from polars_spmd.engine.base.sinks import SinkCall, refuse_delta_from_batches
-from polars_spmd.engine.host import cores
+from polars_spmd.engine.host import resources
 from polars_spmd.engine.host.terminal import give_terminal_a_size
 from polars_spmd.engine.profiling import plan_graph
 from polars_spmd.engine.profiling.progress import ProgressOption
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from mpi4py import MPI
 
 # At import, because Polars fixes the size of its thread pool when it first works.
-_THREADS = cores.divide_cores()
+_THREADS = resources.divide_cores()
 give_terminal_a_size()
 
 
@@ -82,7 +82,7 @@ class SPMDEngine(DistributedEngine):
             progress=progress,
         )
         self._unfetched = self._runner.unfetched
-        cores.warn_if_too_late(_THREADS)
+        resources.warn_if_too_late(_THREADS)
 
     @property
     def name(self) -> str:

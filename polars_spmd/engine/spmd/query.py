@@ -28,12 +28,11 @@ from polars_spmd.common.waiting import wait_interruptibly
 from polars_spmd.engine.agreement import process_state
 from polars_spmd.engine.agreement.credentials import CredentialsSeen
 from polars_spmd.engine.agreement.description import describe_query
-from polars_spmd.engine.agreement.identity import QueryIdentity, row_order_of
-from polars_spmd.engine.agreement.row_orders import RowOrders
+from polars_spmd.engine.agreement.process_state import result_settings
+from polars_spmd.engine.agreement.row_orders import QueryIdentity, RowOrders, row_order_of
 from polars_spmd.engine.base.affinity import inside_query
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_cpu_run, report_fallbacks
 from polars_spmd.engine.host.call_site import place_in_the_program, warning_at_caller
-from polars_spmd.engine.host.polars_config import result_settings
 from polars_spmd.engine.host.threads import start_query_thread
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.spmd.random_seed import draw_apart

@@ -6,7 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from polars_spmd.engine.launcher.processes import ProcessTree
+from polars_spmd.engine.launcher.supervision import ProcessTree
 from tests.support.mpi_launch import environment, run_command
 
 COMMAND = [sys.executable, "-m", "polars_spmd"]

@@ -5,9 +5,9 @@ import sysconfig
 
 import pytest
 
+from polars_spmd.common.errors import CommandError
 from polars_spmd.engine.cli import main, run
 from polars_spmd.engine.launcher import mpiexec
-from polars_spmd.engine.launcher.errors import CommandError
 from polars_spmd.engine.launcher.mpiexec import Mpiexec, MpiLibrary, find_launcher
 from polars_spmd.engine.launcher.placement import Placement, place
 from tests.engine.cli.support import write_program

@@ -18,7 +18,7 @@ def without_a_device():
     from rapidsmpf.communicator.ucxx import barrier
     from rapidsmpf.config import Options
 
-    from polars_spmd.engine.cudf import bootstrap, internals
+    from polars_spmd.engine.cudf import internals
     from tests.engine.cudf import cudf_stand_ins
 
     def reserve():
@@ -49,7 +49,7 @@ def without_a_device():
             found["query"] = kernels.ids[engine.rank]["other"]
 
         def connect(comm):
-            connected = bootstrap.connect(comm, Options({}))
+            connected = internals.connect(comm, Options({}))
             comm.barrier()
             return connected.rank
 

@@ -19,7 +19,7 @@ from rapidsmpf.progress_thread import ProgressThread
 from rapidsmpf.statistics import Statistics
 
 import polars_spmd
-from polars_spmd.engine.cudf import bootstrap, device, internals
+from polars_spmd.engine.cudf import device, internals
 
 ROWS = pl.LazyFrame({"key": [1, 2, 1], "value": [1, 2, 3]})
 GROUPED = ROWS.group_by("key").agg(total=pl.col("value").sum())
@@ -74,7 +74,7 @@ def replace_the_device(monkeypatch):
 
 def replace_ucxx(monkeypatch):
     """UCXX listens on every interface, so the real one runs only in a network namespace."""
-    real_connect = bootstrap.connect
+    real_connect = internals.connect
 
     def connect(comm, options):
         if comm.size == 1:
@@ -82,4 +82,4 @@ def replace_ucxx(monkeypatch):
         progress = ProgressThread(Statistics.from_options(options))
         return MagicMock(rank=comm.rank, nranks=comm.size, progress_thread=progress)
 
-    monkeypatch.setattr(bootstrap, "connect", connect)
+    monkeypatch.setattr(internals, "connect", connect)

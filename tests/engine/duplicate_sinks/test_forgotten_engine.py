@@ -15,7 +15,7 @@ from polars.io.plugins import register_io_source
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
-from polars_spmd.engine.duplicate_sinks import claims, keys, locations
+from polars_spmd.engine.duplicate_sinks import claims, keys
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import StepReader
 from tests.streaming.sinks.support import TABLE, contents, iceberg_catalog
@@ -354,9 +354,9 @@ def test_a_function_that_holds_a_connection_is_still_compared():
 
 def test_a_path_on_a_hosts_own_disk_is_that_hosts(monkeypatch):
     def keys_on_two_hosts(is_shared):
-        monkeypatch.setattr(locations, "_is_shared", lambda _: is_shared)
+        monkeypatch.setattr(keys, "_is_shared", lambda _: is_shared)
         for host in (b"one", b"two"):
-            monkeypatch.setattr(locations, "this_host", lambda host=host: host)
+            monkeypatch.setattr(keys, "this_host", lambda host=host: host)
             yield key(TABLE.lazy())
 
     assert len(set(keys_on_two_hosts(is_shared=False))) == 2

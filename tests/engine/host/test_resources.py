@@ -8,10 +8,9 @@ import psutil
 import pytest
 
 from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
-from polars_spmd.common import cgroups
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.cli import main, run
-from polars_spmd.engine.host import cores, memory
+from polars_spmd.engine.host import resources
 from polars_spmd.engine.host.mounts import file_system_of
 from polars_spmd.engine.launcher.mpiexec import Mpiexec
 from polars_spmd.engine.spmd.memory_options import MemoryOptions, agree_on_memory_pool
@@ -30,8 +29,8 @@ THIRD = (
 def host(monkeypatch):
     """One of 30 GB, whose variables are a plain dict that Polars does not see."""
     monkeypatch.setattr(os, "environ", {})
-    monkeypatch.setattr(memory, "usable_bytes", lambda: 30 * GB)
-    monkeypatch.setattr(cores, "cpu_quotas", lambda: [])
+    monkeypatch.setattr(resources, "usable_bytes", lambda: 30 * GB)
+    monkeypatch.setattr(resources, "cpu_quotas", lambda: [])
     return os.environ
 
 
@@ -52,8 +51,8 @@ def host(monkeypatch):
 )
 def test_threads(host, monkeypatch, text, own, parent, threads):
     host.update(variables(text))
-    monkeypatch.setattr(cores, "cpus_of", lambda pid: range(parent if pid else own))
-    assert cores.divide_cores() == threads
+    monkeypatch.setattr(resources, "cpus_of", lambda pid: range(parent if pid else own))
+    assert resources.divide_cores() == threads
     assert host.get("POLARS_MAX_THREADS") == (threads and str(threads))
 
 
@@ -77,7 +76,7 @@ def test_cpu_quotas_of_both_versions_and_of_parents(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert sorted(cgroups.cpu_quotas(tmp_path)) == [1.5, 4]
+    assert sorted(resources.cpu_quotas(tmp_path)) == [1.5, 4]
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="the table of mounts is Linux's")
@@ -93,14 +92,14 @@ def test_the_file_system_of_a_mount_whose_name_is_escaped(tmp_path, monkeypatch)
 
 def test_a_quota_is_divided(host, monkeypatch):
     host.update(variables(HYDRA))
-    monkeypatch.setattr(cores, "cpus_of", lambda pid: range(64))
-    monkeypatch.setattr(cores, "cpu_quotas", lambda: [12.0, 6.0])
-    assert (cores.divide_cores(), cores.usable_cores()) == (2, 6)
+    monkeypatch.setattr(resources, "cpus_of", lambda pid: range(64))
+    monkeypatch.setattr(resources, "cpu_quotas", lambda: [12.0, 6.0])
+    assert (resources.divide_cores(), resources.usable_cores()) == (2, 6)
 
 
 def test_polars_gets_a_share_of_the_memory_under_a_launcher(host):
     host.update(variables(HYDRA))
-    cores.divide_cores()
+    resources.divide_cores()
     assert host.items() >= THIRD.items()
 
 
@@ -113,9 +112,9 @@ def test_and_without_one_if_the_ranks_are_processes(host, processes, expected):
 
 
 def test_the_users_settings_of_polars_memory_are_kept(host):
-    assert memory.memory_settings(3, {"POLARS_OOC_MEMORY_BUDGET_MB": "5"}) == {}
+    assert resources.memory_settings(3, {"POLARS_OOC_MEMORY_BUDGET_MB": "5"}) == {}
     if not IS_POLARS_1:
-        halved = memory.memory_settings(3, {"POLARS_OOC_MEMORY_BUDGET_FRACTION": "0.5"})
+        halved = resources.memory_settings(3, {"POLARS_OOC_MEMORY_BUDGET_FRACTION": "0.5"})
         assert halved["POLARS_OOC_MEMORY_BUDGET_MB"] == "5000"
 
 
@@ -123,9 +122,9 @@ def test_the_users_settings_of_polars_memory_are_kept(host):
 def test_polars_spills_above_its_share(tmp_path):
     code = """if True:
         import os, polars as pl
-        from polars_spmd.engine.host import memory
+        from polars_spmd.engine.host import resources
         rows = pl.select(a=pl.int_range(2_000_000).hash()).lazy()
-        memory.divide_memory(memory.usable_bytes() // 4_000_000)
+        resources.divide_memory(resources.usable_bytes() // 4_000_000)
         rows.sort("a").collect(engine="streaming")
         print(os.listdir(os.environ["POLARS_OOC_SPILL_DIR"]) == [str(os.getpid())])
     """

@@ -16,7 +16,7 @@ import pytest
 import polars_spmd as spmd
 from polars_spmd.common.text import escaped, expression_text, show_ranks
 from polars_spmd.common.tracebacks import FULL_TRACEBACKS
-from polars_spmd.engine.launcher.processes import ProcessTree
+from polars_spmd.engine.launcher.supervision import ProcessTree
 from polars_spmd.streaming.storage import local
 from tests.collectives.support import PATIENCE
 from tests.engine.cli.support import COMMAND, write_script

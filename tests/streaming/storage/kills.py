@@ -17,7 +17,7 @@ from pathlib import Path
 import polars as pl
 
 from polars_spmd.engine.launcher.mpiexec import find_launcher
-from polars_spmd.engine.launcher.processes import ProcessTree
+from polars_spmd.engine.launcher.supervision import ProcessTree
 from tests.engine.cli.support import is_running
 from tests.support.mpi_launch import environment
 

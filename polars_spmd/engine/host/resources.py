@@ -1,0 +1,133 @@
+"""Finds the cores and memory that this process may use, and divides them among a host's ranks."""
+
+import os
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import polars as pl
+
+from polars_spmd.collectives.bootstrap.launcher_environment import own_launch, ranks_on_this_host
+from polars_spmd.collectives.bootstrap.launchers import SRUN, first_count
+from polars_spmd.collectives.bootstrap.rank_process import launcher_process
+from polars_spmd.common.polars_compat import IS_POLARS_1
+
+_THREADS = "POLARS_MAX_THREADS"
+# Polars sizes its buffers for reads and uploads by this. Polars 2 reads it when it is imported.
+_TOTAL = "POLARS_OVERRIDE_TOTAL_MEMORY" if IS_POLARS_1 else "POLARS_OVERRIDE_TOTAL_MEMORY_MB"
+# Above this Polars 2 spills by itself. Polars 1 would start to if it were set.
+_SPILL_LIMIT = "POLARS_OOC_MEMORY_BUDGET_MB"
+_DEFAULT_FRACTION = 0.8
+_MB = 10**6
+
+
+def divide_cores() -> int | None:
+    """Size Polars' thread pool for this rank, unless the user has. Call it before Polars works."""
+    ranks, granted = ranks_on_this_host(), _granted_by_srun()
+    divide_memory(ranks)
+    if (ranks == 1 and granted is None) or _THREADS in os.environ:
+        return None
+    # The launcher's cores are the job's. If it has pinned this rank to fewer, those count.
+    per_rank = granted or len(cpus_of(launcher_process())) / ranks
+    threads = max(1, int(min(per_rank, usable_cores(ranks))))
+    use_threads(threads)
+    return threads
+
+
+def _granted_by_srun() -> float | None:
+    """Under an mpirun in a Slurm job these variables describe other tasks than the ranks."""
+    launch = own_launch()
+    if launch is None or launch.launcher is not SRUN or not launch.may_have_peers:
+        return None
+    on_node = first_count(os.environ, "SLURM_CPUS_ON_NODE")
+    per_rank = on_node / ranks_on_this_host() if on_node else None
+    return first_count(os.environ, "SLURM_CPUS_PER_TASK") or per_rank
+
+
+def use_threads(threads: int) -> None:
+    """Size Polars' thread pool, unless that has been done."""
+    os.environ.setdefault(_THREADS, str(threads))
+    pl.Config.reload_env_vars()
+
+
+def usable_cores(ranks: int = 1) -> int:
+    """Those that this process may run on, within its cgroup's quota, which `ranks` divide."""
+    return max(1, int(min([len(cpus_of(0)), *(quota / ranks for quota in cpu_quotas())])))
+
+
+def warn_if_too_late(threads: int | None) -> None:
+    if threads is not None and pl.thread_pool_size() > threads:
+        warnings.warn(
+            f"Polars started {pl.thread_pool_size()} threads before polars_spmd was imported, but "
+            f"this rank's share of the host is {threads}; import polars_spmd before using Polars, "
+            f"or set {_THREADS}",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+
+
+def cpus_of(process: int) -> frozenset[int]:
+    try:
+        return frozenset(os.sched_getaffinity(process))
+    except (AttributeError, OSError):  # Not Linux, or the parent has gone.
+        return frozenset(range(os.cpu_count() or 1))
+
+
+def usable_bytes() -> int:
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *memory_limits()])
+
+
+def divide_memory(processes: int) -> None:
+    if settings := memory_settings(processes, os.environ):
+        os.environ.update(settings)
+        pl.Config.reload_env_vars()
+
+
+def memory_settings(processes: int, environment: Mapping[str, str]) -> dict[str, str]:
+    """For each of the `processes` on this host. None where `environment` has such a setting."""
+    if processes == 1 or _TOTAL in environment or _SPILL_LIMIT in environment:
+        return {}
+    per_rank = usable_bytes() // processes
+    if IS_POLARS_1:
+        return {_TOTAL: str(per_rank)}
+    try:
+        spill_limit = int(per_rank * float(environment["POLARS_OOC_MEMORY_BUDGET_FRACTION"]))
+    except (KeyError, ValueError, OverflowError):
+        spill_limit = int(per_rank * _DEFAULT_FRACTION)
+    return {_TOTAL: str(max(1, per_rank // _MB)), _SPILL_LIMIT: str(max(1, spill_limit // _MB))}
+
+
+def memory_limits(root: Path = Path("/")) -> Iterator[int]:
+    """In bytes, of this process's cgroup and its parents, in version 1 or 2."""
+    for folder in _cgroup_folders("memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # The other version's, or "max".
+                yield int((folder / name).read_text())
+
+
+def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
+    """In cores, of the same cgroups."""
+    for folder in _cgroup_folders("cpu", root):
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with suppress(OSError, ValueError):
+                words = " ".join((folder / name).read_text() for name in names).split()
+                quota, period = map(int, words)
+                if quota > 0:  # Version 1 has -1 for none.
+                    yield quota / period
+
+
+def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
+    try:
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    except OSError:  # Not Linux.
+        return
+    for line in lines:
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / controllers
+        if not mount.exists():  # Joint controllers are mounted under each name, too.
+            mount = mount.with_name(controller)
+        group = Path(path.lstrip("/"))
+        yield from (mount / each for each in (group, *group.parents))
