@@ -30,6 +30,7 @@ class _Credentials(NamedTuple):
     # A hash, which never leaves the process.
     settings: bytes
     providers: list[Any]
+    queries: weakref.WeakSet[QueryScope]
 
     def matches(self, other: "_Credentials") -> bool:
         if self.settings != other.settings:
@@ -39,17 +40,12 @@ class _Credentials(NamedTuple):
         return self.providers == other.providers
 
 
-class _SeenCredentials(NamedTuple):
-    credentials: _Credentials
-    queries: weakref.WeakSet[QueryScope]
-
-
 class CredentialsSeen:
     """Remembers the credentials of one rank's recent queries, to refuse an ambiguous pair."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._recent: OrderedDict[str, _SeenCredentials] = OrderedDict()
+        self._recent: OrderedDict[str, _Credentials] = OrderedDict()
 
     def check(self, scope: QueryScope, roots: Sequence[Step]) -> None:
         """Fail the query, and the earlier ones that still run, if theirs were other credentials."""
@@ -58,15 +54,15 @@ class CredentialsSeen:
             return
         encoded = msgspec.msgpack.encode(secrets)
         settings = hashlib.sha256(KEY_PATTERN.sub(b"", encoded)).digest()
-        own = _Credentials(settings, list(referenced(encoded).values()))
+        own = _Credentials(settings, list(referenced(encoded).values()), weakref.WeakSet())
         with self._lock:
-            seen = self._recent.setdefault(scope.series, _SeenCredentials(own, weakref.WeakSet()))
+            seen = self._recent.setdefault(scope.series, own)
             self._recent.move_to_end(scope.series)
             if len(self._recent) > _REMEMBERED:
                 self._recent.popitem(last=False)
             seen.queries.add(scope)
             queries = list(seen.queries)
-        if seen.credentials is not own and not seen.credentials.matches(own):
+        if seen is not own and not seen.matches(own):
             for each in queries:
                 each.fail(
                     ScopeError(

@@ -42,10 +42,8 @@ _TEXT = re.compile(rb"String|Format")
 def result_settings() -> dict[str, object]:
     """Those that can change a result, by the name of their `pl.Config` method or variable."""
     state = pl.Config.state()
-    settings: dict[str, object] = {
-        name: state[name] for name in (*_FORMATTING, "set_trim_decimal_zeros")
-    }
-    return settings | {name: os.environ.get(name) for name in _ENVIRONMENT}
+    settings = {name: state[name] for name in (*_FORMATTING, "set_trim_decimal_zeros")}
+    return {**settings, **{name: os.environ.get(name) for name in _ENVIRONMENT}}
 
 
 class UdfHashes(NamedTuple):

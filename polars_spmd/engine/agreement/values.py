@@ -12,7 +12,7 @@ import polars as pl
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.streaming.dsl.value_hash import hash_values
-from polars_spmd.streaming.udfs.packages import is_in_library
+from polars_spmd.streaming.udfs.packages import is_in_library, is_users_function
 
 # Their state comes and goes, and says nothing about rows.
 _LOCKS = (threading.Event, threading.Semaphore)
@@ -51,7 +51,8 @@ class _HashingPickler(pickle.Pickler):
             if value in self._seen:
                 return self._seen[value]
             self._seen[value] = len(self._seen)
-            parts = _methods(value) if isinstance(value, type) else _captured(value)
+            methods = filter(is_users_function, vars(value).values())
+            parts = methods if isinstance(value, type) else _captured(value)
             return value.__module__, value.__qualname__, list(parts)
         if isinstance(value, Communicator) or type(value).__module__.startswith("mpi4py"):
             raise pickle.PicklingError("it has the same name on all ranks, but not the same value")
@@ -67,22 +68,15 @@ class _HashingPickler(pickle.Pickler):
             return str, (type(value).__qualname__,)
 
 
-def _methods(kind: type) -> Iterator[Any]:
-    for member in vars(kind).values():
-        if isinstance(member, FunctionType) and not is_in_library(member):
-            yield member
-
-
-def _captured(function: FunctionType) -> Iterator[Any]:
+def _captured(function: FunctionType) -> list[Any]:
     """Its code, and the variables that it reads. A library's globals are left out."""
     values = [cell.cell_contents for cell in function.__closure__ or ()]
-    yield function.__code__, function.__defaults__, function.__kwdefaults__
     if not is_in_library(function):
         names = sorted(set(_names(function.__code__)))
         values += [function.__globals__[name] for name in names if name in function.__globals__]
         for module in [each for each in values if isinstance(each, ModuleType)]:
             values += [vars(module)[name] for name in names if name in vars(module)]
-    yield values
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, values]
 
 
 def _names(code: CodeType) -> Iterator[str]:

@@ -1,11 +1,10 @@
 """Tells the user about the parts of a query that run on one rank, or not on the GPU."""
 
-import warnings
 from typing import Literal
 
 from polars_spmd.common.errors import FallbackError, FallbackWarning
 from polars_spmd.common.text import escaped
-from polars_spmd.engine.host.call_site import Warn, levels_up_to_the_user
+from polars_spmd.engine.host.call_site import Warn, warning_at_caller
 from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.runtime.settings import Device
 
@@ -20,8 +19,8 @@ def report_fallbacks(plan: LogicalPlan, policy: FallbackPolicy) -> None:
                 f"{cause}. Rewrite it, or allow rank 0 to run it with fallback='warn'"
             )
         if policy == "warn":
-            message = f"{cause}. Rank 0 runs it alone, on all its input"
-            warnings.warn(message, FallbackWarning, stacklevel=levels_up_to_the_user())
+            warn = warning_at_caller()
+            warn(f"{cause}. Rank 0 runs it alone, on all its input", FallbackWarning)
 
 
 def report_cpu_run(

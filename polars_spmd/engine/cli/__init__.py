@@ -2,22 +2,21 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from polars_spmd.common.errors import CommandError
 from polars_spmd.engine.cli.doctor import examine
 from polars_spmd.engine.cli.recover import recover
 from polars_spmd.engine.cli.run import run_job
 
+_COMMANDS: dict[str, Callable[..., int]] = {"doctor": examine, "recover": recover, "run": run_job}
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Return the exit status."""
     options = vars(_parser().parse_args(arguments))
     try:
-        command = options.pop("command")
-        if command == "doctor":
-            return examine()
-        return recover(**options) if command == "recover" else run_job(**options)
+        return _COMMANDS[options.pop("command")](**options)
     except CommandError as error:
         print(f"polars-spmd: {error}", file=sys.stderr)
         return 2

@@ -22,6 +22,7 @@ from polars_spmd.engine.launcher.supervision import run_captured
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool
 
 _TIMEOUT = 60.0
+_CUDF_POLARS = ("cudf-polars-cu13", "cudf-polars-cu12", "cudf-polars")
 # Between hosts, in bytes a second: anything up to gigabit Ethernet.
 _SLOW_LINK = 150e6
 _CHOOSE_A_NETWORK = (
@@ -101,12 +102,11 @@ def _hosts_without_this_folder(comm: Communicator) -> list[str]:
 def _say_versions() -> None:
     _say("polars-spmd", _version("polars-spmd") or "not installed")
     _say("Python", f"{platform.python_version()} ({sys.executable})")
-    packages = {name: _version(name) for name in ("polars", "pyarrow", "numpy", "mpi4py")}
-    _say(
-        "Packages", ", ".join(f"{name} {version}" for name, version in packages.items() if version)
-    )
+    versions = {name: _version(name) for name in ("polars", "pyarrow", "numpy", "mpi4py")}
+    packages = (f"{name} {version}" for name, version in versions.items() if version)
+    _say("Packages", ", ".join(packages))
     _say("Ray", _version("ray") or "not installed; 'polars-spmd[ray]' adds it")
-    _say("cudf-polars", _cudf_polars() or "not installed; 'polars-spmd[gpu]' adds it")
+    _say("cudf-polars", _version(*_CUDF_POLARS) or "not installed; 'polars-spmd[gpu]' adds it")
 
 
 def _examine_mpi() -> Iterator[Finding]:
@@ -159,7 +159,7 @@ def _examine_hosts(resources: Sequence[RankResources]) -> Iterator[Finding]:
     if len(pythons) > 1:
         listing = ", ".join(f"{version} on {host}" for version, host in pythons.items())
         yield Finding(f"the ranks run different Pythons: {listing}", "use one environment on all")
-    if any(each.gpus for each in resources) and not _cudf_polars():
+    if any(each.gpus for each in resources) and not _version(*_CUDF_POLARS):
         yield Finding("queries cannot use the GPUs", "install 'polars-spmd[gpu]'")
 
 
@@ -172,15 +172,11 @@ def _say_host(host: HostReport, memory_limit: int) -> None:
     _say("  Cores", f"{host.cores}; Polars threads for {each}: {resources.threads}")
     total, limit = show_size(resources.memory.host_bytes), show_size(memory_limit)
     _say("  Memory", f"{total}; default memory_limit for {each}: {limit}")
-    free = (
-        "not writable"
-        if resources.spill_free is None
-        else f"{show_size(resources.spill_free)} free"
-    )
-    _say("  Spill", f"{resources.memory.spill_dir} ({free})")
-    _say(
-        "  GPUs", ", ".join(f"{n} x {gpu}" for gpu, n in Counter(resources.gpus).items()) or "none"
-    )
+    free = resources.spill_free
+    room = "not writable" if free is None else f"{show_size(free)} free"
+    _say("  Spill", f"{resources.memory.spill_dir} ({room})")
+    gpus = (f"{count} x {gpu}" for gpu, count in Counter(resources.gpus).items())
+    _say("  GPUs", ", ".join(gpus) or "none")
 
 
 def _conclude(findings: Sequence[Finding]) -> None:
@@ -191,12 +187,7 @@ def _say(topic: str, text: str) -> None:
     print(f"{topic:<13}{text}", flush=True)
 
 
-def _cudf_polars() -> str | None:
-    return _version("cudf-polars-cu13") or _version("cudf-polars-cu12") or _version("cudf-polars")
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None
+def _version(*packages: str) -> str | None:
+    """Of the first that is installed."""
+    found = (each for name in packages for each in importlib.metadata.distributions(name=name))
+    return next((each.version for each in found), None)

@@ -89,10 +89,6 @@ class HostReport:
             return self.first.cores
         return len(self.cpus)
 
-    @property
-    def threads(self) -> int:
-        return sum(each.threads for each in self.ranks.values())
-
     def findings(self) -> Iterator[Finding]:
         yield from self._core_findings()
         spill = f"the spill folder {self.first.memory.spill_dir} on {self.name}"
@@ -105,6 +101,7 @@ class HostReport:
 
     def _core_findings(self) -> Iterator[Finding]:
         pinned, offered = len(self.cpus), self.first.offered_cores
+        threads = sum(each.threads for each in self.ranks.values())
         if pinned < offered and is_launched():
             yield Finding(
                 f"the launcher pinned the ranks on {self.name} to {pinned} of {offered} cores",
@@ -115,9 +112,9 @@ class HostReport:
                 f"{len(self.ranks)} ranks share {self.cores} cores on {self.name}",
                 "start no more ranks on a host than it has cores",
             )
-        elif self.threads > self.cores:
+        elif threads > self.cores:
             yield Finding(
-                f"{self.threads} Polars threads share {self.cores} cores on {self.name}",
+                f"{threads} Polars threads share {self.cores} cores on {self.name}",
                 "leave out --threads and unset POLARS_MAX_THREADS, or lower them",
             )
 

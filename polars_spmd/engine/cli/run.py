@@ -66,7 +66,7 @@ def run_job(
     shared = []
     if not placement.is_on_this_host:
         environment[ABORT_TAG] = reports.abort_tag
-        shared = [name for name in environment if _is_for_all_hosts(name)]
+        shared = [e for e in environment if e.isidentifier() and not _LOCAL_VARIABLE.fullmatch(e)]
     launch = launcher.command(
         placement.ranks,
         hosts=placement.hosts,
@@ -79,10 +79,6 @@ def run_job(
         status = supervise(command, environment, launcher.dialect, reports)
     remove_leftovers()
     return status
-
-
-def _is_for_all_hosts(name: str) -> bool:
-    return name.isidentifier() and not _LOCAL_VARIABLE.fullmatch(name)
 
 
 def _check_program(program: Sequence[str], is_module: bool) -> None:

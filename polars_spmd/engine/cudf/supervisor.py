@@ -59,7 +59,11 @@ class CallSupervisor:
             with collective_id_scope(comm):
                 query = open_query_scope(comm, lambda: None)
                 try:
-                    self._check_not_stuck()
+                    if self.is_stuck():
+                        raise SPMDError(
+                            f"rank {comm.rank} is still inside an earlier call that failed on "
+                            "another rank, and rapidsmpf cannot be interrupted. Restart the job"
+                        )
                     query.enter(Signature(kind), None)
                     query.on_failure(has_news.set)
                     context = contextvars.copy_context()
@@ -86,10 +90,3 @@ class CallSupervisor:
             with contextlib.suppress(ValueError):  # Another caller was quicker.
                 self._left_behind.remove(thread)
         return False
-
-    def _check_not_stuck(self) -> None:
-        if self.is_stuck():
-            raise SPMDError(
-                f"rank {self._comm.rank} is still inside an earlier call that failed on another "
-                "rank, and rapidsmpf cannot be interrupted. Restart the job"
-            )

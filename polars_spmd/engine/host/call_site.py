@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from types import FrameType
 
 from polars_spmd.common.text import escaped
@@ -27,14 +26,8 @@ def place_in_the_program() -> str:
     return escaped(f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}")
 
 
-def levels_up_to_the_user() -> int:
-    """The `stacklevel` for a warning that the caller gives."""
-    user = users_frame()
-    return next(level for level in count() if sys._getframe(level + 1) is user)
-
-
 def warning_at_caller() -> Warn:
-    """Warns later, and from any thread, about the line of the user's code that is running now."""
+    """Warns, also later or from another thread, about the user's line that is running now."""
     frame = users_frame()
     return partial(
         warnings.warn_explicit,

@@ -133,7 +133,7 @@ class _Keeper:
                 self._signal_the_rank(signal.SIGINT)
             elif self._is_stopping() and not has_passed_on:
                 # The launcher signals the keeper's process group, which a script may have left.
-                has_passed_on = TERMINATE in self._received or self._has_its_own_group()
+                has_passed_on = TERMINATE in self._received or os.getpgid(self._rank) == self._rank
                 if has_passed_on:
                     self._signal_the_rank(signal.SIGTERM)
         return os.waitstatus_to_exitcode(ended[1])
@@ -148,9 +148,6 @@ class _Keeper:
         if os.getppid() != self._launcher:
             self._signal_the_rank(signal.SIGKILL)
             os._exit(1)
-
-    def _has_its_own_group(self) -> bool:
-        return os.getpgid(self._rank) == self._rank
 
     def _signal_the_rank(self, number: int) -> None:
         """Its children too, unless it shares its process group with others."""

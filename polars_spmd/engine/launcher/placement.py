@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from polars_spmd.collectives.bootstrap.launchers import first_count
 from polars_spmd.common.errors import CommandError
 
 _HOST = re.compile(r"\s*(\w[\w.-]*)(?::([1-9]\d*))?\s*", re.ASCII)
@@ -40,11 +41,21 @@ def is_this_host(hosts: Collection[str]) -> bool:
 def place(ranks: int | None, hosts: str | None) -> Placement:
     """From the options `-n` and `--hosts`."""
     if hosts is None:
-        return Placement(ranks or _slurm_tasks(), {})
+        ranks = ranks or first_count(os.environ, "SLURM_NTASKS SLURM_JOB_NUM_NODES")
+        if ranks is None:
+            raise CommandError(
+                "say how many ranks to start, before the script: polars-spmd run -n 4 job.py"
+            )
+        return Placement(ranks, {})
     entries = [_parse_host(entry) for entry in hosts.split(",")]
     counts = [count for _, count in entries if count]
     if not counts:
-        counts = _even_counts(ranks or len(entries), len(entries))
+        each, left = divmod(ranks or len(entries), len(entries))
+        if each == 0:
+            raise CommandError(
+                f"-n {ranks} is too few for {len(entries)} hosts; raise it, or name fewer hosts"
+            )
+        counts = [each + (at < left) for at in range(len(entries))]
     elif len(counts) < len(entries):
         raise CommandError("give a number of ranks for each of --hosts, as in a:4,b:2, or for none")
     elif ranks not in (None, sum(counts)):
@@ -62,20 +73,3 @@ def _parse_host(entry: str) -> tuple[str, int | None]:
             f"{entry!r} is not a host. --hosts takes names or IPv4 addresses, as in a,b or a:4,b:2"
         )
     return match[1], int(match[2]) if match[2] else None
-
-
-def _even_counts(ranks: int, hosts: int) -> list[int]:
-    if ranks < hosts:
-        raise CommandError(
-            f"-n {ranks} is too few for {hosts} hosts; raise it, or name fewer hosts"
-        )
-    return [ranks // hosts + (at < ranks % hosts) for at in range(hosts)]
-
-
-def _slurm_tasks() -> int:
-    for name in ("SLURM_NTASKS", "SLURM_JOB_NUM_NODES"):
-        if (count := os.environ.get(name, "")).isdecimal():
-            return int(count)
-    raise CommandError(
-        "say how many ranks to start, before the script: polars-spmd run -n 4 job.py"
-    )

@@ -6,7 +6,6 @@ variables before Polars loads, and so that it works on a host whose packages are
 
 import atexit
 import contextlib
-import importlib.util
 import io
 import os
 import pkgutil
@@ -15,6 +14,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from importlib.machinery import SourceFileLoader
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING
 
@@ -22,11 +22,8 @@ from typing import TYPE_CHECKING
 def _load(path: str) -> ModuleType:
     """By its path, since importing the package would load Polars."""
     file = os.path.join(os.path.dirname(__file__), path)
-    spec = importlib.util.spec_from_file_location(os.path.basename(file).removesuffix(".py"), file)
-    assert spec is not None
-    assert spec.loader is not None
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = ModuleType(os.path.basename(file).removesuffix(".py"))
+    SourceFileLoader(module.__name__, file).exec_module(module)
     return module
 
 
@@ -65,8 +62,8 @@ class _ImportWatcher:
 def _main() -> None:
     address, kind, *words = sys.argv[1:]
     os.environ[host_claims.LAUNCHER] = str(os.getppid())
-    announce = keeper.fork_rank(address)
-    sys.meta_path.insert(0, _ImportWatcher(lambda: announce(keeper.RankState.JOINING)))
+    announce, state = keeper.fork_rank(address), keeper.RankState
+    sys.meta_path.insert(0, _ImportWatcher(lambda: announce(state.JOINING)))
     sys.argv[:] = [word.removeprefix(_ESCAPE) for word in words]
     for stream in (sys.stdout, sys.stderr):
         # Output appears at once, but in whole lines, which another rank's cannot split.
@@ -79,10 +76,7 @@ def _main() -> None:
     @atexit.register  # The first handler, so it runs after the script's own.
     def after_the_script() -> None:
         if status == 0:
-            has_mpi = "mpi4py.MPI" in sys.modules
-            announce(
-                keeper.RankState.FINISHED if has_mpi else keeper.RankState.FINISHED_WITHOUT_MPI
-            )
+            announce(state.FINISHED if "mpi4py.MPI" in sys.modules else state.FINISHED_WITHOUT_MPI)
         elif os.getpid() == pid:
             _release_the_others(status)
 

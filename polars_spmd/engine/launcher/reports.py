@@ -48,8 +48,8 @@ class RankReports:
         self._ranks = ranks
         self._states: dict[int, RankState] = {}
         self._keepers: dict[int, int] = {}
-        # By rank: the host and the signal.
-        self._deaths: dict[int, tuple[str, int]] = {}
+        # By signal, the host of each rank that it has killed.
+        self._deaths = defaultdict[int, dict[int, str]](dict)
         self._file: IO[bytes] | None = None
         if is_on_this_host and os.path.isdir("/proc/self/fd"):
             # Without a name, so that no kill can leave it behind.
@@ -106,10 +106,7 @@ class RankReports:
     def deaths(self) -> list[str]:
         """A line for each signal that has killed ranks."""
         self.states()
-        by_signal = defaultdict[int, dict[int, str]](dict)
-        for rank, (host, number) in self._deaths.items():
-            by_signal[number][rank] = host
-        return [_describe_deaths(number, hosts) for number, hosts in by_signal.items()]
+        return [_describe_deaths(*each) for each in self._deaths.copy().items()]
 
     def shortfall(self) -> str | None:
         finished = sum(state.is_finished for state in self.states().values())
@@ -148,7 +145,7 @@ class RankReports:
             if pid:
                 self._keepers[int(rank)] = int(pid)
             if state is RankState.KILLED:
-                self._deaths[int(rank)] = host.decode(errors="replace"), int(status) - 128
+                self._deaths[int(status) - 128][int(rank)] = host.decode(errors="replace")
             self.failure = self.failure or int(status) or int(state is RankState.LEFT)
         return self._report.sub(b"", text)
 

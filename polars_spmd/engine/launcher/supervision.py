@@ -137,9 +137,8 @@ def run_captured(
                 job.wait()
         out.seek(0)
         err.seek(0)
-        return CompletedJob(
-            status, *(stream.read().decode(errors="replace") for stream in (out, err))
-        )
+        output = (stream.read().decode(errors="replace") for stream in (out, err))
+        return CompletedJob(status, *output)
 
 
 class _LauncherProcess:

@@ -1,7 +1,6 @@
 """Fetches all ranks' profiles to rank 0 when it asks, and corrects their clock offsets."""
 
 import time
-import warnings
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,7 +9,7 @@ import msgspec
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.requests import TimedReply, answer_questions, ask_others
 from polars_spmd.common.text import listed
-from polars_spmd.engine.host.call_site import levels_up_to_the_user
+from polars_spmd.engine.host.call_site import warning_at_caller
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.streaming.runtime.recorder import EPOCH
 from polars_spmd.streaming.runtime.records import Profile
@@ -74,9 +73,9 @@ def _on_own_clock(reply: TimedReply, asked: float, own: dict[str, Profile]) -> l
 
 def _warn_of(silent: Sequence[int]) -> None:
     ranks = listed(silent, show="rank {}".format)
-    warnings.warn(
+    warning_at_caller()(
         f"the profiles lack {ranks}. Ranks answer only while the engine is open and has "
         "lost none, and not while a call holds their interpreter lock; ask inside the engine's "
         "`with` block",
-        stacklevel=levels_up_to_the_user(),
+        UserWarning,
     )

@@ -138,9 +138,8 @@ class _Machine:
 
     def _access_locals(self, instruction: dis.Instruction) -> None:
         """From Python 3.13, one instruction may do two of these."""
-        names = (
-            instruction.argval if isinstance(instruction.argval, tuple) else [instruction.argval]
-        )
+        operand = instruction.argval
+        names = operand if isinstance(operand, tuple) else [operand]
         verbs = [word for word in instruction.opname.split("_") if word in ("LOAD", "STORE")]
         for verb, name in zip(verbs, names, strict=True):
             if verb == "LOAD":

@@ -4,7 +4,7 @@ import functools
 import inspect
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
 from typing import Any
 
 from polars_spmd.streaming.udfs import state
@@ -13,14 +13,15 @@ from polars_spmd.streaming.udfs.frames import Frame, Local, Method, Super
 from polars_spmd.streaming.udfs.origins import (
     NEW_SET,
     AnyAttribute,
-    Condition,
+    Chosen,
     Derived,
     Holder,
     Instance,
     Mark,
     Packed,
     aliases,
-    variables,
+    classes_of,
+    variables_in,
     without_order,
 )
 from polars_spmd.streaming.udfs.packages import is_in_library, is_users_function
@@ -55,14 +56,13 @@ class Dataflow:
     def __init__(self) -> None:
         self.frames: dict[tuple[int, int], Frame] = {}
         # With what each one returns.
-        self._udfs: dict[Variable, set[Hashable]] = {}
+        self.udfs: dict[Variable, set[Hashable]] = {}
         self.constructed: set[type] = set()
         self.used: dict[Variable, None] = {}
-        self.changed: dict[Variable, None] = {}
+        # With what is put into each.
+        self.changed: dict[Variable, set[Hashable]] = defaultdict(set)
         # What decides a result or a branch, or is handed to code that is not followed.
         self._acted_on: set[Hashable] = set()
-        # By changed variable, what is put into it.
-        self._stored: dict[Variable, set[Hashable]] = defaultdict(set)
         self.fields: dict[tuple[Instance, str], set[Hashable]] = defaultdict(set)
         self.items: dict[Packed, list[set[Hashable]]] = defaultdict(list)
         self._elements: dict[Variable, Origins] = {}
@@ -74,14 +74,11 @@ class Dataflow:
     def gave_up(self) -> bool:
         return self._origin_count > MAX_ORIGINS
 
-    def add_udf(self, udf: Variable) -> None:
-        self._udfs.setdefault(udf, set())
-
     def solve(self) -> None:
         known = -1
         while known != self._origin_count:
             known, self.conditions = self._origin_count, NOTHING
-            for udf, returned in self._udfs.items():
+            for udf, returned in self.udfs.items():
                 self.learn(returned, self.call(frozenset([udf]), [], ()))
             for frame in list(self.frames.values()):
                 if not self.gave_up:
@@ -89,28 +86,28 @@ class Dataflow:
 
     def read(self) -> list[Variable]:
         """All that can have an effect, other than on a variable that nothing reads."""
-        found = dict.fromkeys(variables(self._acted_on | self._all_returned()))
-        stored = dict(self._stored)
+        found = dict.fromkeys(variables_in(self._acted_on | self._all_returned()))
+        stored = dict(self.changed)
         while ready := [each for each in stored if any(map(each.overlaps, found))]:
             for each in ready:
-                found |= dict.fromkeys(variables(stored.pop(each)))
+                found |= dict.fromkeys(variables_in(stored.pop(each)))
         return list(found)
 
     def returned(self) -> list[Variable]:
         """What the results are computed from."""
-        return list(variables(self._all_returned()))
+        return list(variables_in(self._all_returned()))
 
     def deciding(self, udfs: Iterable[Variable]) -> list[Variable]:
         """What the results of these UDFs are computed from, or chosen by."""
         origins = self._all_returned(udfs)
-        return [*variables(origins), *(e.variable for e in origins if isinstance(e, Condition))]
+        return [*variables_in(origins), *(e.variable for e in origins if isinstance(e, Chosen))]
 
     def returned_in_order(self) -> list[Variable]:
         derived = (each for each in self._all_returned() if isinstance(each, Derived))
         return [each.variable for each in derived if each.from_order]
 
     def _all_returned(self, udfs: Iterable[Variable] | None = None) -> set[Hashable]:
-        own = {e for udf in (self._udfs if udfs is None else udfs) for e in self._udfs[udf]}
+        own = {e for udf in (self.udfs if udfs is None else udfs) for e in self.udfs[udf]}
         returned = own.union(*(each.returned for each in own if isinstance(each, Frame)))
         return returned.union(self._contents(returned))
 
@@ -138,15 +135,14 @@ class Dataflow:
         known.update(origins)
         self._origin_count += len(known)
 
-    def frame(self, function: FunctionType, code: CodeType, outer: "Frame | None") -> "Frame":
+    def frame_of(self, function: Any, code: Any = None, outer: Frame | None = None) -> Frame:
+        """Or that of `code`, which is defined inside it."""
+        code = code or function.__code__
         key = id(function), id(code)
         if key not in self.frames:
             self._origin_count += 1
             self.frames[key] = Frame(self, function, code, outer)
         return self.frames[key]
-
-    def frame_of(self, function: Any) -> Frame:
-        return self.frame(function, function.__code__, None)
 
     def use(self, origins: Origins) -> list[Variable]:
         found = aliases(origins)
@@ -161,8 +157,7 @@ class Dataflow:
 
     def change(self, variable: Variable, value: Origins) -> None:
         if NEW_SET.path[-1] not in variable.path:
-            self.changed[variable] = None
-            self._stored[variable] |= self.compute(value)
+            self.changed[variable] |= self.compute(value)
 
     def act_on(self, value: Origins) -> None:
         self._acted_on |= self.compute(value)
@@ -171,7 +166,7 @@ class Dataflow:
         results = (each.returned for each in operands if isinstance(each, Frame))
         operands = operands.union(*results)
         operands |= self._contents(operands)
-        derived = (each for each in operands if isinstance(each, Derived | Condition))
+        derived = (each for each in operands if isinstance(each, Derived | Chosen))
         return frozenset([*map(Derived, self.use(operands)), *derived])
 
     def in_order(self, iterable: Origins, kinds: Any = set | frozenset | dict) -> Origins:
@@ -196,7 +191,7 @@ class Dataflow:
                 results.append(self.frame_of(call).bind([frozenset([each]), *arguments], names))
         if not results:
             results.append(self._call_on_local(callee, NOTHING.union(*arguments)))
-        kept = (e for e in callee if isinstance(e, Derived | Condition) or e is Mark.VIEW)
+        kept = (e for e in callee if isinstance(e, Derived | Chosen) or e is Mark.VIEW)
         return frozenset(kept).union(*results)
 
     def _call_on_local(self, callee: Origins, arguments: Origins) -> Origins:
@@ -234,9 +229,8 @@ class Dataflow:
                 return self.frame_of(target.__func__).bind([itself, *arguments], names)
             name = getattr(target, "__name__", callee.name.rpartition(".")[2])
             return self._call_method(receiver, name, every)
-        if not inspect.isroutine(target) and inspect.ismethod(
-            (call := callee.attribute("__call__")).value
-        ):
+        call = None if inspect.isroutine(target) else callee.attribute("__call__")
+        if call and inspect.ismethod(call.value):
             self.use(frozenset([callee]))
             return self._call(call, arguments, names)
         if target is functools.partial and arguments:
@@ -256,8 +250,7 @@ class Dataflow:
         if function is getattr:
             return frozenset(map(AnyAttribute, aliases(arguments)))
         if function is type:
-            kinds = [each.kind for each in arguments if isinstance(each, Instance)]
-            kinds += [type(each.value) for each in aliases(arguments)]
+            kinds = classes_of(arguments).values()
             return frozenset(Variable.of_class(each) for each in kinds if not is_in_library(each))
         return NOTHING
 
@@ -307,10 +300,10 @@ class Dataflow:
         if name in _VIEWS and isinstance(receiver.value, dict):
             return itself
         result = self.in_order(arguments) if name in _SHOW_ORDER else self.compute(arguments)
-        if is_set and name in ("pop", *_SET_METHODS):
-            return result | (
-                self.in_order(itself) if name == "pop" else {Derived(receiver), NEW_SET}
-            )
+        if is_set and name == "pop":
+            return result | self.in_order(itself)
+        if is_set and name in _SET_METHODS:
+            return result | {Derived(receiver), NEW_SET}
         self.use(itself)
         return result | (self.elements(receiver) if name in _LOOKUPS else {Derived(receiver)})
 

@@ -8,29 +8,22 @@ from itertools import zip_longest
 from types import CodeType, FunctionType
 from typing import TYPE_CHECKING, NamedTuple
 
-from polars_spmd.streaming.udfs import state
+from polars_spmd.streaming.udfs import state, variables
 from polars_spmd.streaming.udfs.bytecode import ANY_NAME, NOTHING, Keywords, Origins
 from polars_spmd.streaming.udfs.origins import (
     MARKS,
     NEW_SET,
-    Condition,
+    Chosen,
     Instance,
     Mark,
     Packed,
     aliases,
-    variables,
+    classes_of,
+    variables_in,
     without_order,
 )
 from polars_spmd.streaming.udfs.packages import is_users_function
-from polars_spmd.streaming.udfs.variables import (
-    UNKNOWN,
-    Variable,
-    captured_variables,
-    getter_of,
-    global_variable,
-    imported_module,
-    property_getter,
-)
+from polars_spmd.streaming.udfs.variables import UNKNOWN, Variable
 
 if TYPE_CHECKING:
     from polars_spmd.streaming.udfs.dataflow import Dataflow
@@ -73,7 +66,8 @@ class Frame:
         self.conditions = NOTHING
         self._branches: dict[int, set[Hashable]] = defaultdict(set)
         self._called_under: set[Hashable] = set()
-        self._captured = {} if outer else {each.name: each for each in captured_variables(function)}
+        captured = () if outer else variables.captured_variables(function)
+        self._captured = {each.name: each for each in captured}
         for name, variable in self._captured.items():
             self._locals[name].add(variable)
         self._named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -90,8 +84,8 @@ class Frame:
 
     def branch(self, position: int, tested: Origins) -> None:
         known = self._branches[position]
-        self._flow.learn(known, map(Condition, filter(_may_be_attribute, variables(tested))))
-        self._flow.learn(known, self.conditions.union(e for e in tested if type(e) is Condition))
+        self._flow.learn(known, map(Chosen, filter(_may_be_attribute, variables_in(tested))))
+        self._flow.learn(known, self.conditions.union(e for e in tested if type(e) is Chosen))
 
     def discard_result(self, callee: Origins) -> None:
         """That tells a list's `sort`, which changes it, from a data frame's."""
@@ -119,8 +113,7 @@ class Frame:
         return frozenset(self.returned)
 
     def _owner(self, name: str) -> "Frame":
-        is_free = self._outer is not None and name in self.code.co_freevars
-        return self._outer._owner(name) if self._outer and is_free else self
+        return self._outer._owner(name) if self._outer and name in self.code.co_freevars else self
 
     def load(self, name: str, latest: Origins | None = None) -> Origins:
         owner = self._owner(name)
@@ -142,21 +135,21 @@ class Frame:
         self._flow.learn(self._filled[name], value)
 
     def load_global(self, name: str) -> Origins:
-        variable = global_variable(self.function, name)
+        variable = variables.global_variable(self.function, name)
         return frozenset([Super(self) if variable.value is super else variable])
 
     def store_global(self, name: str, value: Origins) -> None:
-        self._flow.change(global_variable(self.function, name).slot, value)
+        self._flow.change(variables.global_variable(self.function, name).slot, value)
 
     def load_constant(self, value: object) -> Origins:
         if isinstance(value, CodeType):
-            return frozenset([self._flow.frame(self.function, value, self)])
+            return frozenset([self._flow.frame_of(self.function, value, self)])
         if isinstance(value, frozenset):
             return frozenset([NEW_SET])
         return frozenset([Mark.NUMBER]) if isinstance(value, int | float) else NOTHING
 
     def load_module(self, name: str, members: Sequence[str] | None) -> Origins:
-        module = imported_module(self.function, name, members)
+        module = variables.imported_module(self.function, name, members)
         return frozenset([Variable.in_slot(name, name, module)]) if module else NOTHING
 
     def attribute(self, owner: Origins, name: str) -> Origins:
@@ -166,7 +159,8 @@ class Frame:
         for each in owner:
             if isinstance(each, Variable):
                 found = frozenset([each.attribute(name)])
-                result |= self.call(found, [], ()) if property_getter(each.value, name) else found
+                is_property = variables.property_getter(each.value, name)
+                result |= self.call(found, [], ()) if is_property else found
             elif isinstance(each, Instance):
                 result |= self._flow.fields[each, name]
                 result |= self._inherited(each.kind.__mro__, name, owner)
@@ -180,8 +174,7 @@ class Frame:
         if "__class__" not in self._captured or not self._named:
             return NOTHING
         own, itself = self._captured["__class__"].value, self.load(self._named[0])
-        kinds = [each.kind for each in itself if isinstance(each, Instance)]
-        kinds += [type(each.value) for each in aliases(itself)]
+        kinds = classes_of(itself).values()
         orders = [each.__mro__ for each in (own, *kinds) if own in getattr(each, "__mro__", ())]
         return NOTHING.union(
             *(self._inherited(each[each.index(own) + 1 :], name, itself) for each in orders)
@@ -193,7 +186,7 @@ class Frame:
         if kind is None:
             return NOTHING
         member = vars(kind)[name]
-        function = getter_of(member) or member
+        function = variables.getter_of(member) or member
         if is_users_function(function):
             frame = self._flow.frame_of(function)
             result = frame.bind([itself], ())
@@ -239,12 +232,8 @@ class Frame:
 
     def special(self, owner: Origins, name: str, *arguments: Origins) -> Origins:
         """Calls the user's own method for an operator."""
-        own = frozenset(
-            each
-            for each in owner
-            if isinstance(each, Variable | Instance)
-            and is_users_function(inspect.getattr_static(_class_of(each), name, None))
-        )
+        methods = {e: inspect.getattr_static(c, name, None) for e, c in classes_of(owner).items()}
+        own = frozenset(each for each, method in methods.items() if is_users_function(method))
         return self.call(self.attribute(own, name), arguments, ()) if own else NOTHING
 
     def _fill_locals(self, owner: Origins, value: Origins) -> None:
@@ -300,10 +289,8 @@ class Frame:
             if state.is_container(each.value):
                 self._flow.change(each, right)
         both = without_order(left | right) if in_place and Mark.NUMBER in left else left | right
-        is_set = Mark.VIEW in both or any(
-            isinstance(e.value, set | frozenset) for e in aliases(both)
-        )
-        return self.compute(both) | ({NEW_SET} if is_set else NOTHING)
+        has_set = any(isinstance(each.value, set | frozenset) for each in aliases(both))
+        return self.make_set(both) if has_set or Mark.VIEW in both else self.compute(both)
 
     def make_set(self, members: Origins) -> Origins:
         return self.compute(members) | {NEW_SET}
@@ -323,7 +310,3 @@ def _may_be_attribute(variable: Variable) -> bool:
 def _mutable(origins: Origins) -> list[Variable]:
     """A `None` among them, say, is a default value that the code has replaced."""
     return [each for each in aliases(origins) if not state.is_immutable(each.value)]
-
-
-def _class_of(origin: Variable | Instance) -> type:
-    return origin.kind if isinstance(origin, Instance) else type(origin.value)

@@ -33,7 +33,8 @@ def parts_of(value: Any) -> list[Any] | None:
     if isinstance(value, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
         return _arrow_parts(value)
     if _is(value, "pyarrow.dataset", "FileSystemDataset"):
-        return [value.schema, sorted(map(identity_of, value.files)), _filter_of(value)]
+        predicate = getattr(value, "_scan_options", {}).get("filter")
+        return [value.schema, sorted(map(identity_of, value.files)), pickle.dumps(predicate)]
     if _is(value, "pyarrow.dataset", "InMemoryDataset"):
         return [value.to_table()]
     if _is(value, "pandas", "DataFrame"):
@@ -74,10 +75,6 @@ def _arrow_parts(value: Any) -> list[Any]:
         with suppress(pl.exceptions.PolarsError):
             return [pl.from_arrow(value)]
     return [value.type, value.to_pylist()]
-
-
-def _filter_of(dataset: Any) -> bytes:
-    return pickle.dumps(getattr(dataset, "_scan_options", {}).get("filter"))
 
 
 def _is(value: Any, module: str, name: str) -> bool:

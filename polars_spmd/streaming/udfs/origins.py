@@ -21,7 +21,7 @@ class Derived:
 
 
 @dataclass(frozen=True)
-class Condition:
+class Chosen:
     """A value that a branch on the variable has chosen."""
 
     variable: Variable
@@ -84,7 +84,13 @@ def aliases(origins: Iterable[Hashable]) -> list[Variable]:
     return [each for each in origins if isinstance(each, Variable)]
 
 
-def variables(origins: Iterable[Hashable]) -> Iterator[Variable]:
+def classes_of(origins: Origins) -> dict[Hashable, type]:
+    """Of the objects among these."""
+    new: dict[Hashable, type] = {each: each.kind for each in origins if isinstance(each, Instance)}
+    return new | {each: type(each.value) for each in aliases(origins)}
+
+
+def variables_in(origins: Iterable[Hashable]) -> Iterator[Variable]:
     for each in origins:
         if isinstance(each, Variable | Derived):
             yield each if isinstance(each, Variable) else each.variable

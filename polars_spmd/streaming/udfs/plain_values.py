@@ -26,18 +26,13 @@ import pyarrow as pa
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.fingerprint import describe, functions_of
 from polars_spmd.streaming.dsl.references import is_polars_own
-from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.value_hash import hash_exactly
-from polars_spmd.streaming.udfs import libraries
-from polars_spmd.streaming.udfs.packages import is_in_library
+from polars_spmd.streaming.udfs import libraries, variables
+from polars_spmd.streaming.udfs.packages import is_in_library, is_users_function
 from polars_spmd.streaming.udfs.rank_local import is_rank_local
 from polars_spmd.streaming.udfs.state import constant_default
-from polars_spmd.streaming.udfs.variables import (
-    NAMESPACES,
-    UNKNOWN,
-    captured_variables,
-    is_record,
-)
+from polars_spmd.streaming.udfs.variables import UNKNOWN, is_record
 
 MAX_DEPTH = 200
 
@@ -48,9 +43,10 @@ _SHOWN_EXACTLY = (
 )
 _SEQUENCES = (list, tuple, deque, UserList, KeysView, ValuesView)
 _MAPPINGS = (dict, ChainMap, MappingProxyType, UserDict)
+_PLANS = (pl.LazyFrame, pl.Expr)
 _PLAIN = (
     *(*_SHOWN_EXACTLY, *_SEQUENCES, *_MAPPINGS, set, frozenset, Enum, dt.tzinfo, np.ndarray),
-    *(array.array, memoryview, pl.DataFrame, pl.Series, re.Pattern, type(None)),
+    *(array.array, memoryview, pl.DataFrame, pl.Series, re.Pattern, type(None), *_PLANS),
 )
 _GETTERS = (operator.attrgetter, operator.itemgetter, operator.methodcaller)
 
@@ -71,7 +67,7 @@ def _parts(value: Any) -> list[Any] | None:
         return [value.shape, *value.flat] if value.dtype.hasobject else None
     if (parts := libraries.parts_of(value)) is not None:
         return parts
-    if isinstance(value, NAMESPACES):
+    if isinstance(value, variables.NAMESPACES):
         return [vars(value)]
     if is_record(value):
         return [getattr(value, each.name, None) for each in dataclasses.fields(value)]
@@ -85,15 +81,13 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 def _parts_of_callable(value: Any) -> list[Any] | None:
-    if is_rank_local(value) or isinstance(value, type):
+    if is_rank_local(value) or is_users_function(value) or isinstance(value, type):
         return None
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords] if not _is_followed(value) else None
     if isinstance(value, FunctionType):
-        if not is_in_library(value):
-            return None
         # Another library's closure may hold its caches.
-        kept = [each.value for each in captured_variables(value)]
+        kept = [each.value for each in variables.captured_variables(value)]
         if hasattr(value, "dispatch"):  # Of `functools.singledispatch`.
             kept += vars(value).get("registry", {}).values()
         return [v for v in kept if is_polars_own(value) or callable(v) or type(v) in _ATOMS]
@@ -127,22 +121,17 @@ def callables_in(value: Any) -> Iterator[Any]:
         seen[id(value)] = value
         if callable(value):
             yield value
-        parts = _functions_in_plan(value) if _is_plan(value) else _parts(value) or ()
+        if isinstance(value, _PLANS):
+            parts = [each for step in _steps(value) for each in functions_of(step)]
+        else:
+            parts = _parts(value) or []
         if not _ATOMS.issuperset(map(type, parts)):
             pending += [each for each in parts if type(each) not in _ATOMS]
 
 
-def _is_plan(value: Any) -> bool:
-    return isinstance(value, pl.LazyFrame | pl.Expr)
-
-
-def _frame(plan: pl.LazyFrame | pl.Expr) -> pl.LazyFrame:
-    return plan if isinstance(plan, pl.LazyFrame) else pl.LazyFrame().select(plan)
-
-
-def _functions_in_plan(plan: pl.LazyFrame | pl.Expr) -> list[Any]:
-    steps = inputs_first([StepReader().read(_frame(plan))])
-    return [each for step in steps for each in functions_of(step)]
+def _steps(plan: pl.LazyFrame | pl.Expr) -> list[Step]:
+    frame = plan if isinstance(plan, pl.LazyFrame) else pl.LazyFrame().select(plan)
+    return inputs_first([StepReader().read(frame)])
 
 
 class Hasher:
@@ -206,11 +195,11 @@ class Hasher:
             return _hash_array(np.asarray(value))
         if isinstance(value, pl.DataFrame | pl.Series):
             return self._hash_frame(pl.DataFrame(value))
-        if _is_plan(value):
-            root = StepReader().read(_frame(value))
-            frames = [step.frame for step in inputs_first([root]) if step.frame is not None]
-            return self.hash([describe([root]), frames])
-        if isinstance(value, FunctionType) and not is_in_library(value):
+        if isinstance(value, _PLANS):
+            steps = _steps(value)
+            frames = [step.frame for step in steps if step.frame is not None]
+            return self.hash([describe(steps[-1:]), frames])
+        if is_users_function(value):
             return self.hash(value.__code__)
         return b""
 
@@ -232,16 +221,14 @@ def _name(value: Any) -> str:
         return value.__name__
     if isinstance(value, type) and issubclass(value, BaseException):
         return "an error"  # Whichever is raised, all ranks get it.
-    named = value if inspect.isroutine(value) or isinstance(value, type | np.ufunc) else None
-    if named is not None:
-        return f"{getattr(named, '__module__', '')} {getattr(named, '__name__', '')}"
+    if inspect.isroutine(value) or isinstance(value, type | np.ufunc):
+        return f"{getattr(value, '__module__', '')} {getattr(value, '__name__', '')}"
     # An object that is not looked into may be a file on one rank and `None` on another.
     return type(value).__name__ if is_plain(value) else ""
 
 
 def is_plain(value: Any) -> bool:
-    is_known = isinstance(value, _PLAIN) or _is_plan(value) or is_record(value)
-    return is_known or libraries.parts_of(value) is not None
+    return isinstance(value, _PLAIN) or is_record(value) or libraries.parts_of(value) is not None
 
 
 def _digest(*parts: Any) -> bytes:

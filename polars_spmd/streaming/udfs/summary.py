@@ -107,7 +107,7 @@ class UdfSummary:
                 if not is_polars_own(each) or inspect.ismethod(each):
                     name = variable.name if each is variable.value else function_name(each)
                     self._udfs[id(each)] = Variable.in_slot((id(each), "udf"), name, each)
-                    self._flow.add_udf(self._udfs[id(each)])
+                    self._flow.udfs[self._udfs[id(each)]] = set()
 
     def _attributes_in_result(self) -> list[Variable]:
         """The plain values inside the user's own objects that can change the result.
@@ -150,9 +150,7 @@ class UdfSummary:
         if "__hash__" in self._names or any(each.value is hash for each in self._flow.used):
             return "calls hash()"
         # The order of any other set is compared.
-        others = (
-            each for each in self._flow.returned_in_order() if each.is_hidden or each.is_element
-        )
+        others = (e for e in self._flow.returned_in_order() if e.is_hidden or e.is_element)
         is_set = any(isinstance(each.value, set | frozenset) for each in others)
         return "uses the order of a set" if is_set else None
 

@@ -67,11 +67,10 @@ class Variable:
     def whole(self) -> "Variable":
         """The container, for an element or a method of one."""
         is_method = inspect.isroutine(self.value) and hasattr(self.value, "__self__")
-        if self.parent and (
-            self.is_element or (is_method and not _is_namespace(self.parent.value))
-        ):
-            return self.parent.whole
-        return self
+        if self.parent is None:
+            return self
+        is_inside = self.is_element or (is_method and not _is_namespace(self.parent.value))
+        return self.parent.whole if is_inside else self
 
     @property
     def is_in_library_object(self) -> bool:
