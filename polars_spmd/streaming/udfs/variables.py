@@ -6,12 +6,12 @@ import functools
 import importlib.util
 import inspect
 import sys
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from polars_spmd.streaming.udfs.packages import is_in_library, is_installed
 
@@ -189,7 +189,7 @@ def property_getter(owner: Any, name: str) -> FunctionType | None:
 
 
 def global_variable(function: FunctionType, name: str) -> Variable:
-    builtins: Mapping[str, Any] = function.__builtins__
+    builtins = cast(Any, function).__builtins__  # mypy loses this attribute in its cache.
     value = function.__globals__.get(name, builtins.get(name, UNKNOWN))
     # The same slot as the attribute of its module.
     module = sys.modules.get(function.__globals__.get("__name__", ""))
