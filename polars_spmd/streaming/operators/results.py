@@ -34,6 +34,9 @@ class Result(Operator):
     # Whether it needs to know which files its rows come from.
     needs_origin = False
     origin: SourceFiles = MappingProxyType({})
+    # What `execute` shows of it.
+    head = pl.DataFrame()
+    total_rows = 0
 
     def __init__(self, source: Operator) -> None:
         super().__init__([source], source.schema)
@@ -80,8 +83,6 @@ class Keep(Result):
     """Each rank keeps its partition; all learn the first rows and the row count."""
 
     needs_origin = True
-    head: pl.DataFrame
-    total_rows: int
 
     def describe(self) -> str:
         return "result stays on the ranks"

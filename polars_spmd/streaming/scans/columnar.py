@@ -75,10 +75,14 @@ class Columnar(FileFormat):
         def locate(at: int, fraction: float, per_rank: float) -> int | None:
             return groups(at).row_at(fraction, per_rank)
 
+        def part(piece: Piece) -> ScanPart:
+            frame = request.table.of_files(request.files[piece.files])
+            length = None if piece.stop is None else piece.stop - piece.start
+            return ScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
+
         def parts(portions: range) -> list[ScanPart]:
             start, stop = portions.start / PORTIONS_PER_RANK, portions.stop / PORTIONS_PER_RANK
-            pieces = pieces_between(request, weights, rows, locate, start, stop)
-            return [self._part(request, piece) for piece in pieces]
+            return list(map(part, pieces_between(request, weights, rows, locate, start, stop)))
 
         first = request.context.rank * PORTIONS_PER_RANK
         return Split(rows, parts(range(first, first + PORTIONS_PER_RANK)), parts)
@@ -99,11 +103,6 @@ class Columnar(FileFormat):
     def _row_groups(self, file: File, pruning: PruningPredicate) -> _RowGroups:
         rows = count_rows(self.table.of_files([file]))
         return _RowGroups([rows], [file.size or rows], rows)
-
-    def _part(self, request: ScanRequest, piece: Piece) -> ScanPart:
-        frame = request.table.of_files(request.files[piece.files])
-        length = None if piece.stop is None else piece.stop - piece.start
-        return ScanPart(frame if piece.is_whole else frame.slice(piece.start, length))
 
 
 class Parquet(Columnar):

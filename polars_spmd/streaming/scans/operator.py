@@ -160,8 +160,11 @@ class FileScan(Source):
         return partition.through(lambda frame: without_sorted_flags(frame, claimed))
 
     def _read(self, context: ExecutionContext) -> Partition:
-        if self._odd_rank is not None:
-            raise self._disagreement(context, self._odd_rank)
+        if (odd := self._odd_rank) is not None:  # Only now do lists of files travel, and only two.
+            own = copies.file_versions(self._files) if context.rank in (ROOT, odd) else None
+            seen = context.allgather(self._metadata, own)
+            difference = copies.difference(odd, seen[odd], seen[ROOT])
+            raise CollectiveMismatchError(f"{difference}. {copies.SAME_FILES}")
         limit = self._limit
         is_short = limit is not None and limit <= _SHORT_HEAD and context.settings.spread_rows
         if self._objects:
@@ -240,13 +243,6 @@ class FileScan(Source):
 
         question = (key, context.rank, [each.encoded for each in conditions], self.table.schema)
         return remembered(self._files, question, find)
-
-    def _disagreement(self, context: ExecutionContext, odd_rank: int) -> Exception:
-        """Only now do the lists of files travel, and only two of them."""
-        own = copies.file_versions(self._files) if context.rank in (ROOT, odd_rank) else None
-        seen = context.allgather(self._metadata, own)
-        difference = copies.difference(odd_rank, seen[odd_rank], seen[ROOT])
-        return CollectiveMismatchError(f"{difference}. {copies.SAME_FILES}")
 
     def _on_root(self, context: ExecutionContext, rows: float) -> Partition:
         if not context.is_root:

@@ -29,10 +29,6 @@ class Sink(Result):
     before that, unless the sink is a stream by its nature.
     """
 
-    # What `execute` shows of a sink.
-    head = pl.DataFrame()
-    total_rows = 0
-
     transaction: Transaction
     has_callback = False
 
@@ -72,9 +68,6 @@ class Sink(Result):
 
 class SinkGroup(Result):
     """The single result of `collect_all(lazy=True)`."""
-
-    head = pl.DataFrame()
-    total_rows = 0
 
     def __init__(self, sinks: Sequence[Operator]) -> None:
         Operator.__init__(self, sinks, {})

@@ -49,7 +49,6 @@ class _SerialisedScan:
         added = (self.path_column, index and index["name"])
         # Those that come from the files and their hive keys.
         self.columns = {name: dtype for name, dtype in self.schema.items() if name not in added}
-        self._hive_keys: list[str] = []
         self._hive_values = pl.DataFrame()
 
         kind, sources = variant(step.fields["sources"])
@@ -74,7 +73,6 @@ class _SerialisedScan:
             return []
         if node.hive_parts is not None:
             self._hive_values = polars_compat.wrap_df(node.hive_parts)
-            self._hive_keys = self._hive_values.columns
         sizes = getattr(node, "source_sizes", None) or [None] * len(node.paths)
         return list(map(File.at, node.paths, sizes))
 
@@ -84,7 +82,8 @@ class _SerialisedScan:
         return self.scan
 
     def files(self, conditions: Sequence[Expression] = ()) -> Sequence[File]:
-        on_keys = [c.polars for c in conditions if c.columns and c.columns <= {*self._hive_keys}]
+        keys = set(self._hive_values.columns)
+        on_keys = [c.polars for c in conditions if c.columns and c.columns <= keys]
         if not on_keys:
             return self._files
         node = _scan_node(self._listable.filter(*on_keys))
@@ -92,7 +91,7 @@ class _SerialisedScan:
         return [file for file in self._files if file.path in kept]
 
     def hive_values(self, name: str, files: Sequence[File]) -> pl.Series | None:
-        if name not in self._hive_keys or len(self._hive_values) != len(self._files):
+        if name not in self._hive_values or len(self._hive_values) != len(self._files):
             return None
         positions = {file.path: at for at, file in enumerate(self._files)}
         return self._hive_values[name].gather([positions[file.path] for file in files])
@@ -113,8 +112,8 @@ class ColumnarTable(_SerialisedScan):
         kind, contents = variant(self._scan_type)
         self.has_statistics = bool(contents["options"].get(_STATISTICS[kind]))
         # Given files instead of their directory, Polars also takes keys from the path above it.
-        keys = _HIVE_KEY.findall(self._files[0].path) if self._hive_keys else []
-        self._outer_keys = keys[: max(0, len(keys) - len(self._hive_keys))]
+        keys = _HIVE_KEY.findall(self._files[0].path) if self._hive_values.width else []
+        self._outer_keys = keys[: max(0, len(keys) - self._hive_values.width)]
         names = [*self._outer_keys, *self.schema]
         if len(set(names)) < len(names):
             raise Unsupported(
@@ -131,10 +130,10 @@ class ColumnarTable(_SerialisedScan):
 
     @cached_property
     def _hive_options(self) -> dict[str, Any]:
-        if not self._hive_keys:
+        if not self._hive_values.width:
             return {"enabled": False, "schema": None}
         dtypes: Schema = dict.fromkeys(self._outer_keys, pl.String())
-        dtypes |= {key: self.columns[key] for key in self._hive_keys}
+        dtypes |= {key: self.columns[key] for key in self._hive_values.columns}
         return {"enabled": True, "schema": _fields(pl.LazyFrame(schema=dtypes))["schema"]}
 
     def without_statistics(self) -> Self:

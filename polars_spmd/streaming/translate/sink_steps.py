@@ -56,10 +56,13 @@ class OpaqueSinkStep(SinkStep):
 def read_root(reader: StepReader, frame: pl.LazyFrame) -> Step:
     """The last step of a query, which may be a lazy sink or several."""
     step = reader.read(frame)
-    if not step.known:
-        return OpaqueSinkStep(frame, step.reason) if _is_sink(step, frame) else step
-    if step.kind not in ("Sink", "SinkMultiple"):
+    is_sink = step.kind in ("Sink", "SinkMultiple")
+    if not step.known and not is_sink and not frame.collect_schema():
+        is_sink = frame.explain(optimized=False).startswith("SINK")
+    if not is_sink:
         return step
+    if not step.known:
+        return OpaqueSinkStep(frame, step.reason)
     sinks = _sinks_of(step)
     if not all(each.known and each.kind == "Sink" for each in sinks):
         return OpaqueSinkStep(frame, Step.reason)
@@ -93,12 +96,6 @@ def has_private_sink(roots: Sequence[Step]) -> bool:
 
 def _sinks_of(step: Step) -> Sequence[Step]:
     return step.inputs if step.kind == "SinkMultiple" else [step]
-
-
-def _is_sink(step: Step, frame: pl.LazyFrame) -> bool:
-    if step.kind in ("Sink", "SinkMultiple"):
-        return True
-    return not frame.collect_schema() and frame.explain(optimized=False).startswith("SINK")
 
 
 def _sink_step(original: Step, source: Step) -> SinkStep:
