@@ -35,7 +35,7 @@ class RankTest:
 def run_test(
     test: RankTest, control: Communicator
 ) -> tuple[list[RankOutcome], BaseException | None]:
-    """Collective. The outcomes on the first `case.ranks` ranks, and this rank's exception."""
+    """Collective. The outcomes on the first `test.ranks` ranks, and this rank's exception."""
     with collective_id_scope(control), reserve_op_id(control) as split_id:
         run = _TestThread(test, control, split_id)
         try:

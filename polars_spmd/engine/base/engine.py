@@ -3,10 +3,9 @@
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import partial, partialmethod
 from numbers import Integral
 from pathlib import Path
-from types import TracebackType
 from typing import Any, NoReturn, Self
 
 import polars as pl
@@ -14,6 +13,7 @@ import polars as pl
 from polars_spmd.common import polars_compat
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.affinity import is_local_work
+from polars_spmd.engine.base.handles import BatchOutlet, QueryHandle
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.base.unfetched import UnfetchedSinks
 from polars_spmd.engine.profiling import plan_graph, trace
@@ -43,13 +43,13 @@ class DistributedEngine(pl.Engine):
     @abstractmethod
     def _start(
         self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
-    ) -> handles.QueryHandle:
+    ) -> QueryHandle:
         """Like `_run`, in the background."""
 
     @abstractmethod
     def _start_batches(
-        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: handles.BatchOutlet
-    ) -> handles.QueryHandle: ...
+        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: BatchOutlet
+    ) -> QueryHandle: ...
 
     @abstractmethod
     def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> handles.SpreadResult: ...
@@ -71,12 +71,7 @@ class DistributedEngine(pl.Engine):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         if error is None or self._unfetched.outlast(error):
             self.close()
         else:
@@ -96,8 +91,10 @@ class DistributedEngine(pl.Engine):
         The arguments are those of `LazyFrame.show_graph`, which also needs Graphviz.
         """
         dot = self._graph(lf)
-        return plan_graph.display(
-            dot, show=show, output_path=output_path, raw_output=raw_output, figsize=figsize
+        if not raw_output:
+            plan_graph.require_graphviz()
+        return polars_compat.display_dot_graph(
+            dot=dot, show=show, output_path=output_path, raw_output=raw_output, figsize=figsize
         )
 
     def profiles(self) -> pl.DataFrame:
@@ -184,23 +181,6 @@ class DistributedEngine(pl.Engine):
             return lf.execute(engine="in-memory", optimizations=optimizations)
         return self._execute(lf, optimizations)
 
-    # Polars' own method checks and encodes a sink's options, so none is named here.
-
-    def sink_parquet(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
-        return self._sink("sink_parquet", lf, path, **options)
-
-    def sink_ipc(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
-        return self._sink("sink_ipc", lf, path, **options)
-
-    def sink_csv(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
-        return self._sink("sink_csv", lf, path, **options)
-
-    def sink_ndjson(self, lf: pl.LazyFrame, path: Any, **options: Any) -> Any:
-        return self._sink("sink_ndjson", lf, path, **options)
-
-    def sink_batches(self, lf: pl.LazyFrame, function: Any, **options: Any) -> Any:
-        return self._sink("sink_batches", lf, function, **options)
-
     def _sink(
         self,
         method: str,
@@ -224,3 +204,10 @@ class DistributedEngine(pl.Engine):
                 error.add_note(f"The sink's file object is {name!r}.")
             raise
         return None
+
+    # Polars' own method checks and encodes a sink's options, so none is named here.
+    sink_parquet = partialmethod(_sink, "sink_parquet")
+    sink_ipc = partialmethod(_sink, "sink_ipc")
+    sink_csv = partialmethod(_sink, "sink_csv")
+    sink_ndjson = partialmethod(_sink, "sink_ndjson")
+    sink_batches = partialmethod(_sink, "sink_batches")

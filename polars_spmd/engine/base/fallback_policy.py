@@ -11,16 +11,19 @@ from polars_spmd.streaming.runtime.settings import Device
 FallbackPolicy = Literal["warn", "raise", "silent"]
 
 
+def report_fallback(policy: FallbackPolicy, warn: Warn, cause: str, allow: str, then: str) -> None:
+    """An error says what the user may `allow`; a warning says what happens `then`."""
+    if policy == "raise":
+        raise FallbackError(f"{cause}. Rewrite it, or allow {allow} with fallback='warn'")
+    if policy == "warn":
+        warn(f"{cause}. {then}", FallbackWarning)
+
+
 def report_fallbacks(plan: LogicalPlan, policy: FallbackPolicy) -> None:
     causes = (f"{each.label} cannot be distributed: {each.reason}" for each in plan.fallbacks)
+    then = "Rank 0 runs it alone, on all its input"
     for cause in dict.fromkeys(map(escaped, causes)):
-        if policy == "raise":
-            raise FallbackError(
-                f"{cause}. Rewrite it, or allow rank 0 to run it with fallback='warn'"
-            )
-        if policy == "warn":
-            warn = warning_at_caller()
-            warn(f"{cause}. Rank 0 runs it alone, on all its input", FallbackWarning)
+        report_fallback(policy, warning_at_caller(), cause, "rank 0 to run it", then)
 
 
 def report_cpu_run(
@@ -29,7 +32,4 @@ def report_cpu_run(
     cause = escaped(f"{what} cannot run on the GPU: {reason}")
     if device.forbids_cpu:
         raise FallbackError(f"{cause}. Rewrite it, or allow the CPU with raise_on_fail=False")
-    if policy == "raise":
-        raise FallbackError(f"{cause}. Rewrite it, or allow the CPU with fallback='warn'")
-    if policy == "warn":
-        warn(f"{cause}. Its fragment runs on the CPU", FallbackWarning)
+    report_fallback(policy, warn, cause, "the CPU", "Its fragment runs on the CPU")

@@ -13,7 +13,6 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.waiting import SLICE, wait_interruptibly
-from polars_spmd.streaming.dsl.spread_table import SpreadTable
 
 
 def wait_for(outcome: Future[Any]) -> None:
@@ -202,24 +201,16 @@ def _in_chunks(batches: Iterator[pl.DataFrame], size: int) -> Iterator[pl.DataFr
         yield rest
 
 
+@dataclass(frozen=True, eq=False)
 class SpreadResult:
     """The result of `execute`: its rows stay on the ranks. Nothing here communicates."""
 
-    def __init__(self, table: SpreadTable, head: pl.DataFrame, total_rows: int) -> None:
-        self._lazy = table.lazy()
-        self._head = head
-        self._total_rows = total_rows
-
-    @property
-    def head(self) -> pl.DataFrame:
-        return self._head
-
-    @property
-    def n_rows_total(self) -> int:
-        return self._total_rows
+    head: pl.DataFrame
+    n_rows_total: int
+    _lazy: pl.LazyFrame
 
     def lazy(self) -> pl.LazyFrame:
         return self._lazy
 
     def __repr__(self) -> str:
-        return f"{self._total_rows} rows spread over the ranks, starting with\n{self._head}"
+        return f"{self.n_rows_total} rows spread over the ranks, starting with\n{self.head}"

@@ -1,4 +1,4 @@
-"""A call of one of Polars' sink methods, as it reaches an engine."""
+"""Sinks as they reach an engine: as calls of Polars' sink methods, or at the end of a plan."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,8 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.streaming.dsl.document import Document
+from polars_spmd.streaming.dsl.references import References
 
 
 @dataclass(frozen=True)
@@ -37,3 +39,21 @@ def refuse_delta_from_batches(ranks: int) -> None:
             "alone. (Polars 2 writes by itself unless the call merges, has "
             "delta_write_options, or needs a cast.)"
         )
+
+
+def is_single_sink(frame: object) -> bool:
+    """Takes microseconds for any plan: Polars refuses to put a sink on a sink."""
+    try:
+        if isinstance(frame, pl.LazyFrame):
+            polars_compat.sink_batches(frame, bool, True, None)
+    except pl.exceptions.InvalidOperationError:
+        return True
+    return False
+
+
+def has_sinks(frame: pl.LazyFrame) -> bool:
+    """Also knows the result of `collect_all(lazy=True)`, for which it serialises the plan."""
+    try:
+        return is_single_sink(frame) or "SinkMultiple" in Document(frame, References()).root
+    except Exception:  # Not a plan, or one that cannot be serialised.
+        return False

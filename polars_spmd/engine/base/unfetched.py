@@ -20,7 +20,7 @@ from polars_spmd.collectives.bootstrap.uncaught import call_when_uncaught, flush
 from polars_spmd.common.at_exit import after_exit_handlers
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.base.handles import QueryHandle, wait_for
-from polars_spmd.engine.base.lazy_sinks import has_sinks
+from polars_spmd.engine.base.sinks import has_sinks
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.host.threads import stop_all
 

@@ -20,7 +20,7 @@ from polars_spmd.common import polars_compat
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.affinity import is_called_by_polars
 from polars_spmd.engine.base.engine import DistributedEngine
-from polars_spmd.engine.base.lazy_sinks import is_single_sink
+from polars_spmd.engine.base.sinks import is_single_sink
 from polars_spmd.engine.duplicate_sinks import keys
 from polars_spmd.engine.duplicate_sinks.claims import SinkClaims
 from polars_spmd.engine.host.threads import start_query_thread

@@ -1,7 +1,6 @@
 """Fetches all ranks' profiles to rank 0 when it asks, and corrects their clock offsets."""
 
 import time
-from collections.abc import Sequence
 from functools import partial
 
 import msgspec
@@ -25,9 +24,8 @@ def serve_history(comm: Communicator, history: History) -> None:
 
 def _answer(history: History, question: bytes) -> bytes:
     now = EPOCH + time.monotonic()
-    return msgspec.msgpack.encode(
-        (now, history.of(msgspec.msgpack.decode(question, type=set[str])))
-    )
+    queries = msgspec.msgpack.decode(question, type=set[str])
+    return msgspec.msgpack.encode((now, history.of(queries)))
 
 
 def recent_profiles(comm: Communicator, history: History) -> list[Profile]:
@@ -41,7 +39,12 @@ def recent_profiles(comm: Communicator, history: History) -> list[Profile]:
     asked = time.monotonic()
     replies = ask_others(comm, _TOPIC, msgspec.msgpack.encode(list(own)), patience=_PATIENCE)
     if silent := [rank for rank in range(1, comm.size) if rank not in replies]:
-        _warn_of(silent)
+        warning_at_caller()(
+            f"the profiles lack {listed(silent, show='rank {}'.format)}. Ranks answer only while "
+            "the engine is open and has lost none, and not while a call holds their interpreter "
+            "lock; ask inside the engine's `with` block",
+            UserWarning,
+        )
     by_query = {query: [profile] for query, profile in own.items()}
     for rank in sorted(replies):
         for profile in _on_own_clock(replies[rank], asked, own):
@@ -69,13 +72,3 @@ def _on_own_clock(reply: TimedReply, asked: float, own: dict[str, Profile]) -> l
             # The outcome is one for all ranks, though the news may still be on its way there.
             each.status, each.error = ours.status, ours.error
     return profiles
-
-
-def _warn_of(silent: Sequence[int]) -> None:
-    ranks = listed(silent, show="rank {}".format)
-    warning_at_caller()(
-        f"the profiles lack {ranks}. Ranks answer only while the engine is open and has "
-        "lost none, and not while a call holds their interpreter lock; ask inside the engine's "
-        "`with` block",
-        UserWarning,
-    )

@@ -3,14 +3,13 @@
 import logging
 import threading
 from collections import deque
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, text_from
 from polars_spmd.common.errors import QueryCancelledError
 from polars_spmd.common.logs import logger
 from polars_spmd.common.text import displayable
-from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption, summary
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.records import Profile, Status
@@ -31,17 +30,26 @@ class History:
         self._running: dict[Recorder, None] = {}
         self._ended: deque[tuple[Recorder, int]] = deque()
         self._entries = 0
-        self._progress = Progress(progress, self.running, is_shown=rank == 0)
+        self._progress = Progress(progress if rank == 0 else False, self.running)
 
-    def begin(self, query: str, call: str) -> "HistoryEntry":
-        """On the thread that made the call."""
-        recorder = Recorder(query, call, place_in_the_program(), self._rank)
+    def begin(self, query: str, call: str, place: str) -> Recorder:
+        recorder = Recorder(query, call, place, self._rank)
         with self._lock:
             self._running[recorder] = None
         if logger.isEnabledFor(logging.DEBUG):
-            recorder.log.debug("%s at %s has begun", call, recorder.location)
+            recorder.log.debug("%s at %s has begun", call, place)
         self._progress.watch()
-        return HistoryEntry(self, recorder)
+        return recorder
+
+    @contextmanager
+    def ending(self, recorder: Recorder) -> Iterator[None]:
+        """Records the query's end, with the block's error if it has one."""
+        try:
+            yield
+        except BaseException as error:
+            self.end(recorder, error)
+            raise
+        self.end(recorder, None)
 
     def end(self, recorder: Recorder, error: BaseException | None) -> None:
         recorder.end(*_outcome(error))
@@ -84,23 +92,6 @@ class History:
     def close(self) -> None:
         """Stop showing progress. The records stay."""
         self._progress.close()
-
-
-@dataclass
-class HistoryEntry:
-    """Holds a running query's recorder, and records its end when the `with` block ends."""
-
-    _history: History
-    recorder: Recorder
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        self.end(error)
-
-    def end(self, error: BaseException | None) -> None:
-        self._history.end(self.recorder, error)
 
 
 def _outcome(error: BaseException | None) -> tuple[Status, str | None]:

@@ -3,9 +3,7 @@
 import shutil
 import textwrap
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
-from polars_spmd.common import polars_compat
 from polars_spmd.common.text import displayable
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.planner.labels import Labels
@@ -21,27 +19,13 @@ def to_dot(plan: PhysicalPlan) -> str:
     return "\n".join(_statements(plan))
 
 
-def display(
-    dot: str,
-    *,
-    show: bool,
-    output_path: str | Path | None,
-    raw_output: bool,
-    figsize: tuple[float, float],
-) -> str | None:
-    if not raw_output and shutil.which("dot") is None:
+def require_graphviz() -> None:
+    if shutil.which("dot") is None:
         raise ImportError(
             "show_graph needs Graphviz, whose `dot` program is not on the PATH. Install it, as "
             "with `apt install graphviz`, `brew install graphviz` or `conda install graphviz`, or "
             "use raw_output=True for the graph's source, or engine.explain() for text"
         )
-    return polars_compat.display_dot_graph(
-        dot=dot,
-        show=show,
-        output_path=output_path,
-        raw_output=raw_output,
-        figsize=figsize,
-    )
 
 
 def _statements(plan: PhysicalPlan) -> Iterator[str]:

@@ -41,18 +41,12 @@ def check_progress(option: object) -> None:
 class Progress:
     """Shows progress bars or lines. Its own thread polls the queries, which do no work for it."""
 
-    def __init__(
-        self,
-        option: ProgressOption,
-        running: Callable[[float], Sequence[Profile]],
-        *,
-        is_shown: bool = True,
-    ) -> None:
+    def __init__(self, option: ProgressOption, running: Callable[[float], list[Profile]]) -> None:
         """`running(seconds)` gives the queries that have run for so long, oldest first."""
         self._option = option
         self._running = running
         self._is_closed = threading.Event()
-        if option is False or not is_shown:
+        if option is False:
             self._is_closed.set()
         self._display: _Bars | _Lines | None = None
         # Two locks, so that a terminal which takes no output holds up no short query.

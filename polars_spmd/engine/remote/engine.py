@@ -13,9 +13,10 @@ import polars as pl
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
-from polars_spmd.common.errors import FallbackError, FallbackWarning, QueryCancelledError, SPMDError
+from polars_spmd.common.errors import QueryCancelledError, SPMDError
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
+from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_fallback
 from polars_spmd.engine.base.options import require_lazy
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.host.call_site import warning_at_caller
@@ -30,6 +31,7 @@ from polars_spmd.engine.remote.query import RemoteQuery
 from polars_spmd.engine.remote.tables import kept_result
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
 from polars_spmd.engine.spmd.engine import SPMDEngine
+from polars_spmd.engine.spmd.runner import EngineOptions
 from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -68,18 +70,17 @@ class RemoteEngine(DistributedEngine):
                 f"{type(self).__name__} has no option {unknown[0]!r}; "
                 f"SPMDEngine's are {[*defaults]}"
             )
-        options = {**defaults, **options}
-        local_engine = options["local_engine"]
+        chosen = EngineOptions(**{**defaults, **options})
+        local_engine: Any = chosen.local_engine
         needs_gpu = local_engine == "gpu" or isinstance(local_engine, pl.GPUEngine)
         addresses = addresses_of(address, ports, int(ranks))
         self._plan_engine: str = "streaming" if needs_gpu else local_engine
-        self._fallback: str = options["fallback"]
-        progress = options.pop("progress")
-        check_progress(progress)
+        self._fallback: FallbackPolicy = chosen.fallback
+        check_progress(chosen.progress)
         check_polars()
-        config = PoolConfig(addresses, ports, start_timeout, options)
+        config = PoolConfig(addresses, ports, start_timeout, chosen)
         self._pool: WorkerPool = WorkerPool(open_backend(needs_gpu), config)
-        self._queries: RunningQueries = RunningQueries(self._pool, progress)
+        self._queries: RunningQueries = RunningQueries(self._pool, chosen.progress)
         self._unfetched = self._queries.unfetched
 
     @property
@@ -210,7 +211,9 @@ class RemoteEngine(DistributedEngine):
             if len(frames) == 1:
                 if on_driver is None:
                     refuse_unstaged(frames[0], str(reason))
-                self._report_fallback(f"the whole query cannot be distributed: {reason}")
+                cause = f"the whole query cannot be distributed: {reason}"
+                allow, then = "the driver to run it", "The driver runs it alone"
+                report_fallback(self._fallback, warning_at_caller(), cause, allow, then)
                 collect = partial(frames[0].collect, engine="streaming", optimizations=flags)
                 return lambda _: [(on_driver or collect)()]
         else:
@@ -231,14 +234,6 @@ class RemoteEngine(DistributedEngine):
             return [by_position[at] for at in range(len(frames))]
 
         return work
-
-    def _report_fallback(self, cause: str) -> None:
-        if self._fallback == "raise":
-            raise FallbackError(
-                f"{cause}. Rewrite it, or allow the driver to run it with fallback='warn'"
-            )
-        if self._fallback == "warn":
-            warning_at_caller()(f"{cause}. The driver runs it alone", FallbackWarning)
 
     def _ask(self, question: str, *frames: pl.LazyFrame) -> Any:
         packed = pack(question, PortablePlans(frames), pl.QueryOptFlags(), self._pool)

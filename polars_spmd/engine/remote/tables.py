@@ -54,7 +54,7 @@ def kept_result(
     pool: WorkerPool, group: WorkerGroup, summaries: Sequence[PartitionSummary]
 ) -> SpreadResult:
     head, rows = read_frame(summaries[0].head), sum(each.own_rows for each in summaries)
-    return SpreadResult(RemoteTable(pool, group, summaries), head, rows)
+    return SpreadResult(head, rows, RemoteTable(pool, group, summaries).lazy())
 
 
 @functools.cache

@@ -34,7 +34,7 @@ from polars_spmd.engine.remote.requests import (
     unpack,
 )
 from polars_spmd.engine.spmd.query import Query
-from polars_spmd.engine.spmd.runner import QueryRunner
+from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.sinks.transaction import reporting_to
@@ -64,14 +64,14 @@ class Worker:
         node = self._backend.own_node()
         return WorkerHost(socket.gethostname(), node, resources.usable_cores(), launch._versions())
 
-    def start(self, connection: str, directory: str, options: dict[str, Any], threads: int) -> None:
+    def start(self, connection: str, directory: str, options: EngineOptions, threads: int) -> None:
         """Make the runner, on a communicator that the driver has connected."""
         resources.use_threads(threads)
         with suppress(OSError):
             os.chdir(directory)
         comm = membership.communicator(connection)
         with collective_id_scope(comm, "engine"):  # This thread does not own the root scope.
-            runner = QueryRunner(comm, **options, progress=False)  # The driver shows it.
+            runner = QueryRunner(comm, options._replace(progress=False))  # The driver shows it.
         with self._lock:
             earlier, self._runner, self._connection = self._runner, runner, connection
         if earlier is not None:
@@ -140,7 +140,7 @@ class Worker:
                 if spec.call in INSPECTIONS:
                     value = INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
                 else:
-                    query = runner.query(request_for(spec, plans))
+                    query = Query(runner, request_for(spec, plans))
                     query.recorder.location = spec.location
                     value = self._run_unless_cancelled(attempt_id, query)
             if isinstance(value, KeptPartition):

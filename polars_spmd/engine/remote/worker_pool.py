@@ -23,6 +23,7 @@ from polars_spmd.engine.remote.connection import WorkerConnection
 from polars_spmd.engine.remote.environment_lock import EnvironmentLock
 from polars_spmd.engine.remote.messages import SLOTS
 from polars_spmd.engine.remote.worker import Worker
+from polars_spmd.engine.spmd.runner import EngineOptions
 
 # Seconds that a worker gets to show that it has survived the loss of another.
 _SURVIVOR_PATIENCE = 20.0
@@ -37,7 +38,7 @@ class PoolConfig:
     addresses: Sequence[str | None]
     ports: range | None
     start_timeout: float | None
-    engine_options: dict[str, Any]
+    engine_options: EngineOptions
     directory: str = field(default_factory=os.getcwd)
 
 

@@ -12,9 +12,9 @@ from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.query_scope import run_collectively
 from polars_spmd.collectives.api.scopes import reserve_op_id
 from polars_spmd.common.errors import ScopeError
-from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
+from polars_spmd.engine.base.handles import BatchOutlet, QueryHandle, SpreadResult
 from polars_spmd.engine.base.options import DEFAULT_TIMEOUT, require_lazy
 from polars_spmd.engine.base.sinks import SinkCall, refuse_delta_from_batches
 from polars_spmd.engine.host import resources
@@ -22,15 +22,15 @@ from polars_spmd.engine.host.terminal import give_terminal_a_size
 from polars_spmd.engine.profiling import plan_graph
 from polars_spmd.engine.profiling.progress import ProgressOption
 from polars_spmd.engine.spmd import origins
-from polars_spmd.engine.spmd.query import Request
-from polars_spmd.engine.spmd.runner import QueryRunner
+from polars_spmd.engine.spmd.query import Query, Request
+from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
 from polars_spmd.streaming.planner.explain import explain
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import LocalEngine
-from polars_spmd.streaming.translate.sink_steps import read_with_file_object, read_with_sink
+from polars_spmd.streaming.translate import sink_steps
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -72,15 +72,8 @@ class SPMDEngine(DistributedEngine):
         timeout: float | None = DEFAULT_TIMEOUT,
         progress: ProgressOption = True,
     ) -> None:
-        self._runner = QueryRunner(
-            comm,
-            local_engine=local_engine,
-            fallback=fallback,
-            memory_limit=memory_limit,
-            spill_dir=spill_dir,
-            timeout=timeout,
-            progress=progress,
-        )
+        options = EngineOptions(local_engine, fallback, memory_limit, spill_dir, timeout, progress)
+        self._runner = QueryRunner(comm, options)
         self._unfetched = self._runner.unfetched
         resources.warn_if_too_late(_THREADS)
 
@@ -129,7 +122,7 @@ class SPMDEngine(DistributedEngine):
 
     def explain(self, lf: pl.LazyFrame) -> str:
         """The query's fragments, exchanges and fallbacks. One rank may call this alone."""
-        return explain(self._runner.plan(lf, Collect))
+        return explain(self._runner.plan(require_lazy(lf), Collect))
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Write all ranks' recent queries as one timeline, in JSON that Perfetto opens.
@@ -148,7 +141,7 @@ class SPMDEngine(DistributedEngine):
         request = Request(
             "collect_local", [frame], pl.QueryOptFlags(), Keep, _kept, interchangeable=False
         )
-        return self._runner.query(request).run()
+        return Query(self._runner, request).run()
 
     def collect_batches(self, lf: pl.LazyFrame, **options: Any) -> Any:
         refuse_delta_from_batches(self.size)
@@ -158,42 +151,47 @@ class SPMDEngine(DistributedEngine):
         self._runner.abandon(error)
 
     def _run(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Any:
-        return self._runner.query(Request(call, lfs, flags, Collect, _ANSWERS[call])).run()
+        return Query(self._runner, Request(call, lfs, flags, Collect, _ANSWERS[call])).run()
 
     def _start(
         self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
-    ) -> handles.QueryHandle:
-        return self._runner.start(Request(call, lfs, flags, Collect, _ANSWERS[call]))
+    ) -> QueryHandle:
+        return self._submit(Request(call, lfs, flags, Collect, _ANSWERS[call]))
 
     def _start_batches(
-        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: handles.BatchOutlet
-    ) -> handles.QueryHandle:
+        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: BatchOutlet
+    ) -> QueryHandle:
         finish = partial(Batches, consume=outlet)
         # Read like any inner step, a sink is refused.
         request = Request("collect_batches", [lf], flags, finish, _only, read=StepReader.read)
-        return self._runner.start(request)
+        return self._submit(request)
 
-    def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> handles.SpreadResult:
-        def spread(
-            name: str, results: Sequence[Any], rows: list[pl.DataFrame]
-        ) -> handles.SpreadResult:
+    def _submit(self, request: Request[Any]) -> QueryHandle:
+        query = Query(self._runner, request)
+        running = query.submit(self._runner.planners)
+        may_have_sinks = request.read is sink_steps.read_root
+        self._runner.track(running, request.frames if may_have_sinks else (), query.id)
+        return running
+
+    def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> SpreadResult:
+        def spread(name: str, results: Sequence[Any], rows: list[pl.DataFrame]) -> SpreadResult:
             table = SpreadTable(name, self.comm, rows[0], rows[0].schema, results[0].origin)
             table.unaligned = results[0].unaligned()
-            return handles.SpreadResult(table, results[0].head, results[0].total_rows)
+            return SpreadResult(results[0].head, results[0].total_rows, table.lazy())
 
         request = Request("execute", [lf], flags, Keep, spread, interchangeable=False)
-        return self._runner.query(request).run()
+        return Query(self._runner, request).run()
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
-        read = partial(read_with_sink, attach=sink.attach)
+        read = partial(sink_steps.read_with_sink, attach=sink.attach)
         if sink.is_to_file_object:
             in_order = sink.options["maintain_order"]
-            read = partial(read_with_file_object, attach=sink.attach, in_order=in_order)
+            read = partial(sink_steps.read_with_file_object, attach=sink.attach, in_order=in_order)
         request = Request(sink.method, [lf], flags, Collect, lambda *_: None, read=read)
-        self._runner.query(request).run()
+        Query(self._runner, request).run()
 
     def _graph(self, lf: pl.LazyFrame) -> str:
-        return plan_graph.to_dot(self._runner.plan(lf, Collect))
+        return plan_graph.to_dot(self._runner.plan(require_lazy(lf), Collect))
 
     def _profiles(self) -> list[Profile]:
         return self._runner.profiles()

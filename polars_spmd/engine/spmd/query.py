@@ -11,42 +11,33 @@ from typing import Any, Generic, TypeVar
 
 import polars as pl
 
-from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.query_scope import open_query_scope
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.common.caching import cached_property
-from polars_spmd.common.errors import (
-    QueryAborted,
-    QueryCancelledError,
-    RankLostError,
-    SPMDError,
-)
+from polars_spmd.common.errors import QueryAborted, QueryCancelledError, RankLostError, SPMDError
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.common.secrets import redact_error
 from polars_spmd.common.waiting import wait_interruptibly
 from polars_spmd.engine.agreement import process_state
-from polars_spmd.engine.agreement.credentials import CredentialsSeen
 from polars_spmd.engine.agreement.description import describe_query
 from polars_spmd.engine.agreement.process_state import result_settings
-from polars_spmd.engine.agreement.row_orders import QueryIdentity, RowOrders, row_order_of
+from polars_spmd.engine.agreement.row_orders import QueryIdentity, row_order_of
 from polars_spmd.engine.base.affinity import inside_query
-from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_cpu_run, report_fallbacks
+from polars_spmd.engine.base.fallback_policy import report_cpu_run, report_fallbacks
+from polars_spmd.engine.base.handles import QueryHandle
 from polars_spmd.engine.host.call_site import place_in_the_program, warning_at_caller
 from polars_spmd.engine.host.threads import start_query_thread
-from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.spmd.random_seed import draw_apart
+from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.executor.pipeline import Admission, Pipeline
 from polars_spmd.streaming.gpu.context import GpuContext
-from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.recorder import Recorder
-from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.transaction import Transaction
 from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
@@ -56,11 +47,13 @@ T = TypeVar("T")
 
 # Seconds that an interrupted query gets to come out of Polars.
 _INTERRUPT_GRACE = 2.0
+# A handle or a traceback can hold a query for long, so these attributes are dropped at its end.
+_HOLDING_ROWS = ("_request", "_steps", "_pipeline", "_snapshot", "_inputs", "_observations")
 
 
 @dataclass(frozen=True)
 class Request(Generic[T]):
-    """What the user asked for."""
+    """A call of the engine: the plans to run, and how to make the caller's value of them."""
 
     call: str
     frames: Sequence[pl.LazyFrame]
@@ -74,47 +67,41 @@ class Request(Generic[T]):
 
 
 class Query(Generic[T]):
-    """Creating it takes the query's ID. Then call `run` or `submit`, once."""
+    """One query on one rank. Creating it takes its ID; then call `run` or `submit`, once."""
 
-    def __init__(
-        self,
-        request: Request[T],
-        comm: Communicator,
-        settings: Settings,
-        fallback: FallbackPolicy,
-        row_orders: RowOrders,
-        credentials: CredentialsSeen,
-        budget: MemoryPool,
-        history: History,
-    ) -> None:
+    def __init__(self, runner: QueryRunner, request: Request[T]) -> None:
+        runner.check_open()
         self._request = request
-        self._comm = comm
-        self._settings = settings
-        self._fallback = fallback
-        self._row_orders = row_orders
+        # Not the runner itself, whose threads a handle must not keep alive.
+        self._comm = comm = runner.comm
+        self._settings = runner.settings
+        self._fallback = runner.fallback
+        self._row_orders = runner.row_orders
+        self._history = runner.history
         self._identity: QueryIdentity | None = None
         self._place = place_in_the_program()
         self._warn = warning_at_caller()
         self._polars_settings = result_settings()
         self._handled_by_caller = id(sys.exception())
         self._has_entered = threading.Event()
-        self._worker: threading.Thread | None = None
-        self._workspace = Workspace(budget, always_spill=settings.always_spill)
+        # Set once the query has failed on any rank, or its plan has run here.
+        self._is_over = threading.Event()
+        # The one that executes the plan, once there is one.
+        self.thread: threading.Thread | None = None
+        self._workspace = Workspace(runner.pool, always_spill=runner.settings.always_spill)
         # What every rank sees of the inputs, once the query is admitted.
         self._observations: list[Any] | None = None
-        has_failed = threading.Event()
-        self._check = partial(_abort_if, has_failed)
+        self._check = partial(_abort_if, self._is_over)
         self._snapshot, self._is_snapshot_used = Snapshot(self._check), False
         with inside_query():
             self._scope = open_query_scope(comm, self._identify)
-        self._scope.on_failure(has_failed.set)
+        self._scope.on_failure(self._is_over.set)
         self.id = self._scope.id
-        self._entry = history.begin(self._scope.id, request.call)
-        self._recorder = self._entry.recorder
-        self._output = Transaction(self._recorder.log)
+        self.recorder = self._history.begin(self.id, request.call, self._place)
+        self._output = Transaction(self.recorder.log)
         if self._identity is not None and comm.size > 1:
-            credentials.check(self._scope, self._steps)
-            row_orders.watch(self.id, self._identity, self._scope.fail)
+            runner.credentials.check(self._scope, self._steps)
+            runner.row_orders.watch(self.id, self._identity, self._scope.fail)
 
     @cached_property
     def _steps(self) -> list[Step]:
@@ -125,7 +112,12 @@ class Query(Generic[T]):
     def _pipeline(self) -> Pipeline:
         steps = self._steps
         self._snapshot.raise_error()
-        self._check_tables()
+        tables = filter(None, map(fingerprint.spread_table, inputs_first(steps)))
+        if any(table.owner is not self._comm for table in tables):
+            raise SPMDError(
+                "this query reads a table that another engine has spread over its ranks; "
+                "run it with the engine whose partitioned() or execute() made the table"
+            )
         return Pipeline(steps, self._request.finish, self._settings)
 
     def _identify(self) -> str | None:
@@ -153,41 +145,32 @@ class Query(Generic[T]):
         digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
         return Signature(self._request.call, digest, lambda: describe_query(steps, options, place))
 
-    @property
-    def recorder(self) -> Recorder:
-        return self._recorder
-
-    @property
-    def thread(self) -> threading.Thread | None:
-        """The one that executes the plan, once there is one."""
-        return self._worker
-
     def cancel(self) -> None:
         self._scope.fail(QueryCancelledError("the query was cancelled"))
 
     def interrupt(self) -> None:
         """Cancel after Ctrl-C, and give Polars a moment to stop."""
         self.cancel()
-        if self._worker is not None:
-            self._worker.join(_INTERRUPT_GRACE)
+        if self.thread is not None:
+            self.thread.join(_INTERRUPT_GRACE)
 
     def run(self) -> T:
         try:
-            with self._entry:
+            with self._history.ending(self.recorder):
                 self._enter(lambda: None)
                 return self._complete()
         except KeyboardInterrupt:
             self.interrupt()
             raise
 
-    def submit(self, planners: Executor) -> Future[T]:
+    def submit(self, planners: Executor) -> QueryHandle:
         """Run in the background. The query holds no thread while it waits for other ranks."""
         outcome: Future[T] = Future()
         outcome.set_running_or_notify_cancel()
 
         def complete() -> None:
             try:
-                with self._entry:
+                with self._history.ending(self.recorder):
                     answer = self._complete()
                 outcome.set_result(answer)
             except BaseException as error:
@@ -199,20 +182,20 @@ class Query(Generic[T]):
                 self._start_thread(complete)
             except RuntimeError as error:
                 self._fail(error)
-                self._entry.end(error)
+                self._history.end(self.recorder, error)
                 outcome.set_exception(error)
 
         try:
             planners.submit(self._enter, start)
         except RuntimeError:  # The pool shuts down when the main thread ends; others may go on.
             self._enter(start)
-        return outcome
+        return QueryHandle(outcome, self.cancel, self.interrupt)
 
-    def _start_thread(self, work: Callable[[], None]) -> threading.Thread:
+    def _start_thread(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:
         def stop() -> None:
             self._scope.fail(RankLostError(f"rank {self._scope.rank} has exited"))
 
-        return start_query_thread(work, stop, f"query {self._scope.id}")
+        return start_query_thread(partial(work, *arguments), stop, f"query {self.id}")
 
     def _enter(self, then: Callable[[], None]) -> None:
         """Plan, and ask to start. Calls `then` once the query is admitted or has failed."""
@@ -220,13 +203,13 @@ class Query(Generic[T]):
         def on_entered(entry: Future[list[Any]]) -> None:
             self._row_orders.forget(self.id)
             if entry.exception() is None:
-                self._recorder.admit()
+                self.recorder.admit()
                 self._observations = entry.result()
             self._has_entered.set()
             then()
 
         try:
-            self._recorder.plan_on_this_thread()
+            self.recorder.plan_on_this_thread()
             with inside_query():
                 observed = on_one_version(self._plan_and_observe, self._take_snapshot)
                 report_fallbacks(self._pipeline.plan, self._fallback)
@@ -235,7 +218,7 @@ class Query(Generic[T]):
                     state = process_state.observe(
                         self._steps, self._pipeline.plan, self._polars_settings
                     )
-            self._recorder.wait_to_start()
+            self.recorder.wait_to_start()
             self._scope.enter_async(signature, (observed, state)).add_done_callback(on_entered)
         except BaseException as error:
             self._row_orders.forget(self.id)
@@ -259,14 +242,6 @@ class Query(Generic[T]):
         self._inputs = Inputs(self._pipeline.plan.operators, snapshot)
         return observed
 
-    def _check_tables(self) -> None:
-        tables = filter(None, map(fingerprint.spread_table, inputs_first(self._steps)))
-        if any(table.owner is not self._comm for table in tables):
-            raise SPMDError(
-                "this query reads a table that another engine has spread over its ranks; "
-                "run it with the engine whose partitioned() or execute() made the table"
-            )
-
     def _complete(self) -> T:
         answer: list[T] = []
         try:
@@ -278,40 +253,23 @@ class Query(Generic[T]):
                 with self._output.ending(has_voted_yes=False):
                     self._scope.finish(error)
                     raise
-            self._recorder.wait_to_finish()
+            self.recorder.wait_to_finish()
             with self._output.ending(has_voted_yes=bool(answer)):
                 self._scope.finish(None if answer else QueryAborted())
             return answer[0]
         finally:
-            # A handle or a traceback can hold this query for long, and must hold no rows with it.
             answer.clear()
             self._workspace.remove_files()
-            for name in (
-                "_request",
-                "_steps",
-                "_pipeline",
-                "_snapshot",
-                "_inputs",
-                "_observations",
-            ):
+            for name in _HOLDING_ROWS:
                 vars(self).pop(name, None)
 
     def _execute(self, observations: list[Any], deliver: Callable[[T], None]) -> None:
         """Work on another thread, so that a failure or Ctrl-C does not have to wait for Polars."""
-        is_over = threading.Event()
-        self._scope.on_failure(is_over.set)
-        self._worker = self._start_thread(
-            partial(
-                self._compute,
-                self._request,
-                self._pipeline,
-                self._inputs,
-                observations,
-                deliver,
-                is_over,
-            )
+        # As arguments, since the thread may outlast these attributes.
+        self.thread = self._start_thread(
+            self._compute, self._request, self._pipeline, self._inputs, observations, deliver
         )
-        wait_interruptibly(is_over.wait)
+        wait_interruptibly(self._is_over.wait)
 
     def _compute(
         self,
@@ -320,12 +278,11 @@ class Query(Generic[T]):
         inputs: Inputs,
         observations: list[Any],
         deliver: Callable[[T], None],
-        is_over: threading.Event,
     ) -> None:
-        self._worker = threading.current_thread()  # Its starter may not have noted it yet.
-        self._recorder.run_on_this_thread()
+        self.thread = threading.current_thread()  # Its starter may not have noted it yet.
+        self.recorder.run_on_this_thread()
         plan = pipeline.plan
-        parts = self._scope, plan.settings, request.optimizations, self._workspace, self._recorder
+        parts = self._scope, plan.settings, request.optimizations, self._workspace, self.recorder
         if (device := plan.settings.device) is None:
             context = ExecutionContext(*parts)
         else:
@@ -339,7 +296,7 @@ class Query(Generic[T]):
                     draw_apart(self._steps, states, self._scope.rank)
                 seen = [each for each, _ in observations]
                 rows = pipeline.resume(Admission(seen, context, inputs, self._output))
-                answer = request.answer(self._scope.id, plan.results, rows)
+                answer = request.answer(self.id, plan.results, rows)
             if not context.stopped:
                 deliver(answer)
         except BaseException as error:
@@ -351,7 +308,7 @@ class Query(Generic[T]):
             for thread in context.threads:
                 thread.join()
             self._workspace.close()
-            is_over.set()
+            self._is_over.set()
 
     def _fail(self, error: BaseException) -> None:
         """Fail on all ranks. The traceback goes into a note, since its frames hold buffers."""
@@ -362,8 +319,8 @@ class Query(Generic[T]):
         self._scope.fail(error)
 
 
-def _abort_if(has_failed: threading.Event) -> None:
-    if has_failed.is_set():
+def _abort_if(is_over: threading.Event) -> None:
+    if is_over.is_set():
         raise QueryAborted
 
 

@@ -1,9 +1,9 @@
-"""Runs queries on one rank, for `SPMDEngine` and for the workers of a remote engine."""
+"""The state that one rank's queries share, in `SPMDEngine` and in a remote engine's workers."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 import polars as pl
 
@@ -12,14 +12,9 @@ from polars_spmd.collectives.bootstrap.launch import abandon, duplicate, valid_t
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.agreement.credentials import CredentialsSeen
 from polars_spmd.engine.agreement.row_orders import RowOrders
-from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
-from polars_spmd.engine.base.options import (
-    CLOSED,
-    require_equal,
-    require_lazy,
-    timeout_for_joining,
-)
+from polars_spmd.engine.base.handles import QueryHandle, wait_for
+from polars_spmd.engine.base.options import CLOSED, require_equal, timeout_for_joining
 from polars_spmd.engine.base.unfetched import UnfetchedSinks
 from polars_spmd.engine.duplicate_sinks import interception
 from polars_spmd.engine.host.polars_check import check_polars
@@ -28,7 +23,6 @@ from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
 from polars_spmd.engine.spmd.gpu_options import agree_on_gpus
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool, read_options
-from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.executor.pipeline import plan_query
 from polars_spmd.streaming.operators.base import Operator
@@ -36,91 +30,66 @@ from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.physical import PhysicalPlan
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import LocalEngine, Settings
-from polars_spmd.streaming.translate.sink_steps import (
-    read_root,
-)
+from polars_spmd.streaming.translate.sink_steps import read_root
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-T = TypeVar("T")
-
 _PLANNER_THREADS = 4
 
 
+class EngineOptions(NamedTuple):
+    """The keyword arguments of `SPMDEngine`, not yet checked."""
+
+    local_engine: LocalEngine | Literal["gpu"] | pl.GPUEngine
+    fallback: FallbackPolicy
+    memory_limit: int | str | None
+    spill_dir: str | os.PathLike[str] | None
+    timeout: float | None
+    progress: ProgressOption
+
+
 class QueryRunner:
-    """Creates one rank's queries, and holds what they share: communicator, memory pool, history.
+    """Holds one rank's communicator, memory pool and history. Making and closing are collective."""
 
-    Creating and closing it are collective. The arguments are those of `SPMDEngine`.
-    """
-
-    def __init__(
-        self,
-        comm: "Communicator | MPI.Intracomm | None",
-        *,
-        local_engine: LocalEngine | Literal["gpu"] | pl.GPUEngine,
-        fallback: FallbackPolicy,
-        memory_limit: int | str | None,
-        spill_dir: str | os.PathLike[str] | None,
-        timeout: float | None,
-        progress: ProgressOption,
-    ) -> None:
-        self.comm = comm = duplicate(comm, timeout=timeout_for_joining(timeout))
-        self.history = History(comm.rank, progress)
+    def __init__(self, comm: "Communicator | MPI.Intracomm | None", options: EngineOptions) -> None:
+        self.comm = comm = duplicate(comm, timeout=timeout_for_joining(options.timeout))
+        self.history = History(comm.rank, options.progress)
         self.unfetched = UnfetchedSinks()
         self.is_closed = False
-        self._fallback = fallback
-        self._row_orders = RowOrders(comm)
-        self._credentials = CredentialsSeen()
-        self._planners = ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
+        self.fallback = options.fallback
+        self.row_orders = RowOrders(comm)
+        self.credentials = CredentialsSeen()
+        self.planners = ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
         self._background: set[Future[Any]] = set()
         try:
             check_polars()
-            valid_timeout(timeout)
-            check_progress(progress)
+            valid_timeout(options.timeout)
+            check_progress(options.progress)
             all_ranks.serve_history(comm, self.history)
             self.unfetched.connect(comm)
             interception.start(comm)
-            kind = "gpu" if isinstance(local_engine, pl.GPUEngine) else local_engine
-            _agree_on_options(comm, local_engine=kind, fallback=fallback)
-            options = comm.allgather(read_options(memory_limit, spill_dir))
-            self.pool, gather_bytes = agree_on_memory_pool(options, comm.rank)
+            kind = "gpu" if isinstance(options.local_engine, pl.GPUEngine) else options.local_engine
+            _agree_on_options(comm, local_engine=kind, fallback=options.fallback)
+            memory = comm.allgather(read_options(options.memory_limit, options.spill_dir))
+            self.pool, gather_bytes = agree_on_memory_pool(memory, comm.rank)
             if kind == "gpu":
-                self.settings = agree_on_gpus(comm, local_engine, gather_bytes)
+                self.settings = agree_on_gpus(comm, options.local_engine, gather_bytes)
             else:
                 self.settings = Settings(local_engine=kind, gather_bytes=gather_bytes)
         except BaseException as error:
             self.abandon(error)
             raise
 
-    def query(self, request: Request[T]) -> Query[T]:
-        """Take the next query's ID. The caller runs the query."""
-        self.check_open()
-        return Query(
-            request,
-            self.comm,
-            self.settings,
-            self._fallback,
-            self._row_orders,
-            self._credentials,
-            self.pool,
-            self.history,
-        )
-
-    def start(self, request: Request[Any]) -> handles.QueryHandle:
-        """Run a query in the background. `close` waits for it."""
-        query = self.query(request)
-        outcome = query.submit(self._planners)
-        self._background.add(outcome)
-        outcome.add_done_callback(self._background.discard)
-        running = handles.QueryHandle(outcome, query.cancel, query.interrupt)
-        if request.read is read_root:
-            self.unfetched.watch(running, request.frames, query.id)
-        return running
+    def track(self, running: QueryHandle, frames: Sequence[pl.LazyFrame], query_id: str) -> None:
+        """`close` waits for this background query, and raises if a sink in `frames` has failed."""
+        self._background.add(running.outcome)
+        running.outcome.add_done_callback(self._background.discard)
+        self.unfetched.watch(running, frames, query_id)
 
     def plan(self, lf: pl.LazyFrame, finish: Callable[[Operator], Result]) -> PhysicalPlan:
         """The plan that `explain` shows. It does not communicate."""
-        return plan_query([read_root(StepReader(), require_lazy(lf))], finish, self.settings)
+        return plan_query([read_root(StepReader(), lf)], finish, self.settings)
 
     def profiles(self) -> list[Profile]:
         return all_ranks.recent_profiles(self.comm, self.history)
@@ -134,7 +103,7 @@ class QueryRunner:
 
         def wait_for_background() -> None:
             for outcome in self._background.copy():
-                handles.wait_for(outcome)
+                wait_for(outcome)
             self.unfetched.wait()
 
         try:
@@ -153,7 +122,7 @@ class QueryRunner:
     def _release(self) -> None:
         interception.stop(self.comm)
         self.unfetched.forget()
-        self._planners.shutdown(wait=False)
+        self.planners.shutdown(wait=False)
         self.history.close()
 
 
