@@ -19,6 +19,14 @@ def wait_for(outcome: Future[Any]) -> None:
     wait_interruptibly(lambda seconds: wait([outcome], seconds).done)
 
 
+def settle(outcome: Future[Any], work: Callable[[], object]) -> None:
+    """Give `outcome` the value or the error of `work`."""
+    try:
+        outcome.set_result(work())
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
 @dataclass
 class QueryHandle:
     """A query that runs in the background: its outcome, and how to cancel or interrupt it."""
@@ -74,7 +82,7 @@ def awaitable(start: Callable[[], QueryHandle]) -> asyncio.Future[Any]:
     running = start()
     future = loop.create_future()
 
-    def settle(outcome: Future[Any]) -> None:
+    def deliver(outcome: Future[Any]) -> None:
         if future.cancelled():
             return
         if (error := outcome.exception()) is None:
@@ -84,7 +92,7 @@ def awaitable(start: Callable[[], QueryHandle]) -> asyncio.Future[Any]:
 
     def hand_over(outcome: Future[Any]) -> None:
         with contextlib.suppress(RuntimeError):  # The loop is closed, so nobody waits.
-            loop.call_soon_threadsafe(settle, outcome)
+            loop.call_soon_threadsafe(deliver, outcome)
 
     # asyncio keeps this flag for its message that an exception was never retrieved.
     running.is_handled = lambda: future.done() and not future._log_traceback

@@ -30,7 +30,7 @@ _PATIENCE = 5.0
 
 
 @dataclass
-class _Started:
+class _WatchedQuery:
     running: QueryHandle
     # Emptied once it is known to be a sink that has failed.
     frames: Sequence[pl.LazyFrame]
@@ -46,7 +46,7 @@ class UnfetchedSinks:
     """Tracks one engine's background queries, to raise a sink's error that nobody has fetched."""
 
     def __init__(self) -> None:
-        self._started: dict[Future[object], _Started] = {}
+        self._started: dict[Future[object], _WatchedQuery] = {}
         # The IDs of failed queries whose error this rank's program has seen, or another's.
         self._handled_here: set[str] = set()
         self._handled_elsewhere: set[str] = set()
@@ -70,8 +70,13 @@ class UnfetchedSinks:
         self._review_all()
         if self not in _open:
             _open.add(self)
-            _watch_exit()
-        self._started[running.outcome] = _Started(running, frames, query_id, place_in_the_program())
+            # Anew, so that it runs before the handlers that leave MPI or Ray and stop all queries.
+            atexit.unregister(_wait_at_exit)
+            atexit.register(_wait_at_exit)
+            _watch_crashes()
+        self._started[running.outcome] = _WatchedQuery(
+            running, frames, query_id, place_in_the_program()
+        )
         running.outcome.add_done_callback(self._review)
 
     def _review(self, outcome: Future[object]) -> None:
@@ -127,13 +132,6 @@ class UnfetchedSinks:
 
 _open: set[UnfetchedSinks] = set()
 os.register_at_fork(after_in_child=_open.clear)
-
-
-def _watch_exit() -> None:
-    # Anew, so that it runs before the handlers that leave MPI or Ray and stop all queries.
-    atexit.unregister(_wait_at_exit)
-    atexit.register(_wait_at_exit)
-    _watch_crashes()
 
 
 @functools.cache

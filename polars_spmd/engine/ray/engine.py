@@ -1,11 +1,149 @@
-"""`RayEngine`: the remote engine whose workers are Ray actors."""
+"""`RayEngine`, and its backend, whose workers are Ray actors. Ray is imported on first use."""
 
-from collections.abc import Mapping
+import importlib
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from polars_spmd.engine.ray.backend import Actor, RayBackend, import_ray
+from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
+from polars_spmd.common.caching import cached_property
+from polars_spmd.common.errors import RankLostError, SPMDError
+from polars_spmd.engine.remote.backend import Backend, PendingCall, WorkerHost
 from polars_spmd.engine.remote.connection import Address
 from polars_spmd.engine.remote.engine import RemoteEngine
+from polars_spmd.engine.remote.worker import CONCURRENT_CALLS, Worker
+
+# Ray's handle, whose class cannot be named without importing it.
+Actor = Any
+
+# Ray would otherwise reuse a process whose Polars may already have started all its threads.
+_OWN_PROCESS = {"POLARS_SPMD_RAY_RANK": "1"}
+_FIXED_OPTIONS = ("name", "get_if_exists", "max_concurrency", "max_restarts", "max_task_retries")
+
+
+def import_ray() -> Any:
+    try:
+        return importlib.import_module("ray")
+    except ImportError as error:
+        raise SPMDError(f"this needs Ray; install 'polars-spmd[ray]' ({error})") from error
+
+
+def current_session() -> object:
+    """Differs after `ray.shutdown`, when a call to an earlier actor would start another Ray."""
+    ray = import_ray()
+    context = ray.get_runtime_context() if ray.is_initialized() else None
+    return context and (context.get_node_id(), context.get_job_id())
+
+
+class RayBackend(Backend):
+    """The `Backend` of the current Ray session. It can also call actors that it has not started."""
+
+    name = "Ray"
+    noun = "actors"
+    import_remedy = "Install it there, or name it in Ray's runtime_env."
+
+    def __init__(self, options: Mapping[str, Any] | None = None, needs_gpu: bool = False) -> None:
+        self._given = options or {}
+        self._needs_gpu = needs_gpu
+        self._session = current_session()
+
+    def start(self, rank: int, earlier: WorkerHost | None) -> Actor:
+        ray = import_ray()
+        placement: Any = "SPREAD"
+        if earlier and earlier.node in _cpus_by_node():  # Where the lost rank's files are.
+            strategies = ray.util.scheduling_strategies
+            placement = strategies.NodeAffinitySchedulingStrategy(earlier.node, soft=True)
+        options = {"scheduling_strategy": placement, **self._options}
+        return ray.remote(Worker).options(**options).remote(type(self))
+
+    def kill(self, worker: Actor) -> None:
+        import_ray().kill(worker)
+
+    def call(self, worker: Actor, function: Callable[..., Any], *arguments: Any) -> Any:
+        # Every actor has this method, whatever its class.
+        return worker.__ray_call__.remote(function, *arguments)
+
+    def wait(self, calls: Sequence[PendingCall], seconds: float | None) -> Sequence[PendingCall]:
+        return list(import_ray().wait([*calls], timeout=seconds)[0])
+
+    def result(self, call: PendingCall, rank: int) -> Any:
+        ray = import_ray()
+        try:
+            return ray.get(call)
+        except ray.exceptions.RayTaskError as error:
+            error.cause.add_note(f"Raised on rank {rank}:\n{error}")
+            raise error.cause from None
+        except ray.exceptions.RayError as error:
+            loss = RankLostError(f"rank {rank} was lost with its actor ({type(error).__name__})")
+            loss.add_note(f"Ray reports: {error}")
+        raise loss  # Out here, so that it does not keep Ray's traceback.
+
+    def broadcast(self, value: object) -> object:
+        return import_ray().put(value)
+
+    def cores(self, hosts: Sequence[WorkerHost]) -> list[float]:
+        """What each actor has reserved, if the user chose that; or else its part of its node."""
+        if (reserved := self._given.get("num_cpus") or 0) >= 1:
+            return [reserved] * len(hosts)
+        cpus, on_node = _cpus_by_node(), Counter(host.node for host in hosts)
+        of_node = ((cpus.get(host.node) or host.cores) / on_node[host.node] for host in hosts)
+        return list(map(min, super().cores(hosts), of_node))
+
+    def delay_remedy(self) -> str:
+        free = import_ray().available_resources()
+        left = {name: free.get(name, 0) for name in self._needs()}
+        return (
+            f"Each needs {self._needs()}, and {left} is free. Close other engines, add nodes, "
+            "use fewer ranks, or raise start_timeout"
+        )
+
+    def is_shut_down(self) -> bool:
+        return current_session() != self._session
+
+    @staticmethod
+    def dumps(value: object) -> bytes:
+        return bytes(import_ray().cloudpickle.dumps(value))
+
+    @staticmethod
+    def own_address() -> str:
+        return str(import_ray().util.get_node_ip_address())
+
+    @staticmethod
+    def own_node() -> str:
+        return str(import_ray().get_runtime_context().get_node_id())
+
+    @staticmethod
+    def own_variables() -> Mapping[str, str]:
+        return dict(import_ray().get_runtime_context().runtime_env.get("env_vars", {}))
+
+    def check_capacity(self, ranks: int) -> None:
+        total = import_ray().cluster_resources()
+        for name, amount in self._needs().items():
+            if amount * ranks > total.get(name, 0):
+                remedy = ", or let ranks share cores with actor_options={'num_cpus': 0}"
+                raise SPMDError(
+                    f"{ranks} ranks need {amount:g} {name} each, but the Ray cluster has "
+                    f"{total.get(name, 0):g} in all. Add nodes, use fewer ranks"
+                    + (remedy if name == "CPU" else ", or ask for less")
+                )
+
+    def _needs(self) -> dict[str, float]:
+        options = self._options
+        named = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+        needs = {name: options.get(option) for name, option in named.items()}
+        return {name: n for name, n in (needs | (options.get("resources") or {})).items() if n}
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        given = self._given
+        if fixed := [name for name in _FIXED_OPTIONS if name in given]:
+            raise ValueError(f"the engine names and restarts its actors itself; remove {fixed}")
+        environment = dict(given.get("runtime_env") or {})
+        variables = environment.get("env_vars", {})
+        seed = shared_hash_seed(variables, self.own_variables())
+        environment["env_vars"] = {**variables, **seed, **_OWN_PROCESS}
+        own = {"runtime_env": environment, "max_concurrency": CONCURRENT_CALLS}
+        return {"num_cpus": 1, "num_gpus": int(self._needs_gpu), **given, **own}
 
 
 class RayEngine(RemoteEngine):
@@ -47,3 +185,8 @@ class RayEngine(RemoteEngine):
     def actors(self) -> list[Actor]:
         """Their handles, in rank order. One that has died is replaced by the next query."""
         return list(self._pool.workers)
+
+
+def _cpus_by_node() -> dict[str, float]:
+    nodes = import_ray().nodes()
+    return {node["NodeID"]: node["Resources"].get("CPU", 0) for node in nodes if node["Alive"]}

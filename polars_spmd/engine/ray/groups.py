@@ -9,7 +9,7 @@ from functools import partial
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
 from polars_spmd.engine.ray import group_member
-from polars_spmd.engine.ray.backend import Actor, RayBackend, current_session, import_ray
+from polars_spmd.engine.ray.engine import Actor, RayBackend, current_session, import_ray
 from polars_spmd.engine.remote.connection import Address, WorkerConnection, addresses_of
 
 _BACKENDS = ("tcp", "gloo", "nccl")

@@ -4,20 +4,14 @@ import secrets
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.common.errors import CollectiveTimeoutError
 from polars_spmd.engine.remote import membership
-from polars_spmd.engine.remote.backend import (
-    Backend,
-    PendingCall,
-    WorkerHandle,
-    gather,
-    reporting_shutdown,
-    succeeded,
-)
+from polars_spmd.engine.remote.backend import Backend, gather, reporting_shutdown, succeeded
 
 Address = str | Sequence[str] | None
 
@@ -41,9 +35,7 @@ def addresses_of(address: Address, ports: range | None, ranks: int) -> list[str 
 class WorkerConnection:
     """One TCP communicator over the workers, in rank order. `group` is a user's name for it."""
 
-    def __init__(
-        self, backend: Backend, workers: Sequence[WorkerHandle], group: str | None = None
-    ) -> None:
+    def __init__(self, backend: Backend, workers: Sequence[Any], group: str | None = None) -> None:
         self.workers = tuple(workers)
         self.id = f"{group or backend.name.lower()}-{uuid.uuid4().hex[:12]}"
         self._backend = backend
@@ -74,7 +66,7 @@ class WorkerConnection:
         except BaseException:
             if not backend.is_shut_down():
                 has_port = succeeded(backend, listening, 0)
-                leaving = compress(self._call_all(membership.leave), has_port)
+                leaving = compress(self.call_all(membership.leave, self.id), has_port)
                 succeeded(backend, [*leaving], _LEAVE_PATIENCE)
             raise
 
@@ -82,15 +74,17 @@ class WorkerConnection:
         check_network = _deadline(
             _CONNECT_PATIENCE, "cannot reach the others; give an address and ports that it can"
         )
-        while not all(done := gather(self._backend, self._call_all(membership.has_joined), check)):
+        ask = partial(self.call_all, membership.has_joined, self.id)
+        while not all(done := gather(self._backend, ask(), check)):
             check_network([rank for rank, is_done in enumerate(done) if not is_done])
 
     def close(self, patience: float = _LEAVE_PATIENCE) -> list[bool]:
         """Which workers have left in that time. Any of them may be dead."""
-        return succeeded(self._backend, self._call_all(membership.leave), patience)
+        return succeeded(self._backend, self.call_all(membership.leave, self.id), patience)
 
-    def _call_all(self, function: Callable[..., Any]) -> list[PendingCall]:
-        return [self._backend.call(worker, function, self.id) for worker in self.workers]
+    def call_all(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """The pending calls, in rank order."""
+        return [self._backend.call(worker, function, *arguments) for worker in self.workers]
 
 
 def _deadline(seconds: float | None, cause: str) -> Callable[[list[int]], None]:

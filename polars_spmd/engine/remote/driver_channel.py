@@ -7,17 +7,14 @@ import queue
 import threading
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import FallbackWarning, QueryCancelledError
-from polars_spmd.engine.remote.messages import (
-    DriverReply,
-    DriverRequest,
-    ForwardedWarning,
-    WorkerOutcome,
-)
+from polars_spmd.engine.remote.messages import DriverReply, DriverRequest, WorkerOutcome
+from polars_spmd.engine.spmd.query import Query
 from polars_spmd.streaming.sinks.transaction import CommitListener
 from polars_spmd.streaming.storage.staging import Staging
 
@@ -31,6 +28,7 @@ class DriverChannel(CommitListener):
     def __init__(self, dumps: Callable[[object], bytes]) -> None:
         self._dumps = dumps
         self.planner: threading.Thread | None = None
+        self.query: Query[Any] | None = None
         self._events: queue.SimpleQueue[DriverRequest | WorkerOutcome] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[DriverReply] = queue.SimpleQueue()
         self._one_at_a_time = threading.Lock()
@@ -57,22 +55,26 @@ class DriverChannel(CommitListener):
         self._warnings[category, text] = is_own
         return True
 
+    def pickled_or_empty(self, value: object) -> bytes:
+        with suppress(Exception):
+            return self._dumps(value)
+        return b""
+
     def finish(self, done: WorkerOutcome) -> None:
         self._is_over = True
         notices = [
-            ForwardedWarning.of(category, text, self._dumps)
+            (text, self.pickled_or_empty(category))
             for (category, text), is_own in self._warnings.copy().items()
             if is_own and category is not FallbackWarning
         ]
         self._events.put(replace(done, warnings=notices))
 
-    def next_event(self, reply: DriverReply | None = None) -> DriverRequest | WorkerOutcome:
+    def next_event(self, reply: DriverReply | None) -> DriverRequest | WorkerOutcome:
         if reply is not None:
             self._replies.put(reply)
         event = self._events.get()
-        if isinstance(
-            event, WorkerOutcome
-        ):  # A thread that is still inside Polars may have called since.
+        # A thread that is still inside Polars may have called since.
+        if isinstance(event, WorkerOutcome):
             self._replies.put(DriverReply(has_failed=True))
         return event
 

@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from typing import Any
 
 import polars as pl
@@ -69,14 +70,12 @@ def write_table(
             "call collect_all without lazy=True"
         )
     rows = step.inputs[0].subplan()
-    workspace = Workspace(MemoryPool(_SPOOL_BYTES, tempfile.gettempdir()), always_spill=True)
-    try:
+    pool = MemoryPool(_SPOOL_BYTES, tempfile.gettempdir())
+    with closing(Workspace(pool, always_spill=True)) as workspace:
         store = BatchStore(workspace)
         for batch in batches_of(rows):
             store.add(0, batch)
         return step.original.on(store.take(like=rows).lazy()).collect(engine="streaming")
-    finally:
-        workspace.close()
 
 
 def write_alone(lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:

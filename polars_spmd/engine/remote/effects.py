@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import polars as pl
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import FallbackWarning, RankLostError, SPMDError
 from polars_spmd.engine.host.call_site import Warn
-from polars_spmd.engine.remote.messages import DriverRequest, ForwardedWarning
+from polars_spmd.engine.remote.messages import DriverReply, DriverRequest
 from polars_spmd.engine.remote.packing import PackedQuery
 
 
@@ -80,6 +81,7 @@ class QueryEffects:
     """Answers the workers' requests: runs callbacks, gives warnings, and records commit events."""
 
     def __init__(self, packed: PackedQuery, warn: Warn) -> None:
+        self.packed = packed
         self._roles, self._callbacks = packed.spec.callbacks, packed.callbacks
         takers = (key for key, role in self._roles.items() if role == "batches")
         self._deliveries = {key: BatchDelivery(self._callbacks[key]) for key in takers}
@@ -87,13 +89,23 @@ class QueryEffects:
         self._warnings: set[tuple[str, type[Warning]]] = set()
         self.commit = CommitProgress()
         self.has_read_python_source = False
+        # Raised on the driver, by a callback say. The ranks only hear that the query is stopped.
+        self.error: BaseException | None = None
 
     def restart(self) -> None:
         self.commit = CommitProgress()
         for delivery in self._deliveries.values():
             delivery.restart()
 
-    def answer(self, call: DriverRequest) -> Any:
+    def answer(self, call: DriverRequest) -> DriverReply:
+        try:
+            if self.error is None or not isinstance(call.subject, bytes):
+                return DriverReply(self._handle(call))
+        except BaseException as error:
+            self.error = error
+        return DriverReply(has_failed=True)
+
+    def _handle(self, call: DriverRequest) -> Any:
         argument = pickle.loads(call.argument)
         match call.subject:
             case bytes(key):
@@ -129,10 +141,13 @@ class QueryEffects:
             )
         return path
 
-    def finish(self, warnings: Iterable[ForwardedWarning]) -> None:
+    def finish(self, warnings: Iterable[tuple[str, bytes]]) -> None:
         for delivery in self._deliveries.values():
             delivery.finish()
         for callback, paths in self.commit.reports:
             callback(paths)
-        for notice in warnings:
-            self._warn_once(notice.text, notice.category)
+        for text, pickled in warnings:
+            category = UserWarning
+            with suppress(Exception):
+                category = pickle.loads(pickled)
+            self._warn_once(text, category)

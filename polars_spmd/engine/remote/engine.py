@@ -26,9 +26,8 @@ from polars_spmd.engine.remote import driver_sinks
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.connection import Address, addresses_of
 from polars_spmd.engine.remote.packing import pack
-from polars_spmd.engine.remote.queries import RunningQueries, Work
-from polars_spmd.engine.remote.query import RemoteQuery
-from polars_spmd.engine.remote.tables import kept_result
+from polars_spmd.engine.remote.query import RemoteQuery, RunningQueries, Work
+from polars_spmd.engine.remote.tables import RemoteTable
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.engine.spmd.runner import EngineOptions
@@ -150,7 +149,7 @@ class RemoteEngine(DistributedEngine):
             rows = self._run("collect", [lf], flags)
             plans = PortablePlans([_partitioned(rows)])
         packed = pack("execute", plans, flags, self._pool)
-        return self._queries.run(lambda query: kept_result(self._pool, *query.run(packed)))
+        return self._queries.run(lambda query: RemoteTable(self._pool, *query.run(packed)).result())
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
         if driver_sinks.belongs_to_driver(sink):

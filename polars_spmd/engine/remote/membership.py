@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.engine.base.handles import settle
 
+# Imported on first use, so that its exit handler runs before those of the engine.
 if TYPE_CHECKING:
     from polars_spmd.collectives.bootstrap.tcp_job import Listener
 
@@ -89,14 +91,7 @@ def join(_worker: object, request: JoinRequest, rank: int, contacts: list[Any]) 
         return comm
 
     name = f"joining {request.id}"
-    threading.Thread(target=_settle, args=(member.joined, connect), name=name, daemon=True).start()
-
-
-def _settle(future: Future[Communicator], work: Callable[[], Communicator]) -> None:
-    try:
-        future.set_result(work())
-    except BaseException as error:
-        future.set_exception(error)
+    threading.Thread(target=settle, args=(member.joined, connect), name=name, daemon=True).start()
 
 
 def has_joined(_worker: object, member_id: str) -> bool:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
@@ -13,11 +13,13 @@ from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.environment import DriverEnvironment
-from polars_spmd.engine.remote.messages import QuerySpec, TableRef, flags_of
+from polars_spmd.engine.remote.messages import QuerySpec
 from polars_spmd.engine.remote.tables import RemoteTable
 from polars_spmd.engine.remote.worker_pool import WorkerPool
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.exchange.movement import even_spans
+
+_FLAGS = [name for name, each in vars(pl.QueryOptFlags).items() if isinstance(each, property)]
 
 
 @dataclass(frozen=True)
@@ -26,11 +28,11 @@ class PackedQuery:
 
     spec: QuerySpec
     # Large in-memory frames, by the ID of their table. Each rank is sent only its partition.
-    frames: dict[str, pl.DataFrame] = field(default_factory=dict)
-    tables: Sequence[RemoteTable] = ()
-    callbacks: dict[bytes, Any] = field(default_factory=dict)
+    frames: dict[str, pl.DataFrame]
+    tables: Sequence[RemoteTable]
+    callbacks: dict[bytes, Any]
     # Whether there is any result but what sinks return.
-    returns_rows: bool = True
+    returns_rows: bool
 
     def partitions(self, rank: int, size: int) -> dict[str, bytes]:
         spans = {name: even_spans(rows.height, size)[rank] for name, rows in self.frames.items()}
@@ -38,9 +40,7 @@ class PackedQuery:
         return {name: wire.frame_bytes(rows) for name, rows in parts.items()}
 
 
-def pack(
-    call: str, plans: PortablePlans, optimizations: pl.QueryOptFlags, pool: WorkerPool
-) -> PackedQuery:
+def pack(call: str, plans: PortablePlans, flags: pl.QueryOptFlags, pool: WorkerPool) -> PackedQuery:
     frames, held, tables = {}, [], {}
     for key, table in plans.tables.items():
         rows = table.rows
@@ -54,14 +54,14 @@ def pack(
                 "run it with the engine whose execute() made the table"
             )
         assert isinstance(rows, pl.DataFrame)
-        tables[key] = TableRef(str(table.id), wire.frame_bytes(rows.clear()))
+        tables[key] = str(table.id), wire.frame_bytes(rows.clear())
     spec = QuerySpec(
         call,
         place_in_the_program(),
         environment=DriverEnvironment.current() if plans.encoded else None,
         import_path=[os.path.abspath(each) for each in sys.path],
         plans=plans.encoded,
-        optimizations=flags_of(optimizations),
+        optimizations={name: getattr(flags, name) for name in _FLAGS},
         relative_paths=plans.relative_paths,
         functions=_pickled(plans.functions, pool.backend),
         sources=[key for key in plans.functions if key in plans.sources],

@@ -11,8 +11,7 @@ from typing import Any, NoReturn
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common.errors import RankLostError, SPMDError
 from polars_spmd.engine.base.handles import SpreadResult
-from polars_spmd.engine.remote.requests import PartitionSummary
-from polars_spmd.engine.remote.worker import Worker
+from polars_spmd.engine.remote.worker import PartitionSummary, Worker
 from polars_spmd.engine.remote.worker_pool import WorkerGroup, WorkerPool
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 
@@ -28,6 +27,7 @@ class RemoteTable(SpreadTable):
     ) -> None:
         head = read_frame(summaries[0].head)
         super().__init__(summaries[0].table, pool, head.clear(), head.schema)
+        self._head, self._total_rows = head, sum(each.own_rows for each in summaries)
         self._holders = {r: group.workers[r] for r, each in enumerate(summaries) if each.own_rows}
         _start_cleaner()
         # Finalisers never communicate: they can interrupt a thread that is inside the backend.
@@ -41,6 +41,9 @@ class RemoteTable(SpreadTable):
             "keeps it on the driver: use a path, or for a sink leave out lazy=True"
         )
 
+    def result(self) -> SpreadResult:
+        return SpreadResult(self._head, self._total_rows, self.lazy())
+
     def check_whole(self, group: WorkerGroup) -> None:
         for rank, holder in self._holders.items():
             if group.workers[rank] != holder:
@@ -48,13 +51,6 @@ class RemoteTable(SpreadTable):
                     f"rank {rank} was lost, and with it its rows of a result of execute() that "
                     "this query reads; run execute() again"
                 )
-
-
-def kept_result(
-    pool: WorkerPool, group: WorkerGroup, summaries: Sequence[PartitionSummary]
-) -> SpreadResult:
-    head, rows = read_frame(summaries[0].head), sum(each.own_rows for each in summaries)
-    return SpreadResult(head, rows, RemoteTable(pool, group, summaries).lazy())
 
 
 @functools.cache

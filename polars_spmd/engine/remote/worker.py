@@ -1,47 +1,83 @@
 """The object in each worker process that runs one rank's part of the driver's queries."""
 
 import os
+import pickle
 import socket
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from polars_spmd.collectives.api.communicator import endpoint_of
+import polars as pl
+
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.api.scopes import collective_id_scope
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.protocol.failure import capture
-from polars_spmd.common.errors import RankLostError, RemoteError
+from polars_spmd.collectives.serialization import wire
+from polars_spmd.collectives.serialization.frame_encoding import read_frame
+from polars_spmd.common import polars_compat
+from polars_spmd.common.errors import RankLostError, RemoteError, SPMDError
 from polars_spmd.engine.host import resources
-from polars_spmd.engine.remote import membership
+from polars_spmd.engine.profiling.plan_graph import to_dot
+from polars_spmd.engine.remote import membership, messages
 from polars_spmd.engine.remote.backend import Backend, WorkerHost
 from polars_spmd.engine.remote.driver_channel import DriverChannel, forward_warnings
-from polars_spmd.engine.remote.messages import (
-    SLOTS,
-    SLOW_SECONDS,
-    AttemptID,
-    DriverReply,
-    DriverRequest,
-    QuerySpec,
-    WorkerOutcome,
-)
-from polars_spmd.engine.remote.requests import (
-    INSPECTIONS,
-    KeptPartition,
-    recover_stagings,
-    request_for,
-    unpack,
-)
-from polars_spmd.engine.spmd.query import Query
+from polars_spmd.engine.remote.messages import DriverReply, DriverRequest, QuerySpec, WorkerOutcome
+from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
+from polars_spmd.streaming.dsl.portable import Role, restore
 from polars_spmd.streaming.dsl.references import References
+from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable
+from polars_spmd.streaming.operators.results import Keep, Result
+from polars_spmd.streaming.planner.explain import explain
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.sinks.transaction import reporting_to
-from polars_spmd.streaming.storage.recovery import RecoveryOutcome
+from polars_spmd.streaming.storage.recovery import RecoveryOutcome, recover_transaction
 
 # One call waits for each slot's query, and some are to spare for the short calls.
-CONCURRENT_CALLS = SLOTS + 8
+CONCURRENT_CALLS = messages.SLOTS + 8
+
+
+class PartitionSummary(NamedTuple):
+    """What the driver learns of one rank's partition of a result of `execute`."""
+
+    table: str
+    head: bytes
+    own_rows: int
+
+
+class _KeptPartition(NamedTuple):
+    """One rank's partition of a result of `execute`, and the files that it was read from."""
+
+    rows: pl.DataFrame
+    origin: SourceFiles
+    summary: PartitionSummary
+
+
+class ToDriver(Result):
+    """Ends a plan by sending each rank's partition to the driver, so every row travels once."""
+
+    def describe(self) -> str:
+        return "result to the driver"
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        what = "a partition of the query's result"
+        remedy = "write it with a sink, or read it with collect_batches()"
+        return inputs[0].then(context.materialize(inputs[0], what, remedy))
+
+
+# Calls that are no queries. Rank 0 answers them, given its runner and the plans.
+_INSPECTIONS: dict[str, Callable[..., Any]] = {
+    "explain": lambda runner, lf: explain(runner.plan(lf, ToDriver)),
+    "show_graph": lambda runner, lf: to_dot(runner.plan(lf, ToDriver)),
+    "profiles": QueryRunner.profiles,
+}
 
 
 class Worker:
@@ -53,11 +89,10 @@ class Worker:
         self._connection = ""
         self._runner: QueryRunner | None = None
         self._channels: dict[int, DriverChannel] = {}
-        self._queries: dict[int, Query[Any]] = {}
         # For each slot, the latest query that was cancelled, perhaps before it arrived.
         self._cancelled: dict[int, int] = {}
         # This rank's partitions of the results of `execute`. They outlive a communicator.
-        self._tables: dict[str, KeptPartition] = {}
+        self._tables: dict[str, _KeptPartition] = {}
         forward_warnings(self._current_channels)
 
     def host(self) -> WorkerHost:
@@ -78,18 +113,18 @@ class Worker:
             earlier.abandon(RankLostError("the ranks have been connected anew"))
 
     def run(
-        self, attempt_id: AttemptID, spec: QuerySpec, frames: dict[str, bytes]
+        self, attempt: messages.AttemptID, spec: QuerySpec, frames: dict[str, bytes]
     ) -> DriverRequest | WorkerOutcome:
         """Start a query. `frames` has this rank's partitions of the driver's in-memory frames."""
         with self._lock:
             runner = self._runner
-            if runner is None or attempt_id.connection != self._connection:
+            if runner is None or attempt.connection != self._connection:
                 stale = RankLostError("the ranks have been connected anew")
                 return WorkerOutcome(failure=capture(stale, 0), is_disconnected=True)
-            channel = self._channels[attempt_id.number] = DriverChannel(self._backend.dumps)
-        work = (runner, channel, attempt_id, spec, frames)
+            channel = self._channels[attempt.number] = DriverChannel(self._backend.dumps)
+        work = (runner, channel, attempt, spec, frames)
         threading.Thread(target=self._work, args=work, name="query", daemon=True).start()
-        return self.resume(attempt_id.number, None)
+        return self.resume(attempt.number, None)
 
     def resume(self, number: int, reply: DriverReply | None) -> DriverRequest | WorkerOutcome:
         """Answer the query's last request, and wait for its next request or its outcome."""
@@ -98,12 +133,12 @@ class Worker:
             del self._channels[number]
         return event
 
-    def cancel(self, attempt_id: AttemptID) -> None:
+    def cancel(self, attempt: messages.AttemptID) -> None:
         with self._lock:
-            latest = max(attempt_id.number, self._cancelled.get(attempt_id.slot, -1))
-            self._cancelled[attempt_id.slot] = latest
-            query = self._queries.get(attempt_id.number)
-        if query is not None:
+            latest = max(attempt.number, self._cancelled.get(attempt.slot, -1))
+            self._cancelled[attempt.slot] = latest
+            channel = self._channels.get(attempt.number)
+        if channel is not None and (query := channel.query) is not None:
             query.cancel()
 
     def running(self, older_than: float) -> list[Profile]:
@@ -112,62 +147,128 @@ class Worker:
     def free(self, table: str) -> None:
         self._tables.pop(table, None)
 
-    def recover(self, stagings: Sequence[bytes]) -> set[RecoveryOutcome]:
-        return recover_stagings(stagings)
-
     def _current_channels(self) -> list[DriverChannel]:
         """That of the query which this thread plans or runs. Polars' own threads serve them all."""
-        channels = self._channels.copy()
-        for number, channel in channels.items():
-            query = self._queries.get(number)
+        channels = list(self._channels.copy().values())
+        for channel in channels:
+            query = channel.query
             if threading.current_thread() in (channel.planner, query and query.thread):
                 return [channel]
-        return list(channels.values())
+        return channels
 
     def _work(
         self,
         runner: QueryRunner,
         channel: DriverChannel,
-        attempt_id: AttemptID,
+        attempt: messages.AttemptID,
         spec: QuerySpec,
         frames: dict[str, bytes],
     ) -> None:
         channel.planner = threading.current_thread()
-        query, comm, references = None, runner.comm, References()
+        query, comm = None, runner.comm
+        references = References()  # The plans' functions work while it lives.
         try:
-            with collective_id_scope(comm, f"slot {attempt_id.slot}"), reporting_to(channel):
-                plans = unpack(spec, frames, self._tables, comm, channel, self._backend, references)
-                if spec.call in INSPECTIONS:
-                    value = INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
+            with collective_id_scope(comm, f"slot {attempt.slot}"), reporting_to(channel):
+                plans = restore(spec.plans, self._objects(spec, frames, comm, channel), references)
+                if spec.call in _INSPECTIONS:
+                    value = _INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
                 else:
-                    query = Query(runner, request_for(spec, plans))
+                    query = Query(runner, _request_for(spec, plans))
                     query.recorder.location = spec.location
-                    value = self._run_unless_cancelled(attempt_id, query)
-            if isinstance(value, KeptPartition):
+                    with self._lock:
+                        channel.query = query
+                        is_cancelled = self._cancelled.get(attempt.slot) == attempt.number
+                    if is_cancelled:
+                        query.cancel()
+                    value = query.run()
+            if isinstance(value, _KeptPartition):
                 self._tables[value.summary.table], value = value, value.summary
             done = WorkerOutcome(value)
         except BaseException as error:
             is_disconnected = endpoint_of(comm).channel.broken is not None
-            original = _original(error, self._backend.dumps)
+            has_original = isinstance(error, RemoteError) and isinstance(error.__cause__, Exception)
+            original = channel.pickled_or_empty(error.__cause__) if has_original else b""
             done = WorkerOutcome(None, capture(error, comm.rank), original, is_disconnected)
-        if query is not None and comm.rank == 0 and query.recorder.seconds >= SLOW_SECONDS:
+        if query is not None and comm.rank == 0 and query.recorder.seconds >= messages.SLOW_SECONDS:
             done = replace(done, profile=query.recorder.profile())
+        channel.query = None  # It refers to the channel.
         channel.finish(done)
 
-    def _run_unless_cancelled(self, attempt_id: AttemptID, query: Query[Any]) -> Any:
-        with self._lock:
-            self._queries[attempt_id.number] = query
-            is_cancelled = self._cancelled.get(attempt_id.slot) == attempt_id.number
-        try:
-            if is_cancelled:
-                query.cancel()
-            return query.run()
-        finally:
-            del self._queries[attempt_id.number]
+    def _objects(
+        self, spec: QuerySpec, frames: dict[str, bytes], comm: Communicator, channel: DriverChannel
+    ) -> dict[bytes, Any]:
+        """What the keys in the plans stand for: this rank's partitions and functions."""
+        _adopt_environment(spec, self._backend)
+        objects = _load_functions(spec.functions, self._backend)
+        objects |= {key: _AnnouncedSource(objects[key], channel) for key in spec.sources}
+        objects |= {key: _on_driver(channel, key, role) for key, role in spec.callbacks.items()}
+        for key, (table, schema) in spec.tables.items():
+            # A rank that has been replaced holds nothing, and the driver knows that it need not.
+            if (kept := self._tables.get(table)) is not None:
+                rows, origin = kept.rows, kept.origin
+            else:
+                rows, origin = read_frame(frames.pop(table, schema)), {}
+            objects[key] = SpreadTable(table, comm, rows, rows.schema, origin)
+        return objects
 
 
-def _original(error: BaseException, dumps: Callable[[object], bytes]) -> bytes | None:
-    if isinstance(error, RemoteError) and isinstance(error.__cause__, Exception):
-        with suppress(Exception):
-            return dumps(error.__cause__)
-    return None
+def _request_for(spec: QuerySpec, plans: Sequence[pl.LazyFrame]) -> Request[Any]:
+    optimizations = pl.QueryOptFlags(**spec.optimizations)
+    if spec.call == "execute":
+        return Request(spec.call, plans, optimizations, Keep, _kept)
+    return Request(spec.call, plans, optimizations, ToDriver, _encoded)
+
+
+def _encoded(_name: str, _results: object, partitions: list[pl.DataFrame]) -> list[bytes]:
+    return [wire.frame_bytes(partition) for partition in partitions]
+
+
+def _kept(name: str, results: Sequence[Any], partitions: list[pl.DataFrame]) -> _KeptPartition:
+    (rows,) = partitions
+    summary = PartitionSummary(name, wire.frame_bytes(results[0].head), rows.height)
+    return _KeptPartition(rows, results[0].origin, summary)
+
+
+def recover_stagings(_worker: object, pickled: Sequence[bytes]) -> set[RecoveryOutcome]:
+    """Finish or undo the commit of a lost rank, on a worker or else on the driver."""
+    return recover_transaction(list(map(pickle.loads, pickled)))
+
+
+def _adopt_environment(spec: QuerySpec, backend: type[Backend]) -> None:
+    """Relative paths, imports and `pl.Config` then mean what they do on the driver."""
+    sys.path += [each for each in spec.import_path if each not in sys.path]
+    environment = spec.environment
+    if environment and not environment.adopt(backend.own_variables()) and spec.relative_paths:
+        raise SPMDError(
+            f"the path {spec.relative_paths[0]!r} is relative to the driver's working directory "
+            f"{environment.directory}, which this rank's host lacks; give an absolute path"
+        )
+
+
+def _load_functions(pickled: bytes, backend: type[Backend]) -> dict[bytes, Any]:
+    try:
+        return dict(pickle.loads(pickled)) if pickled else {}
+    except ImportError as error:
+        error.add_note(
+            f"A function in the query needs this module on the {backend.noun}. "
+            f"{backend.import_remedy}"
+        )
+        raise
+
+
+class _AnnouncedSource:
+    """Tells the driver before it reads: it may drain a queue, which a rerun would find empty."""
+
+    def __init__(self, source: Callable[..., Any], channel: DriverChannel) -> None:
+        self._source = source
+        self._channel = channel
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        self._channel.call("source")
+        return self._source(*arguments, **options)
+
+
+def _on_driver(channel: DriverChannel, key: bytes, role: Role) -> Callable[[Any], Any]:
+    if role == "batches":
+        return lambda batch: channel.call(key, polars_compat.wrap_df(batch))
+    return partial(channel.call, key)

@@ -12,15 +12,9 @@ from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.common.errors import CollectiveMismatchError, RankLostError, SPMDError
 from polars_spmd.common.logs import logger
 from polars_spmd.engine.base.options import CLOSED
-from polars_spmd.engine.remote.backend import (
-    Backend,
-    WorkerHandle,
-    WorkerHost,
-    check_running,
-    gather,
-)
+from polars_spmd.engine.remote.backend import Backend, WorkerHost, check_running, gather
 from polars_spmd.engine.remote.connection import WorkerConnection
-from polars_spmd.engine.remote.environment_lock import EnvironmentLock
+from polars_spmd.engine.remote.environment import EnvironmentLock
 from polars_spmd.engine.remote.messages import SLOTS
 from polars_spmd.engine.remote.worker import Worker
 from polars_spmd.engine.spmd.runner import EngineOptions
@@ -42,12 +36,11 @@ class PoolConfig:
     directory: str = field(default_factory=os.getcwd)
 
 
-class WorkerGroup:
+class WorkerGroup(WorkerConnection):
     """The workers for as long as one communicator connects them. Any loss breaks it."""
 
-    def __init__(self, connection: WorkerConnection) -> None:
-        self.connection = connection
-        self.workers = connection.workers
+    def __init__(self, backend: Backend, workers: Sequence[Any]) -> None:
+        super().__init__(backend, workers)
         self.is_broken = False
         # The same few names over and over, since a rank counts the uses of each for good.
         self.free_slots: queue.LifoQueue[int] = queue.LifoQueue()
@@ -65,7 +58,7 @@ class WorkerPool:
         self.environment_lock = EnvironmentLock()
         self._config = config
         self._lock = threading.Lock()
-        self._workers: list[WorkerHandle | None] = [None] * self.size
+        self._workers: list[Any] = [None] * self.size
         self._hosts: list[WorkerHost] = []
         try:
             self._group = self._connect()
@@ -74,7 +67,7 @@ class WorkerPool:
             raise
 
     @property
-    def workers(self) -> Sequence[WorkerHandle]:
+    def workers(self) -> Sequence[Any]:
         return self._group.workers
 
     @property
@@ -102,13 +95,12 @@ class WorkerPool:
         with self._lock:
             if not group.is_broken and not self.is_closed:
                 group.is_broken = True
-                self._disconnect(group.connection)
+                self._disconnect(group)
 
     def notify(self, group: WorkerGroup, method: Callable[..., None], *arguments: Any) -> None:
         """Call a method of all the group's workers, unless they are gone, and do not wait."""
         if not self.is_closed:
-            for worker in group.workers:
-                self.backend.call(worker, method, *arguments)
+            group.call_all(method, *arguments)
 
     def check_open(self) -> None:
         if self._is_closed:
@@ -125,8 +117,8 @@ class WorkerPool:
         if worker is not None and not self.backend.is_shut_down():
             self.backend.kill(worker)
 
-    def _disconnect(self, connection: WorkerConnection) -> None:
-        for rank, has_left in enumerate(connection.close(_SURVIVOR_PATIENCE)):
+    def _disconnect(self, group: WorkerGroup) -> None:
+        for rank, has_left in enumerate(group.close(_SURVIVOR_PATIENCE)):
             if not has_left:  # Dead, or frozen.
                 logger.warning("rank %d is lost, and will be replaced", rank)
                 self._kill(rank)
@@ -137,12 +129,12 @@ class WorkerPool:
             if worker is None:
                 earlier = self._hosts[rank] if self._hosts else None
                 self._workers[rank] = backend.start(rank, earlier)
-        connection = WorkerConnection(backend, self._workers)
+        group = WorkerGroup(backend, self._workers)
         try:
-            self._hosts = self._wait_for_start(connection.workers)
+            self._hosts = self._wait_for_start(group)
             _compare_versions(self._hosts)
-            connection.open(config.addresses, config.ports, config.start_timeout)
-            common = connection.id, config.directory, config.engine_options
+            group.open(config.addresses, config.ports, config.start_timeout)
+            common = group.id, config.directory, config.engine_options
             starts = [
                 backend.call(worker, Worker.start, *common, max(1, int(cores)))
                 for worker, cores in zip(self._workers, backend.cores(self._hosts), strict=True)
@@ -150,11 +142,11 @@ class WorkerPool:
             gather(backend, starts, lambda _: self.check_open())
         except BaseException:
             if self._hosts and not self.is_closed:
-                self._disconnect(connection)
+                self._disconnect(group)
             raise
-        return WorkerGroup(connection)
+        return group
 
-    def _wait_for_start(self, workers: Sequence[WorkerHandle]) -> list[WorkerHost]:
+    def _wait_for_start(self, group: WorkerGroup) -> list[WorkerHost]:
         backend, start, patience = self.backend, time.monotonic(), self._config.start_timeout
 
         def check(late: list[int]) -> None:
@@ -168,7 +160,7 @@ class WorkerPool:
                     f"{patience:g} s. {remedy}"
                 )
 
-        return gather(backend, [backend.call(worker, Worker.host) for worker in workers], check)
+        return gather(backend, group.call_all(Worker.host), check)
 
 
 def _compare_versions(hosts: Sequence[WorkerHost]) -> None:

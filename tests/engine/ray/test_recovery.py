@@ -149,7 +149,7 @@ def test_a_python_source_that_has_begun_is_not_read_again(engine, tmp_path):
                 die()
 
     query = register_io_source(drain, schema=lambda: pl.Schema({"n": pl.Int64}))
-    kill_at(engine, 1, "polars_spmd.engine.remote.requests._load_functions")
+    kill_at(engine, 1, "polars_spmd.engine.remote.worker._load_functions")
     # That death comes before the source has begun, so the first attempt is repeated.
     with pytest.raises(spmd.RankLostError, match=r"rank 0 was lost.*Python source had begun"):
         query.collect(engine=engine)
