@@ -43,6 +43,11 @@ class ExpressionCall:
         return self.name == "Literal"
 
     @property
+    def input_type(self) -> Any:
+        """The type of the first operand."""
+        return self.operands[0].dtype
+
+    @property
     def reads_rows(self) -> bool:
         return self.name in ("Column", "Len") or any(each.reads_rows for each in self.operands)
 

@@ -1,4 +1,4 @@
-"""The runtime of a rank that has a GPU: it computes each fragment there, piece by piece."""
+"""The execution context of a rank that has a GPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,12 +6,13 @@ from typing import Any
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.sizes import show_size
 from polars_spmd.streaming.gpu import recipes
 from polars_spmd.streaming.gpu.conditions import Differs
 from polars_spmd.streaming.gpu.device import DeviceFull
-from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
+from polars_spmd.streaming.gpu.inspection import only_moves_rows
 from polars_spmd.streaming.gpu.recipes import Recipe, SliceableInput
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
@@ -23,7 +24,7 @@ COPIES = 4
 
 
 class GpuContext(ExecutionContext):
-    """While it is switched to the CPU, it is a plain `ExecutionContext`."""
+    """Computes each fragment on the GPU, in pieces that fit, unless it is switched to the CPU."""
 
     def __init__(self, *arguments: Any, report_cpu_run: Callable[[str, str], None]) -> None:
         """`report_cpu_run` is told what cannot run on the GPU, and why. It may raise."""
@@ -49,16 +50,16 @@ class GpuContext(ExecutionContext):
             self.switch(to_gpu=was_on_gpu)
 
     def handed_over(self, partition: Partition, *, from_gpu: bool, to_gpu: bool) -> Partition:
-        """The share computed on one side, as input for the other, to which this switches."""
+        """The partition computed on one side, as input for the other, to which this switches."""
         self.switch(to_gpu=from_gpu)
         table = self.table(partition)
         self.switch(to_gpu=to_gpu)
         return partition.then(table)
 
     def recipe_of(self, partition: Partition) -> Recipe:
-        return (
-            recipes.of_table(partition.table) if partition.table else partition.recipe or Recipe()
-        )
+        if partition.table:
+            return recipes.of_table(partition.table)
+        return partition.recipe or Recipe()
 
     def has_room(self, *partitions: Partition) -> bool:
         return not self.on_gpu or self._fits(sum(self.recipe_of(s).total_bytes for s in partitions))
@@ -141,7 +142,7 @@ class GpuContext(ExecutionContext):
         return self.on_gpu and not partition.table and self._goes_to_device(partition.frame)
 
     def _goes_to_device(self, frame: pl.LazyFrame) -> bool:
-        plan = optimized(frame, self._optimizations)
+        plan = polars_compat.visit(frame, self._optimizations)
         if only_moves_rows(plan):
             return False
         refusal = self._device.refusal(plan)
@@ -150,18 +151,18 @@ class GpuContext(ExecutionContext):
         return refusal is None
 
     def report(self, refusal: str) -> None:
-        """A refusal that planning could not foresee."""
+        """Report, once, a refusal that planning could not foresee."""
         if refusal not in self._reported:
             self.report_cpu_run("a step of the query", refusal)
             self._reported.add(refusal)
 
     def _pieces(self, partition: Partition) -> Iterator[pl.DataFrame]:
-        """The share's rows in order. The device is free while the caller has a piece."""
+        """The partition's rows in order. The device is free while the caller has a piece."""
         recipe = self.recipe_of(partition)
         stretches = None
         if recipe.stretches is not None and not self._fits(recipe.total_bytes):
             stretches = [each for each in recipe.stretches() if each.height]
-        budget = max(self._room / COPIES - recipe.bytes_beside, self._room / COPIES / 2)
+        piece_bytes = max(self._room / COPIES - recipe.bytes_beside, self._room / COPIES / 2)
         if not stretches:
             try:
                 yield self._launch(partition.frame)
@@ -170,9 +171,9 @@ class GpuContext(ExecutionContext):
                 stretches = [each for each in (recipe.stretches or list)() if each.height]
                 if not stretches:
                     raise self._too_large(error) from None
-                budget = sum(each.bytes for each in stretches) / 2
+                piece_bytes = sum(each.bytes for each in stretches) / 2
         for stretch in stretches:
-            height = stretch.height * budget / max(stretch.bytes, 1)
+            height = stretch.height * piece_bytes / max(stretch.bytes, 1)
             yield from self._cut(recipe, stretch, max(1, int(height)))
 
     def _cut(self, recipe: Recipe, stretch: SliceableInput, height: int) -> Iterator[pl.DataFrame]:

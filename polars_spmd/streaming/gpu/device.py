@@ -1,4 +1,4 @@
-"""Checks and runs plans on a rank's GPU, through cudf-polars."""
+"""Checks and runs plans on a rank's GPU through cudf-polars, and copies frames there and back."""
 
 import textwrap
 import threading
@@ -10,7 +10,6 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.streaming.gpu.conditions import Differs
-from polars_spmd.streaming.gpu.transfer import compacted, relabelled
 
 # The release of cudf-polars and rapidsmpf whose internals we use.
 CUDF_VERSION = "26.10"
@@ -58,7 +57,7 @@ class CudfDevice:
                 rows = self.engine.collect(
                     frame, optimizations=optimizations, post_opt_callback=self._hand_to_cudf
                 )
-                return relabelled(rows, frame.collect_schema())
+                return _relabelled(rows, frame.collect_schema())
             except (MemoryError, OverflowError) as error:
                 if isinstance(error, OverflowError) and "column size limit" not in str(error):
                     raise
@@ -72,16 +71,9 @@ class CudfDevice:
         """As `cudf_polars.execute_with_cudf`, but with our translator."""
         from cudf_polars import callback
 
-        translated, options = self._translated(plan, upload=compacted)
-        plan.set_udf(
-            partial(
-                callback._callback,
-                translated,
-                memory_resource=self.engine.memory_resource,
-                config_options=options,
-                timer=None,
-            )
-        )
+        translated, options = self._translated(plan, upload=_compacted)
+        arguments = {"memory_resource": self.engine.memory_resource, "config_options": options}
+        plan.set_udf(partial(callback._callback, translated, **arguments, timer=None))
 
     def _translated(
         self, plan: Any, upload: Callable[[pl.DataFrame], pl.DataFrame]
@@ -110,3 +102,36 @@ def _sentence(error: Exception) -> str:
     """Some print the whole plan."""
     text = textwrap.shorten(str(error), _LONGEST_CAUSE, placeholder=" [...]")
     return text.rstrip(".") or type(error).__name__
+
+
+def _compacted(rows: pl.DataFrame) -> pl.DataFrame:
+    """cuDF uploads, for each chunk, all the buffers that its strings point into."""
+    rows = rows.rechunk()
+    return pl.DataFrame([_copied(each) if _has_slack(each) else each for each in rows])
+
+
+def _has_slack(column: pl.Series) -> bool:
+    if pl.String not in pl.datatypes.unpack_dtypes(column.dtype):
+        return False
+    held = column.to_arrow(compat_level=pl.CompatLevel.newest()).get_total_buffer_size()
+    # `estimated_size` counts only the characters, and a view takes 16 bytes.
+    return bool(held > 1.25 * (column.estimated_size() + 16 * len(column)))
+
+
+def _copied(column: pl.Series) -> pl.Series:
+    # Gathering leaves out the items of other lists, and the oldest layout those of other strings.
+    own = column.gather(pl.int_range(len(column), eager=True))
+    return pl.Series(column.name, own.to_arrow(compat_level=pl.CompatLevel.oldest()))
+
+
+def _relabelled(rows: pl.DataFrame, schema: pl.Schema) -> pl.DataFrame:
+    """cuDF's `rows`, with the precisions and time zones that Polars gives them.
+
+    They are no part of cuDF's own types, so it skips a cast that changes nothing else.
+    """
+    if rows.columns == schema.names():
+        names = [name for name, dtype in rows.schema.items() if dtype in (pl.Decimal, pl.Datetime)]
+        rows = rows.with_columns(rows[name].cast(schema[name]) for name in names)
+    if rows.schema != schema:
+        raise Differs("cuDF has given other columns or types than Polars declares")
+    return rows

@@ -11,25 +11,20 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.streaming.gpu import casts
+from polars_spmd.streaming.gpu import conditions
 from polars_spmd.streaming.gpu.calls import ExpressionCall
-from polars_spmd.streaming.gpu.conditions import (
-    MOST_ROWS,
-    Condition,
-    Differs,
-    IsAscii,
-    bounds_of_type,
-    in_range,
-    without_nan,
-)
+from polars_spmd.streaming.gpu.conditions import Differs, IsAscii, bounds_of_type, in_range
 from polars_spmd.streaming.translate.durations import tick, ticks_a_day
 
-Conditions = Iterator[Condition]
-Rule = Callable[[ExpressionCall], Iterable[Condition] | None]
+Conditions = Iterator[conditions.Condition]
+Rule = Callable[[ExpressionCall], Conditions | None]
 
 _RULES: dict[str, Rule] = {}
 _ROW_WISE: set[str] = set()
 
+# The most rows that a cuDF column has.
+_MOST_ROWS = 2**31 - 1
+_COMPARES_NAN = "cuDF compares NaN otherwise than Polars"
 _LARGEST_DECIMAL = 10**38 - 1
 # The days from 1970 to the years 1 and 9999. cuDF holds a year in 16 bits.
 _FIRST_DAY, _LAST_DAY = -719_162, 2_932_896
@@ -40,7 +35,7 @@ _BRANCH = rf"\^?{_ATOM}\+?(?:{_ATOM}[*+?]?)*"
 _PLAIN_REGEX = re.compile(rf"{_BRANCH}(?:\|{_BRANCH})*")
 
 
-def conditions_of(call: ExpressionCall) -> list[Condition]:
+def conditions_of(call: ExpressionCall) -> list[conditions.Condition]:
     """For this call alone; each of its operands has its own."""
     if call.context != "table" and not (call.is_literal or call.reads_rows):
         raise Differs("cuDF does not repeat an expression of literals for each group")
@@ -53,6 +48,10 @@ def conditions_of(call: ExpressionCall) -> list[Condition]:
 def is_flat(dtype: Any) -> bool:
     """cuDF compares, orders and copies the nulls inside lists and structs in its own way."""
     return not dtype.is_nested()
+
+
+def is_summable(dtype: Any) -> bool:
+    return bool(dtype.is_numeric() or dtype in (pl.Boolean, pl.Duration))
 
 
 def members(haystack: ExpressionCall) -> pl.Series | None:
@@ -114,9 +113,14 @@ def _is_given(call: ExpressionCall) -> bool:
     return call.is_literal and call.value is not None
 
 
-def _without_nans(call: ExpressionCall) -> Conditions:
-    for operand in call.operands:
-        yield from without_nan(operand, f"cuDF's {_short(call)} treats NaN otherwise than Polars'")
+def _without_nans(operands: Iterable[ExpressionCall], reason: str) -> Conditions:
+    for operand in operands:
+        if operand.dtype.is_float():
+            yield from in_range(operand, -math.inf, math.inf, reason)
+
+
+def _has_no_nans(call: ExpressionCall) -> Conditions:
+    return _without_nans(call.operands, f"cuDF's {_short(call)} treats NaN otherwise than Polars'")
 
 
 # Columns, literals and what only picks among values.
@@ -138,12 +142,12 @@ def _literal(call: ExpressionCall) -> None:
         raise Differs("cuDF is given a literal Datetime without its nanoseconds")
 
 
-_rule("Cast")(casts.of_cast)
+_rule("Cast")(conditions.of_cast)
 
 
 @_rule("to_physical")
 def _physical(call: ExpressionCall) -> None:
-    _require(call, is_flat(call.dtype) and not call.operands[0].dtype.is_decimal())
+    _require(call, is_flat(call.dtype) and not call.input_type.is_decimal())
 
 
 @_rule("Ternary")
@@ -173,17 +177,16 @@ def _comparison(call: ExpressionCall) -> Conditions:
     if left.is_literal:
         left, right, name = right, left, _MIRRORED.get(name, name)
     is_harmless = right.is_literal and name not in ("Gt", "GtEq")
-    for operand in [right] if is_harmless else [left, right]:
-        yield from without_nan(operand, "cuDF compares NaN otherwise than Polars")
+    yield from _without_nans([right] if is_harmless else [left, right], _COMPARES_NAN)
 
 
 @_rule("BooleanFunction.IsBetween")
 def _between(call: ExpressionCall) -> Conditions:
     _require(call, _are_alike(*(each.dtype for each in call.operands)))
-    value, *limits = call.operands
+    limits = call.operands[1:]
     # For both, NaN lies between no two numbers.
-    for operand in limits if all(map(_is_given, limits)) else [value, *limits]:
-        yield from without_nan(operand, "cuDF compares NaN otherwise than Polars")
+    checked = limits if all(map(_is_given, limits)) else call.operands
+    yield from _without_nans(checked, _COMPARES_NAN)
 
 
 @_rule("Operator.And Operator.Or Operator.Xor BooleanFunction.Not")
@@ -204,7 +207,7 @@ def _logical_across(call: ExpressionCall) -> None:
 
 @_rule("IsNan IsNotNan IsFinite IsInfinite", "BooleanFunction.")
 def _float_class(call: ExpressionCall) -> None:
-    _require(call, _is_number(call.operands[0].dtype))
+    _require(call, _is_number(call.input_type))
 
 
 @_rule("BooleanFunction.IsIn")
@@ -216,7 +219,7 @@ def _membership(call: ExpressionCall) -> Conditions:
         raise Differs("cuDF's is_in ignores nulls_equal")
     if haystack.is_literal and getattr(needles.dtype, "time_unit", None) == "ns":
         raise Differs("cuDF is given a list of times without their nanoseconds")
-    yield from without_nan(needles, "cuDF compares NaN otherwise than Polars")
+    yield from _without_nans([needles], _COMPARES_NAN)
 
 
 # Arithmetic.
@@ -291,14 +294,14 @@ def _clip(call: ExpressionCall) -> Conditions:
     limits = call.operands[1:]
     _require(call, _is_number(call.dtype) and all(map(_is_given, limits)))
     _require(call, limits[0].value <= limits[-1].value)
-    yield from _without_nans(call)
+    yield from _has_no_nans(call)
 
 
 @_rule("min_horizontal max_horizontal sum_horizontal")
 def _across(call: ExpressionCall) -> Conditions:
     _require(call, _is_number(call.dtype) and _keeps_type(call))
     if call.name != "sum_horizontal":
-        yield from _without_nans(call)
+        yield from _has_no_nans(call)
 
 
 # Strings.
@@ -306,7 +309,7 @@ def _across(call: ExpressionCall) -> Conditions:
 
 @_rule("LenBytes LenChars", "StringFunction.")
 def _length(call: ExpressionCall) -> None:
-    _require(call, call.operands[0].dtype == pl.String)
+    _require(call, call.input_type == pl.String)
 
 
 @_rule("StartsWith EndsWith StripPrefix StripSuffix", "StringFunction.")
@@ -314,9 +317,8 @@ def _length(call: ExpressionCall) -> None:
 def _with_text(call: ExpressionCall) -> None:
     text, pattern = call.operands
     # Without a pattern they strip whitespace, which for cuDF is any control character.
-    _require(
-        call, text.dtype == pattern.dtype == pl.String and _is_given(pattern) and pattern.value
-    )
+    _require(call, text.dtype == pattern.dtype == pl.String and _is_given(pattern))
+    _require(call, pattern.value)
 
 
 @_rule("StringFunction.Contains")
@@ -339,7 +341,7 @@ def _substring(call: ExpressionCall) -> None:
     text, first, *others = call.operands
     _require(call, text.dtype == pl.String and _is_given(first))
     for each in (first, *others):
-        _require(call, each.is_literal and 0 <= (each.value or 0) <= MOST_ROWS // 2)
+        _require(call, each.is_literal and 0 <= (each.value or 0) <= _MOST_ROWS // 2)
 
 
 @_rule("Lowercase Uppercase", "StringFunction.")
@@ -362,7 +364,7 @@ def _concatenation(call: ExpressionCall) -> None:
 @_rule("Year Quarter Month Day WeekDay OrdinalDay DaysInMonth IsLeapYear Date", "TemporalFunction.")
 def _calendar(call: ExpressionCall) -> Conditions:
     time = call.operands[0]
-    if not casts.is_utc(time.dtype):
+    if not conditions.is_utc(time.dtype):
         raise Differs(f"cuDF takes the {_short(call)} of a {time.dtype} in UTC")
     low, high = (days * ticks_a_day(time.dtype) for days in (_FIRST_DAY, _LAST_DAY))
     yield from in_range(time, low, high, "cuDF's calendar is known only for the years 1 to 9999")
@@ -370,23 +372,23 @@ def _calendar(call: ExpressionCall) -> Conditions:
 
 @_rule("Hour Minute Second Millisecond Microsecond Nanosecond Truncate", "TemporalFunction.")
 def _clock(call: ExpressionCall) -> Conditions:
-    _require(call, call.operands[0].dtype == pl.Datetime)
+    _require(call, call.input_type == pl.Datetime)
     yield from _calendar(call) or ()
 
 
 @_rule("TemporalFunction.ConvertTimeZone")
 def _other_zone(call: ExpressionCall) -> None:
-    _require(call, call.operands[0].dtype == pl.Datetime)
+    _require(call, call.input_type == pl.Datetime)
 
 
 @_rule("TemporalFunction.CastTimeUnit")
 def _other_unit(call: ExpressionCall) -> Conditions:
-    yield from casts.of_conversion(call.operands[0], call.dtype)
+    yield from conditions.of_conversion(call.operands[0], call.dtype)
 
 
 @_rule("TotalDays TotalHours TotalMinutes TotalSeconds TotalMilliseconds", "TemporalFunction.")
 def _total(call: ExpressionCall) -> None:
-    _require(call, call.operands[0].dtype == pl.Duration and call.dtype == pl.Int64)
+    _require(call, call.input_type == pl.Duration and call.dtype == pl.Int64)
 
 
 # Reductions.
@@ -400,27 +402,27 @@ def _position_or_count(call: ExpressionCall) -> None:
 @_rule("Agg.n_unique", row_wise=False)
 @_rule("IsUnique IsDuplicated IsFirstDistinct IsLastDistinct", "BooleanFunction.", row_wise=False)
 def _distinct(call: ExpressionCall) -> None:
-    _require(call, is_flat(call.operands[0].dtype))
+    _require(call, is_flat(call.input_type))
 
 
 @_rule("Agg.min Agg.max", row_wise=False)
 def _extreme(call: ExpressionCall) -> Conditions:
     _require(call, _keeps_type(call))
-    yield from _without_nans(call)
+    yield from _has_no_nans(call)
 
 
 @_rule("Agg.sum", row_wise=False)
 def _sum(call: ExpressionCall) -> Conditions:
     (operand,) = call.operands
-    _require(call, operand.dtype.is_numeric() or operand.dtype in (pl.Boolean, pl.Duration))
+    _require(call, is_summable(operand.dtype))
     if operand.dtype.is_decimal():
-        most = _LARGEST_DECIMAL // MOST_ROWS
+        most = _LARGEST_DECIMAL // _MOST_ROWS
         yield from in_range(operand, -most, most, "cuDF does not check that a sum fits a Decimal")
 
 
 @_rule("Agg.mean Agg.std Agg.var", row_wise=False)
 def _moment(call: ExpressionCall) -> None:
-    dtype = call.operands[0].dtype
+    dtype = call.input_type
     _require(call, call.dtype.is_float() and (dtype.is_numeric() or dtype == pl.Boolean))
 
 
@@ -460,14 +462,14 @@ def _uses(call: ExpressionCall, *names: str) -> bool:
 def _require_own_group(call: ExpressionCall) -> None:
     """In a window, cuDF evaluates their operands on the whole table."""
     _require(call, call.context == "table" or all(map(_is_row_wise, call.operands)))
-    _require(call, is_flat(call.operands[0].dtype))
+    _require(call, is_flat(call.input_type))
 
 
 @_rule("shift shift_and_fill diff", row_wise=False)
 def _shift(call: ExpressionCall) -> None:
     _require_own_group(call)
     operand, distance, *fill = call.operands
-    _require(call, _is_given(distance) and abs(distance.value) <= MOST_ROWS)
+    _require(call, _is_given(distance) and abs(distance.value) <= _MOST_ROWS)
     _require(call, _keeps_type(call, [operand, *fill]) and all(each.is_literal for each in fill))
     if call.name == "diff":
         _require(call, _is_number(call.dtype) and call.options == ("ignore",))
@@ -487,13 +489,13 @@ def _cumulative(call: ExpressionCall) -> Conditions:
         # In a window, cuDF widens the sum.
         _require(call, call.context == "table" or call.dtype in (pl.Int64, pl.Float64))
     if call.name in ("cum_min", "cum_max"):
-        yield from _without_nans(call)
+        yield from _has_no_nans(call)
 
 
 @_rule("rank", row_wise=False)
 def _rank(call: ExpressionCall) -> Conditions:
     _require_own_group(call)
-    yield from _without_nans(call)
+    yield from _has_no_nans(call)
 
 
 @_rule("Filter Sort SortBy", row_wise=False)

@@ -1,4 +1,4 @@
-"""Runs each operator on the side where it is placed, and keeps fragments within the device."""
+"""Runs each operator on the CPU or the GPU, as placed, and keeps fragments within the device."""
 
 from collections.abc import Sequence
 
@@ -32,15 +32,15 @@ _MOVE_ROWS = (RowIndex, Slice, Union)
 
 
 class GpuExecution:
-    """A lazy frame only ever has operators of one side: a table is held where it crosses."""
+    """Switches between CPU and GPU around each operator, and materialises rows that cross over."""
 
     def __init__(self, context: GpuContext, placement: CpuOperators) -> None:
         self._context = context
         self._on_cpu = placement
         self._input_recipes: list[Recipe] = []
 
-    def handed_over(self, partition: Partition, source: Operator, reader: Operator) -> Partition:
-        from_gpu, to_gpu = source not in self._on_cpu, reader not in self._on_cpu
+    def handed_over(self, partition: Partition, source: Operator, consumer: Operator) -> Partition:
+        from_gpu, to_gpu = source not in self._on_cpu, consumer not in self._on_cpu
         if from_gpu != to_gpu:
             return self._context.handed_over(partition, from_gpu=from_gpu, to_gpu=to_gpu)
         self._context.switch(to_gpu=to_gpu)
@@ -66,7 +66,8 @@ class GpuExecution:
         inputs, self._input_recipes = self._input_recipes, []
         if operator in self._on_cpu:
             return output
-        if isinstance(operator, Partitioned) and (reason := _reason_of_lazy_part(operator)):
+        rows = operator.table.rows if isinstance(operator, Partitioned) else None
+        if isinstance(rows, pl.LazyFrame) and (reason := hidden_from_cudf(rows)):
             context.report(reason)
             context.switch(to_gpu=False)
         if not context.on_gpu:
@@ -96,8 +97,3 @@ class GpuExecution:
                 scans if limit is None else [each.head(limit) for each in scans], own_bytes
             )
         return Recipe(own_bytes + sum(each.total_bytes for each in inputs))
-
-
-def _reason_of_lazy_part(operator: Partitioned) -> str | None:
-    rows = operator.table.rows
-    return hidden_from_cudf(rows) if isinstance(rows, pl.LazyFrame) else None

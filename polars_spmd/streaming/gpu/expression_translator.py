@@ -3,18 +3,23 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from decimal import Decimal
 from typing import Any
 
 import polars as pl
 from cudf_polars import Translator
-from cudf_polars.containers import DataType
+from cudf_polars.containers import DataFrame, DataType
 from cudf_polars.dsl import expr
 from cudf_polars.dsl.expressions.base import ExecutionContext
+from pylibcudf.binaryop import BinaryOperator
 
 from polars_spmd.streaming.gpu.calls import ExpressionCall, read_call
-from polars_spmd.streaming.gpu.conditions import Condition, Differs
-from polars_spmd.streaming.gpu.equivalence import conditions_of, members
-from polars_spmd.streaming.gpu.guard import guarded, literal
+from polars_spmd.streaming.gpu.conditions import Condition, Differs, InRange
+from polars_spmd.streaming.gpu.equivalence import conditions_of, is_summable, members
+
+# The column that a guard checks.
+VALUE = "value"
+BOOLEAN = DataType(pl.Boolean())
 
 
 class ExpressionTranslator(Translator):  # type: ignore[misc]
@@ -79,22 +84,19 @@ class ExpressionTranslator(Translator):  # type: ignore[misc]
 
 
 def _as_operand(operand: expr.Expr, caller: ExpressionCall) -> expr.Expr:
-    if caller.name == "Agg.sum" and caller.context != "table" and _sums(operand):
+    if caller.context == "table":
+        return operand
+    kind = operand.dtype.polars_type
+    if caller.name == "Agg.sum" and is_summable(kind):
         # Inside a larger expression, cuDF's sum of a group of nulls is null.
         return _or_zero(operand)
-    kind = operand.dtype.polars_type
-    is_moment = caller.name in ("Agg.mean", "Agg.std", "Agg.var") and caller.context != "table"
+    is_moment = caller.name in ("Agg.mean", "Agg.std", "Agg.var")
     # cuDF adds up a group in its own type, in which integers overflow and Float32 stalls.
     return _widened(operand) if is_moment and (kind.is_integer() or kind == pl.Float32) else operand
 
 
 def _widened(values: expr.Expr) -> expr.Expr:
     return expr.Cast(DataType(pl.Float64()), True, values)
-
-
-def _sums(operand: expr.Expr) -> bool:
-    kind = operand.dtype.polars_type
-    return bool(kind.is_numeric() or kind in (pl.Boolean, pl.Duration))
 
 
 def _corrected(translated: expr.Expr, call: ExpressionCall) -> expr.Expr:
@@ -120,10 +122,66 @@ def _corrected(translated: expr.Expr, call: ExpressionCall) -> expr.Expr:
             (operand,) = translated.children
             first = expr.Agg(operand.dtype, "first_non_null", None, translated.context, operand)
             is_null = expr.BooleanFunction.Name.IsNull
-            is_empty = expr.BooleanFunction(DataType(pl.Boolean()), is_null, (), first)
+            is_empty = expr.BooleanFunction(BOOLEAN, is_null, (), first)
             return expr.Ternary(dtype, is_empty, expr.Literal(dtype, None), translated)
     return translated
 
 
 def _or_zero(values: expr.Expr) -> expr.Expr:
-    return expr.UnaryFunction(values.dtype, "fill_null", (), values, literal(values.dtype, 0))
+    return expr.UnaryFunction(values.dtype, "fill_null", (), values, _literal(values.dtype, 0))
+
+
+class Guard(expr.Expr):  # type: ignore[misc]
+    """A cuDF expression that gives its operand, or raises `Differs` if a value is unsafe."""
+
+    _non_child = ("dtype", "is_met", "reason")
+
+    def __init__(self, dtype: DataType, is_met: expr.Expr, reason: str, operand: expr.Expr) -> None:
+        """`is_met` reduces the column `VALUE` to one Boolean."""
+        self.dtype = dtype
+        self.is_met = is_met
+        self.reason = reason
+        self.children = (operand,)
+        self.is_pointwise = True
+
+    def do_evaluate(self, df: DataFrame, *, context: Any = ExecutionContext.FRAME) -> Any:
+        column = self.children[0].evaluate(df, context=context)
+        answer = self.is_met.evaluate(DataFrame([column.rename(VALUE)], stream=df.stream))
+        if not answer.obj_scalar(stream=df.stream).to_py(stream=df.stream):
+            raise Differs(self.reason)
+        return column
+
+
+def guarded(operand: expr.Expr, condition: Condition) -> Guard:
+    value = expr.Col(operand.dtype, VALUE)
+    holds = _is_in_range(value, condition) if isinstance(condition, InRange) else _is_ascii(value)
+    ignores_nulls = (True,)
+    is_met = expr.BooleanFunction(BOOLEAN, expr.BooleanFunction.Name.All, ignores_nulls, holds)
+    return Guard(operand.dtype, is_met, condition.reason, operand)
+
+
+def _literal(dtype: DataType, physical: float) -> expr.Literal:
+    kind = dtype.polars_type
+    if kind.is_decimal():  # From text, which no decimal context rounds.
+        return expr.Literal(dtype, Decimal(f"{int(physical)}E-{kind.scale}"))
+    number = float if kind.is_float() else bool if kind == pl.Boolean else int
+    return expr.Literal(dtype, number(physical))
+
+
+def _is_in_range(value: expr.Expr, bounds: InRange) -> expr.Expr:
+    kind = value.dtype.polars_type
+    if kind.is_temporal() or kind == pl.Float32:
+        value = expr.Cast(DataType(pl.Float64() if kind.is_float() else pl.Int64()), True, value)
+    low, high = _literal(value.dtype, bounds.low), _literal(value.dtype, bounds.high)
+    above = expr.BinOp(BOOLEAN, BinaryOperator.GREATER_EQUAL, value, low)
+    below = expr.BinOp(BOOLEAN, BinaryOperator.LESS_EQUAL, value, high)
+    return expr.BinOp(BOOLEAN, BinaryOperator.LOGICAL_AND, above, below)
+
+
+def _is_ascii(value: expr.Expr) -> expr.Expr:
+    names = expr.StringFunction.Name
+    lengths = (
+        expr.StringFunction(DataType(pl.UInt32()), name, (), value)
+        for name in (names.LenBytes, names.LenChars)
+    )
+    return expr.BinOp(BOOLEAN, BinaryOperator.EQUAL, *lengths)

@@ -11,19 +11,16 @@ _MOVING = frozenset({"Cache", "DataFrameScan", "PythonScan", "SimpleProjection",
 _PROJECTING = frozenset({"HStack", "Select"})
 
 
-def optimized(frame: pl.LazyFrame, optimizations: pl.QueryOptFlags) -> Any:
-    return polars_compat.visit(frame, optimizations)
-
-
 def only_moves_rows(plan: Any) -> bool:
     """Whether it picks, renames and stacks rows that are on the host, and computes nothing."""
 
     def picks_columns() -> bool:
-        return all(_kind(plan.view_expression(each.node)) == "Column" for each in plan.get_exprs())
+        nodes = (plan.view_expression(each.node) for each in plan.get_exprs())
+        return all(type(each).__name__ == "Column" for each in nodes)
 
     root = plan.get_node()
     try:
-        kinds = map(_kind, _nodes(plan))
+        kinds = _kinds(plan)
         return all(kind in _MOVING or (kind in _PROJECTING and picks_columns()) for kind in kinds)
     except NotImplementedError:  # The visitor cannot show it.
         return False
@@ -33,14 +30,14 @@ def only_moves_rows(plan: Any) -> bool:
 
 def can_be_sliced(scan: pl.LazyFrame) -> bool:
     """Whether a slice of it reads only the slice's rows."""
-    kinds = map(_kind, _nodes(optimized(scan.slice(1, 1), pl.QueryOptFlags())))
+    kinds = _kinds(polars_compat.visit(scan.slice(1, 1), pl.QueryOptFlags()))
     return {"Slice", "Union"}.isdisjoint(kinds)
 
 
 def hidden_from_cudf(frame: pl.LazyFrame) -> str | None:
     """Why a user's frame, which has not been translated into operators, is not left to cuDF."""
     try:
-        kinds = set(map(_kind, _nodes(optimized(frame, pl.QueryOptFlags()))))
+        kinds = set(_kinds(polars_compat.visit(frame, pl.QueryOptFlags())))
     except NotImplementedError:  # The translator will say so.
         return None
     if "Join" in kinds:
@@ -50,14 +47,10 @@ def hidden_from_cudf(frame: pl.LazyFrame) -> str | None:
     return None
 
 
-def _nodes(plan: Any) -> Iterator[Any]:
-    """Each while it is the visitor's current one."""
+def _kinds(plan: Any) -> Iterator[str]:
+    """The kind of each node, while it is the visitor's current one."""
     pending = [plan.get_node()]
     while pending:
         plan.set_node(pending.pop())
         pending += plan.get_inputs()
-        yield plan.view_current_node()
-
-
-def _kind(node: object) -> str:
-    return type(node).__name__
+        yield type(plan.view_current_node()).__name__

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import UnionType
 
 import polars as pl
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.graph import count_readers
-from polars_spmd.streaming.gpu.inspection import only_moves_rows, optimized
+from polars_spmd.streaming.gpu.inspection import only_moves_rows
 from polars_spmd.streaming.operators.aggregate import Aggregate
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
@@ -24,6 +26,8 @@ from polars_spmd.streaming.scans.operator import FileScan
 
 @dataclass(frozen=True)
 class OnCpu:
+    """Why an operator runs on the CPU although the ranks have GPUs."""
+
     reason: str
     # The operator that the user is told of, unless the CPU is simply the place for this work.
     refused: Operator | None = None
@@ -32,11 +36,10 @@ class OnCpu:
 # Operators that are not in it run on the GPU.
 CpuOperators = Mapping[Operator, OnCpu]
 
-_AT_HOME: Sequence[tuple[type[Operator], OnCpu]] = [
+# Work that is never worth sending to the GPU.
+_CPU_WORK: Sequence[tuple[type[Operator] | UnionType, OnCpu]] = [
     (Result, OnCpu("it only sends or writes rows")),
-    (Zip, OnCpu("it only moves rows")),
-    (Reverse, OnCpu("it only moves rows")),
-    (Take, OnCpu("it only moves rows")),
+    (Zip | Reverse | Take, OnCpu("it only moves rows")),
     (Fallback, OnCpu("it runs unchanged")),
     (OnRoot, OnCpu("it has few rows to read, or none")),
 ]
@@ -46,9 +49,9 @@ def place(operators: Sequence[Operator], device: Device) -> CpuOperators:
     """`operators` has inputs first. cuDF is shown each of them on tables without rows."""
     placement: dict[Operator, OnCpu] = {}
     for head, *steps in _fragments(operators):
-        at_home = next((each for kind, each in _AT_HOME if isinstance(head, kind)), None)
-        if at_home is not None:
-            placement[head] = at_home
+        cpu_work = next((each for kind, each in _CPU_WORK if isinstance(head, kind)), None)
+        if cpu_work is not None:
+            placement[head] = cpu_work
         elif refusal := _own_refusal(head, device):
             placement |= dict.fromkeys([head, *steps], refusal)
             continue
@@ -56,7 +59,7 @@ def place(operators: Sequence[Operator], device: Device) -> CpuOperators:
             continue
         if refusal := _refusal_of_steps(steps, device):
             # Between the two sides a table is held whole, which is no place for a bare source.
-            takes_head = isinstance(head, Source) and at_home is None
+            takes_head = isinstance(head, Source) and cpu_work is None
             placement |= dict.fromkeys([head, *steps] if takes_head else steps, refusal)
         # Polars folds a filter into a cross join, which cuDF then takes or refuses as a whole.
         elif isinstance(head, Join) and (reason := _reason(_after(head.forms()[0], steps), device)):
@@ -116,5 +119,5 @@ def _after(frame: pl.LazyFrame, steps: Sequence[Operator]) -> pl.LazyFrame:
 
 
 def _reason(frame: pl.LazyFrame, device: Device) -> str | None:
-    plan = optimized(frame, pl.QueryOptFlags())
+    plan = polars_compat.visit(frame, pl.QueryOptFlags())
     return None if only_moves_rows(plan) else device.refusal(plan)

@@ -20,11 +20,10 @@ from polars_spmd.common import polars_compat
 from polars_spmd.streaming.gpu.calls import ExpressionCall, read_call
 from polars_spmd.streaming.gpu.conditions import Differs
 from polars_spmd.streaming.gpu.equivalence import is_flat
-from polars_spmd.streaming.gpu.expression_translator import ExpressionTranslator
+from polars_spmd.streaming.gpu.expression_translator import BOOLEAN, ExpressionTranslator
 from polars_spmd.streaming.gpu.stored_types import require_readable
 from polars_spmd.streaming.storage.paths import local_path
 
-_BOOLEAN = DataType(pl.Boolean())
 _KEEP_HEIGHT = ("Cache", "MapFunction", "Select", "SimpleProjection")
 _COMPARISONS = frozenset(
     getattr(BinaryOperator, name)
@@ -111,12 +110,9 @@ class PlanTranslator(ExpressionTranslator):
                     name = next(names)
                     wider = sides[at].schema | {name: value.dtype}
                     sides[at] = ir.HStack(wider, [expr.NamedExpr(name, value)], True, sides[at])
-                    column = expr.Col(value.dtype, name)
-                    position = {name: len(wider) - 1}
-                    references.append(
-                        insert_colrefs(column, table_ref=table, name_to_index=position)
-                    )
-            comparisons.append(expr.BinOp(_BOOLEAN, expr.BinOp._MAPPING[operator], *references))
+                    column, index = expr.Col(value.dtype, name), {name: len(wider) - 1}
+                    references.append(insert_colrefs(column, table_ref=table, name_to_index=index))
+            comparisons.append(expr.BinOp(BOOLEAN, expr.BinOp._MAPPING[operator], *references))
         left, right = (each.schema for each in sides)
         suffix = node.options[3]
         both = left | {name + suffix * (name in left): dtype for name, dtype in right.items()}
@@ -210,9 +206,9 @@ def _scan(step: ir.IR) -> ir.IR:
     arguments = {name: getattr(step, name) for name in step._non_child}
     arguments["predicate"] = step.predicate.reconstruct(_all_of(inside)) if inside else None
     scan = ir.Scan(**arguments)
-    return (
-        ir.Filter(step.schema, step.predicate.reconstruct(_all_of(after)), scan) if after else scan
-    )
+    if not after:
+        return scan
+    return ir.Filter(step.schema, step.predicate.reconstruct(_all_of(after)), scan)
 
 
 def _conjuncts(predicate: expr.Expr) -> Iterator[expr.Expr]:
@@ -239,5 +235,5 @@ def _suits_reader(predicate: expr.Expr) -> bool:
 
 
 def _all_of(predicates: list[expr.Expr]) -> expr.Expr:
-    both = functools.partial(expr.BinOp, _BOOLEAN, BinaryOperator.LOGICAL_AND)
+    both = functools.partial(expr.BinOp, BOOLEAN, BinaryOperator.LOGICAL_AND)
     return functools.reduce(both, predicates)

@@ -1,4 +1,4 @@
-"""What a lazy frame would load into the device, and how to compute it in smaller pieces."""
+"""Describes what a lazy frame would load into the GPU, and how to compute it in smaller pieces."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,6 +24,8 @@ class SliceableInput:
 
 @dataclass(frozen=True)
 class Recipe:
+    """The size of a lazy frame's input, and how to compute the frame from parts of that input."""
+
     # Of the input rows: exact for a held table, and else a guess.
     bytes: float = math.inf
     # The input, if it can be cut. Finding out reads the files' footers.

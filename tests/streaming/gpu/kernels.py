@@ -10,7 +10,7 @@ import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.gpu.conditions import Differs
-from polars_spmd.streaming.gpu.guard import VALUE
+from polars_spmd.streaming.gpu.expression_translator import VALUE
 
 E = pl.Expr
 _COMPARISONS = {

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import polars as pl
 import pytest
 
+from polars_spmd.common import polars_compat
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.engine.host import gpu_devices
-from polars_spmd.streaming.gpu.inspection import optimized
 
 
 def cudf_polars():
@@ -26,7 +26,7 @@ def gpu_count():
 
 def plain_translation(frame, optimizations=None):
     """What cuDF alone makes of a query, or nothing if it refuses it."""
-    visitor = optimized(frame, optimizations or pl.QueryOptFlags())
+    visitor = polars_compat.visit(frame, optimizations or pl.QueryOptFlags())
     translator = cudf_polars().Translator(visitor, pl.GPUEngine(executor="in-memory"))
     plan = translator.translate_ir()
     return None if translator.errors else plan

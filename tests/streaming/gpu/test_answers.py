@@ -123,22 +123,25 @@ def test_the_guard_itself_hands_on_its_column_or_raises(gpus, monkeypatch):
     from cudf_polars.containers import DataType
     from cudf_polars.dsl import expr
 
-    from polars_spmd.streaming.gpu import guard
+    from polars_spmd.streaming.gpu import expression_translator
     from polars_spmd.streaming.gpu.conditions import Differs, InRange
+    from polars_spmd.streaming.gpu.expression_translator import guarded
     from tests.streaming.gpu import kernels
 
     def reduced(node, rows, **_):
         answer = SimpleNamespace(to_py=lambda stream: kernels.evaluated(node, rows).item())
         return SimpleNamespace(obj_scalar=lambda stream: answer)
 
-    monkeypatch.setattr(guard, "DataFrame", lambda columns, stream: pl.DataFrame(columns))
+    monkeypatch.setattr(
+        expression_translator, "DataFrame", lambda columns, stream: pl.DataFrame(columns)
+    )
     monkeypatch.setattr(expr.BooleanFunction, "do_evaluate", reduced)
     rows = SimpleNamespace(column_map={"i": TABLE["i"]}, stream=None)
     monkeypatch.setattr(expr.Col, "do_evaluate", lambda node, rows, **_: rows.column_map[node.name])
     operand = expr.Col(DataType(pl.Int64()), "i")
-    assert guard.guarded(operand, InRange(None, -4, 300, "")).evaluate(rows).equals(TABLE["i"])
+    assert guarded(operand, InRange(None, -4, 300, "")).evaluate(rows).equals(TABLE["i"])
     with pytest.raises(Differs, match="too large"):
-        guard.guarded(operand, InRange(None, -4, 299, "too large")).evaluate(rows)
+        guarded(operand, InRange(None, -4, 299, "too large")).evaluate(rows)
 
 
 @pytest.mark.parametrize(
