@@ -51,9 +51,12 @@ _AGGREGATE_FIELDS = {"input", "propagate_nans", "allow_empty", "maintain_order",
 class Expression:
     """An immutable expression that compares by value."""
 
-    def __init__(self, raw: Any) -> None:
+    def __init__(self, raw: Any, children: Sequence["Expression"] = ()) -> None:
+        """`children` may be given if they exist already, so that they keep what they cached."""
         self.raw = raw
         self.kind, self.fields = variant(raw)
+        if children:
+            self.children = tuple(children)
 
     @staticmethod
     def column(name: str) -> "Expression":
@@ -162,9 +165,8 @@ class Expression:
             if self.kind == "Eval" and variant(self.fields["variant"])[0] == "Cumulative":
                 return node.bound_to(outer)
             if self.kind == "Eval":
-                return node.bound_to(
-                    Expression.build(lambda x: x.explode(empty_as_null=False), outer)
-                )
+                element = Expression.build(lambda x: x.explode(empty_as_null=False), outer)
+                return node.bound_to(element)
             if node.kind == "Field":
                 return Expression.build(lambda x: x.struct.field(*node.fields), outer)
             children = node.operands if node.kind == "StructEval" else node.children
@@ -187,15 +189,16 @@ class Expression:
         raw = self.raw
         for path, child in zip(self._paths, children, strict=False):
             raw = _replaced(raw, path, child.raw)
-        rebuilt = Expression(raw)
-        rebuilt.children = (*children, *self.children[len(children) :])
-        return rebuilt
+        return Expression(raw, [*children, *self.children[len(children) :]])
+
+    def on_columns(self, *names: str) -> "Expression":
+        """With these columns as its leading children."""
+        return self.with_children([*map(Expression.column, names)])
 
     def with_inputs(self, inputs: Sequence["Expression"]) -> "Expression":
         """Give a function any number of inputs."""
-        rebuilt = Expression({self.kind: {**self.fields, "input": [each.raw for each in inputs]}})
-        rebuilt.children = tuple(inputs)
-        return rebuilt
+        fields = {**self.fields, "input": [each.raw for each in inputs]}
+        return Expression({self.kind: fields}, inputs)
 
     def walk(self) -> Iterator["Expression"]:
         pending = [self]
@@ -256,9 +259,11 @@ class Expression:
         return self
 
     def alias(self, name: str) -> "Expression":
-        aliased = Expression({"Alias": [self.raw, name]})
-        aliased.children = (self,)
-        return aliased
+        return Expression({"Alias": [self.raw, name]}, [self])
+
+    def function(self, function: Any, *arguments: Any) -> "Expression":
+        """The serialised `function` applied to this, and to further serialised expressions."""
+        return Expression({"Function": {"input": [self.raw, *arguments], "function": function}})
 
     def cast(self, dtype: pl.DataType, *, strict: bool = True) -> "Expression":
         return Expression.build(lambda x: x.cast(dtype, strict=strict), self)
@@ -271,11 +276,8 @@ class Expression:
     def with_columns_renamed(self, names: Mapping[str, str]) -> "Expression":
         """Read other columns. Struct fields that are named after the old ones keep the names."""
         moved = {old: names[old] for old in self.columns if names.get(old, old) != old}
-        if not moved:
-            return self
-        return self.with_columns_replaced(
-            {old: Expression.column(new).alias(old) for old, new in moved.items()}
-        )
+        columns = {old: Expression.column(new).alias(old) for old, new in moved.items()}
+        return self.with_columns_replaced(columns) if columns else self
 
 
 def _in(name: str, value: Any) -> list[_Path]:

@@ -12,12 +12,13 @@ from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.shapes import function_name
 
 _READS_CODES = frozenset({"Categorical.Physical", "Hash", "Mm3Hash", "ToPhysical"})
-_CODES = "a Categorical's codes differ from process to process"
+# In an expression's encoding. A literal Series spells the type in capitals.
+_MAKES_CODES = (b"Categorical", b"CATEGORICAL", b"Cut")
 
 
 def check(source: Operator, expression: Expression, *, in_group: bool) -> None:
     """With `in_group`, Polars will evaluate it as it is, on the groups that a rank has."""
-    may_show_codes = False
+    may_show_codes = any(word in expression.encoded for word in _MAKES_CODES)
     pending = [(expression, in_group)]
     while pending:
         node, in_group = pending.pop()
@@ -32,7 +33,7 @@ def check(source: Operator, expression: Expression, *, in_group: bool) -> None:
         may_show_codes |= operation in _READS_CODES or operation == "Categorical.To"
         grouped_child = {"Eval": 1, "Over": 0, "Rolling": 0}.get(node.kind)
         pending += [(e, in_group or at == grouped_child) for at, e in enumerate(node.children)]
-    if may_show_codes or _has_categories(source, expression):
+    if may_show_codes or probes.reads_type(source, expression, pl.Categorical):
         _refuse_codes(expression, probes.dtypes_on(source))
 
 
@@ -60,24 +61,15 @@ def _is_surely_row_wise(node: Expression) -> bool:
     return node.operation in operations.ROW_WISE and not depends_on_options
 
 
-def _has_categories(source: Operator, expression: Expression) -> bool:
-    """Whether it reads or makes them. A literal Series spells the type in capitals."""
-    read = (source.schema.get(name, pl.Null()) for name in expression.columns)
-    words = (b"Categorical", b"CATEGORICAL", b"Cut")
-    return any(word in expression.encoded for word in words) or any(map(has_categories, read))
-
-
 def _refuse_codes(node: Expression, dtypes: Dtypes) -> None:
     if node.operation in _READS_CODES or node.operation in ("Cast", "Categorical.To"):
         before, after = dtypes([node.operands[0], node])
-        if node.operation in _READS_CODES:
-            shows_codes = has_categories(before)
-        else:
-            shows_codes = _numbers(before) != _numbers(after) and any(
-                map(has_categories, (before, after))
-            )
+        shows_codes = has_categories(before)
+        if node.operation not in _READS_CODES:
+            shows_codes |= has_categories(after)
+            shows_codes &= _numbers(before) != _numbers(after)
         if shows_codes:
-            raise Unsupported(_CODES)
+            raise Unsupported("a Categorical's codes differ from process to process")
     for operand in node.operands:
         _refuse_codes(operand, dtypes)
     for evaluation in node.evaluations:

@@ -1,6 +1,5 @@
 """The state and the helpers that the translation of one step works with."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +8,13 @@ import polars as pl
 
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema
-from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.dsl.randomness import is_random, numbered
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
-from polars_spmd.streaming.translate import checks, probes
 from polars_spmd.streaming.translate.evaluator import Evaluator
-from polars_spmd.streaming.translate.rewrites import rewritten, with_casts, without_set_sorted
+from polars_spmd.streaming.translate.rewrites import as_written, with_structs_guarded
 
 _METHODS = {
     "Distinct": "unique",
@@ -58,16 +54,11 @@ class StepContext:
         return _METHODS.get(kind, kind.lower())
 
     def expressions(
-        self,
-        raws: Sequence[Any],
-        *,
-        source: Operator | None = None,
-        keys: Sequence[Expression] | None = None,
+        self, raws: Sequence[Any], keys: Sequence[Expression] | None = None, *, side: int = 0
     ) -> list[Expression]:
-        """Expressions of the step, one for each column that they produce."""
-        source = source or self.source
-        written = as_written(raws, source, keys)
-        return [probes.with_struct_equality_guarded(source, each) for each in written]
+        """Expressions on the input `side`, or in its groups: one for each column that they make."""
+        source = self.inputs[side]
+        return [with_structs_guarded(source, each) for each in as_written(raws, source, keys)]
 
     def unchanged(
         self,
@@ -80,21 +71,6 @@ class StepContext:
         if all(each.bounded for each in inputs):
             return OnRoot(inputs, self.schema, self.label, step)
         return Fallback(inputs, self.schema, self.label, step, reason)
-
-
-def as_written(
-    raws: Sequence[Any], source: Operator, keys: Sequence[Expression] | None = None
-) -> list[Expression]:
-    """Expanded and checked, with comparisons of structs not yet guarded."""
-    expressions, draws = [], itertools.count()
-    for expression in map(without_set_sorted, expand(raws, source.empty, keys)):
-        if b"seed" in expression.encoded and is_random(expression.raw):
-            expression = Expression(numbered(expression.raw, draws))
-        expression = rewritten(source, expression)
-        in_group, dtypes = keys is not None, probes.dtypes_on(source)
-        checks.check(source, expression, in_group=in_group)
-        expressions.append(with_casts(expression, dtypes, in_group=in_group))
-    return expressions
 
 
 def known(options: Any, names: str, **defaults: Any) -> Mapping[str, Any]:

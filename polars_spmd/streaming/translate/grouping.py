@@ -1,7 +1,6 @@
 """Translates `group_by` in all its forms, `pivot` and `unique`."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import polars as pl
 
@@ -18,11 +17,10 @@ from polars_spmd.streaming.operators.distinct import Distinct
 from polars_spmd.streaming.operators.grouped import WholeGroups
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.temporal import TimeWindows
-from polars_spmd.streaming.translate import checks, durations, probes
+from polars_spmd.streaming.translate import checks, durations
 from polars_spmd.streaming.translate.context import StepContext, by_name, choice, known
 from polars_spmd.streaming.translate.partials import Decomposer
 from polars_spmd.streaming.translate.reductions import with_functions_called
-from polars_spmd.streaming.translate.shapes import split
 
 _KEEP = {"Any": "any", "First": "first", "Last": "last", "None": "none"}
 
@@ -37,22 +35,16 @@ def translate_group_by(context: StepContext) -> Operator:
         return _map_groups(context, keys)
     # Selectors in aggregations leave out the keys, and the index of a time window.
     index = [Expression.column(windows["index_column"])] if windows else []
-    values = context.expressions(context.fields["aggs"], keys=[*keys, *index])
-    conditions = context.expressions(context.fields["predicates"], keys=[*keys, *index])
+    values = context.expressions(context.fields["aggs"], [*keys, *index])
+    conditions = context.expressions(context.fields["predicates"], [*keys, *index])
+    table, key_names = context.evaluator.columns(context.source, keys)
     if windows:
-        return _time_windows(context, keys, values, conditions, windows)
+        label = "group_by_dynamic" if options["dynamic"] else "rolling"
+        if conditions:
+            raise Unsupported(f"{label} is followed by having")
+        return _time_windows(context, label, table, key_names, values)
     if not keys:
         raise Unsupported("it has no keys")
-    return _aggregate(context, keys, values, conditions)
-
-
-def _aggregate(
-    context: StepContext,
-    keys: Sequence[Expression],
-    values: Sequence[Expression],
-    conditions: Sequence[Expression],
-) -> Operator:
-    table, key_names = context.evaluator.columns(context.source, keys)
     table, expressions = with_functions_called(context.evaluator, table, [*values, *conditions])
     aggregations, results = _decomposed(context, table, expressions)
     distinct_keys = list(dict.fromkeys(key_names))
@@ -74,15 +66,9 @@ def _decomposed(
     `a.sum() / b.sum()` becomes two sums and a division, if everything else decomposes too.
     """
     decomposer = Decomposer(table, grouped=True)
-    names: dict[Expression, str] = {}
-
-    def stand_in(part: Expression) -> Expression:
-        name = names.get(part) or names.setdefault(part, context.evaluator.new_name())
-        return Expression.column(name).alias(probes.output_name(table, part))
-
-    results = [split(table, each, stand_in) for each in expressions]
+    parts, results = context.evaluator.split(table, expressions)
     if all(table.schema.keys().isdisjoint(each.columns) for each in results):
-        aggregations = {name: decomposer.aggregation(part) for part, name in names.items()}
+        aggregations = {name: decomposer.aggregation(part) for name, part in parts.items()}
         if all(each.combine is not None for each in aggregations.values()):
             return aggregations, results
     whole = {context.evaluator.new_name(): decomposer.aggregation(each) for each in expressions}
@@ -111,69 +97,36 @@ def _map_groups(context: StepContext, keys: Sequence[Expression]) -> Operator:
 
 
 def _time_windows(
-    context: StepContext,
-    keys: Sequence[Expression],
-    values: Sequence[Expression],
-    conditions: Sequence[Expression],
-    windows: dict[str, Any],
+    context: StepContext, label: str, table: Operator, keys: list[str], values: list[Expression]
 ) -> Operator:
-    is_dynamic = "every" in windows
-    label = "group_by_dynamic" if is_dynamic else "rolling"
-    table, key_names = context.evaluator.columns(context.source, keys)
-    read = {*key_names, windows["index_column"], *columns_of([*values, *conditions])}
-    table = Project.keeping(table, read)
-    output_names = list(context.schema)[: len(keys)]
-    aliased = [
-        Expression.column(old).alias(new) for old, new in zip(key_names, output_names, strict=True)
-    ]
+    is_dynamic = label == "group_by_dynamic"
+    windows = context.fields["options"]["dynamic" if is_dynamic else "rolling"]
+    index = windows["index_column"]
+    table = Project.keeping(table, {*keys, index, *columns_of(values)})
 
     def step(rows: pl.LazyFrame, first_of: str | None) -> pl.LazyFrame:
-        extra = [Expression.of(pl.col(first_of).first())] if first_of else []
-        return context.step.on(
-            rows,
-            keys=[each.raw for each in aliased],
-            aggs=[each.raw for each in (*values, *extra)],
-            predicates=[each.raw for each in conditions],
-        )
+        pairs = zip(keys, context.schema, strict=False)
+        by = [Expression.column(old).alias(new).raw for old, new in pairs]
+        aggs = [each.raw for each in values]
+        if first_of and keys and not is_dynamic:
+            # As a key, since a window may be empty and then has no first row to take it from.
+            by.append(Expression.column(first_of).raw)
+        elif first_of:
+            aggs.append(Expression.of(pl.col(first_of).first()).raw)
+        return context.step.on(rows, keys=by, aggs=aggs, predicates=[])
 
-    if conditions:
-        raise Unsupported(f"{label} is followed by having")
-    index = windows["index_column"]
-    if keys and is_dynamic:
-        return WholeGroups(
-            table,
-            list(dict.fromkeys(key_names)),
-            context.schema,
-            label,
-            lambda rows, with_position: step(rows, POSITION if with_position else None),
-            maintain_order=True,
-        )
+    def on_groups(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
+        return step(rows, POSITION if with_position else None)
+
     if keys:
-        return _rolling_by_key(context, table, key_names, aliased, values)
+        distinct = list(dict.fromkeys(keys))
+        return WholeGroups(table, distinct, context.schema, label, on_groups, maintain_order=True)
     if is_dynamic and windows["start_by"] == "DataPoint" and windows["every"]["months"]:
         raise Unsupported("monthly windows that start at a data point depend on every earlier one")
     for value in values:
         checks.refuse_draws_for_each_row(value)
-    spans = [windows["period"], windows["offset"]]
-    reach = durations.reach(spans, table.schema[index])
+    reach = durations.reach([windows["period"], windows["offset"]], table.schema[index])
     return TimeWindows(table, context.schema, label, step, index, reach, one_per_row=not is_dynamic)
-
-
-def _rolling_by_key(
-    context: StepContext,
-    table: Operator,
-    key_names: Sequence[str],
-    keys: Sequence[Expression],
-    values: Sequence[Expression],
-) -> Operator:
-    def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
-        # As a key, since a window may be empty and then has no first row to take it from.
-        position = [Expression.column(POSITION)] if with_position else []
-        raw_keys = [each.raw for each in (*keys, *position)]
-        return context.step.on(rows, keys=raw_keys, aggs=[each.raw for each in values])
-
-    distinct_keys = list(dict.fromkeys(key_names))
-    return WholeGroups(table, distinct_keys, context.schema, "rolling", step, maintain_order=True)
 
 
 def translate_pivot(context: StepContext) -> Operator:

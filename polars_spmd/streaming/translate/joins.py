@@ -23,8 +23,11 @@ from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.translate import probes
-from polars_spmd.streaming.translate.context import StepContext, as_written, choice, known
+from polars_spmd.streaming.translate.context import StepContext, choice, known
 from polars_spmd.streaming.translate.projections import filtered
+from polars_spmd.streaming.translate.rewrites import as_written, with_structs_guarded
+
+_Fields = Mapping[str, Any]
 
 _HOW = {name.title(): name for name in DRIVING_SIDES}
 _VALIDATE = {"ManyToMany": "m:m", "ManyToOne": "m:1", "OneToMany": "1:m", "OneToOne": "1:1"}
@@ -52,7 +55,7 @@ def translate_join(context: StepContext) -> Operator:
         raws = [[pair[side] for pair in condition["on"]] for side in (LEFT, RIGHT)]
     else:
         raws = [condition["left_on"], condition["right_on"]]
-    keys = [context.expressions(raws[side], source=context.inputs[side]) for side in (LEFT, RIGHT)]
+    keys = [context.expressions(raws[side], side=side) for side in (LEFT, RIGHT)]
     if variant(arguments["how"])[0] == "AsOf":
         return _join_asof(context, known(arguments["how"]["AsOf"], _AS_OF_OPTIONS), keys)
     return _equi_join(context, arguments, keys)
@@ -64,10 +67,8 @@ def _renamed(source: Operator, names: Mapping[str, str]) -> Operator:
     return Project(source, schema, {}, renamed) if renamed else source
 
 
-def _equi_join(
-    context: StepContext, arguments: Mapping[str, Any], keys: Sequence[Sequence[Expression]]
-) -> Operator:
-    """Join sides that share no names and merge no keys; then name the columns as Polars does."""
+def _equi_join(context: StepContext, arguments: _Fields, keys: list[list[Expression]]) -> Operator:
+    """Join sides with distinct names, merging no keys; then name the columns as Polars does."""
     how = choice(arguments["how"], _HOW)
     left, left_keys = context.evaluator.columns(context.inputs[LEFT], keys[LEFT])
     right, right_keys = context.evaluator.columns(context.inputs[RIGHT], keys[RIGHT])
@@ -125,9 +126,7 @@ def _common_type(left: pl.DataType, right: pl.DataType) -> pl.DataType:
     return schema_of(pl.concat(sides, how="vertical_relaxed"))["key"]
 
 
-def _join_where(
-    context: StepContext, arguments: Mapping[str, Any], raws: Sequence[Any]
-) -> Operator:
+def _join_where(context: StepContext, arguments: _Fields, raws: Sequence[Any]) -> Operator:
     how = choice(arguments["how"], _HOW)
     left, right = context.inputs
     suffixed = {n: n + (arguments["suffix"] or "_right") for n in right.schema if n in left.schema}
@@ -137,7 +136,7 @@ def _join_where(
     if not DRIVING_SIDES[how] or not is_row_wise or arguments["maintain_order"] != "None":
         raise Unsupported("its rows depend on more than one pair of rows")
     if how == "inner" and not any(_compares_enum_with_text(pairs, each) for each in predicates):
-        guarded = [probes.with_struct_equality_guarded(pairs, each) for each in predicates]
+        guarded = [with_structs_guarded(pairs, each) for each in predicates]
         return filtered(context, pairs, guarded)
     terms = [term for each in predicates for term in conjuncts(each)]
     guarded = [_join_term(pairs, term) for term in terms]
@@ -151,7 +150,7 @@ def _join_where(
 def _join_term(pairs: Operator, term: Expression) -> Expression:
     """Polars 2 makes a key of two equal columns, but only if they are spelled with `==`."""
     is_key = equated_columns(term) and not IS_POLARS_1
-    return term if is_key else probes.with_struct_equality_guarded(pairs, term)
+    return term if is_key else with_structs_guarded(pairs, term)
 
 
 def _compares_enum_with_text(pairs: Operator, predicate: Expression) -> bool:
@@ -160,9 +159,7 @@ def _compares_enum_with_text(pairs: Operator, predicate: Expression) -> bool:
     return pl.Enum in types and not types.isdisjoint({pl.String, pl.Categorical})
 
 
-def _join_asof(
-    context: StepContext, options: Mapping[str, Any], keys: Sequence[Sequence[Expression]]
-) -> Operator:
+def _join_asof(context: StepContext, options: _Fields, keys: list[list[Expression]]) -> Operator:
     left, right = context.inputs
     if not all(probes.is_row_wise(context.inputs[at], keys[at][0]) for at in (LEFT, RIGHT)):
         raise Unsupported("its key is not row-wise")
@@ -200,7 +197,7 @@ def translate_merge_sorted(context: StepContext) -> Operator:
     is_trailing_null = Expression.of(leading.is_null() & leading.first().is_not_null())
     sides = []
     for source in context.inputs:
-        table, (value,) = context.evaluator.evaluate(source, [is_trailing_null], keep_rows=True)
+        table, (value,) = context.evaluator.evaluate(source, [is_trailing_null])
         sides.append(Project(table, context.schema | {flag: pl.Boolean()}, {flag: value}))
     merged = Sort(Union(sides), [SortKey(name) for name in (flag, *names)], stable=True)
     return Project.keeping(merged, context.schema)

@@ -9,7 +9,7 @@ from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.operators.aggregate import Aggregation
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.translate import probes
-from polars_spmd.streaming.translate.shapes import is_reduction, is_single_constant, split
+from polars_spmd.streaming.translate.shapes import is_reduction, is_single_constant, parts_of
 
 # The function that, applied to the ranks' results, gives the whole result.
 _COMBINED_BY_ITSELF = frozenset(
@@ -45,13 +45,8 @@ def reduced(part: Expression) -> tuple[Expression, ...]:
 
 def observes_order(source: Operator, expression: Expression) -> bool:
     """Whether the order of a group's rows can show in this expression's value."""
-    parts: list[Expression] = []
-
-    def note(part: Expression) -> Expression:
-        parts.append(part)
-        return Expression("Len")
-
-    return bool(split(source, expression, note).columns) or not all(
+    parts, reads_rows = parts_of(source, expression)
+    return reads_rows or not all(
         (part.operation in _ORDER_FREE or _is_exact_product(source, part))
         and all(is_single_constant(source, e) or is_separable(source, e) for e in part.operands)
         for part in parts
@@ -76,14 +71,11 @@ class Decomposer:
         part = expression.without_alias()
         ordered = observes_order(self._source, part)
         self._used = {}
-        combine = None
-        if is_reduction(part) and all(is_separable(self._source, e) for e in reduced(part)):
-            combine = self._combine(part)
-        if combine is None:
+        splits = is_reduction(part) and all(is_separable(self._source, e) for e in reduced(part))
+        if not splits or (combine := self._combine(part)) is None:
             return Aggregation(part, ordered)
-        return Aggregation(
-            part, ordered, self._used, combine.cast(probes.dtype(self._source, part))
-        )
+        dtype = probes.dtype(self._source, part)
+        return Aggregation(part, ordered, self._used, combine.cast(dtype))
 
     def _partial(self, expression: Expression) -> pl.Expr:
         name = self._names.setdefault(expression, helper_name(f"partial_{len(self._names)}"))

@@ -9,7 +9,7 @@ import polars as pl
 from polars_spmd.common.dtypes import holds
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema, empty_frame
-from polars_spmd.streaming.dsl import operations, struct_equality
+from polars_spmd.streaming.dsl import operations
 from polars_spmd.streaming.dsl.expression import Dtypes, Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -45,6 +45,11 @@ def output_name(source: Operator, expression: Expression) -> str:
     if expression.kind == "Column":
         return str(expression.fields)
     return _table(source, [expression]).select(expression.polars).collect_schema().names()[0]
+
+
+def stand_in(source: Operator, expression: Expression, name: str) -> Expression:
+    """The column `name`, to put in place of `expression` without changing any output's name."""
+    return Expression.column(name).alias(output_name(source, expression))
 
 
 def _table(source: Operator, expressions: Sequence[Expression]) -> pl.LazyFrame:
@@ -129,7 +134,7 @@ def _is_row_wise_in(source: Operator, expression: Expression, by_row: Sequence[b
         if by_row[position]:
             name = f"{_PROBE}_{position}"
             columns[name] = dtype(source, operand)
-            operands[position] = Expression.column(name).alias(output_name(source, operand))
+            operands[position] = stand_in(source, operand, name)
     try:
         return _is_row_wise_on(
             expression.with_children(operands), lambda: empty_frame(columns).lazy()
@@ -158,8 +163,6 @@ def _filter_passes(table: pl.LazyFrame, expression: Expression) -> bool:
     return plan.lstrip().startswith("WITH_COLUMNS")
 
 
-def with_struct_equality_guarded(source: Operator, expression: Expression) -> Expression:
-    read = (source.schema.get(name, pl.Null()) for name in expression.columns)
-    if b"Struct" not in expression.encoded and not any(holds(each, pl.Struct) for each in read):
-        return expression
-    return struct_equality.guarded(expression, dtypes_on(source))
+def reads_type(source: Operator, expression: Expression, kind: type[pl.DataType]) -> bool:
+    """Whether one of the columns that it reads is of that kind, or has it anywhere inside."""
+    return any(holds(source.schema.get(name, pl.Null()), kind) for name in expression.columns)

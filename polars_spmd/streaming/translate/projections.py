@@ -43,7 +43,7 @@ def translate_with_columns(context: StepContext) -> Operator:
 
 def with_columns(context: StepContext, expressions: Sequence[Expression]) -> Operator:
     names = [probes.output_name(context.source, each) for each in expressions]
-    table, values = context.evaluator.evaluate(context.source, expressions, keep_rows=True)
+    table, values = context.evaluator.evaluate(context.source, expressions)
     return Project(table, context.schema, dict(zip(names, values, strict=True)))
 
 
@@ -54,7 +54,7 @@ def translate_filter(context: StepContext) -> Operator:
 
 def filtered(context: StepContext, source: Operator, predicates: Sequence[Expression]) -> Operator:
     conditions = [term for predicate in predicates for term in conjuncts(predicate)]
-    table, conditions = context.evaluator.evaluate(source, conditions, keep_rows=True)
+    table, conditions = context.evaluator.evaluate(source, conditions)
     return Project.keeping(Filter(table, conditions), source.schema)
 
 
@@ -65,7 +65,7 @@ def translate_sort(context: StepContext) -> Operator:
     expanded = [context.expressions([raw]) for raw in context.fields["by_column"]]
     table, columns = context.evaluator.columns(context.source, [e for by in expanded for e in by])
     for flag in ("descending", "nulls_last"):
-        if len(options[flag]) == len(expanded):  # A selector's columns share its flag.
+        if len(options[flag]) == len(expanded):  # A selector's columns all take its flag.
             options[flag] = [on for on, by in zip(options[flag], expanded, strict=True) for _ in by]
     if not columns:
         return context.source

@@ -37,7 +37,7 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
         if not is_reduction(part):
             tables.append(relations.applied(evaluator, source, name, part))
         elif part.operation == "Product" and probes.dtype(source, part).is_float():
-            tables.append(_float_product(evaluator, source, name, part))
+            tables.append(_product(evaluator, source, name, part))
         elif special := _SPECIAL.get(part.operation):
             tables.append(special(evaluator, source, name, part))
         elif all(
@@ -47,8 +47,7 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
             in_one_pass[name] = part
         else:
             table, names = evaluator.columns(source, reduced(part), keep_rows=False)
-            reduction = part.with_children([Expression.column(each) for each in names])
-            tables.append(_aggregate(table, {name: reduction}))
+            tables.append(_aggregate(table, {name: part.on_columns(*names)}))
     if in_one_pass:
         tables.append(_in_one_pass(evaluator, source, in_one_pass))
     return tables[0] if len(tables) == 1 else Zip(tables, "equal")
@@ -59,7 +58,7 @@ def _in_one_pass(
 ) -> Operator:
     operands = [operand for part in parts.values() for operand in reduced(part)]
     nested = [operand for operand in operands if not is_separable(source, operand)]
-    table, evaluated = evaluator.evaluate(source, nested, keep_rows=True)
+    table, evaluated = evaluator.evaluate(source, nested)
     row_wise = dict(zip(nested, evaluated, strict=True))
     rewritten = {
         name: part.with_children([row_wise.get(operand, operand) for operand in part.operands])
@@ -73,17 +72,10 @@ def with_functions_called(
     evaluator: "Evaluator", source: Operator, expressions: Sequence[Expression]
 ) -> tuple[Operator, list[Expression]]:
     """Give UDFs and random draws columns of their own, as a mean reads its operand twice."""
-    calls = [
-        each
-        for expression in expressions
-        for each in _outermost_calls(expression)
-        if each.columns and probes.is_row_wise(source, each)
-    ]
+    found = (call for each in expressions for call in _outermost_calls(each))
+    calls = [each for each in found if each.columns and probes.is_row_wise(source, each)]
     table, names = evaluator.columns(source, calls)
-    columns = {
-        call: Expression.column(name).alias(probes.output_name(source, call))
-        for call, name in zip(calls, names, strict=True)
-    }
+    columns = {c: probes.stand_in(source, c, name) for c, name in zip(calls, names, strict=True)}
 
     def replaced(node: Expression) -> Expression:
         return columns.get(node) or node.with_children([*map(replaced, node.operands)])
@@ -113,17 +105,13 @@ def _values(evaluator: "Evaluator", source: Operator, part: Expression) -> tuple
     return Project.keeping(table, [name]), name
 
 
-def _count_distinct(
-    evaluator: "Evaluator", source: Operator, name: str, part: Expression
-) -> Operator:
+def _n_unique(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
     table, values = _values(evaluator, source, part)
     return _aggregate(Distinct(table, [values]), {name: Expression("Len")})
 
 
-def _float_product(
-    evaluator: "Evaluator", source: Operator, name: str, part: Expression
-) -> Operator:
-    """In the order of the rows: one rank's own product may overflow where the whole does not."""
+def _product(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
+    """Of floats, in row order: one rank's own product may overflow where the whole does not."""
     table, values = _values(evaluator, source, part)
     product = Expression.of(column(values).cum_prod().last(ignore_nulls=True).fill_null(1))
     return relations.applied(evaluator, table, name, product)
@@ -137,7 +125,7 @@ def _at_best(evaluator: "Evaluator", source: Operator, name: str, part: Expressi
         value = evaluator.new_name()
         table = RowIndex(table, value)
     is_best = Expression.of(by == (by.min() if "Min" in part.operation else by.max()))
-    best_rows = Filter(*evaluator.evaluate(table, [is_best], keep_rows=True))
+    best_rows = Filter(*evaluator.evaluate(table, [is_best]))
     return _aggregate(best_rows, {name: Expression.of(column(value).first())})
 
 
@@ -178,7 +166,7 @@ def _get(evaluator: "Evaluator", source: Operator, name: str, part: Expression) 
 
 _SPECIAL = {
     "Agg.Median": _quantile,
-    "Agg.NUnique": _count_distinct,
+    "Agg.NUnique": _n_unique,
     "ArgMax": _at_best,
     "ArgMin": _at_best,
     "MaxBy": _at_best,

@@ -80,9 +80,8 @@ def translate_function(context: StepContext) -> Operator:
 def _rename(context: StepContext, options: Any) -> Operator:
     known(options, "existing new strict")
     pairs = zip(context.schema, context.source.schema, strict=True)
-    return Project(
-        context.source, context.schema, {}, {new: old for new, old in pairs if new != old}
-    )
+    renamed = {new: old for new, old in pairs if new != old}
+    return Project(context.source, context.schema, {}, renamed)
 
 
 def _row_index(context: StepContext, options: Any) -> Operator:
@@ -138,8 +137,7 @@ def _statistics(context: StepContext, options: Any) -> Operator:
     def statistic(values: Expression) -> Expression:
         if name == "Quantile":
             function = {"Quantile": {"method": arguments["method"]}}
-            inputs = [values.raw, arguments["quantile"]]
-            return Expression({"Function": {"input": inputs, "function": function}})
+            return values.function(function, arguments["quantile"])
         if name not in ("Max", "Mean", "Median", "Min", "Std", "Sum", "Var"):
             raise Unsupported(f"the statistic {name} is not known")
         return Expression.build(lambda x: getattr(x, name.lower())(**(arguments or {})), values)

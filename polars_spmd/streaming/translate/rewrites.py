@@ -1,25 +1,49 @@
 """Rewrites expressions into equivalent ones that give the same result on any partitioning."""
 
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
 import polars as pl
 
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl import operations
+from polars_spmd.streaming.dsl.expansion import expand
 from polars_spmd.streaming.dsl.expression import Dtypes, Expression
+from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.dsl.randomness import is_random, numbered
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.translate import probes
+from polars_spmd.streaming.translate import checks, probes
 
 _ELEMENT = Expression("Element")
 _NAMELESS = Expression.column("")
 # Only an expression whose encoding has one of these is walked.
 _MARKS = (b"erBound", b"Diff", _NAMELESS.encoded)
 _SORTED = "SetSortedFlag"
+_TOTAL_FORMS = {"Eq": pl.Expr.eq_missing, "NotEq": pl.Expr.ne_missing}
+_LEFT, _RIGHT = helper_name("left"), helper_name("right")
 
 
-def rewritten(source: Operator, expression: Expression) -> Expression:
+def as_written(
+    raws: Sequence[Any], source: Operator, keys: Sequence[Expression] | None = None
+) -> list[Expression]:
+    """Expanded, rewritten and checked, with comparisons of structs not yet guarded."""
+    expressions, draws, dtypes = [], itertools.count(), probes.dtypes_on(source)
+    for expression in map(_without_set_sorted, expand(raws, source.empty, keys)):
+        if b"seed" in expression.encoded and is_random(expression.raw):
+            expression = Expression(numbered(expression.raw, draws))
+        expression = _rewritten(source, expression)
+        checks.check(source, expression, in_group=keys is not None)
+        settled = _with_dynamic_types_settled(expression, dtypes)
+        expressions.append(_with_xor_on_integers(settled, dtypes) if keys is None else settled)
+    return expressions
+
+
+def _rewritten(source: Operator, expression: Expression) -> Expression:
     if not any(mark in expression.encoded for mark in _MARKS):
         return expression
-    node = expression.with_children([rewritten(source, each) for each in expression.operands])
+    node = expression.with_children([_rewritten(source, each) for each in expression.operands])
     if node.operation in ("LowerBound", "UpperBound"):
         return _bound(source, node)
     if node.operation == "ListExpr.Diff" and probes.dtype(source, node.operands[0]) == pl.List:
@@ -42,7 +66,7 @@ def _bound(source: Operator, node: Expression) -> Expression:
     return Expression.of(literal).alias(probes.output_name(source, node))
 
 
-def without_set_sorted(expression: Expression) -> Expression:
+def _without_set_sorted(expression: Expression) -> Expression:
     """`set_sorted` is a claim about the rows as plain Polars would hold them at that point.
 
     Here a sort that nothing observes is skipped and an exchange mixes rows, and a true claim
@@ -50,14 +74,8 @@ def without_set_sorted(expression: Expression) -> Expression:
     """
     if _SORTED.encode() not in expression.encoded:
         return expression
-    children = [without_set_sorted(each) for each in expression.children]
+    children = [_without_set_sorted(each) for each in expression.children]
     return children[0] if expression.operation == _SORTED else expression.with_children(children)
-
-
-def with_casts(expression: Expression, dtypes: Dtypes, *, in_group: bool) -> Expression:
-    """With the casts that it needs, so that computing it in parts does not change its result."""
-    settled = _with_dynamic_types_settled(expression, dtypes)
-    return settled if in_group else _with_xor_on_integers(settled, dtypes)
 
 
 def _with_xor_on_integers(expression: Expression, dtypes: Dtypes) -> Expression:
@@ -124,3 +142,45 @@ def _may_be_dynamic(node: Expression) -> bool:
 
 def _may_be_split(node: Expression) -> bool:
     return any(each.operation not in operations.ROW_WISE for each in node.walk())
+
+
+def with_structs_guarded(source: Operator, expression: Expression) -> Expression:
+    """With `==` and `!=` on structs in a form that Polars can always evaluate.
+
+    It panics when one side is a single null struct. A rank's partition can have that shape
+    although the whole table does not. `eq_missing` and `ne_missing` are free of the fault.
+    """
+    if b"Struct" in expression.encoded or probes.reads_type(source, expression, pl.Struct):
+        return _structs_guarded(expression, probes.dtypes_on(source))
+    return expression
+
+
+def _structs_guarded(expression: Expression, dtypes: Dtypes) -> Expression:
+    if b"Eq" not in expression.encoded:
+        return expression
+    children = [_structs_guarded(each, dtypes) for each in expression.operands]
+    for each in expression.evaluations:
+        children.append(_structs_guarded(each, expression.dtypes_inside(dtypes)))
+    if expression.operation in _TOTAL_FORMS and all(
+        isinstance(dtype, pl.Struct) for dtype in dtypes(children)
+    ):
+        return _total_comparison(expression, *children)
+    return expression.with_children(children)
+
+
+def _total_comparison(comparison: Expression, *sides: Expression) -> Expression:
+    def compared(left: pl.Expr, right: pl.Expr) -> pl.Expr:
+        # Not `when`: on Polars 1.44 it panics on a single struct too.
+        null_or_false = (left.is_null() | right.is_null()) & pl.lit(None, pl.Boolean)
+        return _TOTAL_FORMS[comparison.operation](left, right) ^ null_or_false
+
+    if comparison.is_repeatable:
+        return Expression.build(compared, *sides)
+
+    def each_side_once(left: pl.Expr, right: pl.Expr) -> pl.Expr:
+        pair = pl.struct(left.alias(_LEFT), right.alias(_RIGHT))
+        result = pair.struct.with_fields(compared(pl.field(_LEFT), pl.field(_RIGHT)))
+        name = comparison.polars.meta.output_name(raise_if_undetermined=False)
+        return result.struct.field(_LEFT).alias(name or "")
+
+    return Expression.build(each_side_once, *sides)

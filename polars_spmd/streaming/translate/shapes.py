@@ -58,9 +58,9 @@ def first_row_number(part: Expression) -> int | None:
     if len(terms) - len(added) != 1 or any(each.kind != "Literal" for each in (start, *added)):
         return None
     first = probes.constant(start)
-    return (
-        first if type(first) is int and [first] == ([*map(probes.constant, added)] or [0]) else None
-    )
+    if type(first) is not int:
+        return None
+    return first if first == (probes.constant(added[0]) if added else 0) else None
 
 
 def is_repeated_for_each_row(part: Expression) -> bool:
@@ -68,11 +68,8 @@ def is_repeated_for_each_row(part: Expression) -> bool:
     if part.operation != "Repeat":
         return False
     value, count = part.children
-    return count.kind == "Len" and _is_literal(value)
-
-
-def _is_literal(value: Expression) -> bool:
-    return all(each.kind == "Cast" or probes.is_single_literal(each) for each in value.walk())
+    is_literal = all(each.kind == "Cast" or probes.is_single_literal(each) for each in value.walk())
+    return count.kind == "Len" and is_literal
 
 
 def split(
@@ -90,7 +87,11 @@ def split(
         return expression
     if once and expression.may_vary and shape_of(source, expression) is not Shape.ROWS:
         return replace(expression)
-    expression = _spelled_out(source, expression)
+    if expression.operation == "Boolean.IsIn":  # Of a flat column, it hides a reduction.
+        values, members = expression.children
+        if not isinstance(probes.dtype(source, members), pl.List | pl.Array):
+            members = Expression.build(pl.Expr.implode, members)
+            expression = expression.with_children([values, members])
     by_row = probes.row_wise_operands(source, expression)
     if by_row is None:
         return replace(expression)
@@ -100,24 +101,21 @@ def split(
     )
 
 
-def _spelled_out(source: Operator, expression: Expression) -> Expression:
-    """Make explicit the reduction that `is_in` of a flat column hides."""
-    if expression.operation == "Boolean.IsIn":
-        values, members = expression.children
-        if not isinstance(probes.dtype(source, members), pl.List | pl.Array):
-            return expression.with_children([values, Expression.build(pl.Expr.implode, members)])
-    return expression
+def parts_of(source: Operator, expression: Expression) -> tuple[list[Expression], bool]:
+    """The outermost parts that are not row-wise, and whether the rest reads a column."""
+    parts = []
+
+    def note(part: Expression) -> Expression:
+        parts.append(part)
+        return Expression("Len")  # Anything without columns.
+
+    return parts, bool(split(source, expression, note).columns)
 
 
 def shape_of(source: Operator, expression: Expression) -> Shape:
-    shapes = [Shape.SCALAR]
-
-    def note(part: Expression) -> Expression:
-        shapes.append(_shape_of_part(source, part))
-        return Expression("Len")  # Anything without columns.
-
-    reads_rows = bool(split(source, expression, note).columns)
-    return max(*shapes, Shape.ROWS if reads_rows else Shape.SCALAR)
+    parts, reads_rows = parts_of(source, expression)
+    shapes = [_shape_of_part(source, part) for part in parts]
+    return max([*shapes, Shape.ROWS if reads_rows else Shape.SCALAR])
 
 
 def is_single_constant(source: Operator, expression: Expression) -> bool:

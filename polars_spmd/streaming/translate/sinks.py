@@ -32,7 +32,8 @@ from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 from polars_spmd.streaming.storage.store import Store
 from polars_spmd.streaming.translate import probes
-from polars_spmd.streaming.translate.context import as_written, choice, known
+from polars_spmd.streaming.translate.context import choice, known
+from polars_spmd.streaming.translate.rewrites import as_written
 from polars_spmd.streaming.translate.sink_steps import TABLES, OpaqueSinkStep, SinkStep
 
 _COMMON = "mkdir maintain_order sync_on_close cloud_options sinked_paths_callback"

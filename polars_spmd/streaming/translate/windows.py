@@ -18,15 +18,9 @@ from polars_spmd.streaming.operators.sort import RankRows, Sort
 from polars_spmd.streaming.operators.temporal import NearbyTimes
 from polars_spmd.streaming.operators.window import Window
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
-from polars_spmd.streaming.translate import checks, durations, probes
+from polars_spmd.streaming.translate import checks, durations, probes, relations, shapes
 from polars_spmd.streaming.translate.partials import observes_order
-from polars_spmd.streaming.translate.shapes import (
-    first_row_number,
-    function_name,
-    is_repeated_for_each_row,
-    is_single_constant,
-    require_constant_arguments,
-)
+from polars_spmd.streaming.translate.shapes import function_name
 
 if TYPE_CHECKING:
     from polars_spmd.streaming.translate.evaluator import Evaluator
@@ -45,7 +39,7 @@ _DUPLICATE_TESTS = ("IsDuplicated", "IsFirstDistinct", "IsLastDistinct", "IsUniq
 
 
 def add_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    """`source` with a column for each part. Parts that need the same exchange share it."""
+    """`source` with a column for each part. Parts that need the same exchange use one."""
     batches: defaultdict[tuple[_Family, Hashable], _Parts] = defaultdict(dict)
     for name, part in parts.items():
         batches[_family(source, part)][name] = part
@@ -59,7 +53,7 @@ def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
     if part.kind == "Function" and [*seeds(part.fields["function"])]:
         raise Unsupported(f"{function_name(part)} draws from one sequence of random numbers")
     if part.kind == "Over":
-        if all(is_single_constant(source, key) for key in _partition_keys(part)):
+        if all(shapes.is_single_constant(source, key) for key in _partition_keys(part)):
             return _over_everything, part
         return _over, _partition_keys(part)
     if operation.removeprefix("Boolean.") in _DUPLICATE_TESTS:
@@ -72,9 +66,9 @@ def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
         return _interpolation, part
     if operation == "Rank":
         return _rank, part
-    if first_row_number(part) is not None:
+    if shapes.first_row_number(part) is not None:
         return _row_number, part
-    if is_repeated_for_each_row(part):
+    if shapes.is_repeated_for_each_row(part):
         return _repeated, None
     if operation in _FILL_VALUES:
         return _filled_with_statistic, None
@@ -86,12 +80,10 @@ def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
 def _on_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> tuple[Operator, _Parts]:
     """Make each part's first operand a column, and require constants for the others."""
     for part in parts.values():
-        require_constant_arguments(source, part)
+        shapes.require_constant_arguments(source, part)
     table, names = evaluator.columns(source, [part.operands[0] for part in parts.values()])
-    return table, {
-        name: part.with_children([Expression.column(operand)])
-        for (name, part), operand in zip(parts.items(), names, strict=True)
-    }
+    pairs = zip(parts.items(), names, strict=True)
+    return table, {name: part.on_columns(operand) for (name, part), operand in pairs}
 
 
 def _partition_keys(over: Expression) -> tuple[Expression, ...]:
@@ -111,10 +103,9 @@ def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     for name, part in parts.items():
         if part.fields["mapping"] not in ("GroupsToRows", "Join"):
             raise Unsupported(f"{function_name(part)} reorders the rows")
+        order: list[str] = []
         if part.fields["order_by"] is not None:
             table, order = evaluator.columns(table, [_order_key(part)])
-        else:
-            order = []
         columns = [Expression.column(each) for each in [*names, *order]]
         outputs[name] = part.with_children([part.children[0], *columns])
     ordered = any(observes_order(source, part.children[0]) for part in parts.values())
@@ -129,17 +120,15 @@ def _over_everything(evaluator: "Evaluator", source: Operator, parts: _Parts) ->
         raise Unsupported(f"{function_name(part)} has no keys to spread the rows by")
     table, index = source, evaluator.new_name()
     if part.fields["order_by"] is not None:
-        options = part.fields["order_by"][1]
         table, (key,) = evaluator.columns(RowIndex(table, index), [_order_key(part)])
-        table = Sort(
-            table, [SortKey(key, options["descending"], options["nulls_last"])], stable=True
-        )
-    table, (value,) = evaluator.evaluate(table, part.children[:1], keep_rows=True)
-    table = _with_columns(table, {name: value})
+        table = relations.sorted_by(table, key, part.fields["order_by"][1])
+    table, (value,) = evaluator.evaluate(table, part.children[:1])
+    table = with_columns(table, {name: value})
     return Sort(table, [SortKey(index)], stable=False) if index in table.schema else table
 
 
-def _with_columns(table: Operator, columns: _Parts) -> Operator:
+def with_columns(table: Operator, columns: _Parts) -> Operator:
+    """`table` with a column for each of these row-wise expressions."""
     return Project(table, table.schema | probes.schema(table, columns), columns)
 
 
@@ -162,33 +151,28 @@ def _runs_backward(part: Expression) -> bool:
 def _running(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     backward = _runs_backward(next(iter(parts.values())))
     dtypes = probes.schema(source, parts)
-    for name, dtype in dtypes.items():
-        if parts[name].operation in ("CumSum", "CumProd"):
-            operand = probes.dtype(source, parts[name].operands[0])
+    narrow = {}  # The types of the results that are computed in a wider one.
+    for name, part in parts.items():
+        if part.operation in ("CumSum", "CumProd"):
+            operand = probes.dtype(source, part.operands[0])
             if not (operand.is_numeric() or isinstance(operand, pl.Boolean | pl.Duration)):
-                raise Unsupported(f"{function_name(parts[name])} is on the type {operand}")
-        if parts[name].operation == "CumSum" and isinstance(dtype, pl.Decimal):
+                raise Unsupported(f"{function_name(part)} is on the type {operand}")
+        dtype = dtypes[name]
+        if part.operation == "CumSum" and isinstance(dtype, pl.Decimal):
             dtypes[name] = pl.Decimal(38, dtype.scale)  # Polars 1 declares the operand's.
-    narrow = {
-        name: dtype
-        for name, dtype in dtypes.items()
-        if parts[name].operation == "CumSum" and dtype in (pl.Float16, pl.Float32)
-    }
-    dtypes |= dict.fromkeys(narrow, pl.Float64())  # As Polars sums them.
-    # A sum would wrap in silence, where the cast back raises.
-    counts = {name: dtypes[name] for name, part in parts.items() if part.operation == "CumCount"}
-    narrow |= counts
-    dtypes |= dict.fromkeys(counts, pl.UInt64())
+        elif part.operation == "CumSum" and dtype in (pl.Float16, pl.Float32):
+            narrow[name], dtypes[name] = dtype, pl.Float64()  # As Polars sums them.
+        elif part.operation == "CumCount":
+            # A sum would wrap in silence, where the cast back raises.
+            narrow[name], dtypes[name] = dtype, pl.UInt64()
     uniform = {name: _in_result_type(part, dtypes[name], backward) for name, part in parts.items()}
     table, outputs = _on_columns(evaluator, source, uniform)
     # A rank's own product may overflow, or round, where that of all rows so far does not.
-    in_turn = any(
-        part.operation == "CumProd" and not dtypes[name].is_integer()
-        for name, part in parts.items()
-    )
+    products = (name for name, part in parts.items() if part.operation == "CumProd")
+    in_turn = not all(dtypes[name].is_integer() for name in products)
     table = Cumulative(table, outputs, dtypes, backward=backward, in_turn=in_turn)
     casts = {name: Expression.of(column(name).cast(dtype)) for name, dtype in narrow.items()}
-    return _with_columns(table, casts) if casts else table
+    return with_columns(table, casts) if casts else table
 
 
 def _in_result_type(part: Expression, dtype: pl.DataType, backward: bool) -> Expression:
@@ -242,7 +226,7 @@ def _nearby_times(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Op
             spans = [part.fields["period"], part.fields["offset"]]
         else:
             spans = [part.options["options"]["window_size"]]
-            table, (values,) = evaluator.evaluate(table, [values], keep_rows=True)
+            table, (values,) = evaluator.evaluate(table, [values])
         outputs[name] = part.with_children([values, Expression.column(index)])
         reaches.append(durations.reach(spans, table.schema[index]))
     return NearbyTimes(table, outputs, probes.schema(table, outputs), index, max(reaches))
@@ -259,14 +243,13 @@ def _rank(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
 def _row_number(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
     ((name, part),) = parts.items()
     index = evaluator.new_name()
-    number = Expression.of(
-        (pl.col(index).cast(pl.Int64) + first_row_number(part)).cast(probes.dtype(source, part))
-    )
-    return _with_columns(RowIndex(source, index), {name: number})
+    number = pl.col(index).cast(pl.Int64) + shapes.first_row_number(part)
+    typed = Expression.of(number.cast(probes.dtype(source, part)))
+    return with_columns(RowIndex(source, index), {name: typed})
 
 
 def _repeated(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    return _with_columns(source, {name: part.children[0] for name, part in parts.items()})
+    return with_columns(source, {name: part.children[0] for name, part in parts.items()})
 
 
 def _filled_with_statistic(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
@@ -279,5 +262,5 @@ def _filled_with_statistic(evaluator: "Evaluator", source: Operator, parts: _Par
         if not is_number and (statistic is pl.Expr.mean or dtype.is_nested()):
             raise Unsupported(f"{function_name(part)} is on the type {dtype}")
         filled.append(Expression.of(column(name).fill_null(statistic(column(name)).cast(dtype))))
-    table, values = evaluator.evaluate(table, filled, keep_rows=True)
-    return _with_columns(table, dict(zip(outputs, values, strict=True)))
+    table, values = evaluator.evaluate(table, filled)
+    return with_columns(table, dict(zip(outputs, values, strict=True)))
