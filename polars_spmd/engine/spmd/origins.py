@@ -8,7 +8,6 @@ import polars as pl
 
 from polars_spmd.common.schemas import refuse_objects
 from polars_spmd.streaming.dsl.document import Document
-from polars_spmd.streaming.dsl.node_specs import scans_in
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -45,7 +44,7 @@ def _listed_afresh(
         document = Document(data, references)
     except (Unsupported, pl.exceptions.ComputeError):  # As when it reads an open file.
         return data.clone(), []
-    for scan in (scans := scans_in(document)):
+    for scan in (scans := document.scans()):
         scan["unified_scan_args"] = without_staged_files(scan["unified_scan_args"])
 
     def resolve(snapshot: Snapshot) -> tuple[pl.LazyFrame, list[InputFile]]:

@@ -1,23 +1,22 @@
 """Decodes a serialised LazyFrame, and builds LazyFrames from its nodes."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import polars as pl
 
+from polars_spmd.collectives.serialization.frame_encoding import converted, needs_stand_in, stand_in
 from polars_spmd.common import polars_compat
+from polars_spmd.common.graph import dicts_in
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import object_error
+from polars_spmd.streaming.dsl.node_specs import PlanNode, spec_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References
-from polars_spmd.streaming.dsl.unreadable_frames import (
-    frames_to_replace,
-    from_stand_ins,
-    unreadable_scans,
-)
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 
-PlanNode = dict[str, Any]
 Key = dict[str, int]
 
 _MAGIC = b"DSL_VERSION"
@@ -45,11 +44,8 @@ class _Body(msgspec.Struct, forbid_unknown_fields=True):
     dsl_plans: list[_PlanSlot]
 
 
-_decode_body = msgspec.msgpack.Decoder(_Body).decode
-
-
-def _body_of(plain: pl.LazyFrame) -> _Body:
-    return _decode_body(memoryview(plain.serialize())[_HEADER_BYTES:])
+def _body_of(encoded: bytes) -> _Body:
+    return msgspec.msgpack.decode(memoryview(encoded)[_HEADER_BYTES:], type=_Body)
 
 
 class Document:
@@ -60,7 +56,7 @@ class Document:
         # A frame's bytes change as Polars sets its flags, or another thread adds categories.
         for _ in range(_ATTEMPTS):
             self._read(frame)
-            scans = unreadable_scans(self.nodes, self.encoded)
+            scans = _unreadable_scans(self.nodes, self.encoded)
             if not scans or self._replace_frames(scans, frame):
                 return
         raise Unsupported("Polars cannot read back one of its in-memory frames")
@@ -68,7 +64,7 @@ class Document:
     def _read(self, frame: pl.LazyFrame) -> None:
         self.encoded: bytes = self.references.serialize(frame)
         try:
-            self._body = _decode_body(memoryview(self.encoded)[_HEADER_BYTES:])
+            self._body = _body_of(self.encoded)
         except msgspec.DecodeError as error:
             raise Unsupported("this Polars writes plans in an unknown format") from error
         except RecursionError as error:
@@ -82,14 +78,15 @@ class Document:
         False if one of their frames was not found. The plan must then be read again.
         """
         frames = {
-            bytes(_body_of(rows.lazy()).dataframes[-1].value): rows
-            for rows in frames_to_replace(plan)
+            bytes(_body_of(rows.lazy().serialize()).dataframes[-1].value): rows
+            for rows in _frames_to_replace(plan)
         }
         held = [frames.get(bytes(self.frame_bytes(s["DataFrameScan"]["df"]))) for s in scans]
         for scan, rows in zip(scans, held, strict=True):
             if rows is None:
                 return False
-            key, new = scan["DataFrameScan"]["df"], _body_of(from_stand_ins(rows))
+            key = scan["DataFrameScan"]["df"]
+            new = _body_of(_from_stand_ins(rows).serialize())
             self._body.dataframes[key["idx"]].value = new.dataframes[-1].value
             source, select = (slot.value for slot in new.dsl_plans if slot.value is not None)
             source["DataFrameScan"]["df"] = key
@@ -115,6 +112,27 @@ class Document:
         node: PlanNode | None = self._body.dsl_plans[key_or_node["idx"]].value
         assert node is not None
         return node
+
+    def inputs(self, node: PlanNode) -> Iterator[PlanNode]:
+        ((kind, fields),) = node.items()
+        spec = spec_of(node)
+        for name in spec.inputs.split() if spec else ():
+            value = fields[name]
+            if kind == "SQL":
+                value = [key for *_, key in value]
+            yield from map(self.node, value if isinstance(value, list) else [value])
+
+    def all_nodes(self) -> Iterator[PlanNode]:
+        """With those that stand in place of a key."""
+        pending = self.nodes
+        seen = set(map(id, pending))
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += [each for each in self.inputs(node) if id(each) not in seen]
+
+    def scans(self) -> list[PlanNode]:
+        return [node["Scan"] for node in self.all_nodes() if "Scan" in node]
 
     def frame_bytes(self, key: Key) -> msgspec.Raw:
         return self._body.dataframes[key["idx"]].value
@@ -214,3 +232,45 @@ def call_pipe(callback: Callable[..., Any], frames: Sequence[pl.LazyFrame]) -> p
     schemas = [frame.collect_schema() for frame in frames]
     plans = list(map(polars_compat.unwrap_ldf, frames))
     return polars_compat.wrap_ldf(callback((plans, schemas)))
+
+
+def _unreadable_scans(nodes: list[PlanNode], encoded: bytes) -> list[PlanNode]:
+    """The scans, also inside `nodes`, of frames that Polars can serialise but not deserialise."""
+    if b"Array" not in encoded and not (IS_POLARS_1 and b"Extension" in encoded):
+        return []
+    scans = (each for each in dicts_in(nodes) if isinstance(each.get("DataFrameScan"), dict))
+    return [scan for scan in scans if any(map(_is_unreadable, dicts_in(scan)))]
+
+
+def _frames_to_replace(plan: pl.LazyFrame) -> Iterator[pl.DataFrame]:
+    """Only Polars' resolved plan gives a frame without reading it from bytes."""
+    visitor = polars_compat.visit(plan, pl.QueryOptFlags.none())
+    pending, seen = [visitor.get_node()], set()
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        visitor.set_node(node)
+        if inputs := visitor.get_inputs():
+            pending += inputs
+            continue
+        with suppress(NotImplementedError):  # Another kind of scan, which it cannot show.
+            if (rows := getattr(visitor.view_current_node(), "df", None)) is not None:
+                frame = polars_compat.wrap_df(rows)
+                if any(map(needs_stand_in, frame.dtypes)):
+                    yield frame
+
+
+def _from_stand_ins(frame: pl.DataFrame) -> pl.LazyFrame:
+    """A plan that gives `frame`: one `select` on a frame that Polars can read back."""
+    there, back = [], []
+    for at, (name, dtype) in enumerate(frame.schema.items()):
+        readable = stand_in(dtype) if needs_stand_in(dtype) else dtype
+        there.append(converted(pl.nth(at), dtype, readable).alias(str(at)))
+        back.append(converted(pl.col(str(at)), readable, dtype).alias(name))
+    return frame.lazy().select(there).collect(engine="in-memory").lazy().select(back)
+
+
+def _is_unreadable(dtype: dict[str, Any]) -> bool:
+    array = dtype.get("Array")
+    return (isinstance(array, list) and array[-1] == 0) or (IS_POLARS_1 and "Extension" in dtype)

@@ -1,13 +1,14 @@
 """Turns selectors into the columns they stand for, so that each expression is one column."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 import polars as pl
 
+from polars_spmd.common.graph import dicts_in
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -33,56 +34,30 @@ def expand(
     Polars has the last word: an expansion that it does not read as the original is refused.
     """
     originals = [Expression(raw) for raw in raws]
-    if any(b"OfExpr" in each.encoded and _hides_columns(each.raw) for each in originals):
+    if any(map(_hides_columns, dicts_in([e.raw for e in originals if b"OfExpr" in e.encoded]))):
         raise Unsupported("a data type is taken from another expression")
     if not any(_expands(node) for each in originals for node in each.walk()):
         return originals
 
-    def evaluate(expressions: Sequence[pl.Expr]) -> pl.LazyFrame:
-        if keys is None:
-            return table.select(expressions)
-        return table.group_by([key.polars for key in keys]).agg(expressions)
-
-    expander = _Expander(table, evaluate)
+    expander = _Expander(table, keys)
     expanded = []
     for original in originals:
         columns = expander.expand(original)
-        if columns != [original] and not _same(evaluate, original, columns):
+        if columns != [original] and expander.text([original]) != expander.text(columns):
             raise Unsupported("a selector expands in an unknown way")
         expanded += columns
     return expanded
 
 
-def _hides_columns(raw: Any) -> bool:
-    """Whether a data type in it depends on a column. That of SQL's `SUM(1)` does not."""
-    if not isinstance(raw, dict):
-        return isinstance(raw, list) and any(map(_hides_columns, raw))
+def _hides_columns(raw: dict[str, Any]) -> bool:
+    """Whether it holds a data type that depends on a column. That of SQL's `SUM(1)` does not."""
     if isinstance(udf := raw.get("AnonymousFunction"), dict) and b"OfExpr" in udf["function"]:
         # Its return type is packed with the function. The type of its own column is harmless.
         own = [{"OfExpr": each} for each in udf["input"] if variant(each)[0] == "Column"]
         if not any(msgspec.msgpack.encode(each) in udf["function"] for each in own):
             return True
-    if "OfExpr" in raw:
-        nodes = Expression(raw["OfExpr"]).walk()
-        if any(not each.children and each.kind != "Literal" for each in nodes):
-            return True
-    return any(map(_hides_columns, raw.values()))
-
-
-def _same(
-    evaluate: Callable[[Sequence[pl.Expr]], pl.LazyFrame],
-    original: Expression,
-    columns: Sequence[Expression],
-) -> bool:
-    def spelled(expressions: Sequence[Expression]) -> str:
-        # Numbered, since the columns of a predicate or a key may all have one name.
-        numbers = itertools.count()
-        bare = (each.without_alias().polars for each in expressions)
-        named = [each.name.map(lambda _: f"{_MARK}{next(numbers)}") for each in bare]
-        text = evaluate(named).explain(optimized=False, engine="in-memory")
-        return "".join(part.lstrip("0123456789") for part in text.split(_MARK))
-
-    return spelled([original]) == spelled(columns)
+    nodes = Expression(raw["OfExpr"]).walk() if "OfExpr" in raw else ()
+    return any(not each.children and each.kind != "Literal" for each in nodes)
 
 
 def selected_names(selector: Any, table: pl.LazyFrame) -> list[str]:
@@ -104,7 +79,21 @@ def _is_horizontal(node: Expression) -> bool:
 @dataclass(frozen=True)
 class _Expander:
     table: pl.LazyFrame
-    evaluate: Callable[[Sequence[pl.Expr]], pl.LazyFrame]
+    keys: Sequence[Expression] | None
+
+    def evaluate(self, expressions: Sequence[pl.Expr]) -> pl.LazyFrame:
+        if self.keys is None:
+            return self.table.select(expressions)
+        return self.table.group_by([key.polars for key in self.keys]).agg(expressions)
+
+    def text(self, expressions: Sequence[Expression]) -> str:
+        """How Polars reads them, whatever their names."""
+        # Numbered, since the columns of a predicate or a key may all have one name.
+        numbers = itertools.count()
+        bare = (each.without_alias().polars for each in expressions)
+        named = [each.name.map(lambda _: f"{_MARK}{next(numbers)}") for each in bare]
+        text = self.evaluate(named).explain(optimized=False, engine="in-memory")
+        return "".join(part.lstrip("0123456789") for part in text.split(_MARK))
 
     def expand(self, node: Expression) -> list[Expression]:
         if node.kind == "Selector":
@@ -131,10 +120,7 @@ class _Expander:
 
     def _fields(self, selection: Expression, struct: Expression) -> list[Expression]:
         names = self.table.select(selection.with_inputs([struct]).polars).collect_schema()
-        return [
-            Expression({"Function": {"input": [struct.raw], "function": function}})
-            for function in ({"StructExpr": {"FieldByName": name}} for name in names)
-        ]
+        return [struct.function({"StructExpr": {"FieldByName": name}}) for name in names]
 
     def _with_root_name(self, expression: Expression) -> Expression:
         """Settle `name.keep()` now, before the column that it is named after can be replaced."""

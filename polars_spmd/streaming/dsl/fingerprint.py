@@ -25,7 +25,6 @@ from polars_spmd.streaming.dsl.value_hash import hash_exactly
 # Credentials, and what a rank may set for itself without changing the answer.
 _LEFT_OUT = frozenset({"cloud_options", "decryption", "encryption"})
 _SCALARS = frozenset({str, int, float, bool, type(None)})
-_LITERAL_COLUMNS = (bytes, list)
 _VOLATILE_SQL = re.compile(r"(?i)\b(rand(om)?|now|\w*uuid\w*)\s*\(|\b(current_|local)(date|time)")
 # A list that ends in two Booleans; then a flag, two parts of Python's version, and a pickle.
 _UDF_HEADER = re.compile(rb"PLPYFN(\x94.*[\xc2\xc3]{2})[\0\1]..\x80", re.DOTALL)
@@ -215,15 +214,10 @@ def function_name(target: Any) -> str:
 
 def _is_literal_column(value: Any) -> bool:
     """Whether it is a Series or a list, which Polars stores as an Arrow file."""
-    if not isinstance(value, dict) or value.keys() != {"Literal"}:
-        return False
-    literal = value["Literal"]
-    if not isinstance(literal, dict):
-        return False
-    scalar = literal.get("Scalar")
-    if isinstance(scalar, dict) and isinstance(scalar.get("List"), _LITERAL_COLUMNS):
-        return True
-    return isinstance(literal.get("Series"), _LITERAL_COLUMNS)
+    match value:
+        case {"Literal": {"Series": bytes() | list()} | {"Scalar": {"List": bytes() | list()}}}:
+            return len(value) == 1
+    return False
 
 
 def _hash_literal(raw: Any, *, in_order: bool) -> str:

@@ -1,10 +1,9 @@
 """The kinds of plan node that can be translated, and which of their fields are inputs."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from polars_spmd.streaming.dsl.document import Document, PlanNode
+PlanNode = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -56,27 +55,3 @@ def spec_of(node: PlanNode) -> NodeSpec | None:
     ((kind, fields),) = node.items()
     spec = _SPECS.get(kind)
     return spec if spec is not None and spec.knows(fields) else None
-
-
-def input_nodes(document: Document, node: PlanNode) -> Iterator[PlanNode]:
-    ((kind, fields),) = node.items()
-    spec = spec_of(node)
-    for name in spec.inputs.split() if spec else ():
-        value = fields[name]
-        if kind == "SQL":
-            value = [key for *_, key in value]
-        yield from map(document.node, value if isinstance(value, list) else [value])
-
-
-def all_nodes(document: Document) -> Iterator[PlanNode]:
-    """With those that stand in place of a key."""
-    pending = document.nodes
-    seen = set(map(id, pending))
-    while pending:
-        node = pending.pop()
-        yield node
-        pending += [each for each in input_nodes(document, node) if id(each) not in seen]
-
-
-def scans_in(document: Document) -> list[PlanNode]:
-    return [node["Scan"] for node in all_nodes(document) if "Scan" in node]

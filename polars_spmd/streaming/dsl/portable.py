@@ -13,9 +13,9 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common.polars_compat import variant
-from polars_spmd.streaming.dsl.document import Document, PlanNode, document_of
+from polars_spmd.streaming.dsl.document import Document, document_of
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
-from polars_spmd.streaming.dsl.node_specs import all_nodes, spec_of
+from polars_spmd.streaming.dsl.node_specs import PlanNode, spec_of
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -58,7 +58,7 @@ class PortablePlans:
 
     def _add(self, frame: pl.LazyFrame) -> None:
         document = document_of(frame, self._references)
-        nodes = list(all_nodes(document))
+        nodes = list(document.all_nodes())
         self.sinks.append({self._note_sink(node["Sink"]) for node in nodes if "Sink" in node})
         for node in nodes:
             if "Scan" in node:
@@ -76,13 +76,10 @@ class PortablePlans:
         if kind in ("Callback", "File", "Partitioned"):
             self._note_paths(options[name] for name in ("target", "base_path") if name in options)
             report = options.get("unified_sink_args", {}).get("sinked_paths_callback")
-            self._note_callback("batches", options.get("function"))
-            self._note_callback("provider", options.get("file_path_provider"))
-            self._note_callback("report", report)
+            self.roles |= dict.fromkeys(_keys_in(options.get("function")), "batches")
+            self.roles |= dict.fromkeys(_keys_in(options.get("file_path_provider")), "provider")
+            self.roles |= dict.fromkeys(_keys_in(report), "report")
         return kind
-
-    def _note_callback(self, role: Role, field: Any) -> None:
-        self.roles |= dict.fromkeys(_keys_in(field), role)
 
     def _note_paths(self, paths: Any) -> None:
         for each in paths:

@@ -1,18 +1,37 @@
 """A distributed table, as `engine.partitioned` and `execute` give, as a source for LazyFrames."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from polars_spmd.common.errors import SPMDError
-from polars_spmd.streaming.dsl.alignment import Unaligned
+from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.streaming.storage.snapshot import InputFile
 
 # The format of each file, by its URL, that a table's rows were read from.
 SourceFiles = Mapping[str, str]
+
+
+class Unaligned(NamedTuple):
+    """An in-memory frame whose row order differs between ranks."""
+
+    columns: str
+    height: int
+
+
+def refuse_misaligned(frames: Iterable[Unaligned], height: int) -> None:
+    """A caller may put a whole result, of `height` rows, beside its own copy of the frame."""
+    for frame in frames:
+        if frame.height == height:
+            raise CollectiveMismatchError(
+                f"the in-memory frame with the columns {frame.columns} has another "
+                "row order on some ranks, as after group_by, unique or join. The result has a row "
+                "for each of its rows in rank 0's order, so it would not line up with the frame "
+                "elsewhere. Sort the frame first, make it with maintain_order=True, or share one "
+                "copy with comm.broadcast"
+            )
 
 
 @dataclass(eq=False)

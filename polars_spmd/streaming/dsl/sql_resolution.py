@@ -45,7 +45,7 @@ def resolve_sql(step: "Step", reader: "StepReader") -> "Step":
     """The ordinary steps; or `step` itself, with the reason why it must run on one rank."""
     tables = [pl.LazyFrame().pipe_with_schema(_SqlTable(each)) for each in step.inputs]
     try:
-        _rehearse(step, [pl.LazyFrame(schema=t.collect_schema()) for t in tables], type(reader)())
+        _dry_run(step, [pl.LazyFrame(schema=t.collect_schema()) for t in tables], type(reader)())
         return reader.read(_translate(step.fields, tables))
     except Unsupported as reason:
         step.reason = str(reason)
@@ -55,7 +55,7 @@ def resolve_sql(step: "Step", reader: "StepReader") -> "Step":
     return step
 
 
-def _rehearse(step: "Step", empty_tables: Sequence[pl.LazyFrame], reader: "StepReader") -> None:
+def _dry_run(step: "Step", empty_tables: Sequence[pl.LazyFrame], reader: "StepReader") -> None:
     """Raise unless every rank, translating for itself, gets the same known steps."""
     frame = _translate(step.fields, empty_tables)
     frame.collect_schema()
@@ -75,35 +75,25 @@ def _translate(fields: Mapping[str, Any], frames: Sequence[pl.LazyFrame]) -> pl.
 
     `frames` are the step's registered tables, then its catalog tables.
     """
-    query = fields["query"]
+    query, remaining = fields["query"], iter(frames)
+    tables = {name: next(remaining) for name in fields["tables"]}
+    full_names = [full_name for _, full_name in fields["catalog_names"]]
+    scans = list(zip(full_names, map(polars_compat.unwrap_ldf, remaining), strict=True))
+
+    def execute(*statements: str, **options: Any) -> pl.LazyFrame:
+        # The public context would ask the catalogs for their tables again, and may get newer ones.
+        context = polars_compat.unwrap_sql_context(pl.SQLContext(tables, **options))
+        _attach_catalogs(context, fields["catalog_names"])
+        results = [context.execute_with_catalog_tables(each, scans) for each in statements]
+        return polars_compat.wrap_ldf(results[-1])
+
     try:
         # Polars never puts off a query of a context that may not read files,
-        return _execute(fields, frames, [query], allow_file_reads=False)
+        return execute(query, allow_file_reads=False)
     except pl.exceptions.SQLInterfaceError:
         # nor one that reads a view. This way serves `FROM read_parquet(...)`.
-        statements = [f"CREATE VIEW {_VIEW} AS {query}", f"SELECT * FROM {_VIEW}"]
-        return _execute(fields, frames, statements, allow_file_reads=True)
-
-
-def _execute(
-    fields: Mapping[str, Any],
-    frames: Sequence[pl.LazyFrame],
-    statements: Sequence[str],
-    *,
-    allow_file_reads: bool,
-) -> pl.LazyFrame:
-    remaining = iter(frames)
-    tables = {name: next(remaining) for name in fields["tables"]}
-    scans = [
-        (full_name, polars_compat.unwrap_ldf(next(remaining)))
-        for _, full_name in fields["catalog_names"]
-    ]
-    options: dict[str, Any] = {"allow_file_reads": allow_file_reads}  # Polars 1 lacks it.
-    # The public context would ask the catalogs for their tables again, and may get newer ones.
-    context = polars_compat.unwrap_sql_context(pl.SQLContext(tables, **options))
-    _attach_catalogs(context, fields["catalog_names"])
-    results = [context.execute_with_catalog_tables(each, scans) for each in statements]
-    return polars_compat.wrap_ldf(results[-1])
+        create = f"CREATE VIEW {_VIEW} AS {query}"
+        return execute(create, f"SELECT * FROM {_VIEW}", allow_file_reads=True)
 
 
 def _attach_catalogs(context: Any, names: Sequence[Sequence[list[str]]]) -> None:

@@ -8,12 +8,11 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common.caching import cached_property
-from polars_spmd.streaming.dsl.document import Assembly, Document, PlanNode, call_pipe, document_of
-from polars_spmd.streaming.dsl.node_specs import input_nodes, scans_in, spec_of
+from polars_spmd.streaming.dsl.document import Assembly, Document, call_pipe, document_of
+from polars_spmd.streaming.dsl.node_specs import PlanNode, spec_of
+from polars_spmd.streaming.dsl.normalization import renumber_temporary_names, settle_order
 from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import References, referenced
-from polars_spmd.streaming.dsl.set_order import settle_order
-from polars_spmd.streaming.dsl.sql_names import renumber_temporary_names
 from polars_spmd.streaming.dsl.sql_resolution import resolve_sql, table_behind
 from polars_spmd.streaming.dsl.unreadable import OpaquePlan, outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -126,7 +125,7 @@ class UnreadableStep(Step):
 
 
 class StepReader:
-    """Reads LazyFrames into steps, which they share wherever they are equal.
+    """Reads LazyFrames into steps, with one step for all subplans that are equal.
 
     `on_scan` gets the fields of every scan, also in unknown steps, before Polars opens a file.
     """
@@ -144,7 +143,7 @@ class StepReader:
         except Unsupported as reason:
             return UnreadableStep(frame, str(reason))
         if self._on_scan is not None:
-            for scan in scans_in(document):
+            for scan in document.scans():
                 self._on_scan(scan)
         done: dict[int, Step] = {}
         pending = [document.root]  # No recursion: a plan can be thousands of steps deep.
@@ -152,12 +151,12 @@ class StepReader:
             node = pending[-1]
             if spec_of(node):
                 settle_order(document, node)
-            inputs = list(input_nodes(document, node))
+            inputs = list(document.inputs(node))
             if unread := [each for each in inputs if id(each) not in done]:
                 pending.extend(reversed(unread))
                 continue
             step = Step(document, node, [self._for_a_consumer(done[id(each)]) for each in inputs])
-            done[id(pending.pop())] = self._shared(step)
+            done[id(pending.pop())] = self._merged(step)
         return done[id(document.root)]
 
     def _for_a_consumer(self, step: Step) -> Step:
@@ -169,7 +168,7 @@ class StepReader:
             return step
         return Step(step.document, step.node, [self._for_a_consumer(each) for each in step.inputs])
 
-    def _shared(self, step: Step) -> Step:
+    def _merged(self, step: Step) -> Step:
         if step.known and step.kind == "Cache" and step.inputs[0].is_random:
             cached = self._by_identity.setdefault((step.encoded_fields,), step.inputs[0])
             cached.is_random = False

@@ -7,8 +7,7 @@ from types import MappingProxyType
 import polars as pl
 
 from polars_spmd.common.graph import inputs_first
-from polars_spmd.streaming.dsl.alignment import Unaligned, refuse_misaligned
-from polars_spmd.streaming.dsl.spread_table import SourceFiles
+from polars_spmd.streaming.dsl.spread_table import SourceFiles, Unaligned, refuse_misaligned
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Replicated, Strategies
 from polars_spmd.streaming.memory.tables import MemoryTable

@@ -9,9 +9,8 @@ import polars as pl
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.schemas import frame_of, only, row_bytes
 from polars_spmd.common.text import listed
-from polars_spmd.streaming.dsl.alignment import Unaligned
 from polars_spmd.streaming.dsl.expression import Expression, column
-from polars_spmd.streaming.dsl.spread_table import SpreadTable
+from polars_spmd.streaming.dsl.spread_table import SpreadTable, Unaligned
 from polars_spmd.streaming.dsl.value_hash import hash_exactly
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.memory.tables import MemoryTable
