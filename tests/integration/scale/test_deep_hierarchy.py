@@ -15,7 +15,7 @@ from tests.collectives.api.test_failures import (  # noqa: F401
 )
 from tests.collectives.api.test_query_scope import (  # noqa: F401
     test_an_exchange_delivers_whole_frames_in_each_sources_order,
-    test_facts_and_allgathers_in_any_order,
+    test_observations_and_allgathers_in_any_order,
 )
 from tests.collectives.support import numbers, run_query
 from tests.collectives.transports.conformance import COLLECTIVE_CHECKS, RANKS
