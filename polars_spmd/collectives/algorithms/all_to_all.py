@@ -1,9 +1,11 @@
-"""Streams values between all ranks of a running operation."""
+"""Streams values between all ranks of a running operation, and shuffles a frame that way."""
 
+import hashlib
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import polars as pl
@@ -14,11 +16,18 @@ from polars_spmd.collectives.algorithms.termination import (
     TerminationDetector,
 )
 from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.protocol.streams import Parcel
-from polars_spmd.collectives.serialization import wire
+from polars_spmd.collectives.serialization import partitioning, wire
+from polars_spmd.collectives.serialization.frame_encoding import refuse_objects
 
 # Below this a frame would be mostly its own header.
 _LEAST_WINDOW = 32 << 10
+# A shuffle partitions this much at a time, so that it never holds a second copy of its input.
+_SHUFFLE_BATCH_BYTES = 8 << 20
+# Among many ranks it takes more, or their parts would be tiny.
+_SHUFFLE_PART_BYTES = 128 << 10
 
 
 class AllToAll:
@@ -215,3 +224,37 @@ def swap(
     received: dict[int, pl.DataFrame | wire.Pickled] = {}
     AllToAll(operation, index, received.__setitem__).finish_with(parcels, peers)
     return {source: wire.unwrap(value) for source, value in received.items()}
+
+
+def shuffle_rows(
+    operation: Operation, df: pl.DataFrame, by: str | pl.Expr | Sequence[str | pl.Expr]
+) -> pl.DataFrame:
+    if not isinstance(df, pl.DataFrame):
+        raise TypeError(f"shuffle takes a DataFrame, not {type(df).__name__}")
+    refuse_objects(df)
+    by = list(by) if isinstance(by, Iterator) else by
+    keys = df.select(by)
+    if keys.width == 0 or keys.height != df.height:
+        raise ValueError("`by` must give at least one key, with one value for each row")
+    lines = [f"by {key}" for key in ([by] if isinstance(by, str | pl.Expr) else by)]
+    lines += [f"key {name!r}: {dtype!r}" for name, dtype in keys.schema.items()]
+    lines += [f"column {name!r}: {dtype!r}" for name, dtype in df.schema.items()]
+    text = "\n".join(lines)
+    digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
+    operation.enter(Signature("shuffle", digest, lambda: text), Weight.STREAMING, None)
+    operation.wait_for_start()
+    if operation.size == 1:
+        return df.clone()
+
+    received: list[list[pl.DataFrame]] = [[] for _ in range(operation.size)]
+    exchange = AllToAll(operation, 0, lambda source, part: received[source].append(part))
+    columns = [pl.nth(position) for position in range(keys.width)]
+    rank_of_row = partitioning.destination(columns, keys.dtypes, operation.size)
+    batch_bytes = max(_SHUFFLE_BATCH_BYTES, _SHUFFLE_PART_BYTES * operation.size)
+    rows = max(1, df.height * batch_bytes // max(1, int(df.estimated_size())))
+    for offset in range(0, df.height, rows):
+        ranks = keys.slice(offset, rows).select(rank_of_row).to_series()
+        for rank, part in partitioning.split(df.slice(offset, rows), ranks, operation.size):
+            exchange.send(part, [rank])
+    exchange.finish()
+    return pl.concat(list(chain.from_iterable(received)) or [df.clear()], rechunk=False)

@@ -1,19 +1,22 @@
-"""Implements `allreduce`, `reduce` and `reducescatter`."""
+"""Implements `allreduce`, `reduce` and `reducescatter`, for arrays and single numbers."""
 
+import decimal
 import math
-from collections.abc import Iterator, Sequence
+import numbers
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
 
 from polars_spmd.collectives.algorithms import places, routes
-from polars_spmd.collectives.algorithms.folds import Fold, fold_for
+from polars_spmd.collectives.algorithms.folds import Fold, check_op, fold_for
+from polars_spmd.collectives.algorithms.gathers import gather_values
 from polars_spmd.collectives.algorithms.relay import Transfer, cut, relay, split
 from polars_spmd.collectives.algorithms.routes import Algorithm, Hosts
-from polars_spmd.collectives.algorithms.scalars import is_scalar, reduce_scalars
 from polars_spmd.collectives.algorithms.torch_backend import backend_of
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
@@ -21,9 +24,13 @@ from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import packing
 from polars_spmd.collectives.serialization.packing import ArraySpec, Bytes
+from polars_spmd.common.errors import CollectiveMismatchError
 
 # Communicators whose ranks have turned out to compute alike.
 _alike: WeakSet[Channel] = WeakSet()
+
+# Never rounds a sum or a product, whatever context each rank's thread has.
+_EXACT = decimal.Context(decimal.MAX_PREC, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
 
 
 class _ReduceMode(IntEnum):
@@ -46,8 +53,8 @@ def reduce_to(
 ) -> Any:
     """The result is for `root`, or for all ranks if that is `None`."""
     kind = "allreduce" if root is None else f"reduce(root={root})"
-    if is_scalar(a):
-        result = reduce_scalars(operation, kind, a, op, algorithm)
+    if _is_scalar(a):
+        result = _reduce_scalars(operation, kind, a, op, algorithm)
         return result if root in (None, operation.rank) else None
     array, spec = _operand(a, kind)
     blocks = [_Block(range(spec.nbytes), root)]
@@ -55,7 +62,7 @@ def reduce_to(
 
 
 def reduce_scatter(operation: Operation, a: Any, op: str, algorithm: Algorithm | None) -> Any:
-    if is_scalar(a) or getattr(a, "shape", None) == ():
+    if _is_scalar(a) or getattr(a, "shape", None) == ():
         raise ValueError("reducescatter splits the first axis, so it needs an array that has one")
     array, spec = _operand(a, "reducescatter")
     row_bytes = spec.itemsize * math.prod(spec.shape[1:])
@@ -174,3 +181,63 @@ def _plan(
 def _name_of(dtype: np.dtype[Any]) -> str:
     """NumPy takes longer over this than a small collective spends on anything else."""
     return str(dtype)
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, numbers.Number | np.generic)
+
+
+def _reduce_scalars(
+    operation: Operation, kind: str, value: Any, op: str, algorithm: Algorithm | None
+) -> Any:
+    """By Python's own arithmetic, as in mpi4py, so that no integer wraps around.
+
+    Every rank folds all values, so all raise if they do not go together.
+    """
+    check_op(op)
+    if isinstance(value, np.generic):
+        fold_for(op, ArraySpec("numpy", value.dtype, value.itemsize, ()))
+    by_rank = gather_values(
+        operation, f"{kind} of a scalar with op {op!r}", value, algorithm=algorithm
+    )
+    values = _of_one_library([by_rank[rank] for rank in range(operation.size)], kind)
+    with np.errstate(all="ignore"), decimal.localcontext(_EXACT):
+        # Neighbours first, which rounds floats as mpi4py's tree does.
+        while len(values) > 1:
+            pairs = map(_FOLDS[op], values[::2], values[1::2])
+            values = [*pairs, *values[len(values) // 2 * 2 :]]
+    return values[0]
+
+
+def _of_one_library(values: list[Any], kind: str) -> list[Any]:
+    """A rank without rows may well pass a plain 0 where the others pass NumPy's numbers."""
+    if not all(isinstance(each, np.generic) for each in values):
+        return [_as_python(each) for each in values]
+    for rank, each in enumerate(values):
+        if each.dtype != values[0].dtype:
+            raise CollectiveMismatchError(
+                f"{kind} got the dtype {values[0].dtype} on rank 0 and {each.dtype} on rank "
+                f"{rank}; cast the values to one dtype, or pass Python numbers"
+            )
+    return values
+
+
+def _as_python(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufc" else value
+
+
+def _best(is_better: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    """As for arrays, NaN spreads, and complex numbers compare by their real parts first."""
+    if left != left or right != right:
+        return left if left != left else right
+    if isinstance(left, complex) or isinstance(right, complex):
+        return right if is_better((right.real, right.imag), (left.real, left.imag)) else left
+    return right if is_better(right, left) else left
+
+
+_FOLDS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "prod": operator.mul,
+    "min": partial(_best, operator.lt),
+    "max": partial(_best, operator.gt),
+}

@@ -1,19 +1,18 @@
 """Defines `Communicator`, whose methods are the public collectives."""
 
 import functools
-import hashlib
 import operator
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
 import polars as pl
 
-from polars_spmd.collectives.algorithms.all_to_all import AllToAll
+from polars_spmd.collectives.algorithms.all_to_all import shuffle_rows
 from polars_spmd.collectives.algorithms.gathers import gather_values
 from polars_spmd.collectives.algorithms.reductions import reduce_scatter, reduce_to
 from polars_spmd.collectives.algorithms.routes import Algorithm
+from polars_spmd.collectives.algorithms.torch_backend import TorchBackend, backend_of
 from polars_spmd.collectives.api.fault_tolerance import PeerHealth, health_of, shrink
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.operation import Operation
@@ -23,17 +22,11 @@ from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, fai
 from polars_spmd.collectives.protocol.ids import IdPath, OpID, show
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
-from polars_spmd.collectives.serialization import partitioning, wire
-from polars_spmd.collectives.serialization.frame_encoding import refuse_objects
+from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import CollectiveTimeoutError, ScopeError, SPMDError
 
 T = TypeVar("T")
 P = ParamSpec("P")
-
-# A shuffle partitions this much at a time, so that it never holds a second copy of its input.
-_SHUFFLE_BATCH_BYTES = 8 << 20
-# Among many ranks it takes more, or their parts would be tiny.
-_SHUFFLE_PART_BYTES = 128 << 10
 
 
 def _collective(
@@ -170,7 +163,7 @@ class Communicator:
         The rows come in the order of the ranks they were on, and keep their order from there.
         """
         with self._operation("shuffle", op_id) as operation:
-            return _shuffle(operation, df, by)
+            return shuffle_rows(operation, df, by)
 
     def send(self, x: object, dest: int) -> None:
         """Send `x` as it is now, without waiting for the matching `recv`."""
@@ -267,6 +260,17 @@ def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
         progress.post(channel.dissolve, failure_of(SPMDError, "the communicator was closed"))
 
 
+def use_torch_backend(comm: Communicator, backend: str, address: str) -> None:
+    """Have "gloo" or "nccl" carry the array collectives of `comm` for tensors, until it ends.
+
+    Collective, and no other collective of `comm` may run meanwhile. This rank listens on `address`.
+    """
+    with comm._operation("use_torch_backend", None) as operation:
+        if backend_of(operation.channel) is not None:
+            raise ValueError("this communicator already has a torch backend")
+        TorchBackend(operation.channel, backend, address).connect(operation)
+
+
 def endpoint_of(comm: Communicator) -> Endpoint:
     if not isinstance(comm, Communicator):
         raise TypeError(f"expected a Communicator (for queries, engine.comm), not {comm!r}")
@@ -315,37 +319,3 @@ def _rendezvous(operation: Operation, kind: str) -> None:
     with operation:
         operation.enter(Signature(kind), Weight.BRIEF, None)
         operation.wait_for_start()
-
-
-def _shuffle(
-    operation: Operation, df: pl.DataFrame, by: str | pl.Expr | Sequence[str | pl.Expr]
-) -> pl.DataFrame:
-    if not isinstance(df, pl.DataFrame):
-        raise TypeError(f"shuffle takes a DataFrame, not {type(df).__name__}")
-    refuse_objects(df)
-    by = list(by) if isinstance(by, Iterator) else by
-    keys = df.select(by)
-    if keys.width == 0 or keys.height != df.height:
-        raise ValueError("`by` must give at least one key, with one value for each row")
-    lines = [f"by {key}" for key in ([by] if isinstance(by, str | pl.Expr) else by)]
-    lines += [f"key {name!r}: {dtype!r}" for name, dtype in keys.schema.items()]
-    lines += [f"column {name!r}: {dtype!r}" for name, dtype in df.schema.items()]
-    text = "\n".join(lines)
-    digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-    operation.enter(Signature("shuffle", digest, lambda: text), Weight.STREAMING, None)
-    operation.wait_for_start()
-    if operation.size == 1:
-        return df.clone()
-
-    received: list[list[pl.DataFrame]] = [[] for _ in range(operation.size)]
-    exchange = AllToAll(operation, 0, lambda source, part: received[source].append(part))
-    columns = [pl.nth(position) for position in range(keys.width)]
-    rank_of_row = partitioning.destination(columns, keys.dtypes, operation.size)
-    batch_bytes = max(_SHUFFLE_BATCH_BYTES, _SHUFFLE_PART_BYTES * operation.size)
-    rows = max(1, df.height * batch_bytes // max(1, int(df.estimated_size())))
-    for offset in range(0, df.height, rows):
-        ranks = keys.slice(offset, rows).select(rank_of_row).to_series()
-        for rank, part in partitioning.split(df.slice(offset, rows), ranks, operation.size):
-            exchange.send(part, [rank])
-    exchange.finish()
-    return pl.concat(list(chain.from_iterable(received)) or [df.clear()], rechunk=False)

@@ -1,7 +1,9 @@
-"""Reads this process's rank and the job's size from the launcher's variables. Needs no MPI."""
+"""The environment variables of a rank: what its launcher says, and what we set. Needs no MPI."""
 
 import os
+import secrets
 import sys
+from collections.abc import Mapping
 
 from polars_spmd.collectives.bootstrap.launchers import PMIX, Launch, find_launch, on_this_host
 from polars_spmd.collectives.bootstrap.rank_process import rank_above
@@ -14,6 +16,8 @@ ABORT_TAG = "_POLARS_SPMD_ABORT_TAG"
 SUPERVISED = "_POLARS_SPMD_SUPERVISED"
 
 _PID = os.getpid()
+_HASH_SEED = "PYTHONHASHSEED"
+_DRAWN_SEED = str(1 + secrets.randbelow(2**32 - 1))
 
 
 def own_launch() -> Launch | None:
@@ -73,3 +77,9 @@ def drop_mpi_settings() -> None:
     """Those that kept MPI on loopback. Once it runs, they would only confine other users of UCX."""
     for name in os.environ.pop("_POLARS_SPMD_ONLY_FOR_MPI", "").split():
         os.environ.pop(name, None)
+
+
+def shared_hash_seed(*environments: Mapping[str, str]) -> dict[str, str]:
+    """One seed for all ranks, since a UDF may call `hash`: the first that is set, or a new one."""
+    given = (each.get(_HASH_SEED) for each in (*environments, os.environ))
+    return {_HASH_SEED: next((seed for seed in given if seed and seed != "random"), _DRAWN_SEED)}

@@ -13,7 +13,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from polars_spmd.collectives.api.communicator import Communicator
-from polars_spmd.collectives.bootstrap import claims, printing, rank_process
+from polars_spmd.collectives.bootstrap import printing, rank_process
 from polars_spmd.collectives.bootstrap.launcher_environment import (
     WAY_TO_BE_ALONE,
     drop_mpi_settings,
@@ -64,7 +64,7 @@ def connect(comm: MPI.Intracomm, timeout: float | None, settings: ProtocolConfig
     progress = ProgressThread(transport, settings, "mpi", on_tick=_job.end_if_a_rank_is_lost)
     _job.add(progress)
     endpoint = Endpoint(progress)
-    claims.serve(Communicator(endpoint, timeout))
+    printing.serve_claims(Communicator(endpoint, timeout))
     return endpoint
 
 

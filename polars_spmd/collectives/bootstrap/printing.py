@@ -1,6 +1,9 @@
 """Prints an uncaught exception or a warning once for the job, and without this package's frames.
 
 Only the printing changes. Every rank still raises and warns, and can catch either.
+
+Rank 0's progress thread grants each message to the first rank that claims it. It answers until all
+ranks have exited, and a rank without an answer prints, so a message can be repeated but never lost.
 """
 
 import concurrent.futures
@@ -14,7 +17,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
@@ -22,7 +25,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, TextIO
 
-from polars_spmd.collectives.bootstrap import claims, host_claims
+import msgspec
+
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
+from polars_spmd.collectives.api.requests import answer_questions, ask_others
+from polars_spmd.collectives.bootstrap import host_claims
 from polars_spmd.collectives.bootstrap.launcher_environment import (
     ABORT_TAG,
     is_launched,
@@ -50,6 +57,10 @@ _NOT_THE_USERS = (
 _query_place = ContextVar("polars_spmd_query_place", default="")
 _warnings_given = Counter[str]()
 _is_interrupted = False
+
+_CLAIMS_TOPIC = "claims"
+# Seconds to wait for rank 0, which may hold the interpreter lock.
+_CLAIM_PATIENCE = 2.0
 
 
 def install() -> None:
@@ -92,7 +103,10 @@ def announce_abort(rank: int, cause: str) -> int:
 
 def list_shared_errors() -> None:
     """On rank 0, once the others have ended. A traceback names only the rank that printed it."""
-    for what, ranks in claims.take_shared_errors():
+    with _claims_lock:
+        shared = [(what, ranks) for (_, what), ranks in _raisers.items() if len(ranks) > 1]
+        _raisers.clear()
+    for what, ranks in shared:
         _write(f"polars-spmd: {show_ranks(ranks)} all raised {what}\n")
 
 
@@ -165,10 +179,10 @@ def _is_first(
     key = _key(message)
     if error is not None and is_copy(error):
         deadline = time.monotonic() + _HEAD_START
-        while claims.is_unclaimed(key) is not False and time.monotonic() < deadline:
+        while _is_granted(_PrintClaim(key, only_looks=True)) and time.monotonic() < deadline:
             time.sleep(_POLL)
     # The second also counts for ranks that rank 0 has stopped answering, or has never met.
-    return claims.claim(key, raised=raised) is not False and host_claims.claim(message)
+    return _is_granted(_PrintClaim(key, raised=raised)) and host_claims.claim(message)
 
 
 def _shorten(error: BaseException) -> None:
@@ -206,7 +220,7 @@ def _on_warning(
         if key in _warnings_given or len(_warnings_given) < _MOST_WARNINGS:
             _warnings_given[key] += 1
             repeat = _warnings_given[key]
-            if (is_misplaced and repeat > 1) or claims.claim(key, repeat=repeat) is False:
+            if (is_misplaced and repeat > 1) or not _is_granted(_PrintClaim(key, repeat)):
                 return
         message = escaped_lines(str(message))
     previous(message, category, filename, lineno, file, line)
@@ -225,3 +239,56 @@ def _write(text: str) -> None:
     with contextlib.suppress(Exception):
         sys.stderr.write(text)
         sys.stderr.flush()
+
+
+class _PrintClaim(msgspec.Struct, array_like=True):
+    key: str
+    # A message that a rank has for the second time is due again.
+    repeat: int = 1
+    only_looks: bool = False
+    # The asking rank and what it has raised, if the ranks that raised this are to be listed.
+    raised: tuple[int, str] | None = None
+
+
+_comms: list[Communicator] = []
+_claims_lock = threading.Lock()
+# These two are used on rank 0.
+_granted: dict[str, int] = {}
+_raisers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+
+
+def serve_claims(comm: Communicator) -> None:
+    """Called on every rank of a new connection, with its first communicator."""
+    answer_questions(comm, _CLAIMS_TOPIC, _answer_claim)
+    _comms[:] = [*_usable_comms(), comm]
+
+
+def _answer_claim(payload: bytes) -> bytes:
+    question = msgspec.msgpack.decode(payload, type=_PrintClaim)
+    with _claims_lock:
+        is_first = question.repeat > _granted.get(question.key, 0)
+        if is_first and not question.only_looks:
+            _granted[question.key] = question.repeat
+        if question.raised is not None:
+            rank, what = question.raised
+            _raisers[question.key, what].append(rank)
+    return bytes([is_first])
+
+
+def _usable_comms() -> list[Communicator]:
+    return [comm for comm in _comms if endpoint_of(comm).channel.broken is None]
+
+
+def _is_granted(question: _PrintClaim) -> bool:
+    """Whether no other rank has claimed the message before, as far as rank 0 can say."""
+    comm = max(_usable_comms(), key=lambda each: each.size, default=None)
+    if comm is None:
+        return True
+    payload = msgspec.msgpack.encode(question)
+    if comm.rank == 0:
+        return bool(_answer_claim(payload)[0])
+    reply = ask_others(comm, _CLAIMS_TOPIC, payload, patience=_CLAIM_PATIENCE, only=0).get(0)
+    return bool(reply.payload[0]) if reply and reply.payload else True
+
+
+os.register_at_fork(after_in_child=_comms.clear)

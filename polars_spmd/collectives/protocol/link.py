@@ -1,10 +1,9 @@
-"""Gives the parts of a channel the clock, the settings, and a way to send messages."""
+"""Gives the parts of a channel the clock, the settings, and the ranks to send messages to."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.hierarchy import Hierarchy
 from polars_spmd.collectives.protocol.messages import Buffers, Message
 
 
@@ -20,6 +19,30 @@ class NodeServices(Protocol):
     def activity(self) -> str: ...
 
     def forget(self, channel: str) -> None: ...
+
+
+class Hierarchy:
+    """One rank's place in a tree below rank 0, by which none has to talk to all the others.
+
+    A rank heads a span of consecutive ranks, and the rest of the span is divided into branches. So
+    what ranks report stays in rank order, and neighbours on a host mostly talk among themselves.
+    """
+
+    def __init__(self, rank: int, size: int, fan_out: int) -> None:
+        self.parent: int | None = None
+        self.span = range(size)
+        while self.span.start != rank:
+            self.parent = self.span.start
+            self.span = next(each for each in _divide(self.span[1:], fan_out) if rank in each)
+        self.branches = _divide(self.span[1:], fan_out)
+        self.children = [branch.start for branch in self.branches]
+        # Every other rank is a child of rank 0.
+        self.is_flat = size <= fan_out + 1
+
+
+def _divide(ranks: range, fan_out: int) -> list[range]:
+    count = min(fan_out, len(ranks))
+    return [ranks[len(ranks) * i // count : len(ranks) * (i + 1) // count] for i in range(count)]
 
 
 class Link:

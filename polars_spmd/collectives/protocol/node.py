@@ -9,10 +9,9 @@ import msgspec
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.exit_notices import ExitNotifier
 from polars_spmd.collectives.protocol.failure import Failure, failure_of
 from polars_spmd.collectives.protocol.heartbeat import HeartbeatRing
-from polars_spmd.collectives.protocol.membership import GroupMembership
+from polars_spmd.collectives.protocol.membership import ExitNotifier, GroupMembership
 from polars_spmd.collectives.protocol.shrink import OnShrunk, Shrinks
 from polars_spmd.common.errors import RankLostError, SPMDError
 

@@ -1,16 +1,18 @@
 """The transport between MPI processes. Importing this module initialises MPI."""
 
+import contextlib
+import ctypes
 import io
 import struct
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from mpi4py import MPI
 
 from polars_spmd.collectives.transports.base import Packet, Transport, keep_freed_buffers
-from polars_spmd.collectives.transports.mpi_stall_timer import MpiStallTimer
+from polars_spmd.collectives.transports.posix_timer import PosixTimer
 from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
 
 # Every packet starts with one message under the first tag:
@@ -28,6 +30,13 @@ _MAX_SEGMENT_BYTES = 1 << 30
 # An envelope without even a prefix: the last thing that a rank sends.
 _END_OF_INPUT = b""
 _MAX_PACKETS_PER_POLL = 64
+
+# Seconds from a timer's expiry until its callback has surely returned.
+_CALLBACK_TIME = 0.05
+
+_MPI_START = None
+with contextlib.suppress(AttributeError, OSError):
+    _MPI_START = ctypes.CDLL(MPI.__file__).MPI_Start
 
 
 class _Arrival(NamedTuple):
@@ -180,3 +189,34 @@ def _segments(parts: Sequence[bytes | memoryview]) -> Iterator[bytes | memoryvie
             yield memoryview(part)[offset : offset + _MAX_SEGMENT_BYTES]
     if small:
         yield b"".join(small)
+
+
+class MpiStallTimer:
+    """Sends a message if Python stalls: a POSIX timer calls `MPI_Start`. Needs 64-bit Linux."""
+
+    def __init__(self) -> None:
+        self._timer: PosixTimer | None = None
+        # Kept until `close`: nothing says when the C library's thread is done with one.
+        self._requests: list[MPI.Prequest] = []
+
+    def restart(self, delay: float, prepare: Callable[[], MPI.Prequest]) -> None:
+        """Start the request from `prepare` after `delay` seconds, unless called again first."""
+        if self._timer is None or _has_fired(self._timer):
+            if self._timer is not None:
+                self._timer.delete()
+            self._requests.append(prepare())
+            self._timer = PosixTimer(_MPI_START, MPI._addressof(self._requests[-1]))
+        self._timer.set(delay)
+
+    def close(self) -> None:
+        if (timer := self._timer) is not None:
+            if _has_fired(timer) or len(self._requests) > 1:
+                time.sleep(_CALLBACK_TIME)
+            timer.delete()
+        while self._requests:
+            self._requests.pop().Free()
+
+
+def _has_fired(timer: PosixTimer) -> bool:
+    """Stops it too."""
+    return timer.exists and not timer.set(0)

@@ -9,6 +9,7 @@ process that ends, and its port is closed as well.
 """
 
 import contextlib
+import errno
 import os
 import selectors
 import socket
@@ -25,10 +26,9 @@ from polars_spmd.collectives.transports.base import (
     Transport,
     keep_freed_buffers,
 )
+from polars_spmd.collectives.transports.posix_timer import SocketStallTimer
 from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, FramedSocket, frames_of
 from polars_spmd.collectives.transports.tcp_handshake import Contact
-from polars_spmd.collectives.transports.tcp_probe import PortProbe, was_closed_by_peer
-from polars_spmd.collectives.transports.tcp_stall_timer import SocketStallTimer
 
 # Seconds from the end of one of a peer's connections until the other and its port are closed too,
 # if it has died.
@@ -37,6 +37,49 @@ _DYING_TIME = 0.5
 _LINGER = 3.0
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class PortProbe:
+    """Dials a peer's port, which stays open for as long as it is a rank. Never blocks."""
+
+    def __init__(self, contact: Contact) -> None:
+        self._contact = contact
+        self._socket: socket.socket | None = None
+
+    def is_refused(self) -> bool:
+        """Whether the port is known to be closed by now. Any other trouble proves nothing."""
+        code = self._error()
+        # A dying process may have taken the connection just before it lost the port.
+        if self._socket is None or code == errno.ECONNRESET:
+            code = self._dial()
+        return code == errno.ECONNREFUSED
+
+    def close(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+            self._socket = None
+
+    def _error(self) -> int:
+        return self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR) if self._socket else 0
+
+    def _dial(self) -> int:
+        self.close()
+        try:
+            self._socket = socket.socket(self._contact.family)
+        except OSError:  # Out of descriptors, say.
+            return 0
+        self._socket.setblocking(False)
+        code = self._socket.connect_ex(self._contact)
+        return self._error() if code == errno.EINPROGRESS else code
+
+
+def _was_closed_by_peer(sock: socket.socket) -> bool:
+    """After the end of its input: whether that came in good order, and not as a reset."""
+    try:
+        sock.getpeername()
+    except OSError:
+        return False
+    return True
 
 
 @dataclass(slots=True)
@@ -200,7 +243,7 @@ class TCPTransport(Transport):
             if isinstance(error, BrokenFrame):
                 peer.complaint = f"sent a broken frame: {error}"
             elif connection is peer.side:
-                peer.has_closed_side = was_closed_by_peer(connection.socket)
+                peer.has_closed_side = _was_closed_by_peer(connection.socket)
             self._hang_up(peer, connection)
         if not peer.main.is_open or not peer.side.is_open:
             self._failing[rank] = time.monotonic() + _DYING_TIME

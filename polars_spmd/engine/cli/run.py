@@ -7,8 +7,12 @@ from contextlib import closing
 from pathlib import Path
 
 from polars_spmd.collectives.bootstrap import rank_process
-from polars_spmd.collectives.bootstrap.hash_seed import shared_hash_seed
-from polars_spmd.collectives.bootstrap.launcher_environment import ABORT_TAG, ALONE, is_launched
+from polars_spmd.collectives.bootstrap.launcher_environment import (
+    ABORT_TAG,
+    ALONE,
+    is_launched,
+    shared_hash_seed,
+)
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers
 from polars_spmd.common.errors import CommandError
 from polars_spmd.engine.host.resources import memory_settings, usable_cores

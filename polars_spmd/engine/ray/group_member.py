@@ -2,7 +2,7 @@
 
 import threading
 
-from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
+from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, use_torch_backend
 from polars_spmd.collectives.progress.endpoint import ScopeOwnership, current_caller
 from polars_spmd.collectives.protocol.ids import IN_ORDER
 from polars_spmd.engine.remote import membership
@@ -21,8 +21,6 @@ def group_communicator(name: str) -> Communicator:
 def prepare(backend: str, comm: Communicator, address: str) -> None:
     """Make a new communicator ready for the actor's methods."""
     if backend != "tcp":
-        from polars_spmd.collectives.api.tensors import use_torch_backend
-
         use_torch_backend(comm, backend, address)
     endpoint_of(comm).own_root_as(_MethodOwnership)
 

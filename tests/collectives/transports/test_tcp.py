@@ -16,7 +16,7 @@ from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.bootstrap.tcp_job import Listener, disconnect, report_lost
 from polars_spmd.collectives.transports import tcp_frames
-from polars_spmd.collectives.transports.tcp_probe import PortProbe
+from polars_spmd.collectives.transports.tcp import PortProbe
 from tests.collectives.support import PATIENCE, eventually
 from tests.collectives.tcp_ranks import SECRET, on_each, run_on_tcp, tcp_transports
 

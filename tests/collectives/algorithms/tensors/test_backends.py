@@ -11,8 +11,7 @@ import pytest
 import polars_spmd as spmd
 from polars_spmd.collectives.algorithms import torch_backend
 from polars_spmd.collectives.algorithms.torch_group import TorchGroup
-from polars_spmd.collectives.api.communicator import endpoint_of
-from polars_spmd.collectives.api.tensors import use_torch_backend
+from polars_spmd.collectives.api.communicator import endpoint_of, use_torch_backend
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.bootstrap.tcp_job import disconnect
 from tests.collectives.algorithms.checks import operand_of
@@ -286,7 +285,7 @@ def test_processes_can_use_their_own_default_group_too_and_exit_cleanly(tmp_path
     job = f"""
         import torch
         import polars_spmd as spmd
-        from polars_spmd.collectives.api.tensors import use_torch_backend
+        from polars_spmd.collectives.api.communicator import use_torch_backend
 
         comm = spmd.world(timeout=60)
         use_torch_backend(comm, "gloo", "127.0.0.1")
@@ -313,7 +312,7 @@ def test_nccl():
     job = """
         import torch
         import polars_spmd as spmd
-        from polars_spmd.collectives.api.tensors import use_torch_backend
+        from polars_spmd.collectives.api.communicator import use_torch_backend
         from tests.collectives.algorithms.checks import operand_of
         from tests.collectives.algorithms.tensors.test_backends import assert_collectives
 
