@@ -4,7 +4,8 @@ from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.fault_tolerance import PeerHealth
 from polars_spmd.collectives.api.leases import lease_op_ids
 from polars_spmd.collectives.api.scopes import collective_id_scope, reserve_op_id
-from polars_spmd.collectives.bootstrap.launch import run_threads, world
+from polars_spmd.collectives.bootstrap.launch import world
+from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.collectives.protocol.ids import OpID
 from polars_spmd.common.errors import (
     CollectiveMismatchError,

@@ -1,4 +1,4 @@
-"""Makes names that users or their data chose safe to print."""
+"""Makes text that users or their data chose safe to print and to send."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -8,6 +8,7 @@ from typing import Any
 from polars_spmd.common.secrets import redacted
 
 _LONGEST = 500
+_MAX_TEXT = 32_000
 _QUOTED_OR_SPACE = re.compile(r'("[^"]*")|\s+')
 
 
@@ -59,3 +60,18 @@ def displayable(text: str) -> str:
     """One line of bounded length, without credentials or anything that a terminal would obey."""
     # Redacted first, since a URL that is cut short may not be recognised.
     return one_line(redacted(text))
+
+
+def text_from(source: Callable[[], str], limit: int = _MAX_TEXT) -> str:
+    """Text for a report, from code that may itself be broken."""
+    try:
+        return encodable(source(), limit)
+    except Exception as error:
+        return f"<no text: {type(error).__name__}>"
+
+
+def encodable(text: str, limit: int = _MAX_TEXT) -> str:
+    if len(text) > limit:
+        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
+    # File names can hold lone surrogates, which MessagePack refuses.
+    return text.encode(errors="backslashreplace").decode()

@@ -3,6 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from polars_spmd.collectives.bootstrap.tcp_job import Listener, disconnect
+from polars_spmd.collectives.transports.tcp import TCPTransport
+from polars_spmd.collectives.transports.tcp_handshake import Handshakes
 from tests.collectives.support import PATIENCE
 
 SECRET = b"known to the ranks and nobody else"
@@ -16,9 +18,13 @@ def on_each(function, ranks):
 def tcp_transports(ranks):
     listeners = [Listener() for _ in range(ranks)]
     contacts = [each.contact for each in listeners]
-    return on_each(
-        lambda rank: listeners[rank].open_transport(rank, contacts, SECRET, "tcp", PATIENCE), ranks
-    )
+
+    def connect(rank):
+        server = listeners[rank]._server
+        sockets = Handshakes(server, rank, contacts, SECRET, "tcp").run(PATIENCE, lambda: False)
+        return TCPTransport(rank, sockets, server, contacts)
+
+    return on_each(connect, ranks)
 
 
 def run_on_tcp(function, ranks, listeners=None):

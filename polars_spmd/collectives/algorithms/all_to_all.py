@@ -10,11 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.collectives.algorithms.termination import (
-    Piggyback,
-    SendSummary,
-    TerminationDetector,
-)
+from polars_spmd.collectives.algorithms import termination
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
@@ -160,7 +156,7 @@ class AllToAll:
         """Deliver the piggybacks for this rank, and return how many streams were opened to it."""
         operation = self._operation
         piggybacks = [
-            Piggyback(
+            termination.Piggyback(
                 operation.rank,
                 None if len(set(peers)) == operation.size - 1 else list(peers),
                 parcel.tag,
@@ -168,8 +164,8 @@ class AllToAll:
             )
             for parcel, peers in self._piggybacks
         ]
-        sent = SendSummary(dict.fromkeys(self._open_streams, 1), piggybacks)
-        arrived = TerminationDetector(operation, self._index).run(sent)
+        sent = termination.SendSummary(dict.fromkeys(self._open_streams, 1), piggybacks)
+        arrived = termination.TerminationDetector(operation, self._index).run(sent)
         for piggyback in arrived.piggybacks:
             if piggyback.source != operation.rank:
                 self._unpack(piggyback.source, piggyback.tag, piggyback.payload)
@@ -221,7 +217,7 @@ def swap(
     operation: Operation, index: int, parcels: Iterable[Parcel], peers: Sequence[int]
 ) -> dict[int, Any]:
     """Send one encoded value to `peers`, and return those that other ranks sent here."""
-    received: dict[int, pl.DataFrame | wire.Pickled] = {}
+    received: dict[int, pl.DataFrame | wire.Loader] = {}
     AllToAll(operation, index, received.__setitem__).finish_with(parcels, peers)
     return {source: wire.unwrap(value) for source, value in received.items()}
 
@@ -241,8 +237,7 @@ def shuffle_rows(
     lines += [f"column {name!r}: {dtype!r}" for name, dtype in df.schema.items()]
     text = "\n".join(lines)
     digest = hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-    operation.enter(Signature("shuffle", digest, lambda: text), Weight.STREAMING, None)
-    operation.wait_for_start()
+    operation.start(Signature("shuffle", digest, lambda: text), Weight.STREAMING)
     if operation.size == 1:
         return df.clone()
 

@@ -46,8 +46,8 @@ def gather_values(
     source: int | None = None,
     target: int | None = None,
     algorithm: Algorithm | None = None,
-) -> dict[int, Any]:
-    """Give the value of `source` to `target`, and there return the values by their ranks.
+) -> list[Any]:
+    """Give the value of `source` to `target`, and there return the values in rank order.
 
     `None` stands for all ranks. Small values are piggybacked on `Enter`.
     """
@@ -85,12 +85,9 @@ def gather_values(
     call = backend and backend.gather(operation, tensor, target, _sizes_for_backend)
     is_brief = mode in (_GatherMode.NOT_AT_ALL, _GatherMode.INLINE, _GatherMode.INLINE_ARRAY)
     notice = _NOTICE.pack(mode, 0 if tensor is None else len(tensor)) + content
-    operation.enter(
-        Signature(kind if algorithm is None else f"{kind} by {algorithm}"),
-        Weight.BRIEF if is_brief else Weight.STREAMING,
-        places.with_place(notice),
-    )
-    hosts, _, notices = places.take_apart(operation.wait_for_start())
+    signature = Signature(kind if algorithm is None else f"{kind} by {algorithm}")
+    weight = Weight.BRIEF if is_brief else Weight.STREAMING
+    hosts, _, notices = places.start(operation, signature, weight, notice)
 
     def contents(mode: _GatherMode) -> dict[int, bytes]:
         return {r: each[_NOTICE.size :] for r, each in enumerate(notices) if each[0] == mode}
@@ -116,7 +113,7 @@ def gather_values(
             values[r] = packing.unpack_copy(data, their_spec, value)
         elif each[0] == _GatherMode.BACKEND_ARRAY and tensors is not None:
             values[r] = packing.unpack_tensor(tensors[r], pickle.loads(content), tensors[r])
-    return values
+    return [values.get(each) for each in range(operation.size)]
 
 
 def _sizes_for_backend(notices: Sequence[bytes]) -> list[int]:

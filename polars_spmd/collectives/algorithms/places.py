@@ -8,35 +8,33 @@ import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
+
+from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.messages import Weight
+from polars_spmd.collectives.protocol.signature import Signature
 
 _DIGEST_BYTES = 5
 
 
-class RankLocations(NamedTuple):
-    """All ranks' entry payloads, split into what the prefixes say and the bodies."""
+def start(
+    operation: Operation, signature: Signature, weight: Weight, body: bytes
+) -> tuple[tuple[int, ...], bool, list[bytes]]:
+    """Start `operation`. Returns each rank's host, whether all compute alike, and their bodies.
 
-    # For each rank, the number of its host. Hosts are numbered by their first ranks.
-    hosts: tuple[int, ...]
-    # Whether the same arithmetic gives the same bits on all ranks.
-    is_alike: bool
-    bodies: list[bytes]
-
-
-def with_place(body: bytes) -> bytes:
-    return b"".join((this_host(), this_arithmetic(), body))
-
-
-def take_apart(payloads: Sequence[bytes | None]) -> RankLocations:
+    Hosts are numbered by their first ranks. To compute alike is to get the same bits.
+    """
+    payloads = operation.start(signature, weight, b"".join((this_host(), this_arithmetic(), body)))
     blobs = [each or b"" for each in payloads]
     numbers: dict[bytes, int] = {}
-    return RankLocations(
-        tuple(numbers.setdefault(blob[:_DIGEST_BYTES], len(numbers)) for blob in blobs),
-        len({blob[_DIGEST_BYTES : 2 * _DIGEST_BYTES] for blob in blobs}) == 1,
-        [blob[2 * _DIGEST_BYTES :] for blob in blobs],
-    )
+    hosts = tuple(numbers.setdefault(blob[:_DIGEST_BYTES], len(numbers)) for blob in blobs)
+    is_alike = len({blob[_DIGEST_BYTES : 2 * _DIGEST_BYTES] for blob in blobs}) == 1
+    return hosts, is_alike, bodies_of(blobs)
+
+
+def bodies_of(payloads: Sequence[bytes | None]) -> list[bytes]:
+    return [(each or b"")[2 * _DIGEST_BYTES :] for each in payloads]
 
 
 @cache

@@ -4,10 +4,10 @@ import decimal
 import math
 import numbers
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -16,7 +16,7 @@ from polars_spmd.collectives.algorithms import places, routes
 from polars_spmd.collectives.algorithms.folds import Fold, check_op, fold_for
 from polars_spmd.collectives.algorithms.gathers import gather_values
 from polars_spmd.collectives.algorithms.relay import Transfer, cut, relay, split
-from polars_spmd.collectives.algorithms.routes import Algorithm, Hosts
+from polars_spmd.collectives.algorithms.routes import Algorithm
 from polars_spmd.collectives.algorithms.torch_backend import backend_of
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
@@ -41,13 +41,6 @@ class _ReduceMode(IntEnum):
     BACKEND = 2
 
 
-class _Block(NamedTuple):
-    """Some bytes of the result, and the rank that gets them, or `None` for all ranks."""
-
-    span: range
-    owner: int | None
-
-
 def reduce_to(
     operation: Operation, a: Any, op: str, root: int | None, algorithm: Algorithm | None
 ) -> Any:
@@ -56,23 +49,13 @@ def reduce_to(
     if _is_scalar(a):
         result = _reduce_scalars(operation, kind, a, op, algorithm)
         return result if root in (None, operation.rank) else None
-    array, spec = _operand(a, kind)
-    blocks = [_Block(range(spec.nbytes), root)]
-    return _reduce(operation, kind, array, spec, op, algorithm, blocks, spec.shape)
+    return _reduce(operation, kind, a, op, algorithm, [root])
 
 
 def reduce_scatter(operation: Operation, a: Any, op: str, algorithm: Algorithm | None) -> Any:
     if _is_scalar(a) or getattr(a, "shape", None) == ():
         raise ValueError("reducescatter splits the first axis, so it needs an array that has one")
-    array, spec = _operand(a, "reducescatter")
-    row_bytes = spec.itemsize * math.prod(spec.shape[1:])
-    rows = split(range(spec.shape[0]), operation.size)
-    blocks = [
-        _Block(range(each.start * row_bytes, each.stop * row_bytes), rank)
-        for rank, each in enumerate(rows)
-    ]
-    shape = (len(rows[operation.rank]), *spec.shape[1:])
-    return _reduce(operation, "reducescatter", array, spec, op, algorithm, blocks, shape)
+    return _reduce(operation, "reducescatter", a, op, algorithm, range(operation.size))
 
 
 def _operand(a: Any, kind: str) -> tuple[Any, ArraySpec]:
@@ -93,24 +76,32 @@ def _operand(a: Any, kind: str) -> tuple[Any, ArraySpec]:
 def _reduce(
     operation: Operation,
     kind: str,
-    array: Any,
-    spec: ArraySpec,
+    a: Any,
     op: str,
     algorithm: Algorithm | None,
-    blocks: Sequence[_Block],
-    shape: tuple[int, ...],
+    owners: Sequence[int | None],
 ) -> Any:
-    """This rank's block as an array of `shape`, or `None` if it gets none."""
+    """This rank's block of the result, if it gets one.
+
+    The first axis is split into a block for each of `owners`, where `None` means all ranks.
+    """
+    array, spec = _operand(a, kind)
     fold = fold_for(op, spec)
     routes.check_algorithm(algorithm)
-    mine = next((span for span, owner in blocks if owner in (None, operation.rank)), None)
-    result_spec = spec._replace(shape=shape)
+    blocks, result_spec = {owners[0]: range(spec.nbytes)}, spec
+    if len(owners) > 1:
+        rows = split(range(spec.shape[0]), len(owners))
+        row_bytes = spec.itemsize * math.prod(spec.shape[1:])
+        for owner, each in zip(owners, rows, strict=True):
+            blocks[owner] = range(each.start * row_bytes, each.stop * row_bytes)
+        result_spec = spec._replace(shape=(len(rows[operation.rank]), *spec.shape[1:]))
+    mine = blocks.get(None, blocks.get(operation.rank))
     limit = operation.channel.link.settings.eager_bytes // operation.size
     backend = backend_of(operation.channel) if algorithm is None else None
     call, own, weight = None, None, Weight.STREAMING
     if backend is not None and backend.can_reduce(array, spec, op):
         proposal = bytes([_ReduceMode.BACKEND])
-        call = backend.reduce(operation, array, op, blocks, lambda said: set(said) == {proposal})
+        call = backend.reduce(operation, array, op, blocks)
     else:
         own = packing.pack(array, spec)
         proposal = bytes([_ReduceMode.RELAY])
@@ -120,8 +111,8 @@ def _reduce(
             weight = Weight.BRIEF if operation.channel in _alike else weight
     dtype = spec.dtype if spec.library == "torch" else _name_of(spec.dtype)
     text = f"op {op!r}\ndtype {dtype}\nshape {spec.shape}\nalgorithm {algorithm!r}"
-    operation.enter(Signature(kind, text, lambda: text), weight, places.with_place(proposal))
-    hosts, is_alike, proposals = places.take_apart(operation.wait_for_start())
+    signature = Signature(kind, text, lambda: text)
+    hosts, is_alike, proposals = places.start(operation, signature, weight, proposal)
     if is_alike:
         _alike.add(operation.channel)
 
@@ -133,8 +124,14 @@ def _reduce(
     own = packing.pack(array, spec) if own is None else own
     out = None if mine is None else np.empty(len(mine), np.uint8)
     if not is_alike or any(each[0] != _ReduceMode.INLINE for each in proposals):
-        transfers = _plan(operation.rank, hosts, algorithm, blocks, spec.itemsize, own, out)
-        relay(operation, hosts, list(transfers), fold)
+        transfers = []
+        for owner, span in blocks.items():
+            ways = routes.for_reduction(hosts, operation.rank, owner, len(own), algorithm)
+            target = out if owner in (None, operation.rank) else None
+            for part, (up, down) in zip(split(span, len(ways), spec.itemsize), ways, strict=True):
+                piece = cut(target, part, span.start)
+                transfers.append(Transfer(len(part), cut(own, part), piece, down, up))
+        relay(operation, hosts, transfers, fold)
     elif out is not None and mine:
         operands = [np.frombuffer(each, np.uint8)[1:] for each in proposals]
         operands[operation.rank] = own
@@ -147,34 +144,6 @@ def _fold_all(fold: Fold, operands: Sequence[Bytes], out: Bytes) -> None:
     for operand in operands[1:]:
         # The copy is aligned, and NumPy picks its loops by that too.
         fold(out, operand.copy(), out)
-
-
-def _plan(
-    rank: int,
-    hosts: Hosts,
-    algorithm: Algorithm | None,
-    blocks: Sequence[_Block],
-    itemsize: int,
-    own: Bytes,
-    out: Bytes | None,
-) -> Iterator[Transfer]:
-    """Each element is folded along one path and then copied, so all ranks get the same bits."""
-    everyone = range(len(hosts))
-    is_ring = (algorithm or routes.choose(len(own), hosts)) == "ring"
-    for span, owner in blocks:
-        if not is_ring:
-            trees = routes.double_tree(hosts, rank, owner)
-            ways = [(up, up if owner is None else routes.star(rank, owner, ())) for up in trees]
-        elif owner is None:
-            ways = [
-                (routes.ring(hosts, rank, root, inward=True), routes.ring(hosts, rank, root))
-                for root in everyone
-            ]
-        else:
-            ways = [(routes.ring(hosts, rank, owner, inward=True), routes.star(rank, owner, ()))]
-        target = out if owner in (None, rank) else None
-        for part, (up, down) in zip(split(span, len(ways), itemsize), ways, strict=True):
-            yield Transfer(len(part), cut(own, part), cut(target, part, span.start), down, up)
 
 
 @lru_cache
@@ -197,10 +166,8 @@ def _reduce_scalars(
     check_op(op)
     if isinstance(value, np.generic):
         fold_for(op, ArraySpec("numpy", value.dtype, value.itemsize, ()))
-    by_rank = gather_values(
-        operation, f"{kind} of a scalar with op {op!r}", value, algorithm=algorithm
-    )
-    values = _of_one_library([by_rank[rank] for rank in range(operation.size)], kind)
+    label = f"{kind} of a scalar with op {op!r}"
+    values = _of_one_library(gather_values(operation, label, value, algorithm=algorithm), kind)
     with np.errstate(all="ignore"), decimal.localcontext(_EXACT):
         # Neighbours first, which rounds floats as mpi4py's tree does.
         while len(values) > 1:

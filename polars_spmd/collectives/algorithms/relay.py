@@ -44,13 +44,7 @@ def relay(
 
     All ranks list the transfers in the same order.
     """
-    segment_bytes = SEGMENT_BYTES
-    if any(hosts):
-        wanted = max(each.nbytes for each in transfers) // _SEGMENTS_WANTED
-        segment_bytes = min(
-            segment_bytes, wanted - wanted % _SHORT_SEGMENT_BYTES + _SHORT_SEGMENT_BYTES
-        )
-    running = _SegmentPipeline(operation, transfers, fold, segment_bytes)
+    running = _SegmentPipeline(operation, hosts, transfers, fold)
     operation.progress.post(running.start)
     operation.wait(lambda: not running.awaited)
 
@@ -63,16 +57,16 @@ class _SegmentPipeline(StreamReceiver):
     """
 
     def __init__(
-        self,
-        operation: Operation,
-        transfers: Sequence[Transfer],
-        fold: Fold | None,
-        segment_bytes: int,
+        self, operation: Operation, hosts: Hosts, transfers: Sequence[Transfer], fold: Fold | None
     ) -> None:
         self._operation = operation
         self._transfers = transfers
         self._fold = fold
-        self._segment_bytes = segment_bytes
+        self._segment_bytes = SEGMENT_BYTES
+        if any(hosts):
+            wanted = max(each.nbytes for each in transfers) // _SEGMENTS_WANTED
+            rounded = wanted - wanted % _SHORT_SEGMENT_BYTES + _SHORT_SEGMENT_BYTES
+            self._segment_bytes = min(SEGMENT_BYTES, rounded)
         # For each segment, what some but not all children have sent.
         self._partials: dict[int, dict[int, Bytes]] = {}
         self.awaited = sum(

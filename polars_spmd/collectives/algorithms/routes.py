@@ -28,10 +28,22 @@ def check_algorithm(algorithm: object) -> None:
         raise ValueError(f"algorithm must be 'ring', 'tree' or None, not {algorithm!r}")
 
 
-def choose(nbytes: int, hosts: Hosts) -> Algorithm:
-    """The ring loads each link least, and the trees take fewest steps."""
+def for_reduction(
+    hosts: Hosts, rank: int, owner: int | None, nbytes: int, algorithm: Algorithm | None
+) -> list[tuple[TreeLinks, TreeLinks]]:
+    """The ways up and down, for each equal part of a block that goes to `owner` or to all ranks.
+
+    Each element is folded along one path and then copied, so all ranks get the same bits.
+    """
+    # The ring loads each link least, and the trees take fewest steps.
     threshold = _RING_FROM_ACROSS_HOSTS if any(hosts) else _RING_FROM_ON_ONE_HOST
-    return "ring" if nbytes >= threshold * len(hosts) else "tree"
+    if algorithm == "tree" or (algorithm is None and nbytes < threshold * len(hosts)):
+        trees = double_tree(hosts, rank, owner)
+        return [(up, up if owner is None else star(rank, owner, ())) for up in trees]
+    if owner is not None:
+        return [(ring(hosts, rank, owner, inward=True), star(rank, owner, ()))]
+    roots = range(len(hosts))
+    return [(ring(hosts, rank, root, inward=True), ring(hosts, rank, root)) for root in roots]
 
 
 def outward(

@@ -1,7 +1,7 @@
 """Termination detection: ends an exchange without a message between each pair of ranks."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -55,7 +55,11 @@ class TerminationDetector(StreamReceiver):
         operation = self._operation
         hierarchy = operation.channel.link.hierarchy
         operation.progress.post(self._open)
-        merged = _merge([own, *self._hear(hierarchy.children)])
+        streams, piggybacks = Counter(own.streams), list(own.piggybacks)
+        for summary in self._hear(hierarchy.children):
+            streams.update(summary.streams)
+            piggybacks += summary.piggybacks
+        merged = SendSummary(dict(streams), piggybacks)
         if hierarchy.parent is not None:
             self._tell(hierarchy.parent, merged)
             (merged,) = self._hear([hierarchy.parent])
@@ -85,12 +89,3 @@ class TerminationDetector(StreamReceiver):
         parcel = Parcel(0, [payload], len(payload))
         push = operation.channel.streams.push
         operation.progress.post(push, operation.key, self._index, rank, parcel, True)
-
-
-def _merge(summaries: Iterable[SendSummary]) -> SendSummary:
-    streams: Counter[int] = Counter()
-    piggybacks: list[Piggyback] = []
-    for summary in summaries:
-        streams.update(summary.streams)
-        piggybacks += summary.piggybacks
-    return SendSummary(dict(streams), piggybacks)

@@ -7,7 +7,7 @@ one thread on each makes the calls, in the order in which rank 0 started the ope
 import pickle
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
@@ -82,9 +82,9 @@ class TorchBackend:
         call = self._on_start(
             operation, lambda said: lambda: self._group.connect(*pickle.loads(said[0]))
         )
-        payload = places.with_place(pickle.dumps(self._group.store_address))
-        operation.enter(Signature(f"use_torch_backend({self._name})"), Weight.STREAMING, payload)
-        operation.wait_for_start()
+        signature = Signature(f"use_torch_backend({self._name})")
+        own = pickle.dumps(self._group.store_address)
+        places.start(operation, signature, Weight.STREAMING, own)
         call.result()
 
     def stop(self) -> None:
@@ -103,24 +103,19 @@ class TorchBackend:
         return op in ("sum", "prod") or not x.isnan().any()
 
     def reduce(
-        self,
-        operation: Operation,
-        x: Any,
-        op: str,
-        blocks: Sequence[tuple[range, int | None]],
-        is_agreed: Callable[[list[bytes]], bool],
+        self, operation: Operation, x: Any, op: str, blocks: dict[int | None, range]
     ) -> BackendCall:
-        """Call before entering. The result is the bytes of `x`, with each block reduced."""
+        """Call before entering. If all ranks do, the result is the bytes of `x`, reduced."""
         tensor = self.snapshot(x).view(x.dtype)
 
         def job() -> Any:
-            for span, owner in blocks:
+            for owner, span in blocks.items():
                 part = tensor[span.start // x.itemsize : span.stop // x.itemsize]
                 if len(part):
                     self._group.reduce(part, op, owner)
             return packing.tensor_bytes(tensor)
 
-        return self._on_start(operation, lambda said: job if is_agreed(said) else None)
+        return self._on_start(operation, lambda said: job if len(set(said)) == 1 else None)
 
     def gather(
         self,
@@ -150,7 +145,7 @@ class TorchBackend:
         call = BackendCall(operation)
 
         def queue(payloads: list[bytes | None]) -> None:
-            call.job = job_for(places.take_apart(payloads).bodies)
+            call.job = job_for(places.bodies_of(payloads))
             if call.job is not None:
                 self._calls.append(call)
                 self._queued.release()

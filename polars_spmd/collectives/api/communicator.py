@@ -18,7 +18,7 @@ from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.receive import receive
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, failure_of, rebuild
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, failure_of, rebuild
 from polars_spmd.collectives.protocol.ids import IdPath, OpID, show
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
@@ -27,6 +27,8 @@ from polars_spmd.common.errors import CollectiveTimeoutError, ScopeError, SPMDEr
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_CLOSED = failure_of(SPMDError, "the communicator was closed")
 
 
 def _collective(
@@ -74,7 +76,8 @@ class Communicator:
     @_collective
     def barrier(self, *, op_id: OpID | None = None) -> None:
         """Wait until every rank has called this."""
-        _rendezvous(self._operation("barrier", op_id), "barrier")
+        with self._operation("barrier", op_id) as operation:
+            operation.start(Signature("barrier"))
 
     @_collective
     def allgather(
@@ -82,8 +85,7 @@ class Communicator:
     ) -> list[T]:
         """Every rank's `x`, in rank order. `algorithm`, "ring" or "tree", is how arrays travel."""
         with self._operation("allgather", op_id) as operation:
-            values = gather_values(operation, "allgather", x, algorithm=algorithm)
-            return [values[rank] for rank in range(self.size)]
+            return gather_values(operation, "allgather", x, algorithm=algorithm)
 
     @_collective
     def gather(self, x: T, root: int = 0, *, op_id: OpID | None = None) -> list[T] | None:
@@ -91,7 +93,7 @@ class Communicator:
         with self._operation("gather", op_id) as operation:
             target = self._valid_rank(root, "root")
             values = gather_values(operation, f"gather(root={target})", x, target=target)
-            return [values[rank] for rank in range(self.size)] if self.rank == target else None
+            return values if self.rank == target else None
 
     @_collective
     def broadcast(
@@ -244,20 +246,19 @@ def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
     endpoint = comm._endpoint
     if not endpoint.begin_closing():
         return
-    progress, channel, root = endpoint.progress, endpoint.channel, endpoint.tree.root
     # Not numbered in order: a rank that closes early must not pair with another's collective.
-    operation = operation_at(comm, endpoint.tree.take(root, "close"))
-    endpoint.tree.close(root)
-    progress.post(channel.leave_scope, root, None)
+    operation = operation_at(comm, endpoint.tree.take(endpoint.tree.root, "close"))
+    endpoint.leave_scope(endpoint.tree.root, None)
     try:
         wait()
-        _rendezvous(operation, "close")
+        with operation:
+            operation.start(Signature("close"))
     except BaseException as error:
-        progress.post(channel.abandon, capture(error, comm.rank))
+        endpoint.abandon(error)
         if isinstance(error, (CollectiveTimeoutError, *INTERRUPTIONS)):
             raise
     else:
-        progress.post(channel.dissolve, failure_of(SPMDError, "the communicator was closed"))
+        endpoint.progress.post(endpoint.channel.dissolve, _CLOSED)
 
 
 def use_torch_backend(comm: Communicator, backend: str, address: str) -> None:
@@ -292,30 +293,23 @@ def derive(
 ) -> Endpoint | None:
     """Collectively make communicators out of the ranks of `parent`, one for each colour."""
     progress = parent.progress
-    channel = None
+    child = None
     try:
         with operation:
             own_color = None if color is None else operator.index(color)
             # Not brief: the end of the operation tells each rank that all others are attached.
             choice = wire.dumps((own_color, operator.index(key)))
-            operation.enter(Signature(kind), Weight.STREAMING, choice)
-            choices = [pickle.loads(blob or b"") for blob in operation.wait_for_start()]
+            blobs = operation.start(Signature(kind), Weight.STREAMING, choice)
+            choices = [pickle.loads(blob or b"") for blob in blobs]
             if own_color is None:
                 return None
             ranks = sorted((k, rank) for rank, (c, k) in enumerate(choices) if c == own_color)
             members = [parent.channel.link.members[rank] for _, rank in ranks]
-            full_name = name or f"{parent.name}{show(operation.key)}:{own_color}"
-            channel = Channel(progress.node, full_name, members)
-            progress.post(progress.node.attach, channel)
-            return Endpoint(progress, channel)
+            full_name = name or f"{operation.id}:{own_color}"
+            child = Endpoint(progress, Channel(progress.node, full_name, members))
+            progress.post(progress.node.attach, child.channel)
+            return child
     except BaseException as error:
-        if channel is not None:
-            channel.tree.close(channel.tree.root)
-            progress.post(channel.abandon, capture(error, parent.rank))
+        if child is not None:
+            child.abandon(error)
         raise
-
-
-def _rendezvous(operation: Operation, kind: str) -> None:
-    with operation:
-        operation.enter(Signature(kind), Weight.BRIEF, None)
-        operation.wait_for_start()

@@ -10,7 +10,6 @@ from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, 
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol import lease
-from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import show
 from polars_spmd.collectives.protocol.lease_pool import LeasePool
 from polars_spmd.collectives.protocol.messages import Weight
@@ -37,22 +36,19 @@ def lease_op_ids(comm: Communicator, count: int) -> Iterator[range]:
     endpoint = endpoint_of(comm)
     # Never the current scope: leases may end in any order, and on any thread.
     scope = endpoint.tree.open(endpoint.owned_scope("lease_op_ids"))
-    failure = None
     try:
         yield from _follow_steps(comm, scope, count)
-    except GeneratorExit:
-        raise
     except BaseException as error:
-        failure = capture(error, comm.rank)
+        endpoint.leave_scope(scope, error)
         raise
-    finally:
-        endpoint.tree.close(scope)
-        endpoint.progress.post(endpoint.channel.leave_scope, scope, failure)
+    endpoint.leave_scope(scope, None)
 
 
 def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[range]:
     endpoint = endpoint_of(comm)
-    pool = _pool_of(endpoint.progress)
+    pool = _PROCESS_POOL
+    if isinstance(endpoint.progress._transport, ThreadTransport):
+        pool = _THREAD_POOLS.setdefault(endpoint.progress, LeasePool())
 
     def next_operation() -> Operation:
         return operation_at(comm, endpoint.tree.take(scope))
@@ -92,9 +88,8 @@ def _advance(steps: lease.LeaseSteps, answer: list[bytes]) -> lease.LeaseStep | 
 
 
 def _rendezvous(operation: Operation, rendezvous: lease.Rendezvous) -> list[bytes]:
-    operation.enter(Signature(rendezvous.kind), Weight.BRIEF, rendezvous.payload)
     with suppress(QueryAborted):
-        operation.wait_for_start()
+        operation.start(Signature(rendezvous.kind), payload=rendezvous.payload)
     operation.finish(None)
     return [payload or b"" for payload in operation.payloads or ()]
 
@@ -109,12 +104,6 @@ def _end_without_waiting(operation: Operation, steps: lease.LeaseSteps) -> None:
     end = _advance(steps, [])
     assert isinstance(end, lease.Rendezvous)
     operation.enter(Signature(end.kind), Weight.BRIEF, end.payload, conclude)
-
-
-def _pool_of(progress: ProgressThread) -> LeasePool:
-    if isinstance(progress._transport, ThreadTransport):
-        return _THREAD_POOLS.setdefault(progress, LeasePool())
-    return _PROCESS_POOL
 
 
 def _valid_count(count: object, pool: LeasePool) -> int:

@@ -12,7 +12,6 @@ from polars_spmd.collectives.algorithms.all_to_all import AllToAll, swap
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
 from polars_spmd.collectives.progress.endpoint import not_the_owner
 from polars_spmd.collectives.progress.operation import Operation
-from polars_spmd.collectives.protocol.ids import show
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import wire
@@ -44,9 +43,8 @@ def open_query_scope(comm: Communicator, identify: Callable[[], str | None]) -> 
 def run_collectively(comm: Communicator, call: str, work: Callable[[str], T]) -> T:
     """Return on all ranks or raise on all. `work` is local, and is given the call's ID."""
     with operation_at(comm, endpoint_of(comm).take(call)) as operation:
-        scope = QueryScope(operation)
-        result = work(scope.id)
-        scope.enter(Signature(call), None, Weight.BRIEF)
+        result = work(operation.id)
+        operation.start(Signature(call))
         return result
 
 
@@ -62,7 +60,7 @@ class QueryScope:
 
     def __init__(self, operation: Operation) -> None:
         self._operation = operation
-        self.id = operation.channel.link.name + show(operation.key)
+        self.id = operation.id
         # The ID without its last number: the same for equal queries that have a fingerprint.
         self.series = self.id.rpartition("#")[0]
         self.rank = operation.rank
@@ -75,21 +73,17 @@ class QueryScope:
         """For other ranks' data or credit, by the calling thread so far."""
         return self._operation.seconds_waited[threading.get_ident()]
 
-    def enter(
-        self, signature: Signature, observations: Any, weight: Weight = Weight.QUERY
-    ) -> list[Any]:
+    def enter(self, signature: Signature, observations: Any) -> list[Any]:
         """Wait until all ranks have entered and rank 0 admits the query; return what each saw."""
         try:
-            entered = self.enter_async(signature, observations, weight)
+            entered = self.enter_async(signature, observations)
             wait_interruptibly(lambda seconds: wait([entered], seconds).done)
             return entered.result()
         except BaseException as error:
             self.fail(error)
             raise
 
-    def enter_async(
-        self, signature: Signature, observations: Any, weight: Weight = Weight.QUERY
-    ) -> Future[list[Any]]:
+    def enter_async(self, signature: Signature, observations: Any) -> Future[list[Any]]:
         """`enter` without a waiting thread. Callbacks may run on the progress thread."""
         operation = self._operation
         future: Future[list[Any]] = Future()
@@ -116,7 +110,7 @@ class QueryScope:
             encoded = wire.dumps(observations) if self.size > 1 else None
         except Exception as error:
             operation.fail(error)
-        operation.enter(signature, weight, encoded, resolve)
+        operation.enter(signature, Weight.QUERY, encoded, resolve)
         return future
 
     def allgather(self, index: int, value: Any) -> list[Any]:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.progress.endpoint import Endpoint, ScopeOwnership, current_caller
 from polars_spmd.collectives.progress.operation import Operation
-from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import OpID, path_of, show
 from polars_spmd.common.errors import ScopeError
 
@@ -34,9 +33,6 @@ def collective_id_scope(comm: Communicator, name: str | None = None) -> Iterator
     endpoint.make_current(ownership)
     try:
         yield
-    except GeneratorExit:
-        _leave(endpoint, ownership, None)
-        raise
     except BaseException as error:
         _leave(endpoint, ownership, error)
         raise
@@ -52,9 +48,7 @@ def collective_id_scope(comm: Communicator, name: str | None = None) -> Iterator
 
 
 def _leave(endpoint: Endpoint, ownership: ScopeOwnership, error: BaseException | None) -> None:
-    endpoint.tree.close(ownership.scope)
-    failure = None if error is None else capture(error, endpoint.rank)
-    endpoint.progress.post(endpoint.channel.leave_scope, ownership.scope, failure)
+    endpoint.leave_scope(ownership.scope, error)
     if endpoint.current() is not ownership:
         ownership.was_left_out_of_order = True
         return

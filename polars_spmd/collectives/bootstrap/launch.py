@@ -1,4 +1,4 @@
-"""Creates communicators: of the launcher's ranks, of threads, or as a copy of another."""
+"""Creates communicators: of the launcher's ranks, or as a copy of another."""
 
 import importlib.metadata
 import itertools
@@ -7,10 +7,9 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable
 from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -22,13 +21,11 @@ from polars_spmd.collectives.bootstrap.launcher_environment import (
     is_told_to_be_alone,
     own_launch,
 )
-from polars_spmd.collectives.bootstrap.thread_ranks import run_thread_ranks
 from polars_spmd.collectives.bootstrap.uncaught import end_job_on_crash_until
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.transports.threads import connect_threads
 from polars_spmd.common import polars_compat
@@ -36,8 +33,6 @@ from polars_spmd.common.errors import CollectiveMismatchError, ScopeError, SPMDE
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-T = TypeVar("T")
 
 # Private: tests replace this before the first communicator is made.
 _settings = ProtocolConfig()
@@ -50,17 +45,6 @@ if is_launched():
 _IS_AN_MPI_RANK = (_launch := own_launch()) is not None and _launch.is_mpi and is_launched()
 if _IS_AN_MPI_RANK:
     end_job_on_crash_until(lambda: _MPI_JOB in sys.modules and _import_mpi_job().has_connected())
-
-
-def run_threads(
-    fn: Callable[[Communicator], T], ranks: int, *, timeout: float | None = 60.0
-) -> list[T]:
-    """Run `fn(comm)` on `ranks` threads, and return the results in rank order.
-
-    If a rank raises, so do the others' pending and later operations, and the first error is raised
-    here. `timeout` is how many seconds an operation waits for a rank that has not entered it.
-    """
-    return run_thread_ranks(fn, ranks, valid_timeout(timeout), _settings)
 
 
 def world(*, timeout: float | None = 1800.0) -> Communicator:
@@ -91,10 +75,7 @@ def duplicate(
 
 def abandon(comm: Communicator, error: BaseException) -> None:
     """Close `comm` without waiting. The others' pending and later work on it raises `error`."""
-    endpoint = endpoint_of(comm)
-    endpoint.begin_closing()
-    endpoint.tree.close(endpoint.tree.root)
-    endpoint.progress.post(endpoint.channel.abandon, capture(error, endpoint.rank))
+    endpoint_of(comm).abandon(error)
 
 
 class _LaunchedRanks:

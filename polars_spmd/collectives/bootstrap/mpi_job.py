@@ -13,13 +13,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from polars_spmd.collectives.api.communicator import Communicator
-from polars_spmd.collectives.bootstrap import printing, rank_process
-from polars_spmd.collectives.bootstrap.launcher_environment import (
-    WAY_TO_BE_ALONE,
-    drop_mpi_settings,
-    own_launch,
-    rank_on_this_host,
-)
+from polars_spmd.collectives.bootstrap import launcher_environment, printing, rank_process
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers, unlink_own_segments
 from polars_spmd.collectives.bootstrap.uncaught import call_when_uncaught, flush_output
 from polars_spmd.collectives.progress.endpoint import Endpoint
@@ -38,7 +32,7 @@ _ABORT_PATIENCE = 10.0
 def launched_world() -> MPI.Intracomm:
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise SPMDError("MPI is not running: it was finalised, or mpi4py.rc.initialize is off")
-    launch, joined = own_launch(), MPI.COMM_WORLD.Get_size()
+    launch, joined = launcher_environment.own_launch(), MPI.COMM_WORLD.Get_size()
     if launch is not None and (launch.size not in (None, joined) or launch.least_size > joined):
         library = " ".join(MPI.Get_library_version().splitlines()[0].split())
         raise SPMDError(
@@ -46,13 +40,13 @@ def launched_world() -> MPI.Intracomm:
             f"sees {joined}. The launcher is {launch.launcher.name}, and mpi4py uses {library!r}: "
             "start the job with `polars-spmd run` or that library's own mpirun. srun needs "
             "--mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI, and Flux needs -o pmi=simple or "
-            f"-o pmi=pmix. {WAY_TO_BE_ALONE}"
+            f"-o pmi=pmix. {launcher_environment.WAY_TO_BE_ALONE}"
         )
     return MPI.COMM_WORLD
 
 
 def has_connected() -> bool:
-    return _job.is_installed
+    return _job.pid is not None
 
 
 def connect(comm: MPI.Intracomm, timeout: float | None, settings: ProtocolConfig) -> Endpoint:
@@ -75,20 +69,16 @@ class MpiJob:
         self._lock = threading.Lock()
         self._progress_threads: list[ProgressThread] = []
         self._grace = 0.0
-        self._pid: int | None = None
+        self.pid: int | None = None
         self._crash: BaseException | None = None
         self._aborter: threading.Thread | None = None
         self._has_left = False
 
-    @property
-    def is_installed(self) -> bool:
-        return self._pid is not None
-
     def install(self, settings: ProtocolConfig) -> None:
         with self._lock:
-            if self.is_installed:
+            if self.pid is not None:
                 return
-            self._pid = os.getpid()
+            self.pid = os.getpid()
         self._grace = settings.abort_grace
         call_when_uncaught(self._on_crash)
         after_exit_handlers(self._leave)
@@ -97,8 +87,9 @@ class MpiJob:
         # MPI deletes this attribute first when a program calls `MPI.Finalize` itself.
         keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
         MPI.COMM_SELF.Set_attr(keyval, None)
-        drop_mpi_settings()
-        if not rank_on_this_host():  # Two that look at once take each other for a file's users.
+        launcher_environment.drop_mpi_settings()
+        # Two that look at once take each other for a file's users.
+        if not launcher_environment.rank_on_this_host():
             remove_leftovers()
 
     def _cut_off_the_fork(self) -> None:
@@ -137,7 +128,7 @@ class MpiJob:
 
     def _leave(self) -> None:
         """Keep answering the other ranks until they have all ended too."""
-        if os.getpid() != self._pid or self._has_left:
+        if os.getpid() != self.pid or self._has_left:
             return
         self._has_left = True
         flush_output()

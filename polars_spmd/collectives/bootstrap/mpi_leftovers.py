@@ -6,6 +6,7 @@ on a file that no other process holds, in whatever namespace, so that proves tha
 
 import contextlib
 import fcntl
+import glob
 import os
 import re
 import shutil
@@ -55,10 +56,7 @@ def remove_leftovers() -> None:
 
 
 def _entries(folder: Path, name: re.Pattern[str]) -> list[Path]:
-    try:
-        return [folder / each for each in os.listdir(folder) if name.fullmatch(each)]
-    except OSError:
-        return []
+    return [folder / each for each in glob.glob("*", root_dir=folder) if name.fullmatch(each)]
 
 
 def _is_abandoned(path: Path) -> bool:

@@ -35,9 +35,9 @@ from polars_spmd.collectives.bootstrap.launcher_environment import (
     is_launched,
     launched_rank,
 )
-from polars_spmd.collectives.protocol.failure import is_copy, origin_of, text_from
+from polars_spmd.collectives.protocol.failure import is_copy, origin_of
 from polars_spmd.common import tracebacks
-from polars_spmd.common.text import escaped, escaped_lines, one_line, show_ranks
+from polars_spmd.common.text import escaped, escaped_lines, one_line, show_ranks, text_from
 
 _Hook = Callable[[type[BaseException], BaseException, TracebackType | None], Any]
 

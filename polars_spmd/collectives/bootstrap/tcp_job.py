@@ -30,7 +30,7 @@ class Listener:
 
     def __init__(self, address: str | None = None, ports: range | None = None) -> None:
         """`address` is this host's, as the others reach it. `ports` are tried in order."""
-        self._server = _bind(_resolve(address or "127.0.0.1"), ports)
+        self._server = _listen(address or "127.0.0.1", ports)
         self._server.setblocking(False)
         close_in_forks(self._server)
         self.contact = Contact(*self._server.getsockname()[:2])
@@ -52,7 +52,20 @@ class Listener:
         until the communicator and all made from it are closed or abandoned.
         """
         timeout = launch.valid_timeout(timeout)
-        transport = self.open_transport(rank, contacts, secret, name, timeout)
+        contacts = [Contact(*contact) for contact in contacts]
+        if not 0 <= operator.index(rank) < len(contacts) or contacts[rank] != self.contact:
+            raise ValueError(f"contacts[{rank}] must be this listener's contact, {self.contact!r}")
+        if not isinstance(secret, bytes) or not secret:
+            raise ValueError("the secret must be bytes, such as secrets.token_bytes(32) gives")
+        if not self._claim.acquire(blocking=False):
+            raise SPMDError("this listener is closed or in use; make a new one for each group")
+        try:
+            handshakes = Handshakes(self._server, rank, contacts, secret, name)
+            sockets = handshakes.run(timeout, lambda: self._is_closed)
+            transport = TCPTransport(rank, sockets, self._server, contacts)
+        except BaseException:
+            self._server.close()
+            raise
         progress = ProgressThread(transport, launch._settings, name)
         progress.post(progress.node.leave_when_all_closed)
         if progress.is_inline:
@@ -69,30 +82,6 @@ class Listener:
             launch.abandon(comm, error)
             raise
         return comm
-
-    def open_transport(
-        self,
-        rank: int,
-        contacts: Sequence[Contact],
-        secret: bytes,
-        name: str,
-        timeout: float | None,
-    ) -> TCPTransport:
-        """The first half of `connect`."""
-        contacts = [Contact(*contact) for contact in contacts]
-        if not 0 <= operator.index(rank) < len(contacts) or contacts[rank] != self.contact:
-            raise ValueError(f"contacts[{rank}] must be this listener's contact, {self.contact!r}")
-        if not isinstance(secret, bytes) or not secret:
-            raise ValueError("the secret must be bytes, such as secrets.token_bytes(32) gives")
-        if not self._claim.acquire(blocking=False):
-            raise SPMDError("this listener is closed or in use; make a new one for each group")
-        try:
-            handshakes = Handshakes(self._server, rank, contacts, secret, name)
-            sockets = handshakes.run(timeout, lambda: self._is_closed)
-            return TCPTransport(rank, sockets, self._server, contacts)
-        except BaseException:
-            self._server.close()
-            raise
 
     def close(self) -> None:
         """Free the port, and end a `connect` that waits. Once connected, this does nothing."""
@@ -118,33 +107,27 @@ def disconnect(comm: Communicator) -> None:
     progress.join(_STOP_TIME)
 
 
-def _resolve(address: str) -> Contact:
+def _listen(address: str, ports: range | None) -> socket.socket:
     try:
-        found = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)
+        family, *_, (host, *_) = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
     except socket.gaierror as error:
         raise ValueError(f"cannot listen on {address!r}: {error.strerror}") from error
-    numeric = str(found[0][4][0])
-    if ipaddress.ip_address(numeric).is_unspecified:
+    if ipaddress.ip_address(host).is_unspecified:
         raise ValueError(f"other ranks cannot connect to {address!r}; give one of this host's own")
-    return Contact(numeric, 0)
-
-
-def _bind(host: Contact, ports: range | None) -> socket.socket:
     if ports is not None and not (
         isinstance(ports, range) and ports and min(ports) > 0 and max(ports) < 1 << 16
     ):
         raise ValueError(f"ports must be a range of ports from 1 to 65535, not {ports!r}")
     for port in ports or [0]:
         try:
-            where = host.address, port
-            return socket.create_server(where, family=host.family, backlog=socket.SOMAXCONN)
+            return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise SPMDError(
-                    f"cannot listen on {host.address}: {error.strerror}; "
+                    f"cannot listen on {host}: {error.strerror}; "
                     "give an address of this host, and ports that this user may open"
                 ) from error
-    raise SPMDError(f"all ports in {ports} are taken on {host.address}; give a wider range")
+    raise SPMDError(f"all ports in {ports} are taken on {host}; give a wider range")
 
 
 def _leave() -> None:

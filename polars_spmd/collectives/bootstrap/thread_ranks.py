@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import TypeVar
 
 from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.thread import ProgressThread
-from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.failure import Failure, capture, origin_of
 from polars_spmd.collectives.transports.threads import connect_threads
 from polars_spmd.common.text import one_line, show_ranks
@@ -22,13 +22,19 @@ T = TypeVar("T")
 _INTERRUPT_GRACE = 2.0
 
 
-def run_thread_ranks(
-    fn: Callable[[Communicator], T], ranks: int, timeout: float | None, settings: ProtocolConfig
+def run_threads(
+    fn: Callable[[Communicator], T], ranks: int, *, timeout: float | None = 60.0
 ) -> list[T]:
+    """Run `fn(comm)` on `ranks` threads, and return the results in rank order.
+
+    If a rank raises, so do the others' pending and later operations, and the first error is raised
+    here. `timeout` is how many seconds an operation waits for a rank that has not entered it.
+    """
+    timeout = launch.valid_timeout(timeout)
     if operator.index(ranks) < 1:
         raise ValueError(f"ranks must be at least 1, not {ranks}")
     # Threads of one process freeze together or not at all.
-    settings = replace(settings, lost_after=None)
+    settings = replace(launch._settings, lost_after=None)
     progress_threads: list[ProgressThread] = []
     results: dict[int, T] = {}
     errors: list[tuple[BaseException, Failure]] = []
@@ -78,24 +84,20 @@ def run_thread_ranks(
         for progress in progress_threads:
             progress.stop()
     if errors:
-        first = _first_cause(errors)
-        _note_others(first, errors)
-        raise first
+        raise _first_cause(errors)
     return [results[rank] for rank in range(ranks)]
 
 
 def _first_cause(errors: list[tuple[BaseException, Failure]]) -> BaseException:
-    """The earliest error, in the form that it had on the rank where it began, if that is here."""
-    first, first_failure = errors[0]
+    """The earliest error, in the form that it had on the rank where it began, if that is here.
+
+    Only one error can be raised, so it tells of those that other ranks had by themselves.
+    """
+    first, raised = errors[0]
     for error, failure in errors:
-        if origin_of(error) is None and _headline(failure) == _headline(first_failure):
-            return error
-    return first
-
-
-def _note_others(first: BaseException, errors: list[tuple[BaseException, Failure]]) -> None:
-    """Only one error can be raised, so it tells of those that other ranks had by themselves."""
-    raised = next(failure for error, failure in errors if error is first)
+        if origin_of(error) is None and _headline(failure) == _headline(raised):
+            first = error
+            break
     ranks = defaultdict[str, set[int]](set)
     for _, each in errors:
         if each.rank is not None and each.rank != raised.rank:
@@ -103,6 +105,7 @@ def _note_others(first: BaseException, errors: list[tuple[BaseException, Failure
             ranks[one_line(f"{each.name}{place}: {each.message}")].add(each.rank)
     for text, where in ranks.items():
         first.add_note(f"Also on {show_ranks(where)}: {text}")
+    return first
 
 
 def _headline(failure: Failure) -> tuple[str, str, int | None]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.protocol.ids import IdPath, OpID, path_of
 from polars_spmd.collectives.protocol.scope_tree import Scope
 from polars_spmd.common.errors import ScopeError
@@ -116,6 +117,17 @@ class Endpoint:
         ownership = self.current()
         is_open = ownership.is_callers() and not ownership.scope.is_closed
         return is_open and not self.tree.has_reserved(ownership.scope)
+
+    def leave_scope(self, scope: Scope, error: BaseException | None) -> None:
+        """Close `scope`. The other ranks' operations in it raise `error`, if that is a failure."""
+        self.tree.close(scope)
+        failure = None if isinstance(error, GeneratorExit | None) else capture(error, self.rank)
+        self.progress.post(self.channel.leave_scope, scope, failure)
+
+    def abandon(self, error: BaseException) -> None:
+        self.begin_closing()
+        self.tree.close(self.tree.root)
+        self.progress.post(self.channel.abandon, capture(error, self.rank))
 
     def begin_closing(self) -> bool:
         """True for the first caller only."""

@@ -8,18 +8,13 @@ from typing import NoReturn, Self
 
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.channel import Channel
-from polars_spmd.collectives.protocol.failure import (
-    INTERRUPTIONS,
-    Failure,
-    capture,
-    rebuild,
-    text_from,
-)
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, Failure, capture, rebuild
 from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.protocol.messages import Enter, Weight
 from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.logs import log_for
+from polars_spmd.common.text import text_from
 from polars_spmd.common.waiting import wait_interruptibly
 
 _MAX_DESCRIPTION = 8 << 20
@@ -58,6 +53,10 @@ class Operation:
         self.is_over = False
         self.seconds_waited = defaultdict[int, float](float)  # By thread.
 
+    @property
+    def id(self) -> str:
+        return self.channel.link.name + show(self.key)
+
     def __enter__(self) -> Self:
         return self
 
@@ -83,7 +82,11 @@ class Operation:
         if is_over and on_entered is not None:
             on_entered()
 
-    def wait_for_start(self) -> list[bytes | None]:
+    def start(
+        self, signature: Signature, weight: Weight = Weight.BRIEF, payload: bytes | None = None
+    ) -> list[bytes | None]:
+        """Enter, wait until all ranks have, and return their payloads."""
+        self.enter(signature, weight, payload)
         self.wait(lambda: self.payloads is not None)
         assert self.payloads is not None
         return self.payloads
@@ -223,5 +226,4 @@ class Operation:
             try:
                 callback()
             except Exception:
-                log = log_for(self.rank, self.channel.link.name + show(self.key))
-                log.exception("a callback of an operation has failed")
+                log_for(self.rank, self.id).exception("a callback of an operation has failed")

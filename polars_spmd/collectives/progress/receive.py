@@ -36,7 +36,7 @@ class _BlockingRecv:
     def __init__(self) -> None:
         self._decoder = wire.Decoder()
         self.is_complete = threading.Event()
-        self.value: pl.DataFrame | wire.Pickled | wire.ArrayAssembler | None = None
+        self.value: pl.DataFrame | wire.Loader | None = None
         self.failure: Failure | None = None
         self.error: BaseException | None = None
 
@@ -44,12 +44,7 @@ class _BlockingRecv:
         if self.error is not None:
             return
         try:
-            if isinstance(self.value, wire.ArrayAssembler):
-                self.value.feed(payload)
-            elif tag == wire.Tag.ARRAY:
-                self.value = wire.ArrayAssembler(payload)
-            else:
-                self.value = self._decoder.feed(tag, payload)
+            self.value = self._decoder.feed(tag, payload)
         except BaseException as error:
             self.error = error
 

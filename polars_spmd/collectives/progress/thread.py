@@ -15,10 +15,10 @@ from typing import Any
 from polars_spmd.collectives.protocol import messages
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.failure import text_from
 from polars_spmd.collectives.protocol.node import Node
 from polars_spmd.collectives.transports.base import Transport
 from polars_spmd.common.logs import log_for
+from polars_spmd.common.text import text_from
 
 TICK = 0.02
 # Pauses of a transport that must be polled. A pause is a fraction of the time since anything
@@ -81,7 +81,6 @@ class ProgressThread:
         self.node.attach(self.first_channel)
         # Not a `SimpleQueue`, whose `get` can block for ever when its timeout is very short.
         self._commands: deque[_Command] = deque()
-        self._doorbell = transport.doorbell()
         self._inline_lock = threading.Lock()
         self._is_aborted = False
         self._next_tick = 0.0
@@ -100,7 +99,7 @@ class ProgressThread:
     def queue(self, function: Callable[..., object], *args: Any) -> None:
         """`post` for a caller that holds a lock. It calls `run_if_inline` after releasing it."""
         self._commands.append((function, args))
-        self._doorbell.ring()
+        self._transport.doorbell.ring()
 
     def post_soon(self, function: Callable[..., object], *args: Any) -> None:
         """`post` without waking the progress thread, for a call that can wait until it next runs.
@@ -164,12 +163,8 @@ class ProgressThread:
             self._tick(now)
             if is_active:
                 last_activity = now
-            elif (
-                pause := self._pause(now - last_activity)
-                if self._transport.must_be_polled
-                else TICK
-            ):
-                self._doorbell.wait(pause)
+            elif pause := self._pause(now - last_activity):
+                self._transport.doorbell.wait(pause)
             else:
                 os.sched_yield()
 
@@ -184,6 +179,8 @@ class ProgressThread:
         return bool(packets)
 
     def _pause(self, quiet: float) -> float:
+        if not self._transport.must_be_polled:
+            return TICK
         if quiet < _TRANSFER_SPIN and self._transport.is_transferring():
             return 0.0
         if quiet < _REPLY_SPIN and self.node.is_busy():

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import importlib
 import pickle
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -16,12 +15,11 @@ from polars_spmd.common.errors import (
     RemoteError,
     SPMDError,
 )
-from polars_spmd.common.text import escaped_lines
+from polars_spmd.common.text import encodable, escaped_lines, text_from
 from polars_spmd.common.tracebacks import describe_origin, place_of
 
 INTERRUPTIONS = (KeyboardInterrupt, SystemExit, asyncio.CancelledError)
 
-_MAX_TEXT = 32_000
 _MAX_PICKLE = 256_000
 _MARK = "_spmd_failure"
 _IS_COPY = "_spmd_is_copy"
@@ -50,7 +48,7 @@ class Failure(msgspec.Struct, array_like=True, frozen=True):
 
 def failure_of(error_type: type[SPMDError], message: str) -> Failure:
     """A failure that the protocol itself found, so that no rank has a traceback for it."""
-    text = _printable(escaped_lines(message))
+    text = encodable(escaped_lines(message))
     return Failure(error_type.__module__, error_type.__qualname__, text)
 
 
@@ -65,9 +63,9 @@ def capture(error: BaseException, rank: int) -> Failure:
     if known is not None:
         return known
     error_type = type(error)
-    note = _printable(escaped_lines(describe_origin(error, rank)))
-    place = _printable(place_of(error))
-    message = _message_of(error)
+    note = encodable(escaped_lines(describe_origin(error, rank)))
+    place = encodable(place_of(error))
+    message = text_from(error.__str__)
     if isinstance(error, INTERRUPTIONS):
         stand_in = failure_of(QueryCancelledError, f"rank {rank} was stopped by {error!r}")
         is_from_ctrl_c = isinstance(error, KeyboardInterrupt)
@@ -81,7 +79,7 @@ def capture(error: BaseException, rank: int) -> Failure:
 
     module, name = _address_of(error_type)
     # Without its state, an exception would lose the notes that it already has.
-    all_notes = _printable("\n".join([*map(str, getattr(error, "__notes__", ())), note]))
+    all_notes = encodable("\n".join([*map(str, getattr(error, "__notes__", ())), note]))
     if _find_type(module, name) is error_type:
         for state in (error, (error.args, vars(error)), None):
             with contextlib.suppress(Exception):
@@ -89,7 +87,7 @@ def capture(error: BaseException, rank: int) -> Failure:
                 notes = all_notes if state is None else note
                 failure = Failure(module, name, message, notes, pickled, place, rank)
                 copy = _instantiate(error_type, failure)
-                faithful = state is None or _message_of(copy) == message
+                faithful = state is None or text_from(copy.__str__) == message
                 if type(copy) is error_type and faithful and len(pickled or b"") <= _MAX_PICKLE:
                     return failure
     stand_in = failure_of(RemoteError, f"{name}: {message}")
@@ -157,22 +155,3 @@ def _find_type(module: str, name: str) -> type[BaseException] | None:
     except Exception:
         return None
     return found if isinstance(found, type) and issubclass(found, BaseException) else None
-
-
-def _message_of(error: BaseException) -> str:
-    return text_from(error.__str__)
-
-
-def text_from(source: Callable[[], str], limit: int = _MAX_TEXT) -> str:
-    """Text for a report, from code that may itself be broken."""
-    try:
-        return _printable(source(), limit)
-    except Exception as error:
-        return f"<no text: {type(error).__name__}>"
-
-
-def _printable(text: str, limit: int = _MAX_TEXT) -> str:
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
-    # File names can hold lone surrogates, which MessagePack refuses.
-    return text.encode(errors="backslashreplace").decode()

@@ -21,19 +21,13 @@ class PeerRequests:
         self.answers: dict[str, Callable[[bytes], bytes]] = {}
 
     def ask(
-        self,
-        topic: str,
-        question: bytes,
-        on_reply: Callable[[int, bytes], None],
-        ranks: Sequence[int] | None = None,
+        self, topic: str, body: bytes, on_reply: Callable[[int, bytes], None], ranks: Sequence[int]
     ) -> None:
-        """Ask `ranks`, or every other rank. Replies go to `on_reply` until it is withdrawn."""
+        """Replies go to `on_reply` until it is withdrawn."""
         serial = next(self._serials)
         self._askers[serial] = on_reply
-        if ranks is None:
-            ranks = [rank for rank in range(self._link.size) if rank != self._link.rank]
         for rank in ranks:
-            self._link.send(rank, PeerRequest(serial, topic, question))
+            self._link.send(rank, PeerRequest(serial, topic, body))
 
     def withdraw(self, on_reply: Callable[[int, bytes], None]) -> None:
         self._askers = {key: each for key, each in self._askers.items() if each != on_reply}

@@ -2,25 +2,23 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import IntEnum
-from typing import IO, Any, NamedTuple, cast
+from functools import partial
+from typing import IO, Any, cast
 
 import numpy as np
 import polars as pl
 
 from polars_spmd.collectives.protocol.streams import Parcel
-from polars_spmd.collectives.serialization import packing
-from polars_spmd.collectives.serialization.frame_encoding import (
-    Compression,
-    read_frame,
-    refuse_objects,
-    write_frame,
-)
+from polars_spmd.collectives.serialization import frame_encoding, packing
 
 # A large frame is encoded piece by piece: that bounds the extra memory, overlaps encoding with
 # sending, and keeps each piece in the processor's cache.
 PIECE_BYTES = 2 << 20
+
+# Builds a received value on the thread that is to have it, since unpickling can run any code.
+Loader = Callable[[], Any]
 
 
 class Tag(IntEnum):
@@ -40,7 +38,7 @@ def encode(value: object) -> Iterator[Parcel]:
         _WirePickler(chunks, pickle.HIGHEST_PROTOCOL).dump(value)
         yield chunks.parcel(Tag.PICKLE)
         return
-    refuse_objects(value)
+    frame_encoding.refuse_objects(value)
     pieces = -(-int(value.estimated_size()) // PIECE_BYTES)
     rows = max(1, -(-value.height // max(1, pieces)))
     offset = 0
@@ -64,50 +62,36 @@ def encode_for_send(value: object) -> list[Parcel]:
     ]
 
 
-class ArrayAssembler:
-    """Turns the parcels of `encode_for_send` back into an array."""
-
-    def __init__(self, head: bytes) -> None:
-        self._spec: packing.ArraySpec = pickle.loads(head)
-        self._data = np.empty(self._spec.nbytes, np.uint8)
-        self._filled = 0
-
-    def feed(self, piece: bytes) -> None:
-        start, self._filled = self._filled, self._filled + len(piece)
-        self._data[start : self._filled] = np.frombuffer(piece, np.uint8)
-
-    def load(self) -> Any:
-        return packing.unpack(self._data, self._spec)
-
-
-class Pickled(NamedTuple):
-    """A received value that its own thread unpickles, since that can run any code."""
-
-    payload: bytes
-
-    def load(self) -> Any:
-        return pickle.loads(self.payload)
-
-
 class Decoder:
     """Turns one sender's parcels back into values."""
 
     def __init__(self) -> None:
         self._rows: pl.DataFrame | None = None
+        self._array: Loader | None = None
+        self._unfilled = np.empty(0, np.uint8)
 
-    def feed(self, tag: int, payload: bytes) -> pl.DataFrame | Pickled | None:
+    def feed(self, tag: int, payload: bytes) -> pl.DataFrame | Loader | None:
         """The value that this parcel completes, if it completes one."""
         if tag == Tag.PICKLE:
-            return Pickled(payload)
-        frame = read_frame(payload)
+            return partial(pickle.loads, payload)
+        if tag == Tag.ARRAY:
+            spec = pickle.loads(payload)
+            self._unfilled = np.empty(spec.nbytes, np.uint8)
+            self._array = partial(packing.unpack, self._unfilled, spec)
+            return None if spec.nbytes else self._array
+        if tag == Tag.ARRAY_PIECE:
+            self._unfilled[: len(payload)] = np.frombuffer(payload, np.uint8)
+            self._unfilled = self._unfilled[len(payload) :]
+            return None if len(self._unfilled) else self._array
+        frame = frame_encoding.read_frame(payload)
         if self._rows is not None:
             frame = self._rows.vstack(frame, in_place=True)
         self._rows = frame if tag == Tag.LEADING_PIECE else None
         return None if tag == Tag.LEADING_PIECE else frame
 
 
-def unwrap(value: pl.DataFrame | Pickled | ArrayAssembler) -> Any:
-    return value.load() if isinstance(value, Pickled | ArrayAssembler) else value
+def unwrap(value: pl.DataFrame | Loader) -> Any:
+    return value if isinstance(value, pl.DataFrame) else value()
 
 
 def dumps(value: object) -> bytes:
@@ -117,9 +101,11 @@ def dumps(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def frame_bytes(frame: pl.DataFrame, compression: Compression = "uncompressed") -> bytes:
+def frame_bytes(
+    frame: pl.DataFrame, compression: frame_encoding.Compression = "uncompressed"
+) -> bytes:
     """A frame in one piece, for `read_frame`."""
-    refuse_objects(frame)
+    frame_encoding.refuse_objects(frame)
     return b"".join(_write_frame(frame, compression).parts)
 
 
@@ -128,7 +114,7 @@ def to_inline(parcel: Parcel) -> bytes:
 
 
 def from_inline(data: bytes) -> Any:
-    return pickle.loads(data[1:]) if data[0] == Tag.PICKLE else read_frame(data[1:])
+    return pickle.loads(data[1:]) if data[0] == Tag.PICKLE else frame_encoding.read_frame(data[1:])
 
 
 class _Chunks:
@@ -155,7 +141,7 @@ class _WirePickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, pl.DataFrame):
-            return read_frame, (frame_bytes(value),)
+            return frame_encoding.read_frame, (frame_bytes(value),)
         if isinstance(value, pl.Series):
             return pl.DataFrame.to_series, (value.to_frame(),)
         # Their own pickles name the sender's GPU, and a tensor's holds all that it is a view of.
@@ -164,7 +150,9 @@ class _WirePickler(pickle.Pickler):
         return NotImplemented
 
 
-def _write_frame(frame: pl.DataFrame, compression: Compression = "uncompressed") -> _Chunks:
+def _write_frame(
+    frame: pl.DataFrame, compression: frame_encoding.Compression = "uncompressed"
+) -> _Chunks:
     chunks = _Chunks()
-    write_frame(frame, cast(IO[bytes], chunks), compression)
+    frame_encoding.write_frame(frame, cast(IO[bytes], chunks), compression)
     return chunks

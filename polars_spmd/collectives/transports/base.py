@@ -53,6 +53,8 @@ class Transport(ABC):
 
     rank: int
     size: int
+    # What the calling thread sleeps on. Any thread may ring it.
+    doorbell: Doorbell
     # Whether the other ranks can go on, and close, after one is lost.
     survives_loss = False
     # Whether `send_if_stalled` sends again after each further `delay`.
@@ -82,10 +84,6 @@ class Transport(ABC):
     def cut_off(self, rank: int, header: bytes) -> None:
         """Send a lost rank its last packet. Earlier ones may be dropped to make way for it."""
         self.send(rank, header, ())
-
-    def doorbell(self) -> Doorbell:
-        """What the calling thread sleeps on. Any thread may ring it."""
-        return Doorbell()
 
     def is_transferring(self) -> bool:
         """Whether a transfer is under way that only `poll` moves forward."""

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mpi4py import MPI
 
-from polars_spmd.collectives.transports.base import Packet, Transport, keep_freed_buffers
+from polars_spmd.collectives.transports.base import Doorbell, Packet, Transport, keep_freed_buffers
 from polars_spmd.collectives.transports.posix_timer import PosixTimer
 from polars_spmd.common.errors import CollectiveTimeoutError, SPMDError
 
@@ -64,6 +64,7 @@ class MPITransport(Transport):
             time.sleep(min(0.005, waited / 16))
         self.rank = self._comm.Get_rank()
         self.size = self._comm.Get_size()
+        self.doorbell = Doorbell()
         self._status = MPI.Status()
         # mpi4py keeps a request's buffer alive for as long as the request is.
         self._sends: list[MPI.Request] = []

@@ -115,7 +115,7 @@ class TCPTransport(Transport):
         self._server = server
         self._selector = selectors.DefaultSelector()
         self._selector.register(server, selectors.EVENT_READ)
-        self._bell = _SocketBell(self._selector)
+        self.doorbell: _SocketBell = _SocketBell(self._selector)
         self._peers: dict[int, _TcpPeer] = {}
         for peer, lanes in sockets.items():
             main, side = (FramedSocket(peer, sock) for sock in lanes)
@@ -138,7 +138,7 @@ class TCPTransport(Transport):
 
     def poll(self) -> list[Packet]:
         packets: list[Packet] = []
-        for key, events in self._bell.take_events():
+        for key, events in self.doorbell.take_events():
             if key.fileobj is self._server:
                 self._turn_away()
             elif key.data is not None and key.data.is_open:
@@ -154,7 +154,7 @@ class TCPTransport(Transport):
             peer = self._peers[rank]
             is_dead = peer.is_dead()
             # Not the time now: this thread may have been held up since it last looked.
-            if is_dead or self._bell.last_look >= deadline:
+            if is_dead or self.doorbell.last_look >= deadline:
                 reason = "has died or disconnected" if is_dead else "has lost its connection"
                 losses.append(Loss(rank, peer.complaint or reason, is_dead))
                 if is_dead:
@@ -184,7 +184,7 @@ class TCPTransport(Transport):
                 if not main.unsent:
                     with contextlib.suppress(OSError):
                         main.socket.shutdown(socket.SHUT_WR)
-            self._bell.wait(remaining)
+            self.doorbell.wait(remaining)
             self.poll()
             for rank in [rank for rank, peer in self._peers.items() if not peer.main.is_open]:
                 self._drop(rank)
@@ -197,11 +197,8 @@ class TCPTransport(Transport):
             self._server.close()
             for rank in list(self._peers):
                 self._drop(rank)
-            self._bell.close()
+            self.doorbell.close()
             self._selector.close()
-
-    def doorbell(self) -> Doorbell:
-        return self._bell
 
     def is_transferring(self) -> bool:
         return any(peer.main.unsent for peer in self._peers.values())

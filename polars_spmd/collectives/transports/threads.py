@@ -17,14 +17,14 @@ class ThreadTransport(Transport):
         self.size = size
         self._peers = peers
         self._inbox: deque[Packet] = deque()
-        self._bell = Doorbell()
+        self.doorbell = Doorbell()
         self._is_closed = False
 
     def send(self, rank: int, header: bytes, parts: Sequence[bytes | memoryview]) -> None:
         peer = self._peers[rank]
         if not peer._is_closed:
             peer._inbox.append(Packet(self.rank, header, b"".join(parts)))
-            peer._bell.ring()
+            peer.doorbell.ring()
 
     def poll(self) -> list[Packet]:
         return [self._inbox.popleft() for _ in range(len(self._inbox))]
@@ -32,9 +32,6 @@ class ThreadTransport(Transport):
     def close(self) -> None:
         self._is_closed = True
         self._inbox.clear()
-
-    def doorbell(self) -> Doorbell:
-        return self._bell
 
 
 def connect_threads(size: int) -> list[ThreadTransport]:

@@ -6,10 +6,10 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, text_from
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS
 from polars_spmd.common.errors import QueryCancelledError
 from polars_spmd.common.logs import logger
-from polars_spmd.common.text import displayable
+from polars_spmd.common.text import displayable, text_from
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption, summary
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.records import Profile, Status

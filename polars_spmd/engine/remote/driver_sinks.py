@@ -10,7 +10,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.collectives.api.communicator import Communicator
-from polars_spmd.collectives.bootstrap.launch import run_threads
+from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.dsl.steps import StepReader

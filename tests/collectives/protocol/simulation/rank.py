@@ -261,7 +261,8 @@ class Rank:
             require(is_due, f"the reply {reply!r} reached the wrong question, {question.uid}")
             silent.remove(peer)
 
-        channel.requests.ask("", b"%d" % question.uid, on_reply)
+        others = [rank for rank in range(channel.link.size) if rank != channel.link.rank]
+        channel.requests.ask("", b"%d" % question.uid, on_reply, others)
         # Ranks that have lost the communicator do not reply.
         while silent and channel.broken is None:
             yield 0.05
