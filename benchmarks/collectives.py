@@ -11,7 +11,7 @@ import polars as pl
 
 import polars_spmd as spmd
 from polars_spmd.collectives.api.query_scope import open_query_scope
-from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.protocol.ids import Signature
 
 ROWS = 8_000_000
 

@@ -11,7 +11,7 @@ import pytest
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap.launch import duplicate
-from polars_spmd.collectives.bootstrap.launcher_environment import is_launched
+from polars_spmd.collectives.bootstrap.rank_process import is_launched
 from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.testing.outcomes import RankOutcome, outcome_of, raise_verdict

@@ -14,7 +14,7 @@ from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.api.query_scope import QueryScope, open_query_scope
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.protocol.ids import Signature
 
 # Seconds. Only ever reached by a test that is failing.
 PATIENCE = 30.0

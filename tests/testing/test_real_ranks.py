@@ -8,7 +8,7 @@ from tests.support.mpi_launch import run_python
 
 CONFTEST = """
 import json, pathlib
-from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
+from polars_spmd.collectives.bootstrap.rank_process import launched_rank
 
 reports = {}
 
@@ -23,7 +23,7 @@ def pytest_sessionfinish():
 SUITE = """
 import os, threading
 import polars as pl, pytest
-from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
+from polars_spmd.collectives.bootstrap.rank_process import launched_rank
 from polars_spmd.testing import assert_matches_polars
 
 pytestmark = pytest.mark.spmd(3)

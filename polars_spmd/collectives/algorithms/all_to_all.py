@@ -12,8 +12,8 @@ import polars as pl
 
 from polars_spmd.collectives.algorithms import termination
 from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.protocol.streams import Parcel
 from polars_spmd.collectives.serialization import partitioning, wire
 from polars_spmd.collectives.serialization.frame_encoding import refuse_objects

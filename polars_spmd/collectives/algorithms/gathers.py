@@ -16,8 +16,8 @@ from polars_spmd.collectives.algorithms.relay import Transfer, cut, relay, split
 from polars_spmd.collectives.algorithms.routes import Algorithm, Hosts
 from polars_spmd.collectives.algorithms.torch_backend import backend_of
 from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.protocol.streams import Parcel
 from polars_spmd.collectives.serialization import packing, wire
 from polars_spmd.collectives.serialization.frame_encoding import refuse_objects

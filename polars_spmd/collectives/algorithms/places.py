@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.signature import Signature
 
 _DIGEST_BYTES = 5
 

@@ -20,8 +20,8 @@ from polars_spmd.collectives.algorithms.routes import Algorithm
 from polars_spmd.collectives.algorithms.torch_backend import backend_of
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import packing
 from polars_spmd.collectives.serialization.packing import ArraySpec, Bytes
 from polars_spmd.common.errors import CollectiveMismatchError

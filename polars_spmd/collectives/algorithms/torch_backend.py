@@ -15,8 +15,8 @@ from polars_spmd.collectives.algorithms import places
 from polars_spmd.collectives.algorithms.torch_group import TorchGroup
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.channel import Channel
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import packing
 from polars_spmd.collectives.serialization.packing import ArraySpec
 from polars_spmd.common.at_exit import after_exit_handlers

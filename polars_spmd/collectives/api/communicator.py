@@ -19,9 +19,8 @@ from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.receive import receive
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, failure_of, rebuild
-from polars_spmd.collectives.protocol.ids import IdPath, OpID, show
+from polars_spmd.collectives.protocol.ids import IdPath, OpID, Signature, show
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import CollectiveTimeoutError, ScopeError, SPMDError
 

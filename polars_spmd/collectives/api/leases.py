@@ -10,18 +10,16 @@ from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, 
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol import lease
-from polars_spmd.collectives.protocol.ids import show
-from polars_spmd.collectives.protocol.lease_pool import LeasePool
+from polars_spmd.collectives.protocol.ids import Signature, show
 from polars_spmd.collectives.protocol.messages import Weight
 from polars_spmd.collectives.protocol.scope_tree import Scope
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.transports.threads import ThreadTransport
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.waiting import wait_interruptibly
 
 # A rank that is a process has a progress thread for each mpi4py communicator that it was given.
-_PROCESS_POOL = LeasePool()
-_THREAD_POOLS: WeakKeyDictionary[ProgressThread, LeasePool] = WeakKeyDictionary()
+_PROCESS_POOL = lease.LeasePool()
+_THREAD_POOLS: WeakKeyDictionary[ProgressThread, lease.LeasePool] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -48,7 +46,7 @@ def _follow_steps(comm: Communicator, scope: Scope, count: int) -> Iterator[rang
     endpoint = endpoint_of(comm)
     pool = _PROCESS_POOL
     if isinstance(endpoint.progress._transport, ThreadTransport):
-        pool = _THREAD_POOLS.setdefault(endpoint.progress, LeasePool())
+        pool = _THREAD_POOLS.setdefault(endpoint.progress, lease.LeasePool())
 
     def next_operation() -> Operation:
         return operation_at(comm, endpoint.tree.take(scope))
@@ -106,7 +104,7 @@ def _end_without_waiting(operation: Operation, steps: lease.LeaseSteps) -> None:
     operation.enter(Signature(end.kind), Weight.BRIEF, end.payload, conclude)
 
 
-def _valid_count(count: object, pool: LeasePool) -> int:
+def _valid_count(count: object, pool: lease.LeasePool) -> int:
     if not isinstance(count, numbers.Integral) or isinstance(count, bool):
         raise TypeError(f"count must be an integer, not {count!r}")
     if not 1 <= int(count) <= pool.id_count:

@@ -12,8 +12,8 @@ from polars_spmd.collectives.algorithms.all_to_all import AllToAll, swap
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
 from polars_spmd.collectives.progress.endpoint import not_the_owner
 from polars_spmd.collectives.progress.operation import Operation
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.collectives.protocol.messages import Weight
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.waiting import wait_interruptibly
 

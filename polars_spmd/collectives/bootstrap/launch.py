@@ -15,12 +15,6 @@ import polars as pl
 
 from polars_spmd.collectives.api.communicator import Communicator, derive, endpoint_of
 from polars_spmd.collectives.bootstrap import forks, rank_process
-from polars_spmd.collectives.bootstrap.launcher_environment import (
-    WAY_TO_BE_ALONE,
-    is_launched,
-    is_told_to_be_alone,
-    own_launch,
-)
 from polars_spmd.collectives.bootstrap.uncaught import end_job_on_crash_until
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.operation import Operation
@@ -40,9 +34,10 @@ _settings = ProtocolConfig()
 # Imported only when needed, since that initialises MPI.
 _MPI_JOB = "polars_spmd.collectives.bootstrap.mpi_job"
 
-if is_launched():
+if rank_process.is_launched():
     rank_process.claim()
-_IS_AN_MPI_RANK = (_launch := own_launch()) is not None and _launch.is_mpi and is_launched()
+_launch = rank_process.own_launch()
+_IS_AN_MPI_RANK = _launch is not None and _launch.is_mpi and _launch.may_have_peers
 if _IS_AN_MPI_RANK:
     end_job_on_crash_until(lambda: _MPI_JOB in sys.modules and _import_mpi_job().has_connected())
 
@@ -91,8 +86,8 @@ class _LaunchedRanks:
         """Ranks match their engines by counting them, which only one thread at a time can do."""
         caller = threading.current_thread()
         with self._lock:
-            creator = self._creator
-            if is_launched() and creator and creator is not caller and creator.is_alive():
+            creator = self._creator or caller
+            if rank_process.is_launched() and creator is not caller and creator.is_alive():
                 raise ScopeError(
                     f"the thread {creator.name!r} creates this process's engines, and ranks could "
                     "pair one from another thread with the wrong engine. Share one engine, or "
@@ -134,7 +129,7 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _join_launched_ranks(timeout: float | None) -> Endpoint:
-    if not is_launched():
+    if not rank_process.is_launched():
         _warn_if_below_a_wrapper()
         return Endpoint(ProgressThread(connect_threads(1)[0], _settings, "alone"))
     _check_that_mpi_can_join()
@@ -146,31 +141,31 @@ def _join_launched_ranks(timeout: float | None) -> Endpoint:
 
 def _warn_if_below_a_wrapper() -> None:
     rank = rank_process.rank_above()
-    if rank is not None and not rank.has_joined and not is_told_to_be_alone():
+    if rank is not None and not rank.has_joined and not rank_process.is_told_to_be_alone():
         warnings.warn(
             f"this process works alone, as rank 0 of 1: the launcher's rank is process {rank.pid} "
             "above it, which imported polars_spmd first. If that is only a wrapper, leave out its "
-            f"import. {WAY_TO_BE_ALONE}",
+            f"import. {rank_process.WAY_TO_BE_ALONE}",
             RuntimeWarning,
             stacklevel=1,
         )
 
 
 def _check_that_mpi_can_join() -> None:
-    launch = own_launch()
+    launch = rank_process.own_launch()
     assert launch is not None
     if not launch.is_mpi:
         raise SPMDError(
             f"this process is one of {launch.size or 'several'} that were started by "
             f"{launch.launcher.name}, and polars_spmd cannot join those into ranks. Start the job "
-            f"with `polars-spmd run`, mpirun or srun. {WAY_TO_BE_ALONE}"
+            f"with `polars-spmd run`, mpirun or srun. {rank_process.WAY_TO_BE_ALONE}"
         )
     needs_socket = "PMI_FD" in os.environ and "PMIX_RANK" not in os.environ
     if needs_socket and "mpi4py.MPI" not in sys.modules and not rank_process.launcher_socket():
         raise SPMDError(
             f"this process cannot join the ranks of {launch.launcher.name}, because a program "
             "between them has closed the socket that PMI_FD names. Have that program use `exec`, "
-            f"or give `subprocess` close_fds=False. {WAY_TO_BE_ALONE}"
+            f"or give `subprocess` close_fds=False. {rank_process.WAY_TO_BE_ALONE}"
         )
 
 
@@ -196,7 +191,7 @@ def _import_mpi_job() -> ModuleType:
     try:
         return importlib.import_module(_MPI_JOB)
     except (ImportError, RuntimeError, OSError) as error:
-        by = f" by {launch.launcher.name}" if (launch := own_launch()) else ""
+        by = f" by {launch.launcher.name}" if (launch := rank_process.own_launch()) else ""
         raise SPMDError(
             f"this process was started{by} as one of several ranks, but cannot load MPI to join "
             "them. Install 'polars-spmd[mpi]' to use the cluster's own MPI, or "

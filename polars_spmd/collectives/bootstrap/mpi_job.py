@@ -13,7 +13,7 @@ from typing import NoReturn
 from mpi4py import MPI
 
 from polars_spmd.collectives.api.communicator import Communicator
-from polars_spmd.collectives.bootstrap import launcher_environment, printing, rank_process
+from polars_spmd.collectives.bootstrap import printing, rank_process
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers, unlink_own_segments
 from polars_spmd.collectives.bootstrap.uncaught import call_when_uncaught, flush_output
 from polars_spmd.collectives.progress.endpoint import Endpoint
@@ -32,7 +32,7 @@ _ABORT_PATIENCE = 10.0
 def launched_world() -> MPI.Intracomm:
     if not MPI.Is_initialized() or MPI.Is_finalized():
         raise SPMDError("MPI is not running: it was finalised, or mpi4py.rc.initialize is off")
-    launch, joined = launcher_environment.own_launch(), MPI.COMM_WORLD.Get_size()
+    launch, joined = rank_process.own_launch(), MPI.COMM_WORLD.Get_size()
     if launch is not None and (launch.size not in (None, joined) or launch.least_size > joined):
         library = " ".join(MPI.Get_library_version().splitlines()[0].split())
         raise SPMDError(
@@ -40,7 +40,7 @@ def launched_world() -> MPI.Intracomm:
             f"sees {joined}. The launcher is {launch.launcher.name}, and mpi4py uses {library!r}: "
             "start the job with `polars-spmd run` or that library's own mpirun. srun needs "
             "--mpi=pmi2 for MPICH, or --mpi=pmix for Open MPI, and Flux needs -o pmi=simple or "
-            f"-o pmi=pmix. {launcher_environment.WAY_TO_BE_ALONE}"
+            f"-o pmi=pmix. {rank_process.WAY_TO_BE_ALONE}"
         )
     return MPI.COMM_WORLD
 
@@ -87,9 +87,9 @@ class MpiJob:
         # MPI deletes this attribute first when a program calls `MPI.Finalize` itself.
         keyval = MPI.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
         MPI.COMM_SELF.Set_attr(keyval, None)
-        launcher_environment.drop_mpi_settings()
+        rank_process.drop_mpi_settings()
         # Two that look at once take each other for a file's users.
-        if not launcher_environment.rank_on_this_host():
+        if not rank_process.rank_on_this_host():
             remove_leftovers()
 
     def _cut_off_the_fork(self) -> None:

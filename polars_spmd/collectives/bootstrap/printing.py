@@ -30,7 +30,7 @@ import msgspec
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.api.requests import answer_questions, ask_others
 from polars_spmd.collectives.bootstrap import host_claims
-from polars_spmd.collectives.bootstrap.launcher_environment import (
+from polars_spmd.collectives.bootstrap.rank_process import (
     ABORT_TAG,
     is_launched,
     launched_rank,
@@ -46,6 +46,9 @@ INTERRUPTED = 130
 _HEAD_START = 1.0
 _POLL = 0.02
 _WAIT_FOR_ABORT = 2.0
+_CLAIMS_TOPIC = "claims"
+# Seconds to wait for rank 0, which may hold the interpreter lock.
+_CLAIM_PATIENCE = 2.0
 # Each costs a question to rank 0, and a UDF may give another for every row.
 _MOST_WARNINGS = 1000
 _NOT_THE_USERS = (
@@ -57,10 +60,20 @@ _NOT_THE_USERS = (
 _query_place = ContextVar("polars_spmd_query_place", default="")
 _warnings_given = Counter[str]()
 _is_interrupted = False
+_comms: list[Communicator] = []
+_claims_lock = threading.Lock()
+# These two are used on rank 0.
+_granted: dict[str, int] = {}
+_raisers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
 
-_CLAIMS_TOPIC = "claims"
-# Seconds to wait for rank 0, which may hold the interpreter lock.
-_CLAIM_PATIENCE = 2.0
+
+class _PrintClaim(msgspec.Struct, array_like=True):
+    key: str
+    # A message that a rank has for the second time is due again.
+    repeat: int = 1
+    only_looks: bool = False
+    # The asking rank and what it has raised, if the ranks that raised this are to be listed.
+    raised: tuple[int, str] | None = None
 
 
 def install() -> None:
@@ -239,22 +252,6 @@ def _write(text: str) -> None:
     with contextlib.suppress(Exception):
         sys.stderr.write(text)
         sys.stderr.flush()
-
-
-class _PrintClaim(msgspec.Struct, array_like=True):
-    key: str
-    # A message that a rank has for the second time is due again.
-    repeat: int = 1
-    only_looks: bool = False
-    # The asking rank and what it has raised, if the ranks that raised this are to be listed.
-    raised: tuple[int, str] | None = None
-
-
-_comms: list[Communicator] = []
-_claims_lock = threading.Lock()
-# These two are used on rank 0.
-_granted: dict[str, int] = {}
-_raisers: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
 
 
 def serve_claims(comm: Communicator) -> None:

@@ -15,9 +15,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from polars_spmd.collectives.bootstrap import host_claims, printing
-from polars_spmd.collectives.bootstrap.launcher_environment import SUPERVISED, is_supervised
-from polars_spmd.collectives.bootstrap.rank_process import launcher_socket
+from polars_spmd.collectives.bootstrap import host_claims, printing, rank_process
 
 # Before any hook of this module, so that an error is printed before the job is ended for it.
 printing.install()
@@ -62,7 +60,7 @@ def call_when_uncaught(callback: Callable[[BaseException], None]) -> None:
     """Call `callback` when an exception or failing `sys.exit` ends this very process."""
     previous_hook, pid = sys.excepthook, os.getpid()
     _exit_callbacks.append((pid, callback))
-    if hasattr(sys, SUPERVISED):
+    if hasattr(sys, rank_process.SUPERVISED):
         return
     if getattr(sys.exit, "__module__", None) != __name__:
         _watch_sys_exit()
@@ -83,7 +81,7 @@ def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:
     The others wait for it inside MPI, where no message reaches them. Every launcher ends a job
     whose rank dies by a signal, but MPICH's ignores a mere exit status at that stage.
     """
-    if is_supervised():
+    if rank_process.is_supervised():
         return  # `polars-spmd run` sees to it, and keeps the exit status.
 
     def die() -> None:
@@ -94,7 +92,9 @@ def end_job_on_crash_until(has_joined: Callable[[], bool]) -> None:
 
     def on_uncaught(error: BaseException) -> None:
         # A status that the program chose is given up only where the job would hang: under MPICH.
-        if not has_joined() and (not isinstance(error, SystemExit) or launcher_socket()):
+        if not has_joined() and (
+            not isinstance(error, SystemExit) or rank_process.launcher_socket()
+        ):
             atexit.register(die)
 
     call_when_uncaught(on_uncaught)

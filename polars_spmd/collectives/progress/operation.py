@@ -9,9 +9,8 @@ from typing import NoReturn, Self
 from polars_spmd.collectives.progress.thread import ProgressThread
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, Failure, capture, rebuild
-from polars_spmd.collectives.protocol.ids import IdPath, show
+from polars_spmd.collectives.protocol.ids import IdPath, Signature, show
 from polars_spmd.collectives.protocol.messages import Enter, Weight
-from polars_spmd.collectives.protocol.signature import Signature
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.logs import log_for
 from polars_spmd.common.text import text_from

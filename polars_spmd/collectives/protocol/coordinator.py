@@ -6,10 +6,9 @@ from itertools import zip_longest
 
 from polars_spmd.collectives.protocol import messages as m
 from polars_spmd.collectives.protocol.failure import Failure, out_of_step
-from polars_spmd.collectives.protocol.ids import IdPath, show
+from polars_spmd.collectives.protocol.ids import PLACE, IdPath, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.relay import Relay, join_runs
-from polars_spmd.collectives.protocol.signature import PLACE
 from polars_spmd.collectives.protocol.watchdog import Wait, Watchdog
 
 

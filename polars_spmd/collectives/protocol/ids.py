@@ -1,5 +1,9 @@
-"""Defines operation IDs, as paths of counted labels. See docs/internals/protocol.md."""
+"""Identifies operations: by ID, a path of counted labels, and by signature.
 
+See docs/internals/protocol.md.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass
 
 # One level of an ID: a label, and how often the parent scope had seen that label before.
@@ -10,6 +14,9 @@ IdPath = tuple[IdPart, ...]
 # Collectives, queries and unnamed scopes share this label, and so one counter. Ranks that do
 # different things at the same point of a program then meet under one ID, and find out.
 IN_ORDER = ""
+
+# Starts a description's first line if that gives the call site, which ranks need not share.
+PLACE = "called at "
 
 
 @dataclass(frozen=True, order=True, slots=True)
@@ -35,3 +42,16 @@ def show(path: IdPath) -> str:
 
 def is_within(path: IdPath, scope: IdPath) -> bool:
     return path[: len(scope)] == scope
+
+
+@dataclass(frozen=True, slots=True)
+class Signature:
+    """Says what an operation is, so that two different ones never pair up silently.
+
+    `kind` and `digest` travel with every operation. `describe` is called only when digests
+    differ, for a text whose first differing line goes into the error.
+    """
+
+    kind: str
+    digest: str = ""
+    describe: Callable[[], str] = str

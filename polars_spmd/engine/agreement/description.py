@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from polars_spmd.collectives.protocol.signature import PLACE
+from polars_spmd.collectives.protocol.ids import PLACE
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl import fingerprint

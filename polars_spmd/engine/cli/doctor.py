@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap.launch import world
-from polars_spmd.collectives.bootstrap.launcher_environment import is_launched, launched_rank
+from polars_spmd.collectives.bootstrap.rank_process import is_launched, launched_rank
 from polars_spmd.common.errors import CollectiveTimeoutError, CommandError, SPMDError
 from polars_spmd.common.sizes import show_size
 from polars_spmd.engine.cli.hosts import Finding, HostReport, RankResources, by_host, own_resources

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from polars_spmd.collectives.bootstrap.launcher_environment import is_launched
-from polars_spmd.collectives.bootstrap.rank_process import launcher_process
+from polars_spmd.collectives.bootstrap.rank_process import is_launched, launcher_process
 from polars_spmd.common.sizes import show_size
 from polars_spmd.engine.host.mounts import file_system_of
 from polars_spmd.engine.host.resources import cpus_of, usable_cores

@@ -7,12 +7,6 @@ from contextlib import closing
 from pathlib import Path
 
 from polars_spmd.collectives.bootstrap import rank_process
-from polars_spmd.collectives.bootstrap.launcher_environment import (
-    ABORT_TAG,
-    ALONE,
-    is_launched,
-    shared_hash_seed,
-)
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers
 from polars_spmd.common.errors import CommandError
 from polars_spmd.engine.host.resources import memory_settings, usable_cores
@@ -37,17 +31,18 @@ def run_job(
     label: bool,
 ) -> int:
     """`program` is a script or module and its arguments. Returns the job's exit status."""
-    if is_launched():
+    if rank_process.is_launched():
         raise CommandError(
             "this process is already one of several ranks, and each would start a job of its own. "
             "Use `polars-spmd run` without mpirun or srun, or have those start `python job.py`. "
-            f"If each process is meant to start a job, set {ALONE}=1"
+            f"If each process is meant to start a job, set {rank_process.ALONE}=1"
         )
     program = program[1:] if "--" in program[:1] else program
     _check_program(program, is_module)
     placement = place(ranks, hosts)
-    environment = {**os.environ, **shared_hash_seed()}
-    for name in (ALONE, rank_process.NOTE):  # They are about this process, not its ranks.
+    environment = {**os.environ, **rank_process.shared_hash_seed()}
+    # They are about this process, not its ranks.
+    for name in (rank_process.ALONE, rank_process.NOTE):
         environment.pop(name, None)
     if "SLURM_STEP_ID" in environment:
         # The launcher calls srun, which would wait for the CPUs that this step holds.
@@ -69,7 +64,7 @@ def run_job(
     )
     shared = []
     if not placement.is_on_this_host:
-        environment[ABORT_TAG] = reports.abort_tag
+        environment[rank_process.ABORT_TAG] = reports.abort_tag
         shared = [e for e in environment if e.isidentifier() and not _LOCAL_VARIABLE.fullmatch(e)]
     launch = launcher.command(
         placement.ranks,

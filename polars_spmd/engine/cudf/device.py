@@ -8,7 +8,7 @@ because UCX copies directly only between devices that both processes see.
 import os
 from functools import cache
 
-from polars_spmd.collectives.bootstrap.launcher_environment import rank_on_this_host
+from polars_spmd.collectives.bootstrap.rank_process import rank_on_this_host
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.host import gpu_devices
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.api.query_scope import open_query_scope
 from polars_spmd.collectives.api.scopes import collective_id_scope
-from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.common.errors import QueryCancelledError, ScopeError, SPMDError
 from polars_spmd.common.waiting import wait_interruptibly
 from polars_spmd.engine.host.threads import start_query_thread

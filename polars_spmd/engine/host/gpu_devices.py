@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polars_spmd.collectives.bootstrap.launcher_environment import rank_on_this_host
+from polars_spmd.collectives.bootstrap.rank_process import rank_on_this_host
 
 
 class GpuUnusableError(Exception):

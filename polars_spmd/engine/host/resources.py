@@ -8,9 +8,8 @@ from pathlib import Path
 
 import polars as pl
 
-from polars_spmd.collectives.bootstrap.launcher_environment import own_launch, ranks_on_this_host
+from polars_spmd.collectives.bootstrap import rank_process
 from polars_spmd.collectives.bootstrap.launchers import SRUN, first_count
-from polars_spmd.collectives.bootstrap.rank_process import launcher_process
 from polars_spmd.common.polars_compat import IS_POLARS_1
 
 _THREADS = "POLARS_MAX_THREADS"
@@ -24,12 +23,12 @@ _MB = 10**6
 
 def divide_cores() -> int | None:
     """Size Polars' thread pool for this rank, unless the user has. Call it before Polars works."""
-    ranks, granted = ranks_on_this_host(), _granted_by_srun()
+    ranks, granted = rank_process.ranks_on_this_host(), _granted_by_srun()
     divide_memory(ranks)
     if (ranks == 1 and granted is None) or _THREADS in os.environ:
         return None
     # The launcher's cores are the job's. If it has pinned this rank to fewer, those count.
-    per_rank = granted or len(cpus_of(launcher_process())) / ranks
+    per_rank = granted or len(cpus_of(rank_process.launcher_process())) / ranks
     threads = max(1, int(min(per_rank, usable_cores(ranks))))
     use_threads(threads)
     return threads
@@ -37,11 +36,11 @@ def divide_cores() -> int | None:
 
 def _granted_by_srun() -> float | None:
     """Under an mpirun in a Slurm job these variables describe other tasks than the ranks."""
-    launch = own_launch()
+    launch = rank_process.own_launch()
     if launch is None or launch.launcher is not SRUN or not launch.may_have_peers:
         return None
     on_node = first_count(os.environ, "SLURM_CPUS_ON_NODE")
-    per_rank = on_node / ranks_on_this_host() if on_node else None
+    per_rank = on_node / rank_process.ranks_on_this_host() if on_node else None
     return first_count(os.environ, "SLURM_CPUS_PER_TASK") or per_rank
 
 

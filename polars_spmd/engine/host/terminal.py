@@ -3,7 +3,7 @@
 import contextlib
 import os
 
-from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
+from polars_spmd.collectives.bootstrap.rank_process import launched_rank
 
 # Rows and columns. The width is the one that Polars prints at when it has no terminal.
 _SIZE = (24, 100)

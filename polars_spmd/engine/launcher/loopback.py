@@ -25,7 +25,7 @@ _SETTINGS = {
     "MPICH": {**_LIBFABRIC, "UCX_NET_DEVICES": "lo"},
     "Open MPI": {**_LIBFABRIC, "UCX_TLS": "^tcp", "OMPI_MCA_btl": "^tcp"},
 }
-# Tells `collectives/bootstrap/launcher_environment.py` which of them to take away again.
+# Tells `collectives/bootstrap/rank_process.py` which of them to take away again.
 _ONLY_FOR_MPI = "_POLARS_SPMD_ONLY_FOR_MPI"
 # Seconds to trace after a `bind`, if the launcher starts its ranks from threads that are not seen.
 _LINGER = 5.0

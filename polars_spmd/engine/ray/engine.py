@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from polars_spmd.collectives.bootstrap.launcher_environment import shared_hash_seed
+from polars_spmd.collectives.bootstrap.rank_process import shared_hash_seed
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.errors import RankLostError, SPMDError
 from polars_spmd.engine.remote.backend import Backend, PendingCall, WorkerHost

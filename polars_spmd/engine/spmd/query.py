@@ -13,7 +13,7 @@ import polars as pl
 
 from polars_spmd.collectives.api.query_scope import open_query_scope
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
-from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.errors import QueryAborted, QueryCancelledError, RankLostError, SPMDError
 from polars_spmd.common.graph import inputs_first

@@ -8,7 +8,7 @@ import pytest
 
 import polars_spmd as spmd
 from polars_spmd.collectives.bootstrap.launch import duplicate
-from polars_spmd.collectives.protocol.signature import Signature
+from polars_spmd.collectives.protocol.ids import Signature
 from tests.collectives.support import PATIENCE, eventually, numbers, run_query, wait_for
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import polars_spmd as spmd
 from polars_spmd.collectives.bootstrap.launch import abandon, duplicate
-from polars_spmd.collectives.bootstrap.launcher_environment import ranks_on_this_host
+from polars_spmd.collectives.bootstrap.rank_process import ranks_on_this_host
 from polars_spmd.collectives.transports.threads import ThreadTransport
 from tests.collectives.support import on_another_thread, run_query, wait_for
 from tests.support.mpi_launch import run_script

@@ -84,7 +84,7 @@ def test_an_uncaught_exception_before_joining_ends_the_job(first_import):
     source = f"""
         import {first_import}
         import polars_spmd as spmd
-        from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
+        from polars_spmd.collectives.bootstrap.rank_process import launched_rank
         if launched_rank() == 1:
             raise ValueError("bad input")
         spmd.world()
@@ -134,7 +134,7 @@ def test_a_failing_exit_before_joining_ends_the_job_but_a_subprocess_keeps_its_s
     source = """
         import subprocess, sys
         import polars_spmd as spmd
-        from polars_spmd.collectives.bootstrap.launcher_environment import launched_rank
+        from polars_spmd.collectives.bootstrap.rank_process import launched_rank
         if launched_rank() == 1:
             child = subprocess.run([sys.executable, "-c", "import polars_spmd, sys; sys.exit(7)"])
             sys.exit(f"the child ended with {child.returncode}")

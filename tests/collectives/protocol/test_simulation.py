@@ -3,8 +3,7 @@ from typing import get_args
 
 import pytest
 
-from polars_spmd.collectives.protocol.lease import lease_steps
-from polars_spmd.collectives.protocol.lease_pool import LeasePool
+from polars_spmd.collectives.protocol.lease import LeasePool, lease_steps
 from polars_spmd.collectives.protocol.messages import Message
 from tests.collectives.protocol.simulation import planted_bugs, rank, shrinking
 from tests.collectives.protocol.simulation.network import Violation

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from polars_spmd.collectives.bootstrap.launcher_environment import shared_hash_seed
+from polars_spmd.collectives.bootstrap.rank_process import shared_hash_seed
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.cli import main, run
 from polars_spmd.engine.host import resources

@@ -11,7 +11,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
 from benchmarks.folders import REPOSITORY
-from polars_spmd.collectives.bootstrap.launcher_environment import shared_hash_seed
+from polars_spmd.collectives.bootstrap.rank_process import shared_hash_seed
 from polars_spmd.common.errors import RankLostError
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.engine import RemoteEngine

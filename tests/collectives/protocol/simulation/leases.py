@@ -6,8 +6,13 @@ from dataclasses import dataclass, field
 from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import Failure, failure_of
 from polars_spmd.collectives.protocol.ids import show
-from polars_spmd.collectives.protocol.lease import AwaitTurn, LeaseSteps, Rendezvous, UseIds
-from polars_spmd.collectives.protocol.lease_pool import LeasePool
+from polars_spmd.collectives.protocol.lease import (
+    AwaitTurn,
+    LeasePool,
+    LeaseSteps,
+    Rendezvous,
+    UseIds,
+)
 from polars_spmd.collectives.protocol.messages import Enter
 from polars_spmd.collectives.protocol.scope_tree import Scope
 from polars_spmd.common.errors import SPMDError

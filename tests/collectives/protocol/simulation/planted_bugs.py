@@ -4,8 +4,14 @@ from collections.abc import Callable
 from itertools import count
 
 from polars_spmd.collectives.protocol.ids import IN_ORDER, IdPath
-from polars_spmd.collectives.protocol.lease import LeaseSteps, Rendezvous, UseIds, lease_steps
-from polars_spmd.collectives.protocol.lease_pool import LeasePool, QueueSlot
+from polars_spmd.collectives.protocol.lease import (
+    LeasePool,
+    LeaseSteps,
+    QueueSlot,
+    Rendezvous,
+    UseIds,
+    lease_steps,
+)
 from polars_spmd.collectives.protocol.scope_tree import Scope, ScopeTree
 
 

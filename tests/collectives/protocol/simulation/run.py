@@ -5,8 +5,7 @@ import random
 from collections.abc import Callable
 
 from polars_spmd.collectives.protocol.config import ProtocolConfig
-from polars_spmd.collectives.protocol.lease import lease_steps
-from polars_spmd.collectives.protocol.lease_pool import LeasePool
+from polars_spmd.collectives.protocol.lease import LeasePool, lease_steps
 from polars_spmd.collectives.protocol.scope_tree import ScopeTree
 from tests.collectives.protocol.simulation.leases import LeaseBook, LeaseScheme, Tenant
 from tests.collectives.protocol.simulation.ledger import Ledger
