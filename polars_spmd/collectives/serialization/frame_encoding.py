@@ -7,7 +7,7 @@ their storage. Such a column is written in a stand-in dtype, and its own goes be
 import pickle
 import struct
 from collections.abc import Sequence
-from typing import IO, Any, Literal
+from typing import IO, Any, Literal, cast
 
 import polars as pl
 
@@ -22,7 +22,23 @@ _PREAMBLE = struct.Struct("<4sQ")
 _MARK = b"type"
 
 
-def write_frame(frame: pl.DataFrame, file: IO[bytes], compression: Compression) -> None:
+class Chunks:
+    """A file that keeps what is written as it comes, many times faster than one that grows."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+
+    def write(self, data: Any) -> int:
+        # Pickle hands over an array's own memory, in whatever layout it has.
+        chunk = bytes(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
+        self.parts.append(chunk)
+        return len(chunk)
+
+    def flush(self) -> None:
+        pass
+
+
+def write_frame(frame: pl.DataFrame, compression: Compression = "uncompressed") -> list[bytes]:
     # Writing locks the frame and then waits for the interpreter lock, which deadlocks with another
     # thread that so much as reads the same object's `dtypes`. A clone shares only the data.
     frame = frame.clone()
@@ -35,10 +51,13 @@ def write_frame(frame: pl.DataFrame, file: IO[bytes], compression: Compression) 
             frame.replace_column(position, _converted(frame.to_series(position), stand_in(dtype)))
         if holds(dtype, pl.Enum):
             frame.replace_column(position, _with_valid_codes(frame.to_series(position)))
+    chunks = Chunks()
+    file = cast(IO[bytes], chunks)
     if replaced:
         dtypes = pickle.dumps(replaced)
         file.write(_PREAMBLE.pack(_MARK, len(dtypes)) + dtypes)
     frame.write_ipc_stream(file, compression=compression, compat_level=pl.CompatLevel.newest())
+    return chunks.parts
 
 
 def read_frame(payload: bytes, columns: list[int] | None = None) -> pl.DataFrame:

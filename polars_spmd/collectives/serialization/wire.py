@@ -5,11 +5,12 @@ import pickle
 from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import partial
-from typing import IO, Any, cast
+from typing import Any
 
 import numpy as np
 import polars as pl
 
+from polars_spmd.collectives.protocol.messages import Buffers
 from polars_spmd.collectives.protocol.streams import Parcel
 from polars_spmd.collectives.serialization import frame_encoding, packing
 
@@ -34,18 +35,18 @@ class Tag(IntEnum):
 def encode(value: object) -> Iterator[Parcel]:
     """At least one parcel. They share no memory that `value`'s owner could change."""
     if not isinstance(value, pl.DataFrame):
-        chunks = _Chunks()
+        chunks = frame_encoding.Chunks()
         _WirePickler(chunks, pickle.HIGHEST_PROTOCOL).dump(value)
-        yield chunks.parcel(Tag.PICKLE)
+        yield _parcel(Tag.PICKLE, chunks.parts)
         return
     frame_encoding.refuse_objects(value)
     pieces = -(-int(value.estimated_size()) // PIECE_BYTES)
     rows = max(1, -(-value.height // max(1, pieces)))
     offset = 0
     while offset + rows < value.height:
-        yield _write_frame(value.slice(offset, rows)).parcel(Tag.LEADING_PIECE)
+        yield _parcel(Tag.LEADING_PIECE, frame_encoding.write_frame(value.slice(offset, rows)))
         offset += rows
-    yield _write_frame(value.slice(offset) if offset else value).parcel(Tag.FRAME)
+    yield _parcel(Tag.FRAME, frame_encoding.write_frame(value.slice(offset) if offset else value))
 
 
 def encode_for_send(value: object) -> list[Parcel]:
@@ -54,12 +55,10 @@ def encode_for_send(value: object) -> list[Parcel]:
     if spec is None:
         return list(encode(value))
     data = packing.pack(value, spec).copy().data
-    pieces = (data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES))
-    head = pickle.dumps(spec)
-    return [
-        Parcel(Tag.ARRAY.value, [head], len(head)),
-        *(Parcel(Tag.ARRAY_PIECE.value, [piece], len(piece)) for piece in pieces),
-    ]
+    parcels = [_parcel(Tag.ARRAY, [pickle.dumps(spec)])]
+    for start in range(0, len(data), PIECE_BYTES):
+        parcels.append(_parcel(Tag.ARRAY_PIECE, [data[start : start + PIECE_BYTES]]))
+    return parcels
 
 
 class Decoder:
@@ -106,7 +105,7 @@ def frame_bytes(
 ) -> bytes:
     """A frame in one piece, for `read_frame`."""
     frame_encoding.refuse_objects(frame)
-    return b"".join(_write_frame(frame, compression).parts)
+    return b"".join(frame_encoding.write_frame(frame, compression))
 
 
 def to_inline(parcel: Parcel) -> bytes:
@@ -115,25 +114,6 @@ def to_inline(parcel: Parcel) -> bytes:
 
 def from_inline(data: bytes) -> Any:
     return pickle.loads(data[1:]) if data[0] == Tag.PICKLE else frame_encoding.read_frame(data[1:])
-
-
-class _Chunks:
-    """A file that keeps what is written as it comes, many times faster than one that grows."""
-
-    def __init__(self) -> None:
-        self.parts: list[bytes] = []
-
-    def write(self, data: Any) -> int:
-        # Pickle hands over an array's own memory, in whatever layout it has.
-        chunk = bytes(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
-        self.parts.append(chunk)
-        return len(chunk)
-
-    def flush(self) -> None:
-        pass
-
-    def parcel(self, tag: Tag) -> Parcel:
-        return Parcel(tag.value, self.parts, sum(map(len, self.parts)))
 
 
 class _WirePickler(pickle.Pickler):
@@ -150,9 +130,5 @@ class _WirePickler(pickle.Pickler):
         return NotImplemented
 
 
-def _write_frame(
-    frame: pl.DataFrame, compression: frame_encoding.Compression = "uncompressed"
-) -> _Chunks:
-    chunks = _Chunks()
-    frame_encoding.write_frame(frame, cast(IO[bytes], chunks), compression)
-    return chunks
+def _parcel(tag: Tag, parts: Buffers) -> Parcel:
+    return Parcel(tag.value, parts, sum(map(len, parts)))
