@@ -12,12 +12,7 @@ from polars_spmd.streaming.exchange.distribution import Distribution
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, joined
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, rows_sampled, sample_keys
 from polars_spmd.streaming.out_of_core.range_store import RangeStore
-from polars_spmd.streaming.out_of_core.sorting import (
-    SAMPLES_PER_PIECE,
-    count_pieces,
-    sort_locally,
-    sort_ranges,
-)
+from polars_spmd.streaming.out_of_core.sorting import SAMPLES_PER_PIECE, count_pieces, sort_locally
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
@@ -72,9 +67,8 @@ class RangePartitioned(Distribution):
             rows = joined([each for each in offered if each.height] or [table.read().clear()])
             return Partition.of(MemoryTable(rows), total, SINGLE, partition.kept), []
         if total < few_rows:
-            return replace(
-                movement.gather(context, self._exchange, partition), kept=partition.kept
-            ), []
+            gathered = movement.gather(context, self._exchange, partition)
+            return replace(gathered, kept=partition.kept), []
 
         def pieces_of_all_ranks() -> Ranges:
             height = total // context.size
@@ -129,9 +123,7 @@ class Sorted(RangePartitioned):
 
     def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
         partition, pieces = self._shuffle(context, partition, sorts=True)
-        if pieces:
-            return sort_ranges(context, partition, pieces, self._keys, stable=self._stable)
-        return sort_locally(context, partition, self._keys, stable=self._stable)
+        return sort_locally(context, partition, self._keys, stable=self._stable, ranges=pieces)
 
 
 class SortedByPosition(RangePartitioned):

@@ -39,7 +39,7 @@ class BatchStore:
             return True
         size = bytes_of(batch)
         if self._needed_for is not None:
-            self._workspace.require(self._reservation, size, *self._needed_for)
+            self._workspace.require(size, *self._needed_for, held=self._reservation)
         elif self._file or (batch.width and not self._workspace.keeps(self._reservation, size)):
             return False
         self._batches[slot].append(batch)

@@ -100,12 +100,13 @@ class Workspace:
         return reservation
 
     def require(
-        self, reservation: MemoryReservation, size: int, what: str, remedy: str = ""
-    ) -> None:
-        """Grow the reservation of something that has no way to disk, or raise."""
+        self, size: int, what: str, remedy: str = "", held: MemoryReservation | None = None
+    ) -> MemoryReservation:
+        """Room for something that has no way to disk, or an error. It grows what is `held`."""
+        reservation = held or self.reservation()
         needed = reservation.bytes + size
         if reservation.grow(size, up_to=math.inf if needed <= self.limit * SMALL_TABLE else 1):
-            return
+            return reservation
         in_use = self.limit - self._pool.free - reservation.bytes
         others = f", of which {show_size(in_use)} is in use" if needed <= self.limit else ""
         raise SPMDError(

@@ -75,8 +75,7 @@ class OnRoot(Operator):
         what = f"{self.label}, which runs on rank 0 alone,"
         remedy = "give it fewer rows or columns"
         inputs = [context.load(table, what, remedy).lazy() for table in tables]
-        room = context.workspace.reservation()
-        context.workspace.require(room, sum(table.bytes for table in tables), what, remedy)
+        room = context.workspace.require(sum(table.bytes for table in tables), what, remedy)
         return room.attach(self.apply(*(_in_single_chunks(context, each) for each in inputs)))
 
 

@@ -52,9 +52,8 @@ class Take(Operator):
         source = table.table.rows
         if source is None:
             distinct = local.drop_nulls().unique().sort()
-            room = context.workspace.reservation()
             size = table.table.bytes * len(local) // table.table.height
-            context.workspace.require(room, 2 * size, "the rows that gather picks on one rank")
+            _room = context.workspace.require(2 * size, "the rows that gather picks on one rank")
             source = table.table.take(distinct.to_numpy())
             local = local.rank("dense") - 1
         rows = frame_of([*(series.gather(local) for series in source), here.rows[POSITION]])

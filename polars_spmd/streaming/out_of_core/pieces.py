@@ -10,13 +10,10 @@ import polars as pl
 from polars_spmd.collectives.serialization.partitioning import hash_keys, split
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.memory.batch_store import BatchStore
-from polars_spmd.streaming.memory.pool import MemoryReservation
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
-
-KeyedTransform = Callable[..., pl.LazyFrame]
 
 _FEWEST_BUCKETS = 8
 _MOST_BUCKETS = 64
@@ -33,7 +30,7 @@ _HASH = helper_name("hash")
 
 def by_key(
     context: ExecutionContext,
-    step: KeyedTransform,
+    step: Callable[..., pl.LazyFrame],
     partitions: Sequence[Partition],
     keys: Sequence[TypedKeys],
     state_bytes: float,
@@ -114,7 +111,11 @@ class _Divider:
             elif self.streams_hot_keys and (is_one_key or smallest * _SAMPLING <= self.room):
                 yield tables
             elif is_one_key:
-                more = self._room_for_one_key(tables, cost)
+                names = ", ".join(key.meta.output_name() for key in self.keys[0])
+                height = max(table.height for table in tables)
+                what = f"a group of {height} rows with one value of {names}"
+                remedy = "filter out that value"
+                more = self.context.workspace.require(cost - self.room, what, remedy)
                 yield [MemoryTable(table.read()) for table in tables]
                 more.release()
             else:
@@ -159,12 +160,3 @@ class _Divider:
             buckets.append(bucket)
         if buckets:
             yield buckets
-
-    def _room_for_one_key(
-        self, tables: Sequence[MaterializedTable], cost: int
-    ) -> MemoryReservation:
-        reservation = self.context.workspace.reservation()
-        names = ", ".join(key.meta.output_name() for key in self.keys[0])
-        what = f"a group of {max(table.height for table in tables)} rows with one value of {names}"
-        self.context.workspace.require(reservation, cost - self.room, what, "filter out that value")
-        return reservation

@@ -24,44 +24,56 @@ _MARGIN = 1.25
 
 
 def sort_locally(
-    context: ExecutionContext, partition: Partition, keys: Sequence[SortKey], *, stable: bool
+    context: ExecutionContext,
+    partition: Partition,
+    keys: Sequence[SortKey],
+    *,
+    stable: bool,
+    ranges: Sequence[MaterializedTable] = (),
 ) -> Partition:
-    """Sorts this rank's rows within the memory limit. It involves no other rank."""
+    """Sorts this rank's rows within the memory limit. They may already be divided into `ranges`."""
     table = context.table(partition)
     if table.rows is not None:
         if table.height < 2:
             return partition.then(table)
         if reservation := context.workspace.reserve(_extra_bytes(table.height, table.bytes)):
             return partition.then(reservation.attach(sort_by(table.lazy(), keys, stable=stable)))
-    return sort_ranges(context, partition, [table], keys, stable=stable)
+    pieces = [
+        piece
+        for each in ranges or [table]
+        for piece in in_ranges(context, each, keys, splits_ties=True)
+    ]
 
-
-def sort_ranges(
-    context: ExecutionContext,
-    partition: Partition,
-    ranges: Sequence[MaterializedTable],
-    keys: Sequence[SortKey],
-    *,
-    stable: bool,
-) -> Partition:
-    """`sort_locally` for a partition whose rows are already divided into `ranges` of the keys."""
-    pieces = [p for table in ranges for p in in_ranges(context, table, keys, splits_ties=True)]
+    def sorted_batches(
+        piece: MaterializedTable, columns: Sequence[str] | None
+    ) -> Iterator[pl.DataFrame]:
+        room = context.workspace.reserve_piece()
+        if columns is not None:
+            piece = piece.select(list(dict.fromkeys([*columns, *(key.name for key in keys)])))
+        ordered = sort_by(piece.read().lazy(), keys, stable=stable)
+        if context.on_gpu:
+            rows = MemoryTable(context.collect(ordered))
+        else:
+            rows = MemoryTable(ordered.collect(engine="in-memory"))
+        del ordered  # It holds the unsorted rows.
+        yield from context.batches(rows if columns is None else rows.select(columns))
+        room.release()
 
     def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:
         for piece in pieces:
-            yield from _sorted_batches(context, piece, keys, columns, stable=stable)
+            yield from sorted_batches(piece, columns)
 
     if context.on_gpu:  # The fragment that read such a source would be holding the device.
         store = BatchStore(context.workspace)
         for batch in batches(None):
             store.add(0, batch)
-        return partition.then(store.take(like=ranges[0].lazy()))
-    return partition.then(source_of(batches, schema_of(ranges[0].lazy()), context.workspace))
+        return partition.then(store.take(like=table.lazy()))
+    return partition.then(source_of(batches, schema_of(table.lazy()), context.workspace))
 
 
 def in_ranges(
     context: ExecutionContext,
-    table: MaterializedTable,
+    whole: MaterializedTable,
     keys: Sequence[SortKey],
     *,
     splits_ties: bool,
@@ -72,8 +84,27 @@ def in_ranges(
     """
     context.recorder.note("in pieces")
     room = context.workspace.reserve_piece()
-    least = _FORCED_PIECES if context.workspace.always_spill else 1
-    return list(_cut(context, table, keys, room.bytes, least, splits_ties=splits_ties))
+    pieces, pending = [], [whole]
+    while pending:
+        table = pending.pop()
+        least = _FORCED_PIECES if context.workspace.always_spill and table is whole else 1
+        cost = table.bytes + _extra_bytes(table.height, table.bytes)
+        if table.height < 2 or (cost <= room.bytes and least == 1):
+            pieces.append(table)
+            continue
+        count = _count(table.height, table.bytes, room.bytes, least)
+        sample = sample_keys(table, keys, count * SAMPLES_PER_PIECE)
+        ranges = Ranges(sample, keys, count, splits_ties=splits_ties)
+        store, like = BatchStore(context.workspace), table.lazy()
+        for batch in context.batches(table):
+            for number, part in split(batch, ranges(batch), count):
+                store.add(number, part)
+        parts = [store.table(like, [number]) for number in sorted(store.heights, reverse=True)]
+        if len(parts) == 1:  # It cannot be cut.
+            pieces += parts
+        else:
+            pending += parts
+    return pieces
 
 
 def count_pieces(context: ExecutionContext, height: int, size: int) -> int:
@@ -87,54 +118,5 @@ def _count(height: int, size: int, room: int, least: int) -> int:
     return max(1, min(max(least, needed), _MOST_PIECES, height))
 
 
-def _cut(
-    context: ExecutionContext,
-    table: MaterializedTable,
-    keys: Sequence[SortKey],
-    room: int,
-    least: int,
-    *,
-    splits_ties: bool,
-) -> Iterator[MaterializedTable]:
-    cost = table.bytes + _extra_bytes(table.height, table.bytes)
-    if table.height < 2 or (cost <= room and least == 1):
-        yield table
-        return
-    count = _count(table.height, table.bytes, room, least)
-    sample = sample_keys(table, keys, count * SAMPLES_PER_PIECE)
-    ranges = Ranges(sample, keys, count, splits_ties=splits_ties)
-    store, like = BatchStore(context.workspace), table.lazy()
-    for batch in context.batches(table):
-        for number, part in split(batch, ranges(batch), count):
-            store.add(number, part)
-    for number in sorted(store.heights):
-        piece = store.table(like, [number])
-        if piece.height == table.height:
-            yield piece
-        else:
-            yield from _cut(context, piece, keys, room, 1, splits_ties=splits_ties)
-
-
 def _extra_bytes(height: int, size: int) -> int:
     return _COPIES * size + _ENTRY_BYTES * height
-
-
-def _sorted_batches(
-    context: ExecutionContext,
-    piece: MaterializedTable,
-    keys: Sequence[SortKey],
-    columns: Sequence[str] | None,
-    *,
-    stable: bool,
-) -> Iterator[pl.DataFrame]:
-    room = context.workspace.reserve_piece()
-    if columns is not None:
-        piece = piece.select(list(dict.fromkeys([*columns, *(key.name for key in keys)])))
-    ordered = sort_by(piece.read().lazy(), keys, stable=stable)
-    if context.on_gpu:
-        rows = MemoryTable(context.collect(ordered))
-    else:
-        rows = MemoryTable(ordered.collect(engine="in-memory"))
-    del ordered  # It holds the unsorted rows.
-    yield from context.batches(rows if columns is None else rows.select(columns))
-    room.release()

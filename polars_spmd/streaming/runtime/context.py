@@ -112,7 +112,7 @@ class ExecutionContext:
         def count(batch: pl.DataFrame) -> pl.DataFrame:
             self.check()
             with self.workspace.noting_errors():
-                self.workspace.require(reservation, bytes_of(batch), what, remedy)
+                self.workspace.require(bytes_of(batch), what, remedy, held=reservation)
             return batch
 
         return MemoryTable(self._output(partition, visiting(partition.frame, count)), reservation)
@@ -123,8 +123,7 @@ class ExecutionContext:
         """The table in memory. It counts against the limit for as long as the result is kept."""
         if isinstance(table, MemoryTable):
             return table
-        reservation = self.workspace.reservation()
-        self.workspace.require(reservation, table.bytes, what, remedy)
+        reservation = self.workspace.require(table.bytes, what, remedy)
         return MemoryTable(table.read(), reservation)
 
     def hold(self, partition: Partition) -> Partition:

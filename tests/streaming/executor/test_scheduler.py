@@ -57,7 +57,7 @@ def test_tasks_ahead_of_their_turn_take_a_quarter_of_the_limit_together(pool):
     def first():
         assert len(context.threads) == 2
         # What they may take does not stand in the way of the task whose turn it is.
-        context.workspace.require(context.workspace.reservation(), LIMIT, "a table")
+        context.workspace.require(LIMIT, "a table")
         released.set()
 
     held = [task(partial(wait_for, released), memory=LIMIT // 10) for _ in range(6)]
