@@ -110,4 +110,4 @@ class InOriginalOrder(Distribution):
         return not partition.positions
 
     def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
-        return movement.restore_order(context, self._exchange, partition, partition.positions)
+        return movement.restore_order(context, self._exchange, partition)

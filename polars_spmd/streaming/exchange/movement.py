@@ -31,11 +31,7 @@ class Measured:
     # This rank's part, in memory or on disk.
     table: MaterializedTable
     counts: list[int]
-    sizes: list[int]
-
-    @property
-    def total_bytes(self) -> int:
-        return sum(self.sizes)
+    total_bytes: int
 
     @property
     def total(self) -> int:
@@ -70,11 +66,10 @@ def measure_all(
     tables = [context.table(partition) for partition in partitions]
     amounts = context.allgather(exchange, [(table.height, table.bytes) for table in tables])
     measured = []
-    for partition, table, by_rank in zip(
-        partitions, tables, zip(*amounts, strict=True), strict=True
-    ):
-        counts, sizes = map(list, zip(*by_rank, strict=True))
-        measured.append(Measured(partition.then(table).counted(sum(counts)), table, counts, sizes))
+    for at, (partition, table) in enumerate(zip(partitions, tables, strict=True)):
+        counts, sizes = map(list, zip(*(each[at] for each in amounts), strict=True))
+        held = partition.then(table).counted(sum(counts))
+        measured.append(Measured(held, table, counts, sum(sizes)))
     return measured
 
 
@@ -82,38 +77,28 @@ def all_on_root(context: ExecutionContext, rows: pl.DataFrame) -> Measured:
     """Rank 0's copy of a frame that has the same size on every rank."""
     table, others = MemoryTable(rows if context.is_root else rows.clear()), [0] * (context.size - 1)
     partition = Partition.of(table, rows.height, SINGLE)
-    return Measured(partition, table, [rows.height, *others], [bytes_of(rows), *others])
+    return Measured(partition, table, [rows.height, *others], bytes_of(rows))
 
 
 def route(
     context: ExecutionContext,
     exchange: Exchange,
     partition: Partition,
-    rank_of_row: pl.Expr,
-    *,
-    in_order: bool,
-) -> Partition:
-    """Send each row to the rank that an expression gives; with `in_order`, in table order."""
-    return scatter(
-        context, exchange, partition, lambda batch: evaluate(batch, rank_of_row), in_order=in_order
-    )
-
-
-def scatter(
-    context: ExecutionContext,
-    exchange: Exchange,
-    partition: Partition,
-    ranks_of: Callable[[pl.DataFrame], pl.Series],
+    ranks: pl.Expr | Callable[[pl.DataFrame], pl.Series],
     *,
     in_order: bool,
     into: BatchStore | None = None,
 ) -> Partition:
-    """`route` by a function, which is called for one batch after another."""
+    """Send each row to its rank; with `in_order`, in table order.
+
+    `ranks` is an expression, or a function that is called for one batch after another.
+    """
     store = into or BatchStore(context.workspace)
     with context.sending(exchange, store) as send:
 
         def send_parts(batch: pl.DataFrame) -> None:
-            for rank, part in split(batch, ranks_of(batch), context.size):
+            homes = evaluate(batch, ranks) if isinstance(ranks, pl.Expr) else ranks(batch)
+            for rank, part in split(batch, homes, context.size):
                 send(part, [rank])
 
         if context.is_root or not partition.on_root:
@@ -194,13 +179,9 @@ def with_positions(
     )
 
 
-def restore_order(
-    context: ExecutionContext,
-    exchange: Exchange,
-    partition: Partition,
-    by: Sequence[str] = (POSITION,),
-) -> Partition:
-    """Sort by columns from `with_positions`, and drop them. Rows without a position come last."""
+def restore_order(context: ExecutionContext, exchange: Exchange, partition: Partition) -> Partition:
+    """Sort by the partition's `positions`, and drop them. Rows without a position come last."""
+    by = partition.positions
     home = (pl.col(by[0]) // RANK_STRIDE).fill_null(context.size - 1).cast(pl.UInt32)
     returned = route(context, exchange, partition, home, in_order=True)
     return sorted_by_position(context, returned, by)

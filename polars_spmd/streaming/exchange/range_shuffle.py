@@ -79,7 +79,7 @@ class RangePartitioned(Distribution):
         store = RangeStore(context.workspace, context.size, pieces_of_all_ranks) if sorts else None
         start = context.rank * movement.RANK_STRIDE
         ranks_of = Ranges(sample, self._keys, context.size, splits_ties=sorts, start=start)
-        partition = movement.scatter(
+        partition = movement.route(
             context, self._exchange, partition, ranks_of, in_order=True, into=store
         )
         return partition, store.pieces if store else []

@@ -10,10 +10,10 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
-from polars_spmd.collectives.serialization.partitioning import destination, evaluate, split
+from polars_spmd.collectives.serialization.partitioning import destination, evaluate
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.memory.batch_store import BatchStore
-from polars_spmd.streaming.memory.tables import MaterializedTable, joined
+from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
@@ -21,8 +21,6 @@ from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 # For each row of a batch, the rank that it was sent to.
 _Ranks = npt.NDArray[np.unsignedinteger]
-# Those, and how many rows went to each rank that got any.
-_Sent = tuple[_Ranks, dict[int, int]]
 # Up to this many ranks, a pass over the rows for each is faster than a sort.
 _MOST_PASSES = 4
 
@@ -49,9 +47,17 @@ class RoundTrip:
         """
         table = context.table(partition)
         asked = BatchStore(context.workspace)
-        sent = self._ask(context, table.select(reads), keys, asked)
+        rank_of_row = destination(*typed_keys(keys), context.size)
+        sent: list[_Ranks] = []
+
+        def ranks_of(batch: pl.DataFrame) -> pl.Series:
+            ranks = evaluate(batch, rank_of_row)
+            sent.append(ranks.to_numpy().astype(np.min_scalar_type(context.size)))
+            return ranks
+
+        read = Partition.of(table.select(reads), partition.estimated_rows)
+        rows = movement.route(context, self._out, read, ranks_of, in_order=True, into=asked)
         spans = movement.spans_of([asked.heights[rank] for rank in range(context.size)])
-        rows = Partition.of(asked.take(like=partition.frame), partition.estimated_rows)
         answers = context.table(compute(rows)) if spans[-1].stop else None
         del rows
         returned = BatchStore(context.workspace)
@@ -61,56 +67,30 @@ class RoundTrip:
                     send(batch, [rank])
         del answers
         by_rank = {rank: returned.table(empty, [rank]) for rank in returned.heights}
-        return partition.then(_merged(context, table, sent, by_rank).take(like=empty))
-
-    def _ask(
-        self,
-        context: ExecutionContext,
-        table: MaterializedTable,
-        keys: TypedKeys,
-        into: BatchStore,
-    ) -> list[_Sent]:
-        rank_of_row = destination(*typed_keys(keys), context.size)
-        sent = []
-        with context.sending(self._out, into) as send:
-            for batch in context.batches(table):
-                ranks = evaluate(batch, rank_of_row)
-                counts: dict[int, int] = {}
-                for rank, part in split(batch, ranks, context.size):
-                    send(part, [rank])
-                    counts[rank] = len(part)
-                compact = ranks.to_numpy().astype(np.min_scalar_type(context.size))
-                sent.append((compact, dict(sorted(counts.items()))))
-        return sent
+        result = BatchStore(context.workspace)
+        start, used = 0, dict.fromkeys(by_rank, 0)
+        for ranks in sent:
+            context.check()
+            places, counts = _places(ranks, context.size)
+            parts = []
+            for rank, count in enumerate(counts):
+                if count:
+                    parts.append(by_rank[rank].slice(range(used[rank], used[rank] + count)).read())
+                    used[rank] += count
+            added = joined(parts).rechunk()[pl.Series(places)]
+            result.add(0, table.slice(range(start, start + len(ranks))).read().hstack(added))
+            start += len(ranks)
+        return partition.then(result.take(like=empty))
 
 
-def _merged(
-    context: ExecutionContext,
-    table: MaterializedTable,
-    sent: Sequence[_Sent],
-    answers: dict[int, MaterializedTable],
-) -> BatchStore:
-    result = BatchStore(context.workspace)
-    start, used = 0, dict.fromkeys(answers, 0)
-    for ranks, counts in sent:
-        context.check()
-        parts = []
-        for rank, count in counts.items():
-            parts.append(answers[rank].slice(range(used[rank], used[rank] + count)).read())
-            used[rank] += count
-        added = joined(parts).rechunk()[pl.Series(_places(ranks, counts))]
-        result.add(0, table.slice(range(start, start + len(ranks))).read().hstack(added))
-        start += len(ranks)
-    return result
-
-
-def _places(ranks: _Ranks, counts: dict[int, int]) -> npt.NDArray[np.uint32]:
-    """Where each row stands once all are grouped by rank, and otherwise kept in order."""
-    places, start = np.zeros(len(ranks), np.uint32), 0
-    if len(counts) > _MOST_PASSES:
+def _places(ranks: _Ranks, size: int) -> tuple[npt.NDArray[np.uint32], list[int]]:
+    """Where each row stands once all are stably grouped by rank, and how many each rank has."""
+    places, counts = np.zeros(len(ranks), np.uint32), list[int]()
+    if size > _MOST_PASSES:
         places[np.argsort(ranks, kind="stable")] = np.arange(len(ranks), dtype=np.uint32)
-        return places
-    for rank, count in counts.items():
-        places[np.flatnonzero(ranks == rank)] = np.arange(start, start + count, dtype=np.uint32)
-        start += count
-    return places
+        return places, np.bincount(ranks).tolist()
+    for rank in range(size):
+        own, start = np.flatnonzero(ranks == rank), sum(counts)
+        places[own] = np.arange(start, start + len(own), dtype=np.uint32)
+        counts.append(len(own))
+    return places, counts

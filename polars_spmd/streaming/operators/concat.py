@@ -63,7 +63,7 @@ class Union(Operator):
             return pl.Series(positions * context.size // total)
 
         partition = replace(partition, estimated_rows=total)
-        partition = movement.scatter(context, self._placement, partition, ranks_of, in_order=True)
+        partition = movement.route(context, self._placement, partition, ranks_of, in_order=True)
         partition = sort_locally(context, partition, [SortKey(_PART)], stable=True)
         return partition.then(partition.frame.drop(_PART))
 

@@ -58,7 +58,7 @@ class Take(Operator):
             local = local.rank("dense") - 1
         rows = frame_of([*(series.gather(local) for series in source), here.rows[POSITION]])
         found = Partition.of(MemoryTable(rows), positions.estimated_rows)
-        return movement.restore_order(context, self._replies, found)
+        return movement.restore_order(context, self._replies, found.replace(positions=(POSITION,)))
 
     def _from_start(self, positions: pl.Series, total: int) -> pl.Series:
         index = pl.col(_INDEX)

@@ -2,7 +2,8 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -20,11 +21,14 @@ from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.intake import Intake
 from polars_spmd.streaming.runtime.partition import Partition, Transform
 from polars_spmd.streaming.runtime.recorder import Recorder
+from polars_spmd.streaming.runtime.records import StepRecord
 from polars_spmd.streaming.runtime.row_counts import naming_the_64_bit_runtime
 from polars_spmd.streaming.runtime.settings import Settings
-from polars_spmd.streaming.runtime.traffic import Deliver, Send, Traffic
 
 ROOT = 0
+
+Send = Callable[[pl.DataFrame, Sequence[int]], None]
+Deliver = Callable[[int, pl.DataFrame], None]
 
 _WHOLE_TABLE = "a table that one step of the query needs whole"
 _FEWER_ROWS = "use more ranks or fewer columns"
@@ -250,11 +254,7 @@ class ExecutionContext:
 
     @contextmanager
     def sending(
-        self,
-        exchange: Exchange,
-        into: BatchStore | Deliver,
-        *,
-        may_wait: bool = False,
+        self, exchange: Exchange, into: BatchStore | Deliver, *, may_wait: bool = False
     ) -> Iterator[Send]:
         """Send frames inside the block; when it ends, all frames for this rank have arrived.
 
@@ -262,23 +262,46 @@ class ExecutionContext:
         """
         # The part of the lowest memory limit that tables leave free.
         room = self.settings.gather_bytes
-        traffic = Traffic(self.recorder, self._scope, exchange)
+        step = self.recorder.exchange(exchange)
+        step.rows = step.bytes = step.sent_rows = step.sent_bytes = 0
         if not isinstance(into, BatchStore):
-            deliver = traffic.receiving(into)
+
+            def deliver(source: int, batch: pl.DataFrame) -> None:
+                step.count(batch.height, bytes_of(batch))
+                into(source, batch)
+
             direct = self._scope.exchange(exchange.index, deliver, room if may_wait else None)
-            yield traffic.sending(direct.send)
+            yield self._counted(direct.send, step)
             with self.recorder.waiting(exchange):
                 direct.finish()
             return
+        into.count_spill = step.count_spill
         intake = Intake(into, self.workspace, self._scope.fail)
         stream = intake.exchange = self._scope.exchange(exchange.index, intake.deliver, room)
-        with traffic.filling(into):
-            try:
-                yield traffic.sending(intake.send)
-                with self.recorder.waiting(exchange):
-                    stream.finish()
-            except BaseException:
-                intake.abandon()
-                raise
+        try:
+            yield self._counted(intake.send, step)
+            with self.recorder.waiting(exchange):
+                stream.finish()
+        except BaseException:
+            intake.abandon()
+            raise
+        else:
             intake.close()
+        finally:
+            step.count(into.heights.total(), into.sizes.total())
         self.check()
+
+    def _counted(self, send: Send, step: StepRecord) -> Send:
+        """Sending happens in the midst of a fragment, from whose time it is taken."""
+        scope, charge = self._scope, self.recorder.time_mover()
+
+        def counted(batch: pl.DataFrame, ranks: Sequence[int]) -> None:
+            began, waited = time.monotonic(), scope.seconds_waited
+            send(batch, ranks)
+            if others := len(ranks) - (scope.rank in ranks):
+                step.sent_rows = (step.sent_rows or 0) + others * batch.height
+                step.sent_bytes = (step.sent_bytes or 0) + others * bytes_of(batch)
+            seconds = time.monotonic() - began
+            charge(step, seconds, min(seconds, scope.seconds_waited - waited))
+
+        return counted

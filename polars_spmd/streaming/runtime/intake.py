@@ -56,14 +56,11 @@ class Intake:
         height = max(1, batch.height * exchange.frame_bytes // max(1, bytes_of(batch)))
         for part in batch.iter_slices(height) if height < batch.height else [batch]:
             exchange.send(part, ranks)
-            self._wait_for_disk()
-
-    def _wait_for_disk(self) -> None:
-        """Holds back this rank's own batches, as the exchange does those of other ranks."""
-        if self._is_paused:
-            with self._changed:
-                self._changed.wait_for(lambda: not self._is_paused or self._is_closed)
-            self._workspace.check()
+            # This rank's own batches wait for the disk, as the exchange has other ranks' do.
+            if self._is_paused:
+                with self._changed:
+                    self._changed.wait_for(lambda: not self._is_paused or self._is_closed)
+                self._workspace.check()
 
     def close(self) -> None:
         """Wait until all is written, or the query has failed."""

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import pairwise
 
 import polars as pl
@@ -196,16 +195,14 @@ class Recorder:
     def output_counter(self) -> Callable[[pl.DataFrame], None]:
         """For the rows of the fragment that this thread is computing. Any thread may call it."""
         step = self._lane.step
-        return partial(count_frame, step) if step.kind == "fragment" else lambda _: None
+        if step.kind != "fragment":
+            return lambda _: None
+        return lambda rows: step.count(rows.height, bytes_of(rows))
 
     def spill_counter(self) -> Callable[[int], None]:
         """For bytes that this thread's steps spill. Any thread may call it."""
         lane = self._lane
-
-        def count_spill(size: int) -> None:
-            lane.step.spilled_bytes += size
-
-        return count_spill
+        return lambda size: lane.step.count_spill(size)
 
     def note(self, strategy: str, fragment: int | None = None) -> None:
         """A choice made at run time, by default for the operator that is running."""
@@ -340,15 +337,6 @@ def _timeline(
         for step, (first, last) in zip(steps, pairwise([*cuts, stop]), strict=True):
             if last > first:
                 yield Span(places[id(step)], first, last, best == _WAITING)
-
-
-def count_frame(step: StepRecord, rows: pl.DataFrame) -> None:
-    count(step, rows.height, bytes_of(rows))
-
-
-def count(step: StepRecord, rows: int, size: int) -> None:
-    step.rows = (step.rows or 0) + rows
-    step.bytes = (step.bytes or 0) + size
 
 
 class Interval:

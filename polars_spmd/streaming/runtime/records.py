@@ -32,6 +32,13 @@ class StepRecord(msgspec.Struct, array_like=True, gc=False):
             return f"{self.kind} {self.fragment if self.exchange is None else self.exchange}"
         return self.kind
 
+    def count(self, rows: int, size: int) -> None:
+        self.rows = (self.rows or 0) + rows
+        self.bytes = (self.bytes or 0) + size
+
+    def count_spill(self, size: int) -> None:
+        self.spilled_bytes += size
+
 
 class Span(NamedTuple):
     """A stretch of time in one step, in seconds after the query began."""

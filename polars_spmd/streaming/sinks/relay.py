@@ -17,10 +17,9 @@ from polars.io.plugins import register_io_source
 
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
+from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext, Send
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.traffic import Send
 from polars_spmd.streaming.sinks.base import Sink, rows_of, run_sink
 from polars_spmd.streaming.sinks.targets import Attach
 

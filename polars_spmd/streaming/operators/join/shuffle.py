@@ -47,12 +47,9 @@ class CoPartitioned(Distribution):
             home = destination(*typed_keys(keys), context.size)
         else:
             home = rank_by_range(keys[0][0], partitioning.keys[0])
+        skew = None
         if self.spreads_hot_keys:
             skew = SkewPartitioner(context, partition, self._keys, home)
-            moved = movement.scatter(
-                context, self._exchange, partition, skew.ranks_of, in_order=False
-            )
-            self.spread_keys = skew.spread_keys
-        else:
-            moved = movement.route(context, self._exchange, partition, home, in_order=False)
+        moved = movement.route(context, self._exchange, partition, skew or home, in_order=False)
+        self.spread_keys = skew.spread_keys if skew else None
         return moved.replace(partitioning=partitioning)

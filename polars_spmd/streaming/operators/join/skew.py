@@ -52,7 +52,7 @@ class SkewPartitioner:
     def spread_keys(self) -> pl.DataFrame | None:
         return pl.concat(self._spread).unique() if self._spread else None
 
-    def ranks_of(self, batch: pl.DataFrame) -> pl.Series:
+    def __call__(self, batch: pl.DataFrame) -> pl.Series:
         self._count(batch)
         if self._hot.is_empty():
             return evaluate(batch, self._home)
