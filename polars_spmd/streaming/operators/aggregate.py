@@ -16,12 +16,7 @@ from polars_spmd.streaming.exchange.stealing import Stealing
 from polars_spmd.streaming.operators.base import Operator, assigned, columns_of, named
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import KeyedStep
-from polars_spmd.streaming.operators.partial_aggregation import (
-    PartialAggregation,
-    can_steal,
-    has_few_groups,
-    reducing,
-)
+from polars_spmd.streaming.operators.partial_aggregation import PartialAggregation, can_steal
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
@@ -56,8 +51,12 @@ class Aggregate(Grouping):
         super().__init__([source], self.schema)
         self.bounded = source.bounded or not self.keys
 
+    @property
+    def _outputs(self) -> dict[str, Expression]:
+        return {name: each.expression for name, each in self.aggregations.items()}
+
     def describe(self) -> str:
-        values = assigned({name: each.expression for name, each in self.aggregations.items()})
+        values = assigned(self._outputs)
         return f"group by {listed(self.keys)}: {values}" if self.keys else f"aggregate {values}"
 
     def _aggregate(self, frame: pl.LazyFrame, values: Sequence[pl.Expr]) -> pl.LazyFrame:
@@ -82,14 +81,11 @@ class Aggregate(Grouping):
         return grouped(groupable(frame, self.keys, self.schema))
 
     def _filters_whole_groups(self) -> bool:
-        parts = (part for each in self.aggregations.values() for part in each.expression.walk())
+        parts = (part for each in self._outputs.values() for part in each.walk())
         return self._halves() is None and any(part.kind == "Filter" for part in parts)
 
-    def _values(self) -> list[pl.Expr]:
-        return named({name: each.expression for name, each in self.aggregations.items()})
-
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._aggregate(frames[0], self._values())
+        return self._aggregate(frames[0], named(self._outputs))
 
     def _halves(self) -> tuple[list[pl.Expr], list[pl.Expr]] | None:
         partials: dict[str, pl.Expr] = {}
@@ -109,7 +105,7 @@ class Aggregate(Grouping):
 
     @property
     def has_small_partials(self) -> bool:
-        return has_few_groups(self.key_statistics) and self._halves() is not None
+        return self.has_few_groups and self._halves() is not None
 
     def strategies(self) -> Strategies:
         if not self.keys:
@@ -128,8 +124,7 @@ class Aggregate(Grouping):
     @property
     def _counts_source(self) -> bool:
         """Polars counts the rows of a bare scan without decoding any."""
-        reads = columns_of(each.expression for each in self.aggregations.values())
-        return isinstance(self.inputs[0], Source) and not reads
+        return isinstance(self.inputs[0], Source) and not columns_of(self._outputs.values())
 
     def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
         halves = self._halves()
@@ -164,7 +159,7 @@ class Aggregate(Grouping):
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         halves = self._halves()
-        values = halves[1] if halves and self._is_partial else self._values()
+        values = halves[1] if halves and self._is_partial else named(self._outputs)
         if not self.keys:
             frame = inputs[0].frame.select(values) if context.is_root else self.empty
             return Partition(frame, 1, SINGLE)
@@ -175,7 +170,7 @@ class Aggregate(Grouping):
         def apply(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
             return self._aggregate(rows, [*values, *[pl.col(POSITION).min()] * with_position])
 
-        return reducing(KeyedStep(apply), self.key_statistics) if decomposes else KeyedStep(apply)
+        return self.reducing(apply) if decomposes else KeyedStep(apply)
 
     def estimate_rows(self, *input_rows: float) -> float:
         return self.estimate_groups(input_rows[0]) if self.keys else 1
@@ -183,11 +178,7 @@ class Aggregate(Grouping):
     def narrow(self, needed: set[str]) -> list[set[str]]:
         self.aggregations = {name: a for name, a in self.aggregations.items() if name in needed}
         self.schema = only(self.schema, [*self.keys, *self.aggregations])
-        read = columns_of(each.expression for each in self.aggregations.values())
-        return [self.inputs[0].at_least_one(read | set(self.keys))]
-
-    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
-        return [(0, predicate)] if self.keys and predicate.columns <= set(self.keys) else []
+        return [self.inputs[0].at_least_one(columns_of(self._outputs.values()) | set(self.keys))]
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
         return self.maintain_order and inputs_do[0]

@@ -41,13 +41,14 @@ class Union(Operator):
             self._placement = exchanges.add(Kind.SEND, "rows to the rank of their position")
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        rows = sum(each.estimated_rows for each in inputs)
         if not self.ordered:
-            return self._interleaved(inputs, [each.frame for each in inputs])
+            return Partition(pl.concat(each.frame for each in inputs), rows)
         tagged = [
             partition.frame.with_columns(pl.lit(part, pl.UInt32).alias(_PART))
             for part, partition in enumerate(inputs)
         ]
-        partition = context.hold(self._interleaved(inputs, tagged))
+        partition = context.hold(Partition(pl.concat(tagged), rows))
         own = np.zeros(len(inputs), np.int64)
         for batch in context.batches(context.table(partition).select([_PART])):
             own += np.bincount(batch.to_series().to_numpy(), minlength=len(inputs))
@@ -66,13 +67,6 @@ class Union(Operator):
         partition = movement.route(context, self._placement, partition, ranks_of, in_order=True)
         partition = sort_locally(context, partition, [SortKey(_PART)], stable=True)
         return partition.then(partition.frame.drop(_PART))
-
-    def _interleaved(
-        self, partitions: Sequence[Partition], frames: Sequence[pl.LazyFrame]
-    ) -> Partition:
-        return Partition(
-            self.apply(*frames), sum(partition.estimated_rows for partition in partitions)
-        )
 
     def estimate_rows(self, *input_rows: float) -> float:
         return sum(input_rows)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import polars as pl
 
 from polars_spmd.common.text import listed
-from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.grouped import Grouping, groupable
 from polars_spmd.streaming.operators.keyed_steps import KeyedStep
-from polars_spmd.streaming.operators.partial_aggregation import PartialAggregation, reducing
+from polars_spmd.streaming.operators.partial_aggregation import PartialAggregation
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
@@ -54,7 +54,7 @@ class Distinct(Grouping):
         return self.run_step(context, inputs[0], self._step())
 
     def _step(self) -> KeyedStep:
-        return reducing(KeyedStep(lambda rows, _: self.apply(rows)), self.key_statistics)
+        return self.reducing(lambda rows, _: self.apply(rows))
 
     def estimate_rows(self, *input_rows: float) -> float:
         return self.estimate_groups(input_rows[0]) if self.key_statistics else input_rows[0]
@@ -64,9 +64,6 @@ class Distinct(Grouping):
 
     def cheapest_column(self) -> str:
         return self.keys[0]
-
-    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
-        return [(0, predicate)] if predicate.columns <= set(self.keys) else []
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
         return self._maintain_order and inputs_do[0]

@@ -1,6 +1,7 @@
 """Operators that gather their inputs to rank 0, and run unchanged there."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import InitVar, dataclass, field
 
 import polars as pl
 
@@ -16,30 +17,28 @@ from polars_spmd.streaming.runtime.partitioning import SINGLE
 from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot
 
 
+@dataclass(eq=False, repr=False)
 class OnRoot(Operator):
     """A step on tables that are small whatever the data, or that makes rows from nothing."""
 
     runs_on_root_as_is = False
 
-    def __init__(
-        self,
-        inputs: Sequence[Operator],
-        schema: Schema,
-        label: str,
-        step: Callable[..., pl.LazyFrame],
-        *,
-        bounded: bool = False,
-    ) -> None:
-        super().__init__(inputs, schema)
+    sources: InitVar[Sequence[Operator]]
+    schema: Schema
+    label: str
+    step: Callable[..., pl.LazyFrame]
+    bounded: bool = field(default=False, kw_only=True)
+
+    def __post_init__(self, sources: Sequence[Operator]) -> None:
+        bounded = self.bounded
+        super().__init__(sources, self.schema)
         self.bounded = bounded
-        self.label = label
-        self._step = step
 
     def describe(self) -> str:
         return f"{self.label} on rank 0"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._step(*frames)
+        return self.step(*frames)
 
     def strategies(self) -> Strategies:
         return {"gathered": [OnRootRank("all rows") for _ in self.inputs]}
@@ -63,14 +62,10 @@ class OnRoot(Operator):
     def _applied(self, context: ExecutionContext, partitions: Sequence[Partition]) -> pl.LazyFrame:
         """Nothing is known about the step, so it gets room for its inputs and as much again."""
         pairs = zip(partitions, self.inputs, strict=True)
-        guess = sum(
-            partition.estimated_rows * row_bytes(source.schema) for partition, source in pairs
-        )
+        guess = sum(each.estimated_rows * row_bytes(source.schema) for each, source in pairs)
         if not any(each.table for each in partitions) and guess <= context.settings.gather_bytes:
             # Polars optimises it whole.
-            return self.apply(
-                *(_in_single_chunks(context, partition.frame) for partition in partitions)
-            )
+            return self.apply(*(_in_single_chunks(context, each.frame) for each in partitions))
         tables = [context.table(partition) for partition in partitions]
         what = f"{self.label}, which runs on rank 0 alone,"
         remedy = "give it fewer rows or columns"
@@ -84,27 +79,17 @@ def _in_single_chunks(context: ExecutionContext, frame: pl.LazyFrame) -> pl.Lazy
     return frame if context.on_gpu else visiting(frame, pl.DataFrame.rechunk)
 
 
+@dataclass(eq=False, repr=False)
 class Fallback(OnRoot):
     """A step that has no distributed form, on tables of any size. The user is told."""
 
     note = "fallback"
 
-    def __init__(
-        self,
-        inputs: Sequence[Operator],
-        schema: Schema,
-        label: str,
-        step: Callable[..., pl.LazyFrame],
-        reason: str,
-        *,
-        hides_scans: bool = False,
-    ) -> None:
-        super().__init__(inputs, schema, label, step)
-        self.reason = reason
-        self._hides_scans = hides_scans
+    reason: str
+    hides_scans: bool = False
 
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
-        return snapshot.files if self._hides_scans else ()
+        return snapshot.files if self.hides_scans else ()
 
     def describe(self) -> str:
         return f"FALLBACK {self.label} on rank 0: {self.reason}"

@@ -9,7 +9,7 @@ from polars_spmd.common.dtypes import has_categories
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.common.schemas import Schema
 from polars_spmd.common.text import listed
-from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.operators.base import Operator
@@ -19,6 +19,8 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 
 _GROUPS_PER_ROW = 0.3
+# Up to this many groups, Polars reduces rows as they come instead of keeping them.
+_FEW_GROUPS = 1 << 11
 
 
 def groupable(frame: pl.LazyFrame, keys: Sequence[str], schema: Schema) -> pl.LazyFrame:
@@ -43,12 +45,20 @@ class Grouping(KeyedOperator):
         """Whether each rank can reduce its own rows to a few, wherever their keys belong."""
         return False
 
+    @property
+    def has_few_groups(self) -> bool:
+        return self.key_statistics is not None and self.key_statistics.values <= _FEW_GROUPS
+
+    def reducing(self, apply: Callable[[pl.LazyFrame, bool], pl.LazyFrame]) -> KeyedStep:
+        """A step that keeps one row for each key, with what Polars holds for it."""
+        return KeyedStep(apply, copies=0 if self.has_few_groups else 2, reduces=True)
+
     def estimate_groups(self, rows: float) -> float:
-        return (
-            rows * _GROUPS_PER_ROW
-            if self.key_statistics is None
-            else min(rows, self.key_statistics.values)
-        )
+        keys = self.key_statistics
+        return rows * _GROUPS_PER_ROW if keys is None else min(rows, keys.values)
+
+    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
+        return [(0, predicate)] if self.keys and predicate.columns <= set(self.keys) else []
 
 
 @dataclass(eq=False, repr=False)

@@ -11,7 +11,7 @@ from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.operators.base import AddsColumns, assigned, columns_of, named
 from polars_spmd.streaming.out_of_core.stretches import Stretches
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
 # The last values after a stretch, given those before it; and the latter for each stretch.
@@ -137,7 +137,7 @@ class Cumulative(AddsColumns):
             return context.collect(after(carried, read.slice(span).read()).select(last))
 
         carry = self._carried_in_turn if self.in_turn else self._carried_at_once
-        carried = carry(context, self._carries, stretches.spans, hand_on)
+        carried = carry(context, stretches.spans, hand_on)
 
         def with_values(span: range) -> pl.DataFrame:
             rows = table.slice(span).read()
@@ -150,13 +150,10 @@ class Cumulative(AddsColumns):
         return running.drop_nulls().first() if self.backward else running.drop_nulls().last()
 
     def _carried_at_once(
-        self,
-        context: ExecutionContext,
-        exchange: Exchange,
-        spans: Sequence[range],
-        hand_on: _HandOn,
+        self, context: ExecutionContext, spans: Sequence[range], hand_on: _HandOn
     ) -> _Carried:
-        by_rank = context.allgather(exchange, pl.concat([hand_on(None, span) for span in spans]))
+        own = pl.concat([hand_on(None, span) for span in spans])
+        by_rank = context.allgather(self._carries, own)
         lasts, earlier = pl.concat(by_rank), sum(map(len, by_rank[: context.rank]))
         return {
             span: lasts.slice(at + 1) if self.backward else lasts.head(at)
@@ -164,19 +161,15 @@ class Cumulative(AddsColumns):
         }
 
     def _carried_in_turn(
-        self,
-        context: ExecutionContext,
-        exchange: Exchange,
-        spans: Sequence[range],
-        hand_on: _HandOn,
+        self, context: ExecutionContext, spans: Sequence[range], hand_on: _HandOn
     ) -> _Carried:
         step, ranks = -1 if self.backward else 1, range(context.size)
         arrived: queue.SimpleQueue[pl.DataFrame] = queue.SimpleQueue()
         carried: _Carried = {}
-        with context.sending(exchange, lambda _, frame: arrived.put(frame)) as send:
+        with context.sending(self._carries, lambda _, frame: arrived.put(frame)) as send:
             value = None
             if context.rank - step in ranks:
-                with context.recorder.waiting(exchange):
+                with context.recorder.waiting(self._carries):
                     value = context.next_message(arrived)
             for span in spans[::step]:
                 carried[span] = value

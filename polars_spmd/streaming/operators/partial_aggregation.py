@@ -1,7 +1,5 @@
 """Partial aggregation: reduces each rank's rows before a shuffle, if that leaves far fewer."""
 
-from dataclasses import replace
-
 import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import hash_keys
@@ -9,7 +7,6 @@ from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.exchange.stealing import Stealing
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.keyed_steps import KeyedStep
-from polars_spmd.streaming.operators.statistics import ColumnStatistics
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Partition
@@ -17,17 +14,6 @@ from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 # Grouping a row costs about as much as shuffling it three times.
 _WORTH_IT = 1 / 3
-# Up to this many groups, Polars reduces rows as they come instead of keeping them.
-_FEW_GROUPS = 1 << 11
-
-
-def has_few_groups(keys: ColumnStatistics | None) -> bool:
-    return keys is not None and keys.values <= _FEW_GROUPS
-
-
-def reducing(step: KeyedStep, keys: ColumnStatistics | None) -> KeyedStep:
-    """A step that keeps one row for each key, with what Polars holds for it."""
-    return replace(step, copies=0 if has_few_groups(keys) else 2, reduces=True)
 
 
 def can_steal(context: ExecutionContext, partition: Partition) -> bool:

@@ -1,6 +1,7 @@
 """Operators that look at one row at a time, and so need no exchange."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import InitVar, dataclass
 
 import polars as pl
 
@@ -166,34 +167,29 @@ class Project(RowWise):
         return next(iter(copies.values()), None) or super().cheapest_column()
 
 
+@dataclass(eq=False, repr=False)
 class EachRow(RowWise):
     """A step such as `explode` or `unnest`, which makes each row's output from that row alone."""
 
-    def __init__(
-        self,
-        source: Operator,
-        schema: Schema,
-        label: str,
-        step: Transform,
-        *,
-        reads: Collection[str] | None = None,
-    ) -> None:
-        """With `reads`, the step hands on every other column and works without them."""
-        super().__init__([source], schema)
+    source: InitVar[Operator]
+    schema: Schema
+    label: str
+    step: Transform
+    # If given, the step hands on every other column and works without them.
+    reads: Collection[str] | None = None
+
+    def __post_init__(self, source: Operator) -> None:
+        super().__init__([source], self.schema)
         self.bounded = False
-        self.multiplies_rows = any(
-            isinstance(t, pl.List | pl.Array) for t in source.schema.values()
-        )
-        self._label = label
-        self._step = step
-        self._reads = reads
-        self._untouched = set() if reads is None else source.schema.keys() - reads
+        dtypes = source.schema.values()
+        self.multiplies_rows = any(isinstance(each, pl.List | pl.Array) for each in dtypes)
+        self._untouched = set() if self.reads is None else source.schema.keys() - self.reads
 
     def describe(self) -> str:
-        return self._label
+        return self.label
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
-        return self._step(frames[0])
+        return self.step(frames[0])
 
     def copies(self) -> dict[str, str]:
         return {name: name for name in self.schema if name in self._untouched}

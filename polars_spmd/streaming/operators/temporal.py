@@ -22,12 +22,6 @@ _IS_OWN = helper_name("is_own")
 _OPERANDS = "a rank's partition of the columns that a window in time without keys reads"
 
 
-@dataclass(frozen=True)
-class _Extended:
-    table: MemoryTable
-    own: range
-
-
 class _Borrowing:
     """Extends each partition by the rows whose index is within `reach` of one of its own."""
 
@@ -37,7 +31,8 @@ class _Borrowing:
         self._bounds = exchanges.add(Kind.ALL_GATHER, f"each rank's range of {index}")
         self._borders = exchanges.add(Kind.SEND, "rows near another rank's range")
 
-    def run(self, context: ExecutionContext, table: MemoryTable) -> _Extended:
+    def run(self, context: ExecutionContext, table: MemoryTable) -> tuple[MemoryTable, range]:
+        """Collective. The extended partition, and where in it the rank's own rows are."""
         rows = table.rows
         index = rows.get_column(self._index).to_physical().cast(pl.Int128)
         bounds = context.allgather(self._bounds, (len(rows), index.min(), index.max()))
@@ -57,7 +52,7 @@ class _Borrowing:
                     send(rows.filter(wanted), [rank])
         before = sum(store.heights[rank] for rank in range(context.rank))
         extended = context.load(store.take(like=rows.lazy()), _OPERANDS)
-        return _Extended(extended, range(before, before + len(rows)))
+        return extended, range(before, before + len(rows))
 
 
 @dataclass(eq=False, repr=False)
@@ -93,12 +88,11 @@ class NearbyTimes(AddsColumns):
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         table = context.table(inputs[0])
         operands = table.select(sorted(columns_of(self.outputs.values())))
-        extended = self._borrowing.run(context, context.load(operands, _OPERANDS))
-        values = context.collect(extended.table.rows.lazy().select(named(self.outputs)))
+        extended, own = self._borrowing.run(context, context.load(operands, _OPERANDS))
+        values = context.collect(extended.rows.lazy().select(named(self.outputs)))
 
         def with_values(span: range) -> pl.DataFrame:
-            own = values.slice(extended.own.start + span.start, len(span))
-            return table.slice(span).read().hstack(own)
+            return table.slice(span).read().hstack(values.slice(own.start + span.start, len(span)))
 
         return inputs[0].then(Stretches(context, [table]).map(with_values))
 
@@ -130,8 +124,8 @@ class TimeWindows(Operator):
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         (partition,) = inputs
-        extended = self._borrowing.run(context, context.materialize(partition, _OPERANDS))
-        rows, own = extended.table.rows.lazy(), extended.own
+        extended, own = self._borrowing.run(context, context.materialize(partition, _OPERANDS))
+        rows = extended.rows.lazy()
         if not own:
             windows = self.empty
         elif self.one_per_row:

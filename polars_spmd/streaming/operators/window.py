@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from polars_spmd.common.schemas import only
 from polars_spmd.common.text import listed
-from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.exchange.round_trip import RoundTrip
 from polars_spmd.streaming.operators.base import AddsColumns, assigned, columns_of
@@ -50,9 +50,6 @@ class Window(AddsColumns, Grouping):
 
     def keys_read(self) -> set[str]:
         return set(self.keys)
-
-    def pass_down(self, predicate: Expression) -> list[tuple[int, Expression]]:
-        return [(0, predicate)] if predicate.columns <= set(self.keys) else []
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
         return inputs_do[0] or self.is_ordered

@@ -7,13 +7,7 @@ import polars as pl
 
 from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.dsl.helper_columns import helper_name
-from polars_spmd.streaming.operators.join.logical import (
-    DRIVING_SIDES,
-    LEFT,
-    RIGHT,
-    SIDE_NAMES,
-    LogicalJoin,
-)
+from polars_spmd.streaming.operators.join.logical import LEFT, RIGHT, SIDE_NAMES, LogicalJoin
 from polars_spmd.streaming.operators.join.runtime_filter import seen_as_filtered
 from polars_spmd.streaming.operators.keyed_steps import in_pieces
 from polars_spmd.streaming.out_of_core.state import state_bytes
@@ -45,7 +39,9 @@ def join_here(
     apply = functools.partial(join.apply, is_checked=True)
     if not context.has_room(*partitions):
         partitions[small] = context.hold(partitions[small])
-        if _can_stay_whole(context, join, partitions, small):
+        whole = partitions[small]
+        other_drives = 1 - small in join.unpadded_sides and join.order_sides[:1] != (small,)
+        if other_drives and (not join.keys or context.has_room(whole, whole)):
             return beside_whole_side(context, apply, partitions, small)
         partitions = [*map(context.hold, partitions)]
     if not join.keys:
@@ -54,7 +50,8 @@ def join_here(
     built = small if is_free else 1 - (join.order_sides or (LEFT,))[0]
     width = row_bytes(join.inputs[built].schema)
     partitions[built], state = state_bytes(context, partitions[built], width, _COPIES)
-    if not partitions[built].table and _runs_long(context, partitions[built]):
+    runs_long = partitions[built].estimated_rows >= context.settings.stoppable_rows * context.size
+    if runs_long and not partitions[built].table:
         partitions[built] = partitions[built].then(context.stoppable(partitions[built]))
     if context.has_room(*partitions) and (reservation := context.workspace.reserve(state)):
         frames = [partition.frame for partition in partitions]
@@ -83,14 +80,3 @@ def beside_whole_side(
         return join(whole.frame, frame) if side == LEFT else join(frame, whole.frame)
 
     return context.in_parts(partitions[1 - side], step, beside=whole)
-
-
-def _can_stay_whole(
-    context: ExecutionContext, join: LogicalJoin, partitions: Sequence[Partition], side: int
-) -> bool:
-    other_drives = 1 - side in DRIVING_SIDES[join.how] and join.order_sides[:1] != (side,)
-    return other_drives and (not join.keys or context.has_room(partitions[side], partitions[side]))
-
-
-def _runs_long(context: ExecutionContext, partition: Partition) -> bool:
-    return partition.estimated_rows >= context.settings.stoppable_rows * context.size

@@ -92,9 +92,13 @@ class LogicalJoin(Operator):
         return [(key.names[side], key.dtype) for key in self.keys]
 
     @property
+    def unpadded_sides(self) -> tuple[int, ...]:
+        return DRIVING_SIDES[self.how]
+
+    @property
     def driving_sides(self) -> tuple[int, ...]:
         # A check for duplicate keys has to see every row of a key, on one rank.
-        return DRIVING_SIDES[self.how] if self.validate == "m:m" else ()
+        return self.unpadded_sides if self.validate == "m:m" else ()
 
     @property
     def order_sides(self) -> tuple[int, ...]:

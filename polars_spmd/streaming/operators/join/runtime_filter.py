@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -32,47 +33,34 @@ def seen_as_filtered(rows: pl.LazyFrame) -> pl.LazyFrame:
     return rows.with_columns(pl.lit(True).alias(_KEEP)).filter(_KEEP).drop(_KEEP)
 
 
+@dataclass(eq=False, repr=False)
 class RuntimeFilter:
     """The keys of a held table. They travel once, when other ranks' keys are first needed."""
 
-    def __init__(
-        self,
-        context: ExecutionContext,
-        exchange: Exchange,
-        table: Partition,
-        keys: TypedKeys,
-        *,
-        values: float,
-        width: float,
-        nulls_equal: bool,
-    ) -> None:
-        """Each key comes with the type in which it is compared.
-
-        Together they have about so many `values`, each of `width` bytes at most.
-        """
-        self._context = context
-        self._exchange = exchange
-        self._table = table
-        self._names = [name for name, _ in keys]
-        self._dtypes = [dtype for _, dtype in keys]
-        self._values = values
-        self._width = width
-        self._nulls_equal = nulls_equal
-        # Stages that run together may apply it. The first fetches the keys, and the others wait.
-        self._fetching = threading.Lock()
+    context: ExecutionContext
+    exchange: Exchange
+    table: Partition
+    # Each with the type in which it is compared.
+    keys: TypedKeys
+    # Together they have about so many values, each of `width` bytes at most.
+    values: float
+    width: float
+    nulls_equal: bool
+    # Stages that run together may apply it. The first fetches the keys, and the others wait.
+    _fetching: threading.Lock = field(default_factory=threading.Lock, init=False)
 
     def applied_to(
         self, partition: Partition, names: Sequence[str], *, in_order: bool
     ) -> Partition:
         """Collective. Keeps every row whose `names` are among the keys, and few others."""
-        context, settings = self._context, self._context.settings
-        key_bytes = self._values * self._width
-        ours, theirs = self._typed(self._names), self._typed(names)
-        if self._table.partitioning.matches(ours, partition.partitioning, theirs):
-            if key_bytes > settings.gather_bytes * self._context.size:
+        context, settings = self.context, self.context.settings
+        key_bytes = self.values * self.width
+        theirs = [(name, dtype) for name, (_, dtype) in zip(names, self.keys, strict=True)]
+        if self.table.partitioning.matches(self.keys, partition.partitioning, theirs):
+            if key_bytes > settings.gather_bytes * self.context.size:
                 return partition
             return self._matching(partition, names, self._own_keys, in_order=in_order)
-        if self._values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
+        if self.values <= settings.exact_keys and key_bytes <= settings.gather_bytes:
             with self._fetching:
                 keys = self._all_keys
             return self._matching(partition, names, keys, in_order=in_order)
@@ -81,7 +69,7 @@ class RuntimeFilter:
             return partition
         with self._fetching:
             bits = self._bloom_filter
-        is_set = self._bit(names).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
+        is_set = self._bit(theirs).map_batches(bits.gather, pl.Boolean, is_elementwise=True)
         return partition.then(partition.frame.filter(is_set))
 
     def _matching(
@@ -92,47 +80,44 @@ class RuntimeFilter:
                 frame,
                 seen_as_filtered(keys.frame),
                 left_on=[column(name) for name in names],
-                right_on=[column(name) for name in self._names],
+                right_on=[column(name) for name, _ in self.keys],
                 how="semi",
-                nulls_equal=self._nulls_equal,
+                nulls_equal=self.nulls_equal,
                 maintain_order="left" if in_order else "none",
             )
 
         # Keys that would fill a GPU are left to the join, which can take some of them at a time.
-        if not self._context.has_room(keys, keys):
+        if not self.context.has_room(keys, keys):
             return partition
-        return self._context.in_parts(partition, step, beside=keys)
+        return self.context.in_parts(partition, step, beside=keys)
 
     @property
     def _own_keys(self) -> Partition:
-        keys = [*map(column, dict.fromkeys(self._names))]
-        return self._context.in_parts(self._table, lambda frame: frame.select(keys))
+        keys = [*map(column, dict(self.keys))]
+        return self.context.in_parts(self.table, lambda frame: frame.select(keys))
 
     @cached_property
     def _all_keys(self) -> Partition:
-        return self._table.then(self._replicated(self._own_keys))
+        return self.table.then(self._replicated(self._own_keys))
 
     @property
     def _bit_count(self) -> int:
-        return min(int(max(self._values, 1) * _BITS_PER_KEY), _MOST_BITS)
+        return min(int(max(self.values, 1) * _BITS_PER_KEY), _MOST_BITS)
 
-    def _bit(self, names: Sequence[str]) -> pl.Expr:
-        return hash_keys(*typed_keys(self._typed(names))) % pl.lit(self._bit_count, pl.UInt32)
-
-    def _typed(self, names: Sequence[str]) -> TypedKeys:
-        return list(zip(names, self._dtypes, strict=True))
+    def _bit(self, keys: TypedKeys) -> pl.Expr:
+        return hash_keys(*typed_keys(keys)) % pl.lit(self._bit_count, pl.UInt32)
 
     @cached_property
     def _bloom_filter(self) -> pl.Series:
         # The positions of the set bits travel: each rank's own bits would be as long as all.
-        own = self._table.frame.select(self._bit(self._names).alias(_BIT))
-        positions = self._replicated(self._table.then(own))
+        own = self.table.frame.select(self._bit(self.keys).alias(_BIT))
+        positions = self._replicated(self.table.then(own))
         bits = np.zeros(self._bit_count, dtype=bool)
-        for batch in self._context.batches(positions):
+        for batch in self.context.batches(positions):
             bits[batch[_BIT].to_numpy()] = True
         return pl.Series(bits)
 
     def _replicated(self, own: Partition) -> MaterializedTable:
-        if self._values * 2 < self._table.estimated_rows:
-            own = self._context.in_parts(own, lambda keys: keys.unique())
-        return movement.replicate(self._context, self._exchange, own)
+        if self.values * 2 < self.table.estimated_rows:
+            own = self.context.in_parts(own, lambda keys: keys.unique())
+        return movement.replicate(self.context, self.exchange, own)

@@ -13,7 +13,7 @@ from polars_spmd.streaming.dsl.array_joins import join_frames
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.operators.join.logical import DRIVING_SIDES, LEFT, RIGHT
+from polars_spmd.streaming.operators.join.logical import DRIVING_SIDES, LEFT, RIGHT, LogicalJoin
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition
@@ -50,7 +50,7 @@ class SkewPartitioner:
 
     @property
     def spread_keys(self) -> pl.DataFrame | None:
-        return pl.concat(self._spread).unique() if self._spread else None
+        return _merged(self._spread)
 
     def __call__(self, batch: pl.DataFrame) -> pl.Series:
         self._count(batch)
@@ -82,23 +82,20 @@ class SkewPartitioner:
 class SkewedKeys:
     """The second half of a skew join: copies the other side's rows for hot keys to all ranks."""
 
-    def __init__(self, how: str, exchanges: Exchanges, *, nulls_equal: bool) -> None:
-        self._how = how
-        self._nulls_equal = nulls_equal
-        self._keys = exchanges.add_minor("hot keys")
+    def __init__(self, join: LogicalJoin, exchanges: Exchanges) -> None:
+        # Not the join itself, which refers to this object.
+        self._how, self._nulls_equal = join.how, join.nulls_equal
+        self._keys = [*map(join.typed_keys, (LEFT, RIGHT))]
+        self._hot = exchanges.add_minor("hot keys")
         self._partners = [exchanges.add_minor("hot keys") for _ in (LEFT, RIGHT)]
 
     def replicate_partners(
-        self,
-        context: ExecutionContext,
-        partitions: Sequence[Partition],
-        keys: Sequence[TypedKeys],
-        spread: Sequence[pl.DataFrame | None],
+        self, context: ExecutionContext, sides: list[Partition], spread: list[pl.DataFrame | None]
     ) -> list[Partition]:
         """Collective, after the shuffle: give the rows that were spread their partners."""
-        left, right = map(_merged, zip(*context.allgather(self._keys, spread), strict=True))
+        left, right = map(_merged, zip(*context.allgather(self._hot, spread), strict=True))
         if left is None and right is None:
-            return list(partitions)
+            return sides
         context.recorder.note("hot keys spread")
         if self._how in ("semi", "anti"):
             left, right = _merged([left, right]), None
@@ -108,34 +105,23 @@ class SkewedKeys:
                 right.lazy(), left.lazy(), on=left.columns, how="anti", nulls_equal=True
             )
             right = only_right.collect(engine="in-memory")
-        partitions = [
-            context.hold(partition) for partition in partitions
-        ]  # Each is read more than once.
-        result = [partition.without_keys() for partition in partitions]
+        sides = [*map(context.hold, sides)]  # Each is read more than once.
+        result = [partition.without_keys() for partition in sides]
         for side, hot in ((RIGHT, left), (LEFT, right)):
             if hot is not None:
-                result[side] = self._copied(context, partitions, keys, side, hot.lazy())
+                result[side] = result[side].then(self._copied(context, sides, side, hot.lazy()))
         return result
 
     def _copied(
-        self,
-        context: ExecutionContext,
-        partitions: Sequence[Partition],
-        keys: Sequence[TypedKeys],
-        side: int,
-        hot: pl.LazyFrame,
-    ) -> Partition:
+        self, context: ExecutionContext, sides: Sequence[Partition], side: int, hot: pl.LazyFrame
+    ) -> pl.LazyFrame:
         """One side, with all its rows for the hot keys on every rank that has a use for them."""
-        partition, names = partitions[side], hot.collect_schema().names()
+        partition, keys, names = sides[side], self._keys, hot.collect_schema().names()
 
         def matching(rows: pl.LazyFrame, others: pl.LazyFrame, at: int, how: str) -> pl.LazyFrame:
+            on = typed_keys(keys[at])[0]
             return join_frames(
-                rows,
-                others,
-                left_on=typed_keys(keys[at])[0],
-                right_on=names,
-                how=how,
-                nulls_equal=self._nulls_equal,
+                rows, others, left_on=on, right_on=names, how=how, nulls_equal=self._nulls_equal
             )
 
         own = matching(partition.frame, hot, side, "semi")
@@ -145,11 +131,9 @@ class SkewedKeys:
         copies = movement.replicate(context, self._partners[side], partition.then(own)).lazy()
         if self._how != "inner" and side in (DRIVING_SIDES[self._how] or (LEFT, RIGHT)):
             # On a rank without a partner for it, a copy would come out as an unmatched row.
-            present = matching(partitions[1 - side].frame, hot, 1 - side, "semi")
+            present = matching(sides[1 - side].frame, hot, 1 - side, "semi")
             copies = matching(copies, present.select(_typed(keys[1 - side])), side, "semi")
-        return partition.without_keys().then(
-            pl.concat([matching(partition.frame, hot, side, "anti"), copies])
-        )
+        return pl.concat([matching(partition.frame, hot, side, "anti"), copies])
 
 
 def _merged(frames: Sequence[pl.DataFrame | None]) -> pl.DataFrame | None:

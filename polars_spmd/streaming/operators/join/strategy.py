@@ -7,13 +7,7 @@ from polars_spmd.common.schemas import row_bytes, value_bytes
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Distribution, Replicated, Strategies
 from polars_spmd.streaming.operators.join.local import POSITIONS, join_here
-from polars_spmd.streaming.operators.join.logical import (
-    DRIVING_SIDES,
-    LEFT,
-    RIGHT,
-    SIDE_NAMES,
-    LogicalJoin,
-)
+from polars_spmd.streaming.operators.join.logical import LEFT, RIGHT, SIDE_NAMES, LogicalJoin
 from polars_spmd.streaming.operators.join.runtime_filter import RuntimeFilter
 from polars_spmd.streaming.operators.join.shuffle import CoPartitioned
 from polars_spmd.streaming.operators.join.skew import SkewedKeys
@@ -89,7 +83,7 @@ class Join(LogicalJoin):
         if not self.keys:
             self._spread = exchanges.add(Kind.SEND, "the other side to all ranks, if on rank 0")
         elif self._check is None:
-            self._skew = SkewedKeys(self.how, exchanges, nulls_equal=self.nulls_equal)
+            self._skew = SkewedKeys(self, exchanges)
 
     def choose(self, context: ExecutionContext, inputs: list[Partition]) -> str:
         left, right = (each.partitioning for each in inputs)
@@ -156,11 +150,8 @@ class Join(LogicalJoin):
         if forced != "prune" and pays(small, sizes[large] / (_GUESS_MARGIN if is_guess else 1)):
             return small
         is_worth_filtering = self._is_selective(inputs, small) or forced == "prune"
-        if (
-            is_worth_filtering
-            and large in self.filterable_sides
-            and not self._layout(inputs, large)
-        ):
+        can_filter = large in self.filterable_sides and not self._layout(inputs, large)
+        if is_worth_filtering and can_filter:
             inputs[large] = self._filtered(context, inputs, large)
             return None
         if pays(small, sizes[large] / inputs[large].kept):
@@ -215,9 +206,8 @@ class Join(LogicalJoin):
         widths = [row_bytes(each.schema) for each in self.inputs]
         small = min((LEFT, RIGHT), key=lambda at: size_here(context, sides[at], widths[at])[1])
         if self._skew is not None:
-            keys = [*map(self.typed_keys, (LEFT, RIGHT))]
             spread = [each.spread_keys for each in self._shuffles]
-            sides = self._skew.replicate_partners(context, sides, keys, spread)
+            sides = self._skew.replicate_partners(context, sides, spread)
         joined = self._joined(context, sides, small, in_order=False)
         return joined.replace(positions=tuple(POSITIONS[side] for side in self.order_sides))
 
@@ -244,7 +234,7 @@ class Join(LogicalJoin):
     def _partitioning(self, inputs: Sequence[Partition]) -> Partitioning:
         if all(each.on_root or each.is_replicated for each in inputs):
             return SINGLE
-        by_side = (inputs[side].partitioning.keys for side in DRIVING_SIDES[self.how])
+        by_side = (inputs[side].partitioning.keys for side in self.unpadded_sides)
         keys = next(filter(None, by_side), ())
         return Partitioning(
             keys=tuple(map(self._with_twins, keys)) if self.how == "inner" else keys

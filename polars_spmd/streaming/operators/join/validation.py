@@ -21,13 +21,10 @@ _COUNT = helper_name("count")
 
 
 def check_keys(
-    context: ExecutionContext,
-    exchange: Exchange,
-    join: LogicalJoin,
-    partitions: Sequence[Partition],
+    context: ExecutionContext, exchange: Exchange, join: LogicalJoin, inputs: Sequence[Partition]
 ) -> None:
     """Collective, for held partitions. Polars is shown one repeated key, and raises its error."""
-    own = [_telling_rows(context, join, partitions[side], side) for side in (LEFT, RIGHT)]
+    own = [_telling_rows(context, join, inputs[side], side) for side in (LEFT, RIGHT)]
     sides = [max(rows, key=len) for rows in zip(*context.allgather(exchange, own), strict=True)]
     if any(len(rows) > 1 for rows in sides):
         join.apply(*(rows.lazy() for rows in sides)).collect(engine="in-memory")
