@@ -1,7 +1,6 @@
 """Several inner joins in a row, as tables and the columns that must be equal in any order."""
 
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from polars_spmd.streaming.dsl.helper_columns import helper_name
@@ -37,22 +36,16 @@ def is_free_to_move(operator: Operator) -> bool:
     )
 
 
-@dataclass
 class JoinGraph:
-    """The tables of a run of inner joins, and which of their columns are equal."""
+    """The tables of the run of inner joins that ends in `join`, and their equal columns."""
 
-    tables: list[Operator] = field(default_factory=list)
-    joins: list[Operator] = field(default_factory=list)
-    equal_columns: list[list[Column]] = field(default_factory=list)
-    # The last join's columns, and the order that the user wrote.
-    outputs: dict[str, Column] = field(default_factory=dict)
-    written: Tree = 0
-
-    @staticmethod
-    def under(join: Operator, readers: Counter[Operator]) -> "JoinGraph":
-        graph = JoinGraph()
-        graph.written, graph.outputs = graph._add_join(join, readers)
-        return graph
+    def __init__(self, join: Operator, readers: Counter[Operator]) -> None:
+        self._readers = readers
+        self.tables: list[Operator] = []
+        self.joins: list[Operator] = []
+        self.equal_columns: list[list[Column]] = []
+        # The order that the user wrote, and the last join's columns.
+        self.written, self.outputs = self._add_join(join)
 
     @property
     def can_be_reordered(self) -> bool:
@@ -60,12 +53,10 @@ class JoinGraph:
         tables = ([column.table for column in equal] for equal in self.equal_columns)
         return len(self.tables) > 2 and all(len(set(each)) == len(each) for each in tables)
 
-    def _add_join(
-        self, join: Operator, readers: Counter[Operator]
-    ) -> tuple[Tree, dict[str, Column]]:
+    def _add_join(self, join: Operator) -> tuple[Tree, dict[str, Column]]:
         assert isinstance(join, Join)
         self.joins.append(join)
-        (left, ours), (right, theirs) = (self._add(side, readers) for side in join.inputs)
+        (left, ours), (right, theirs) = map(self._add, join.inputs)
         for key in join.keys:
             pair = [ours[key.names[0]], theirs[key.names[1]]]
             touched = [each for each in self.equal_columns if not set(pair).isdisjoint(each)]
@@ -74,15 +65,16 @@ class JoinGraph:
         columns = ours | theirs
         return (left, right), {name: columns[name] for name in join.schema}
 
-    def _add(self, table: Operator, readers: Counter[Operator]) -> tuple[Tree, dict[str, Column]]:
+    def _add(self, table: Operator) -> tuple[Tree, dict[str, Column]]:
         below, names = table, {name: name for name in table.schema}
         for _ in range(_MOST_PROJECTIONS):
-            if not isinstance(below, Project) or below.computed or readers[below] > 1:
+            if not isinstance(below, Project) or below.computed or self._readers[below] > 1:
                 break
             names = {name: below.renamed.get(old, old) for name, old in names.items()}
             below = below.inputs[0]
-        if is_free_to_move(below) and readers[below] == 1 and len(self.joins) + 1 < _MOST_TABLES:
-            tree, columns = self._add_join(below, readers)
+        has_room = len(self.joins) + 1 < _MOST_TABLES
+        if has_room and is_free_to_move(below) and self._readers[below] == 1:
+            tree, columns = self._add_join(below)
             return tree, {name: columns[old] for name, old in names.items()}
         self.tables.append(table)
         number = len(self.tables) - 1

@@ -30,7 +30,7 @@ def reorder_joins(operators: Sequence[Operator], gain: float) -> bool:
     graphs = []
     for operator in reversed(operators):
         if operator not in seen and is_free_to_move(operator):
-            graphs.append(graph := JoinGraph.under(operator, readers))
+            graphs.append(graph := JoinGraph(operator, readers))
             seen.update(graph.joins)
     for graph in reversed(graphs):
         costs = _Costs.of(graph, [rows[table] for table in graph.tables])

@@ -6,8 +6,8 @@ part unread. The scan checks what it finds there, so that wrong ones only cost t
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from polars_spmd.streaming.exchange.scan_ranges import can_place_by_range
@@ -18,7 +18,7 @@ from polars_spmd.streaming.optimizer.estimates import keys_of
 from polars_spmd.streaming.optimizer.lineage import SourceColumn, origins
 from polars_spmd.streaming.runtime.partitioning import PartitionKey
 
-# Small tables have few row groups, so a rank may also read this much of a share of the largest.
+# Small tables have few row groups, so a rank may also read this much of the largest's partition.
 _ALLOWANCE = 0.05
 
 
@@ -26,7 +26,7 @@ _ALLOWANCE = 0.05
 class KeyClass:
     """Source columns that joins equate, directly or through each other."""
 
-    members: list[SourceColumn] = field(default_factory=list)
+    members: list[SourceColumn]
     # Whether something groups by them, which gains from ranges without a second table.
     is_grouped: bool = False
 
@@ -35,29 +35,8 @@ class KeyClass:
         return self.is_grouped or len(self.members) > 1
 
 
-class KeyClasses:
-    """A union-find structure of `KeyClass`es."""
-
-    def __init__(self) -> None:
-        self._class_of: dict[SourceColumn, KeyClass] = {}
-
-    def __iter__(self) -> Iterator[KeyClass]:
-        return iter(dict.fromkeys(self._class_of.values()))
-
-    def unite(self, columns: Iterable[SourceColumn], *, is_grouped: bool = False) -> None:
-        classes = [self._class_of.setdefault(each, KeyClass([each])) for each in columns]
-        if not classes:
-            return
-        largest = max(classes, key=lambda each: len(each.members))
-        for other in dict.fromkeys(classes):
-            largest.is_grouped |= other.is_grouped or is_grouped
-            if other is not largest:
-                largest.members += other.members
-                self._class_of.update(dict.fromkeys(other.members, largest))
-
-
-def key_classes(operators: Sequence[Operator]) -> KeyClasses:
-    classes = KeyClasses()
+def key_classes(operators: Sequence[Operator]) -> list[KeyClass]:
+    class_of: dict[SourceColumn, KeyClass] = {}
     for operator in operators:
         inputs = keys_of(operator)
         for names in zip(*(names for _, names in inputs), strict=True):
@@ -65,11 +44,18 @@ def key_classes(operators: Sequence[Operator]) -> KeyClasses:
             for (table, _), name in zip(inputs, names, strict=True):
                 columns += origins(table, name)
             dtypes = {source.schema[name] for source, name in columns}
-            if len(dtypes) == 1 and can_place_by_range(*dtypes):
-                # Few groups gain nothing from ranges, which would rule out work stealing.
-                gains = isinstance(operator, Grouping) and not operator.has_small_partials
-                classes.unite(columns, is_grouped=gains)
-    return classes
+            if len(dtypes) != 1 or not can_place_by_range(*dtypes):
+                continue
+            # Few groups gain nothing from ranges, which would rule out work stealing.
+            is_grouped = isinstance(operator, Grouping) and not operator.has_small_partials
+            classes = [class_of.setdefault(each, KeyClass([each])) for each in columns]
+            largest = max(classes, key=lambda each: len(each.members))
+            for other in dict.fromkeys(classes):
+                largest.is_grouped |= other.is_grouped or is_grouped
+                if other is not largest:
+                    largest.members += other.members
+                    class_of.update(dict.fromkeys(other.members, largest))
+    return list(dict.fromkeys(class_of.values()))
 
 
 def choose_ranges(classes: Iterable[KeyClass], ranks: int, slack: float) -> None:
@@ -84,7 +70,7 @@ def choose_ranges(classes: Iterable[KeyClass], ranks: int, slack: float) -> None
         placed = {
             each.source: each.name
             for each in members
-            if _largest_share(_zones(each), bounds) * ranks * _rows(each)
+            if _largest_fraction(_zones(each), bounds) * ranks * _rows(each)
             <= slack * _rows(each) + allowance
         }
         if members[-1].source in placed and (key_class.is_grouped or len(placed) > 1):
@@ -109,7 +95,7 @@ def _even_bounds(zones: Sequence[Zone], ranks: int) -> tuple[Any, ...]:
     return tuple(zones[min(first, len(zones) - 1)].low for first in firsts)
 
 
-def _largest_share(zones: Sequence[Zone], bounds: Sequence[Any]) -> float:
+def _largest_fraction(zones: Sequence[Zone], bounds: Sequence[Any]) -> float:
     """The fraction of the table that the busiest rank reads."""
     changes = [0.0] * (len(bounds) + 2)
     for zone in zones:

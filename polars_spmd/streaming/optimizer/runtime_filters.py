@@ -161,9 +161,8 @@ class RuntimeFilters:
         values = {}
         for (at, name), found in zip(names.items(), by_column, strict=True):
             # Values that repeat within a rank are likely to be on the other ranks too.
-            are_common = sum(found) * 8 < sum(
-                heights
-            ) and not partition.partitioning.keeps_together([name])
+            repeats = sum(found) * 8 < sum(heights)
+            are_common = repeats and not partition.partitioning.keeps_together([name])
             values[at] = float(max(found) if are_common else sum(found))
         return partition.then(table).counted(sum(heights)), values, widths
 

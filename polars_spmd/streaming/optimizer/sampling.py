@@ -13,7 +13,7 @@ from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import TableStatistics
 from polars_spmd.streaming.optimizer.estimates import keys_of
 from polars_spmd.streaming.optimizer.lineage import origins
-from polars_spmd.streaming.optimizer.range_partitioning import KeyClasses, key_classes
+from polars_spmd.streaming.optimizer.range_partitioning import key_classes
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import STATISTICS
 
@@ -33,7 +33,7 @@ def gather_statistics(results: Sequence[Operator], context: ExecutionContext) ->
     ]
     if not keys:
         return
-    classes = key_classes(operators) if context.size > 1 else KeyClasses()
+    classes = key_classes(operators) if context.size > 1 else []
     ranged = {origin for each in classes if each.can_gain for origin in each.members}
     wanted: defaultdict[Source, dict[str, bool]] = defaultdict(dict)
     for origin in keys:

@@ -54,7 +54,7 @@ class Settings:
     # Sources are sampled if one of them is stored in this many bytes.
     sampling_bytes: int = 1 << 22
     sample_rows: int = 1 << 13
-    # A table is read by ranges of a key if no rank then reads more than this many even shares.
+    # A table is read by ranges of a key if no rank then reads more than this many times the mean.
     placement_slack: float = 1.2
     # Joins change their order if their cost then falls to this fraction.
     reordering_gain: float = 0.75

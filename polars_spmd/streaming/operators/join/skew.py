@@ -21,7 +21,7 @@ from polars_spmd.streaming.runtime.partitioning import TypedKeys, typed_keys
 
 _SAMPLE_ROWS = 512
 _LEAST_SIGHTINGS = 8
-# A key is hot once it would add this much of an even share to the rank that it belongs to.
+# A key is hot once it would add this much of a mean partition to the rank that it belongs to.
 _OVERLOAD = 0.1
 
 
