@@ -10,9 +10,8 @@ from polars_spmd.common.text import listed
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Distribution
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, joined
+from polars_spmd.streaming.out_of_core import sorting
 from polars_spmd.streaming.out_of_core.key_ranges import Ranges, SortKey, rows_sampled, sample_keys
-from polars_spmd.streaming.out_of_core.range_store import RangeStore
-from polars_spmd.streaming.out_of_core.sorting import SAMPLES_PER_PIECE, count_pieces, sort_locally
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
@@ -73,10 +72,14 @@ class RangePartitioned(Distribution):
         def pieces_of_all_ranks() -> Ranges:
             height = total // context.size
             width = table.bytes // table.height if table.height else row_bytes(self._schema)
-            count = context.size * count_pieces(context, height, height * width)
+            count = context.size * sorting.count_pieces(context, height, height * width)
             return Ranges(sample, self._keys, count, splits_ties=False)
 
-        store = RangeStore(context.workspace, context.size, pieces_of_all_ranks) if sorts else None
+        store = (
+            sorting.RangeStore(context.workspace, context.size, pieces_of_all_ranks)
+            if sorts
+            else None
+        )
         start = context.rank * movement.RANK_STRIDE
         ranks_of = Ranges(sample, self._keys, context.size, splits_ties=sorts, start=start)
         partition = movement.route(
@@ -85,11 +88,13 @@ class RangePartitioned(Distribution):
         return partition, store.pieces if store else []
 
     def _count_samples(self, context: ExecutionContext, table: MaterializedTable) -> int:
-        wanted = SAMPLES_PER_PIECE * count_pieces(context, table.height, table.bytes)
+        wanted = sorting.SAMPLES_PER_PIECE * sorting.count_pieces(
+            context, table.height, table.bytes
+        )
         # Every rank holds the samples of all.
         width = _SAMPLE_OVERHEAD + row_bytes(only(self._schema, [key.name for key in self._keys]))
         affordable = context.settings.gather_bytes // context.size // width
-        return max(SAMPLES_PER_PIECE, min(max(wanted, _SAMPLES_PER_RANK), affordable))
+        return max(sorting.SAMPLES_PER_PIECE, min(max(wanted, _SAMPLES_PER_RANK), affordable))
 
     def _swap_samples(
         self, context: ExecutionContext, table: MaterializedTable, *, offers_rows: bool
@@ -123,7 +128,9 @@ class Sorted(RangePartitioned):
 
     def _move(self, context: ExecutionContext, partition: Partition) -> Partition:
         partition, pieces = self._shuffle(context, partition, sorts=True)
-        return sort_locally(context, partition, self._keys, stable=self._stable, ranges=pieces)
+        return sorting.sort_locally(
+            context, partition, self._keys, stable=self._stable, ranges=pieces
+        )
 
 
 class SortedByPosition(RangePartitioned):

@@ -1,19 +1,20 @@
 """A rank's computed rows, in memory or on disk, behind one interface."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
 import numpy.typing as npt
 import polars as pl
+from polars.io.plugins import register_io_source
 
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common.dtypes import holds
 from polars_spmd.common.schemas import Schema, empty_frame, frame_of, row_bytes
 from polars_spmd.common.sizes import bytes_of
+from polars_spmd.streaming.dsl.batch_steps import closed_to_filters
 from polars_spmd.streaming.memory.pool import MemoryReservation
-from polars_spmd.streaming.memory.sources import source_of
 from polars_spmd.streaming.memory.spill_file import Extent, SpillFile
 from polars_spmd.streaming.memory.workspace import Workspace
 
@@ -21,6 +22,8 @@ _SMALLEST_USEFUL_CHUNK = 1024
 _LARGE_BATCH_BYTES = 32 << 20
 
 RowPositions = npt.NDArray[np.int64]
+# Gives the rows, any number of times, with the named columns in that order or else with all.
+BatchSource = Callable[[Sequence[str] | None], Iterator[pl.DataFrame]]
 
 
 class MaterializedTable(Protocol):
@@ -161,6 +164,26 @@ class SpilledTable:
             return pl.DataFrame(height=extent.height)
         wanted = [at for at, name in enumerate(self._stored) if name in self._schema]
         return _with_only(self._file.read(extent, wanted), self._columns)
+
+
+def source_of(batches: BatchSource, schema: Schema, workspace: Workspace) -> pl.LazyFrame:
+    """Lets Polars read rows that are produced batch by batch."""
+
+    def read(
+        columns: list[str] | None, predicate: pl.Expr | None, limit: int | None, _batch_size: object
+    ) -> Iterator[pl.DataFrame]:
+        with workspace.noting_errors():
+            for batch in batches(columns):
+                rows = batch if limit is None else batch.head(limit)
+                yield rows if predicate is None else rows.filter(predicate)
+                if limit is not None and (limit := limit - batch.height) <= 0:
+                    return
+
+    source = register_io_source(read, schema=schema)
+    if workspace.device_room is not None:  # cuDF reads a bare source, and its filters have no UDFs.
+        return source
+    # Filters stop here. Polars would pickle one on its way into the source, with its UDFs.
+    return closed_to_filters(source)
 
 
 def _with_only(rows: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:

@@ -10,13 +10,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polars_spmd.streaming.exchange.scan_ranges import can_place_by_range
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.grouped import Grouping
 from polars_spmd.streaming.operators.statistics import Zone
 from polars_spmd.streaming.optimizer.estimates import keys_of
 from polars_spmd.streaming.optimizer.lineage import SourceColumn, origins
-from polars_spmd.streaming.runtime.partitioning import PartitionKey
+from polars_spmd.streaming.runtime.partitioning import PartitionKey, can_place_by_range
 
 # Small tables have few row groups, so a rank may also read this much of the largest's partition.
 _ALLOWANCE = 0.05

@@ -1,20 +1,25 @@
 """The optimiser's rules, in order. Polars cannot apply them, since they cross exchanges."""
 
+import copy
+from collections import defaultdict
 from collections.abc import Sequence
 
-from polars_spmd.common.graph import inputs_first
-from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.common.graph import count_readers, inputs_first
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.operators.base import AddsColumns, Operator
+from polars_spmd.streaming.operators.positional import Slice
+from polars_spmd.streaming.operators.rowwise import Project
+from polars_spmd.streaming.operators.sort import Sort, TopK
 from polars_spmd.streaming.operators.sources import Source
-from polars_spmd.streaming.optimizer.columns import drop_unused_columns
 from polars_spmd.streaming.optimizer.estimates import annotate
 from polars_spmd.streaming.optimizer.join_order import reorder_joins
-from polars_spmd.streaming.optimizer.order import mark_ordered
 from polars_spmd.streaming.optimizer.predicates import push_down_predicates
 from polars_spmd.streaming.optimizer.range_partitioning import choose_ranges, key_classes
 from polars_spmd.streaming.optimizer.scan_guards import guard_scans, mark_join_inputs
-from polars_spmd.streaming.optimizer.sharing import unshare_sources
-from polars_spmd.streaming.optimizer.slices import push_down_slices
 from polars_spmd.streaming.runtime.settings import Settings
+
+_LONGEST_CHAIN = 4
+_MOST_READERS = 8
 
 
 def apply_rules(results: Sequence[Operator], settings: Settings) -> None:
@@ -40,3 +45,102 @@ def apply_cost_based_rules(results: Sequence[Operator], settings: Settings, rank
     if reorder_joins(operators, settings.reordering_gain):
         for operator in set(inputs_first(results)).difference(operators):
             annotate(operator)
+
+
+def unshare_sources(results: Sequence[Operator]) -> None:
+    """Let each reader of a bare source read it for itself, or the whole table would be held."""
+    operators = inputs_first(results)
+    readers = count_readers(operators)
+    for operator in operators:
+        for position, source in enumerate(operator.inputs):
+            if 1 < readers[source] <= _MOST_READERS and _is_cheap(source):
+                operator.inputs[position] = _copied(source)
+
+
+def _is_cheap(operator: Operator) -> bool:
+    for _ in range(_LONGEST_CHAIN):
+        if not isinstance(operator, Project):
+            break
+        if not all(_only_casts(expression) for expression in operator.computed.values()):
+            return False
+        operator = operator.inputs[0]
+    return isinstance(operator, Source) and operator.repeatable
+
+
+def _only_casts(expression: Expression) -> bool:
+    return all(each.kind in ("Alias", "Cast", "Column", "Literal") for each in expression.walk())
+
+
+def _copied(operator: Operator) -> Operator:
+    duplicate = copy.copy(operator)
+    duplicate.inputs = [_copied(each) for each in operator.inputs]
+    return duplicate
+
+
+def push_down_slices(results: Sequence[Operator], top_k_rows: int) -> None:
+    """Move slices towards the data, and turn a slice of a sort into a top-k.
+
+    As in Polars, an expression under a slice is not computed for the rows it cuts off.
+    """
+    operators = inputs_first(results)
+    readers = count_readers(operators)
+    moved: dict[Operator, Operator] = {}
+    for operator in operators:
+        operator.inputs = [moved.get(each, each) for each in operator.inputs]
+        if not isinstance(operator, Slice):
+            continue
+        projections = []
+        below = operator.inputs[0]
+        while isinstance(below, Project) and readers[below] == 1:
+            projections.append(below)
+            below = below.inputs[0]
+        window: Operator = Slice(below, operator.offset, operator.length)
+        is_short = operator.offset >= 0 and operator.offset + operator.length <= top_k_rows
+        if type(below) is Sort and readers[below] == 1 and is_short:
+            window = TopK(below, operator)
+        if isinstance(below, Source) and readers[below] == 1 and operator.is_head:
+            below.row_limit = operator.offset + operator.length
+        if projections:
+            projections[-1].inputs = [window]
+        moved[operator] = projections[0] if projections else window
+        readers[moved[operator]] = readers[operator]
+
+
+def drop_unused_columns(results: Sequence[Operator]) -> None:
+    """Afterwards each input has exactly the columns that its operator reads."""
+    operators = inputs_first(results)
+    needed: defaultdict[Operator, set[str]] = defaultdict(set)
+    reads: dict[Operator, list[set[str]]] = {}
+    for operator in reversed(operators):
+        reads[operator] = operator.narrow(needed[operator])
+        for source, names in zip(operator.inputs, reads[operator], strict=True):
+            needed[source] |= names
+
+    idle: dict[Operator, Operator] = {}
+    for operator in operators:
+        sources = [idle.get(each, each) for each in operator.inputs]
+        if isinstance(operator, Project):
+            operator.inputs = sources
+            if operator.changes_nothing:
+                idle[operator] = sources[0]
+            continue
+        operator.inputs = list(map(Project.keeping, sources, reads[operator]))
+        if isinstance(operator, AddsColumns) and not operator.outputs:
+            idle[operator] = operator.inputs[0]
+
+
+def mark_ordered(results: Sequence[Operator]) -> None:
+    """Order can cost an exchange. It is kept if Polars promises one and something can tell."""
+    operators = inputs_first(results)
+    readers = count_readers(operators)
+    promised: dict[Operator, bool] = {}
+    for operator in operators:
+        # Whatever order a shared table came in, its readers may rely on seeing the same one.
+        inputs_do = [promised[each] or readers[each] > 1 for each in operator.inputs]
+        promised[operator] = operator.defines_order(inputs_do)
+
+    observed = set(results)
+    for operator in reversed(operators):
+        operator.ordered = promised[operator] and operator in observed
+        observations = zip(operator.inputs, operator.observes_order(), strict=True)
+        observed.update(source for source, matters in observations if matters)

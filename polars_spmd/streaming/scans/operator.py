@@ -15,7 +15,6 @@ from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.batch_steps import closed_to_filters
 from polars_spmd.streaming.dsl.expression import column
-from polars_spmd.streaming.exchange.scan_ranges import belongs_to
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.statistics import Sample, Zone
@@ -23,7 +22,7 @@ from polars_spmd.streaming.runtime import partitioning
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.runtime.partitioning import REPLICATED, SINGLE, PartitionKey
+from polars_spmd.streaming.runtime.partitioning import REPLICATED, SINGLE, PartitionKey, belongs_to
 from polars_spmd.streaming.runtime.row_counts import check_count
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.scans import copies

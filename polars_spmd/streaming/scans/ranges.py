@@ -13,10 +13,9 @@ import polars as pl
 
 from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.exchange.movement import even_spans
-from polars_spmd.streaming.exchange.scan_ranges import belongs_to
 from polars_spmd.streaming.operators.statistics import Zone
 from polars_spmd.streaming.runtime.context import ExecutionContext
-from polars_spmd.streaming.runtime.partitioning import PartitionKey
+from polars_spmd.streaming.runtime.partitioning import PartitionKey, belongs_to
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag
 from polars_spmd.streaming.scans.table import count_rows
 

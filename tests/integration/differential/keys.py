@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import polars as pl
 import pyarrow
 
-from polars_spmd.streaming.exchange.scan_ranges import can_place_by_range
+from polars_spmd.streaming.runtime.partitioning import can_place_by_range
 
 
 @dataclass(frozen=True)

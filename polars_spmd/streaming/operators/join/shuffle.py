@@ -5,7 +5,6 @@ import polars as pl
 from polars_spmd.collectives.serialization.partitioning import destination
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Distribution
-from polars_spmd.streaming.exchange.scan_ranges import rank_by_range
 from polars_spmd.streaming.operators.join.local import POSITIONS
 from polars_spmd.streaming.operators.join.logical import SIDE_NAMES
 from polars_spmd.streaming.operators.join.skew import SkewPartitioner
@@ -15,6 +14,7 @@ from polars_spmd.streaming.runtime.partitioning import (
     KeyLayout,
     Partitioning,
     TypedKeys,
+    rank_by_range,
     typed_keys,
 )
 
