@@ -32,7 +32,7 @@ STRATEGIES = {
     # The generated queries then give their second table as a plain frame.
     "replicated": {},
 }
-RANDOM_ORDER = {"stage_order_seed": 0, "concurrent_stages": 6}
+RANDOM_ORDER = {"stage_order_seed": 0, "concurrent_stages": 6, "concurrent_rows": 0}
 # For a long check: every test's ranks start their ready stages in orders of their own.
 _ALWAYS = RANDOM_ORDER if os.environ.get("SPMD_TEST_RANDOM_ORDER") else {}
 

@@ -9,8 +9,6 @@ import polars as pl
 
 from polars_spmd.common.dtypes import holds, inner_dtypes
 
-# It is also the most ranks that hash partitioning can use.
-BUCKETS = 1 << 16
 # Up to this many parts, one filter for each is faster than `partition_by`.
 _MAX_FILTERS = 12
 _VALUE = "__spmd_destination"
@@ -31,13 +29,13 @@ def hash_keys(keys: Sequence[pl.Expr], dtypes: Sequence[pl.DataType], *, salt: i
 
 
 def bucket(keys: Sequence[pl.Expr], dtypes: Sequence[pl.DataType]) -> pl.Expr:
-    """Each row's hash bucket, which does not depend on the number of ranks."""
-    return hash_keys(keys, dtypes) & pl.lit(BUCKETS - 1, pl.UInt32)
+    """Each row's hash bucket, as UInt16. It does not depend on the number of ranks."""
+    return hash_keys(keys, dtypes).cast(pl.UInt16, wrap_numerical=True)
 
 
 def destination(keys: Sequence[pl.Expr], dtypes: Sequence[pl.DataType], size: int) -> pl.Expr:
-    """Each row's rank, as UInt32. A rank owns a run of consecutive buckets."""
-    return bucket(keys, dtypes) * pl.lit(size, pl.UInt32) // pl.lit(BUCKETS, pl.UInt32)
+    """Each row's rank, as UInt16. The ranks own the buckets in turn."""
+    return bucket(keys, dtypes) % pl.lit(size, pl.UInt16)
 
 
 def evaluate(df: pl.DataFrame, expression: pl.Expr) -> pl.Series:

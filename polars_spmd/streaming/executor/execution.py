@@ -7,7 +7,6 @@ an exchange or for lack of memory, and optimises all that has built up by then a
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 
 import polars as pl
@@ -63,6 +62,11 @@ class _Execution:
             for what, reason in plan.gpu_refusals():
                 context.report_cpu_run(what, reason)
         self.readers = count_readers(plan.operators)
+        # Of the largest source below each operator.
+        self.source_rows: dict[Operator, float] = {}
+        for each in plan.operators:
+            below = [self.source_rows[source] for source in each.inputs]
+            self.source_rows[each] = max(below) if below else each.estimate_rows()
         self.outputs: dict[Operator, Partition] = {}
         self._readers_to_come = self.readers.copy()
         self._lock = threading.Lock()
@@ -101,7 +105,7 @@ class _StageRun:
 
     def task(self, sources: Sequence[Task]) -> Task:
         """The task that leaves the stage's output in `outputs`."""
-        return replace(self._task(self._finish), prerequisites=self._prerequisites(sources))
+        return Task(self._finish, self._prerequisites(sources), self._memory, self._number)
 
     def _task(self, run: Callable[[], None]) -> Task:
         return Task(run, memory=self._memory, priority=self._number)
@@ -125,7 +129,8 @@ class _StageRun:
         return [self._inputs.get(at) or self._execution.outputs.get(each) for at, each in sources]
 
     def _memory(self) -> float:
-        if not self._operator.may_run_concurrently:
+        rows = self._execution.source_rows[self._operator]
+        if rows < self._context.settings.concurrent_rows or not self._operator.may_run_concurrently:
             return math.inf
         size = 0.0
         for partition, source in zip(self._at_hand(), self._operator.inputs, strict=True):

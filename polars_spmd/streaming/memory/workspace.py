@@ -88,9 +88,10 @@ class Workspace:
 
     def reserve_concurrent(self, size: float) -> MemoryReservation | None:
         """Room for a stage to run beside others, if the pool is then still mostly free."""
+        if size > self.limit:
+            return None
         reservation = self.reservation()
-        fits = size < self.limit and reservation.promise(int(size), up_to=_FULL_FOR_CONCURRENT)
-        return reservation if fits else None
+        return reservation if reservation.promise(int(size), up_to=_FULL_FOR_CONCURRENT) else None
 
     def reserve_piece(self) -> MemoryReservation:
         """Room to work on one piece. There always is a little, or a query could not go on."""

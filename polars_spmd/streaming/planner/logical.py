@@ -38,12 +38,15 @@ class LogicalPlan:
                 settings,
                 spread_rows=min(settings.spread_rows, 2),
                 stealing_rows=min(settings.stealing_rows, _STEALING_ROWS_WITH_UDF),
+                concurrent_rows=0,
             )
-        # A device takes one step at a time, and a seeded program must draw in the same order.
-        if settings.device is not None or any(step.is_random for step in steps):
-            settings = replace(settings, concurrent_stages=0)
         results = [each if isinstance(each, Result) else finish(each) for each in translate(roots)]
-        return LogicalPlan(results, settings, roots)
+        plan = LogicalPlan(results, settings, roots)
+        # A device takes one step at a time. Seeded draws, and the UDFs with state that fall back,
+        # give the same answer only in the same order.
+        if settings.device or plan.fallbacks or any(step.is_random for step in steps):
+            return replace(plan, settings=replace(settings, concurrent_stages=0))
+        return plan
 
     @property
     def operators(self) -> list[Operator]:

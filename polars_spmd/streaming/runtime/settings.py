@@ -68,5 +68,7 @@ class Settings:
     partial_aggregation_rows: int = 1 << 16
     # How many stages may run beside the one whose turn it is.
     concurrent_stages: int = 2
+    # A stage whose sources all have fewer rows is not worth a thread.
+    concurrent_rows: int = 1 << 16
     # With a seed, each rank starts its ready stages in a random order of its own.
     stage_order_seed: int | None = None

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from polars_spmd.collectives.serialization.partitioning import (
-    BUCKETS,
     bucket,
     destination,
     hash_keys,
     split,
 )
 
+BUCKETS = 1 << 16
 NEGATIVE_NAN = struct.unpack("<d", b"\x01\0\0\0\0\0\xf8\xff")[0]
 
 
@@ -77,10 +77,10 @@ def test_split_keeps_every_row_in_order(size, picks, has_columns):
         assert not has_columns or part["rank"].to_list() == rows
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000, BUCKETS])
-def test_each_rank_owns_a_run_of_buckets_that_any_number_of_ranks_agrees_on(size):
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 1000, BUCKETS - 1])
+def test_ranks_own_the_same_buckets_in_turn_whatever_their_number(size):
     frame = pl.select(a=pl.int_range(20 * BUCKETS))
     rows = frame.select(bucket=bucket([pl.col("a")], frame.dtypes), rank=ranks_of(frame, size))
     owners = rows.unique().sort("bucket")
     assert owners["bucket"].to_list() == list(range(BUCKETS))
-    assert owners["rank"].to_list() == [each * size // BUCKETS for each in range(BUCKETS)]
+    assert owners["rank"].to_list() == [each % size for each in range(BUCKETS)]

@@ -18,6 +18,7 @@ c = pl.col
 SALES = pl.select(v=pl.int_range(20_000)).with_columns(shop=c("v") % 50, item=c("v") % 7)
 SHOPS = pl.select(shop=pl.int_range(50)).with_columns(town=c("shop") % 4)
 ITEMS = pl.select(item=pl.int_range(7)).with_columns(price=c("item") * 2)
+AT_ONCE = {"concurrent_rows": 0}
 
 
 def visited(frame, visit):
@@ -69,24 +70,39 @@ def test_independent_shuffles_run_together(shuffles, query):
     both = [threading.Barrier(2, timeout=PATIENCE) for _ in range(3)]
     shuffles.append(lambda context, _: both[context.rank].wait())
     began = time.monotonic()
-    profile = run(query, "by size", {"join_strategy": "shuffle"}).filter(rank=0)
+    profile = run(query, "by size", {"join_strategy": "shuffle", **AT_ONCE}).filter(rank=0)
     assert profile["seconds"].sum() <= time.monotonic() - began
     assert profile.filter(c("description").str.starts_with("shuffle")).height == 2
 
 
-def test_stages_take_turns_where_memory_is_short(shuffles):
-    threads = defaultdict(set)
-    shuffles.append(lambda context, _: threads[context.rank].add(threading.get_ident()))
-    query = pl.concat([medians(SALES.lazy().filter(c("v") > n)) for n in range(4)])
-    on_ranks(lambda engine: query.collect(engine=engine), memory_limit="256MiB")
-    assert [len(each) for each in threads.values()] == [1, 1, 1]
+def branches(count, frame=SALES):
+    return pl.concat([medians(frame.lazy().filter(c("v") > n)) for n in range(count)])
+
+
+@pytest.mark.parametrize(
+    ("query", "options", "threads"),
+    [
+        (branches(2, pl.concat([SALES] * 4)), {}, 2),
+        (branches(2, visited(SALES.lazy(), int)), {}, 2),
+        (branches(2), {}, 1),
+        (branches(2), {"settings": AT_ONCE, "memory_limit": "256MiB"}, 1),
+        (branches(2).map_batches(lambda rows: rows), {"fallback": "silent"}, 1),
+    ],
+    ids=["large", "with a UDF", "small", "short of memory", "with a fallback"],
+)
+def test_which_queries_run_stages_on_a_second_thread(shuffles, query, options, threads):
+    seen = defaultdict(set)
+    together = [threading.Barrier(threads, timeout=PATIENCE) for _ in range(3)]
+    shuffles.append(lambda context, _: together[context.rank].wait())
+    shuffles.append(lambda context, _: seen[context.rank].add(threading.get_ident()))
+    on_ranks(lambda engine: query.collect(engine=engine), **options)
+    assert [len(each) for each in seen.values()] == [threads] * 3
 
 
 def test_a_seed_makes_ranks_start_their_stages_in_different_orders(shuffles):
     orders = defaultdict(list)
     shuffles.append(lambda context, exchange: orders[context.rank].append(exchange.index))
-    query = pl.concat([medians(SALES.lazy().filter(c("v") > n)) for n in range(12)])
-    run(query, "by size", RANDOM_ORDER)
+    run(branches(12), "by size", RANDOM_ORDER)
     assert len({tuple(each) for each in orders.values()}) > 1
     assert len({frozenset(each) for each in orders.values()}) == 1
 
@@ -108,7 +124,7 @@ def test_a_stage_that_fails_ahead_of_its_turn_fails_the_query_and_frees_its_memo
         assert_usable(engine)
 
     shuffles.append(hook)
-    on_ranks(work)
+    on_ranks(work, settings=AT_ONCE)
     for thread in threading.enumerate():
         if thread.name == "spmd-stage":
             thread.join(PATIENCE)
