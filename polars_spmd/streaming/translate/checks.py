@@ -12,6 +12,13 @@ from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.shapes import function_name
 
 _READS_CODES = frozenset({"Categorical.Physical", "Hash", "Mm3Hash", "ToPhysical"})
+# Unlike comparisons and sorts, these order a Categorical by its codes: from this operand on.
+_COMPARES_CODES = {
+    **dict.fromkeys(["Clip", "MaxHorizontal", "MinHorizontal", "PeakMax", "PeakMin"], 0),
+    **dict.fromkeys(["ListExpr.Max", "ListExpr.Min", "CumMax", "CumMin"], 0),
+    **dict.fromkeys(["MaxBy", "MinBy"], 1),
+}
+_OTHER_CODES = "a Categorical's codes differ from process to process"
 # In an expression's encoding. A literal Series spells the type in capitals.
 _MAKES_CODES = (b"Categorical", b"CATEGORICAL", b"Cut")
 
@@ -69,7 +76,10 @@ def _refuse_codes(node: Expression, dtypes: Dtypes) -> None:
             shows_codes |= has_categories(after)
             shows_codes &= _numbers(before) != _numbers(after)
         if shows_codes:
-            raise Unsupported("a Categorical's codes differ from process to process")
+            raise Unsupported(_OTHER_CODES)
+    first = _COMPARES_CODES.get(node.operation)
+    if first is not None and any(map(has_categories, dtypes([*node.operands[first:]]))):
+        raise Unsupported(f"{function_name(node)} compares codes, and {_OTHER_CODES}")
     for operand in node.operands:
         _refuse_codes(operand, dtypes)
     for evaluation in node.evaluations:
