@@ -140,7 +140,7 @@ def _send_whole(
     with context.sending(exchange, store) as send:
         if partition.on_root and context.is_root:
             partition = context.hold(partition)
-            if partition.rows is not None and partition.rows.is_empty():
+            if partition.rows is not None and not partition.rows.height:
                 send(partition.rows, ranks)  # It has the exact schema.
         if context.is_root or not partition.on_root:
             context.stream(partition, lambda batch: send(batch, ranks))

@@ -236,3 +236,12 @@ def test_a_return_type_that_is_taken_from_another_column():
         return t.with_columns(f=0.5).sort("i").select(same)
 
     check_all([query], cut(ROWS, 20, 20), fallback="silent")
+
+
+@pytest.mark.parametrize("rows", [7, 5000])
+@pytest.mark.parametrize("strategy", ["unforced", "by size"])
+def test_a_result_without_columns_has_each_row_once(rows, strategy):
+    frame = pl.select(a=pl.int_range(rows))
+    for query in (frame.lazy().drop("a"), frame.drop("a").lazy(), frame.lazy().drop("a").head(3)):
+        results = on_ranks(lambda e, lf=query: lf.collect(engine=e), 3, strategy, fallback="silent")
+        assert [each.shape for each in results] == [query.collect().shape] * 3
