@@ -176,6 +176,9 @@ def _abort(cause: str) -> NoReturn:
         status = printing.announce_abort(MPI.COMM_WORLD.Get_rank(), cause)
     # The launcher drops output that it has not forwarded when the abort arrives.
     time.sleep(0.1)
+    if status == printing.INTERRUPTED:  # MPICH's own line, which only at times gets through.
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     MPI.COMM_WORLD.Abort(status)
 
 
