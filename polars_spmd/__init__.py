@@ -1,4 +1,4 @@
-"""Run an unchanged Polars query across MPI ranks, Ray actors or threads."""
+"""Run an unchanged Polars query across processes, MPI ranks, Ray actors or threads."""
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.fault_tolerance import PeerHealth
@@ -19,6 +19,7 @@ from polars_spmd.common.errors import (
     SPMDError,
 )
 from polars_spmd.engine.cudf.launch import cudf_engine
+from polars_spmd.engine.process.engine import ProcessEngine
 from polars_spmd.engine.ray.engine import RayEngine
 from polars_spmd.engine.ray.group_member import group_communicator
 from polars_spmd.engine.ray.groups import (
@@ -29,6 +30,7 @@ from polars_spmd.engine.ray.groups import (
     get_collective_groups,
 )
 from polars_spmd.engine.spmd.engine import SPMDEngine
+from polars_spmd.streaming.udfs.once_per_rank import once_per_rank
 from polars_spmd.streaming.udfs.rank_local import rank_local
 
 __all__ = [
@@ -39,6 +41,7 @@ __all__ = [
     "FallbackWarning",
     "OpID",
     "PeerHealth",
+    "ProcessEngine",
     "QueryCancelledError",
     "RankLostError",
     "RayEngine",
@@ -55,6 +58,7 @@ __all__ = [
     "get_collective_groups",
     "group_communicator",
     "lease_op_ids",
+    "once_per_rank",
     "rank_local",
     "reserve_op_id",
     "run_threads",

@@ -35,6 +35,10 @@ class ScopeError(SPMDError):
     """A call cannot be given an ID that the other ranks are sure to agree on."""
 
 
+class UnportableError(SPMDError):
+    """A function cannot do on a driver's workers what it would do on the driver."""
+
+
 class FallbackError(SPMDError):
     """A query cannot be distributed, and `fallback="raise"` forbids running it on one rank."""
 

@@ -57,3 +57,7 @@ def started_ray():
     cleanup.callback(ray.shutdown)
     assert ray.util.get_node_ip_address() == "127.0.0.1"
     return ray
+
+
+def on_actor(actor, function, *arguments):
+    return started_ray().get(actor.__ray_call__.remote(function, *arguments), timeout=60)

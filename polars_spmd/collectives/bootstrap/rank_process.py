@@ -25,6 +25,8 @@ WAY_TO_BE_ALONE = f"If each process is meant to work alone, as rank 0 of 1, set 
 # Set by `polars-spmd run`, which looks for this tag on the message of a rank that ends the job.
 ABORT_TAG = "_POLARS_SPMD_ABORT_TAG"
 SUPERVISED = "_POLARS_SPMD_SUPERVISED"
+# Set by a driver for the processes that it starts as its ranks.
+WORKER = "_POLARS_SPMD_WORKER"
 
 _PID = os.getpid()
 _HASH_SEED = "PYTHONHASHSEED"
@@ -43,7 +45,7 @@ class RankProcess(NamedTuple):
 
 def own_launch() -> launchers.Launch | None:
     """`None` if no launcher has started this process as a rank."""
-    if is_told_to_be_alone() or _is_a_ray_rank() or rank_above() is not None:
+    if is_told_to_be_alone() or is_a_worker() or rank_above() is not None:
         return None
     launch = launchers.find_launch(os.environ, only_mpi=is_supervised())
     if launch is not None and launch.is_mpi and launch.may_have_peers:
@@ -69,9 +71,9 @@ def is_told_to_be_alone() -> bool:
     return os.environ.get(ALONE) == "1"
 
 
-def _is_a_ray_rank() -> bool:
-    """Its variables describe whatever started Ray on its host."""
-    return "POLARS_SPMD_RAY_RANK" in os.environ
+def is_a_worker() -> bool:
+    """Of a driver. Its variables describe whatever started Ray or the driver."""
+    return WORKER in os.environ
 
 
 def launched_rank() -> int | None:
@@ -87,11 +89,11 @@ def is_launched() -> bool:
 
 def ranks_on_this_host() -> int:
     """How many of the job's ranks share this host; 1 without a launcher."""
-    return 1 if _is_a_ray_rank() else launchers.on_this_host(os.environ)[1]
+    return 1 if is_a_worker() else launchers.on_this_host(os.environ)[1]
 
 
 def rank_on_this_host() -> int | None:
-    return None if _is_a_ray_rank() else launchers.on_this_host(os.environ)[0]
+    return None if is_a_worker() else launchers.on_this_host(os.environ)[0]
 
 
 def drop_mpi_settings() -> None:

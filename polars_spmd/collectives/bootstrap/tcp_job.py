@@ -30,7 +30,7 @@ class Listener:
 
     def __init__(self, address: str | None = None, ports: range | None = None) -> None:
         """`address` is this host's, as the others reach it. `ports` are tried in order."""
-        self._server = _listen(address or "127.0.0.1", ports)
+        self._server = open_port(address or "127.0.0.1", ports)
         self._server.setblocking(False)
         close_in_forks(self._server)
         self.contact = Contact(*self._server.getsockname()[:2])
@@ -107,7 +107,7 @@ def disconnect(comm: Communicator) -> None:
     progress.join(_STOP_TIME)
 
 
-def _listen(address: str, ports: range | None) -> socket.socket:
+def open_port(address: str, ports: range | None) -> socket.socket:
     try:
         family, *_, (host, *_) = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
     except socket.gaierror as error:

@@ -25,6 +25,10 @@ def inside_query() -> Iterator[None]:
         _is_inside_query.reset(token)
 
 
+def is_inside_query() -> bool:
+    return _is_inside_query.get()
+
+
 def is_local_work(engine: pl.Engine, optimizations: pl.QueryOptFlags) -> bool:
     """Whether the call comes from an eager method, or from a UDF or source that Polars runs."""
     if polars_compat.is_eager(optimizations):

@@ -222,3 +222,7 @@ class SpreadResult:
 
     def __repr__(self) -> str:
         return f"{self.n_rows_total} rows spread over the ranks, starting with\n{self.head}"
+
+    def _repr_html_(self) -> str:
+        title = f"{self.n_rows_total} rows spread over the ranks, starting with"
+        return f"<p>{title}</p>{self.head._repr_html_()}"

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from polars_spmd.common.errors import CommandError
 from polars_spmd.engine.cli.doctor import examine
@@ -29,19 +30,21 @@ def _parser() -> argparse.ArgumentParser:
         prog="polars-spmd", description="Run a Polars script on several ranks."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    add = commands.add_parser(
+    run = commands.add_parser(
         "run",
-        help="start a script on MPI ranks",
-        description="Start a script on MPI ranks, and return the job's exit status.",
+        help="start a script on MPI ranks, or once with its queries on ranks",
+        description="Start a script on MPI ranks, or with --driver once. Returns its exit status.",
         usage="%(prog)s [options] (script | -m module) [arguments]",
         allow_abbrev=False,
-    ).add_argument
+    )
+    add = run.add_argument
     add(
         "-n",
         "--ranks",
         type=_count,
         metavar="N",
-        help="how many in all (default: one for each of --hosts, or for each Slurm task)",
+        help="how many in all (default: one for each of --hosts, for each Slurm task, or under "
+        "--driver for each core)",
     )
     add("--hosts", metavar="A,B", help="reached with ssh; A:4,B:2 says how many ranks each gets")
     add(
@@ -58,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="script",
         help="everything after it is passed to the script",
     )
+    _add_driver_options(run.add_argument_group("one driver").add_argument)
     summary = "check this installation or, under a launcher, all hosts of the job"
     commands.add_parser("doctor", help=summary, description=f"{summary.capitalize()}.")
     summary = "finish or undo the commit of a killed job, and say which"
@@ -65,6 +69,26 @@ def _parser() -> argparse.ArgumentParser:
         "recover", help=summary, description=f"{summary.capitalize()}."
     ).add_argument("path", metavar="PATH", help="the file, folder or URL that the job wrote")
     return parser
+
+
+def _add_driver_options(add: Callable[..., object]) -> None:
+    """Those after the first are `None` unless they are given."""
+    add("--driver", action="store_true", help="run the script once, and its lazy queries on ranks")
+    switch = partial(add, action="store_true", default=None)
+    switch("--always-distribute", help="send even the queries that are too small to gain")
+    switch("--explain", help="say on stderr where each query runs, and how")
+    add("--profile", metavar="FILE", help="write the recent queries' profiles at the end, as CSV")
+    add("--memory-limit", metavar="SIZE", help="for each rank, such as 4GiB")
+    add("--spill-dir", metavar="FOLDER", help="for rows that do not fit in memory")
+    add("--fallback", choices=("warn", "raise", "silent"), help="for what cannot be distributed")
+    add("--local-engine", choices=("streaming", "in-memory", "gpu"), help="what each rank uses")
+    add("--timeout", type=float, metavar="SECONDS", help="to wait for a rank that is late")
+    add("--progress", type=_progress, metavar="{auto,bars,lines,off}", help="of long queries")
+    add("--address", help="of this host, at which other hosts reach it")
+
+
+def _progress(text: str) -> bool | str:
+    return {"auto": True, "off": False}.get(text, text)
 
 
 def _count(text: str) -> int:

@@ -12,8 +12,8 @@ import polars as pl
 
 from polars_spmd.collectives.bootstrap.rank_process import is_launched, launcher_process
 from polars_spmd.common.sizes import show_size
+from polars_spmd.engine.host.capacity import cpus_of, usable_cores
 from polars_spmd.engine.host.mounts import file_system_of
-from polars_spmd.engine.host.resources import cpus_of, usable_cores
 from polars_spmd.engine.spmd.memory_options import MemoryOptions, read_options
 
 _CHOOSE_A_FOLDER = "set TMPDIR, or the engine's spill_dir, to a folder on a large local disk"

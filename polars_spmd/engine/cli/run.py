@@ -5,11 +5,14 @@ import re
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from polars_spmd.collectives.bootstrap import rank_process
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers
 from polars_spmd.common.errors import CommandError
-from polars_spmd.engine.host.resources import memory_settings, usable_cores
+from polars_spmd.engine.cli.driver import become_driver
+from polars_spmd.engine.host.capacity import usable_cores
+from polars_spmd.engine.host.resources import memory_settings
 from polars_spmd.engine.launcher import rank_main
 from polars_spmd.engine.launcher.mpiexec import find_launcher
 from polars_spmd.engine.launcher.placement import place
@@ -29,8 +32,16 @@ def run_job(
     hosts: str | None,
     threads: int | None,
     label: bool,
+    driver: bool = False,
+    **of_driver: Any,
 ) -> int:
     """`program` is a script or module and its arguments. Returns the job's exit status."""
+    given = {name: value for name, value in of_driver.items() if value is not None}
+    if given and not driver:
+        flag = "--" + next(iter(given)).replace("_", "-")
+        raise CommandError(f"{flag} needs --driver; without that, the script makes its own engine")
+    if driver and label:
+        raise CommandError("--label does not go with --driver, under which the script runs once")
     if rank_process.is_launched():
         raise CommandError(
             "this process is already one of several ranks, and each would start a job of its own. "
@@ -39,6 +50,9 @@ def run_job(
         )
     program = program[1:] if "--" in program[:1] else program
     _check_program(program, is_module)
+    if driver:
+        where = {"ranks": ranks, "hosts": hosts, "threads": threads}
+        become_driver(program, {"is_module": is_module, **where, **given})
     placement = place(ranks, hosts)
     environment = {**os.environ, **rank_process.shared_hash_seed()}
     # They are about this process, not its ranks.

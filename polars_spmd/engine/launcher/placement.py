@@ -35,7 +35,11 @@ class Placement:
 def is_this_host(hosts: Collection[str]) -> bool:
     """Whether a launcher that is given these hosts, or none, starts all ranks itself."""
     is_allocated = any(name in os.environ for name in _ALLOCATION)
-    return not is_allocated and set(hosts) <= {"localhost", "127.0.0.1", socket.gethostname()}
+    return not is_allocated and names_only_this_host(hosts)
+
+
+def names_only_this_host(hosts: Collection[str]) -> bool:
+    return set(hosts) <= {"localhost", "127.0.0.1", socket.gethostname()}
 
 
 def place(ranks: int | None, hosts: str | None) -> Placement:

@@ -124,6 +124,18 @@ def _has_joined() -> bool:
     return bool(job and job.has_connected())
 
 
+def run_as_python(is_module: bool) -> None:
+    """For a driver: the program in `sys.argv`, whose traceback starts in its own code."""
+    try:
+        _run(sys.argv[0], is_module)
+    except SystemExit:
+        raise
+    except BaseException as error:
+        trace = _from_the_script(error.__traceback__)
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+
+
 def _run(name: str, is_module: bool) -> None:
     # runpy's public functions take the module away again while the script's threads may still run.
     main = sys.modules["__main__"] = ModuleType("__main__")

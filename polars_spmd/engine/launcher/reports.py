@@ -21,7 +21,7 @@ _DRAIN_TIMEOUT = 2.0
 _CRASH = "Native code has crashed; with PYTHONFAULTHANDLER=1 the rank prints where it was"
 _LIKELY_CAUSES = {
     "SIGKILL": (
-        "The likely cause is the out-of-memory killer: give SPMDEngine a lower memory_limit, or "
+        "The likely cause is the out-of-memory killer: give the engine a lower memory_limit, or "
         "the job more memory"
     ),
     "SIGBUS": (
@@ -106,7 +106,7 @@ class RankReports:
     def deaths(self) -> list[str]:
         """A line for each signal that has killed ranks."""
         self.states()
-        return [_describe_deaths(*each) for each in self._deaths.copy().items()]
+        return [describe_deaths(*each) for each in self._deaths.copy().items()]
 
     def shortfall(self) -> str | None:
         finished = sum(state.is_finished for state in self.states().values())
@@ -150,7 +150,7 @@ class RankReports:
         return self._report.sub(b"", text)
 
 
-def _describe_deaths(number: int, hosts: dict[int, str]) -> str:
+def describe_deaths(number: int, hosts: dict[int, str]) -> str:
     name = next((each.name for each in signal.Signals if each == number), "a real-time signal")
     where = one_line(", ".join(dict.fromkeys(hosts.values())))
     verb = "was" if len(hosts) == 1 else "were"

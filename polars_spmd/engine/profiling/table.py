@@ -6,7 +6,7 @@ from operator import itemgetter
 import polars as pl
 from msgspec.structs import asdict
 
-from polars_spmd.streaming.runtime.records import Profile
+from polars_spmd.streaming.runtime.records import DRIVER, Profile
 
 _SCHEMA = pl.Schema(
     {
@@ -38,6 +38,7 @@ def profile_table(profiles: Iterable[Profile]) -> pl.DataFrame:
         asdict(profile)
         | asdict(step)
         | {
+            "rank": None if profile.rank == DRIVER else profile.rank,
             "step": step.kind,
             "strategy": "; ".join(step.strategy) or None,
             "start": round((profile.began + step.start) * 1e6),

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from polars_spmd.streaming.runtime.records import Profile, StepRecord
+from polars_spmd.streaming.runtime.records import DRIVER, Profile, StepRecord
 
 _TraceEvent = dict[str, Any]
 
@@ -37,7 +37,7 @@ def _rank_events(
     def label(kind: str, track: int, **args: object) -> _TraceEvent:
         return {"ph": "M", "name": kind, "pid": first_id, "tid": first_id + track, "args": args}
 
-    yield label("process_name", 0, name=f"rank {rank}")
+    yield label("process_name", 0, name="driver" if rank == DRIVER else f"rank {rank}")
     yield label("process_sort_index", 0, sort_index=rank)
     busy_until: list[float] = []
     for profile in profiles:

@@ -1,13 +1,16 @@
 """`RayEngine`, and its backend, whose workers are Ray actors. Ray is imported on first use."""
 
+import gc
 import importlib
+import weakref
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
-from polars_spmd.collectives.bootstrap.rank_process import shared_hash_seed
+from polars_spmd.collectives.bootstrap.rank_process import WORKER, shared_hash_seed
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.errors import RankLostError, SPMDError
+from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.remote.backend import Backend, PendingCall, WorkerHost
 from polars_spmd.engine.remote.connection import Address
 from polars_spmd.engine.remote.engine import RemoteEngine
@@ -17,8 +20,10 @@ from polars_spmd.engine.remote.worker import CONCURRENT_CALLS, Worker
 Actor = Any
 
 # Ray would otherwise reuse a process whose Polars may already have started all its threads.
-_OWN_PROCESS = {"POLARS_SPMD_RAY_RANK": "1"}
+_OWN_PROCESS = {WORKER: "1"}
 _FIXED_OPTIONS = ("name", "get_if_exists", "max_concurrency", "max_restarts", "max_task_retries")
+
+_engines: "weakref.WeakSet[RayEngine]" = weakref.WeakSet()
 
 
 def import_ray() -> Any:
@@ -41,6 +46,8 @@ class RayBackend(Backend):
     name = "Ray"
     noun = "actors"
     import_remedy = "Install it there, or name it in Ray's runtime_env."
+    shutdown_message = "Ray has been shut down, and its engines and groups with it; create new ones"
+    imports_modules = True
 
     def __init__(self, options: Mapping[str, Any] | None = None, needs_gpu: bool = False) -> None:
         self._given = options or {}
@@ -101,8 +108,8 @@ class RayBackend(Backend):
         return current_session() != self._session
 
     @staticmethod
-    def dumps(value: object) -> bytes:
-        return bytes(import_ray().cloudpickle.dumps(value))
+    def pickler() -> Any:
+        return import_ray().cloudpickle.CloudPickler
 
     @staticmethod
     def own_address() -> str:
@@ -126,6 +133,21 @@ class RayBackend(Backend):
                     f"{total.get(name, 0):g} in all. Add nodes, use fewer ranks"
                     + (remedy if name == "CPU" else ", or ask for less")
                 )
+
+    def check_beside(self, ranks: int, others: "Iterable[RayEngine]") -> None:
+        """Ray would wait for what this process's own engines hold, as after a cell is run again."""
+        left, holders = Counter(import_ray().cluster_resources()), []
+        for engine in others:
+            if not engine._pool.is_closed:
+                backend = cast(RayBackend, engine._pool.backend)
+                left.subtract({name: n * engine.size for name, n in backend._needs().items()})
+                holders.append(f"the {engine!r} from {engine._location}")
+        if any(amount * ranks > left[name] for name, amount in self._needs().items()):
+            free = {name: left[name] for name in self._needs()}
+            raise SPMDError(
+                f"Ray has not started the actors of {ranks} ranks: each needs {self._needs()}, and "
+                f"{free} is free beside {', '.join(holders)}. Call close() on that, or use it again"
+            )
 
     def _needs(self) -> dict[str, float]:
         options = self._options
@@ -177,9 +199,14 @@ class RayEngine(RemoteEngine):
                 ray.init()
             backend = RayBackend(actor_options, needs_gpu)
             backend.check_capacity(int(ranks))
+            if _engines:
+                gc.collect()  # One that nothing refers to ends by itself.
+                backend.check_beside(int(ranks), [*_engines])
             return backend
 
         super().__init__(ranks, open_backend, address, ports, start_timeout, options)
+        self._location = place_in_the_program()
+        _engines.add(self)
 
     @property
     def actors(self) -> list[Actor]:

@@ -1,5 +1,6 @@
 """The interface to whatever starts and calls a remote engine's workers, and waits built on it."""
 
+import io
 import time
 from abc import abstractmethod
 from collections import Counter
@@ -35,10 +36,13 @@ class Backend(Protocol):
     so only plans, results and control messages pass through here. Any thread may call any method.
     """
 
-    # For messages: the backend, its workers in the plural, and how to give them a module.
+    # For messages: the backend, its workers in the plural, its end, and how to give them a module.
     name: ClassVar[str]
     noun: ClassVar[str] = "workers"
+    shutdown_message: ClassVar[str]
     import_remedy: ClassVar[str] = "Install it there."
+    # Whether workers run the top level of the user's modules, even if they are sent all they need.
+    imports_modules: ClassVar[bool] = False
 
     @abstractmethod
     def start(self, rank: int, earlier: WorkerHost | None) -> WorkerHandle:
@@ -80,12 +84,26 @@ class Backend(Protocol):
         """Whether the backend itself has ended, so that no worker may be called or killed."""
         return False
 
+    def process_state(self) -> Callable[[], None] | None:
+        """A function for workers to call before a query, to become more like this process."""
+        return None
+
+    def close(self) -> None:
+        """Let the workers end by themselves. Those that are left are killed next."""
+        return
+
     # The methods below also run inside the workers.
 
     @staticmethod
-    def dumps(value: object) -> bytes:
-        """Pickle the user's functions and classes, in a form that `pickle.loads` reads."""
-        return bytes(cloudpickle.dumps(value))
+    def pickler() -> Any:
+        """The class of cloudpickle that suits the user's objects."""
+        return cloudpickle.Pickler
+
+    @classmethod
+    def dumps(cls, value: object) -> bytes:
+        file = io.BytesIO()
+        cls.pickler()(file).dump(value)
+        return file.getvalue()
 
     @staticmethod
     @abstractmethod
@@ -105,10 +123,7 @@ class Backend(Protocol):
 
 def check_running(backend: Backend) -> None:
     if backend.is_shut_down():
-        raise SPMDError(
-            f"{backend.name} has been shut down, and its engines and groups with it; "
-            "create new ones"
-        )
+        raise SPMDError(backend.shutdown_message)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from typing import Any
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import FallbackWarning, QueryCancelledError
 from polars_spmd.engine.remote.messages import DriverReply, DriverRequest, WorkerOutcome
+from polars_spmd.engine.remote.rank_function import RankFunction
 from polars_spmd.engine.spmd.query import Query
 from polars_spmd.streaming.sinks.transaction import CommitListener
 from polars_spmd.streaming.storage.staging import Staging
@@ -28,7 +29,7 @@ class DriverChannel(CommitListener):
     def __init__(self, dumps: Callable[[object], bytes]) -> None:
         self._dumps = dumps
         self.planner: threading.Thread | None = None
-        self.query: Query[Any] | None = None
+        self.query: Query[Any] | RankFunction | None = None
         self._events: queue.SimpleQueue[DriverRequest | WorkerOutcome] = queue.SimpleQueue()
         self._replies: queue.SimpleQueue[DriverReply] = queue.SimpleQueue()
         self._one_at_a_time = threading.Lock()
@@ -46,6 +47,11 @@ class DriverChannel(CommitListener):
         if reply.has_failed:  # The driver raises the error that it has met.
             raise QueryCancelledError("the driver has stopped the query")
         return reply.value
+
+    def disconnect(self) -> None:
+        """The driver has gone, so no call may wait for it."""
+        self._is_over = True
+        self._replies.put(DriverReply(has_failed=True))
 
     def note_warning(self, category: type[Warning], text: str, is_own: bool) -> bool:
         """Whether it is new."""

@@ -9,10 +9,7 @@ from typing import Any
 import polars as pl
 from polars.io.plugins import register_io_source
 
-from polars_spmd.collectives.api.communicator import Communicator
-from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.engine.base.sinks import SinkCall
-from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.pool import MemoryPool
@@ -76,14 +73,3 @@ def write_table(
         for batch in batches_of(rows):
             store.add(0, batch)
         return step.original.on(store.take(like=rows).lazy()).collect(engine="streaming")
-
-
-def write_alone(lf: pl.LazyFrame, sink: SinkCall, optimizations: pl.QueryOptFlags) -> None:
-    """Run a query that cannot leave the driver, with the commit that the workers would make."""
-
-    def write(comm: Communicator) -> None:
-        with SPMDEngine(comm, fallback="silent", progress=False) as engine:
-            method = getattr(lf, sink.method)
-            method(sink.target, engine=engine, optimizations=optimizations, **sink.options)
-
-    run_threads(write, 1)

@@ -88,7 +88,7 @@ class QueryEffects:
         self._warn = warn
         self._warnings: set[tuple[str, type[Warning]]] = set()
         self.commit = CommitProgress()
-        self.has_read_python_source = False
+        self.has_read_python_source = self.has_called_function = False
         # Raised on the driver, by a callback say. The ranks only hear that the query is stopped.
         self.error: BaseException | None = None
 
@@ -120,6 +120,10 @@ class QueryEffects:
                 self.commit.is_complete = True
             case "source":
                 self.has_read_python_source = True
+            case "function":
+                self.has_called_function = True
+            case "global":
+                return self.packed.withheld[argument]
             case "warning":
                 self._warn_once(argument, FallbackWarning)
         return None

@@ -3,16 +3,17 @@
 import inspect
 import itertools
 import numbers
+import pickle
+import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import polars as pl
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
-from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common.errors import QueryCancelledError, SPMDError
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
@@ -22,12 +23,12 @@ from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.host.call_site import warning_at_caller
 from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling.progress import check_progress
-from polars_spmd.engine.remote import driver_sinks
+from polars_spmd.engine.remote import driver_queries, driver_sinks
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.connection import Address, addresses_of
-from polars_spmd.engine.remote.packing import pack
+from polars_spmd.engine.remote.packing import PackedQuery, pack, pack_task, refuse_changes
 from polars_spmd.engine.remote.query import RemoteQuery, RunningQueries, Work
-from polars_spmd.engine.remote.tables import RemoteTable
+from polars_spmd.engine.remote.tables import RemoteTable, showing_remote_tables, when_dropped
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.engine.spmd.runner import EngineOptions
@@ -38,7 +39,9 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.translate.sink_steps import TABLES
-from polars_spmd.streaming.translate.sinks import refuse_unstaged
+from polars_spmd.streaming.translate.sinks import writes_to_a_path
+
+T = TypeVar("T")
 
 _BATCHES_AHEAD = 8
 _SECONDS_BETWEEN_CHECKS = 0.02
@@ -60,8 +63,7 @@ class RemoteEngine(DistributedEngine):
         start_timeout: float | None,
         options: Mapping[str, Any],
     ) -> None:
-        if not isinstance(ranks, numbers.Integral) or isinstance(ranks, bool) or ranks < 1:
-            raise ValueError(f"ranks must be a whole number of at least 1, not {ranks!r}")
+        check_ranks(ranks)
         start_timeout = valid_timeout(start_timeout, "start_timeout")
         parameters = inspect.signature(SPMDEngine).parameters
         defaults = {name: each.default for name, each in parameters.items() if name != "comm"}
@@ -84,6 +86,8 @@ class RemoteEngine(DistributedEngine):
         self._unfetched = self._queries.unfetched
         self._patches: ExitStack = ExitStack()
         self._patches.enter_context(holding_large_frames())
+        self._patches.enter_context(showing_remote_tables)
+        when_dropped(self, partial(_close_dropped, self._queries, self._patches))
 
     @property
     def name(self) -> str:
@@ -110,6 +114,19 @@ class RemoteEngine(DistributedEngine):
         """Wait for the queries that run, then end the workers."""
         with self._patches:
             self._queries.close()
+
+    def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
+        """Call `fn(rank_engine, *args, **kwargs)` on every rank. Returns the results in rank order.
+
+        `rank_engine` is an `SPMDEngine` that lasts for the call. LazyFrames are valid arguments,
+        also those from `execute`. If `fn` raises on one rank, it is stopped on all. It is never
+        run a second time.
+        """
+        if not callable(fn):
+            raise TypeError(f"run() takes a function, not {type(fn).__name__}")
+        packed = pack_task((fn, args, kwargs), self._pool)
+        values = self._queries.run(lambda query: query.run(packed)[1])
+        return [pickle.loads(each) if isinstance(each, bytes) else each for each in values]
 
     def explain(self, lf: pl.LazyFrame) -> str:
         """The query's fragments, exchanges and fallbacks, as the workers plan it."""
@@ -147,14 +164,15 @@ class RemoteEngine(DistributedEngine):
         if (rows := large_frame_behind(lf)) is not None:
             lf = _partitioned(rows)
         try:
-            plans = PortablePlans([lf])
+            plans = self._portable([lf])
         except Unsupported:
             plans = None
         if plans is None or any(plans.sinks):
             rows = self._run("collect", [lf], flags)
             plans = PortablePlans([_partitioned(rows)])
         packed = pack("execute", plans, flags, self._pool)
-        return self._queries.run(lambda query: RemoteTable(self._pool, *query.run(packed)).result())
+        table = partial(RemoteTable, self, self._pool)
+        return self._queries.run(lambda query: table(*query.run(packed)).result())
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
         if driver_sinks.belongs_to_driver(sink):
@@ -162,7 +180,7 @@ class RemoteEngine(DistributedEngine):
             with closing(batches):
                 driver_sinks.write_batches(lf, batches, sink)
             return
-        alone = partial(driver_sinks.write_alone, lf, sink, flags)
+        alone = partial(driver_queries.write_alone, lf, sink, flags)
         self._queries.run(self._collecting(sink.method, [sink.attach(lf)], flags, alone))
 
     def _batches_of(
@@ -203,32 +221,29 @@ class RemoteEngine(DistributedEngine):
         call: str,
         frames: Sequence[pl.LazyFrame],
         flags: pl.QueryOptFlags,
-        on_driver: Callable[[], object] | None = None,
+        on_driver: Callable[[RemoteQuery], Any] | None = None,
     ) -> Work:
         """Takes the plans and their functions as they are now. The work gives a frame for each.
 
         `on_driver` stands in for a single frame that cannot be sent.
         """
+        frames = [require_lazy(frame) for frame in frames]
         try:
-            plans = PortablePlans([require_lazy(frame) for frame in frames])
-        except Unsupported as reason:
-            if len(frames) == 1:
-                if on_driver is None:
-                    refuse_unstaged(frames[0], str(reason))
-                cause = f"the whole query cannot be distributed: {reason}"
-                allow, then = "the driver to run it", "The driver runs it alone"
-                report_fallback(self._fallback, warning_at_caller(), cause, allow, then)
-                collect = partial(frames[0].collect, engine="streaming", optimizations=flags)
-                return lambda _: [(on_driver or collect)()]
-        else:
+            plans = self._portable(frames)
             if not any(kinds & {*TABLES} for kinds in plans.sinks):
-                packed = pack(call, plans, flags, self._pool)
+                packed = self._pack(call, plans, flags)
                 return lambda query: _results(query.run(packed)[1], len(frames))
-            if len(frames) == 1:
-                batches_of = partial(self._batches_of, flags=flags)
-                return lambda _: [driver_sinks.write_table(frames[0], batches_of)]
+        except Unsupported as reason:
+            # Sinks stay one query, so that they take effect all or none.
+            if len(frames) == 1 or any(map(self._is_drivers_sink, frames)):
+                self._report_driver_run(str(reason))
+                alone = partial(driver_queries.collect_alone, frames, flags)
+                return alone if on_driver is None else lambda query: [on_driver(query)]
+        if len(frames) == 1:
+            batches_of = partial(self._batches_of, flags=flags)
+            return lambda _: [driver_sinks.write_table(frames[0], batches_of)]
         # What the workers run stays one query, and comes last: its sinks take effect all or none.
-        sent = [at for at, frame in enumerate(frames) if _runs_on_workers(frame)]
+        sent = [at for at, frame in enumerate(frames) if self._runs_on_workers(frame)]
         groups = [*([at] for at in range(len(frames)) if at not in sent), *filter(None, [sent])]
         works = [self._collecting(call, [frames[at] for at in group], flags) for group in groups]
 
@@ -239,28 +254,65 @@ class RemoteEngine(DistributedEngine):
 
         return work
 
+    def _portable(self, frames: Sequence[pl.LazyFrame]) -> PortablePlans:
+        """Raises `Unsupported` if the driver has to run one of them."""
+        plans = PortablePlans(frames)
+        try:
+            refuse_changes(plans)
+        except Unsupported as reason:
+            if any(isinstance(each, RemoteTable) for each in plans.tables.values()):
+                cause = "this query reads a result of execute(), so the driver cannot run it"
+                raise SPMDError(f"{cause}, but {reason}") from None
+            raise
+        return plans
+
+    def _pack(self, call: str, plans: PortablePlans, flags: pl.QueryOptFlags) -> PackedQuery:
+        return pack(call, plans, flags, self._pool)
+
+    def _report_driver_run(self, reason: str) -> None:
+        cause = f"the whole query cannot be distributed: {reason}"
+        allow, then = "the driver to run it", "The driver runs it alone"
+        report_fallback(self._fallback, warning_at_caller(), cause, allow, then)
+
+    def _runs_on_workers(self, frame: pl.LazyFrame) -> bool:
+        try:
+            return not self._portable([frame]).sinks[0] & {*TABLES}
+        except Unsupported:
+            return False
+
+    def _is_drivers_sink(self, frame: pl.LazyFrame) -> bool:
+        return not self._runs_on_workers(frame) and writes_to_a_path(frame)
+
     def _ask(self, question: str, *frames: pl.LazyFrame) -> Any:
-        packed = pack(question, PortablePlans(frames), pl.QueryOptFlags(), self._pool)
+        packed = self._pack(question, self._portable(frames), pl.QueryOptFlags())
         return self._queries.run(lambda query: query.run(packed)[1][0])
 
 
-def _runs_on_workers(frame: pl.LazyFrame) -> bool:
-    try:
-        return not PortablePlans([frame]).sinks[0] & {*TABLES}
-    except Unsupported:
-        return False
+def check_ranks(count: object, name: str = "ranks") -> None:
+    if not isinstance(count, numbers.Integral) or isinstance(count, bool) or int(count) < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+
+
+def _close_dropped(queries: RunningQueries, patches: ExitStack) -> None:
+    """Nothing can use the engine any more, but its background queries may still be wanted."""
+
+    def close() -> None:
+        with patches:
+            queries.close()
+
+    if not queries.is_closing:
+        threading.Thread(target=close, name="closing an engine", daemon=True).start()
 
 
 def _partitioned(rows: pl.DataFrame) -> pl.LazyFrame:
     return SpreadTable("frame", None, rows, rows.schema).lazy() if rows.width else rows.lazy()
 
 
-def _results(by_rank: list[list[bytes]], count: int) -> list[pl.DataFrame]:
+def _results(by_rank: list[list[pl.DataFrame]], count: int) -> list[pl.DataFrame]:
     """A partition without rows has only the planned schema; computed rows have the exact one."""
     if not by_rank:
         return [pl.DataFrame() for _ in range(count)]
     results = []
-    for encoded in zip(*by_rank, strict=True):
-        partitions = [read_frame(each) for each in encoded]
+    for partitions in zip(*by_rank, strict=True):
         results.append(joined([each for each in partitions if each.height] or partitions[:1]))
     return results

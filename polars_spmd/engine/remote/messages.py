@@ -4,12 +4,17 @@ The driver sends a `QuerySpec`. The worker answers with any number of `DriverReq
 which gets a `DriverReply`, and then with its `WorkerOutcome`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import polars as pl
+
 from polars_spmd.collectives.protocol.failure import Failure
+from polars_spmd.collectives.serialization import wire
+from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.engine.remote.environment import DriverEnvironment
+from polars_spmd.engine.remote.mirrors import UserModules
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.runtime.records import Profile
 
@@ -19,6 +24,16 @@ SLOTS = 32
 SLOW_SECONDS = 1.0
 
 
+@dataclass(frozen=True, eq=False)
+class FrameInTransit:
+    """Arrives as the frame itself. A backend may send it more directly than by pickling it."""
+
+    rows: pl.DataFrame
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return read_frame, (wire.frame_bytes(self.rows),)
+
+
 @dataclass(frozen=True)
 class QuerySpec:
     """The part of a query that is the same for all workers."""
@@ -26,16 +41,26 @@ class QuerySpec:
     # The user's call, such as "collect" or "explain", and its file and line.
     call: str
     location: str
+    # It rises in the order in which the driver has packed its queries.
+    number: int
     # `None` for a call that has no plans.
     environment: DriverEnvironment | None
     import_path: list[str]
+    # From `Backend.process_state`.
+    process_state: Callable[[], None] | None
     plans: list[bytes]
     # The arguments of a `pl.QueryOptFlags`, which Polars cannot pickle.
     optimizations: dict[str, bool]
     relative_paths: list[str]
     # What the keys in the plans stand for. The functions are pickled together.
     functions: bytes
-    # Those of the functions that are Python sources.
+    # For `run`: the function and its arguments, whose LazyFrames are the plans.
+    task: bytes
+    modules: UserModules
+    # The IDs of the driver's `once_per_rank` functions.
+    factories: frozenset[str]
+    # Those of the functions that are UDFs, and those that are Python sources.
+    udfs: list[bytes]
     sources: list[bytes]
     # Each table's ID, and an encoded frame with its schema and no rows.
     tables: dict[bytes, tuple[str, bytes]]

@@ -1,25 +1,33 @@
 """On the driver: turns plans into what each worker is sent."""
 
+import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
 from polars_spmd.collectives.serialization import wire
-from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.errors import SPMDError, UnportableError
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.environment import DriverEnvironment
-from polars_spmd.engine.remote.messages import QuerySpec
+from polars_spmd.engine.remote.messages import FrameInTransit, QuerySpec
+from polars_spmd.engine.remote.pickling import CodePickler
 from polars_spmd.engine.remote.tables import RemoteTable
 from polars_spmd.engine.remote.worker_pool import WorkerPool
 from polars_spmd.streaming.dsl.portable import PortablePlans
+from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.exchange.movement import even_spans
+from polars_spmd.streaming.udfs import once_per_rank
+from polars_spmd.streaming.udfs.summary import UdfSummary
 
 _FLAGS = [name for name, each in vars(pl.QueryOptFlags).items() if isinstance(each, property)]
+
+_numbers = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -33,14 +41,56 @@ class PackedQuery:
     callbacks: dict[bytes, Any]
     # Whether there is any result but what sinks return.
     returns_rows: bool
+    # The pickles of large globals, for the workers that ask.
+    withheld: dict[int, bytes]
 
-    def partitions(self, rank: int, size: int) -> dict[str, bytes]:
+    def partitions(self, rank: int, size: int) -> dict[str, FrameInTransit]:
         spans = {name: even_spans(rows.height, size)[rank] for name, rows in self.frames.items()}
         parts = {name: self.frames[name].slice(s.start, len(s)) for name, s in spans.items()}
-        return {name: wire.frame_bytes(rows) for name, rows in parts.items()}
+        return {name: FrameInTransit(rows) for name, rows in parts.items()}
+
+
+def refuse_changes(plans: PortablePlans) -> None:
+    """Raises `Unsupported` for a function whose changes to its variables would stay on a worker."""
+    for key, function in plans.udfs.items():
+        udf, wrap = UdfSummary(function, is_source=key in plans.sources), "polars_spmd.rank_local"
+        if udf.is_too_large:
+            raise Unsupported(
+                f"its function {udf.name} reaches too much code and data to be checked for state; "
+                f"if it has none, wrap it in {wrap}"
+            )
+        if udf.changed is not None:
+            raise Unsupported(
+                f"its function {udf.name} changes the variable `{udf.changed}`, which the driver "
+                f"would not see; if each rank may have its own, wrap the function in {wrap}"
+            )
 
 
 def pack(call: str, plans: PortablePlans, flags: pl.QueryOptFlags, pool: WorkerPool) -> PackedQuery:
+    return _pack(call, plans, flags, pool, _pickler_for(pool.backend), b"")
+
+
+def pack_task(task: object, pool: WorkerPool) -> PackedQuery:
+    """For `run`. The LazyFrames in `task` travel as plans, so that they may read its tables."""
+    pickler, frames = _pickler_for(pool.backend), list[pl.LazyFrame]()
+    with _explaining("the function of run(), or one of its arguments,", pool.backend):
+        pickled = pickler.dumps(task, frames)
+        plans = PortablePlans(frames, whole=True)
+    return _pack("run", plans, pl.QueryOptFlags(), pool, pickler, pickled)
+
+
+def _pickler_for(backend: Backend) -> CodePickler:
+    return CodePickler(backend.pickler(), backend.imports_modules)
+
+
+def _pack(
+    call: str,
+    plans: PortablePlans,
+    flags: pl.QueryOptFlags,
+    pool: WorkerPool,
+    pickler: CodePickler,
+    task: bytes,
+) -> PackedQuery:
     frames, held, tables = {}, [], {}
     for key, table in plans.tables.items():
         rows = table.rows
@@ -55,30 +105,41 @@ def pack(call: str, plans: PortablePlans, flags: pl.QueryOptFlags, pool: WorkerP
             )
         assert isinstance(rows, pl.DataFrame)
         tables[key] = str(table.id), wire.frame_bytes(rows.clear())
+    with _explaining("a function or Python source in this query", pool.backend):
+        functions = pickler.dumps(plans.functions) if plans.functions else b""
+        modules = pickler.modules()
     spec = QuerySpec(
         call,
         place_in_the_program(),
-        environment=DriverEnvironment.current() if plans.encoded else None,
+        next(_numbers),
+        environment=DriverEnvironment.current() if plans.encoded or task else None,
         import_path=[os.path.abspath(each) for each in sys.path],
+        process_state=pool.backend.process_state(),
         plans=plans.encoded,
         optimizations={name: getattr(flags, name) for name in _FLAGS},
         relative_paths=plans.relative_paths,
-        functions=_pickled(plans.functions, pool.backend),
+        functions=functions,
+        task=task,
+        modules=modules,
+        factories=once_per_rank.defined_ids(),
+        udfs=[key for key in plans.udfs if key not in plans.sources],
         sources=[key for key in plans.functions if key in plans.sources],
         tables=tables,
         callbacks=plans.roles,
     )
-    return PackedQuery(spec, frames, held, plans.callbacks, not all(plans.sinks))
+    returns_rows = bool(task) or not all(plans.sinks)
+    return PackedQuery(spec, frames, held, plans.callbacks, returns_rows, pickler.withheld)
 
 
-def _pickled(functions: dict[bytes, Any], backend: Backend) -> bytes:
+@contextmanager
+def _explaining(what: str, backend: Backend) -> Iterator[None]:
     try:
-        return backend.dumps(functions) if functions else b""
+        yield
     except SPMDError:
         raise
     except Exception as error:
-        raise SPMDError(
-            f"a function or Python source in this query cannot be sent to the {backend.noun} "
-            f"({error}); create what cannot be pickled, such as a lock or a connection, inside "
-            "the function"
+        raise UnportableError(
+            f"{what} cannot be sent to the {backend.noun} ({error}); create what cannot be "
+            "pickled, such as a lock or a connection, inside the function, or in one under "
+            "polars_spmd.once_per_rank"
         ) from error

@@ -60,11 +60,14 @@ class RemoteQuery:
         self._attempt: _QueryAttempt | None = None
         self._is_nested = pool.environment_lock.is_held_by_this_thread()
         self.is_cancelled = False
+        # Stops the query while the driver runs it alone.
+        self.on_cancel: Callable[[], None] = lambda: None
         self.began = time.monotonic()
         self.profile: Profile | None = None
 
     def cancel(self) -> None:
         self.is_cancelled = True
+        self.on_cancel()
         if (attempt := self._attempt) is not None:
             self._pool.notify(attempt.group, Worker.cancel, attempt.id)
 
@@ -118,6 +121,11 @@ class RemoteQuery:
         if attempt.loss is None:
             raise _error_of(list(attempt.done.values()))
         self.check()
+        if effects.has_called_function:
+            raise RankLostError(
+                f"{attempt.loss}. The function of run() had begun, so it is not run again; the "
+                "rank will be replaced for the next call"
+            ) from attempt.loss
         if effects.commit.may_be_committed:
             raise RankLostError(
                 f"{attempt.loss} during a commit that another job has since finished or undone, "
@@ -164,8 +172,9 @@ class RemoteQuery:
         """Send the query, and answer the workers' requests until each is done or dead."""
         backend, workers, pending = self._pool.backend, attempt.group.workers, {}
         packed = effects.packed
+        has_code = packed.spec.functions or packed.spec.task
         try:
-            spec = backend.broadcast(packed.spec) if packed.spec.functions else packed.spec
+            spec = backend.broadcast(packed.spec) if has_code else packed.spec
             for rank, worker in enumerate(workers):
                 frames = packed.partitions(rank, len(workers))
                 pending[backend.call(worker, Worker.run, attempt.id, spec, frames)] = rank
@@ -190,6 +199,9 @@ class RemoteQuery:
                     self.profile = event.profile or self.profile
                     if event.is_disconnected and attempt.loss is None:
                         attempt.loss = _error_of([event])
+                if packed.spec.task and (attempt.loss or attempt.done[rank].failure):
+                    # Unlike a query, the other ranks' functions may never look.
+                    self._pool.notify(attempt.group, Worker.cancel, attempt.id)
                 if attempt.loss is not None:
                     self._pool.break_up(attempt.group)
 

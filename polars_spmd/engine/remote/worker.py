@@ -3,7 +3,6 @@
 import os
 import pickle
 import socket
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -18,18 +17,27 @@ from polars_spmd.collectives.api.scopes import collective_id_scope
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.protocol.failure import capture
 from polars_spmd.collectives.serialization import wire
-from polars_spmd.collectives.serialization.frame_encoding import read_frame
-from polars_spmd.common import polars_compat
+from polars_spmd.collectives.serialization.frame_encoding import read_frame, refuse_objects
 from polars_spmd.common.errors import RankLostError, RemoteError, SPMDError
 from polars_spmd.engine.host import resources
+from polars_spmd.engine.host.capacity import usable_cores
 from polars_spmd.engine.profiling.plan_graph import to_dot
 from polars_spmd.engine.remote import membership, messages
 from polars_spmd.engine.remote.backend import Backend, WorkerHost
 from polars_spmd.engine.remote.driver_channel import DriverChannel, forward_warnings
-from polars_spmd.engine.remote.messages import DriverReply, DriverRequest, QuerySpec, WorkerOutcome
+from polars_spmd.engine.remote.messages import (
+    DriverReply,
+    DriverRequest,
+    FrameInTransit,
+    QuerySpec,
+    WorkerOutcome,
+)
+from polars_spmd.engine.remote.rank_function import RankFunction, load_task
+from polars_spmd.engine.remote.unpacking import Unpacker, watch_variables
+from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
-from polars_spmd.streaming.dsl.portable import Role, restore
+from polars_spmd.streaming.dsl.portable import restore
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable
 from polars_spmd.streaming.operators.results import Keep, Result
@@ -85,6 +93,7 @@ class Worker:
 
     def __init__(self, backend: type[Backend]) -> None:
         self._backend = backend
+        self._unpacker = Unpacker(backend)
         self._lock = threading.Lock()
         self._connection = ""
         self._runner: QueryRunner | None = None
@@ -97,7 +106,7 @@ class Worker:
 
     def host(self) -> WorkerHost:
         node = self._backend.own_node()
-        return WorkerHost(socket.gethostname(), node, resources.usable_cores(), launch._versions())
+        return WorkerHost(socket.gethostname(), node, usable_cores(), launch._versions())
 
     def start(self, connection: str, directory: str, options: EngineOptions, threads: int) -> None:
         """Make the runner, on a communicator that the driver has connected."""
@@ -113,7 +122,7 @@ class Worker:
             earlier.abandon(RankLostError("the ranks have been connected anew"))
 
     def run(
-        self, attempt: messages.AttemptID, spec: QuerySpec, frames: dict[str, bytes]
+        self, attempt: messages.AttemptID, spec: QuerySpec, frames: dict[str, pl.DataFrame]
     ) -> DriverRequest | WorkerOutcome:
         """Start a query. `frames` has this rank's partitions of the driver's in-memory frames."""
         with self._lock:
@@ -141,6 +150,13 @@ class Worker:
         if channel is not None and (query := channel.query) is not None:
             query.cancel()
 
+    def stop(self) -> None:
+        """The driver has gone. The queries end, and remove their files."""
+        for channel in self._channels.copy().values():
+            channel.disconnect()
+            if (query := channel.query) is not None:
+                query.cancel()
+
     def running(self, older_than: float) -> list[Profile]:
         return [] if self._runner is None else self._runner.history.running(older_than)
 
@@ -162,25 +178,15 @@ class Worker:
         channel: DriverChannel,
         attempt: messages.AttemptID,
         spec: QuerySpec,
-        frames: dict[str, bytes],
+        frames: dict[str, pl.DataFrame],
     ) -> None:
         channel.planner = threading.current_thread()
-        query, comm = None, runner.comm
-        references = References()  # The plans' functions work while it lives.
+        comm = runner.comm
         try:
-            with collective_id_scope(comm, f"slot {attempt.slot}"), reporting_to(channel):
-                plans = restore(spec.plans, self._objects(spec, frames, comm, channel), references)
-                if spec.call in _INSPECTIONS:
-                    value = _INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
-                else:
-                    query = Query(runner, _request_for(spec, plans))
-                    query.recorder.location = spec.location
-                    with self._lock:
-                        channel.query = query
-                        is_cancelled = self._cancelled.get(attempt.slot) == attempt.number
-                    if is_cancelled:
-                        query.cancel()
-                    value = query.run()
+            if spec.task:
+                value = self._call_function(runner, channel, attempt, spec)
+            else:
+                value = self._run_query(runner, channel, attempt, spec, frames)
             if isinstance(value, _KeptPartition):
                 self._tables[value.summary.table], value = value, value.summary
             done = WorkerOutcome(value)
@@ -189,38 +195,106 @@ class Worker:
             has_original = isinstance(error, RemoteError) and isinstance(error.__cause__, Exception)
             original = channel.pickled_or_empty(error.__cause__) if has_original else b""
             done = WorkerOutcome(None, capture(error, comm.rank), original, is_disconnected)
-        if query is not None and comm.rank == 0 and query.recorder.seconds >= messages.SLOW_SECONDS:
-            done = replace(done, profile=query.recorder.profile())
-        channel.query = None  # It refers to the channel.
+        query, channel.query = channel.query, None  # It refers to the channel.
+        recorder = query.recorder if isinstance(query, Query) and comm.rank == 0 else None
+        if recorder is not None and recorder.seconds >= messages.SLOW_SECONDS:
+            done = replace(done, profile=recorder.profile())
         channel.finish(done)
 
-    def _objects(
-        self, spec: QuerySpec, frames: dict[str, bytes], comm: Communicator, channel: DriverChannel
-    ) -> dict[bytes, Any]:
-        """What the keys in the plans stand for: this rank's partitions and functions."""
-        _adopt_environment(spec, self._backend)
-        objects = _load_functions(spec.functions, self._backend)
-        objects |= {key: _AnnouncedSource(objects[key], channel) for key in spec.sources}
-        objects |= {key: _on_driver(channel, key, role) for key, role in spec.callbacks.items()}
+    def _run_query(
+        self,
+        runner: QueryRunner,
+        channel: DriverChannel,
+        attempt: messages.AttemptID,
+        spec: QuerySpec,
+        frames: dict[str, pl.DataFrame],
+    ) -> Any:
+        comm = runner.comm
+        references = References()  # The plans' functions work while it lives.
+        with collective_id_scope(comm, f"slot {attempt.slot}"), reporting_to(channel):
+            objects = self._unpacker.functions(spec, channel)
+            plans = restore(spec.plans, objects | self._partitions(spec, frames, comm), references)
+            if spec.call in _INSPECTIONS:
+                return _INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
+            verify = watch_variables({key: objects[key] for key in spec.udfs})
+            query = Query(runner, replace(_request_for(spec, plans), verify=verify))
+            query.recorder.location = spec.location
+            self._allow_cancelling(query, channel, attempt)
+            return query.run()
+
+    def _call_function(
+        self,
+        runner: QueryRunner,
+        channel: DriverChannel,
+        attempt: messages.AttemptID,
+        spec: QuerySpec,
+    ) -> FrameInTransit | bytes:
+        references = References()
+
+        def open_engine() -> SPMDEngine:
+            with collective_id_scope(runner.comm, f"slot {attempt.slot}"):
+                return SPMDEngine._beside(runner)
+
+        def call(engine: SPMDEngine) -> FrameInTransit | bytes:
+            objects = self._unpacker.functions(spec, channel)
+            objects |= self._partitions(spec, {}, engine.comm)
+            plans = restore(spec.plans, objects, references)
+            fn, args, kwargs = self._unpacker.loading(partial(load_task, spec.task, plans))
+            channel.call("function")
+            return self._returned(fn(engine, *args, **kwargs))
+
+        function = RankFunction(runner.comm.rank)
+        self._allow_cancelling(function, channel, attempt)
+        return function.run(open_engine, call)  # type: ignore[no-any-return]
+
+    def _returned(self, value: Any) -> FrameInTransit | bytes:
+        if type(value) is pl.DataFrame:
+            refuse_objects(value)
+            return FrameInTransit(value)
+        try:
+            return self._backend.dumps(value)
+        except SPMDError:
+            raise
+        except Exception as error:
+            raise SPMDError(
+                f"the result of run()'s function cannot be sent to the driver ({error}); return "
+                "what can be pickled"
+            ) from error
+
+    def _allow_cancelling(
+        self, query: Query[Any] | RankFunction, channel: DriverChannel, attempt: messages.AttemptID
+    ) -> None:
+        with self._lock:
+            channel.query = query
+            is_cancelled = self._cancelled.get(attempt.slot) == attempt.number
+        if is_cancelled:
+            query.cancel()
+
+    def _partitions(
+        self, spec: QuerySpec, frames: dict[str, pl.DataFrame], comm: Communicator
+    ) -> dict[bytes, SpreadTable]:
+        tables = {}
         for key, (table, schema) in spec.tables.items():
             # A rank that has been replaced holds nothing, and the driver knows that it need not.
             if (kept := self._tables.get(table)) is not None:
                 rows, origin = kept.rows, kept.origin
             else:
-                rows, origin = read_frame(frames.pop(table, schema)), {}
-            objects[key] = SpreadTable(table, comm, rows, rows.schema, origin)
-        return objects
+                rows, origin = frames.pop(table) if table in frames else read_frame(schema), {}
+            tables[key] = SpreadTable(table, comm, rows, rows.schema, origin)
+        return tables
 
 
 def _request_for(spec: QuerySpec, plans: Sequence[pl.LazyFrame]) -> Request[Any]:
     optimizations = pl.QueryOptFlags(**spec.optimizations)
     if spec.call == "execute":
         return Request(spec.call, plans, optimizations, Keep, _kept)
-    return Request(spec.call, plans, optimizations, ToDriver, _encoded)
+    return Request(spec.call, plans, optimizations, ToDriver, _in_transit)
 
 
-def _encoded(_name: str, _results: object, partitions: list[pl.DataFrame]) -> list[bytes]:
-    return [wire.frame_bytes(partition) for partition in partitions]
+def _in_transit(_name: str, _results: object, rows: list[pl.DataFrame]) -> list[FrameInTransit]:
+    for partition in rows:
+        refuse_objects(partition)
+    return list(map(FrameInTransit, rows))
 
 
 def _kept(name: str, results: Sequence[Any], partitions: list[pl.DataFrame]) -> _KeptPartition:
@@ -232,43 +306,3 @@ def _kept(name: str, results: Sequence[Any], partitions: list[pl.DataFrame]) -> 
 def recover_stagings(_worker: object, pickled: Sequence[bytes]) -> set[RecoveryOutcome]:
     """Finish or undo the commit of a lost rank, on a worker or else on the driver."""
     return recover_transaction(list(map(pickle.loads, pickled)))
-
-
-def _adopt_environment(spec: QuerySpec, backend: type[Backend]) -> None:
-    """Relative paths, imports and `pl.Config` then mean what they do on the driver."""
-    sys.path += [each for each in spec.import_path if each not in sys.path]
-    environment = spec.environment
-    if environment and not environment.adopt(backend.own_variables()) and spec.relative_paths:
-        raise SPMDError(
-            f"the path {spec.relative_paths[0]!r} is relative to the driver's working directory "
-            f"{environment.directory}, which this rank's host lacks; give an absolute path"
-        )
-
-
-def _load_functions(pickled: bytes, backend: type[Backend]) -> dict[bytes, Any]:
-    try:
-        return dict(pickle.loads(pickled)) if pickled else {}
-    except ImportError as error:
-        error.add_note(
-            f"A function in the query needs this module on the {backend.noun}. "
-            f"{backend.import_remedy}"
-        )
-        raise
-
-
-class _AnnouncedSource:
-    """Tells the driver before it reads: it may drain a queue, which a rerun would find empty."""
-
-    def __init__(self, source: Callable[..., Any], channel: DriverChannel) -> None:
-        self._source = source
-        self._channel = channel
-
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        self._channel.call("source")
-        return self._source(*arguments, **options)
-
-
-def _on_driver(channel: DriverChannel, key: bytes, role: Role) -> Callable[[Any], Any]:
-    if role == "batches":
-        return lambda batch: channel.call(key, polars_compat.wrap_df(batch))
-    return partial(channel.call, key)

@@ -109,8 +109,11 @@ class WorkerPool:
 
     def close(self) -> None:
         self._is_closed = True
-        for rank in range(self.size):
-            self._kill(rank)
+        try:
+            self.backend.close()
+        finally:
+            for rank in range(self.size):
+                self._kill(rank)
 
     def _kill(self, rank: int) -> None:
         worker, self._workers[rank] = self._workers[rank], None
@@ -156,8 +159,7 @@ class WorkerPool:
                 for rank in late:
                     self._kill(rank)
                 raise SPMDError(
-                    f"{backend.name} has not started the {backend.noun} of the ranks {late} in "
-                    f"{patience:g} s. {remedy}"
+                    f"the engine has not started the ranks {late} in {patience:g} s. {remedy}"
                 )
 
         return gather(backend, group.call_all(Worker.host), check)

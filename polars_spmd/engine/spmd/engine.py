@@ -77,6 +77,14 @@ class SPMDEngine(DistributedEngine):
         self._unfetched = self._runner.unfetched
         resources.warn_if_too_late(_THREADS)
 
+    @classmethod
+    def _beside(cls, parent: QueryRunner) -> "SPMDEngine":
+        """Collective: an engine on the same ranks, whose failure leaves `parent` whole."""
+        engine = cls.__new__(cls)
+        engine._runner = QueryRunner(parent.comm, parent.options, parent)
+        engine._unfetched = engine._runner.unfetched
+        return engine
+
     @property
     def name(self) -> str:
         return "spmd"

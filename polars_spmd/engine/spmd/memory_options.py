@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 from polars_spmd.collectives.bootstrap.rank_process import ranks_on_this_host
 from polars_spmd.common.sizes import parse_size
-from polars_spmd.engine.host.resources import divide_memory, usable_bytes
+from polars_spmd.engine.host.capacity import usable_bytes
+from polars_spmd.engine.host.resources import divide_memory
 from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.workspace import SMALL_TABLE
 

@@ -64,6 +64,8 @@ class Request(Generic[T]):
     # Whether two such calls with equal plans give values that can stand in for each other.
     interchangeable: bool = True
     read: Callable[[StepReader, pl.LazyFrame], Step] = read_root
+    # See `Admission`.
+    verify: Callable[[], None] = lambda: None
 
 
 class Query(Generic[T]):
@@ -295,7 +297,8 @@ class Query(Generic[T]):
                     process_state.require_agreement(states)
                     draw_apart(self._steps, states, self._scope.rank)
                 seen = [each for each, _ in observations]
-                rows = pipeline.resume(Admission(seen, context, inputs, self._output))
+                admission = Admission(seen, context, inputs, self._output, request.verify)
+                rows = pipeline.resume(admission)
                 answer = request.answer(self.id, plan.results, rows)
             if not context.stopped:
                 deliver(answer)

@@ -30,6 +30,7 @@ from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool, read_op
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.executor.pipeline import plan_query
+from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.physical import PhysicalPlan
@@ -57,9 +58,16 @@ class EngineOptions(NamedTuple):
 class QueryRunner:
     """Holds one rank's communicator, memory pool and history. Making and closing are collective."""
 
-    def __init__(self, comm: "Communicator | MPI.Intracomm | None", options: EngineOptions) -> None:
+    def __init__(
+        self,
+        comm: "Communicator | MPI.Intracomm | None",
+        options: EngineOptions,
+        parent: "QueryRunner | None" = None,
+    ) -> None:
+        """It shares the memory pool, device and history of a `parent` on the same ranks."""
         self.comm = comm = duplicate(comm, timeout=timeout_for_joining(options.timeout))
-        self.history = History(comm.rank, options.progress)
+        self.options = options
+        self.history: History = parent.history if parent else History(comm.rank, options.progress)
         self.unfetched = UnfetchedSinks()
         self.is_closed = False
         self.fallback = options.fallback
@@ -76,6 +84,10 @@ class QueryRunner:
             all_ranks.serve_history(comm, self.history)
             self.unfetched.connect(comm)
             interception.start(comm)
+            if parent is not None:
+                self.pool: MemoryPool = parent.pool
+                self.settings: Settings = parent.settings
+                return
             kind = "gpu" if isinstance(options.local_engine, pl.GPUEngine) else options.local_engine
             _agree_on_options(comm, local_engine=kind, fallback=options.fallback)
             memory = comm.allgather(read_options(options.memory_limit, options.spill_dir))

@@ -12,6 +12,7 @@ import cloudpickle
 import msgspec
 import polars as pl
 
+from polars_spmd.common.graph import dicts_in
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.document import Document, document_of, read_frame_slot
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
@@ -34,10 +35,11 @@ class PortablePlans:
     """Serialised plans, and the functions, callbacks and tables that they refer to by key.
 
     Raises `Unsupported` for a plan that cannot leave this process. A large in-memory frame becomes
-    a table without an owner, which holds all its rows.
+    a table without an owner, which holds all its rows, unless every rank is to have it `whole`.
     """
 
-    def __init__(self, frames: Sequence[pl.LazyFrame]) -> None:
+    def __init__(self, frames: Sequence[pl.LazyFrame], *, whole: bool = False) -> None:
+        self._whole = whole
         self._references = References()
         self._frames: dict[bytes | HeldFrame, PlanNode] = {}
         self.encoded: list[bytes] = []
@@ -46,6 +48,7 @@ class PortablePlans:
         self.roles: dict[bytes, Role] = {}
         # The keys of Python sources.
         self.sources: set[bytes] = set()
+        self._credentials: set[bytes] = set()
         self.relative_paths: list[str] = []
         for frame in frames:
             self._add(frame)
@@ -55,19 +58,31 @@ class PortablePlans:
         taken = self.tables.keys() | self.callbacks.keys()
         self.functions = {key: each for key, each in found.items() if key not in taken}
 
+    @property
+    def udfs(self) -> dict[bytes, Any]:
+        """The functions without the credential providers, and with the Python sources."""
+        return {key: each for key, each in self.functions.items() if key not in self._credentials}
+
     def _add(self, frame: pl.LazyFrame) -> None:
         document = document_of(frame, self._references)
         nodes = list(document.all_nodes())
         self.sinks.append({self._note_sink(node["Sink"]) for node in nodes if "Sink" in node})
         for node in nodes:
+            if "Scan" in node or "Sink" in node:
+                for fields in dicts_in(node):
+                    if options := fields.get("cloud_options"):
+                        self._credentials.update(_keys_in(options))
             if "Scan" in node:
+                # Polars' own handle on a Delta or Iceberg table, whose caches are no result.
+                self._credentials.update(_keys_in(node["Scan"]["scan_type"]))
                 paths = node["Scan"]["sources"].get("Paths", ())
                 _refuse_streams(paths)
                 self._note_paths(paths)
             elif "PythonScan" in node:
                 self.sources.update(_keys_in(node["PythonScan"]["options"]["scan_fn"]))
         # A node that is not known may refer to a frame too.
-        is_edited = all(map(spec_of, nodes)) and self._take_out_frames(document, nodes)
+        may_edit = not self._whole and all(map(spec_of, nodes))
+        is_edited = may_edit and self._take_out_frames(document, nodes)
         self.encoded.append(document.encode() if is_edited else document.encoded)
 
     def _note_sink(self, sink: PlanNode) -> str:

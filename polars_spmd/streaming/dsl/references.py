@@ -90,6 +90,12 @@ def wrapped(target: Any) -> Iterator[Any]:
             pending.extend(inner for inner in _contents(layer) if callable(inner))
 
 
+def is_by_row(target: Any) -> bool:
+    """Whether the user's function in it gets one value at a time."""
+    layers = filter(is_polars_own, wrapped(target))
+    return any("map_elements" in getattr(each, "__qualname__", "") for each in layers)
+
+
 def is_polars_own(target: Any) -> bool:
     return str(getattr(target, "__module__", "")).partition(".")[0] == "polars"
 

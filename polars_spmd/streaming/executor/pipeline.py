@@ -30,6 +30,8 @@ class Admission:
     context: ExecutionContext
     inputs: Inputs
     transaction: Transaction
+    # Called once this rank has computed all, and may still fail the query before its commit.
+    verify: Callable[[], None] = lambda: None
 
 
 def pipeline(
@@ -44,7 +46,9 @@ def pipeline(
     apply_cost_based_rules(plan.results, plan.settings, admitted.context.size)
     physical = lower(plan)
     with committing(plan, admitted.context, admitted.inputs, admitted.transaction):
-        return execute(physical, admitted.context)
+        rows = execute(physical, admitted.context)
+        admitted.verify()
+    return rows
 
 
 class Pipeline:

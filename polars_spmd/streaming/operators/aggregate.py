@@ -39,6 +39,8 @@ from polars_spmd.streaming.runtime.row_counts import naming_the_64_bit_runtime
 class Aggregate(Grouping):
     """`group_by().agg()`, or with no keys a reduction of the whole table to one row."""
 
+    reads_all_before_output = True
+
     source: InitVar[Operator]
     keys: Sequence[str]
     aggregations: dict[str, Aggregation]

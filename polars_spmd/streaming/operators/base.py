@@ -31,6 +31,8 @@ class Operator:
     repeats_positions = False
     # The fraction of its input's rows that it keeps, if it is a filter.
     selectivity = 1.0
+    # Whether it has to read all its input before it gives a row.
+    reads_all_before_output = False
     # For profiles: what is unusual about it.
     note: str | None = None
     # Whether one row can become any number of rows.

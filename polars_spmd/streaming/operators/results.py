@@ -32,6 +32,8 @@ class Result(Operator):
     may_run_concurrently = False
     # Whether it needs to know which files its rows come from.
     needs_origin = False
+    # Whether its reader gets the first rows before the last are computed, and may stop then.
+    is_read_as_a_stream = False
     origin: SourceFiles = MappingProxyType({})
     # What `execute` shows of it.
     head = pl.DataFrame()
@@ -105,6 +107,8 @@ class Keep(Result):
 
 class Batches(Result):
     """Every rank is handed every batch as it is computed, in the table's order."""
+
+    is_read_as_a_stream = True
 
     def __init__(self, source: Operator, consume: Callable[[pl.DataFrame], None]) -> None:
         super().__init__(source)

@@ -2,37 +2,71 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import InitVar, dataclass
+from typing import Any
 
 import polars as pl
 
-from polars_spmd.common.schemas import Schema, only
+from polars_spmd.common.schemas import Schema, only, row_bytes
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.batch_steps import closed_to_filters
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.operations import ROW_WISE, UNREPEATABLE
+from polars_spmd.streaming.dsl.references import is_by_row, referenced
+from polars_spmd.streaming.exchange.balancing import Balancing
 from polars_spmd.streaming.operators.base import Operator, columns_of, named
 from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.exchanges import Exchanges
 from polars_spmd.streaming.runtime.partition import Partition, Transform
 
 # Those left out run the user's code, draw random numbers, or may order a list as they like.
 _DETERMINISTIC = (ROW_WISE - UNREPEATABLE).difference(
     ["Eval", "StructEval", "ListExpr.Sample", "ListExpr.SetOperation"]
 )
+# For each rank. A function of larger batches may well cost less than holding them.
+_MOST_BALANCED_ROWS = 1 << 20
 
 
 def _are_deterministic(expressions: Iterable[Expression]) -> bool:
     return all(part.operation in _DETERMINISTIC for each in expressions for part in each.walk())
 
 
+def _udfs_in(expressions: Iterable[Expression]) -> list[Any]:
+    return [udf for each in expressions for udf in referenced(each.encoded).values()]
+
+
 class RowWise(Operator):
     """An operator whose output for a row depends on that row alone."""
+
+    # From the optimiser: ranks may balance the work of its UDFs.
+    is_balanced = False
+
+    @property
+    def udfs(self) -> Sequence[Any]:
+        """The Python functions that it calls, as Polars has wrapped them."""
+        return ()
 
     def copies(self) -> dict[str, str]:
         """The output columns that are unchanged input columns, with the names they had."""
         raise NotImplementedError
 
+    def declare(self, exchanges: Exchanges) -> None:
+        if self.is_balanced:
+            self._balancing = Balancing(exchanges)
+
+    def stays_on_root(self, context: ExecutionContext, estimated_rows: float) -> bool:
+        return not (self.is_balanced and context.size > 1)
+
+    def _computed(self, context: ExecutionContext, partition: Partition) -> Partition:
+        if self.is_balanced and context.size > 1:
+            # Balancing holds its input and output. A larger table streams, in even parts.
+            rows, by_row = partition.estimated_rows / context.size, any(map(is_by_row, self.udfs))
+            fits = rows * row_bytes(self.inputs[0].schema) <= context.settings.gather_bytes
+            if fits and (by_row or rows <= _MOST_BALANCED_ROWS):
+                return self._balancing.run(context, partition, self.apply, by_row=by_row)
+        return partition.through(self.apply)
+
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        result = inputs[0].through(self.apply).filtered_to(self.selectivity)
+        result = self._computed(context, inputs[0]).filtered_to(self.selectivity)
         if result.rereadable_from and not self.is_deterministic:
             result = result.replace(rereadable_from=None)
         return result.with_keys_renamed(self.copies()) if result.partitioning.keys else result
@@ -70,6 +104,10 @@ class Filter(RowWise):
     @property
     def is_deterministic(self) -> bool:
         return _are_deterministic(self.conditions)
+
+    @property
+    def udfs(self) -> Sequence[Any]:
+        return _udfs_in(self.conditions)
 
     def copies(self) -> dict[str, str]:
         return {name: name for name in self.schema}
@@ -150,6 +188,10 @@ class Project(RowWise):
         return _are_deterministic(self.computed.values())
 
     @property
+    def udfs(self) -> Sequence[Any]:
+        return _udfs_in(self.computed.values())
+
+    @property
     def changes_nothing(self) -> bool:
         return not (self.computed or self.renamed) and [*self.schema] == [*self.inputs[0].schema]
 
@@ -180,6 +222,7 @@ class EachRow(RowWise):
     step: Transform
     # If given, the step hands on every other column and works without them.
     reads: Collection[str] | None = None
+    functions: Sequence[Any] = ()
 
     def __post_init__(self, source: Operator) -> None:
         super().__init__([source], self.schema)
@@ -187,6 +230,10 @@ class EachRow(RowWise):
         dtypes = source.schema.values()
         self.multiplies_rows = any(isinstance(each, pl.List | pl.Array) for each in dtypes)
         self._untouched = set() if self.reads is None else source.schema.keys() - self.reads
+
+    @property
+    def udfs(self) -> Sequence[Any]:
+        return self.functions
 
     def describe(self) -> str:
         return self.label

@@ -27,6 +27,8 @@ _TIED_ROWS = "a set of rows that tie in rank()"
 class Sort(Operator):
     """Requires its input sorted, which is all that it does. It is skipped if nothing can tell."""
 
+    reads_all_before_output = True
+
     def __init__(self, source: Operator, keys: Sequence[SortKey], *, stable: bool) -> None:
         super().__init__([source], source.schema)
         self.keys = list(keys)

@@ -16,6 +16,7 @@ from polars_spmd.streaming.optimizer.range_partitioning import choose_ranges, ke
 from polars_spmd.streaming.optimizer.replication import replicate_small_sides
 from polars_spmd.streaming.optimizer.scan_guards import guard_scans, mark_join_inputs
 from polars_spmd.streaming.optimizer.shared_scans import share_scans, unshare_sources
+from polars_spmd.streaming.optimizer.udf_balance import balance_udfs
 from polars_spmd.streaming.runtime.settings import Settings
 
 
@@ -29,6 +30,8 @@ def apply_rules(results: Sequence[Operator], settings: Settings) -> None:
     operators = inputs_first(results)
     guard_scans(operators)
     mark_join_inputs(operators)
+    if settings.balances_udfs:
+        balance_udfs(operators)
 
 
 def apply_cost_based_rules(results: Sequence[Operator], settings: Settings, ranks: int) -> None:

@@ -39,6 +39,7 @@ class LogicalPlan:
                 spread_rows=min(settings.spread_rows, 2),
                 stealing_rows=min(settings.stealing_rows, _STEALING_ROWS_WITH_UDF),
                 concurrent_rows=0,
+                balances_udfs=settings.device is None,
             )
         results = [each if isinstance(each, Result) else finish(each) for each in translate(roots)]
         plan = LogicalPlan(results, settings, roots)

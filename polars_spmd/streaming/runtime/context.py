@@ -79,6 +79,10 @@ class ExecutionContext:
         if self.stopped:
             raise QueryAborted
 
+    def fail(self, error: BaseException) -> None:
+        """Fail the query on all ranks, from a thread that nothing waits for."""
+        self._scope.fail(error)
+
     def collect(self, frame: pl.LazyFrame) -> pl.DataFrame:
         """Run a fragment in one go; for large ones use `materialize`, which can be stopped."""
         self.check()

@@ -6,6 +6,8 @@ import msgspec
 
 StepKind = Literal["plan", "start", "survey", "fragment", "exchange", "finish"]
 Status = Literal["running", "done", "failed", "cancelled"]
+# In place of a rank, for a query that a driver has run by itself.
+DRIVER = -1
 
 
 class StepRecord(msgspec.Struct, array_like=True, gc=False):

@@ -76,6 +76,8 @@ class Settings:
     hot_key_rows: int = 1 << 12
     # A scan with fewer rows for each rank is over before taking another rank's would pay.
     stealing_rows: int = 1 << 20
+    # Set for a query with UDFs on the CPU.
+    balances_udfs: bool = False
     # An aggregation of fewer rows for each rank is not worth asking whether it will shrink them.
     partial_aggregation_rows: int = 1 << 16
     # The size of the samples by which the search for a quantile narrows down its values.

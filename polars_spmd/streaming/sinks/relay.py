@@ -36,6 +36,8 @@ _Inbox = queue.SimpleQueue[pl.DataFrame]
 class StreamSink(Sink):
     """Writes to a file object or a callback on rank 0, as the rows come."""
 
+    is_read_as_a_stream = True
+
     def __init__(self, source: Operator, label: str, attach: Attach, *, in_order: bool) -> None:
         super().__init__(source, label, in_order=in_order)
         self._attach = attach

@@ -159,7 +159,8 @@ def _statistics(context: StepContext, options: Any) -> Operator:
 def _map_batches(context: StepContext, options: Any) -> Operator:
     if not options["streamable"]:
         raise Unsupported("its function wants the whole table; pass streamable=True if it does not")
-    return EachRow(context.source, context.schema, context.label, context.step.on)
+    udfs = [*context.step.objects.values()]
+    return EachRow(context.source, context.schema, context.label, context.step.on, functions=udfs)
 
 
 def _hint(context: StepContext, options: Any) -> Operator:

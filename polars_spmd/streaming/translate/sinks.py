@@ -76,13 +76,19 @@ def _unstaged_error(reason: str) -> SPMDError:
 
 def refuse_unstaged(whole: pl.LazyFrame, reason: str) -> None:
     """Raise if a plan that has to run as it is writes to a path: it could leave half its output."""
+    if writes_to_a_path(whole):
+        raise _unstaged_error(reason)
+
+
+def writes_to_a_path(whole: pl.LazyFrame) -> bool:
     if whole.collect_schema():
-        return
+        return False
     for payload in _sink_payloads(whole):
         ((kind, options),) = json.loads(payload).items()
         path = local_path(options["target"]["inner"]) if kind == "File" else None
         if kind in ("File", "Partitioned") and not (path and is_stream(path)):
-            raise _unstaged_error(reason)
+            return True
+    return False
 
 
 def _sink_payloads(whole: pl.LazyFrame) -> Iterator[str]:

@@ -43,6 +43,10 @@ def is_users_function(value: object) -> TypeGuard[FunctionType]:
     return isinstance(value, FunctionType) and not is_in_library(value)
 
 
+def is_installed_file(path: str) -> bool:
+    return path.startswith(_INSTALLED)
+
+
 def is_installed(package: str) -> bool:
     """Without importing it."""
     spec = importlib.util.find_spec(package)

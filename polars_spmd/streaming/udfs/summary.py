@@ -81,6 +81,8 @@ class UdfSummary:
         read = flow.read()
         names = (each.name for each in flow.changed if any(map(each.overlaps, read)))
         self.state = min(map(escaped, names), default=None)
+        # Also one that it only adds to, as to a log.
+        self.changed = min((escaped(each.name) for each in flow.changed), default=None)
         self._names = {name for frame in flow.frames.values() for name in frame.code.co_names}
         builtins = filter(inspect.isbuiltin, self._callables.values())
         self._names.update(each.__name__ for each in builtins)

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from polars_spmd.engine.cli import main
-from polars_spmd.engine.host.resources import usable_cores
+from polars_spmd.engine.host.capacity import usable_cores
 from polars_spmd.engine.launcher import supervision
 from tests.collectives.support import eventually
 from tests.engine.cli.support import COMMAND, RANK, is_running, write_script

@@ -10,7 +10,7 @@ import pytest
 from polars_spmd.collectives.bootstrap.rank_process import shared_hash_seed
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.cli import main, run
-from polars_spmd.engine.host import resources
+from polars_spmd.engine.host import capacity, resources
 from polars_spmd.engine.host.mounts import file_system_of
 from polars_spmd.engine.launcher.mpiexec import Mpiexec
 from polars_spmd.engine.spmd.memory_options import MemoryOptions, agree_on_memory_pool
@@ -30,7 +30,7 @@ def host(monkeypatch):
     """One of 30 GB, whose variables are a plain dict that Polars does not see."""
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(resources, "usable_bytes", lambda: 30 * GB)
-    monkeypatch.setattr(resources, "cpu_quotas", lambda: [])
+    monkeypatch.setattr(capacity, "cpu_quotas", lambda: [])
     return os.environ
 
 
@@ -46,12 +46,13 @@ def host(monkeypatch):
         (f"{PTY} SLURM_CPUS_PER_TASK=8", 24, 24, None),
         (PALS, 24, 24, 8),
         (FLUX, 24, 24, 8),
-        (f"{FLUX} POLARS_SPMD_RAY_RANK=1", 24, 24, None),
+        (f"{FLUX} _POLARS_SPMD_WORKER=1", 24, 24, None),
     ],
 )
 def test_threads(host, monkeypatch, text, own, parent, threads):
     host.update(variables(text))
-    monkeypatch.setattr(resources, "cpus_of", lambda pid: range(parent if pid else own))
+    for module in (capacity, resources):
+        monkeypatch.setattr(module, "cpus_of", lambda pid: range(parent if pid else own))
     assert resources.divide_cores() == threads
     assert host.get("POLARS_MAX_THREADS") == (threads and str(threads))
 
@@ -76,7 +77,7 @@ def test_cpu_quotas_of_both_versions_and_of_parents(tmp_path):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert sorted(resources.cpu_quotas(tmp_path)) == [1.5, 4]
+    assert sorted(capacity.cpu_quotas(tmp_path)) == [1.5, 4]
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="the table of mounts is Linux's")
@@ -92,8 +93,9 @@ def test_the_file_system_of_a_mount_whose_name_is_escaped(tmp_path, monkeypatch)
 
 def test_a_quota_is_divided(host, monkeypatch):
     host.update(variables(HYDRA))
-    monkeypatch.setattr(resources, "cpus_of", lambda pid: range(64))
-    monkeypatch.setattr(resources, "cpu_quotas", lambda: [12.0, 6.0])
+    for module in (capacity, resources):
+        monkeypatch.setattr(module, "cpus_of", lambda pid: range(64))
+    monkeypatch.setattr(capacity, "cpu_quotas", lambda: [12.0, 6.0])
     assert (resources.divide_cores(), resources.usable_cores()) == (2, 6)
 
 

@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
-from tests.engine.ray.support import on_actor, wait_until
-from tests.support.local_ray import CPUS
+from tests.engine.remote.support import wait_until
+from tests.support.local_ray import CPUS, on_actor
 
 
 class Plain:

@@ -1,10 +1,10 @@
 import sys
+import weakref
 
 import polars as pl
 import pytest
 
 import polars_spmd as spmd
-from tests.engine.ray.support import gated, hidden_files, on_actor, wait_until
 from tests.support.local_ray import CPUS
 
 
@@ -27,8 +27,17 @@ def test_bad_options(ray, ranks, options, error, text):
         spmd.RayEngine(ranks, **options)
 
 
-def test_a_cluster_that_is_taken_is_an_error(engine):
-    pl.LazyFrame({"a": [1]}).collect(engine=engine)
+def test_cores_that_another_engine_holds_are_an_error_at_once(engine):
+    with pytest.raises(
+        spmd.SPMDError, match=r"is free beside .*RayEngine\(1 ranks\) from conftest"
+    ):
+        spmd.RayEngine(1, actor_options={"num_cpus": CPUS}, start_timeout=None)
+    assert pl.LazyFrame({"a": [1]}).collect(engine=engine).item() == 1
+    assert len(engine.actors) == 1
+
+
+def test_a_cluster_that_others_have_taken_is_an_error(engine, monkeypatch):
+    monkeypatch.setattr("polars_spmd.engine.ray.engine._engines", weakref.WeakSet())
     with pytest.raises(spmd.SPMDError, match=r"has not started.*is free"):
         spmd.RayEngine(1, actor_options={"num_cpus": CPUS}, start_timeout=0.3)
 
@@ -55,32 +64,3 @@ def test_without_ray_the_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(spmd.SPMDError, match=r"polars-spmd\[ray\]"):
         spmd.RayEngine(2)
-
-
-def test_options_reach_the_ranks_and_an_exception_ends_everything(ray, engine, table, tmp_path):
-    def leave_in_mid_query():
-        with other:
-            running.append(sink.collect(engine=other, background=True))
-            wait_until((tmp_path / "reached").exists)
-            raise KeyError
-
-    other, running = spmd.RayEngine(1, fallback="raise", memory_limit="64MiB"), []
-    assert on_actor(other.actors[0], lambda rank: rank._runner.pool.limit) == 64 << 20
-    with pytest.raises(spmd.FallbackError):
-        pl.io.plugins.register_io_source(lambda *_: iter(()), schema={"a": pl.Int8}).collect(
-            engine=other
-        )
-    with pytest.raises(spmd.SPMDError, match="another engine"):
-        table.execute(engine=other).lazy().collect(engine=engine)
-    sink = gated(table, tmp_path).sink_csv(tmp_path / "out.csv", lazy=True)
-    with pytest.raises(KeyError):
-        leave_in_mid_query()
-
-    with pytest.raises(spmd.QueryCancelledError):
-        running[0].fetch_blocking()
-    assert hidden_files(tmp_path) == []
-    with pytest.raises(spmd.SPMDError, match="closed"):
-        table.collect(engine=other)
-    with pytest.raises(ray.exceptions.RayActorError):
-        on_actor(other.actors[0], lambda _: wait_until(lambda: False))
-    other.close()

@@ -5,7 +5,7 @@ import pytest
 
 import polars_spmd as spmd
 from polars_spmd.common.sizes import bytes_of, parse_size
-from polars_spmd.engine.host.resources import memory_limits
+from polars_spmd.engine.host.capacity import memory_limits
 from tests.streaming.memory.support import on_ranks
 
 

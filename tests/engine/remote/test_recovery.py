@@ -1,4 +1,4 @@
-"""Each test costs the start of an actor, so most check several things."""
+"""Each test costs the start of a worker, so most check several things."""
 
 import os
 
@@ -11,7 +11,15 @@ import polars_spmd as spmd
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.engine.remote import worker_pool
 from polars_spmd.engine.remote.effects import BatchDelivery
-from tests.engine.ray.support import die, gated, hidden_files, kill_at, on_actor, wait_until
+from tests.engine.remote.support import (
+    die,
+    gated,
+    hidden_files,
+    kill_at,
+    on_worker,
+    wait_until,
+    workers_of,
+)
 
 SENDING = "polars_spmd.collectives.algorithms.all_to_all:AllToAll.send"
 KEYS = ("aws_access_key_id", "aws_secret_access_key")
@@ -20,10 +28,10 @@ PARTICIPANT = "polars_spmd.streaming.storage.local_participant:LocalParticipant"
 
 
 def communicator_of(engine):
-    return on_actor(engine.actors[0], lambda rank: repr(rank._runner.comm))
+    return on_worker(engine, 0, lambda rank: repr(rank._runner.comm))
 
 
-def test_actors_must_have_the_drivers_runtime(engine, monkeypatch):
+def test_workers_must_have_the_drivers_runtime(engine, monkeypatch):
     hosts = engine._pool._hosts
     monkeypatch.setattr(launch, "_versions", lambda: hosts[0].versions.replace("rt32", "rt64"))
     with pytest.raises(spmd.CollectiveMismatchError, match=r"driver has .* rt64 and rank 0 .*rt32"):
@@ -36,16 +44,16 @@ def test_death_in_a_shuffle(engine, table, rows, tmp_path):
     on_rank_0 = rows.head(10).lazy().execute(engine=engine)
     beside = gated(rows.lazy(), tmp_path).collect(engine=engine, background=True)
     wait_until((tmp_path / "reached").exists)
-    before, old_communicator = engine.actors, communicator_of(engine)
+    before, old_communicator = workers_of(engine), communicator_of(engine)
     kill_at(engine, 1, SENDING, call=2)
 
     query = table.group_by("key").agg("id").sort("key")
     assert_frame_equal(query.collect(engine=engine), query.collect())
 
-    assert [old == new for old, new in zip(before, engine.actors, strict=True)] == [1, 0, 1]
+    assert [old == new for old, new in zip(before, workers_of(engine), strict=True)] == [1, 0, 1]
     assert communicator_of(engine) != old_communicator
     # The replacement hashes text as the others do.
-    assert len({on_actor(actor, lambda _: hash("text")) for actor in engine.actors}) == 1
+    assert len({on_worker(engine, at, lambda _: hash("text")) for at in range(3)}) == 1
     (tmp_path / "open").touch()
     assert_frame_equal(beside.fetch_blocking(), rows)
     assert_frame_equal(on_rank_0.lazy().collect(engine=engine), rows.head(10))
@@ -86,7 +94,7 @@ def test_a_sink_over_its_own_input_takes_effect_once(engine, rows, tmp_path, ran
     assert_frame_equal(pl.read_parquet(folder), rows.with_columns(pl.col("id") + 1))
     assert (len(reports), hidden_files(tmp_path)) == (1, [])
     assert pl.scan_parquet(folder).select(pl.len()).collect(engine=engine).item() == len(rows)
-    assert engine.actors[rank] != victim
+    assert workers_of(engine)[rank] != victim
 
 
 def test_an_upload_takes_effect_once(engine, rows, bucket):
@@ -110,7 +118,7 @@ def test_batches_go_on_where_they_stopped(engine, table, rows):
     batches = []
     table.sink_batches(batches.append, chunk_size=4000, engine=engine)
     assert_frame_equal(pl.concat(batches), rows)
-    assert engine.actors[0] != victim
+    assert workers_of(engine)[0] != victim
 
 
 @pytest.mark.parametrize("rerun", [[[3, 1, 2]], [[1]]])
@@ -149,7 +157,7 @@ def test_a_python_source_that_has_begun_is_not_read_again(engine, tmp_path):
                 die()
 
     query = register_io_source(drain, schema=lambda: pl.Schema({"n": pl.Int64}))
-    kill_at(engine, 1, "polars_spmd.engine.remote.worker._load_functions")
+    kill_at(engine, 1, "polars_spmd.engine.remote.unpacking._load_functions")
     # That death comes before the source has begun, so the first attempt is repeated.
     with pytest.raises(spmd.RankLostError, match=r"rank 0 was lost.*Python source had begun"):
         query.collect(engine=engine)

@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
-from tests.engine.ray.support import gated, on_actor, wait_until
+from tests.engine.remote.support import gated, on_worker, wait_until
 
 PRICES = pl.select(id=pl.int_range(30_000), price=Decimal("1.50"), ratio=1 / 3)
 
@@ -74,7 +74,7 @@ def test_directory_time_zone_umask_and_display_options(engine, tmp_path, monkeyp
         time.tzset()
     assert (tmp_path / "seen.parquet").stat().st_mode & 0o777 == 0o600
     assert query.collect(engine=engine).item() == seen(0)
-    assert on_actor(engine.actors[2], lambda _: os.environ.get("TZ")) != "XXX-9"
+    assert on_worker(engine, 2, lambda _: os.environ.get("TZ")) != "XXX-9"
 
 
 def test_a_path_to_an_open_file_of_the_driver_is_read_there(engine, tmp_path):
@@ -83,7 +83,7 @@ def test_a_path_to_an_open_file_of_the_driver_is_read_there(engine, tmp_path):
         assert pl.scan_csv(f"/dev/fd/{file.fileno()}").collect(engine=engine).item() == 1
 
 
-def test_arrays_of_width_0_reach_the_actors_and_come_back(engine):
+def test_arrays_of_width_0_reach_the_workers_and_come_back(engine):
     for height in (3, 30_000):
         rows = pl.select(id=pl.int_range(height), v=pl.lit([], pl.List(pl.Int8)))
         rows = rows.with_columns(pl.col("v").list.to_array(0))

@@ -1,4 +1,4 @@
-"""Ways to stop an actor at an exact point of its work."""
+"""Ways to stop a worker at an exact point of its work."""
 
 import itertools
 import os
@@ -8,11 +8,17 @@ import time
 
 import polars as pl
 
-from tests.support.local_ray import started_ray
+from polars_spmd.engine.remote.backend import gather
 
 
-def on_actor(actor, function, *arguments):
-    return started_ray().get(actor.__ray_call__.remote(function, *arguments), timeout=60)
+def workers_of(engine):
+    return list(engine._pool.workers)
+
+
+def on_worker(engine, rank, function, *arguments):
+    """`function(the Worker, *arguments)`, apart from any query."""
+    backend = engine._pool.backend
+    return gather(backend, [backend.call(workers_of(engine)[rank], function, *arguments)])[0]
 
 
 def die():
@@ -20,14 +26,13 @@ def die():
 
 
 def kill_at(engine, rank, where, call=1):
-    """Make the rank's actor die as it enters that call of `module:Class.function`."""
+    """Make the rank's worker die as it enters that call of `module:Class.function`."""
     pl.LazyFrame({"a": [1]}).collect(engine=engine)  # Replaces what an earlier test has killed.
-    actor = engine.actors[rank]
-    on_actor(actor, _plant_death, where, call)
-    return actor
+    on_worker(engine, rank, _plant_death, where, call)
+    return workers_of(engine)[rank]
 
 
-def _plant_death(_actor, where, call):
+def _plant_death(_worker, where, call):
     owner, _, name = where.rpartition(".")
     owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
     original = getattr(owner, name)

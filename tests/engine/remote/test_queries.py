@@ -21,7 +21,7 @@ from polars_spmd.engine.profiling import progress
 from polars_spmd.engine.remote.messages import SLOTS
 from polars_spmd.engine.remote.packing import pack
 from polars_spmd.streaming.dsl.portable import PortablePlans
-from tests.engine.ray.support import gated, on_actor, wait_until
+from tests.engine.remote.support import gated, on_worker, wait_until, workers_of
 from tests.integration.tpch.conftest import dataset  # noqa: F401
 
 
@@ -70,19 +70,19 @@ def test_a_large_frame_leaves_the_plan_and_each_rank_gets_only_its_rows(engine):
 
     assert sum(map(len, package.spec.plans)) < 10_000
     (partition,) = package.partitions(1, 3).values()
-    assert_frame_equal(pl.read_ipc_stream(partition), frame[20_000:40_000])
+    assert_frame_equal(partition.rows, frame[20_000:40_000])
     for got, query in zip(pl.collect_all(queries, engine=engine), queries, strict=True):
         assert_frame_equal(got, query.collect())
 
 
-def test_functions_run_on_all_actors_with_their_share_of_the_cores(engine, table):
+def test_functions_run_on_all_workers_with_their_share_of_the_cores(engine, table):
     def where(ids):
         return pl.Series([[os.getpid(), pl.thread_pool_size()]] * len(ids))
 
     seen = table.select(pl.col("id").map_batches(where, pl.List(pl.Int64), is_elementwise=True))
     processes, threads = zip(*seen.unique().collect(engine=engine)["id"].to_list(), strict=True)
 
-    assert {*processes} == {on_actor(actor, lambda _: os.getpid()) for actor in engine.actors}
+    assert {*processes} == {on_worker(engine, at, lambda _: os.getpid()) for at in range(3)}
     assert max(threads) <= max(1, os.cpu_count() // 3)
 
 
@@ -120,20 +120,20 @@ def test_cancelling(engine, table, tmp_path, has_started):
     assert_frame_equal(totals(table).collect(engine=engine), totals(table).collect())
 
 
-def test_ctrl_c_stops_the_query_and_spares_the_actors(engine, table, tmp_path):
+def test_ctrl_c_stops_the_query_and_spares_the_workers(engine, table, tmp_path):
     def press():
         wait_until((tmp_path / "reached").exists)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     table.head(1).collect(engine=engine)
-    actors = engine.actors
+    workers = workers_of(engine)
     threading.Thread(target=press).start()
     with pytest.raises(KeyboardInterrupt):
         gated(table, tmp_path).collect(engine=engine)
     wait_until(lambda: not engine._queries._running)
     (tmp_path / "open").touch()
     assert_frame_equal(totals(table).collect(engine=engine), totals(table).collect())
-    assert engine.actors == actors
+    assert workers_of(engine) == workers
 
 
 def test_an_error_keeps_its_type_and_names_its_rank(engine, table):
@@ -160,7 +160,7 @@ def test_an_error_class_that_only_the_driver_has(engine, table):
 
 def test_what_cannot_be_sent_says_so(engine, table):
     lock = threading.Lock()
-    with pytest.raises(spmd.SPMDError, match="cannot be sent to the actors"):
+    with pytest.raises(spmd.SPMDError, match=r"cannot be sent to the (actors|ranks)"):
         table.map_batches(lambda df: lock and df).collect(engine=engine)
     with pytest.raises(spmd.SPMDError, match="belongs to the process"):
         table.map_batches(lambda df: engine and df).collect(engine=engine)
@@ -193,7 +193,7 @@ def test_a_fallback_that_one_rank_meets_while_it_runs_reaches_the_driver(engine,
         ExecutionContext.materialize = materialize
 
     table.head(1).collect(engine=engine)
-    on_actor(engine.actors[2], plant)
+    on_worker(engine, 2, plant)
     with pytest.warns(spmd.FallbackWarning, match="refused"):
         table.collect(engine=engine)
 
@@ -288,12 +288,12 @@ def test_an_unread_iterator_pauses_its_query_and_a_dropped_one_ends_it(engine, t
 
 def tables_held(engine):
     return [
-        on_actor(actor, lambda rank: sorted(len(each.rows) for each in rank._tables.values()))
-        for actor in engine.actors
+        on_worker(engine, at, lambda rank: sorted(len(each.rows) for each in rank._tables.values()))
+        for at in range(3)
     ]
 
 
-def test_execute_leaves_rows_on_the_actors_until_the_result_is_dropped(engine, table, rows):
+def test_execute_leaves_rows_on_the_workers_until_the_result_is_dropped(engine, table, rows):
     gc.collect()
     wait_until(lambda: tables_held(engine) == [[]] * 3)
     result = table.execute(engine=engine)
@@ -308,6 +308,19 @@ def test_execute_leaves_rows_on_the_actors_until_the_result_is_dropped(engine, t
     del later
     gc.collect()
     wait_until(lambda: tables_held(engine) == [[]] * 3)
+
+
+def test_a_result_of_execute_shows_its_rows(engine, table, rows, capsys):
+    result = table.execute(engine=engine)
+    result.lazy().show()
+    result.lazy().filter(pl.col("id") > 29_000).show(2, tbl_hide_column_data_types=True)
+    shown = capsys.readouterr().out
+    rows.show()
+    rows.filter(pl.col("id") > 29_000).show(2, tbl_hide_column_data_types=True)
+    assert shown == capsys.readouterr().out
+    assert str(rows.head()) in repr(result)
+    for each in (result, result.lazy()):
+        assert rows.head()._repr_html_() in each._repr_html_()
 
 
 def test_executing_a_bare_frame_does_not_serialise_it(engine, rows, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
-from tests.engine.ray.support import hidden_files
+from tests.engine.remote.support import hidden_files
 
 
 def test_relative_paths_follow_the_drivers_directory(engine, table, rows, tmp_path, monkeypatch):
@@ -67,7 +67,7 @@ def test_a_sink_to_a_file_object_raises_the_querys_error(engine, table):
         query.sink_csv(io.BytesIO(), engine=engine)
 
 
-def test_a_lazy_sink_to_a_file_object_says_why_it_cannot_read_the_actors_rows(engine, table, rows):
+def test_a_lazy_sink_to_a_file_object_says_why_it_cannot_read_the_workers_rows(engine, table, rows):
     kept, text = table.execute(engine=engine).lazy(), io.StringIO()
     with pytest.warns(spmd.FallbackWarning), pytest.raises(Exception, match="leave out lazy=True"):
         kept.sink_csv(io.StringIO(), lazy=True).collect(engine=engine)

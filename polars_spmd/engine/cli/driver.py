@@ -1,0 +1,57 @@
+"""Implements `polars-spmd run --driver`, which runs a script once and its queries on ranks."""
+
+import atexit
+import json
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import polars as pl
+
+from polars_spmd.collectives.bootstrap import rank_process
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.engine.launcher import rank_main
+from polars_spmd.engine.process.default_engine import DefaultEngine
+
+_START = "from polars_spmd.engine.cli.driver import drive; drive()"
+
+
+def become_driver(program: Sequence[str], options: Mapping[str, Any]) -> NoReturn:
+    """In a new interpreter, so that a UDF's `hash` is the same on the driver as on the ranks."""
+    command = [
+        sys.executable,
+        "-P",
+        *["-O"] * sys.flags.optimize,
+        "-c",
+        _START,
+        json.dumps(options),
+    ]
+    os.execve(sys.executable, [*command, *program], os.environ | rank_process.shared_hash_seed())
+
+
+def drive() -> None:
+    """Acts as `python script.py`, with the engine as Polars' default."""
+    options, sys.argv[:] = json.loads(sys.argv[1]), sys.argv[2:]
+    is_module, profile = options.pop("is_module"), options.pop("profile", None)
+    try:
+        engine = DefaultEngine(**options)
+    except (SPMDError, ValueError) as error:
+        print(f"polars-spmd: {error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    # The first handler, so it runs after the script's threads and its own handlers.
+    atexit.register(_finish, engine, profile and os.path.abspath(profile), os.getpid())
+    pl.Config.set_engine_affinity(engine)
+    rank_main.run_as_python(is_module)
+
+
+def _finish(engine: DefaultEngine, profile: str | None, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    if profile is not None:
+        # Plans and errors can quote values, so a new file is its owner's alone.
+        with open(profile, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            engine.profiles().write_csv(file)
+    engine.__exit__(None, SystemExit(), None)

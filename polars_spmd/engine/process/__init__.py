@@ -1,0 +1,1 @@
+"""`ProcessEngine`: one driver, whose workers are processes that it starts itself."""

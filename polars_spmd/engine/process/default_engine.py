@@ -1,0 +1,289 @@
+"""The engine of `polars-spmd run --driver`, which sends only the queries that gain from ranks."""
+
+import functools
+import itertools
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial, partialmethod
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from polars_spmd.common import polars_compat
+from polars_spmd.common.errors import SPMDError, UnportableError
+from polars_spmd.common.patches import Patch
+from polars_spmd.engine.agreement.process_state import draws_random_numbers
+from polars_spmd.engine.base.affinity import is_local_work
+from polars_spmd.engine.base.sinks import SinkCall, is_single_sink
+from polars_spmd.engine.host.call_site import place_in_the_program
+from polars_spmd.engine.process import costs
+from polars_spmd.engine.process.engine import ProcessEngine
+from polars_spmd.engine.remote import driver_queries, driver_sinks
+from polars_spmd.engine.remote.packing import PackedQuery
+from polars_spmd.streaming.dsl.portable import PortablePlans
+from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.executor.pipeline import plan_query
+from polars_spmd.streaming.operators.results import Collect
+from polars_spmd.streaming.runtime.records import DRIVER, Profile, Span, Status, StepRecord
+from polars_spmd.streaming.runtime.settings import Settings
+from polars_spmd.streaming.translate.sink_steps import read_root
+from polars_spmd.streaming.translate.sinks import writes_to_a_path
+
+_SMALL = "it takes less time there than it would take to send it"
+_RECENT_QUERIES = 100
+
+
+class _Choice(NamedTuple):
+    """Why a query stays on the driver, or `None`; and its UDFs, if their time decides."""
+
+    reason: str | None
+    work: costs.UdfWork | None = None
+    # Whether it is one that the ranks should have run.
+    is_fallback: bool = False
+
+
+_STAYS = _Choice(_SMALL)
+
+
+class DefaultEngine(ProcessEngine):
+    """Stands in for Polars' own engine in a script that does not know of it.
+
+    So what the ranks cannot do is no error: the driver does it, as a fallback.
+    """
+
+    def __init__(
+        self,
+        ranks: int | None,
+        *,
+        always_distribute: bool = False,
+        explain: bool = False,
+        **options: Any,
+    ) -> None:
+        self._plain: pl.Engine = polars_compat.select_engine("auto")
+        self._always_distribute, self._explains = always_distribute, explain
+        self._times = costs.UdfTimes()
+        self._numbers = itertools.count()
+        self._on_driver: deque[tuple[Any, ...]] = deque(maxlen=_RECENT_QUERIES)
+        self._is_seeded = False
+        super().__init__(ranks, **options)
+        self._watch_seed()
+
+    def _watch_seed(self) -> None:
+        @functools.wraps(pl.set_random_seed)
+        def set_random_seed(seed: int) -> None:
+            self._is_seeded = True
+            patch.original(seed)
+
+        patch = Patch(pl, "set_random_seed", set_random_seed)
+        self._patches.enter_context(patch)
+
+    @property
+    def plan_engine(self) -> str:
+        return self._plain.plan_engine
+
+    def explain(self, lf: pl.LazyFrame) -> str:
+        reason = self._choose([lf], pl.QueryOptFlags()).reason
+        return super().explain(lf) if reason is None else f"the whole query on the driver: {reason}"
+
+    def _profiles(self) -> list[Profile]:
+        own = itertools.starmap(_drivers_profile, self._on_driver.copy())
+        return sorted([*super()._profiles(), *own], key=lambda each: each.began)
+
+    def _choose(self, frames: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> _Choice:
+        if self._queries.is_closing or self._pool.is_closed:  # In an exit handler, or a fork.
+            return _Choice("this process has no ranks")
+        try:
+            scans = [costs.scan_cost(frame, flags) for frame in frames]
+        except (Exception, pl.exceptions.PanicException):
+            # Polars' own error is the script's output. It cannot describe a few valid plans.
+            if not all(map(_is_valid, frames)):
+                return _Choice("Polars finds an error in it")
+            scans = [costs.ScanCost(0, 0, False)]
+        is_wanted = self._always_distribute or any(each.is_large for each in scans)
+        if not is_wanted and not any(each.calls_python for each in scans):
+            return _STAYS
+        work = None
+        try:
+            if not is_wanted:
+                rows = max(each.rows for each in scans)
+                work = costs.udf_work(frames, PortablePlans(frames), rows)
+                if not self._times.is_worth_sending(work):
+                    return _Choice(_SMALL, work)
+            if self._has_fallbacks(frames) and not is_wanted:
+                return _Choice("it is small, and a step of it would run on one rank")
+            self._portable(frames)
+        except (Unsupported, SPMDError) as reason:
+            is_small = not is_wanted and work is None
+            return _STAYS if is_small else _Choice(str(reason), is_fallback=True)
+        return _Choice(None, work)
+
+    def _has_fallbacks(self, frames: Sequence[pl.LazyFrame]) -> bool:
+        """Raises for what the ranks would refuse, or would answer differently."""
+        reader = StepReader()
+        try:
+            steps = [read_root(reader, frame) for frame in frames]
+            fallbacks = plan_query(steps, Collect, Settings()).logical.fallbacks
+        except (OSError, pl.exceptions.PolarsError) as error:
+            raise Unsupported(f"planning it raises {type(error).__name__}") from None
+        if self._is_seeded and draws_random_numbers(steps):
+            raise Unsupported("it draws random numbers after pl.set_random_seed")
+        return bool(fallbacks)
+
+    def _pack(self, call: str, plans: PortablePlans, flags: pl.QueryOptFlags) -> PackedQuery:
+        try:
+            packed = super()._pack(call, plans, flags)
+        except UnportableError as error:
+            raise Unsupported(str(error)) from None
+        # Ranks would have to run the module's top level again, and could only compare the outcome.
+        for each in packed.spec.modules.globals:
+            if each.obstacle:
+                cause = f"the variable `{each.name}` of {each.owner} cannot be pickled"
+                raise Unsupported(f"{cause} ({each.obstacle})")
+        return packed
+
+    def _route(
+        self,
+        call: str,
+        frames: Sequence[pl.LazyFrame],
+        flags: pl.QueryOptFlags,
+        on_driver: Callable[[], Any],
+        on_ranks: Callable[[], Any],
+        *,
+        waits: bool = True,
+    ) -> Any:
+        choice = self._choose(frames, flags)
+        if self._explains:
+            self._print_plan(call, frames, choice)
+        if choice.reason is None:
+            began = time.monotonic()
+            try:
+                result = on_ranks()
+            except (UnportableError, _StaysOnDriver) as error:  # No sink has taken effect.
+                choice = _Choice(str(error), is_fallback=True)
+            else:
+                if choice.work is not None and waits:
+                    seconds = time.monotonic() - began - costs.SENDING_SECONDS
+                    self._times.note(choice.work, seconds * self.size)
+                return result
+        if choice.is_fallback:
+            super()._report_driver_run(str(choice.reason))
+        began, status = time.time(), "failed"
+        try:
+            result, status = on_driver(), "done"
+        finally:
+            seconds, place = time.time() - began, place_in_the_program()
+            self._on_driver.append(
+                (next(self._numbers), call, place, choice, status, began, seconds)
+            )
+        if choice.work is not None and waits:
+            self._times.note(choice.work, seconds)
+        return result
+
+    def _report_driver_run(self, reason: str) -> None:
+        raise _StaysOnDriver(reason)
+
+    def _print_plan(self, call: str, frames: Sequence[pl.LazyFrame], choice: _Choice) -> None:
+        if choice.reason is None:
+            text = "\n" + "\n".join(map(super().explain, frames))
+        else:
+            text = f" the whole query on the driver: {choice.reason}"
+        print(f"polars-spmd: {call} at {place_in_the_program()}:{text}", file=sys.stderr)
+
+    # Polars calls the methods below. `_route` gets Polars' own way to answer each, and the ranks'.
+
+    def collect(self, lf: pl.LazyFrame, **options: Any) -> Any:
+        flags = options["optimizations"]
+        plain: Callable[[], Any] = partial(self._plain.collect, lf, **options)
+        if is_local_work(self, flags):
+            return plain()
+        waits = not options.get("background")
+        if waits and _writes_to_a_path(lf):
+            plain = partial(
+                driver_queries.on_one_rank, lambda engine: engine.collect(lf, **options)
+            )
+        on_ranks = partial(super().collect, lf, **options)
+        return self._route("collect", [lf], flags, plain, on_ranks, waits=waits)
+
+    def collect_all(
+        self, lfs: Iterable[pl.LazyFrame], *, optimizations: pl.QueryOptFlags
+    ) -> list[pl.DataFrame]:
+        frames = list(lfs)
+
+        def on(engine: pl.Engine) -> list[pl.DataFrame]:
+            return engine.collect_all(frames, optimizations=optimizations)
+
+        plain = partial(on, self._plain)
+        if is_local_work(self, optimizations) or not frames:
+            return plain()
+        if any(map(_writes_to_a_path, frames)):
+            plain = partial(driver_queries.on_one_rank, on)
+        on_ranks = partial(super().collect_all, frames, optimizations=optimizations)
+        return list(self._route("collect_all", frames, optimizations, plain, on_ranks))
+
+    def _without_waiting(self, method: str, query: Any, **options: Any) -> Any:
+        query = query if isinstance(query, pl.LazyFrame) else list(query)
+        frames, flags = query if isinstance(query, list) else [query], options["optimizations"]
+        plain = partial(getattr(self._plain, method), query, **options)
+        if is_local_work(self, flags) or not frames:
+            return plain()
+        on_ranks = partial(getattr(super(), method), query, **options)
+        return self._route(method, frames, flags, plain, on_ranks, waits=False)
+
+    collect_async = partialmethod(_without_waiting, "collect_async")
+    collect_all_async = partialmethod(_without_waiting, "collect_all_async")
+    collect_batches = partialmethod(_without_waiting, "collect_batches")
+
+    def execute(
+        self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags
+    ) -> "polars_compat.QueryResult":
+        """The rows come to the driver, since the script may go on with any engine."""
+        rows: pl.DataFrame = self.collect(lf, optimizations=optimizations)
+        return self._plain.execute(rows.lazy(), optimizations=optimizations)
+
+    def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
+        """A path gets the same commit wherever the query runs."""
+        plain = partial(driver_queries.write_alone, lf, sink, flags)
+        if sink.method == "sink_batches" or driver_sinks.belongs_to_driver(sink):
+            write = partial(getattr(lf, sink.method), sink.target, **sink.options)
+            plain = partial(write, engine=self._plain, optimizations=flags)
+        self._route(sink.method, [lf], flags, plain, partial(super()._write, lf, sink, flags))
+
+
+class _StaysOnDriver(Exception):
+    """Leaves the engine before a query is sent, so that the script's own thread runs it."""
+
+
+def _is_valid(frame: pl.LazyFrame) -> bool:
+    with suppress(Exception, pl.exceptions.PanicException):
+        frame.collect_schema()
+        return True
+    return False
+
+
+def _writes_to_a_path(frame: pl.LazyFrame) -> bool:
+    with suppress(Exception):  # Polars raises it again.
+        return is_single_sink(frame) and writes_to_a_path(frame)
+    return False
+
+
+def _drivers_profile(
+    number: int,
+    call: str,
+    place: str,
+    choice: _Choice,
+    status: Status,
+    began: float,
+    seconds: float,
+) -> Profile:
+    strategy = ("on the driver", *["fallback"] * choice.is_fallback)
+    text = f"the whole query on the driver: {choice.reason}"
+    step = StepRecord("fragment", text, 0.0, 0, strategy=strategy, seconds=seconds)
+    spans = [Span(0, 0.0, seconds, False)]
+    name = f"driver/{number}"
+    return Profile(
+        name, call, place, DRIVER, status, None, began, seconds, 0.0, [step], spans, 1, 1
+    )

@@ -1,0 +1,101 @@
+"""Shows what workers print and log through the driver's own streams and handlers.
+
+Those may be a notebook's. What native code writes goes to the descriptors that a worker inherits.
+"""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from polars_spmd.engine.process.state import drivers_loggers
+from polars_spmd.engine.remote.mirrors import is_loading
+
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class Printed(NamedTuple):
+    """Whole lines, unless the worker has flushed."""
+
+    stream: str
+    text: str
+
+
+class Logged(NamedTuple):
+    """The attributes of a `LogRecord`, with its message formatted."""
+
+    attributes: dict[str, Any]
+
+
+Output = Printed | Logged
+# Says whether the driver has been sent it.
+SendOutput = Callable[[Output], bool]
+
+
+def show(output: Output) -> None:
+    """On the driver."""
+    with suppress(Exception):  # As when a stream is closed. That is no fault of the query's.
+        if isinstance(output, Printed):
+            getattr(sys, output.stream).write(output.text)
+        else:
+            record = logging.makeLogRecord(output.attributes)
+            logging.getLogger(record.name).handle(record)
+
+
+def forward_output(send: SendOutput) -> None:
+    """On a worker, from now on."""
+    for descriptor, name in enumerate(("stdout", "stderr"), 1):
+        buffer = io.BufferedWriter(_ToDriver(name, descriptor, send))
+        setattr(sys, name, io.TextIOWrapper(buffer, "utf-8", "surrogateescape", None, True))
+    call_handlers = logging.Logger.callHandlers
+
+    def to_drivers_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if is_loading.get():
+            return
+        if not (_has_handlers_on_driver(logger) and send(Logged(_attributes_of(record)))):
+            call_handlers(logger, record)
+
+    logging.Logger.callHandlers = to_drivers_handlers  # type: ignore[assignment, method-assign]
+
+
+def flush_printed() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # A UDF may have closed or replaced it.
+            stream.flush()
+
+
+def _has_handlers_on_driver(logger: logging.Logger) -> bool:
+    state = drivers_loggers.get("" if logger.parent is None else logger.name)
+    if state is not None and state.has_handlers:
+        return True
+    return logger.propagate and logger.parent is not None and _has_handlers_on_driver(logger.parent)
+
+
+def _attributes_of(record: logging.LogRecord) -> dict[str, Any]:
+    try:
+        message = record.getMessage()
+    except Exception:  # Logging never raises.
+        message = f"{record.msg!r} % {record.args!r}"
+    trace = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
+    plain = {k: v if type(v) in _PLAIN else str(v) for k, v in vars(record).items()}
+    return plain | {"msg": message, "args": None, "exc_info": None, "exc_text": trace}
+
+
+class _ToDriver(io.RawIOBase):
+    def __init__(self, name: str, descriptor: int, send: SendOutput) -> None:
+        self.name, self._descriptor, self._send = f"<{name}>", descriptor, send
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def write(self, data: Any) -> int:
+        printed = Printed(self.name.strip("<>"), str(data, "utf-8", "surrogateescape"))
+        if is_loading.get() or self._send(printed):
+            return len(data)
+        return os.write(self._descriptor, data)

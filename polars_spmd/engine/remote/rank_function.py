@@ -1,0 +1,77 @@
+"""On a worker: calls the function of `engine.run`, with an engine of its own."""
+
+import ctypes
+import io
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.bootstrap.launch import abandon
+from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
+from polars_spmd.common.errors import QueryCancelledError
+from polars_spmd.engine.base.handles import settle
+from polars_spmd.engine.remote import mirrors
+from polars_spmd.engine.spmd.engine import SPMDEngine
+
+# Seconds that a cancelled function gets to notice by itself, and then to end after an interrupt.
+_GRACE = 0.5
+
+
+class RankFunction:
+    """One call on one rank. It has a thread of its own, since it may never return."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self.thread: threading.Thread | None = None
+        self._engine: SPMDEngine | None = None
+        self._cancelled: Future[None] = Future()
+        self._lock = threading.Lock()
+
+    def cancel(self) -> None:
+        with self._lock:
+            if not self._cancelled.done():
+                self._cancelled.set_result(None)
+                self._stop_collectives()
+
+    def run(self, open_engine: Callable[[], SPMDEngine], call: Callable[[SPMDEngine], Any]) -> Any:
+        def work() -> Any:
+            try:
+                with open_engine() as engine:
+                    self._engine = engine
+                    if self._cancelled.done():
+                        raise QueryCancelledError("the call was cancelled")
+                    return call(engine)
+            except INTERRUPTIONS:
+                raise
+            except BaseException as error:
+                raise rebuild(capture(error, self._rank), error)  # noqa: B904
+
+        outcome: Future[Any] = Future()
+        self.thread = threading.Thread(target=settle, args=(outcome, work), name="run", daemon=True)
+        self.thread.start()
+        wait([outcome, self._cancelled], return_when=FIRST_COMPLETED)
+        if not wait([outcome], _GRACE).done:
+            thread, error = ctypes.c_ulong(self.thread.ident or 0), KeyboardInterrupt
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(error))
+            wait([outcome], _GRACE)
+            raise QueryCancelledError("the call was cancelled")
+        return outcome.result()
+
+    def _stop_collectives(self) -> None:
+        if self._engine is not None:
+            abandon(self._engine.comm, QueryCancelledError("the call was cancelled"))
+
+
+def load_task(pickled: bytes, plans: Sequence[pl.LazyFrame]) -> Any:
+    """The function, its arguments and its keyword arguments."""
+
+    class _TaskUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return plans.__getitem__ if found is mirrors.plan_at else found
+
+    return _TaskUnpickler(io.BytesIO(pickled)).load()

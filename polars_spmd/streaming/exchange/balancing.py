@@ -1,0 +1,199 @@
+"""Balances a UDF's work: idle ranks take rows from busy ones, and send the results back."""
+
+import queue
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import polars as pl
+
+from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
+from polars_spmd.streaming.runtime.context import ExecutionContext, Send
+from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
+from polars_spmd.streaming.runtime.partition import Partition, Transform
+from polars_spmd.streaming.runtime.partitioning import SPLIT
+
+# Rows are spread first if one rank has this many times the mean.
+_UNEVEN = 1.5
+# A rank's share takes at least so many runs of Polars, which cannot be divided once begun. A
+# function of batches gets fewer, since each call may have a cost of its own.
+_RUNS_BY_ROW, _RUNS_BY_BATCH = 32, 8
+# A run by row is kept between these times, so that it is worth starting and can soon be stopped.
+_SHORTEST_RUN, _LONGEST_RUN = 0.005, 0.25
+_FIRST_ROWS, _GROWTH = 16, 8
+_BATCHES_PER_GRANT = 4
+_REQUEST = pl.DataFrame({"home": [-1], "start": [0]})
+
+
+class _Rows(NamedTuple):
+    """Consecutive rows of the partition of the rank `home`."""
+
+    home: int
+    start: int
+    table: MaterializedTable
+
+    def split(self, count: int) -> tuple["_Rows", "_Rows"]:
+        first, rest = map(self.table.slice, (range(count), range(count, self.table.height)))
+        return self._replace(table=first), _Rows(self.home, self.start + count, rest)
+
+
+class Balancing:
+    """Work stealing by rows for one operator, with its exchanges."""
+
+    def __init__(self, exchanges: Exchanges) -> None:
+        self._sizes = exchanges.add_minor("balancing")
+        self._spread, self._requests, self._grants, self._gather = (
+            exchanges.add_minor("balancing", Kind.SEND) for _ in range(4)
+        )
+
+    def run(
+        self, context: ExecutionContext, partition: Partition, step: Transform, *, by_row: bool
+    ) -> Partition:
+        """Collective: the partition after a row-wise `step`, computed and in its order."""
+        measured = movement.measure(context, self._sizes, partition)
+        share, held = -(-measured.total // context.size), measured.partition
+        if measured.total < 2:
+            return held.then(step(held.frame))
+        table = measured.table
+        if max(measured.counts) > _UNEVEN * share or not min(measured.counts):
+            table = context.table(movement.spread(context, self._spread, measured))
+            held = held.replace(partitioning=SPLIT)
+        runs = _RUNS_BY_ROW if by_row else _RUNS_BY_BATCH
+        work = _BalancedRun(context, table, step, -(-share // runs), by_row)
+        with (
+            context.sending(self._grants, work.on_grant) as grant,
+            work.serving(grant),
+            context.sending(self._requests, work.on_message) as send,
+        ):
+            work.compute(send)
+        result = held.then(work.results.take(like=step(held.frame)))
+        if partition.on_root:
+            gathered = movement.gather(context, self._gather, result)
+            return result.then(context.table(gathered)).replace(partitioning=gathered.partitioning)
+        return result
+
+
+class _BalancedRun:
+    """One rank's part. Rows travel behind a frame that says whose they are."""
+
+    def __init__(
+        self,
+        context: ExecutionContext,
+        table: MaterializedTable,
+        step: Transform,
+        most_rows: int,
+        by_row: bool,
+    ) -> None:
+        self._context, self._step = context, step
+        self._most_rows, self._by_row = most_rows, by_row
+        self._least_rows = min(most_rows, _FIRST_ROWS) if by_row else most_rows
+        self._lock = threading.Lock()
+        # This rank takes from its front, and the others from its back.
+        self._backlog = _Rows(context.rank, 0, table)
+        self._first = self._take(self._least_rows)
+        self._inbox: queue.SimpleQueue[tuple[int, pl.DataFrame] | None] = queue.SimpleQueue()
+        self._granted: queue.SimpleQueue[pl.DataFrame] = queue.SimpleQueue()
+        # By the position of their first input row.
+        self.results = BatchStore(context.workspace)
+
+    def on_grant(self, _rank: int, frame: pl.DataFrame) -> None:
+        self._granted.put(frame)
+
+    def on_message(self, rank: int, frame: pl.DataFrame) -> None:
+        self._inbox.put((rank, frame))
+
+    def compute(self, send: Send) -> None:
+        """This rank's rows, and then those that it can get from others."""
+        context, rows = self._context, self._first
+        count = self._least_rows
+        # Ranks 1, 2, 4... places on, so that requests grow with the logarithm of the job's size.
+        distances = [1 << power for power in range((context.size - 1).bit_length())]
+        victims = [(context.rank + each) % context.size for each in distances]
+        while rows.table.height or any(self._steal(send, victim) for victim in victims):
+            if rows.table.height:
+                began = time.monotonic()
+                result = context.collect(self._step(rows.table.lazy()))
+                count = self._next_count(rows.table.height, time.monotonic() - began)
+                send(_header(rows), [rows.home])
+                send(result, [rows.home])
+            rows = self._take(count)
+
+    def _next_count(self, done: int, seconds: float) -> int:
+        if not self._by_row:
+            return self._most_rows
+        rate = done / max(seconds, 1e-6)
+        count = max(self._least_rows, min(done * _GROWTH, rate * _LONGEST_RUN))
+        # Ever fewer towards the end, so that all ranks finish together.
+        last = max(1, rate * _SHORTEST_RUN, self._backlog.table.height // 2)
+        return int(min(count, last, self._most_rows))
+
+    def _take(self, count: int) -> _Rows:
+        with self._lock:
+            taken, self._backlog = self._backlog.split(min(count, self._backlog.table.height))
+        return taken
+
+    def _steal(self, send: Send, victim: int) -> bool:
+        context = self._context
+        send(_REQUEST, [victim])
+        home, start = context.next_message(self._granted).row(0)
+        if home < 0:
+            return False
+        rows = _Rows(home, start, MemoryTable(context.next_message(self._granted)))
+        context.recorder.note("took over rows of a UDF")
+        with self._lock:
+            self._backlog = rows
+        return True
+
+    @contextmanager
+    def serving(self, grant: Send) -> Iterator[None]:
+        """On a thread, since this rank's own may be inside a long call of the UDF."""
+        errors: list[BaseException] = []
+
+        def serve() -> None:
+            try:
+                self._serve(grant)
+            except BaseException as error:
+                errors.append(error)
+                self._context.fail(error)
+
+        thread = threading.Thread(target=serve, name="spmd-balancing", daemon=True)
+        self._context.threads.append(thread)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._inbox.put(None)
+        thread.join()
+        if errors:
+            raise errors.pop()
+
+    def _serve(self, grant: Send) -> None:
+        starts: dict[int, int] = {}
+        while (message := self._inbox.get()) is not None:
+            rank, frame = message
+            if rank in starts:
+                self.results.add(starts.pop(rank), frame)
+            elif frame.item(0, 0) >= 0:
+                starts[rank] = frame.item(0, 1)
+            elif (rows := self._give_up_half()).table.height:
+                grant(_header(rows), [rank])
+                grant(rows.table.read(), [rank])
+            else:
+                grant(_REQUEST, [rank])
+
+    def _give_up_half(self) -> _Rows:
+        with self._lock:
+            table = self._backlog.table
+            room = _BATCHES_PER_GRANT * self._context.workspace.batch_bytes
+            fitting = max(1, room * table.height // max(1, table.bytes))
+            count = min(fitting, -(-table.height // 2))
+            self._backlog, given = self._backlog.split(table.height - count)
+        return given
+
+
+def _header(rows: _Rows) -> pl.DataFrame:
+    return pl.DataFrame({"home": [rows.home], "start": [rows.start]})
