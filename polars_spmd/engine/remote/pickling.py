@@ -9,6 +9,7 @@ import functools
 import hashlib
 import importlib.util
 import io
+import marshal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -26,6 +27,8 @@ from polars_spmd.streaming.udfs.plain_values import is_plain
 
 # A larger global is sent only to the workers that do not have it yet.
 _INLINE_BYTES = 1 << 16
+# The last that gives the same bytes each time.
+_MARSHAL_VERSION = 2
 _CACHED: Any = type(functools.cache(len))
 _EXTENSIBLE = (pl.Expr, pl.Series, pl.DataFrame, pl.LazyFrame)
 
@@ -114,6 +117,8 @@ class CodePickler:
         """`None` leaves it to cloudpickle."""
         if isinstance(value, FunctionType):
             return self._reduce_function(pickler, value)
+        if isinstance(value, CodeType):  # cloudpickle drops its file, which tracebacks show.
+            return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
         if isinstance(value, type):
             return self._reduce_class(value)
         if isinstance(value, ModuleType) and _is_users(value):

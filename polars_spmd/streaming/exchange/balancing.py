@@ -25,6 +25,8 @@ _RUNS_BY_ROW, _RUNS_BY_BATCH = 32, 8
 # A run by row is kept between these times, so that it is worth starting and can soon be stopped.
 _SHORTEST_RUN, _LONGEST_RUN = 0.005, 0.25
 _FIRST_ROWS, _GROWTH = 16, 8
+# Seconds before a rank gives rows away. Work that is over by then is not worth moving.
+_QUICK_WORK = 0.2
 _BATCHES_PER_GRANT = 4
 _REQUEST = pl.DataFrame({"home": [-1], "start": [0]})
 
@@ -173,17 +175,29 @@ class _BalancedRun:
 
     def _serve(self, grant: Send) -> None:
         starts: dict[int, int] = {}
-        while (message := self._inbox.get()) is not None:
+        thieves: list[int] = []
+        due = time.monotonic() + _QUICK_WORK
+        while True:
+            while thieves and (time.monotonic() >= due or not self._backlog.table.height):
+                rows, thief = self._give_up_half(), thieves.pop(0)
+                grant(_header(rows) if rows.table.height else _REQUEST, [thief])
+                if rows.table.height:
+                    grant(rows.table.read(), [thief])
+            try:
+                message = self._inbox.get(
+                    timeout=max(0, due - time.monotonic()) if thieves else None
+                )
+            except queue.Empty:
+                continue
+            if message is None:
+                return
             rank, frame = message
             if rank in starts:
                 self.results.add(starts.pop(rank), frame)
             elif frame.item(0, 0) >= 0:
                 starts[rank] = frame.item(0, 1)
-            elif (rows := self._give_up_half()).table.height:
-                grant(_header(rows), [rank])
-                grant(rows.table.read(), [rank])
             else:
-                grant(_REQUEST, [rank])
+                thieves.append(rank)
 
     def _give_up_half(self) -> _Rows:
         with self._lock:

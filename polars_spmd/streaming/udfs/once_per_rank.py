@@ -1,6 +1,7 @@
 """`once_per_rank`, which builds a value such as a model once in each process."""
 
 import functools
+import gc
 import inspect
 import os
 import threading
@@ -14,6 +15,7 @@ T = TypeVar("T")
 # Those that were defined in this process, and those that a driver has sent.
 _defined: "weakref.WeakValueDictionary[str, _OncePerRank[Any]]" = weakref.WeakValueDictionary()
 _received: "dict[str, _OncePerRank[Any]]" = {}
+_is_new = threading.Event()
 
 
 def once_per_rank(factory: Callable[[], T]) -> Callable[[], T]:
@@ -34,6 +36,7 @@ def once_per_rank(factory: Callable[[], T]) -> Callable[[], T]:
         pass
     builder = _OncePerRank(factory, uuid.uuid4().hex)
     _defined[builder.id] = builder
+    _is_new.set()
     return builder
 
 
@@ -73,6 +76,9 @@ def _arrived(builder_id: str) -> _OncePerRank[Any]:
 
 
 def defined_ids() -> frozenset[str]:
+    if _is_new.is_set() and len(_defined) > 1:
+        gc.collect()  # It may have replaced one that only garbage refers to.
+    _is_new.clear()
     return frozenset(_defined.copy())
 
 
