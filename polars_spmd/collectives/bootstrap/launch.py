@@ -1,6 +1,6 @@
 """Creates communicators: of the launcher's ranks, or as a copy of another."""
 
-import importlib.metadata
+import importlib
 import itertools
 import numbers
 import os
@@ -24,6 +24,7 @@ from polars_spmd.collectives.protocol.ids import IdPath, show
 from polars_spmd.collectives.transports.threads import connect_threads
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import CollectiveMismatchError, ScopeError, SPMDError
+from polars_spmd.common.version import VERSION
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -221,11 +222,9 @@ def compare_versions(base: Endpoint, timeout: float | None) -> None:
 
 @cache
 def _versions() -> str:
-    try:
-        own = importlib.metadata.version("polars-spmd")
-    except importlib.metadata.PackageNotFoundError:
-        own = "(not installed)"
-    return f"polars {pl.__version__} with polars-spmd {own} on {polars_compat.get_runtime_repr()}"
+    return (
+        f"polars {pl.__version__} with polars-spmd {VERSION} on {polars_compat.get_runtime_repr()}"
+    )
 
 
 def valid_timeout(timeout: float | None, name: str = "timeout") -> float | None:

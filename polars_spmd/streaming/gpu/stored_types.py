@@ -8,7 +8,6 @@ from typing import Any
 
 import polars as pl
 import pyarrow
-import pyarrow.parquet
 from pyarrow import types
 
 from polars_spmd.streaming.gpu.conditions import Differs
@@ -81,7 +80,9 @@ def _plain_columns(path: str, _size: int, _modified: int) -> dict[str, Any]:
 
 def _footer(path: str) -> Any:
     with pyarrow.OSFile(path) as file:
-        return pyarrow.parquet.read_metadata(file)
+        from pyarrow import parquet
+
+        return parquet.read_metadata(file)
 
 
 def _is_plain(kind: Any) -> bool:

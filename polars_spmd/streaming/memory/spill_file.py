@@ -8,11 +8,10 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
-from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 
 from polars_spmd.collectives.serialization.frame_encoding import (
     read_frame,
@@ -22,6 +21,9 @@ from polars_spmd.collectives.serialization.frame_encoding import (
 from polars_spmd.common.errors import QueryAborted, SPMDError
 from polars_spmd.streaming.memory.compression import SpillCompression
 from polars_spmd.streaming.memory.pool import MemoryPool
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers import CipherContext
 
 # The cipher wants this much more room than it fills.
 _BLOCK_BYTES = 16
@@ -96,8 +98,10 @@ class SpillFile:
         rows = read_frame(self._cipher(extent).update(b"".join(parts)), columns=columns)
         return rows.slice(extent.skip, extent.height)
 
-    def _cipher(self, extent: Extent) -> CipherContext:
+    def _cipher(self, extent: Extent) -> "CipherContext":
         """In counter mode one step does both ways. No two batches have one offset."""
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
         counter = modes.CTR((extent.offset << 64).to_bytes(16))
         return Cipher(algorithms.AES(self._key), counter).encryptor()
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow
-import pyarrow.parquet
 
 from polars_spmd.common.caching import cached_property
 from polars_spmd.streaming.dsl.expression import Expression
@@ -252,11 +251,13 @@ class Parquet(Columnar):
 
 
 def _read_footer(file: File) -> Any:
+    from pyarrow import parquet
+
     if not file.is_at_hand:
         return None
     try:
         source = file.local_path if file.buffer is None else pyarrow.BufferReader(file.buffer)
-        return pyarrow.parquet.ParquetFile(source).metadata
+        return parquet.ParquetFile(source).metadata
     except (pyarrow.ArrowException, OSError):  # Encrypted, or broken: Polars will say.
         return None
 

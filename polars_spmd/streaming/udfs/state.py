@@ -6,6 +6,7 @@ import inspect
 import io
 import queue
 import random
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
 from enum import Enum
@@ -21,7 +22,6 @@ _CONTAINERS = (
     *(MutableSequence, MutableMapping, MutableSet),
     *(array.array, np.ndarray, queue.Queue, queue.SimpleQueue),
 )
-_RANDOM = (random.Random, np.random.Generator, np.random.RandomState)
 
 # Methods of containers that return nothing.
 WRITES = {
@@ -79,7 +79,9 @@ def any_use_changes(value: Any) -> bool:
     """Whether it is an iterator or a random number generator."""
     if isinstance(value, random.SystemRandom | io.IOBase):
         return False
-    return isinstance(value, _RANDOM) or hasattr(type(value), "__next__")
+    # NumPy loads its `random` on first use.
+    of_numpy = (np.random.Generator, np.random.RandomState) if "numpy.random" in sys.modules else ()
+    return isinstance(value, (random.Random, *of_numpy)) or hasattr(type(value), "__next__")
 
 
 def lookup_changes(value: Any) -> bool:
