@@ -10,7 +10,7 @@ from benchmarks.harness.command import both_sides, compare_and_report, compariso
 from benchmarks.harness.results import check_copies
 from benchmarks.peers.contenders import PEERS, peer_contender
 from benchmarks.tpch.data import ensure_dataset
-from benchmarks.tpch.on_ray import ray_contender
+from benchmarks.tpch.on_driver import DRIVERS, driver_contender
 from benchmarks.tpch.queries import QUERIES
 from benchmarks.tpch.variants import QUERIES_AND_VARIANTS, VARIANTS
 
@@ -28,6 +28,7 @@ def parse_options() -> argparse.Namespace:
     parser = comparison_parser("benchmarks.tpch", __doc__)
     add = parser.add_argument
     add("--queries", type=query_name, nargs="+", help="such as: 3 q09 q04_unique (default: all 22)")
+    add("--process", action="store_true", help="time ProcessEngine as well, with as many ranks")
     add("--ray", action="store_true", help="time RayEngine as well, with as many actors as ranks")
     add("--peers", choices=PEERS, nargs="+", default=[], help="other engines to time as well")
     add("--peer-rounds", type=count, default=1, help="turns of each peer (default: 1)")
@@ -51,8 +52,9 @@ def main() -> int:
     dataset = ensure_dataset(options.scale)
     contenders = both_sides(options, ["benchmarks.tpch.worker"], dataset.folder, check_copies)
     with contextlib.ExitStack() as stack:
-        if options.ray:
-            contenders.append(stack.enter_context(ray_contender(contenders[1], dataset, options)))
+        for name in filter(vars(options).get, DRIVERS):
+            driver = driver_contender(name, contenders[1], dataset, options)
+            contenders.append(stack.enter_context(driver))
         for name in dict.fromkeys(options.peers):
             try:
                 contenders.append(stack.enter_context(peer_contender(name, dataset, options)))
