@@ -58,22 +58,21 @@ INTERNALS = {
 }
 
 
-@contextmanager
-def _required(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (ImportError, AttributeError) as error:
-        raise SPMDError(
-            f"polars_spmd needs {name}, which Polars {pl.__version__} does not have. "
-            "Upgrade polars-spmd, or install a version of Polars that it was tested with"
-        ) from error
+def _missing(name: str) -> SPMDError:
+    return SPMDError(
+        f"polars_spmd needs {name}, which Polars {pl.__version__} does not have. "
+        "Upgrade polars-spmd, or install a version of Polars that it was tested with"
+    )
 
 
 def __getattr__(name: str) -> Any:
     if name not in INTERNALS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with _required(path := f"polars.{INTERNALS[name]}"):
+    path = f"polars.{INTERNALS[name]}"
+    try:
         return globals().setdefault(name, pkgutil.resolve_name(path))
+    except (ImportError, AttributeError) as error:
+        raise _missing(path) from error
 
 
 def owner_and_name(name: str) -> tuple[object, str]:
@@ -84,8 +83,10 @@ def owner_and_name(name: str) -> tuple[object, str]:
 
 
 def _attribute(owner: object, path: str) -> Any:
-    with _required(f"{type(owner).__name__}.{path}"):
+    try:
         return operator.attrgetter(path)(owner)
+    except AttributeError as error:
+        raise _missing(f"{type(owner).__name__}.{path}") from error
 
 
 def _getter(path: str) -> Callable[[Any], Any]:

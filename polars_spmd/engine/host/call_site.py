@@ -23,7 +23,11 @@ def users_frame() -> FrameType:
 
 def place_in_the_program() -> str:
     frame = users_frame()
-    return escaped(f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}")
+    return place_at(frame.f_code.co_filename, frame.f_lineno)
+
+
+def place_at(file: str, line: int) -> str:
+    return escaped(f"{file.rpartition(os.sep)[2]}:{line}")
 
 
 def warning_at_caller() -> Warn:

@@ -30,11 +30,10 @@ _QUICK_CALL_SECONDS = 1e-6
 _MOST_REMEMBERED = 1024
 
 # In Polars' description of a plan. It is made in a fraction of the time of a small query.
-_SCAN = re.compile(r"^ *(\w+) SCAN \[(.*)\]$", re.M)
+_SCAN = re.compile(r" SCAN \[(.*)\]$", re.M)
 _COLUMNS = re.compile(r"PROJECT (\*|\d+)/(\d+)")
 _ROWS = re.compile(r"ESTIMATED ROWS: (\d+)")
 _HEAD = re.compile(r"SLICE: Positive \{ offset: (\d+), len: (\d+)")
-_CALLS_PYTHON = re.compile(r"python_udf|PYTHON|MAP_GROUPS")
 # Their functions neither wait nor take long on one value.
 _QUICK_MODULES = ("builtins", "datetime", "json", "math", "operator", "os", "posix", "re", "string")
 _SLOW_NAMES = frozenset(
@@ -48,14 +47,19 @@ class ScanCost(NamedTuple):
     values: float
     rows: float
     calls_python: bool
+    has_sink: bool = False
 
     @property
     def is_large(self) -> bool:
         return self.values >= _SENDING_VALUES
 
 
+def cost_as_written(frame: pl.LazyFrame) -> ScanCost:
+    return _cost_in(polars_compat.describe_plan(frame))
+
+
 def scan_cost(frame: pl.LazyFrame, flags: pl.QueryOptFlags) -> ScanCost:
-    cost = _cost_in(polars_compat.describe_plan(frame))
+    cost = cost_as_written(frame)
     if not cost.is_large:
         return cost
     # Only now is it worth asking which columns and rows are needed.
@@ -64,22 +68,24 @@ def scan_cost(frame: pl.LazyFrame, flags: pl.QueryOptFlags) -> ScanCost:
 
 def _cost_in(text: str) -> ScanCost:
     values = rows = 0.0
-    scans = list(_SCAN.finditer(text)) if "SCAN" in text else []
+    scans = list(_SCAN.finditer(text))
     for at, scan in enumerate(scans, 1):
         details = text[scan.end() : scans[at].start() if at < len(scans) else None]
         read, width = found.groups() if (found := _COLUMNS.search(details)) else ("*", "1")
+        before = text[max(0, scan.start() - 8) : scan.start()]
         if found := _ROWS.search(details):
             height = float(found[1])
-        elif scan[1] == "PYTHON":  # One process reads it, wherever the query runs.
+        elif before.endswith("PYTHON"):  # One process reads it, wherever the query runs.
             height = 0.0
         else:
-            height = _stored_bytes(scan[2]) / _BYTES_PER_VALUE / max(1, int(width))
+            height = _stored_bytes(scan[1]) / _BYTES_PER_VALUE / max(1, int(width))
         if found := _HEAD.search(details):
             height = min(height, int(found[1]) + int(found[2]))
-        is_text = scan[1] in ("Csv", "NDJson")
+        is_text = before.endswith(("Csv", "NDJson"))
         columns = int(width) * _TEXT_FACTOR if is_text else int(width if read == "*" else read)
         values, rows = values + height * max(1, columns), max(rows, height)
-    return ScanCost(values, rows, _CALLS_PYTHON.search(text) is not None)
+    calls_python = "python_udf" in text or "PYTHON" in text or "MAP_GROUPS" in text
+    return ScanCost(values, rows, calls_python, text.startswith("SINK"))
 
 
 def _stored_bytes(sources: str) -> float:

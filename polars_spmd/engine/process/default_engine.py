@@ -1,10 +1,8 @@
 """The engine of `polars-spmd run --driver`, which sends only the queries that gain from ranks."""
 
 import functools
-import itertools
 import sys
 import time
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial, partialmethod
@@ -17,9 +15,10 @@ from polars_spmd.common.errors import SPMDError, UnportableError
 from polars_spmd.common.patches import Patch
 from polars_spmd.engine.agreement.process_state import draws_random_numbers
 from polars_spmd.engine.base.affinity import is_local_work
-from polars_spmd.engine.base.sinks import SinkCall, is_single_sink
+from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.process import costs
+from polars_spmd.engine.process.driver_history import DriverHistory, on_the_driver
 from polars_spmd.engine.process.engine import ProcessEngine
 from polars_spmd.engine.remote import driver_queries, driver_sinks
 from polars_spmd.engine.remote.packing import PackedQuery
@@ -28,13 +27,12 @@ from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.executor.pipeline import plan_query
 from polars_spmd.streaming.operators.results import Collect
-from polars_spmd.streaming.runtime.records import DRIVER, Profile, Span, Status, StepRecord
+from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.translate.sink_steps import read_root
 from polars_spmd.streaming.translate.sinks import writes_to_a_path
 
 _SMALL = "it takes less time there than it would take to send it"
-_RECENT_QUERIES = 100
 
 
 class _Choice(NamedTuple):
@@ -66,8 +64,7 @@ class DefaultEngine(ProcessEngine):
         self._plain: pl.Engine = polars_compat.select_engine("auto")
         self._always_distribute, self._explains = always_distribute, explain
         self._times = costs.UdfTimes()
-        self._numbers = itertools.count()
-        self._on_driver: deque[tuple[Any, ...]] = deque(maxlen=_RECENT_QUERIES)
+        self._history = DriverHistory()
         self._is_seeded = False
         super().__init__(ranks, **options)
         self._watch_seed()
@@ -87,11 +84,21 @@ class DefaultEngine(ProcessEngine):
 
     def explain(self, lf: pl.LazyFrame) -> str:
         reason = self._choose([lf], pl.QueryOptFlags()).reason
-        return super().explain(lf) if reason is None else f"the whole query on the driver: {reason}"
+        return super().explain(lf) if reason is None else on_the_driver(reason)
 
     def _profiles(self) -> list[Profile]:
-        own = itertools.starmap(_drivers_profile, self._on_driver.copy())
+        own = self._history.profiles()
         return sorted([*super()._profiles(), *own], key=lambda each: each.began)
+
+    def _is_plainly_small(self, frame: pl.LazyFrame) -> bool:
+        """The commonest case of `_choose`, for which a script pays most often."""
+        if self._always_distribute or self._explains:
+            return False
+        try:
+            cost = costs.cost_as_written(frame)
+        except (Exception, pl.exceptions.PanicException):
+            return False
+        return not (cost.is_large or cost.calls_python or cost.has_sink)
 
     def _choose(self, frames: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> _Choice:
         if self._queries.is_closing or self._pool.is_closed:  # In an exit handler, or a fork.
@@ -171,16 +178,10 @@ class DefaultEngine(ProcessEngine):
                 return result
         if choice.is_fallback:
             super()._report_driver_run(str(choice.reason))
-        began, status = time.time(), "failed"
-        try:
-            result, status = on_driver(), "done"
-        finally:
-            seconds, place = time.time() - began, place_in_the_program()
-            self._on_driver.append(
-                (next(self._numbers), call, place, choice, status, began, seconds)
-            )
+        began = time.monotonic()
+        result = self._history.run(on_driver, call, str(choice.reason), choice.is_fallback)
         if choice.work is not None and waits:
-            self._times.note(choice.work, seconds)
+            self._times.note(choice.work, time.monotonic() - began)
         return result
 
     def _report_driver_run(self, reason: str) -> None:
@@ -190,7 +191,7 @@ class DefaultEngine(ProcessEngine):
         if choice.reason is None:
             text = "\n" + "\n".join(map(super().explain, frames))
         else:
-            text = f" the whole query on the driver: {choice.reason}"
+            text = f" {on_the_driver(choice.reason)}"
         print(f"polars-spmd: {call} at {place_in_the_program()}:{text}", file=sys.stderr)
 
     # Polars calls the methods below. `_route` gets Polars' own way to answer each, and the ranks'.
@@ -198,6 +199,8 @@ class DefaultEngine(ProcessEngine):
     def collect(self, lf: pl.LazyFrame, **options: Any) -> Any:
         flags = options["optimizations"]
         plain: Callable[[], Any] = partial(self._plain.collect, lf, **options)
+        if not polars_compat.is_eager(flags) and self._is_plainly_small(lf):
+            return self._history.run(plain, "collect", _SMALL)
         if is_local_work(self, flags):
             return plain()
         waits = not options.get("background")
@@ -266,24 +269,5 @@ def _is_valid(frame: pl.LazyFrame) -> bool:
 
 def _writes_to_a_path(frame: pl.LazyFrame) -> bool:
     with suppress(Exception):  # Polars raises it again.
-        return is_single_sink(frame) and writes_to_a_path(frame)
+        return writes_to_a_path(frame)
     return False
-
-
-def _drivers_profile(
-    number: int,
-    call: str,
-    place: str,
-    choice: _Choice,
-    status: Status,
-    began: float,
-    seconds: float,
-) -> Profile:
-    strategy = ("on the driver", *["fallback"] * choice.is_fallback)
-    text = f"the whole query on the driver: {choice.reason}"
-    step = StepRecord("fragment", text, 0.0, 0, strategy=strategy, seconds=seconds)
-    spans = [Span(0, 0.0, seconds, False)]
-    name = f"driver/{number}"
-    return Profile(
-        name, call, place, DRIVER, status, None, began, seconds, 0.0, [step], spans, 1, 1
-    )
