@@ -50,6 +50,10 @@ wheel/bin/pip wheel --quiet --disable-pip-version-check --no-deps --wheel-dir di
 built=file://$(echo "$scratch"/dist/*.whl)
 
 install wheel "polars-spmd @ $built"
+awk '/^```python/ { on = 1; next } on && /^```/ { exit } on' "$project/README.md" >readme.py
+expect 0 "shape: (100_000, 2)" wheel/bin/python readme.py
+echo 'import polars as pl; print(pl.LazyFrame({"a": [1, 2]}).sum().collect().item())' >plain.py
+expect 0 "result to the driver" wheel/bin/polars-spmd run --driver --always-distribute --explain plain.py
 expect 0 "1 ranks sum to 1" wheel/bin/python job.py
 expect 0 "3 ranks sum to 6" wheel/bin/python job.py threads
 expect 0 "polars-spmd[mpich]" wheel/bin/polars-spmd doctor

@@ -3,6 +3,7 @@
 import importlib.util
 import re
 import runpy
+import sys
 
 import polars as pl
 import pytest
@@ -11,10 +12,11 @@ from polars.testing import assert_frame_equal
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from tests.integration.manual.pages import PAGES, examples_of
 from tests.support.local_ray import started_ray
-from tests.support.mpi_launch import PROJECT, run_python
+from tests.support.mpi_launch import PROJECT, run_command, run_python
 
 # A program that holds none of these texts runs on MPI ranks.
 KINDS = {
+    "ProcessEngine(": "driver",
     "RayEngine(": "ray_engine",
     "create_collective_group(": "ray_group",
     "pytest.mark.spmd": "pytest",
@@ -48,6 +50,13 @@ def script(request, tmp_path, monkeypatch):
 @for_each("mpi")
 def test_example_runs_on_two_ranks(script):
     job = run_python([script], 2)
+    assert "Warning" not in job.stderr
+
+
+@for_each("driver")
+def test_driver_example_runs(script):
+    job = run_command([sys.executable, script])
+    assert job.stdout
     assert "Warning" not in job.stderr
 
 
