@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from polars_spmd.engine.process import output
-from polars_spmd.engine.process.messages import OUTPUT, Message, read_message, write_message
-from polars_spmd.engine.process.streams import Stream
+from polars_spmd.engine.process.messages import OUTPUT, CallMessage, read_message, write_message
+from polars_spmd.engine.process.streams import ByteStream
 
 # A worker that is this far ahead with its output has to wait.
 _MOST_OUTPUT = 1000
@@ -22,7 +22,7 @@ class WorkerProcess(Protocol):
 
     host: str
 
-    def connect(self) -> Stream:
+    def connect(self) -> ByteStream:
         """Wait until it can be sent calls. An `EOFError` or `SPMDError` if it never will."""
 
     def wait(self, seconds: float) -> int | None:
@@ -37,7 +37,7 @@ class RemoteCall:
 
     client: "WorkerClient"
     has_ended: bool = False
-    answer: Message | None = None
+    answer: CallMessage | None = None
 
 
 class Arrivals:
@@ -51,7 +51,7 @@ class Arrivals:
         self._output: deque[output.Output] = deque()
         self._showing = threading.RLock()
 
-    def end(self, call: RemoteCall, answer: Message | None) -> None:
+    def end(self, call: RemoteCall, answer: CallMessage | None) -> None:
         with self._changed:
             call.answer, call.has_ended = answer, True
             self._changed.notify_all()
@@ -96,12 +96,12 @@ class WorkerClient:
         self._numbers = itertools.count()
         self._lock = threading.Lock()
         self._pending: dict[int, RemoteCall] = {}
-        self._outbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        self._stream: Stream | None = None
+        self._outbox: queue.SimpleQueue[CallMessage | None] = queue.SimpleQueue()
+        self._stream: ByteStream | None = None
         _start(self._receive, "spmd-receiver")
 
     def call(self, value: object) -> RemoteCall:
-        call, message = RemoteCall(self), Message.of(next(self._numbers), value)
+        call, message = RemoteCall(self), CallMessage.of(next(self._numbers), value)
         with self._lock:
             call.has_ended = self.is_lost
             if not self.is_lost:
@@ -145,7 +145,7 @@ class WorkerClient:
             with self._lock:
                 stream.socket.close()
 
-    def _take(self, message: Message) -> None:
+    def _take(self, message: CallMessage) -> None:
         if message.number == OUTPUT:
             self._arrivals.add_output(message.value(), is_awaited=bool(self._pending))
             return
@@ -155,7 +155,7 @@ class WorkerClient:
         if call is not None:
             self._arrivals.end(call, message)
 
-    def _send(self, stream: Stream) -> None:
+    def _send(self, stream: ByteStream) -> None:
         try:
             with suppress(OSError):  # `_receive` finds the loss.
                 while (message := self._outbox.get()) is not None:

@@ -6,14 +6,16 @@ import inspect
 import math
 import os
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from itertools import chain
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from polars_spmd.common import polars_compat
+from polars_spmd.engine.remote.user_modules import nested_code
 from polars_spmd.streaming.dsl.document import frames_in
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.dsl.references import is_polars_own, wrapped
@@ -158,17 +160,10 @@ def _is_simple(value: Any) -> bool:
 @functools.lru_cache(_MOST_REMEMBERED)
 def _names_without_loops(code: CodeType) -> frozenset[str] | None:
     names = set[str]()
-    for each in _instructions(code):
+    for each in chain.from_iterable(map(dis.get_instructions, nested_code(code))):
         is_slow_import = each.opname == "IMPORT_NAME" and each.argval not in _QUICK_MODULES
         if "BACKWARD" in each.opname or is_slow_import:
             return None
         if each.opcode in dis.hasname:
             names.add(each.argval)
     return frozenset(names)
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

@@ -1,26 +1,35 @@
 """The engine of `polars-spmd run --driver`, which sends only the queries that gain from ranks."""
 
 import functools
+import os
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial, partialmethod
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import polars as pl
+import psutil
 
 from polars_spmd.common import polars_compat
-from polars_spmd.common.errors import SPMDError, UnportableError
+from polars_spmd.common.errors import FallbackWarning, SPMDError, UnportableError
 from polars_spmd.common.patches import Patch
 from polars_spmd.engine.agreement.process_state import draws_random_numbers
 from polars_spmd.engine.base.affinity import is_local_work
 from polars_spmd.engine.base.sinks import SinkCall
-from polars_spmd.engine.host.call_site import place_in_the_program
+from polars_spmd.engine.host.call_site import (
+    Warn,
+    place_in_the_program,
+    users_frame,
+    warning_at_caller,
+)
 from polars_spmd.engine.process import costs
 from polars_spmd.engine.process.driver_history import DriverHistory, on_the_driver
 from polars_spmd.engine.process.engine import ProcessEngine
-from polars_spmd.engine.remote import driver_queries, driver_sinks
+from polars_spmd.engine.remote import driver_queries
 from polars_spmd.engine.remote.packing import PackedQuery
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.dsl.steps import StepReader
@@ -52,6 +61,8 @@ class DefaultEngine(ProcessEngine):
 
     So what the ranks cannot do is no error: the driver does it, as a fallback.
     """
+
+    _searches = (*ProcessEngine._searches, "eval", "exec")
 
     def __init__(
         self,
@@ -142,15 +153,27 @@ class DefaultEngine(ProcessEngine):
 
     def _pack(self, call: str, plans: PortablePlans, flags: pl.QueryOptFlags) -> PackedQuery:
         try:
-            packed = super()._pack(call, plans, flags)
+            return super()._pack(call, plans, flags)
         except UnportableError as error:
             raise Unsupported(str(error)) from None
-        # Ranks would have to run the module's top level again, and could only compare the outcome.
-        for each in packed.spec.modules.globals:
-            if each.obstacle:
-                cause = f"the variable `{each.name}` of {each.owner} cannot be pickled"
-                raise Unsupported(f"{cause} ({each.obstacle})")
-        return packed
+
+    @staticmethod
+    def _warning() -> Warn:
+        """A fallback is no concern of the script's, so its filters do not apply."""
+        warn, frame = warning_at_caller(), users_frame()
+        place = frame.f_code.co_filename, frame.f_lineno
+
+        def show(text: str, category: type[Warning]) -> None:
+            if category is not FallbackWarning:
+                warn(text, category)
+            else:
+                _print_once(warnings.formatwarning(text, category, *place))
+
+        return show
+
+    def _belongs_to_driver(self, sink: SinkCall) -> bool:
+        """A commit would replace the file, and the script's handle would keep the old one."""
+        return super()._belongs_to_driver(sink) or _is_open_for_writing(sink.target)
 
     def _route(
         self,
@@ -169,8 +192,11 @@ class DefaultEngine(ProcessEngine):
             began = time.monotonic()
             try:
                 result = on_ranks()
-            except (UnportableError, _StaysOnDriver) as error:  # No sink has taken effect.
-                choice = _Choice(str(error), is_fallback=True)
+            except _StaysOnDriver as reason:
+                choice = _Choice(str(reason), is_fallback=True)
+            except UnportableError as error:  # No sink has taken effect.
+                again = "The ranks may have called its functions already"
+                choice = _Choice(f"{error}. {again}", is_fallback=True)
             else:
                 if choice.work is not None and waits:
                     seconds = time.monotonic() - began - costs.SENDING_SECONDS
@@ -250,7 +276,7 @@ class DefaultEngine(ProcessEngine):
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
         """A path gets the same commit wherever the query runs."""
         plain = partial(driver_queries.write_alone, lf, sink, flags)
-        if sink.method == "sink_batches" or driver_sinks.belongs_to_driver(sink):
+        if sink.method == "sink_batches" or self._belongs_to_driver(sink):
             write = partial(getattr(lf, sink.method), sink.target, **sink.options)
             plain = partial(write, engine=self._plain, optimizations=flags)
         self._route(sink.method, [lf], flags, plain, partial(super()._write, lf, sink, flags))
@@ -271,3 +297,15 @@ def _writes_to_a_path(frame: pl.LazyFrame) -> bool:
     with suppress(Exception):  # Polars raises it again.
         return writes_to_a_path(frame)
     return False
+
+
+def _is_open_for_writing(target: object) -> bool:
+    if not isinstance(target, str | Path) or not os.path.isfile(target):
+        return False
+    path, files = os.path.realpath(target), psutil.Process().open_files()
+    return any(each.path == path and getattr(each, "mode", "w") != "r" for each in files)
+
+
+@functools.lru_cache(256)
+def _print_once(text: str) -> None:
+    sys.stderr.write(text)

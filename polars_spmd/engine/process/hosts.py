@@ -18,7 +18,7 @@ from polars_spmd.engine.launcher.placement import Placement
 from polars_spmd.engine.process import children, main
 from polars_spmd.engine.process.listener import DriverListener
 from polars_spmd.engine.process.local import import_path, worker_environment
-from polars_spmd.engine.process.streams import Stream
+from polars_spmd.engine.process.streams import ByteStream
 from polars_spmd.engine.process.variables import is_for_a_launcher
 
 _SECONDS_BETWEEN_CHECKS = 0.1
@@ -57,7 +57,7 @@ class LauncherStarter:
 
 @dataclass
 class _KeeperConnection:
-    stream: Stream
+    stream: ByteStream
     host: str = ""
     cores: int = 0
 
@@ -116,7 +116,7 @@ class _KeeperJob:
             self._launcher.wait(children.GRACE)
         self._launcher.kill()
 
-    def _on_connection(self, stream: Stream, number: int, is_keeper: bool) -> bool:
+    def _on_connection(self, stream: ByteStream, number: int, is_keeper: bool) -> bool:
         with self.changed:
             self.changed.notify_all()
             if not is_keeper:
@@ -157,7 +157,7 @@ class RemoteWorker:
         self, job: _KeeperJob, rank: int, environment: dict[str, str], path: list[str]
     ) -> None:
         self.rank, self.host = rank, "its host"
-        self.stream: Stream | None = None
+        self.stream: ByteStream | None = None
         self.is_killed = self._has_ended = False
         self._job, self._number = job, next(job.numbers)
         self._status: int | None = None
@@ -166,7 +166,7 @@ class RemoteWorker:
             environment, driver=driver, number=self._number, import_path=path
         )
 
-    def connect(self) -> Stream:
+    def connect(self) -> ByteStream:
         job = self._job
         with job.changed:
             job.wait_for_keepers(self)

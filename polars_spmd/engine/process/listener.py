@@ -12,10 +12,10 @@ from contextlib import suppress
 from typing import Any
 
 from polars_spmd.engine.process.children import not_for_forks
-from polars_spmd.engine.process.streams import GREETING, HANDSHAKE_SECONDS, Stream, TlsStream
+from polars_spmd.engine.process.streams import GREETING, HANDSHAKE_SECONDS, ByteStream, TlsStream
 
 # Given a stream, the number in its greeting and whether it is a keeper's; says if it took it.
-OnConnection = Callable[[Stream, int, bool], bool]
+OnConnection = Callable[[ByteStream, int, bool], bool]
 
 # Connections that have not proved themselves. The oldest makes room for a new one.
 _MOST_STRANGERS = 256

@@ -9,7 +9,7 @@ from polars_spmd.collectives.bootstrap import rank_process
 from polars_spmd.engine.host.capacity import usable_cores
 from polars_spmd.engine.host.resources import memory_settings
 from polars_spmd.engine.process import children
-from polars_spmd.engine.process.streams import Stream
+from polars_spmd.engine.process.streams import ByteStream
 from polars_spmd.engine.process.variables import is_inherited
 
 
@@ -49,7 +49,7 @@ class LocalWorker:
     def __init__(self, environment: Mapping[str, str], path: list[str]) -> None:
         self.host = socket.gethostname()
         ours, theirs = socket.socketpair()
-        self._stream = Stream(ours)
+        self._stream = ByteStream(ours)
         with theirs:
             given = children.with_settings(
                 environment, descriptor=theirs.fileno(), import_path=path
@@ -57,5 +57,5 @@ class LocalWorker:
             child = children.ChildProcess(children.command("worker"), given, [theirs.fileno()])
         self.wait, self.kill = child.wait, child.kill
 
-    def connect(self) -> Stream:
+    def connect(self) -> ByteStream:
         return self._stream

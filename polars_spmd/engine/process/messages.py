@@ -1,4 +1,4 @@
-"""Sends values on a `Stream`, with the frames in them apart from the pickle.
+"""Sends values on a `ByteStream`, with the frames in them apart from the pickle.
 
 Those go piece by piece, as between ranks. Flat columns are written from their own memory and read
 into memory that Polars then uses, so only the kernel copies them.
@@ -16,7 +16,7 @@ import polars as pl
 from polars_spmd.collectives.algorithms.all_to_all import DEFAULT_OPTIONS
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.buffers import allocate
-from polars_spmd.engine.process.streams import Stream
+from polars_spmd.engine.process.streams import ByteStream
 from polars_spmd.engine.remote.messages import FrameInTransit
 
 # The number of a message that is no call, nor the answer to one.
@@ -27,7 +27,7 @@ _HEADER = struct.Struct("<qQI")
 _PARCEL = struct.Struct("<BQ")
 
 
-class Message(NamedTuple):
+class CallMessage(NamedTuple):
     """A call, its answer, or a worker's output."""
 
     number: int
@@ -35,12 +35,12 @@ class Message(NamedTuple):
     frames: Sequence[pl.DataFrame]
 
     @staticmethod
-    def of(number: int, value: object) -> "Message":
+    def of(number: int, value: object) -> "CallMessage":
         file = io.BytesIO()
         pickler = _MessagePickler(file)
         pickler.frames = []
         pickler.dump(value)
-        return Message(number, file.getvalue(), pickler.frames)
+        return CallMessage(number, file.getvalue(), pickler.frames)
 
     def value(self) -> Any:
         unpickler = _MessageUnpickler(io.BytesIO(self.pickled))
@@ -48,7 +48,7 @@ class Message(NamedTuple):
         return unpickler.load()
 
 
-def write_message(stream: Stream, message: Message) -> None:
+def write_message(stream: ByteStream, message: CallMessage) -> None:
     header = _HEADER.pack(message.number, len(message.pickled), len(message.frames))
     stream.write_all([header, memoryview(message.pickled)])
     for frame in message.frames:
@@ -56,7 +56,7 @@ def write_message(stream: Stream, message: Message) -> None:
             stream.write_all([_PARCEL.pack(parcel.tag, parcel.size), *parcel.parts])
 
 
-def read_message(stream: Stream) -> Message:
+def read_message(stream: ByteStream) -> CallMessage:
     number, size, count = _HEADER.unpack(stream.read(_HEADER.size))
     pickled, frames, decoder = stream.read(size), list[pl.DataFrame](), wire.Decoder()
     while len(frames) < count:
@@ -65,7 +65,7 @@ def read_message(stream: Stream) -> Message:
         stream.fill(memoryview(payload))
         if isinstance(frame := decoder.feed(tag, memoryview(payload)), pl.DataFrame):
             frames.append(frame)
-    return Message(number, pickled, frames)
+    return CallMessage(number, pickled, frames)
 
 
 def _frame_at(position: int) -> pl.DataFrame:

@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from polars_spmd.engine.process.state import drivers_loggers
-from polars_spmd.engine.remote.mirrors import is_loading
 
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -48,13 +47,11 @@ def show(output: Output) -> None:
 def forward_output(send: SendOutput) -> None:
     """On a worker, from now on."""
     for descriptor, name in enumerate(("stdout", "stderr"), 1):
-        buffer = io.BufferedWriter(_ToDriver(name, descriptor, send))
+        buffer = io.BufferedWriter(_ForwardedStream(name, descriptor, send))
         setattr(sys, name, io.TextIOWrapper(buffer, "utf-8", "surrogateescape", None, True))
     call_handlers = logging.Logger.callHandlers
 
     def to_drivers_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if is_loading.get():
-            return
         if not (_has_handlers_on_driver(logger) and send(Logged(_attributes_of(record)))):
             call_handlers(logger, record)
 
@@ -84,7 +81,7 @@ def _attributes_of(record: logging.LogRecord) -> dict[str, Any]:
     return plain | {"msg": message, "args": None, "exc_info": None, "exc_text": trace}
 
 
-class _ToDriver(io.RawIOBase):
+class _ForwardedStream(io.RawIOBase):
     def __init__(self, name: str, descriptor: int, send: SendOutput) -> None:
         self.name, self._descriptor, self._send = f"<{name}>", descriptor, send
 
@@ -96,6 +93,6 @@ class _ToDriver(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         printed = Printed(self.name.strip("<>"), str(data, "utf-8", "surrogateescape"))
-        if is_loading.get() or self._send(printed):
+        if self._send(printed):
             return len(data)
         return os.write(self._descriptor, data)

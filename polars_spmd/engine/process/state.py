@@ -1,5 +1,6 @@
 """The driver's variables, import path and logging levels, which workers take on for a query."""
 
+import decimal
 import importlib
 import locale
 import logging
@@ -39,6 +40,9 @@ class ProcessState:
     import_path: list[str]
     arguments: list[str]
     locale: str
+    recursion_limit: int
+    # The context that new threads get, such as those on which Polars calls UDFs.
+    decimals: decimal.Context
     loggers: dict[str, LoggerState]
     logging_disabled_up_to: int
 
@@ -56,6 +60,8 @@ class ProcessState:
             [os.fspath(each) for each in sys.path],
             list(sys.argv),
             locale.setlocale(locale.LC_ALL),
+            sys.getrecursionlimit(),
+            decimal.DefaultContext.copy(),
             {name: each for name, each in states.items() if each != _DEFAULT},
             manager.disable,
         )
@@ -69,6 +75,9 @@ class ProcessState:
         if locale.setlocale(locale.LC_ALL) != self.locale:
             with suppress(locale.Error):  # This host lacks it.
                 locale.setlocale(locale.LC_ALL, self.locale)
+        sys.setrecursionlimit(max(self.recursion_limit, sys.getrecursionlimit()))
+        for name in ("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps"):
+            setattr(decimal.DefaultContext, name, getattr(self.decimals, name))
         self._adopt_loggers()
 
     def _adopt_variables(self) -> None:

@@ -25,7 +25,7 @@ _KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 HANDSHAKE_SECONDS = 20.0
 
 
-class Stream:
+class ByteStream:
     """On a socket that no other process can reach. Its end is an `EOFError` or an `OSError`."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -78,7 +78,7 @@ class Stream:
             self.socket.shutdown(socket.SHUT_RDWR)
 
 
-class TlsStream(Stream):
+class TlsStream(ByteStream):
     """Encrypted. It is not an `SSLSocket`, which two threads must not use at once."""
 
     def __init__(self, sock: socket.socket, context: ssl.SSLContext) -> None:
@@ -124,7 +124,7 @@ class TlsStream(Stream):
                 self._incoming.write(encrypted)
 
 
-def dial(driver: Mapping[str, Any], number: int, *, is_keeper: bool) -> Stream:
+def dial(driver: Mapping[str, Any], number: int, *, is_keeper: bool) -> ByteStream:
     """The secret is sent only once the other end has shown that it has the driver's key."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.minimum_version = False, ssl.TLSVersion.TLSv1_3

@@ -124,6 +124,8 @@ class QueryEffects:
                 self.has_called_function = True
             case "global":
                 return self.packed.withheld[argument]
+            case "attribute":
+                return self.packed.global_named(*argument)
             case "warning":
                 self._warn_once(argument, FallbackWarning)
         return None

@@ -20,13 +20,13 @@ from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_fallback
 from polars_spmd.engine.base.options import require_lazy
 from polars_spmd.engine.base.sinks import SinkCall
-from polars_spmd.engine.host.call_site import warning_at_caller
+from polars_spmd.engine.host.call_site import Warn, warning_at_caller
 from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling.progress import check_progress
 from polars_spmd.engine.remote import driver_queries, driver_sinks
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.connection import Address, addresses_of
-from polars_spmd.engine.remote.packing import PackedQuery, pack, pack_task, refuse_changes
+from polars_spmd.engine.remote.packing import PackedQuery, pack, pack_task, require_portable
 from polars_spmd.engine.remote.query import RemoteQuery, RunningQueries, Work
 from polars_spmd.engine.remote.tables import RemoteTable, showing_remote_tables, when_dropped
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
@@ -53,6 +53,9 @@ class RemoteEngine(DistributedEngine):
     `open_backend` is called once the arguments are checked, with whether each worker needs a GPU.
     `options` are those of `SPMDEngine`. Any number of threads may use the engine.
     """
+
+    # Calls that look for what no code names, and so has not been sent.
+    _searches: tuple[str, ...] = ("globals", "__subclasses__")
 
     def __init__(
         self,
@@ -82,7 +85,7 @@ class RemoteEngine(DistributedEngine):
         check_polars()
         config = PoolConfig(addresses, ports, start_timeout, chosen)
         self._pool: WorkerPool = WorkerPool(open_backend(needs_gpu), config)
-        self._queries: RunningQueries = RunningQueries(self._pool, chosen.progress)
+        self._queries: RunningQueries = RunningQueries(self._pool, chosen.progress, self._warning)
         self._unfetched = self._queries.unfetched
         self._patches: ExitStack = ExitStack()
         self._patches.enter_context(holding_large_frames())
@@ -175,7 +178,7 @@ class RemoteEngine(DistributedEngine):
         return self._queries.run(lambda query: table(*query.run(packed)).result())
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
-        if driver_sinks.belongs_to_driver(sink):
+        if self._belongs_to_driver(sink):
             batches = self._batches_of(lf, flags, sink.options["maintain_order"])
             with closing(batches):
                 driver_sinks.write_batches(lf, batches, sink)
@@ -258,7 +261,7 @@ class RemoteEngine(DistributedEngine):
         """Raises `Unsupported` if the driver has to run one of them."""
         plans = PortablePlans(frames)
         try:
-            refuse_changes(plans)
+            require_portable(plans, self._searches)
         except Unsupported as reason:
             if any(isinstance(each, RemoteTable) for each in plans.tables.values()):
                 cause = "this query reads a result of execute(), so the driver cannot run it"
@@ -269,10 +272,17 @@ class RemoteEngine(DistributedEngine):
     def _pack(self, call: str, plans: PortablePlans, flags: pl.QueryOptFlags) -> PackedQuery:
         return pack(call, plans, flags, self._pool)
 
+    @staticmethod
+    def _warning() -> Warn:
+        return warning_at_caller()
+
+    def _belongs_to_driver(self, sink: SinkCall) -> bool:
+        return driver_sinks.belongs_to_driver(sink)
+
     def _report_driver_run(self, reason: str) -> None:
         cause = f"the whole query cannot be distributed: {reason}"
         allow, then = "the driver to run it", "The driver runs it alone"
-        report_fallback(self._fallback, warning_at_caller(), cause, allow, then)
+        report_fallback(self._fallback, self._warning(), cause, allow, then)
 
     def _runs_on_workers(self, frame: pl.LazyFrame) -> bool:
         try:

@@ -2,7 +2,7 @@
 
 An import would run a module's top level again, and give what is on disk now rather than what the
 driver has loaded and changed since. So a mirror starts empty, and is sent the globals that a query
-uses. Its file is run only for one that cannot be pickled.
+uses. It asks the driver for any other.
 """
 
 import importlib
@@ -13,7 +13,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -22,8 +21,7 @@ from polars_spmd.common.errors import UnportableError
 from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import Hasher
 
-# What a module prints as it loads, the driver has printed already.
-is_loading: ContextVar[bool] = ContextVar("polars_spmd_is_loading", default=False)
+MAKE_IT_THERE = "create it inside the function, or in one under polars_spmd.once_per_rank"
 
 
 class ModuleOutline(NamedTuple):
@@ -46,7 +44,7 @@ class Global(NamedTuple):
     digest: bytes
     # `None` if it is large, and so sent only to a worker that asks.
     pickled: bytes | None
-    # Why it cannot be pickled. Then `digest` is its `outline_digest`.
+    # Why it cannot be pickled, where a worker has its own. Then `digest` is its `outline_digest`.
     obstacle: str = ""
 
 
@@ -60,144 +58,106 @@ class UserModules(NamedTuple):
 def outline_digest(value: Any) -> bytes:
     """Of its type and the plain values in it, which is all that two processes can compare."""
     with suppress(RecursionError):
-        attributes = getattr(value, "__dict__", None) if is_users_object(value) else None
+        is_own = not is_in_library(value if isinstance(value, type) else type(value))
+        attributes = dict(getattr(value, "__dict__", {})) if is_own else None
         return Hasher().hash([type(value).__qualname__, value, attributes])
     return b""
 
 
-def is_users_object(value: Any) -> bool:
-    return not isinstance(value, type) and not is_in_library(type(value))
-
-
 class Mirrors:
-    """Only one thread at a time may call `update`."""
+    """`ask` gets a module's global from the driver, with all that it needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, ask: Callable[[str, str], UserModules]) -> None:
+        self._ask = ask
+        self._lock = threading.RLock()
         # The digest of the driver's value that each global was last given.
         self._applied: dict[tuple[str, str], bytes] = {}
-        self._not_run: dict[str, frozenset[str]] = {}
-        self._running = threading.RLock()
+        # For each mirror, the names that the driver's module has.
+        self._names: dict[str, frozenset[str]] = {}
+        self._asking: set[tuple[str, str]] = set()
 
-    def update(self, modules: UserModules, fetch: Callable[[int], bytes], is_stale: bool) -> None:
+    def update(
+        self, modules: UserModules, fetch: Callable[[int], bytes], *, is_stale: bool
+    ) -> None:
         """A global that is the same on the driver as before keeps what this rank has done to it.
 
         `fetch` gets one that was withheld. A query `is_stale` if a later one came first.
         """
-        for outline in modules.outlines:
-            self._create(outline)
-        # Loading one may need those that it uses, which were found after it.
-        for position, each in reversed([*enumerate(modules.globals)]):
-            applied = self._applied.get((each.owner, each.name))
-            if applied == each.digest or (is_stale and applied is not None):
-                continue
-            if each.obstacle:
-                self._use_own(each)
-            else:
-                value = pickle.loads(fetch(position) if each.pickled is None else each.pickled)
-                setattr(_owner(each), each.name, value)
-            self._applied[each.owner, each.name] = each.digest
+        with self._lock:
+            for outline in modules.outlines:
+                self._create(outline)
+                if not is_stale:
+                    self._remove_deleted(outline)
+            # Loading one may need those that it uses, which were found after it.
+            for position, each in reversed([*enumerate(modules.globals)]):
+                applied = self._applied.get((each.owner, each.name))
+                if applied == each.digest or (is_stale and applied is not None):
+                    continue
+                if each.obstacle:
+                    _compare_own(each)
+                else:
+                    value = pickle.loads(fetch(position) if each.pickled is None else each.pickled)
+                    setattr(_owner(each), each.name, value)
+                self._applied[each.owner, each.name] = each.digest
 
     def _create(self, outline: ModuleOutline) -> None:
         name = outline.name
         if outline.is_imported and name not in sys.modules:
             with suppress(ImportError):  # What is sent may be all that is needed.
-                _quietly(partial(importlib.import_module, name))
-        if name in self._not_run:
-            self._not_run[name] = outline.names
-        if name in sys.modules:
-            return
-        search = outline.path
-        if outline.file is None:
-            module = ModuleType(name)
-            module.__path__ = search or []
-        else:
-            spec = importlib.util.spec_from_file_location(
-                name, outline.file, submodule_search_locations=search
-            )
-            assert spec is not None
-            module = importlib.util.module_from_spec(spec)
-            vars(module)["__getattr__"] = partial(self._missing, module)
-            self._not_run[name] = outline.names
-        sys.modules[name] = module
-        parent, _, child = name.rpartition(".")
-        if parent in sys.modules:
-            vars(sys.modules[parent]).setdefault(child, module)
+                importlib.import_module(name)
+        is_new = name not in sys.modules
+        if is_new:
+            sys.modules[name] = module = _empty_module(outline)
+            parent, _, child = name.rpartition(".")
+            if parent in sys.modules:
+                vars(sys.modules[parent]).setdefault(child, module)
+        if is_new or name in self._names or name == "__main__":
+            vars(sys.modules[name]).setdefault("__getattr__", partial(self._missing, name))
+            self._names[name] = outline.names
 
-    def _missing(self, module: ModuleType, name: str) -> Any:
-        """For a name that the code has computed, or that another module imports as it runs."""
-        names = self._not_run.get(module.__name__, ())
-        if name in names or name == "__all__" or "__getattr__" in names:
-            self._run(module)
-            return getattr(module, name)
-        raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+    def _remove_deleted(self, outline: ModuleOutline) -> None:
+        variables = vars(sys.modules[outline.name])
+        for name in variables.keys() - outline.names:
+            if self._applied.pop((outline.name, name), None) is not None:
+                del variables[name]
 
-    def _run(self, module: ModuleType) -> None:
-        with self._running:
-            if module.__name__ not in self._not_run:
-                return
-            variables, spec = vars(module), module.__spec__
-            assert spec is not None
-            assert spec.loader is not None
-            hook, names = variables.pop("__getattr__"), self._not_run.pop(module.__name__)
-            sent = {k: v for k, v in variables.items() if (module.__name__, k) in self._applied}
+    def _missing(self, module: str, name: str) -> Any:
+        """For a name that no code shows, as that of a class in a pickled model."""
+        if name not in self._names.get(module, ()):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        with self._lock:
+            if (module, name) in self._asking:
+                raise UnportableError(f"`{name}` of {module} pickles only by name; {MAKE_IT_THERE}")
+            self._asking.add((module, name))
             try:
-                _quietly(partial(spec.loader.exec_module, module))
-            except BaseException:
-                variables["__getattr__"], self._not_run[module.__name__] = hook, names
-                raise
+                self.update(self._ask(module, name), lambda _: b"", is_stale=False)
             finally:
-                variables.update(sent)
+                self._asking.remove((module, name))
+        if name not in vars(sys.modules[module]):
+            raise AttributeError(f"module {module!r} has no attribute {name!r}")
+        return vars(sys.modules[module])[name]
 
-    def _use_own(self, wanted: Global) -> None:
-        cause = f"the variable `{wanted.name}` of {wanted.owner} cannot be pickled"
-        remedy = "Create it inside the function, or in one under polars_spmd.once_per_rank"
-        owner = _owner(wanted)
-        self._applied.pop((wanted.owner, wanted.name), None)
-        try:
-            if isinstance(owner, ModuleType):
-                self._run(owner)
-        except OSError as error:
-            raise UnportableError(
-                f"{cause}, and ranks cannot load it ({error}). {remedy}"
-            ) from None
-        if outline_digest(vars(owner).get(wanted.name)) != wanted.digest:
-            raise UnportableError(
-                f"{cause} ({wanted.obstacle}), and the one that the module makes on the ranks is "
-                f"not the driver's. {remedy}. If the module was edited, reload it and restart the "
-                "ranks with a new engine"
-            )
+
+def _empty_module(outline: ModuleOutline) -> ModuleType:
+    if outline.file is None:
+        module = ModuleType(outline.name)
+        module.__path__ = outline.path or []
+        return module
+    spec = importlib.util.spec_from_file_location(
+        outline.name, outline.file, submodule_search_locations=outline.path
+    )
+    return ModuleType(outline.name) if spec is None else importlib.util.module_from_spec(spec)
+
+
+def _compare_own(wanted: Global) -> None:
+    if outline_digest(vars(_owner(wanted)).get(wanted.name)) != wanted.digest:
+        raise UnportableError(
+            f"the variable `{wanted.name}` of {wanted.owner} cannot be pickled "
+            f"({wanted.obstacle}), and the one that the module has made on the ranks is not the driver's; "
+            f"{MAKE_IT_THERE}. If the module was edited, reload it and restart the ranks with a "
+            "new engine"
+        )
 
 
 def _owner(variable: Global) -> Any:
     return sys.modules.get(variable.owner) or pkgutil.resolve_name(variable.owner)
-
-
-def _quietly(load: Callable[[], object]) -> None:
-    token = is_loading.set(True)
-    try:
-        load()
-    finally:
-        is_loading.reset(token)
-
-
-# The driver's pickles call the functions below.
-
-_sentinels: dict[int, Any] = {}
-
-
-def module_named(name: str) -> ModuleType:
-    return sys.modules[name]
-
-
-def globals_of(name: str) -> dict[str, Any]:
-    return vars(sys.modules[name])
-
-
-def sentinel(kind: type[Any], identity: int) -> Any:
-    """An object without state, whose identity is all that code can test."""
-    return _sentinels.setdefault(identity, object.__new__(kind))
-
-
-def plan_at(position: int) -> Any:
-    """Stands for a LazyFrame among the arguments of `run`, whose unpickler replaces it."""
-    raise NotImplementedError

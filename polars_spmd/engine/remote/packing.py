@@ -3,7 +3,7 @@
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +16,7 @@ from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.environment import DriverEnvironment
 from polars_spmd.engine.remote.messages import FrameInTransit, QuerySpec
+from polars_spmd.engine.remote.mirrors import UserModules
 from polars_spmd.engine.remote.pickling import CodePickler
 from polars_spmd.engine.remote.tables import RemoteTable
 from polars_spmd.engine.remote.worker_pool import WorkerPool
@@ -43,6 +44,16 @@ class PackedQuery:
     returns_rows: bool
     # The pickles of large globals, for the workers that ask.
     withheld: dict[int, bytes]
+    pool: WorkerPool
+
+    def global_named(self, module: str, name: str) -> UserModules | str:
+        """For a worker that asks: it with all that it needs, or why it cannot be sent."""
+        try:
+            modules = _pickler_for(self.pool.backend).one_global(module, name)
+        except SPMDError as error:
+            return str(error)
+        self.pool.asked_globals.add((module, name))
+        return modules
 
     def partitions(self, rank: int, size: int) -> dict[str, FrameInTransit]:
         spans = {name: even_spans(rows.height, size)[rank] for name, rows in self.frames.items()}
@@ -50,8 +61,8 @@ class PackedQuery:
         return {name: FrameInTransit(rows) for name, rows in parts.items()}
 
 
-def refuse_changes(plans: PortablePlans) -> None:
-    """Raises `Unsupported` for a function whose changes to its variables would stay on a worker."""
+def require_portable(plans: PortablePlans, searches: Sequence[str]) -> None:
+    """Raises `Unsupported` for a function that changes a variable, or calls one of `searches`."""
     for key, function in plans.udfs.items():
         udf, wrap = UdfSummary(function, is_source=key in plans.sources), "polars_spmd.rank_local"
         if udf.is_too_large:
@@ -59,6 +70,8 @@ def refuse_changes(plans: PortablePlans) -> None:
                 f"its function {udf.name} reaches too much code and data to be checked for state; "
                 f"if it has none, wrap it in {wrap}"
             )
+        if name := next(filter(udf.calls, searches), None):
+            raise Unsupported(f"its function {udf.name} calls {name}(), which finds less on a rank")
         if udf.changed is not None:
             raise Unsupported(
                 f"its function {udf.name} changes the variable `{udf.changed}`, which the driver "
@@ -67,16 +80,25 @@ def refuse_changes(plans: PortablePlans) -> None:
 
 
 def pack(call: str, plans: PortablePlans, flags: pl.QueryOptFlags, pool: WorkerPool) -> PackedQuery:
-    return _pack(call, plans, flags, pool, _pickler_for(pool.backend), b"")
+    return _settled(lambda pickler: _pack(call, plans, flags, pool, pickler, b""), pool)
 
 
 def pack_task(task: object, pool: WorkerPool) -> PackedQuery:
     """For `run`. The LazyFrames in `task` travel as plans, so that they may read its tables."""
-    pickler, frames = _pickler_for(pool.backend), list[pl.LazyFrame]()
-    with _explaining("the function of run(), or one of its arguments,", pool.backend):
-        pickled = pickler.dumps(task, frames)
-        plans = PortablePlans(frames, whole=True)
-    return _pack("run", plans, pl.QueryOptFlags(), pool, pickler, pickled)
+
+    def packed(pickler: CodePickler) -> PackedQuery:
+        frames = list[pl.LazyFrame]()
+        with _explaining("the function of run(), or one of its arguments,", pool.backend):
+            pickled = pickler.dumps(task, frames)
+            plans = PortablePlans(frames, whole=True)
+        return _pack("run", plans, pl.QueryOptFlags(), pool, pickler, pickled)
+
+    return _settled(packed, pool)
+
+
+def _settled(pack_with: Callable[[CodePickler], PackedQuery], pool: WorkerPool) -> PackedQuery:
+    packed = pack_with(first := _pickler_for(pool.backend))
+    return pack_with(_pickler_for(pool.backend)) if first.has_new_tokens else packed
 
 
 def _pickler_for(backend: Backend) -> CodePickler:
@@ -107,7 +129,8 @@ def _pack(
         tables[key] = str(table.id), wire.frame_bytes(rows.clear())
     with _explaining("a function or Python source in this query", pool.backend):
         functions = pickler.dumps(plans.functions) if plans.functions else b""
-        modules = pickler.modules()
+        has_code = functions or task
+        modules = pickler.modules(pool.asked_globals.copy()) if has_code else UserModules((), ())
     spec = QuerySpec(
         call,
         place_in_the_program(),
@@ -128,7 +151,7 @@ def _pack(
         callbacks=plans.roles,
     )
     returns_rows = bool(task) or not all(plans.sinks)
-    return PackedQuery(spec, frames, held, plans.callbacks, returns_rows, pickler.withheld)
+    return PackedQuery(spec, frames, held, plans.callbacks, returns_rows, pickler.withheld, pool)
 
 
 @contextmanager

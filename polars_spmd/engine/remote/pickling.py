@@ -1,28 +1,33 @@
 """On the driver: pickles the user's functions as they are now, also those of the user's modules.
 
-cloudpickle would refer to these by name. Here they go by value, and the globals that they use go
-beside them, for `mirrors` to set.
+cloudpickle would refer to these by name. Here they go by value, and each global that they use goes
+in a pickle of its own, for `mirrors` to set.
 """
 
-import dis
+import copyreg
+import enum
 import functools
 import hashlib
-import importlib.util
+import inspect
 import io
+import itertools
 import marshal
+import os
 import sys
-from collections.abc import Callable, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
 import polars as pl
 
-from polars_spmd.common.errors import SPMDError
-from polars_spmd.engine.remote import mirrors
+from polars_spmd.common.errors import SPMDError, UnportableError
+from polars_spmd.engine.remote import mirrors, rebuilding
 from polars_spmd.engine.remote.mirrors import Global, ModuleOutline, UserModules
-from polars_spmd.streaming.udfs.packages import is_in_library, is_installed_file
+from polars_spmd.engine.remote.user_modules import is_installed, is_users, names_in
+from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import is_plain
 
 # A larger global is sent only to the workers that do not have it yet.
@@ -30,10 +35,17 @@ _INLINE_BYTES = 1 << 16
 # The last that gives the same bytes each time.
 _MARSHAL_VERSION = 2
 _CACHED: Any = type(functools.cache(len))
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _EXTENSIBLE = (pl.Expr, pl.Series, pl.DataFrame, pl.LazyFrame)
+# Code that has one of these names may use any attribute of a module.
+_INTROSPECTION = frozenset(["__dict__", "dir", "getattr", "getmembers", "vars"])
+# And code with one of these may use any of the user's classes, by its name in a pickle.
+_LOADING = frozenset(["cloudpickle", "dill", "joblib", "pickle"])
 
-# Kept, so that no other object gets the same `id`.
-_sentinels: dict[int, object] = {}
+# By `id`: a number for each object in a module's global whose identity code can tell. With it is
+# the object, if no weak reference can say when its `id` is free again.
+_tokens: dict[int, tuple[int, object]] = {}
+_numbers = itertools.count()
 
 
 class CodePickler:
@@ -41,58 +53,76 @@ class CodePickler:
 
     def __init__(self, pickler: Any, imports_modules: bool) -> None:
         self._pickler = _with_reducer(pickler)
+        self._cloudpickle = sys.modules[pickler.__module__]
         self._imports_modules = imports_modules
         self._modules: dict[str, ModuleType] = {}
         # Those that code has as objects, so that any name in it may be their attribute.
         self._held: set[str] = set()
         self._names: set[str] = set()
         self._wanted: dict[tuple[str, str], Any] = {}
-        self._by_value: dict[type, bool] = {}
+        self._classes: set[type] = set()
         # The module whose global is being pickled.
         self._inside = ""
         self._frames: list[pl.LazyFrame] | None = None
+        self._has_cache = False
+        # Then what was pickled before may have an object without its token, and must be again.
+        self.has_new_tokens = False
         # The large globals, by position.
         self.withheld: dict[int, bytes] = {}
 
-    def dumps(self, value: object, frames: list[pl.LazyFrame] | None = None) -> bytes:
+    def dumps(
+        self, value: object, frames: list[pl.LazyFrame] | None = None, inside: str = ""
+    ) -> bytes:
         """With `frames`, the LazyFrames in `value` are added to that list instead."""
-        file, outer = io.BytesIO(), self._frames
-        pickler, self._frames = self._pickler(file), frames
+        file, outer = io.BytesIO(), (self._frames, self._inside)
+        pickler, self._frames, self._inside = self._pickler(file), frames, inside
         pickler.reduce_first = self._reduce
         try:
             pickler.dump(value)
         finally:
-            self._frames = outer
+            self._frames, self._inside = outer
         return file.getvalue()
 
-    def modules(self) -> UserModules:
+    def want(self, module: str, name: str) -> None:
+        """A global that no code names."""
+        if name in vars(found := sys.modules.get(module) or ModuleType(module)):
+            self._wanted[self._add(found), name] = vars(found)[name]
+
+    def modules(self, asked: Collection[tuple[str, str]], *, withholds: bool = True) -> UserModules:
+        """`asked` are the globals that workers have asked for, and so may still use."""
+        self._add(sys.modules["__main__"])
         done: dict[tuple[str, str], Global | None] = {}
         while True:
-            self._want_attributes()
+            self._want_attributes(asked)
             if not (pending := [key for key in self._wanted if key not in done]):
                 break
-            for key in pending:
-                self._inside = key[0]
-                done[key] = self._global(*key, self._wanted[key])
+            done |= {key: self._global(*key, self._wanted[key]) for key in pending}
         found = [each for each in done.values() if each is not None]
         for at, each in enumerate(found):
-            if each.pickled is not None and len(each.pickled) > _INLINE_BYTES:
+            if withholds and each.pickled is not None and len(each.pickled) > _INLINE_BYTES:
                 self.withheld[at], found[at] = each.pickled, each._replace(pickled=None)
         return UserModules([self._outline(name) for name in sorted(self._modules)], found)
 
     def _outline(self, name: str) -> ModuleOutline:
-        variables = vars(self._modules[name])
+        variables = vars(self._modules[name]).copy()
         file, path = variables.get("__file__"), variables.get("__path__")
-        is_imported = self._imports_modules or _is_installed(name)
+        is_imported = self._imports_modules or is_installed(name)
         path = None if path is None else [*path]
-        return ModuleOutline(name, file, path, frozenset(variables.copy()), is_imported)
+        names = frozenset(e for e in variables if not e.startswith("__") or e == "__all__")
+        return ModuleOutline(name, file, path, names, is_imported)
 
-    def _want_attributes(self) -> None:
-        for module in self._held:
-            variables = vars(self._modules[module]).copy()
-            for name in sorted(self._names & variables.keys()):
+    def _want_attributes(self, asked: Collection[tuple[str, str]]) -> None:
+        searches = not self._names.isdisjoint(_INTROSPECTION)
+        loads = not self._names.isdisjoint(_LOADING)
+        reached = {name for name, each in self._modules.items() if loads and is_users(each)}
+        for module in sorted(self._held | reached):
+            names = vars(self._modules[module]).copy().keys()
+            for name in sorted(names if searches or loads else self._names & names):
                 if not name.startswith("__"):
-                    self._wanted[module, name] = variables[name]
+                    self.want(module, name)
+        for module, name in asked:
+            if loads or module in self._modules:
+                self.want(module, name)
         for kind in _EXTENSIBLE:
             for name in sorted(self._names & vars(kind).keys()):
                 if type(vars(kind)[name]).__module__ == pl.api.__name__:
@@ -100,18 +130,31 @@ class CodePickler:
 
     def _global(self, owner: str, name: str, value: Any) -> Global | None:
         """An installed program's objects are left to it, but for settings such as numbers."""
-        is_installed = _is_installed(owner)
-        if is_installed and not (is_plain(value) or isinstance(value, FunctionType | ModuleType)):
+        if is_installed(owner) and not (
+            is_plain(value) or isinstance(value, FunctionType | ModuleType)
+        ):
             return None
+        self._has_cache = False
         try:
-            pickled = self.dumps(value)
-        except SPMDError:
-            raise
+            pickled = self.dumps(value, inside=owner)
         except Exception as error:
-            if is_installed:
+            # Workers that need one which no code names will ask for it.
+            if is_installed(owner) or name not in self._names:
                 return None
-            return Global(owner, name, mirrors.outline_digest(value), b"", str(error) or "?")
-        return Global(owner, name, hashlib.sha256(pickled).digest(), pickled)
+            if isinstance(error, SPMDError):
+                raise
+            if self._imports_modules:
+                return Global(owner, name, mirrors.outline_digest(value), b"", str(error) or "?")
+            raise _unpicklable(owner, name, error) from error
+        # Nothing shows whether the driver has cleared a cache, so each query gets a new one.
+        digest = os.urandom(16) if self._has_cache else hashlib.sha256(pickled).digest()
+        return Global(owner, name, digest, pickled)
+
+    def one_global(self, module: str, name: str) -> UserModules:
+        """For a worker that asks."""
+        self._names.add(name)
+        self.want(module, name)
+        return self.modules((), withholds=False)
 
     def _reduce(self, pickler: Any, value: Any) -> Any:
         """`None` leaves it to cloudpickle."""
@@ -121,56 +164,110 @@ class CodePickler:
             return marshal.loads, (marshal.dumps(value, _MARSHAL_VERSION),)
         if isinstance(value, type):
             return self._reduce_class(value)
-        if isinstance(value, ModuleType) and _is_users(value):
+        if isinstance(value, ModuleType):
+            if not is_users(value):
+                return None
             self._held.add(self._add(value))
-            return mirrors.module_named, (value.__name__,)
+            return rebuilding.module_named, (value.__name__,)
         if isinstance(value, _GlobalsOf):
-            return mirrors.globals_of, (value.name,)
+            return rebuilding.globals_of, (value.name,)
         if isinstance(value, pl.LazyFrame) and self._frames is not None:
             self._frames.append(value)
-            return mirrors.plan_at, (len(self._frames) - 1,)
+            return rebuilding.plan_at, (len(self._frames) - 1,)
         if isinstance(value, _CACHED) and not is_in_library(value.__wrapped__):
-            return _cached, (value.__wrapped__, value.cache_parameters())
-        if _is_sentinel(value):
-            _sentinels[id(value)] = value
-            return mirrors.sentinel, (type(value), id(value))
-        return None
+            self._has_cache = True
+            return rebuilding.cached, (
+                value.__wrapped__,
+                value.cache_parameters(),
+                self._held_by(value),
+            )
+        if type(value) is functools.cached_property:  # It has a lock before Python 3.12.
+            return rebuilding.cached_property, (value.func, value.attrname)
+        return self._reduce_instance(value) if self._inside or id(value) in _tokens else None
+
+    def _held_by(self, function: Any) -> list[Any]:
+        """Such as the time or an ID, which a second call of the function itself would not give."""
+        if function.cache_info().currsize and not inspect.signature(function).parameters:
+            with suppress(Exception):
+                self._cloudpickle.dumps(result := function())
+                return [result]
+        return []
+
+    def _reduce_instance(self, value: Any) -> Any:
+        kind: Any = type(value)
+        if kind in _LOCKS:  # Each rank has its own, as if it had imported the module.
+            return rebuilding.interned, (self._token(value), _LOCKS[kind], ())
+        is_ordinary = (
+            all(getattr(kind, e) is getattr(object, e) for e in ("__reduce__", "__reduce_ex__"))
+            and not hasattr(kind, "__setstate__")
+            and kind.__new__ is object.__new__
+        )
+        if not is_ordinary or kind.__eq__ is not object.__eq__:
+            return None
+        arguments = self._token(value), copyreg.__newobj__, (kind,)  # type: ignore[attr-defined]
+        state = value.__reduce_ex__(2)[2] or {}
+        return rebuilding.interned, arguments, state, None, None, rebuilding.set_attributes
+
+    def _token(self, value: object) -> int:
+        if (key := id(value)) not in _tokens:
+            self.has_new_tokens, is_weak = True, bool(type(value).__weakrefoffset__)
+            entry = next(_numbers), None if is_weak else value
+            if _tokens.setdefault(key, entry) is entry and is_weak:
+                weakref.finalize(value, _tokens.pop, key).atexit = False
+        return _tokens[key][0]
 
     def _reduce_function(self, pickler: Any, function: FunctionType) -> Any:
         if is_in_library(function):
-            return None
-        for code in _nested(function.__code__):
-            self._names.update(code.co_names, (c for c in code.co_consts if isinstance(c, str)))
-            for name in _imports(code, function.__globals__.get("__package__")):
-                if (imported := sys.modules.get(name)) is not None and _is_users(imported):
-                    self._held.add(self._add(imported))
+            return self._reduce_wrapper(pickler, function)
+        names, imported = names_in(function)
+        self._names |= names
+        self._held.update(map(self._add, imported))
         module = sys.modules.get(function.__globals__.get("__name__", ""))
-        if module is None or vars(module) is not function.__globals__ or not _is_users(module):
+        make, arguments, state, *setter = pickler._dynamic_function_reduce(function)
+        is_attached = (
+            module is not None and vars(module) is function.__globals__ and is_users(module)
+        )
+        # A lambda or an inner function needs no module, and takes its globals along.
+        is_named = "<" not in function.__code__.co_qualname
+        if module is not None and is_attached and (is_named or self._inside == module.__name__):
+            used, state[1]["__globals__"] = state[1]["__globals__"], {}
+            name = self._add(module)
+            self._wanted |= {(name, each): used[each] for each in sorted(used)}
+            arguments = (arguments[0], _GlobalsOf(name), *arguments[2:])
+        if self._inside or id(function) in _tokens:
+            return rebuilding.interned, (self._token(function), make, arguments), state, *setter
+        return make, arguments, state, *setter
+
+    def _reduce_wrapper(self, pickler: Any, function: FunctionType) -> Any:
+        """A library's decorator has put it under the name of one of the user's functions."""
+        inner = vars(function).get("__wrapped__")
+        if not isinstance(inner, FunctionType) or is_in_library(inner):
             return None
-        # Such a function needs no module, and takes its globals along.
-        if "<" in function.__code__.co_qualname and self._inside != module.__name__:
-            return None
-        make, (code, _, *rest), state, *setter = pickler._dynamic_function_reduce(function)
-        used, state[1]["__globals__"] = state[1]["__globals__"], {}
-        name = self._add(module)
-        self._wanted |= {(name, each): used[each] for each in sorted(used)}
-        return make, (code, _GlobalsOf(name), *rest), state, *setter
+        if {"dispatch", "registry"} <= vars(function).keys():
+            return rebuilding.dispatching, (dict(vars(function)["registry"]),)
+        return pickler._dynamic_function_reduce(function)
 
     def _reduce_class(self, kind: type) -> Any:
         module, outermost = sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0]
-        if module is None or not _is_users(module) or _is_installed(module.__name__):
+        is_named = "<" not in kind.__qualname__
+        if module is None or (is_installed(kind.__module__) and kind.__module__ != "__main__"):
             return None
-        if "<" in kind.__qualname__ or outermost not in vars(module):
+        if is_users(module) and is_named and outermost in vars(module):
+            self._names.add(outermost)
+            self.want(kind.__module__, outermost)
+            if kind not in self._classes:  # So that its locks have their tokens.
+                self._classes.add(kind)
+                self.dumps(kind, inside=kind.__module__)
+        elif kind.__module__ != "__main__" and not is_users(module):
             return None
-        self._wanted[self._add(module), outermost] = vars(module)[outermost]
-        if kind not in self._by_value:
-            self._by_value[kind] = True
-            try:
-                self.dumps(kind)
-            except Exception:  # It holds a lock, say. Then the module's file has to make it.
-                self._by_value[kind] = False
-                self.dumps([e for e in vars(kind).values() if isinstance(e, FunctionType)])
-        return cloudpickle.cloudpickle._dynamic_class_reduce(kind) if self._by_value[kind] else None
+        make, arguments, state, _, _, setter = self._cloudpickle._dynamic_class_reduce(kind)
+        members = kind.__members__ if issubclass(kind, enum.Enum) else {}
+        own = {
+            name: {k: v for k, v in vars(each).items() if k[0] != "_" or k[-1] != "_"}
+            for name, each in members.items()
+        }
+        made = rebuilding.make_class, (make, arguments, kind.__bases__)
+        return *made, (setter, state, own), None, None, rebuilding.set_class_state
 
     def _add(self, module: ModuleType) -> str:
         name = parent = module.__name__
@@ -185,6 +282,11 @@ class _GlobalsOf:
         self.name = name
 
 
+def _unpicklable(owner: str, name: str, error: Exception) -> UnportableError:
+    cause = f"the variable `{name}` of {owner} cannot be sent to the ranks ({error})"
+    return UnportableError(f"{cause}; {mirrors.MAKE_IT_THERE}")
+
+
 @functools.cache
 def _with_reducer(base: Any) -> Any:
     class _Pickler(base):  # type: ignore[misc]
@@ -194,63 +296,3 @@ def _with_reducer(base: Any) -> Any:
             return self.reduce_first(self, value) or super().reducer_override(value)
 
     return _Pickler
-
-
-def _is_users(module: ModuleType) -> bool:
-    """Not the script, which cloudpickle sends by value itself."""
-    name, file = module.__name__, vars(module).get("__file__")
-    is_loaded = name != "__main__" and sys.modules.get(name) is module
-    is_source = file.endswith(".py") if file else "__path__" in vars(module)
-    return (
-        is_loaded and is_source and not is_in_library(module) and not _is_installed_namespace(name)
-    )
-
-
-def _is_installed_namespace(name: str) -> bool:
-    variables = vars(sys.modules[name])
-    return not variables.get("__file__") and any(map(is_installed_file, variables["__path__"]))
-
-
-def _is_installed(name: str) -> bool:
-    return is_installed_file(getattr(sys.modules.get(name), "__file__", None) or "")
-
-
-def _is_sentinel(value: Any) -> bool:
-    kind = type(value)
-    is_bare = kind.__bases__ == (object,) and mirrors.is_users_object(value)
-    has_own_way = any(name in vars(kind) for name in ("__slots__", "__reduce__", "__getstate__"))
-    return kind is object or (
-        is_bare and not has_own_way and getattr(value, "__dict__", None) == {} and not _acts(kind)
-    )
-
-
-def _acts(kind: type) -> bool:
-    return any(
-        callable(member) and name not in ("__repr__", "__bool__")
-        for name, member in vars(kind).items()
-    )
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
-    cached: Callable[..., Any] = functools.lru_cache(**parameters)(function)
-    return cached
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)
-
-
-@functools.lru_cache(4096)
-def _imports(code: CodeType, package: str | None) -> list[str]:
-    """The names that its `import` statements give, some of which are modules."""
-    names, instructions = [], [e for e in dis.get_instructions(code) if e.opname != "EXTENDED_ARG"]
-    for at, each in enumerate(instructions):
-        if each.opname == "IMPORT_NAME":
-            level, members = instructions[at - 2].argval, instructions[at - 1].argval
-            with suppress(ImportError):
-                name = importlib.util.resolve_name("." * level + each.argval, package)
-                names += [name, name.partition(".")[0], *(f"{name}.{m}" for m in members or ())]
-    return names

@@ -21,7 +21,7 @@ from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.affinity import inside_query
 from polars_spmd.engine.base.options import CLOSED
 from polars_spmd.engine.base.unfetched import UnfetchedSinks
-from polars_spmd.engine.host.call_site import warning_at_caller
+from polars_spmd.engine.host.call_site import Warn
 from polars_spmd.engine.host.threads import start_query_thread
 from polars_spmd.engine.profiling.progress import Progress, ProgressOption
 from polars_spmd.engine.remote.backend import check_running, gather, reporting_shutdown, succeeded
@@ -54,9 +54,9 @@ class _QueryAttempt:
 class RemoteQuery:
     """The driver's side of one query. `run` blocks its thread; any other may call `cancel`."""
 
-    def __init__(self, pool: WorkerPool) -> None:
+    def __init__(self, pool: WorkerPool, warn: Warn) -> None:
         self._pool = pool
-        self._warn = warning_at_caller()
+        self._warn = warn
         self._attempt: _QueryAttempt | None = None
         self._is_nested = pool.environment_lock.is_held_by_this_thread()
         self.is_cancelled = False
@@ -245,8 +245,11 @@ Work = Callable[[RemoteQuery], Any]
 class RunningQueries:
     """Starts queries on threads, shows their progress, and ends them when the engine closes."""
 
-    def __init__(self, pool: WorkerPool, progress: ProgressOption) -> None:
-        self._pool = pool
+    def __init__(
+        self, pool: WorkerPool, progress: ProgressOption, warning: Callable[[], Warn]
+    ) -> None:
+        """`warning` gives the function that warns about the caller's line."""
+        self._pool, self._warning = pool, warning
         self._running: dict[Future[Any], RemoteQuery] = {}
         self._progress = Progress(progress, partial(_slow_queries, pool, self._running))
         self.unfetched = UnfetchedSinks()
@@ -255,7 +258,7 @@ class RunningQueries:
     def new_query(self) -> RemoteQuery:
         if self.is_closing:
             raise SPMDError(CLOSED)
-        return RemoteQuery(self._pool)
+        return RemoteQuery(self._pool, self._warning())
 
     def run(self, work: Callable[[RemoteQuery], T]) -> T:
         return cast(T, handles.BackgroundQuery(self.start(work)).fetch_blocking())

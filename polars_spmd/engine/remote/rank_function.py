@@ -14,7 +14,7 @@ from polars_spmd.collectives.bootstrap.launch import abandon
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
 from polars_spmd.common.errors import QueryCancelledError
 from polars_spmd.engine.base.handles import settle
-from polars_spmd.engine.remote import mirrors
+from polars_spmd.engine.remote import rebuilding
 from polars_spmd.engine.spmd.engine import SPMDEngine
 
 # Seconds that a cancelled function gets to notice by itself, and then to end after an interrupt.
@@ -72,6 +72,6 @@ def load_task(pickled: bytes, plans: Sequence[pl.LazyFrame]) -> Any:
     class _TaskUnpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             found = super().find_class(module, name)
-            return plans.__getitem__ if found is mirrors.plan_at else found
+            return plans.__getitem__ if found is rebuilding.plan_at else found
 
     return _TaskUnpickler(io.BytesIO(pickled)).load()

@@ -12,11 +12,11 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.common import polars_compat
-from polars_spmd.common.errors import SPMDError, UnportableError
+from polars_spmd.common.errors import QueryCancelledError, SPMDError, UnportableError
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.driver_channel import DriverChannel
 from polars_spmd.engine.remote.messages import QuerySpec
-from polars_spmd.engine.remote.mirrors import Mirrors
+from polars_spmd.engine.remote.mirrors import Mirrors, UserModules
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.udfs import once_per_rank
 from polars_spmd.streaming.udfs.summary import UdfSummary
@@ -25,9 +25,10 @@ from polars_spmd.streaming.udfs.summary import UdfSummary
 class Unpacker:
     """Queries may arrive in any order. The state of the one that was packed last counts."""
 
-    def __init__(self, backend: type[Backend]) -> None:
-        self._backend = backend
-        self._mirrors = Mirrors()
+    def __init__(self, backend: type[Backend], channels: Callable[[], list[DriverChannel]]) -> None:
+        """`channels` gives those of the queries for which this thread may be working."""
+        self._backend, self._channels = backend, channels
+        self._mirrors = Mirrors(self._ask)
         self._lock = threading.Lock()
         self._latest = -1
 
@@ -42,11 +43,20 @@ class Unpacker:
                 if once_per_rank.keep_only(spec.factories):
                     gc.collect()  # A model should be gone before the next is loaded.
             fetch = partial(channel.call, "global")
-            self.loading(partial(self._mirrors.update, spec.modules, fetch, is_stale))
+            self.loading(partial(self._mirrors.update, spec.modules, fetch, is_stale=is_stale))
         objects = self.loading(partial(_load_functions, spec.functions))
         objects |= {key: _AnnouncedSource(objects[key], channel) for key in spec.sources}
         objects |= {key: _on_driver(channel, key, role) for key, role in spec.callbacks.items()}
         return dict(objects)
+
+    def _ask(self, module: str, name: str) -> UserModules:
+        for channel in self._channels():
+            with suppress(QueryCancelledError):  # That query has ended.
+                answer: UserModules | str = channel.call("attribute", (module, name))
+                if isinstance(answer, str):
+                    raise UnportableError(answer)
+                return answer
+        raise UnportableError(f"`{name}` of {module} can be had only while a query runs")
 
     def loading(self, load: Callable[[], Any]) -> Any:
         try:
@@ -90,8 +100,8 @@ def watch_variables(udfs: Mapping[bytes, Any]) -> Callable[[], None]:
     summaries = [UdfSummary(each, is_source=False) for each in udfs.values()]
 
     def hashes(udf: UdfSummary) -> dict[str, bytes]:
-        with suppress(SPMDError, pl.exceptions.PolarsError):  # Comparing the ranks reports it.
-            return {k: v for k, v in udf.hashes(()).items() if k.startswith("the variable")}
+        with suppress(RecursionError, pl.exceptions.PolarsError):  # Comparing the ranks reports it.
+            return udf.snapshot()
         return {}
 
     before = list(map(hashes, summaries))
@@ -101,9 +111,9 @@ def watch_variables(udfs: Mapping[bytes, Any]) -> Callable[[], None]:
             for what, new in hashes(udf).items():
                 if old.get(what, new) != new:
                     raise UnportableError(
-                        f"the function {udf.name} has changed {what}, and the driver would not see "
-                        "that. Return the values instead; or, if each rank may have its own, wrap "
-                        "the function in polars_spmd.rank_local"
+                        f"the function {udf.name} has changed the variable `{what}`, and "
+                        "the driver would not see that. Return the values instead; or, if each "
+                        "rank may have its own, wrap the function in polars_spmd.rank_local"
                     )
 
     return check

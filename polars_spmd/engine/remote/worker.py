@@ -93,7 +93,7 @@ class Worker:
 
     def __init__(self, backend: type[Backend]) -> None:
         self._backend = backend
-        self._unpacker = Unpacker(backend)
+        self._unpacker = Unpacker(backend, self._current_channels)
         self._lock = threading.Lock()
         self._connection = ""
         self._runner: QueryRunner | None = None

@@ -56,6 +56,8 @@ class WorkerPool:
         self.size = len(config.addresses)
         self._is_closed = False
         self.environment_lock = EnvironmentLock()
+        # The globals that workers have asked for, by module and name. Later queries bring them.
+        self.asked_globals: set[tuple[str, str]] = set()
         self._config = config
         self._lock = threading.Lock()
         self._workers: list[Any] = [None] * self.size

@@ -1,11 +1,12 @@
 """Sums up a step's UDFs: what ranks must compare, and whether they can run on all ranks."""
 
 import inspect
+import io
 import itertools
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -21,7 +22,7 @@ from polars_spmd.streaming.udfs.libraries import contents_of_reader
 from polars_spmd.streaming.udfs.origins import NEW_SET
 from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import MAX_DEPTH, Hasher, callables_in, is_plain
-from polars_spmd.streaming.udfs.variables import Variable, captured_variables
+from polars_spmd.streaming.udfs.variables import Variable, captured_variables, global_variable
 
 ORDER = "the order of"
 TIME_ZONES = "the time-zone data"
@@ -82,13 +83,37 @@ class UdfSummary:
         names = (each.name for each in flow.changed if any(map(each.overlaps, read)))
         self.state = min(map(escaped, names), default=None)
         # Also one that it only adds to, as to a log.
-        self.changed = min((escaped(each.name) for each in flow.changed), default=None)
+        buffers = (
+            each for each in self._named() if isinstance(each.value, io.StringIO | io.BytesIO)
+        )
+        changed = [*flow.changed, *(() if is_source else buffers)]
+        self.changed = min((escaped(each.name) for each in changed), default=None)
         self._names = {name for frame in flow.frames.values() for name in frame.code.co_names}
         builtins = filter(inspect.isbuiltin, self._callables.values())
         self._names.update(each.__name__ for each in builtins)
 
     def calls(self, name: str) -> bool:
         return name in self._names
+
+    def _named(self) -> Iterator[Variable]:
+        """The globals and captured variables of the user's code, however it uses them."""
+        for frame in self._flow.frames.values():
+            function = frame.function
+            yield from captured_variables(function)
+            for name in function.__globals__.keys() & frame.code.co_names:
+                yield global_variable(function, name)
+
+    def snapshot(self) -> dict[str, bytes]:
+        """Hashes of its plain variables, and of the plain attributes of the user's objects."""
+        hasher, found = Hasher(), dict[str, bytes]()
+        for each in dict.fromkeys([*self._named(), *(e.whole for e in self._flow.used)]):
+            value, name = each.value, escaped(each.name)
+            if is_plain(value) and not each.is_in_library_object:
+                found[name] = found.get(name, b"") + hasher.hash(value)
+            elif not callable(value) and not is_in_library(type(value)):
+                attributes = getattr(value, "__dict__", {}).copy().items()
+                found |= {f"{name}.{k}": hasher.hash(v) for k, v in attributes if is_plain(v)}
+        return found
 
     @property
     def reads_arrow_stream(self) -> bool:

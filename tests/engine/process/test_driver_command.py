@@ -37,7 +37,7 @@ def test_a_pipeline_gives_the_same_output_and_sends_what_gains(tmp_path):
 
 AWKWARD = """
     import asyncio, io, multiprocessing, os, sqlite3, sys, threading, numpy as np, polars as pl
-    import helpers
+    import helpers, pickle, tempfile, warnings
     rows, a = pl.LazyFrame({"a": range(50)}), pl.col("a")
     def show(function):
         print(rows.select(a.map_elements(function, pl.Int64).sum()).collect().item())
@@ -62,6 +62,13 @@ AWKWARD = """
     rows.sink_batches(lambda batch: print(batch.height), chunk_size=50)
     rows.sink_ipc(f"{sys.argv[1]}/out", lazy=True).collect()
     print(len(text.getvalue()), pl.read_ipc(f"{sys.argv[1]}/out").height)
+    with tempfile.NamedTemporaryFile() as file:
+        rows.sink_csv(file.name)
+        print(len(file.read()))
+    class Unit: pass
+    unit = pickle.dumps(Unit())
+    show(lambda x: len(type(pickle.loads(unit)).__name__))
+    warnings.simplefilter("error")
     pl.set_random_seed(1)
     print(rows.select(a.sample(3)).collect(), flush=True)
     if not (child := os.fork()):

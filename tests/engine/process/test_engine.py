@@ -90,12 +90,16 @@ def test_the_next_query_sees_the_drivers_process(engine, tmp_path, monkeypatch):
 
 
 def test_a_modules_top_level_does_not_run_on_the_ranks(engine, tmp_path, monkeypatch):
-    source = f"open({str(tmp_path / 'runs')!r}, 'a').write('x')\ndef answer(): return 42"
+    source = f"open({str(tmp_path / 'runs')!r}, 'a').write('x')\n"
+    source += "import sqlite3\nDATABASE = sqlite3.connect(':memory:')\n"
+    source += "def answer(): return 42\ndef asked(): return DATABASE"
     (tmp_path / "with_effects.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     import with_effects
 
     assert seen_by(engine, with_effects.answer) == {"42"}
+    with pytest.raises(spmd.SPMDError, match="`DATABASE` of with_effects cannot be sent"):
+        seen_by(engine, with_effects.asked)
     assert (tmp_path / "runs").read_text() == "x"
 
 

@@ -44,7 +44,8 @@ def test_columns_and_functions_have_the_user_s_names(query, expected):
 
 
 def test_a_fragment_that_has_another_s_time_names_its_work():
-    *_, profile = shown(FACTS.with_columns(slow=UDF).join(NAMES, on="k"), "all-gather")
+    slow = c("v").cast(pl.String).str.len_chars()
+    *_, profile = shown(FACTS.with_columns(slow=slow).join(NAMES, on="k"), "all-gather")
     (description,) = profile.filter(c("strategy").str.contains("includes"), rank=0)["description"]
     assert description.startswith("inner join")
-    assert 'slow = col("v").python_udf()' in description
+    assert 'slow = col("v").strict_cast(String)' in description

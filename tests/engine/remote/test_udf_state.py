@@ -1,5 +1,6 @@
 """What a UDF does to the script's variables is never lost in silence."""
 
+import io
 import os
 import threading
 
@@ -79,6 +80,19 @@ def test_a_change_that_a_library_makes_fails_the_query_before_its_commit(engine,
     with pytest.raises(spmd.SPMDError, match=r"`counts`.*rank_local"):
         query.sink_csv(tmp_path / "out", engine=engine)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_buffer_and_an_objects_array_are_variables_too(engine, table):
+    class Totals:
+        pass
+
+    text, totals = io.StringIO(), Totals()
+    totals.counts = np.zeros(1, int)
+    with pytest.warns(spmd.FallbackWarning, match="`text`"):
+        mapped(table.head(3), lambda value: print(value, file=text)).collect(engine=engine)
+    assert sorted(text.getvalue().split()) == ["0", "1", "2"]
+    with pytest.raises(spmd.SPMDError, match=r"`totals\.counts`"):
+        mapped(table, lambda _: np.add.at(totals.counts, 0, 1)).collect(engine=engine)
 
 
 def model_that_logs_to(folder):

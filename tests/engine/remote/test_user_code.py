@@ -1,6 +1,8 @@
 """Ranks run what the driver would run, however the code and its variables have changed."""
 
+import functools
 import importlib
+import pickle
 import sys
 import textwrap
 import uuid
@@ -107,25 +109,122 @@ def test_a_large_global_is_sent_once_and_again_when_it_changes(engine, package):
     check(engine, helpers.look_up)
 
 
-def test_a_global_that_cannot_be_pickled_is_the_ranks_own_if_it_looks_the_same(engine, package):
+def test_each_rank_has_a_modules_locks(engine, package):
     helpers = package.load(
         """
-        import threading
-        LOCK, FACTOR, CLIENT = threading.Lock(), 2, None
-        OPTIONS = {"lock": threading.Lock(), "limit": 5}
+        import functools, threading
+        LOCK, OPTIONS = threading.Lock(), {"lock": threading.RLock(), "limit": 5}
+        class Model:
+            lock, factor = threading.Lock(), 2
+            @functools.cached_property
+            def shift(self): return self.factor
         def scaled(x):
-            with LOCK:
-                return min(x * FACTOR, OPTIONS["limit"]) + (CLIENT is None)
+            with LOCK, Model.lock:
+                return min(x * Model.factor, OPTIONS["limit"]) + Model().shift
         """
     )
-    helpers.FACTOR = 3
     check(engine, helpers.scaled)
-    helpers.OPTIONS["limit"] = 6
-    with pytest.raises(spmd.SPMDError, match=r"`OPTIONS`.*cannot be pickled.*restart"):
-        check(engine, helpers.scaled)
-    helpers.OPTIONS["limit"], helpers.CLIENT = 5, helpers.LOCK
+    helpers.Model.factor, helpers.OPTIONS["limit"] = 3, 9
+    check(engine, helpers.scaled)
+
+
+def test_another_global_that_cannot_be_pickled_is_never_silently_different(engine, package):
+    source = """
+        import sqlite3
+        DATABASE, CLIENT = sqlite3.connect(":memory:", check_same_thread=False), None
+        def connected(x): return int(CLIENT is not None)
+        def asked(x): return DATABASE.execute("SELECT 1").fetchone()[0]
+    """
+    helpers = package.load(source)
+    helpers.CLIENT = helpers.DATABASE
     with pytest.raises(spmd.SPMDError, match=r"`CLIENT`.*once_per_rank"):
-        check(engine, helpers.scaled)
+        check(engine, helpers.connected)
+    if isinstance(engine, spmd.RayEngine):  # Its actors import the module.
+        check(engine, helpers.asked)
+
+
+def test_objects_that_globals_share_stay_one(engine, package):
+    helpers = package.load(
+        """
+        class Currency:
+            def __init__(self, name): self.name = name
+        USD, EUR = Currency("$"), Currency("€")
+        RATES = {USD: 1, EUR: 2}
+        def first(x): return x
+        WEIGHTS, STEPS = {first: 10}, [first]
+        def rate(x, currency=USD): return RATES.get(currency, 0) + WEIGHTS.get(STEPS[0], 0)
+        """
+    )
+    euro = helpers.EUR
+    for rate in (2, 3):
+        helpers.RATES[euro] = rate
+        check(engine, helpers.rate)
+        check(engine, lambda x: helpers.rate(x, euro))
+
+
+def test_caches_dispatch_hooks_and_deleted_names(engine, package):
+    helpers = package.load(
+        """
+        import contextlib, enum, functools, os
+        SETTINGS, REGISTRY, OPTIONAL = {"factor": 2}, [], 1
+        @functools.cache
+        def factor(_): return SETTINGS["factor"]
+        @functools.cache
+        def token(): return int.from_bytes(os.urandom(4))
+        @functools.singledispatch
+        def converted(x): return 0
+        @contextlib.contextmanager
+        def two(): yield 2
+        class Planet(enum.Enum):
+            EARTH = (3, 4)
+            def __init__(self, mass, radius): self.mass = mass
+        class Rule:
+            bonus = 1
+            def __init_subclass__(cls): REGISTRY.append(cls)
+        class Only(Rule):
+            bonus = 5
+        def score(x):
+            with two() as total:
+                total += factor(0) + token() + converted(x) + Planet.EARTH.mass
+            try:
+                total += OPTIONAL
+            except NameError:
+                pass
+            return total + sum(each.bonus for each in REGISTRY)
+        """
+    )
+    helpers.token()
+    check(engine, helpers.score)
+    helpers.SETTINGS["factor"] = 3
+    helpers.factor.cache_clear()
+    helpers.converted.register(int, lambda x: int(x * 100))
+    del helpers.Only.bonus, helpers.OPTIONAL
+    check(engine, helpers.score)
+
+
+def test_names_that_no_code_shows(engine, package):
+    helpers = package.load(
+        """
+        import pickle
+        rate_a = 1
+        class Model:
+            def apply(self, x): return x + rate_a
+        def saved(x, data): return pickle.loads(data).apply(x)
+        def searched(x): return sum(v for k, v in globals().items() if k.startswith("rate_"))
+        """
+    )
+    data, letter = pickle.dumps(helpers.Model()), "a"
+    for rate in (2, 3):
+        helpers.rate_a = rate
+        check(engine, functools.partial(helpers.saved, data=data))
+        check(engine, lambda _: getattr(helpers, "rate_" + letter))
+    with pytest.warns(spmd.FallbackWarning, match=r"calls globals\(\)"):
+        assert (
+            IDS.select(pl.col("id").map_elements(helpers.searched, pl.Int64)).collect(
+                engine=engine
+            )["id"][0]
+            == 3
+        )
 
 
 def test_a_namespace_and_an_error_of_the_users(engine, package):
