@@ -306,6 +306,9 @@ def derive(
             members = [parent.channel.link.members[rank] for _, rank in ranks]
             full_name = name or f"{operation.id}:{own_color}"
             child = Endpoint(progress, Channel(progress.node, full_name, members))
+            if parent.derived is not None:
+                child.derived = parent.derived
+                parent.derived.append(child)
             progress.post(progress.node.attach, child.channel)
             return child
     except BaseException as error:

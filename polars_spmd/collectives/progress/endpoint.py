@@ -72,6 +72,8 @@ class Endpoint:
         self.size = channel.link.size
         self._root = ScopeOwnership(channel.tree.root, current_caller())
         self._closing = threading.Lock()
+        # If someone keeps track: all that are made from this one, at any remove.
+        self.derived: list[Endpoint] | None = None
 
     def own_root_as(self, kind: type[ScopeOwnership]) -> None:
         """Before any use. `kind` may let the root scope change hands."""

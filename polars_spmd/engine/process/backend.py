@@ -1,12 +1,16 @@
 """The `Backend` whose workers are processes that the driver starts, here or through a launcher."""
 
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import Any, ClassVar, Protocol
 
 from polars_spmd.common.errors import RankLostError, SPMDError
 from polars_spmd.engine.base.affinity import is_inside_query
+from polars_spmd.engine.base.handles import settle
+from polars_spmd.engine.base.options import CLOSED
 from polars_spmd.engine.launcher.reports import describe_deaths
 from polars_spmd.engine.process import children
 from polars_spmd.engine.process.client import Arrivals, RemoteCall, WorkerClient, WorkerProcess
@@ -40,12 +44,23 @@ class ProcessBackend(Backend):
         self._starter = starter
         self._arrivals = Arrivals()
         self._clients: set[WorkerClient] = set()
+        self._starting, self._is_closed = threading.Lock(), False
         self._pid = os.getpid()
 
     def start(self, rank: int, earlier: WorkerHost | None) -> WorkerClient:
-        client = WorkerClient(self._starter.start(rank), self._arrivals)
-        self._clients.add(client)
-        return client
+        """On another thread, so that Ctrl-C cannot leave a process that `close` does not know."""
+
+        def start_here() -> WorkerClient:
+            with self._starting:
+                if self._is_closed:
+                    raise SPMDError(CLOSED)
+                client = WorkerClient(self._starter.start(rank), self._arrivals)
+                self._clients.add(client)
+            return client
+
+        started: Future[WorkerClient] = Future()
+        threading.Thread(target=settle, args=(started, start_here), daemon=True).start()
+        return started.result()
 
     def kill(self, worker: WorkerClient) -> None:
         self._clients.discard(worker)
@@ -81,6 +96,8 @@ class ProcessBackend(Backend):
     def close(self) -> None:
         if self.is_shut_down():
             return
+        with self._starting:
+            self._is_closed = True
         clients, deadline = [*self._clients], time.monotonic() + children.GRACE
         try:
             for client in clients:

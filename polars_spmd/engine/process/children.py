@@ -67,6 +67,7 @@ class ChildProcess:
                 )
         except BaseException:
             self._process.kill()
+            self._process.wait()
             raise
 
     def wait(self, seconds: float | None) -> int | None:

@@ -7,7 +7,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -52,8 +52,15 @@ def forward_output(send: SendOutput) -> None:
     call_handlers = logging.Logger.callHandlers
 
     def to_drivers_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if not (_has_handlers_on_driver(logger) and send(Logged(_attributes_of(record)))):
+        chain = list(_propagation(logger))
+        if not (any(map(_has_handlers_on_driver, chain)) and send(Logged(_attributes_of(record)))):
             call_handlers(logger, record)
+            return
+        # Such as a file of the rank's own. What it would print, the driver shows already.
+        for handler in (handler for each in chain for handler in each.handlers):
+            prints = getattr(handler, "stream", None) in (sys.stdout, sys.stderr)
+            if record.levelno >= handler.level and not prints:
+                handler.handle(record)
 
     logging.Logger.callHandlers = to_drivers_handlers  # type: ignore[assignment, method-assign]
 
@@ -66,9 +73,13 @@ def flush_printed() -> None:
 
 def _has_handlers_on_driver(logger: logging.Logger) -> bool:
     state = drivers_loggers.get("" if logger.parent is None else logger.name)
-    if state is not None and state.has_handlers:
-        return True
-    return logger.propagate and logger.parent is not None and _has_handlers_on_driver(logger.parent)
+    return state is not None and state.has_handlers
+
+
+def _propagation(logger: logging.Logger | None) -> Iterator[logging.Logger]:
+    while logger is not None:
+        yield logger
+        logger = logger.parent if logger.propagate else None
 
 
 def _attributes_of(record: logging.LogRecord) -> dict[str, Any]:

@@ -153,9 +153,9 @@ def _compare_own(wanted: Global) -> None:
     if outline_digest(vars(_owner(wanted)).get(wanted.name)) != wanted.digest:
         raise UnportableError(
             f"the variable `{wanted.name}` of {wanted.owner} cannot be pickled "
-            f"({wanted.obstacle}), and the one that the module has made on the ranks is not the driver's; "
-            f"{MAKE_IT_THERE}. If the module was edited, reload it and restart the ranks with a "
-            "new engine"
+            f"({wanted.obstacle}), and the one that the module has made on the ranks is not the "
+            f"driver's; {MAKE_IT_THERE}. If the module was edited, reload it and restart the "
+            "ranks with a new engine"
         )
 
 

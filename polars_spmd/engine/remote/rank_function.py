@@ -6,13 +6,16 @@ import pickle
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack
 from typing import Any
 
 import polars as pl
 
+from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.bootstrap.launch import abandon
+from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
-from polars_spmd.common.errors import QueryCancelledError
+from polars_spmd.common.errors import QueryCancelledError, SPMDError
 from polars_spmd.engine.base.handles import settle
 from polars_spmd.engine.remote import rebuilding
 from polars_spmd.engine.spmd.engine import SPMDEngine
@@ -28,6 +31,8 @@ class RankFunction:
         self._rank = rank
         self.thread: threading.Thread | None = None
         self._engine: SPMDEngine | None = None
+        # The communicators that the function has made, which end with the call.
+        self._derived: list[Endpoint] = []
         self._cancelled: Future[None] = Future()
         self._lock = threading.Lock()
 
@@ -40,8 +45,11 @@ class RankFunction:
     def run(self, open_engine: Callable[[], SPMDEngine], call: Callable[[SPMDEngine], Any]) -> Any:
         def work() -> Any:
             try:
-                with open_engine() as engine:
-                    self._engine = engine
+                with ExitStack() as stack:
+                    stack.push(self._end_derived)
+                    engine = self._engine = stack.enter_context(open_engine())
+                    endpoint_of(engine.comm).derived = self._derived
+                    stack.push(self._leave_derived)
                     if self._cancelled.done():
                         raise QueryCancelledError("the call was cancelled")
                     return call(engine)
@@ -63,7 +71,19 @@ class RankFunction:
 
     def _stop_collectives(self) -> None:
         if self._engine is not None:
-            abandon(self._engine.comm, QueryCancelledError("the call was cancelled"))
+            abandon(self._engine.comm, error := QueryCancelledError("the call was cancelled"))
+            self._end_derived(None, error, None)
+
+    def _leave_derived(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        """Tells the ranks that wait for this one there, before it waits for them itself."""
+        for each in self._derived.copy():
+            if not each.tree.root.is_closed:
+                each.leave_scope(each.tree.root, error)
+
+    def _end_derived(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        for each in self._derived.copy():
+            if each.begin_closing():
+                each.abandon(error or SPMDError("this communicator has ended with its run()"))
 
 
 def load_task(pickled: bytes, plans: Sequence[pl.LazyFrame]) -> Any:

@@ -91,9 +91,10 @@ def wrapped(target: Any) -> Iterator[Any]:
 
 
 def is_by_row(target: Any) -> bool:
-    """Whether the user's function in it gets one value at a time."""
+    """Whether the user's function in it gets one value after another."""
     layers = filter(is_polars_own, wrapped(target))
-    return any("map_elements" in getattr(each, "__qualname__", "") for each in layers)
+    names = " ".join(getattr(each, "__qualname__", "") for each in layers)
+    return "map_elements" in names and "threading" not in names
 
 
 def is_polars_own(target: Any) -> bool:

@@ -24,7 +24,7 @@ _UNEVEN = 1.5
 _RUNS_BY_ROW, _RUNS_BY_BATCH = 32, 8
 # A run by row is kept between these times, so that it is worth starting and can soon be stopped.
 _SHORTEST_RUN, _LONGEST_RUN = 0.005, 0.25
-_FIRST_ROWS, _GROWTH = 16, 8
+_GROWTH = 8
 # Seconds before a rank gives rows away. Work that is over by then is not worth moving.
 _QUICK_WORK = 0.2
 _BATCHES_PER_GRANT = 4
@@ -46,7 +46,9 @@ class _Rows(NamedTuple):
 class Balancing:
     """Work stealing by rows for one operator, with its exchanges."""
 
-    def __init__(self, exchanges: Exchanges) -> None:
+    def __init__(self, exchanges: Exchanges, *, may_spread: bool) -> None:
+        """Unless it `may_spread` them, each rank ends with the results of its own rows."""
+        self._may_spread = may_spread
         self._sizes = exchanges.add_minor("balancing")
         self._spread, self._requests, self._grants, self._gather = (
             exchanges.add_minor("balancing", Kind.SEND) for _ in range(4)
@@ -61,7 +63,8 @@ class Balancing:
         if measured.total < 2:
             return held.then(step(held.frame))
         table = measured.table
-        if max(measured.counts) > _UNEVEN * share or not min(measured.counts):
+        is_uneven = max(measured.counts) > _UNEVEN * share or not min(measured.counts)
+        if is_uneven and self._may_spread:
             table = context.table(movement.spread(context, self._spread, measured))
             held = held.replace(partitioning=SPLIT)
         runs = _RUNS_BY_ROW if by_row else _RUNS_BY_BATCH
@@ -92,7 +95,7 @@ class _BalancedRun:
     ) -> None:
         self._context, self._step = context, step
         self._most_rows, self._by_row = most_rows, by_row
-        self._least_rows = min(most_rows, _FIRST_ROWS) if by_row else most_rows
+        self._least_rows = 1 if by_row else most_rows
         self._lock = threading.Lock()
         # This rank takes from its front, and the others from its back.
         self._backlog = _Rows(context.rank, 0, table)

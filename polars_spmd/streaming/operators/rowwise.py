@@ -30,20 +30,20 @@ def _are_deterministic(expressions: Iterable[Expression]) -> bool:
     return all(part.operation in _DETERMINISTIC for each in expressions for part in each.walk())
 
 
-def _udfs_in(expressions: Iterable[Expression]) -> list[Any]:
-    return [udf for each in expressions for udf in referenced(each.encoded).values()]
-
-
 class RowWise(Operator):
     """An operator whose output for a row depends on that row alone."""
 
-    # From the optimiser: ranks may balance the work of its UDFs.
-    is_balanced = False
+    # From the optimiser: ranks may balance the work of its UDFs, and leave the rows elsewhere.
+    is_balanced = may_spread = False
+
+    @property
+    def expressions(self) -> Iterable[Expression]:
+        return ()
 
     @property
     def udfs(self) -> Sequence[Any]:
         """The Python functions that it calls, as Polars has wrapped them."""
-        return ()
+        return [udf for each in self.expressions for udf in referenced(each.encoded).values()]
 
     def copies(self) -> dict[str, str]:
         """The output columns that are unchanged input columns, with the names they had."""
@@ -51,7 +51,7 @@ class RowWise(Operator):
 
     def declare(self, exchanges: Exchanges) -> None:
         if self.is_balanced:
-            self._balancing = Balancing(exchanges)
+            self._balancing = Balancing(exchanges, may_spread=self.may_spread)
 
     def stays_on_root(self, context: ExecutionContext, estimated_rows: float) -> bool:
         return not (self.is_balanced and context.size > 1)
@@ -106,8 +106,8 @@ class Filter(RowWise):
         return _are_deterministic(self.conditions)
 
     @property
-    def udfs(self) -> Sequence[Any]:
-        return _udfs_in(self.conditions)
+    def expressions(self) -> Iterable[Expression]:
+        return self.conditions
 
     def copies(self) -> dict[str, str]:
         return {name: name for name in self.schema}
@@ -188,8 +188,8 @@ class Project(RowWise):
         return _are_deterministic(self.computed.values())
 
     @property
-    def udfs(self) -> Sequence[Any]:
-        return _udfs_in(self.computed.values())
+    def expressions(self) -> Iterable[Expression]:
+        return self.computed.values()
 
     @property
     def changes_nothing(self) -> bool:

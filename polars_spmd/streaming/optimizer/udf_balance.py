@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from polars_spmd.streaming.dsl.references import wrapped
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.references import referenced, wrapped
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.operators.results import Result
@@ -31,5 +32,12 @@ def balance_udfs(operators: Sequence[Operator]) -> None:
     for each in candidates:
         # The user has put these rows on their ranks, perhaps beside the state that they need.
         is_local = any(is_rank_local(layer) for udf in each.udfs for layer in wrapped(udf))
-        stays = is_local and is_placed[each]
+        stays = (is_local and is_placed[each]) or any(map(_has_guarded_udf, each.expressions))
         each.is_balanced = not (each in may_stop or is_endless[each] or stays)
+        each.may_spread = not is_placed[each]
+
+
+def _has_guarded_udf(expression: Expression) -> bool:
+    """Polars spares it the rows that `when` rules out, but only where those are most of a batch."""
+    choices = (each for each in expression.walk() if each.kind == "Ternary")
+    return any(referenced(branch.encoded) for each in choices for branch in each.children[1:])

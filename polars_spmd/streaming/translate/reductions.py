@@ -83,7 +83,7 @@ def with_functions_called(
     evaluator: "Evaluator", source: Operator, expressions: Sequence[Expression]
 ) -> tuple[Operator, list[Expression]]:
     """Give UDFs and random draws columns of their own, as a mean reads its operand twice."""
-    found = (call for each in expressions for call in _outermost_calls(each))
+    found = (call for each in expressions for call in _outermost_calls(source, each))
     calls = [each for each in found if each.columns and probes.is_row_wise(source, each)]
     table, names = evaluator.columns(source, calls)
     columns = {c: probes.stand_in(source, c, name) for c, name in zip(calls, names, strict=True)}
@@ -94,12 +94,16 @@ def with_functions_called(
     return table, [replaced(each) if calls else each for each in expressions]
 
 
-def _outermost_calls(node: Expression) -> Iterator[Expression]:
-    if node.may_vary and node.operation in ROW_WISE:
+def _outermost_calls(source: Operator, node: Expression) -> Iterator[Expression]:
+    """With the `when` around one, which may spare it rows."""
+    is_guard = node.kind == "Ternary" and not all(e.is_repeatable for e in node.children[1:])
+    if (node.may_vary and node.operation in ROW_WISE) or (
+        is_guard and probes.is_row_wise(source, node)
+    ):
         yield node
     else:
         for operand in node.operands:
-            yield from _outermost_calls(operand)
+            yield from _outermost_calls(source, operand)
 
 
 def _aggregate(source: Operator, parts: dict[str, Expression]) -> Operator:

@@ -96,23 +96,24 @@ class UdfSummary:
         return name in self._names
 
     def _named(self) -> Iterator[Variable]:
-        """The globals and captured variables of the user's code, however it uses them."""
+        """The variables of the user's code and its objects' attributes, however it uses them."""
+        found = [*self._udfs.values(), *(each.whole for each in self._flow.used)]
         for frame in self._flow.frames.values():
-            function = frame.function
-            yield from captured_variables(function)
-            for name in function.__globals__.keys() & frame.code.co_names:
-                yield global_variable(function, name)
+            names = sorted(frame.function.__globals__.keys() & frame.code.co_names)
+            found += captured_variables(frame.function)
+            found += (global_variable(frame.function, name) for name in names)
+        for each in dict.fromkeys(found):
+            if not each.is_in_library_object:
+                yield each
+            if not isinstance(each.value, type) and not is_in_library(type(each.value)):
+                yield from map(each.attribute, [*getattr(each.value, "__dict__", ())])
 
     def snapshot(self) -> dict[str, bytes]:
-        """Hashes of its plain variables, and of the plain attributes of the user's objects."""
-        hasher, found = Hasher(), dict[str, bytes]()
-        for each in dict.fromkeys([*self._named(), *(e.whole for e in self._flow.used)]):
-            value, name = each.value, escaped(each.name)
-            if is_plain(value) and not each.is_in_library_object:
-                found[name] = found.get(name, b"") + hasher.hash(value)
-            elif not callable(value) and not is_in_library(type(value)):
-                attributes = getattr(value, "__dict__", {}).copy().items()
-                found |= {f"{name}.{k}": hasher.hash(v) for k, v in attributes if is_plain(v)}
+        """Hashes of those that are plain, by name."""
+        hasher, found = Hasher(), defaultdict[str, bytes](bytes)
+        for each in dict.fromkeys(self._named()):
+            if is_plain(each.value):
+                found[escaped(each.name)] += hasher.hash(each.value)
         return found
 
     @property

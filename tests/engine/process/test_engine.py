@@ -7,6 +7,8 @@ import pickle
 import signal
 import socket
 import sys
+import threading
+import time
 import traceback
 from pathlib import Path
 
@@ -117,6 +119,30 @@ def test_prints_and_logs_have_reached_the_driver_when_the_query_returns(engine, 
     assert sorted(out.splitlines()) == [f"row {each} é" for each in range(4)]
     assert sorted(err.split(";")) == ["", *(f"warning {each}" for each in range(4))]
     assert sorted(caplog.messages) == [f"info {each}" for each in range(4)]
+
+
+def test_a_ranks_own_log_file_is_written_too(engine, tmp_path, caplog):
+    def work(own):
+        logger = logging.getLogger("of a rank")
+        logger.addHandler(logging.FileHandler(tmp_path / f"{own.rank}.log"))
+        logger.warning("hello")
+
+    engine.run(work)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["hello\n"] * 2
+    assert caplog.messages == ["hello"] * 2
+
+
+def test_ctrl_c_while_a_rank_is_started_leaves_no_process(monkeypatch):
+    def interrupted(*arguments):
+        worker = start(*arguments)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return worker
+
+    before, start = psutil.Process().children(), local.LocalStarter.start
+    monkeypatch.setattr(local.LocalStarter, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        spmd.ProcessEngine(1).run(lambda _: time.sleep(30))
+    assert set(psutil.Process().children()) <= set(before)
 
 
 def test_an_error_names_the_udfs_file(engine):

@@ -107,10 +107,12 @@ def test_a_result_of_execute_shows_its_rows(notebook):
 
 
 def test_a_cell_that_makes_an_engine_runs_twice(notebook):
-    first = value_of(notebook, "earlier = engine; pids()")
-    second = value_of(notebook, "engine = spmd.ProcessEngine(2); pids()")
-    assert not {*first} & {*second}
-    assert value_of(notebook, "earlier.run(lambda _: os.getpid())") == first
-    notebook.run("import gc, sys; del earlier; sys.last_value = sys.last_traceback = None")
-    notebook.run("sys.last_exc = get_ipython().InteractiveTB.tb = None; gc.collect()")
-    wait_until(lambda: not any(map(is_running, first)))
+    cell = "other = spmd.ProcessEngine(1); other.run(lambda _: os.getpid())[0]"
+    first = value_of(notebook, cell)
+    notebook.run("kept = other")
+    second, third = value_of(notebook, cell), value_of(notebook, cell)
+    wait_until(lambda: not is_running(second))  # Nothing refers to its engine.
+    assert value_of(notebook, "[e.run(lambda _: os.getpid())[0] for e in (kept, other)]") == [
+        first,
+        third,
+    ]

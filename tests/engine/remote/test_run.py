@@ -79,6 +79,21 @@ def test_ranks_that_disagree_or_exit_are_an_error(engine):
     assert_usable(engine)
 
 
+def test_communicators_that_it_makes_end_with_the_call(engine):
+    def work(own, one_leaves):
+        part = own.comm.split(0)
+        this.NOTES["part"] = part
+        return None if one_leaves and own.rank == 0 else part.allreduce(1)
+
+    this = sys.modules[__name__]
+    with pytest.raises(spmd.CollectiveMismatchError):
+        engine.run(work, True)
+    assert engine.run(work, False) == [3] * 3
+    with pytest.raises(spmd.SPMDError):
+        engine.run(lambda _: this.NOTES["part"].barrier())
+    assert_usable(engine)
+
+
 def test_what_cannot_be_sent_says_so(engine):
     with pytest.raises(TypeError, match="takes a function"):
         engine.run(5)

@@ -8,6 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.exchange import balancing
 
 RANKS = 3
@@ -88,6 +89,25 @@ def test_rows_that_the_user_has_placed_stay_with_a_rank_local_function():
         return engine.partitioned(own).select(rank_of(engine))
 
     assert set(on_ranks(build)["rank"]) == {1}
+
+
+def test_results_return_to_the_rank_on_which_the_user_has_placed_the_rows():
+    def work(comm):
+        own = ROWS if comm.rank == 1 else ROWS.head(2)
+        digits = pl.col("id").map_elements(lambda value: len(str(value)), pl.Int64)
+        with spmd.SPMDEngine(comm) as engine:
+            result = engine.collect_local(engine.partitioned(own).with_columns(digits=digits))
+        assert_frame_equal(result, own.with_columns(digits=digits))
+
+    spmd.run_threads(work, RANKS)
+
+
+@pytest.mark.skipif(IS_POLARS_1, reason="it calls the function on all rows")
+def test_a_function_is_spared_the_rows_that_when_rules_out():
+    texts = pl.LazyFrame({"text": ["12"] * 30 + ["n/a"] * 2970})
+    parsed = pl.col("text").map_elements(lambda text: int(text.strip()), pl.Int64)
+    query = texts.select(pl.when(pl.col("text") != "n/a").then(parsed).sum())
+    assert on_ranks(lambda _: query).item() == query.collect().item() == 360
 
 
 def test_rows_behind_a_head_need_not_be_computed():
