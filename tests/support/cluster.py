@@ -12,6 +12,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.engine.cli.support import write_program
 
 HOSTS = ("alpha", "beta", "gamma")
@@ -30,6 +32,19 @@ def why_not_possible():
     except subprocess.CalledProcessError as error:
         return f"namespaces cannot be made: {error.stderr.strip()}"
     return None
+
+
+@contextlib.contextmanager
+def started_cluster(folder):
+    """Skips the test where there can be none."""
+    if reason := why_not_possible():
+        pytest.skip(reason)
+    cluster = Cluster(folder)
+    try:
+        cluster.start()
+        yield cluster
+    finally:
+        cluster.close()
 
 
 class Cluster:

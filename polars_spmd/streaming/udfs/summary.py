@@ -22,7 +22,12 @@ from polars_spmd.streaming.udfs.libraries import contents_of_reader
 from polars_spmd.streaming.udfs.origins import NEW_SET
 from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import MAX_DEPTH, Hasher, callables_in, is_plain
-from polars_spmd.streaming.udfs.variables import Variable, captured_variables, global_variable
+from polars_spmd.streaming.udfs.variables import (
+    Variable,
+    captured_variables,
+    global_variable,
+    own_attributes,
+)
 
 ORDER = "the order of"
 TIME_ZONES = "the time-zone data"
@@ -106,7 +111,7 @@ class UdfSummary:
             if not each.is_in_library_object:
                 yield each
             if not isinstance(each.value, type) and not is_in_library(type(each.value)):
-                yield from map(each.attribute, [*getattr(each.value, "__dict__", ())])
+                yield from map(each.attribute, list(own_attributes(each.value) or ()))
 
     def snapshot(self) -> dict[str, bytes]:
         """Hashes of those that are plain, by name."""

@@ -87,7 +87,7 @@ class Variable:
     def attribute(self, name: str) -> "Variable":
         value, label = _attribute(self.value, name), f"{self.name}.{name}"
         is_value = isinstance(self.value, dict | Enum) or hasattr(type(self.value), "__array__")
-        is_opaque = value is UNKNOWN and (is_value or _own_attributes(self.value) is None)
+        is_opaque = value is UNKNOWN and (is_value or own_attributes(self.value) is None)
         if self.is_element or is_opaque or len(self.path) >= _LONGEST_PATH:
             return self.part(name, label, value)
         is_shown = _is_namespace(self.value) or is_record(self.value) or _on_class(self.value, name)
@@ -138,7 +138,7 @@ def _kind(value: Any) -> Any:
     return value if isinstance(value, FunctionType | type) else type(value)
 
 
-def _own_attributes(owner: Any) -> Any:
+def own_attributes(owner: Any) -> Any:
     """Without asking its `__getattr__`."""
     with suppress(AttributeError):
         return object.__getattribute__(owner, "__dict__")
@@ -148,7 +148,7 @@ def _own_attributes(owner: Any) -> Any:
 def _on_class(instance: Any, name: str) -> bool:
     """Whether it is a class's variable, of the user's, that is read through an instance."""
     kind = type(instance)
-    if name in (_own_attributes(instance) or ()) or is_in_library(kind):
+    if name in (own_attributes(instance) or ()) or is_in_library(kind):
         return False
     found = inspect.getattr_static(kind, name, UNKNOWN)
     return found is not UNKNOWN and not hasattr(found, "__get__")
@@ -163,7 +163,7 @@ def _attribute(owner: Any, name: str) -> Any:
     if not isinstance(owner, type) and (getter := property_getter(owner, name)):
         return getter.__get__(owner)
     found = inspect.getattr_static(owner, name, UNKNOWN)
-    if isinstance(owner, ModuleType) or found is (_own_attributes(owner) or {}).get(name):
+    if isinstance(owner, ModuleType) or found is (own_attributes(owner) or {}).get(name):
         return getattr(owner, name) if isinstance(found, staticmethod | classmethod) else found
     if (bind := getattr(type(found), "__get__", None)) is None:
         return found

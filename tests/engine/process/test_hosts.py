@@ -9,7 +9,7 @@ import pytest
 from tests.engine.cli.support import COMMAND, started, write_script
 from tests.engine.process.test_driver_command import PIPELINE, places
 from tests.engine.remote.support import wait_until
-from tests.support.cluster import HOSTS, Cluster, why_not_possible
+from tests.support.cluster import HOSTS, started_cluster
 from tests.support.mpi_launch import run_command
 
 pytestmark = pytest.mark.timeout(180)
@@ -27,14 +27,8 @@ while True:
 
 @pytest.fixture
 def cluster(tmp_path):
-    if reason := why_not_possible():
-        pytest.skip(reason)
-    cluster = Cluster(tmp_path)
-    try:
-        cluster.start()
+    with started_cluster(tmp_path) as cluster:
         yield cluster
-    finally:
-        cluster.close()
 
 
 def test_a_pipeline_gives_the_same_output(cluster, tmp_path):

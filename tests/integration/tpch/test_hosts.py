@@ -8,7 +8,7 @@ from benchmarks.tpch.queries import QUERIES
 from polars_spmd.engine.launcher.mpiexec import find_library
 from tests.collectives.support import eventually
 from tests.engine.cli.support import COMMAND, write_script
-from tests.support.cluster import HOSTS, Cluster, why_not_possible
+from tests.support.cluster import HOSTS, started_cluster
 from tests.support.mpi_launch import run_command
 
 pytestmark = pytest.mark.timeout(180)
@@ -18,14 +18,8 @@ pytestmark = pytest.mark.timeout(180)
 def cluster(tmp_path):
     if find_library().name != "Open MPI" and "HOSTS_WITH_ANY_MPI" not in os.environ:
         pytest.skip("needs Open MPI, as in `make test-openmpi`, or HOSTS_WITH_ANY_MPI=1")
-    if reason := why_not_possible():
-        pytest.skip(reason)
-    cluster = Cluster(tmp_path)
-    try:
-        cluster.start()
+    with started_cluster(tmp_path) as cluster:
         yield cluster
-    finally:
-        cluster.close()
 
 
 def run_on_all_hosts(cluster, *program, **options):
