@@ -92,11 +92,9 @@ class CodePickler:
         """`asked` are the globals that workers have asked for, and so may still use."""
         self._add(sys.modules["__main__"])
         done: dict[tuple[str, str], Global | None] = {}
-        while True:
-            self._want_attributes(asked)
-            if not (pending := [key for key in self._wanted if key not in done]):
-                break
-            done |= {key: self._global(*key, self._wanted[key]) for key in pending}
+        self._pickle_wanted(done, is_needed=True)
+        self._want_unnamed(asked)
+        self._pickle_wanted(done, is_needed=False)
         found = [each for each in done.values() if each is not None]
         for at, each in enumerate(found):
             if withholds and each.pickled is not None and len(each.pickled) > _INLINE_BYTES:
@@ -111,24 +109,38 @@ class CodePickler:
         names = frozenset(e for e in variables if not e.startswith("__") or e == "__all__")
         return ModuleOutline(name, file, path, names, is_imported)
 
-    def _want_attributes(self, asked: Collection[tuple[str, str]]) -> None:
-        searches = not self._names.isdisjoint(_INTROSPECTION)
+    def _pickle_wanted(self, done: dict[tuple[str, str], Global | None], is_needed: bool) -> None:
+        """With those that they name in turn."""
+        while True:
+            self._want_attributes()
+            if not (pending := [key for key in self._wanted if key not in done]):
+                return
+            done |= {key: self._global(*key, self._wanted[key], is_needed) for key in pending}
+
+    def _want_unnamed(self, asked: Collection[tuple[str, str]]) -> None:
+        """What the code may reach without naming it. A worker could have an old value of that."""
         loads = not self._names.isdisjoint(_LOADING)
-        reached = {name for name, each in self._modules.items() if loads and is_users(each)}
-        for module in sorted(self._held | reached):
-            names = vars(self._modules[module]).copy().keys()
-            for name in sorted(names if searches or loads else self._names & names):
+        searched = set() if self._names.isdisjoint(_INTROSPECTION) else set(self._held)
+        searched |= {name for name, each in self._modules.items() if loads and is_users(each)}
+        for module in sorted(searched):
+            for name in sorted(vars(self._modules[module]).copy()):
                 if not name.startswith("__"):
                     self.want(module, name)
         for module, name in asked:
             if loads or module in self._modules:
                 self.want(module, name)
+
+    def _want_attributes(self) -> None:
+        for module in sorted(self._held):
+            for name in sorted(self._names & vars(self._modules[module]).copy().keys()):
+                if not name.startswith("__"):
+                    self.want(module, name)
         for kind in _EXTENSIBLE:
             for name in sorted(self._names & vars(kind).keys()):
                 if type(vars(kind)[name]).__module__ == pl.api.__name__:
                     self._wanted[f"polars:{kind.__name__}", name] = vars(kind)[name]
 
-    def _global(self, owner: str, name: str, value: Any) -> Global | None:
+    def _global(self, owner: str, name: str, value: Any, is_needed: bool) -> Global | None:
         """An installed program's objects are left to it, but for settings such as numbers."""
         if is_installed(owner) and not (
             is_plain(value) or isinstance(value, FunctionType | ModuleType)
@@ -139,7 +151,7 @@ class CodePickler:
             pickled = self.dumps(value, inside=owner)
         except Exception as error:
             # Workers that need one which no code names will ask for it.
-            if is_installed(owner) or name not in self._names:
+            if is_installed(owner) or not is_needed:
                 return None
             if isinstance(error, SPMDError):
                 raise
@@ -152,7 +164,6 @@ class CodePickler:
 
     def one_global(self, module: str, name: str) -> UserModules:
         """For a worker that asks."""
-        self._names.add(name)
         self.want(module, name)
         return self.modules((), withholds=False)
 
@@ -174,7 +185,7 @@ class CodePickler:
         if isinstance(value, pl.LazyFrame) and self._frames is not None:
             self._frames.append(value)
             return rebuilding.plan_at, (len(self._frames) - 1,)
-        if isinstance(value, _CACHED) and not is_in_library(value.__wrapped__):
+        if isinstance(value, _CACHED) and not _is_a_librarys_global(value):
             self._has_cache = True
             return rebuilding.cached, (
                 value.__wrapped__,
@@ -253,7 +264,6 @@ class CodePickler:
         if module is None or (is_installed(kind.__module__) and kind.__module__ != "__main__"):
             return None
         if is_users(module) and is_named and outermost in vars(module):
-            self._names.add(outermost)
             self.want(kind.__module__, outermost)
             if kind not in self._classes:  # So that its locks have their tokens.
                 self._classes.add(kind)
@@ -280,6 +290,12 @@ class CodePickler:
 class _GlobalsOf:
     def __init__(self, name: str) -> None:
         self.name = name
+
+
+def _is_a_librarys_global(cached: Any) -> bool:
+    module = sys.modules.get(getattr(cached, "__module__", ""))
+    is_named = getattr(module, getattr(cached, "__qualname__", ""), None) is cached
+    return is_named and module is not None and is_in_library(module)
 
 
 def _unpicklable(owner: str, name: str, error: Exception) -> UnportableError:

@@ -16,7 +16,7 @@ def workers_of(engine):
 
 
 def on_worker(engine, rank, function, *arguments):
-    """`function(the Worker, *arguments)`, apart from any query."""
+    """`function(the Worker, *arguments)`, outside a query, so without the tests' modules."""
     backend = engine._pool.backend
     return gather(backend, [backend.call(workers_of(engine)[rank], function, *arguments)])[0]
 
@@ -28,21 +28,21 @@ def die():
 def kill_at(engine, rank, where, call=1):
     """Make the rank's worker die as it enters that call of `module:Class.function`."""
     pl.LazyFrame({"a": [1]}).collect(engine=engine)  # Replaces what an earlier test has killed.
-    on_worker(engine, rank, _plant_death, where, call)
+
+    def plant(_worker):
+        owner, _, name = where.rpartition(".")
+        owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
+        original = getattr(owner, name)
+
+        def fatal(*arguments, **options):
+            if next(calls) == call:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return original(*arguments, **options)
+
+        setattr(owner, name, fatal)
+
+    on_worker(engine, rank, plant)
     return workers_of(engine)[rank]
-
-
-def _plant_death(_worker, where, call):
-    owner, _, name = where.rpartition(".")
-    owner, calls = pkgutil.resolve_name(owner), itertools.count(1)
-    original = getattr(owner, name)
-
-    def fatal(*arguments, **options):
-        if next(calls) == call:
-            die()
-        return original(*arguments, **options)
-
-    setattr(owner, name, fatal)
 
 
 def wait_until(condition):

@@ -1,4 +1,5 @@
 import gc
+import time
 
 import polars as pl
 import pytest
@@ -36,7 +37,7 @@ def test_options_reach_the_ranks_and_an_exception_ends_everything(
     with pytest.raises(spmd.SPMDError, match="closed"):
         table.collect(engine=other)
     with pytest.raises(spmd.RankLostError):
-        on_worker(other, 0, lambda _: wait_until(lambda: False))
+        on_worker(other, 0, lambda _: time.sleep(60))
     other.close()
 
 

@@ -205,11 +205,12 @@ def test_caches_dispatch_hooks_and_deleted_names(engine, package):
 def test_names_that_no_code_shows(engine, package):
     helpers = package.load(
         """
-        import pickle
-        rate_a = 1
+        import functools, math, pickle, sqlite3
+        rate_a, root, DATABASE = 1, functools.cache(math.isqrt), sqlite3.connect(":memory:")
+        def unrelated(): return DATABASE
         class Model:
             def apply(self, x): return x + rate_a
-        def saved(x, data): return pickle.loads(data).apply(x)
+        def saved(x, data): return pickle.loads(data).apply(root(x))
         def searched(x): return sum(v for k, v in globals().items() if k.startswith("rate_"))
         """
     )
