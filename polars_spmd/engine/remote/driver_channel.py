@@ -13,8 +13,10 @@ from typing import Any
 
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import FallbackWarning, QueryCancelledError
+from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.messages import DriverReply, DriverRequest, WorkerOutcome
 from polars_spmd.engine.remote.rank_function import RankFunction
+from polars_spmd.engine.remote.rebuilding import dumps_for_driver
 from polars_spmd.engine.spmd.query import Query
 from polars_spmd.streaming.sinks.transaction import CommitListener
 from polars_spmd.streaming.storage.staging import Staging
@@ -26,8 +28,8 @@ _MOST_WARNINGS = 100
 class DriverChannel(CommitListener):
     """One query's channel, and its `CommitListener`. Any thread of the query may use it."""
 
-    def __init__(self, dumps: Callable[[object], bytes]) -> None:
-        self._dumps = dumps
+    def __init__(self, backend: type[Backend]) -> None:
+        self._backend = backend
         self.planner: threading.Thread | None = None
         self.query: Query[Any] | RankFunction | None = None
         self._events: queue.SimpleQueue[DriverRequest | WorkerOutcome] = queue.SimpleQueue()
@@ -63,7 +65,7 @@ class DriverChannel(CommitListener):
 
     def pickled_or_empty(self, value: object) -> bytes:
         with suppress(Exception):
-            return self._dumps(value)
+            return dumps_for_driver(self._backend.pickler(), value)
         return b""
 
     def finish(self, done: WorkerOutcome) -> None:
@@ -87,7 +89,7 @@ class DriverChannel(CommitListener):
     def on_staging(self, staging: Staging) -> None:
         self._has_output = True
         # It may hold the user's credential provider.
-        self.call("staging", self._dumps(staging))
+        self.call("staging", self._backend.dumps(staging))
 
     def on_commit(self) -> None:
         self.call("commit")

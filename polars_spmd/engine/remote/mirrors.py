@@ -7,17 +7,17 @@ uses. It asks the driver for any other.
 
 import importlib
 import importlib.util
-import pickle
 import pkgutil
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from polars_spmd.common.errors import UnportableError
+from polars_spmd.engine.remote import rebuilding
 from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import Hasher
 
@@ -46,6 +46,10 @@ class Global(NamedTuple):
     pickled: bytes | None
     # Why it cannot be pickled, where a worker has its own. Then `digest` is its `outline_digest`.
     obstacle: str = ""
+    # Of the objects in it that are one on a worker, whichever pickles hold them.
+    tokens: frozenset[int] = frozenset()
+    # Whether code names it, so that a failure to load it is the query's.
+    is_needed: bool = True
 
 
 class UserModules(NamedTuple):
@@ -72,6 +76,7 @@ class Mirrors:
         self._lock = threading.RLock()
         # The digest of the driver's value that each global was last given.
         self._applied: dict[tuple[str, str], bytes] = {}
+        self._tokens: dict[tuple[str, str], frozenset[int]] = {}
         # For each mirror, the names that the driver's module has.
         self._names: dict[str, frozenset[str]] = {}
         self._asking: set[tuple[str, str]] = set()
@@ -88,17 +93,29 @@ class Mirrors:
                 self._create(outline)
                 if not is_stale:
                     self._remove_deleted(outline)
-            # Loading one may need those that it uses, which were found after it.
-            for position, each in reversed([*enumerate(modules.globals)]):
-                applied = self._applied.get((each.owner, each.name))
-                if applied == each.digest or (is_stale and applied is not None):
+            # Each stands after those that it refers to.
+            for position, each in enumerate(modules.globals):
+                key = each.owner, each.name
+                if key in self._applied and (is_stale or self._applied[key] == each.digest):
                     continue
-                if each.obstacle:
-                    _compare_own(each)
-                else:
-                    value = pickle.loads(fetch(position) if each.pickled is None else each.pickled)
-                    setattr(_owner(each), each.name, value)
-                self._applied[each.owner, each.name] = each.digest
+                with nullcontext() if each.is_needed else suppress(Exception):
+                    self._apply(each, fetch(position) if each.pickled is None else each.pickled)
+                    self._forget_sharers(each.tokens, modules)
+                    self._applied[key], self._tokens[key] = each.digest, each.tokens
+
+    def _apply(self, variable: Global, pickled: bytes) -> None:
+        if variable.obstacle:
+            _compare_own(variable)
+        else:
+            setattr(_owner(variable), variable.name, rebuilding.load(pickled))
+
+    def _forget_sharers(self, tokens: frozenset[int], sent: UserModules) -> None:
+        """Other globals that hold these objects may no longer be what their digests say."""
+        if tokens:
+            current = {(each.owner, each.name) for each in sent.globals}
+            for key in self._tokens.keys() - current:
+                if key in self._applied and not tokens.isdisjoint(self._tokens[key]):
+                    self._applied[key] = b""
 
     def _create(self, outline: ModuleOutline) -> None:
         name = outline.name

@@ -13,20 +13,31 @@ import io
 import itertools
 import marshal
 import os
+import pkgutil
 import sys
 import threading
+import typing
 import weakref
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import polars as pl
 
+from polars_spmd.common.caching import cached_property
 from polars_spmd.common.errors import SPMDError, UnportableError
 from polars_spmd.engine.remote import mirrors, rebuilding
 from polars_spmd.engine.remote.mirrors import Global, ModuleOutline, UserModules
-from polars_spmd.engine.remote.user_modules import is_installed, is_users, names_in
+from polars_spmd.engine.remote.user_modules import (
+    SIMPLE_VALUES,
+    globals_by_id,
+    is_installed,
+    is_shown,
+    is_users,
+    names_in,
+)
 from polars_spmd.streaming.udfs.packages import is_in_library
 from polars_spmd.streaming.udfs.plain_values import is_plain
 
@@ -36,11 +47,14 @@ _INLINE_BYTES = 1 << 16
 _MARSHAL_VERSION = 2
 _CACHED: Any = type(functools.cache(len))
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_TYPING: Any = (typing.NewType, typing.ParamSpec, typing.TypeVar, typing.TypeVarTuple)
+# The packages whose metaclasses make classes that cloudpickle can rebuild.
+_METACLASSES = ("abc", "builtins", "enum", "polars", "pydantic", "torch", "typing")
 _EXTENSIBLE = (pl.Expr, pl.Series, pl.DataFrame, pl.LazyFrame)
 # Code that has one of these names may use any attribute of a module.
 _INTROSPECTION = frozenset(["__dict__", "dir", "getattr", "getmembers", "vars"])
-# And code with one of these may use any of the user's classes, by its name in a pickle.
-_LOADING = frozenset(["cloudpickle", "dill", "joblib", "pickle"])
+# And code with one of these may use any of the user's classes, by a name in a pickle or a hint.
+_LOADING = frozenset(["cloudpickle", "dill", "get_type_hints", "joblib", "pickle"])
 
 # By `id`: a number for each object in a module's global whose identity code can tell. With it is
 # the object, if no weak reference can say when its `id` is free again.
@@ -60,15 +74,24 @@ class CodePickler:
         self._held: set[str] = set()
         self._names: set[str] = set()
         self._wanted: dict[tuple[str, str], Any] = {}
-        self._classes: set[type] = set()
+        self._done: dict[tuple[str, str], Global | None] = {}
+        self._simple: set[tuple[str, str]] = set()
+        self._is_needed = True
+        # Those whose only part in the query is that it holds one of their globals.
+        self._only_referred: set[str] = set()
+        self._contents = _GlobalContents(("", ""), None)
+        self._classes: dict[type, bool] = {}
         # The module whose global is being pickled.
         self._inside = ""
         self._frames: list[pl.LazyFrame] | None = None
-        self._has_cache = False
         # Then what was pickled before may have an object without its token, and must be again.
         self.has_new_tokens = False
         # The large globals, by position.
         self.withheld: dict[int, bytes] = {}
+
+    @cached_property
+    def _globals(self) -> dict[int, tuple[str, str]]:
+        return globals_by_id()
 
     def dumps(
         self, value: object, frames: list[pl.LazyFrame] | None = None, inside: str = ""
@@ -76,7 +99,7 @@ class CodePickler:
         """With `frames`, the LazyFrames in `value` are added to that list instead."""
         file, outer = io.BytesIO(), (self._frames, self._inside)
         pickler, self._frames, self._inside = self._pickler(file), frames, inside
-        pickler.reduce_first = self._reduce
+        pickler.reduce_first, pickler.refer = self._reduce, self._reference
         try:
             pickler.dump(value)
         finally:
@@ -91,11 +114,13 @@ class CodePickler:
     def modules(self, asked: Collection[tuple[str, str]], *, withholds: bool = True) -> UserModules:
         """`asked` are the globals that workers have asked for, and so may still use."""
         self._add(sys.modules["__main__"])
-        done: dict[tuple[str, str], Global | None] = {}
-        self._pickle_wanted(done, is_needed=True)
+        self._pickle_wanted()
+        self._is_needed = False
         self._want_unnamed(asked)
-        self._pickle_wanted(done, is_needed=False)
-        found = [each for each in done.values() if each is not None]
+        self._pickle_wanted()
+        found = [each for each in self._done.values() if each is not None]
+        # Loading an instance may run code that needs modules, constants and functions.
+        found.sort(key=lambda each: (each.owner, each.name) not in self._simple)
         for at, each in enumerate(found):
             if withholds and each.pickled is not None and len(each.pickled) > _INLINE_BYTES:
                 self.withheld[at], found[at] = each.pickled, each._replace(pickled=None)
@@ -104,18 +129,18 @@ class CodePickler:
     def _outline(self, name: str) -> ModuleOutline:
         variables = vars(self._modules[name]).copy()
         file, path = variables.get("__file__"), variables.get("__path__")
-        is_imported = self._imports_modules or is_installed(name)
         path = None if path is None else [*path]
-        names = frozenset(e for e in variables if not e.startswith("__") or e == "__all__")
-        return ModuleOutline(name, file, path, names, is_imported)
+        names = frozenset(filter(is_shown, variables))
+        return ModuleOutline(name, file, path, names, self._is_imported(name))
 
-    def _pickle_wanted(self, done: dict[tuple[str, str], Global | None], is_needed: bool) -> None:
+    def _pickle_wanted(self) -> None:
         """With those that they name in turn."""
         while True:
             self._want_attributes()
-            if not (pending := [key for key in self._wanted if key not in done]):
+            if not (pending := [key for key in self._wanted if key not in self._done]):
                 return
-            done |= {key: self._global(*key, self._wanted[key], is_needed) for key in pending}
+            for key in pending:
+                self._global(key)
 
     def _want_unnamed(self, asked: Collection[tuple[str, str]]) -> None:
         """What the code may reach without naming it. A worker could have an old value of that."""
@@ -124,7 +149,7 @@ class CodePickler:
         searched |= {name for name, each in self._modules.items() if loads and is_users(each)}
         for module in sorted(searched):
             for name in sorted(vars(self._modules[module]).copy()):
-                if not name.startswith("__"):
+                if is_shown(name):
                     self.want(module, name)
         for module, name in asked:
             if loads or module in self._modules:
@@ -133,34 +158,63 @@ class CodePickler:
     def _want_attributes(self) -> None:
         for module in sorted(self._held):
             for name in sorted(self._names & vars(self._modules[module]).copy().keys()):
-                if not name.startswith("__"):
+                if is_shown(name):
                     self.want(module, name)
         for kind in _EXTENSIBLE:
             for name in sorted(self._names & vars(kind).keys()):
                 if type(vars(kind)[name]).__module__ == pl.api.__name__:
                     self._wanted[f"polars:{kind.__name__}", name] = vars(kind)[name]
 
-    def _global(self, owner: str, name: str, value: Any, is_needed: bool) -> Global | None:
+    def _global(self, key: tuple[str, str]) -> Global | None:
+        if key not in self._done:
+            with self._contents_of(key) as contents:
+                self._done[key] = self._pickled_global(*key, self._wanted[key], contents)
+        return self._done[key]
+
+    @contextmanager
+    def _contents_of(self, key: tuple[str, str]) -> Iterator["_GlobalContents"]:
+        outer, self._contents = self._contents, _GlobalContents(key, self._contents)
+        try:
+            yield self._contents
+        finally:
+            self._contents = outer
+
+    def _pickled_global(
+        self, owner: str, name: str, value: Any, contents: "_GlobalContents"
+    ) -> Global | None:
         """An installed program's objects are left to it, but for settings such as numbers."""
-        if is_installed(owner) and not (
-            is_plain(value) or isinstance(value, FunctionType | ModuleType)
-        ):
+        is_setting = is_plain(value) or isinstance(value, FunctionType | ModuleType)
+        if is_installed(owner) and not is_setting:
             return None
-        self._has_cache = False
         try:
             pickled = self.dumps(value, inside=owner)
         except Exception as error:
             # Workers that need one which no code names will ask for it.
-            if is_installed(owner) or not is_needed:
+            if is_installed(owner) or not self._is_needed:
                 return None
-            if isinstance(error, SPMDError):
-                raise
-            if self._imports_modules:
+            if self._is_imported(owner):
                 return Global(owner, name, mirrors.outline_digest(value), b"", str(error) or "?")
-            raise _unpicklable(owner, name, error) from error
-        # Nothing shows whether the driver has cleared a cache, so each query gets a new one.
-        digest = os.urandom(16) if self._has_cache else hashlib.sha256(pickled).digest()
-        return Global(owner, name, digest, pickled)
+            raise (
+                error if isinstance(error, SPMDError) else _unpicklable(owner, name, error)
+            ) from None
+        if isinstance(value, SIMPLE_VALUES) and not contents.digests:
+            self._simple.add((owner, name))
+        digest = hashlib.sha256(pickled + b"".join(contents.digests)).digest()
+        return Global(owner, name, digest, pickled, "", frozenset(contents.tokens), self._is_needed)
+
+    def _reference(self, value: object) -> tuple[str, str] | None:
+        """A module's global is pickled once, and all that hold it refer to it."""
+        if (key := self._globals.get(id(value))) is None or self._contents.is_inside(key):
+            return None
+        if isinstance(value, pl.LazyFrame) and self._frames is not None:
+            return None
+        if key[0] not in self._modules:
+            self._only_referred.add(self._add(sys.modules[key[0]]))
+        self._wanted[key] = value
+        if (found := self._global(key)) is None:
+            return None
+        self._contents.digests.append(found.digest)
+        return key
 
     def one_global(self, module: str, name: str) -> UserModules:
         """For a worker that asks."""
@@ -186,7 +240,8 @@ class CodePickler:
             self._frames.append(value)
             return rebuilding.plan_at, (len(self._frames) - 1,)
         if isinstance(value, _CACHED) and not _is_a_librarys_global(value):
-            self._has_cache = True
+            # Nothing shows whether the driver has cleared it, so each query gets a new one.
+            self._contents.digests.append(os.urandom(16))
             return rebuilding.cached, (
                 value.__wrapped__,
                 value.cache_parameters(),
@@ -194,6 +249,10 @@ class CodePickler:
             )
         if type(value) is functools.cached_property:  # It has a lock before Python 3.12.
             return rebuilding.cached_property, (value.func, value.attrname)
+        if isinstance(value, _TYPING) and not is_in_library(sys.modules.get(value.__module__, sys)):
+            return _reduce_typing(value)
+        if type(value) in pickler.dispatch_table:
+            return None
         return self._reduce_instance(value) if self._inside or id(value) in _tokens else None
 
     def _held_by(self, function: Any) -> list[Any]:
@@ -215,6 +274,14 @@ class CodePickler:
         )
         if not is_ordinary or kind.__eq__ is not object.__eq__:
             return None
+        if kind is not object and is_in_library(kind):  # Such as `dataclasses.MISSING`.
+            variables = getattr(sys.modules.get(kind.__module__), "__dict__", {}).copy()
+            if name := next((name for name, each in variables.items() if each is value), None):
+                return pkgutil.resolve_name, (f"{kind.__module__}:{name}",)
+        if (
+            kind is not object and not kind.__weakrefoffset__
+        ):  # Nothing would tell when it is freed.
+            return None
         arguments = self._token(value), copyreg.__newobj__, (kind,)  # type: ignore[attr-defined]
         state = value.__reduce_ex__(2)[2] or {}
         return rebuilding.interned, arguments, state, None, None, rebuilding.set_attributes
@@ -225,7 +292,8 @@ class CodePickler:
             entry = next(_numbers), None if is_weak else value
             if _tokens.setdefault(key, entry) is entry and is_weak:
                 weakref.finalize(value, _tokens.pop, key).atexit = False
-        return _tokens[key][0]
+        self._contents.tokens.add(token := _tokens[key][0])
+        return token
 
     def _reduce_function(self, pickler: Any, function: FunctionType) -> Any:
         if is_in_library(function):
@@ -260,31 +328,81 @@ class CodePickler:
 
     def _reduce_class(self, kind: type) -> Any:
         module, outermost = sys.modules.get(kind.__module__), kind.__qualname__.partition(".")[0]
-        is_named = "<" not in kind.__qualname__
-        if module is None or (is_installed(kind.__module__) and kind.__module__ != "__main__"):
+        is_scripts = kind.__module__ == "__main__"
+        if module is None or not (
+            is_scripts or (is_users(module) and not is_installed(kind.__module__))
+        ):
             return None
-        if is_users(module) and is_named and outermost in vars(module):
+        if not is_scripts and "<" not in kind.__qualname__ and outermost in vars(module):
+            if not self._can_be_rebuilt(kind):
+                self._add(module)
+                return None
             self.want(kind.__module__, outermost)
-            if kind not in self._classes:  # So that its locks have their tokens.
-                self._classes.add(kind)
-                self.dumps(kind, inside=kind.__module__)
-        elif kind.__module__ != "__main__" and not is_users(module):
-            return None
         make, arguments, state, _, _, setter = self._cloudpickle._dynamic_class_reduce(kind)
         members = kind.__members__ if issubclass(kind, enum.Enum) else {}
         own = {
-            name: {k: v for k, v in vars(each).items() if k[0] != "_" or k[-1] != "_"}
+            name: (each.value, {k: v for k, v in vars(each).items() if k[0] != "_" or k[-1] != "_"})
             for name, each in members.items()
         }
-        made = rebuilding.make_class, (make, arguments, kind.__bases__)
-        return *made, (setter, state, own), None, None, rebuilding.set_class_state
+        identity = self._cloudpickle.__name__, self._cloudpickle._get_or_create_tracker_id(kind)
+        made = rebuilding.make_class, (make, arguments, type(kind), kind.__bases__, identity)
+        state = setter, state, kind.__qualname__, own
+        return *made, state, None, None, rebuilding.set_class_state
+
+    def _can_be_rebuilt(self, kind: type) -> bool:
+        """If not, a worker that imports its module has its own. For any other it is an error."""
+        if kind not in self._classes:
+            self._classes[kind] = True
+            try:
+                metaclass = type(kind)
+                if is_in_library(metaclass) and not metaclass.__module__.startswith(_METACLASSES):
+                    raise UnportableError(
+                        f"the class {kind.__qualname__} of {kind.__module__} cannot be sent to the "
+                        f"ranks, since {metaclass.__module__} has made it; {mirrors.MAKE_IT_THERE}"
+                    )
+                with self._contents_of(("", "")):  # A trial, which gives its locks their tokens.
+                    self.dumps(kind, inside=kind.__module__)
+            except Exception:
+                self._classes[kind] = False
+                if not self._imports_modules:
+                    del self._classes[kind]
+                    raise
+        return self._classes[kind]
+
+    def _is_imported(self, module: str) -> bool:
+        return is_installed(module) or (self._imports_modules and module not in self._only_referred)
 
     def _add(self, module: ModuleType) -> str:
         name = parent = module.__name__
         self._modules[name] = module
+        self._only_referred.discard(name)
         while parent := parent.rpartition(".")[0]:
             self._modules.setdefault(parent, sys.modules.get(parent) or ModuleType(parent))
         return name
+
+
+@dataclass
+class _GlobalContents:
+    """What the pickle of one global depends on, besides its bytes."""
+
+    key: tuple[str, str]
+    # Of the global that refers to it, and whose pickling waits for it.
+    outer: "_GlobalContents | None"
+    digests: list[bytes] = field(default_factory=list)
+    tokens: set[int] = field(default_factory=set)
+
+    def is_inside(self, key: tuple[str, str]) -> bool:
+        return key == self.key or (self.outer is not None and self.outer.is_inside(key))
+
+
+def _reduce_typing(value: Any) -> Any:
+    """These pickle by name."""
+    if isinstance(value, typing.NewType):
+        return type(value), (value.__name__, value.__supertype__)
+    names = ("bound", "covariant", "contravariant") if isinstance(value, typing.TypeVar) else ()
+    kind: Any = type(value)
+    make = functools.partial(kind, **{each: getattr(value, f"__{each}__") for each in names})
+    return make, (value.__name__, *getattr(value, "__constraints__", ()))
 
 
 class _GlobalsOf:
@@ -307,6 +425,11 @@ def _unpicklable(owner: str, name: str, error: Exception) -> UnportableError:
 def _with_reducer(base: Any) -> Any:
     class _Pickler(base):  # type: ignore[misc]
         reduce_first: Callable[[Any, Any], Any]
+
+        refer: Callable[[Any], Any]
+
+        def persistent_id(self, value: Any) -> Any:
+            return self.refer(value)
 
         def reducer_override(self, value: Any) -> Any:
             return self.reduce_first(self, value) or super().reducer_override(value)

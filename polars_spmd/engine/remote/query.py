@@ -233,7 +233,8 @@ def _error_of(replies: list[WorkerOutcome]) -> BaseException:
     assert failed.failure is not None
     with suppress(Exception):  # There is none, or it cannot be loaded here.
         error: BaseException = pickle.loads(failed.original)
-        error.add_note(failed.failure.note)
+        if failed.failure.note not in "\n".join(getattr(error, "__notes__", ())):
+            error.add_note(failed.failure.note)
         return error
     return rebuild(failed.failure)
 

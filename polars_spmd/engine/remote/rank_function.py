@@ -1,15 +1,11 @@
 """On a worker: calls the function of `engine.run`, with an engine of its own."""
 
 import ctypes
-import io
-import pickle
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack
 from typing import Any
-
-import polars as pl
 
 from polars_spmd.collectives.api.communicator import endpoint_of
 from polars_spmd.collectives.bootstrap.launch import abandon
@@ -17,7 +13,6 @@ from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
 from polars_spmd.common.errors import QueryCancelledError, SPMDError
 from polars_spmd.engine.base.handles import settle
-from polars_spmd.engine.remote import rebuilding
 from polars_spmd.engine.spmd.engine import SPMDEngine
 
 # Seconds that a cancelled function gets to notice by itself, and then to end after an interrupt.
@@ -84,14 +79,3 @@ class RankFunction:
         for each in self._derived.copy():
             if each.begin_closing():
                 each.abandon(error or SPMDError("this communicator has ended with its run()"))
-
-
-def load_task(pickled: bytes, plans: Sequence[pl.LazyFrame]) -> Any:
-    """The function, its arguments and its keyword arguments."""
-
-    class _TaskUnpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            return plans.__getitem__ if found is rebuilding.plan_at else found
-
-    return _TaskUnpickler(io.BytesIO(pickled)).load()

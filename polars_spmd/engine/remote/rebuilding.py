@@ -2,6 +2,8 @@
 
 import enum
 import functools
+import io
+import pickle
 import sys
 import threading
 import weakref
@@ -12,11 +14,26 @@ from typing import Any
 
 from polars_spmd.streaming.udfs.packages import is_in_library
 
-# By the driver's token. Objects that have no weak references stay.
+# By the driver's token. A bare `object()` has no weak references, and stays.
 _known: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _kept: dict[int, Any] = {}
 _attributes: "weakref.WeakKeyDictionary[type, set[str]]" = weakref.WeakKeyDictionary()
+_identities: "weakref.WeakKeyDictionary[type, tuple[str, str]]" = weakref.WeakKeyDictionary()
 _lock = threading.RLock()
+
+
+def load(pickled: bytes, plans: Sequence[Any] = ()) -> Any:
+    """What `CodePickler.dumps` has made. `plans` are the LazyFrames that it has set apart."""
+
+    class _CodeUnpickler(pickle.Unpickler):
+        def persistent_load(self, key: tuple[str, str]) -> Any:
+            return getattr(sys.modules[key[0]], key[1])
+
+        def find_class(self, module: str, name: str) -> Any:
+            found = super().find_class(module, name)
+            return plans.__getitem__ if found is plan_at else found
+
+    return _CodeUnpickler(io.BytesIO(pickled)).load()
 
 
 def module_named(name: str) -> ModuleType:
@@ -55,27 +72,59 @@ def set_attributes(instance: Any, state: Any) -> None:
         object.__setattr__(instance, name, value)
 
 
-def make_class(make: Callable[..., type], arguments: Sequence[Any], bases: Sequence[type]) -> type:
-    """Without the user's `__init_subclass__`, whose effects on the driver are sent as well."""
+def make_class(
+    make: Callable[..., type],
+    arguments: Sequence[Any],
+    metaclass: type,
+    bases: Sequence[type],
+    identity: tuple[str, str],
+) -> type:
+    """Without the user's hooks, whose effects on the driver are sent as well."""
+    hooks = {(each, "__init_subclass__") for base in bases for each in base.__mro__}
+    hooks |= {(each, name) for each in metaclass.__mro__ for name in ("__new__", "__init__")}
     with _lock, ExitStack() as stack:
-        for base in {each for direct in bases for each in direct.__mro__}:
-            if "__init_subclass__" in vars(base) and not is_in_library(base):
-                stack.callback(setattr, base, "__init_subclass__", vars(base)["__init_subclass__"])
-                base.__init_subclass__ = classmethod(lambda *_, **__: None)  # type: ignore[assignment, method-assign]
-        return make(*arguments)
+        for owner, name in hooks:
+            if name in vars(owner) and not is_in_library(owner):
+                stack.callback(setattr, owner, name, vars(owner)[name])
+                delattr(owner, name)
+        kind = make(*arguments)
+    _identities[kind] = identity
+    return kind
 
 
-def set_class_state(kind: type, state: tuple[Any, Any, Mapping[str, Any]]) -> None:
-    """cloudpickle's, and what that leaves out: deleted attributes, and those of enums' members."""
-    set_state, own, members = state
+def set_class_state(kind: type, state: tuple[Any, Any, str, Mapping[str, Any]]) -> None:
+    """cloudpickle's, and what that leaves out: deleted attributes, and much of enums' members."""
+    set_state, own, kind.__qualname__, members = state
+    if issubclass(kind, enum.Enum):
+        for name, (value, attributes) in members.items():
+            vars(member := kind(value)).update(attributes)
+            own[0].pop(name, None)
+            if name not in kind.__members__:  # An alias.
+                type.__setattr__(kind, name, member)
+                kind._member_map_[name] = member
     set_state(kind, own)
     for name in _attributes.get(kind, set()) - own[0].keys():
         if name in vars(kind):
             delattr(kind, name)
     _attributes[kind] = set(own[0])
-    if issubclass(kind, enum.Enum):
-        for name, attributes in members.items():
-            vars(kind[name]).update(attributes)
+
+
+def dumps_for_driver(pickler: Any, value: object) -> bytes:
+    """The driver's classes go back by ID. Loading a copy would replace the original's methods."""
+
+    class _ReturningPickler(pickler):  # type: ignore[misc]
+        def reducer_override(self, each: Any) -> Any:
+            if isinstance(each, type) and each in _identities:
+                return _drivers_class, _identities[each]
+            return super().reducer_override(each)
+
+    file = io.BytesIO()
+    _ReturningPickler(file).dump(value)
+    return file.getvalue()
+
+
+def _drivers_class(cloudpickle: str, tracking_id: str) -> Any:
+    return vars(sys.modules[cloudpickle])["_DYNAMIC_CLASS_TRACKER_BY_ID"][tracking_id]
 
 
 def cached(

@@ -1,7 +1,6 @@
 """On a worker: takes on the driver's state, and loads a query's functions."""
 
 import gc
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -13,12 +12,14 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import QueryCancelledError, SPMDError, UnportableError
+from polars_spmd.engine.remote import rebuilding
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.driver_channel import DriverChannel
 from polars_spmd.engine.remote.messages import QuerySpec
 from polars_spmd.engine.remote.mirrors import Mirrors, UserModules
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.udfs import once_per_rank
+from polars_spmd.streaming.udfs.plain_values import Hasher
 from polars_spmd.streaming.udfs.summary import UdfSummary
 
 
@@ -88,7 +89,7 @@ class Unpacker:
 
 
 def _load_functions(pickled: bytes) -> dict[bytes, Any]:
-    return dict(pickle.loads(pickled)) if pickled else {}
+    return dict(rebuilding.load(pickled)) if pickled else {}
 
 
 def watch_variables(udfs: Mapping[bytes, Any]) -> Callable[[], None]:
@@ -98,23 +99,24 @@ def watch_variables(udfs: Mapping[bytes, Any]) -> Callable[[], None]:
     libraries make, such as `np.add.at`.
     """
     summaries = [UdfSummary(each, is_source=False) for each in udfs.values()]
+    watched = [(udf.name, each) for udf in summaries for each in udf.plain_variables()]
 
-    def hashes(udf: UdfSummary) -> dict[str, bytes]:
+    def hashes() -> list[bytes]:
+        hasher = Hasher()
         with suppress(RecursionError, pl.exceptions.PolarsError):  # Comparing the ranks reports it.
-            return udf.snapshot()
-        return {}
+            return [hasher.hash(variable.value) for _, variable in watched]
+        return []
 
-    before = list(map(hashes, summaries))
+    before = hashes()
 
     def check() -> None:
-        for udf, old in zip(summaries, before, strict=True):
-            for what, new in hashes(udf).items():
-                if old.get(what, new) != new:
-                    raise UnportableError(
-                        f"the function {udf.name} has changed the variable `{what}`, and "
-                        "the driver would not see that. Return the values instead; or, if each "
-                        "rank may have its own, wrap the function in polars_spmd.rank_local"
-                    )
+        for (udf, variable), old, new in zip(watched, before, hashes(), strict=False):
+            if old != new:
+                raise UnportableError(
+                    f"the function {udf} has changed the variable `{variable.name}`, and the "
+                    "driver would not see that. Return the values instead; or, if each rank may "
+                    "have its own, wrap the function in polars_spmd.rank_local"
+                )
 
     return check
 

@@ -6,9 +6,31 @@ import importlib.util
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from enum import Enum
+from numbers import Number
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 
 from polars_spmd.streaming.udfs.packages import is_in_library, is_installed_file
+
+_OF_THE_IMPORT_SYSTEM = frozenset(
+    f"__{each}__"
+    for each in (
+        "builtins",
+        "cached",
+        "file",
+        "getattr",
+        "loader",
+        "name",
+        "package",
+        "path",
+        "spec",
+    )
+) | {"__warningregistry__"}
+# Values whose identity no code tests, or which pickling keeps in another way.
+SIMPLE_VALUES = (
+    *(str, bytes, Number, tuple, type(None), Enum, type, ModuleType),
+    *(FunctionType, BuiltinFunctionType),
+)
 
 
 def is_users(module: ModuleType) -> bool:
@@ -28,6 +50,28 @@ def is_users(module: ModuleType) -> bool:
 
 def is_installed(name: str) -> bool:
     return is_installed_file(getattr(sys.modules.get(name), "__file__", None) or "")
+
+
+def globals_by_id() -> dict[int, tuple[str, str]]:
+    """The module and name of each of the user's globals that holds a container or an instance."""
+    found: dict[int, tuple[str, str]] = {}
+    for name, module in sys.modules.copy().items():
+        if type(module) is ModuleType and _is_own(name, vars(module).get("__file__")):
+            for variable, value in vars(module).copy().items():
+                if is_shown(variable) and not isinstance(value, SIMPLE_VALUES):
+                    found.setdefault(id(value), (name, variable))
+    return found
+
+
+@functools.lru_cache(1 << 14)
+def _is_own(name: str, _file: object) -> bool:
+    module = sys.modules.get(name)
+    return module is not None and not is_installed(name) and is_users(module)
+
+
+def is_shown(name: str) -> bool:
+    """Whether a mirror gets the global of this name from the driver."""
+    return name not in _OF_THE_IMPORT_SYSTEM
 
 
 def names_in(function: FunctionType) -> tuple[set[str], list[ModuleType]]:

@@ -22,7 +22,7 @@ from polars_spmd.common.errors import RankLostError, RemoteError, SPMDError
 from polars_spmd.engine.host import resources
 from polars_spmd.engine.host.capacity import usable_cores
 from polars_spmd.engine.profiling.plan_graph import to_dot
-from polars_spmd.engine.remote import membership, messages
+from polars_spmd.engine.remote import membership, messages, rebuilding
 from polars_spmd.engine.remote.backend import Backend, WorkerHost
 from polars_spmd.engine.remote.driver_channel import DriverChannel, forward_warnings
 from polars_spmd.engine.remote.messages import (
@@ -32,7 +32,7 @@ from polars_spmd.engine.remote.messages import (
     QuerySpec,
     WorkerOutcome,
 )
-from polars_spmd.engine.remote.rank_function import RankFunction, load_task
+from polars_spmd.engine.remote.rank_function import RankFunction
 from polars_spmd.engine.remote.unpacking import Unpacker, watch_variables
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.engine.spmd.query import Query, Request
@@ -130,7 +130,7 @@ class Worker:
             if runner is None or attempt.connection != self._connection:
                 stale = RankLostError("the ranks have been connected anew")
                 return WorkerOutcome(failure=capture(stale, 0), is_disconnected=True)
-            channel = self._channels[attempt.number] = DriverChannel(self._backend.dumps)
+            channel = self._channels[attempt.number] = DriverChannel(self._backend)
         work = (runner, channel, attempt, spec, frames)
         threading.Thread(target=self._work, args=work, name="query", daemon=True).start()
         return self.resume(attempt.number, None)
@@ -193,8 +193,11 @@ class Worker:
         except BaseException as error:
             is_disconnected = endpoint_of(comm).channel.broken is not None
             has_original = isinstance(error, RemoteError) and isinstance(error.__cause__, Exception)
+            failure = capture(error, comm.rank)
             original = channel.pickled_or_empty(error.__cause__) if has_original else b""
-            done = WorkerOutcome(None, capture(error, comm.rank), original, is_disconnected)
+            if failure.state is None and failure.rank == comm.rank and not has_original:
+                original = channel.pickled_or_empty(error)  # Its attributes may need cloudpickle.
+            done = WorkerOutcome(None, failure, original, is_disconnected)
         query, channel.query = channel.query, None  # It refers to the channel.
         recorder = query.recorder if isinstance(query, Query) and comm.rank == 0 else None
         if recorder is not None and recorder.seconds >= messages.SLOW_SECONDS:
@@ -239,7 +242,7 @@ class Worker:
             objects = self._unpacker.functions(spec, channel)
             objects |= self._partitions(spec, {}, engine.comm)
             plans = restore(spec.plans, objects, references)
-            fn, args, kwargs = self._unpacker.loading(partial(load_task, spec.task, plans))
+            fn, args, kwargs = self._unpacker.loading(partial(rebuilding.load, spec.task, plans))
             channel.call("function")
             return self._returned(fn(engine, *args, **kwargs))
 
@@ -252,7 +255,7 @@ class Worker:
             refuse_objects(value)
             return FrameInTransit(value)
         try:
-            return self._backend.dumps(value)
+            return rebuilding.dumps_for_driver(self._backend.pickler(), value)
         except SPMDError:
             raise
         except Exception as error:

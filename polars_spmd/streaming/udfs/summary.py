@@ -113,13 +113,8 @@ class UdfSummary:
             if not isinstance(each.value, type) and not is_in_library(type(each.value)):
                 yield from map(each.attribute, list(own_attributes(each.value) or ()))
 
-    def snapshot(self) -> dict[str, bytes]:
-        """Hashes of those that are plain, by name."""
-        hasher, found = Hasher(), defaultdict[str, bytes](bytes)
-        for each in dict.fromkeys(self._named()):
-            if is_plain(each.value):
-                found[escaped(each.name)] += hasher.hash(each.value)
-        return found
+    def plain_variables(self) -> list[Variable]:
+        return [each for each in dict.fromkeys(self._named()) if is_plain(each.value)]
 
     @property
     def reads_arrow_stream(self) -> bool:

@@ -136,7 +136,7 @@ def test_another_global_that_cannot_be_pickled_is_never_silently_different(engin
         def asked(x): return DATABASE.execute("SELECT 1").fetchone()[0]
     """
     helpers = package.load(source)
-    helpers.CLIENT = helpers.DATABASE
+    helpers.CLIENT = helpers.sqlite3.connect(":memory:")
     with pytest.raises(spmd.SPMDError, match=r"`CLIENT`.*once_per_rank"):
         check(engine, helpers.connected)
     if isinstance(engine, spmd.RayEngine):  # Its actors import the module.
@@ -160,6 +160,80 @@ def test_objects_that_globals_share_stay_one(engine, package):
         helpers.RATES[euro] = rate
         check(engine, helpers.rate)
         check(engine, lambda x: helpers.rate(x, euro))
+
+
+def test_any_global_keeps_its_identity_and_follows_a_change_that_is_undone(engine, package):
+    package.load("class Settings: rate = 1\nsettings = Settings()\nheld = [Settings()]", "conf")
+    source = """
+        from .conf import held, settings
+        inner, EMPTY = [held[0]], []
+        TABLE = [EMPTY]
+        def price(x, default=EMPTY):
+            return x * settings.rate + inner[0].rate + (TABLE[0] is EMPTY is default)
+    """
+    first, second = package.load(source, "first"), package.load(source, "second")
+    for module, rate in [(first, 1), (second, 100), (first, 1)]:
+        first.settings.rate = first.held[0].rate = rate
+        check(engine, module.price)
+
+
+def test_what_run_has_loaded_stays_however_a_query_holds_it(engine, package):
+    helpers = package.load(
+        """
+        class Model:
+            weight = None
+            def predict(self, x): return self.weight
+        model = Model()
+        def load(_): model.weight = 7
+        """
+    )
+    engine.run(helpers.load)
+    for function in (helpers.model.predict, lambda x: helpers.model.predict(x)):
+        query = IDS.select(pl.col("id").map_elements(function, pl.Int64))
+        assert set(query.collect(engine=engine)["id"]) == {7}
+
+
+def test_the_classes_that_projects_have(engine, package):
+    helpers = package.load(
+        """
+        import abc, dataclasses, enum, typing
+        __version__, REGISTRY = "1.2", []
+        T, Id = typing.TypeVar("T", bound=int), typing.NewType("Id", int)
+        class Registering(abc.ABCMeta):
+            def __init__(cls, *arguments): REGISTRY.append(cls)
+        class Box(typing.Generic[T], metaclass=Registering):
+            class Inner: pass
+        class Mode(enum.Flag):
+            R, W = 1, 2
+            RW, READ = R | W, R
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Row:
+            a: int
+            b: int = 2
+        ROW = Row(1)
+        def shown(x: T) -> T:
+            parts = dataclasses.asdict(dataclasses.replace(ROW, a=Id(x))), Box.Inner.__qualname__
+            return len(str([parts, Mode.RW.value, Mode["READ"], len(REGISTRY), __version__]))
+        """
+    )
+    check(engine, helpers.shown)
+    check(engine, lambda _: len(helpers.__version__))
+
+
+def test_what_comes_back_leaves_the_drivers_class_as_it_is(engine):
+    class Row:
+        def scaled(self):
+            return rate
+
+    def refuse(_):
+        raise KeyError(Row())
+
+    rate = 1
+    assert [type(each) for each in engine.run(lambda _: Row())] == [Row] * 3
+    with pytest.raises(KeyError):
+        engine.run(refuse)
+    rate = 10
+    assert Row().scaled() == 10
 
 
 def test_caches_dispatch_hooks_and_deleted_names(engine, package):
