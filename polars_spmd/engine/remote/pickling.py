@@ -14,6 +14,7 @@ import itertools
 import marshal
 import os
 import pkgutil
+import struct
 import sys
 import threading
 import typing
@@ -46,7 +47,9 @@ _INLINE_BYTES = 1 << 16
 # The last that gives the same bytes each time.
 _MARSHAL_VERSION = 2
 _CACHED: Any = type(functools.cache(len))
-_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_PER_PROCESS: dict[type, Any] = {
+    type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
+}
 _TYPING: Any = (typing.NewType, typing.ParamSpec, typing.TypeVar, typing.TypeVarTuple)
 # The packages whose metaclasses make classes that cloudpickle can rebuild.
 _METACLASSES = ("abc", "builtins", "enum", "polars", "pydantic", "torch", "typing")
@@ -249,6 +252,8 @@ class CodePickler:
             )
         if type(value) is functools.cached_property:  # It has a lock before Python 3.12.
             return rebuilding.cached_property, (value.func, value.attrname)
+        if type(value) is struct.Struct:
+            return struct.Struct, (value.format,)
         if isinstance(value, _TYPING) and not is_in_library(sys.modules.get(value.__module__, sys)):
             return _reduce_typing(value)
         if type(value) in pickler.dispatch_table:
@@ -265,8 +270,8 @@ class CodePickler:
 
     def _reduce_instance(self, value: Any) -> Any:
         kind: Any = type(value)
-        if kind in _LOCKS:  # Each rank has its own, as if it had imported the module.
-            return rebuilding.interned, (self._token(value), _LOCKS[kind], ())
+        if kind in _PER_PROCESS:  # Each rank has its own, as if it had imported the module.
+            return rebuilding.interned, (self._token(value), _PER_PROCESS[kind], ())
         is_ordinary = (
             all(getattr(kind, e) is getattr(object, e) for e in ("__reduce__", "__reduce_ex__"))
             and not hasattr(kind, "__setstate__")

@@ -112,7 +112,8 @@ def test_a_large_global_is_sent_once_and_again_when_it_changes(engine, package):
 def test_each_rank_has_a_modules_locks(engine, package):
     helpers = package.load(
         """
-        import functools, threading
+        import functools, struct, threading
+        LOCAL, HEADER = threading.local(), struct.Struct("<I")
         LOCK, OPTIONS = threading.Lock(), {"lock": threading.RLock(), "limit": 5}
         class Model:
             lock, factor = threading.Lock(), 2
@@ -120,6 +121,7 @@ def test_each_rank_has_a_modules_locks(engine, package):
             def shift(self): return self.factor
         def scaled(x):
             with LOCK, Model.lock:
+                x += getattr(LOCAL, "unset", HEADER.size)
                 return min(x * Model.factor, OPTIONS["limit"]) + Model().shift
         """
     )
