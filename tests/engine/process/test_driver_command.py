@@ -72,7 +72,7 @@ AWKWARD = """
     pl.set_random_seed(1)
     print(rows.select(a.sample(3)).collect(), flush=True)
     if not (child := os.fork()):
-        sys.exit(0)
+        os._exit(0) if pl.__version__ < "2" else sys.exit(0)  # Polars 1 hangs in a fork's exit.
     os.waitpid(child, 0)
     try:
         rows.select("missing").collect()
