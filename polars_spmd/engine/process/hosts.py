@@ -95,7 +95,7 @@ class _KeeperJob:
                 self.is_broken = True
                 raise SPMDError(
                     f"the launcher has ended (status {status}) before all ranks had called the "
-                    "driver; its own message is on stderr. Every host needs ssh without a "
+                    "driver; it has printed why. Every host needs ssh without a "
                     "password, and this Python environment under the same path. "
                     "`polars-spmd run --hosts ... -m polars_spmd doctor` checks them"
                 )

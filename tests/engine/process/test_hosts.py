@@ -90,5 +90,6 @@ def test_a_host_that_cannot_be_reached_is_an_error(cluster, tmp_path):
     script = write_script(tmp_path, "print('ran')")
     command = [*cluster.on(HOSTS[0]), *COMMAND, "run", "--driver", "--hosts", "beta,delta", script]
     job = run_command(command, check=False, timeout=150)
-    assert (job.stdout, job.returncode) == ("", 2)
+    assert job.returncode == 2
+    assert "ran" not in job.stdout.splitlines()  # Open MPI prints its own message there.
     assert "before all ranks had called the driver" in job.stderr
