@@ -38,6 +38,10 @@ class ScopeError(SPMDError):
 class UnportableError(SPMDError):
     """A function cannot do on a driver's workers what it would do on the driver."""
 
+    def without_fallback(self) -> SPMDError:
+        """For a query that the driver must not run again."""
+        return SPMDError(f"{self}. Rows were already read or written, so it is not run again")
+
 
 class FallbackError(SPMDError):
     """A query cannot be distributed, and `fallback="raise"` forbids running it on one rank."""

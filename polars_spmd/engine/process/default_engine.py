@@ -194,7 +194,7 @@ class DefaultEngine(ProcessEngine):
                 result = on_ranks()
             except _StaysOnDriver as reason:
                 choice = _Choice(str(reason), is_fallback=True)
-            except UnportableError as error:  # No sink has taken effect.
+            except UnportableError as error:  # Raised only while the query has left no trace.
                 again = "The ranks may have called its functions already"
                 choice = _Choice(f"{error}. {again}", is_fallback=True)
             else:

@@ -28,6 +28,10 @@ class BatchDelivery:
         self._rows = self._checksum = 0
         self.restart()
 
+    @property
+    def has_begun(self) -> bool:
+        return self._rows > 0
+
     def restart(self) -> None:
         self._rows_to_skip, self._expected = self._rows, self._checksum
 
@@ -91,6 +95,12 @@ class QueryEffects:
         self.has_read_python_source = self.has_called_function = False
         # Raised on the driver, by a callback say. The ranks only hear that the query is stopped.
         self.error: BaseException | None = None
+
+    @property
+    def are_lasting(self) -> bool:
+        """Whether a new query with the same plan would repeat rows, or miss some."""
+        has_delivered = any(each.has_begun for each in self._deliveries.values())
+        return has_delivered or self.commit.is_lasting or self.has_read_python_source
 
     def restart(self) -> None:
         self.commit = CommitProgress()

@@ -14,7 +14,7 @@ from typing import Any, NoReturn, TypeVar
 import polars as pl
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
-from polars_spmd.common.errors import QueryCancelledError, SPMDError
+from polars_spmd.common.errors import QueryCancelledError, SPMDError, UnportableError
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_fallback
@@ -251,7 +251,11 @@ class RemoteEngine(DistributedEngine):
         works = [self._collecting(call, [frames[at] for at in group], flags) for group in groups]
 
         def work(query: RemoteQuery) -> list[pl.DataFrame]:
-            results = [rows for each in works for rows in each(query)]
+            results = works[0](query)
+            try:
+                results += [rows for each in works[1:] for rows in each(query)]
+            except UnportableError as error:  # A table may be committed already.
+                raise error.without_fallback() from None
             by_position = dict(zip(itertools.chain(*groups), results, strict=True))
             return [by_position[at] for at in range(len(frames))]
 

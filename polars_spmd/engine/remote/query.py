@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import polars as pl
 
 from polars_spmd.collectives.protocol.failure import rebuild
-from polars_spmd.common.errors import QueryCancelledError, RankLostError, SPMDError
+from polars_spmd.common.errors import QueryCancelledError, RankLostError, SPMDError, UnportableError
 from polars_spmd.common.logs import logger
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.affinity import inside_query
@@ -119,7 +119,10 @@ class RemoteQuery:
         if error is not None:
             raise error
         if attempt.loss is None:
-            raise _error_of(list(attempt.done.values()))
+            error = _error_of(list(attempt.done.values()))
+            if isinstance(error, UnportableError) and effects.are_lasting:
+                raise error.without_fallback()
+            raise error
         self.check()
         if effects.has_called_function:
             raise RankLostError(

@@ -133,3 +133,22 @@ def test_bad_flags_stop_it_before_the_script(tmp_path, flags, text):
     job = polars_spmd("run", *flags, write_script(tmp_path, "print('ran')"))
     assert (job.stdout, job.returncode) == ("", 2)
     assert text in job.stderr
+
+
+def test_a_query_that_has_handed_out_rows_is_not_run_again_on_the_driver(tmp_path):
+    source = """
+        import io, numpy as np, polars as pl, polars_spmd as spmd
+        counts, batches, text = np.zeros(1), [], io.StringIO()
+        def tally(values): return np.add.at(counts, 0, 1) or values
+        column = pl.col("a").map_batches(tally, pl.Int64, is_elementwise=True)
+        rows = pl.LazyFrame({"a": range(100)}).select(column)
+        for sink, target in (rows.sink_batches, batches.append), (rows.sink_csv, text):
+            try:
+                sink(target)
+            except spmd.SPMDError as error:
+                print("`counts`" in str(error), "not run again" in str(error))
+        for values in [x for each in batches for x in each["a"]], text.getvalue().split():
+            print(len(values) == len(set(values)))
+    """
+    job = under_driver("--always-distribute", write_script(tmp_path, source))
+    assert job.stdout.split() == ["True"] * 6, job.stderr
