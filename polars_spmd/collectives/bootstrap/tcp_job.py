@@ -13,10 +13,11 @@ from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.thread import ProgressThread
-from polars_spmd.collectives.transports.tcp import TCPTransport, close_in_forks
+from polars_spmd.collectives.transports.tcp import TCPTransport
 from polars_spmd.collectives.transports.tcp_handshake import Contact, Handshakes
 from polars_spmd.common.at_exit import after_exit_handlers
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.forks import close_in_forks
 
 # Seconds that `disconnect` waits for this rank's own progress thread.
 _STOP_TIME = 10.0

@@ -10,12 +10,10 @@ process that ends, and its port is closed as well.
 
 import contextlib
 import errno
-import os
 import selectors
 import socket
 import threading
 import time
-import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -29,14 +27,13 @@ from polars_spmd.collectives.transports.base import (
 from polars_spmd.collectives.transports.posix_timer import SocketStallTimer
 from polars_spmd.collectives.transports.tcp_frames import BrokenFrame, FramedSocket, frames_of
 from polars_spmd.collectives.transports.tcp_handshake import Contact
+from polars_spmd.common.forks import close_in_forks
 
 # Seconds from the end of one of a peer's connections until the other and its port are closed too,
 # if it has died.
 _DYING_TIME = 0.5
 # Seconds that `close` gives the peers to take what was sent to them.
 _LINGER = 3.0
-
-_open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
 class PortProbe:
@@ -302,16 +299,3 @@ class _SocketBell(Doorbell):
         if any(key.fileobj is self._listening for key, _ in events):
             self._listening.recv(4096)
         return events
-
-
-def close_in_forks(sock: socket.socket) -> None:
-    """A child's copy would keep the port taken, and hide this process's death from its peers."""
-    _open_sockets.add(sock)
-
-
-def _close_inherited_sockets() -> None:
-    for sock in list(_open_sockets):
-        sock.close()
-
-
-os.register_at_fork(after_in_child=_close_inherited_sockets)

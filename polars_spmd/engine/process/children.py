@@ -1,4 +1,4 @@
-"""Starts processes that end with their parent. It imports only the standard library."""
+"""Starts processes that end with their parent. It imports no Polars."""
 
 import json
 import os
@@ -6,11 +6,11 @@ import signal
 import socket
 import subprocess
 import sys
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from polars_spmd.common.forks import close_in_forks
 from polars_spmd.engine.process import main
 
 # Seconds that a process gets to end by itself, and to remove its files.
@@ -34,8 +34,6 @@ for _ in range({int(GRACE / 0.05)}):
 os.killpg(0, 9)
 """
 
-_parents_ends: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
 
 class ChildProcess:
     """A new interpreter or other program, in a process group of its own, which Ctrl-C spares."""
@@ -54,7 +52,7 @@ class ChildProcess:
             process_group=0,
         )
         self._lifeline, theirs = socket.socketpair()
-        not_for_forks(self._lifeline)
+        close_in_forks(self._lifeline)
         self._watchdog: subprocess.Popen[bytes] | None = None
         try:
             with theirs:
@@ -104,16 +102,3 @@ def with_threads(environment: Mapping[str, str], threads: int) -> dict[str, str]
     others = environment.get("OMP_NUM_THREADS", "")
     defaults = dict.fromkeys(THREAD_VARIABLES, others if others.isdecimal() else str(threads))
     return {**defaults, "POLARS_MAX_THREADS": str(threads), **environment}
-
-
-def not_for_forks(sock: socket.socket) -> None:
-    """A fork's copy would hide this process's death from the other end."""
-    _parents_ends.add(sock)
-
-
-def _after_fork() -> None:
-    for sock in list(_parents_ends):
-        sock.close()
-
-
-os.register_at_fork(after_in_child=_after_fork)

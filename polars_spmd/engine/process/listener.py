@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from polars_spmd.engine.process.children import not_for_forks
+from polars_spmd.common.forks import close_in_forks
 from polars_spmd.engine.process.streams import GREETING, HANDSHAKE_SECONDS, ByteStream, TlsStream
 
 # Given a stream, the number in its greeting and whether it is a keeper's; says if it took it.
@@ -26,7 +26,7 @@ class DriverListener:
 
     def __init__(self, server: socket.socket, on_connection: OnConnection) -> None:
         self._server, self._on_connection = server, on_connection
-        not_for_forks(server)
+        close_in_forks(server)
         self._context, self._certificate = _new_identity()
         # A launcher passes on the keepers' in clear. Each rank can use it once, to get the other.
         self._secrets = {is_keeper: secrets.token_bytes(32) for is_keeper in (False, True)}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from polars_spmd.engine.process.children import not_for_forks
+from polars_spmd.common.forks import close_in_forks
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class ByteStream:
 
     def __init__(self, sock: socket.socket) -> None:
         self.socket = sock
-        not_for_forks(sock)
+        close_in_forks(sock)
 
     def write(self, data: bytes | memoryview) -> None:
         self.socket.sendall(data)
