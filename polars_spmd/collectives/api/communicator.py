@@ -6,12 +6,14 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar, cast
 
+import numpy.typing as npt
 import polars as pl
 
 from polars_spmd.collectives.algorithms.all_to_all import shuffle_rows
 from polars_spmd.collectives.algorithms.gathers import gather_values
 from polars_spmd.collectives.algorithms.reductions import reduce_scatter, reduce_to
 from polars_spmd.collectives.algorithms.routes import Algorithm
+from polars_spmd.collectives.algorithms.scatters import scatter_items
 from polars_spmd.collectives.algorithms.torch_backend import TorchBackend, backend_of
 from polars_spmd.collectives.api.fault_tolerance import PeerHealth, health_of, shrink
 from polars_spmd.collectives.progress.endpoint import Endpoint
@@ -104,6 +106,33 @@ class Communicator:
             kind = f"broadcast(root={source})"
             values = gather_values(operation, kind, x, source=source, algorithm=algorithm)
             return cast(T, values[source])
+
+    @_collective
+    def scatter(
+        self,
+        items: Sequence[Any] | npt.NDArray[Any] | None = None,
+        root: int = 0,
+        *,
+        op_id: OpID | None = None,
+    ) -> Any:
+        """This rank's item of the `items` of `root`. What the other ranks pass is ignored.
+
+        `items` has one item for each rank. An array is split along its first axis.
+        """
+        with self._operation("scatter", op_id) as operation:
+            source = self._valid_rank(root, "root")
+            return scatter_items(operation, f"scatter(root={source})", items, source=source)[source]
+
+    @_collective
+    def alltoall(
+        self, items: Sequence[Any] | npt.NDArray[Any], *, op_id: OpID | None = None
+    ) -> list[Any]:
+        """Send `items[r]` to each rank `r`, and return what each sent to this one, in rank order.
+
+        `items` has one item for each rank. An array is split along its first axis.
+        """
+        with self._operation("alltoall", op_id) as operation:
+            return scatter_items(operation, "alltoall", items)
 
     @_collective
     def allreduce(

@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -61,11 +62,25 @@ def encode_for_send(value: object) -> list[Parcel]:
     spec = packing.spec_of(value)
     if spec is None:
         return list(encode(value))
-    data = packing.pack(value, spec).copy().data
-    parcels = [_parcel(Tag.ARRAY, [pickle.dumps(spec)])]
+    return list(encode_array(packing.pack(value, spec).copy(), spec))
+
+
+def encode_array(data: packing.Bytes, spec: packing.ArraySpec) -> Iterator[Parcel]:
+    """The spec, and then pieces that share the memory of `data`."""
+    yield _parcel(Tag.ARRAY, [pickle.dumps(spec)])
     for start in range(0, len(data), PIECE_BYTES):
-        parcels.append(_parcel(Tag.ARRAY_PIECE, [data[start : start + PIECE_BYTES]]))
-    return parcels
+        yield _parcel(Tag.ARRAY_PIECE, [data.data[start : start + PIECE_BYTES]])
+
+
+@dataclass(frozen=True, eq=False)
+class _ArrayLoader:
+    """The `Loader` of an array, which can also be told the GPU to put it on."""
+
+    data: packing.Bytes
+    spec: packing.ArraySpec
+
+    def __call__(self, near: object = None) -> Any:
+        return packing.unpack(self.data, self.spec, near)
 
 
 class Decoder:
@@ -83,7 +98,7 @@ class Decoder:
         if tag == Tag.ARRAY:
             spec = pickle.loads(payload)
             self._unfilled = np.empty(spec.nbytes, np.uint8)
-            self._array = partial(packing.unpack, self._unfilled, spec)
+            self._array = _ArrayLoader(self._unfilled, spec)
             return None if spec.nbytes else self._array
         if tag == Tag.ARRAY_PIECE:
             self._unfilled[: len(payload)] = np.frombuffer(payload, np.uint8)
@@ -107,7 +122,10 @@ def _read_frame(payload: Buffer) -> pl.DataFrame:
     return frame_encoding.read_frame(bytes(payload))
 
 
-def unwrap(value: pl.DataFrame | Loader) -> Any:
+def unwrap(value: pl.DataFrame | Loader, near: object = None) -> Any:
+    """The value itself. `near` chooses the GPU for an array, as in `packing.unpack`."""
+    if isinstance(value, _ArrayLoader):
+        return value(near)
     return value if isinstance(value, pl.DataFrame) else value()
 
 

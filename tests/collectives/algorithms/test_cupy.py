@@ -25,6 +25,8 @@ def test_collectives(algorithm, length):
             (comm.allgather(mine, algorithm=algorithm)[other], operands[other]),
             (comm.broadcast(mine, algorithm=algorithm), operands[0]),
             (comm.allgather([mine])[other][0], operands[other]),
+            (comm.alltoall([mine, mine])[other], operands[other]),
+            (comm.scatter(cupy.stack([mine, mine])), operands[0]),
             (comm.recv(other), operands[other]),
         ]:
             assert (type(got), got.device) == (cupy.ndarray, mine.device)

@@ -14,12 +14,22 @@ ROOT = {"root": [3, -1, "0", None, 0.0]}
 ALGORITHM = {"algorithm": ["fast", 1]}
 REDUCTION = {"a": [None, "1", [1], ROWS], "op": ["mean", None, sum], **ALGORITHM}
 OBJECTS = pl.DataFrame({"key": [object()]})
-# For each collective: good arguments, and bad values for each.
+ITEMS = {
+    "items": [
+        *(None, 3, "abc", b"abc", dict.fromkeys(range(3)), {0, 1, 2}, iter(range(3))),
+        *(pl.DataFrame(np.eye(3)), pl.Series([1, 2, 3]), np.array(3)),
+        *([], [1, 2], [1, 2, 3, 4], np.ones((2, 3))),
+        *([threading.Lock(), 1, 2], [0, 1, OBJECTS], [0, OBJECTS, 2]),
+    ]
+}
+# For each collective: good arguments, of which the first is required, and bad values for each.
 CALLS = {
     "barrier": ({}, {}),
     "allgather": ({"x": 1}, {"x": [threading.Lock(), OBJECTS], **ALGORITHM}),
     "gather": ({"x": 1}, {"x": [threading.Lock(), OBJECTS], **ROOT}),
     "broadcast": ({"x": 1, "root": 1}, {"x": [threading.Lock(), OBJECTS], **ROOT, **ALGORITHM}),
+    "scatter": ({"items": [0, 1, 2], "root": 1}, ITEMS | ROOT),
+    "alltoall": ({"items": [0, 1, 2]}, ITEMS),
     "allreduce": ({"a": 1}, REDUCTION),
     "reduce": ({"a": np.ones(3)}, REDUCTION | ROOT),
     "reducescatter": ({"a": np.ones(3)}, REDUCTION | {"a": [None, 1, 2**70]}),
@@ -43,7 +53,8 @@ def test_a_bad_argument_on_one_rank_fails_the_call_on_all_and_shifts_no_id():
         for name, (good, bad) in CALLS.items():
             bad = bad | {"op_id": [0, used], "misspelt": [1]}
             attempts = [good | {key: value} for key, values in bad.items() for value in values]
-            for arguments in attempts + [{}] * bool(good):
+            without_the_first = dict(list(good.items())[1:])
+            for arguments in attempts + [without_the_first] * bool(good):
                 with pytest.raises(Exception, match="Raised on rank 1") as caught:
                     getattr(comm, name)(**(arguments if comm.rank == 1 else good))
                 errors.append(caught.type)

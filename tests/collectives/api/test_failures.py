@@ -24,6 +24,11 @@ class Unpicklable(Exception):
         self.lock = threading.Lock()
 
 
+class FailsToLoad:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
 def errors_of(action, ranks=3):
     """What `action(comm)` raises on each rank. The communicator must still work afterwards."""
 
@@ -116,6 +121,47 @@ def test_a_bad_argument_on_one_rank_fails_the_collective_everywhere():
     assert [str(error) for error in errors] == ["root must be a rank from 0 to 2, not 3"] * 3
 
 
+@pytest.mark.parametrize("ranks", [1, 2, 3, 6])
+@pytest.mark.parametrize("collective", ["alltoall", "scatter"])
+@pytest.mark.parametrize(
+    ("items_for", "kind", "text"),
+    [
+        (lambda size: [0] * (size + 1), ValueError, "one item for each rank: {size}, not"),
+        (lambda size: "x" * size, TypeError, "one item for each rank, not str"),
+        (lambda size: dict.fromkeys(range(size)), TypeError, "not dict"),
+        (numbers, TypeError, "not DataFrame"),
+        (lambda size: None, TypeError, "not NoneType"),
+        (lambda size: [pl.DataFrame({"things": [object()]})] * size, TypeError, "Object"),
+    ],
+    ids=["too many", "str", "dict", "DataFrame", "None", "Object column"],
+)
+def test_bad_items_on_one_rank_fail_everywhere(items_for, kind, text, collective, ranks):
+    def action(comm):
+        items = items_for(ranks) if comm.rank == ranks - 1 else range(ranks)
+        comm.alltoall(items) if collective == "alltoall" else comm.scatter(items, ranks - 1)
+
+    errors = errors_of(action, ranks)
+    assert [type(error) for error in errors] == [kind] * ranks
+    assert all(text.format(size=ranks) in str(error) for error in errors)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 6])
+@pytest.mark.parametrize("collective", ["alltoall", "scatter"])
+@pytest.mark.parametrize(
+    ("item", "kind", "culprit"), [(threading.Lock(), TypeError, 0), (FailsToLoad(), ValueError, -1)]
+)
+def test_the_last_item_to_be_sent_or_loaded_can_fail_all(item, kind, culprit, collective, ranks):
+    def action(comm):
+        items = [numbers(200_000)] * ranks
+        if comm.rank == 0:
+            items[-1] = item
+        getattr(comm, collective)(items)
+
+    errors = errors_of(action, ranks)
+    assert [type(error) for error in errors] == [kind] * ranks
+    assert all(f"Raised on rank {culprit % ranks}" in error.__notes__[0] for error in errors)
+
+
 def assert_mismatch(errors, *texts):
     assert [type(error) for error in errors] == [spmd.CollectiveMismatchError] * len(errors)
     for text in texts:
@@ -126,6 +172,23 @@ def test_different_roots_are_a_mismatch():
     errors = errors_of(lambda comm: comm.gather(0, root=comm.rank), ranks=2)
     assert_mismatch(errors, "rank 0: gather(root=0)", "rank 1: gather(root=1)")
     assert all("`comm.broadcast`" in error.__notes__[0] for error in errors)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 6])
+@pytest.mark.parametrize(
+    ("usual", "odd", "shown"),
+    [
+        ("scatter", lambda comm, items: comm.scatter(items, root=1), "scatter(root=1)"),
+        ("scatter", lambda comm, items: comm.broadcast(items), "broadcast(root=0)"),
+        ("scatter", lambda comm, items: comm.alltoall(items), "alltoall"),
+        ("alltoall", lambda comm, items: comm.allgather(items), "allgather"),
+    ],
+)
+def test_a_scatter_or_alltoall_that_meets_another_call_is_a_mismatch(usual, odd, shown, ranks):
+    def action(comm):
+        odd(comm, range(ranks)) if comm.rank == 1 else getattr(comm, usual)(range(ranks))
+
+    assert_mismatch(errors_of(action, ranks), f"rank 1: {shown}", f": {usual}")
 
 
 def test_shuffles_of_different_schemas_show_the_column():

@@ -3,6 +3,7 @@ from typing import get_args
 
 import pytest
 
+from polars_spmd.collectives.algorithms.all_to_all import AllToAll
 from polars_spmd.collectives.protocol.lease import LeasePool, lease_steps
 from polars_spmd.collectives.protocol.messages import Message
 from tests.collectives.protocol.simulation import planted_bugs, rank, shrinking
@@ -101,6 +102,28 @@ def test_a_planted_bug_pairs_two_queries_that_differ_in_one_thing(
         seed, violation = first_violation()
     assert complaint in violation
     simulate(seed, with_faults=False)
+
+
+@pytest.mark.parametrize(
+    ("name", "bug", "complaint"),
+    [
+        ("send_parcels", planted_bugs.send_to_all, "got the wrong item"),
+        ("_detect_termination", planted_bugs.expect_no_parcels, "got the wrong item"),
+        ("on_stream_end", planted_bugs.count_without_waking, "a hang"),
+    ],
+    ids=["sent to all ranks", "no wait for the items", "no wake-up"],
+)
+def test_a_planted_bug_in_alltoall_and_scatter_is_caught(monkeypatch, name, bug, complaint):
+    for seed in range(100):
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(AllToAll, name, bug)
+                simulate(seed, with_faults=False)
+        except Violation as violation:
+            if complaint in str(violation):
+                simulate(seed, with_faults=False)
+                return
+    pytest.fail("the simulation did not notice the planted bug")
 
 
 def test_the_programs_use_every_message_and_every_path_of_a_lease():

@@ -7,6 +7,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -15,6 +16,7 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from polars_spmd.collectives.api.communicator import endpoint_of
+from tests.collectives.algorithms.items import assert_items_arrive, mixed_item
 from tests.collectives.frames import every_dtype
 from tests.collectives.support import eventually, numbers, records_held, run_query
 
@@ -95,6 +97,24 @@ def large_values_beside_small_ones(comm):
     got = comm.broadcast(array if comm.rank == 1 else None, root=1)
     assert np.array_equal(got, array)
     assert got.flags.writeable
+
+
+def each_item_reaches_the_rank_it_is_for(comm):
+    assert_items_arrive(comm, lambda source, target: (source, target))
+    for shift in range(0, 12, 4):
+        assert_items_arrive(comm, partial(mixed_item, shift=shift))
+    rows = np.arange(6).reshape(3, 2)
+    assert np.array_equal(comm.scatter(rows, root=1), rows[comm.rank])
+    assert np.array_equal(comm.alltoall(rows + comm.rank), rows[comm.rank] + [[0], [1], [2]])
+
+
+def an_item_that_cannot_be_sent_fails_on_all(comm):
+    items = [threading.Lock() if comm.rank == 1 else 0, None, numbers(LARGE)]
+    with pytest.raises(TypeError, match="rank 1"):
+        comm.alltoall(items)
+    with pytest.raises(TypeError, match="rank 1"):
+        comm.scatter(items, root=1)
+    assert comm.alltoall([comm.rank] * 3) == [0, 1, 2]
 
 
 def every_dtype_survives(comm):
@@ -256,6 +276,8 @@ TRANSPORT_CHECKS = [
 COLLECTIVE_CHECKS = [
     small_values,
     large_values_beside_small_ones,
+    each_item_reaches_the_rank_it_is_for,
+    an_item_that_cannot_be_sent_fails_on_all,
     every_dtype_survives,
     shuffle_brings_equal_keys_together,
     nested_categoricals_meet_whatever_their_codes,

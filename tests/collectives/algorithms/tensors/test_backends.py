@@ -67,7 +67,7 @@ def assert_collectives(comm, operands, ops=OPS):
 def assert_moves(comm, operands):
     mine, last = operands[comm.rank], comm.size - 1
     comm.send(mine, last)
-    results = [comm.allgather(mine)]
+    results = [comm.allgather(mine), comm.alltoall([mine] * comm.size)]
     if gathered := comm.gather(mine, last):
         results += [gathered, [comm.recv(rank) for rank in range(comm.size)]]
     for result in results:
@@ -75,6 +75,7 @@ def assert_moves(comm, operands):
             assert_same(got, expected)
             got.detach().zero_()
     assert_same(comm.broadcast(mine if comm.rank == last else None, last), operands[last])
+    assert_same(comm.scatter(torch.stack([mine] * comm.size), last), operands[last])
 
 
 @either_way

@@ -3,6 +3,7 @@
 import heapq
 import random
 from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from itertools import count
 from typing import Any
 
@@ -50,6 +51,8 @@ class Network:
         self.rng = rng
         self.now = 0.0
         self.frozen: int | None = None
+        # Frees what tasks hold that never end, as on a frozen rank or after a violation.
+        self.cleanup = ExitStack()
         self._settings = settings
         self._trace = trace
         self._events: list[tuple[float, int, int, Callable[[], None]]] = []

@@ -1,8 +1,9 @@
-"""Ways of numbering operations and of leasing IDs that look reasonable, and are not."""
+"""Ways of numbering operations, leasing IDs and exchanging items that look right, and are not."""
 
 from collections.abc import Callable
 from itertools import count
 
+from polars_spmd.collectives.algorithms.all_to_all import AllToAll
 from polars_spmd.collectives.protocol.ids import IN_ORDER, IdPath
 from polars_spmd.collectives.protocol.lease import (
     LeasePool,
@@ -95,3 +96,18 @@ def give_back_unconfirmed(pool: LeasePool, name: str, count: int) -> LeaseSteps:
     yield step
     pool.give_back(step.ids)
     yield Rendezvous("the end")
+
+
+def send_to_all(exchange: AllToAll, parcels, peers, send=AllToAll.send_parcels) -> None:
+    """Each item goes to every other rank, as in an all-gather."""
+    send(exchange, parcels, exchange._others(range(exchange._operation.size)))
+
+
+def expect_no_parcels(exchange: AllToAll, detect=AllToAll._detect_termination) -> int:
+    """Once all ranks have sent everything, what has arrived is taken to be all."""
+    detect(exchange)
+    return exchange._arrived
+
+
+def count_without_waking(exchange: AllToAll, source: int) -> None:
+    exchange._arrived += 1

@@ -32,6 +32,9 @@ class Operation:
     exchanges: list[list[int]]
     in_background: bool = False
     fingerprint: str | None = None
+    # In place of exchanges: "alltoall" or "scatter", and the root of the latter.
+    collective: str | None = None
+    root: int | None = None
     fault: Fault = Fault.NONE
     culprits: tuple[int, ...] = ()
 
@@ -137,9 +140,13 @@ class Generator:
         exchanges = [self._sizes() for _ in range(rng.randint(0, 2 if is_query else 1))]
         operation = Operation(next(self._uids), is_query, exchanges)
         operation.in_background = is_query and rng.random() < 0.4
+        if not is_query and rng.random() < 0.4:
+            operation.exchanges = []
+            operation.collective = rng.choice(["alltoall", "scatter"])
+            operation.root = rng.randrange(size) if operation.collective == "scatter" else None
         if rng.random() < self._fault_rate:
             faults = [Fault.BEFORE_ENTERING, Fault.LATE]
-            if is_query or exchanges:
+            if is_query or exchanges or operation.collective:
                 faults += [Fault.WHILE_RUNNING] * 2
             if size > 1:
                 faults += [Fault.OTHER_KIND, Fault.OTHER_DIGEST]

@@ -29,6 +29,7 @@ from tests.collectives.protocol.simulation.program import (
     Split,
     Step,
 )
+from tests.collectives.protocol.simulation.scatters import scatter
 
 _TIMEOUT = 0.1
 
@@ -180,7 +181,8 @@ class Rank:
         caller = Caller(network, channel, key, operation.uid)
         fault = operation.fault if place.rank in operation.culprits else Fault.NONE
         own_failure = failure_of(SPMDError, f"rank {place.rank} failed in {operation.uid}")
-        weight = Weight.QUERY if operation.is_query else Weight(bool(operation.exchanges))
+        streams = bool(operation.exchanges or operation.collective)
+        weight = Weight.QUERY if operation.is_query else Weight(streams)
 
         yield 3 * _TIMEOUT if fault is Fault.LATE else network.pause()
         # Equal signatures: only the ID keeps two operations apart.
@@ -203,6 +205,8 @@ class Rank:
                 self._spawn(self._exchange(channel, key, caller, operation, index))
                 for index in range(len(operation.exchanges))
             ]
+            if operation.collective:
+                exchanges.append(self._spawn(scatter(network, channel, key, caller, operation)))
             if fault is Fault.WHILE_RUNNING:
                 yield network.pause()
                 channel.fail(key, own_failure)

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.protocol.lease import LeasePool, lease_steps
@@ -30,7 +31,8 @@ def simulate(
 ) -> None:
     """Raise `Violation`, with the seed in a note, if the protocol breaks a promise."""
     try:
-        _simulate(random.Random(seed), ids, leases, with_faults, trace)
+        with ExitStack() as cleanup:
+            _simulate(random.Random(seed), ids, leases, with_faults, trace, cleanup)
     except Exception as error:
         violation = error if isinstance(error, Violation) else Violation(f"crashed: {error!r}")
         violation.add_note(f"Replay: python -m tests.collectives.protocol.simulation {seed}")
@@ -43,6 +45,7 @@ def _simulate(
     leases: LeaseScheme,
     with_faults: bool,
     trace: Callable[[str], None] | None,
+    cleanup: ExitStack,
 ) -> None:
     size = rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 5, 6])
     settings = ProtocolConfig(
@@ -57,6 +60,7 @@ def _simulate(
         lost_after=3.0,
     )
     network = Network(rng, size, settings, trace)
+    cleanup.enter_context(network.cleanup)
     ledger = Ledger(settings.max_running_queries)
     program = Generator(rng, with_faults).program(size)
     # So few IDs that leases wrap around and run out.
