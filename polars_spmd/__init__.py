@@ -30,7 +30,9 @@ from polars_spmd.engine.ray.groups import (
     get_collective_groups,
 )
 from polars_spmd.engine.spmd.engine import SPMDEngine
+from polars_spmd.streaming.dsl.repartition import repartition
 from polars_spmd.streaming.udfs.once_per_rank import once_per_rank
+from polars_spmd.streaming.udfs.partition_function import map_partitions
 from polars_spmd.streaming.udfs.rank_local import rank_local
 
 __all__ = [
@@ -58,8 +60,10 @@ __all__ = [
     "get_collective_groups",
     "group_communicator",
     "lease_op_ids",
+    "map_partitions",
     "once_per_rank",
     "rank_local",
+    "repartition",
     "reserve_op_id",
     "run_threads",
     "world",

@@ -2,8 +2,9 @@
 
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import polars as pl
@@ -11,6 +12,7 @@ import polars as pl
 from polars_spmd.collectives.algorithms.all_gather import all_gather, swap_with_all
 from polars_spmd.collectives.algorithms.all_to_all import DEFAULT_OPTIONS, AllToAll, ExchangeOptions
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of, operation_at
+from polars_spmd.collectives.api.step_communicator import StepCommunicator
 from polars_spmd.collectives.progress.endpoint import not_the_owner
 from polars_spmd.collectives.progress.operation import Operation
 from polars_spmd.collectives.protocol.ids import Signature
@@ -25,22 +27,27 @@ def open_query_scope(
     comm: Communicator,
     identify: Callable[[], str | None],
     options: ExchangeOptions = DEFAULT_OPTIONS,
+    name: str | None = None,
 ) -> "QueryScope":
     """Take a query's ID, on the user's thread or task. Never blocks.
 
-    `identify` is called only if the caller does not own the current scope. It returns the query's
+    Ranks match a query that has a `name` by that, and by how often it has been used. Without one,
+    `identify` is called if the caller does not own the current scope. It returns the query's
     fingerprint, or `None` if swapping the query with an equal one could change anything.
     """
     endpoint = endpoint_of(comm)
     ownership = endpoint.current()
-    if ownership.is_callers():
+    if name is not None:
+        key = endpoint.tree.take(ownership.scope, f"query {name!r}")
+    elif ownership.is_callers():
         key = endpoint.tree.take(ownership.scope)
     elif (fingerprint := identify()) is not None:
         key = endpoint.tree.take(ownership.scope, f"query:{fingerprint}")
     else:
         raise not_the_owner(
             "a query that its plan alone does not identify (one with a UDF or an unseeded random "
-            "function, say)"
+            "function, say)",
+            'Or name the query: `engine=engine.with_options(name="...")`',
         )
     return QueryScope(operation_at(comm, key), options)
 
@@ -139,6 +146,19 @@ class QueryScope:
         self._use(index)
         kind = all_gather if to_all else AllToAll
         return kind(self._operation, index, deliver, room, self._options)
+
+    @contextmanager
+    def communicator(self, index: int) -> Iterator[StepCommunicator]:
+        """Collective: a communicator for one step of the query, which ends with the block.
+
+        Leave the block only once all ranks are known to be done with it, or the query has failed.
+        """
+        step = StepCommunicator(self._operation, index)
+        try:
+            self.allgather(index, None)  # No rank may use it before all have attached it.
+            yield step
+        finally:
+            step.dissolve()
 
     def fail(self, error: BaseException) -> None:
         """Fail the query on all ranks, unless it has already failed or ended. Never blocks."""

@@ -136,9 +136,10 @@ class Endpoint:
         return self._closing.acquire(blocking=False)
 
 
-def not_the_owner(action: str) -> ScopeError:
+def not_the_owner(action: str, other_remedy: str = "") -> ScopeError:
     return ScopeError(
         f"{action} cannot take an ID here: this thread or task does not own the current scope, "
         "so ranks could number it differently. Name a scope around it, the same on every rank: "
         '`with polars_spmd.collective_id_scope(comm, name="..."):`'
+        + (other_remedy and f". {other_remedy}")
     )

@@ -34,7 +34,7 @@ class Operation:
         self.key = key
         self.rank = channel.link.rank
         self.size = channel.link.size
-        self._timeout = timeout
+        self.timeout = timeout
         # Guards the fields below, and those of the operation's exchanges.
         self.changed = threading.Condition(threading.Lock())
         self._describe: Callable[[], str] = str
@@ -70,7 +70,8 @@ class Operation:
         on_entered: Callable[[], None] | None = None,
     ) -> None:
         """Does not block. `on_entered` runs once the operation has started or is over."""
-        enter = Enter(self.key, signature.kind, signature.digest, weight, payload, self._timeout)
+        what = self.key, signature.kind, signature.digest
+        enter = Enter(*what, weight, payload, self.timeout, priority=signature.priority)
         with self.changed:
             is_over = self.is_over
             if not is_over:

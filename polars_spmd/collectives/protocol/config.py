@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class ProtocolConfig:
     """Limits and delays of the protocol. All ranks must have the same."""
 
-    # Queries that run at once on a communicator. Each holds threads and memory.
+    # A query waits while this many of its own or a higher priority run on its communicator.
     max_running_queries: int = 32
     # The most children that a rank has in the hierarchy along which ranks agree.
     fan_out: int = 16

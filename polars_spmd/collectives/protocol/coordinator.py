@@ -10,6 +10,7 @@ from polars_spmd.collectives.protocol.ids import PLACE, IdPath, show
 from polars_spmd.collectives.protocol.link import Link
 from polars_spmd.collectives.protocol.relay import Relay, join_runs
 from polars_spmd.collectives.protocol.watchdog import Wait, Watchdog
+from polars_spmd.common.admission import AdmissionQueue
 
 
 @dataclass(eq=False, slots=True)
@@ -40,16 +41,14 @@ class Coordinator:
         self._relay = relay
         self._watchdog = watchdog
         self._records: dict[IdPath, _OperationRecord] = {}
-        self._queued: dict[IdPath, None] = {}
-        self._running: set[IdPath] = set()
+        self._queries = AdmissionQueue[IdPath](link.settings.max_running_queries)
 
     def __len__(self) -> int:
         return len(self._records)
 
     def clear(self) -> None:
         self._records.clear()
-        self._queued.clear()
-        self._running.clear()
+        self._queries.clear()
 
     def on_entered(self, entered: m.Entered) -> None:
         enter, rank = entered.enter, entered.runs[0][0]
@@ -74,7 +73,7 @@ class Coordinator:
             self._relay.send_down(sorted(record.dispute), m.Describe(key))
         elif not (record.wait.missing or record.is_skipped or record.dispute):
             if record.weight is m.Weight.QUERY:
-                self._queued[key] = None
+                self._queries.add(key, record.first.priority)
                 self._admit()
             else:
                 self._start(key)
@@ -127,10 +126,7 @@ class Coordinator:
         return record if record is not None and record.failure is None else None
 
     def _admit(self) -> None:
-        while self._queued and len(self._running) < self._link.settings.max_running_queries:
-            key = next(iter(self._queued))
-            del self._queued[key]
-            self._running.add(key)
+        while (key := self._queries.admit()) is not None:
             self._start(key)
 
     def _start(self, key: IdPath) -> None:
@@ -150,8 +146,7 @@ class Coordinator:
         record.failure = failure
         record.wait.expire = None
         self._forget_if_settled(key, record)
-        self._queued.pop(key, None)
-        self._running.discard(key)
+        self._queries.remove(key)
         self._admit()
 
     def _forget_if_settled(self, key: IdPath, record: _OperationRecord) -> None:

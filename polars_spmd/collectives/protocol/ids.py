@@ -55,3 +55,5 @@ class Signature:
     kind: str
     digest: str = ""
     describe: Callable[[], str] = str
+    # For a query's admission.
+    priority: int = 0

@@ -51,6 +51,8 @@ class Enter(_Keyed):
     timeout: float | None = None
     # Set when the operation failed on this rank before it could be entered.
     failure: Failure | None = None
+    # Of a query. Ranks that differ in it differ in their digests.
+    priority: int = 0
 
 
 class Entered(_Tagged):

@@ -2,7 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial, partialmethod
 from numbers import Integral
 from pathlib import Path
@@ -11,11 +12,13 @@ from typing import Any, NoReturn, Self
 import polars as pl
 
 from polars_spmd.common import polars_compat
-from polars_spmd.engine.base import handles
+from polars_spmd.engine.base import affinity, handles
 from polars_spmd.engine.base.affinity import is_local_work
 from polars_spmd.engine.base.handles import BatchOutlet, QueryHandle
+from polars_spmd.engine.base.query_options import NO_OPTIONS, SAME_PRIORITY
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.base.unfetched import UnfetchedSinks
+from polars_spmd.engine.base.unfinished import UnfinishedQueries
 from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.streaming.runtime.records import Profile
@@ -28,6 +31,8 @@ class DistributedEngine(pl.Engine):
     """
 
     _unfetched: UnfetchedSinks
+    _unfinished: UnfinishedQueries[Any]
+    _query_options = NO_OPTIONS
 
     @abstractmethod
     def close(self) -> None: ...
@@ -64,6 +69,9 @@ class DistributedEngine(pl.Engine):
     @abstractmethod
     def _profiles(self) -> list[Profile]: ...
 
+    @abstractmethod
+    def _memory_by_query(self) -> Mapping[str, int]: ...
+
     def _refuse(self, error: Exception) -> NoReturn:
         """Fail a query for its arguments."""
         raise error
@@ -76,6 +84,54 @@ class DistributedEngine(pl.Engine):
             self.close()
         else:
             self._abandon(error)
+
+    def with_options(
+        self,
+        *,
+        name: str | None = None,
+        time_limit: float | None = None,
+        memory_limit: int | str | None = None,
+        priority: int = SAME_PRIORITY,
+    ) -> Self:
+        """The same engine, for use as `engine=`, whose queries carry these options.
+
+        Those that are not given stay as they are on this one.
+
+        Args:
+            name: Shows in profiles, progress and errors. On `SPMDEngine` ranks match the query by
+                it, as in a named scope, so any thread may start it.
+            time_limit: Seconds from the call, after which all ranks raise `QueryCancelledError`.
+            memory_limit: The query's part of each rank's: bytes, or text such as `"1GiB"`.
+            priority: A higher one starts first, never waits for a slot that lower ones hold, and
+                pauses them while it computes.
+        """
+        options = self._query_options.updated(name, time_limit, memory_limit, priority)
+        engine = object.__new__(type(self))
+        # A driver's engine closes when it is dropped, so the copy keeps the first one alive.
+        vars(engine).update({"_original": self, **vars(self), "_query_options": options})
+        return engine
+
+    def queries(self) -> pl.DataFrame:
+        """The unfinished queries: `query`, `name`, `state`, `seconds` and `memory_bytes`.
+
+        One rank may call this alone, and gets those that it has started, with its own memory. A
+        driver gets the most that any rank holds.
+        """
+        return self._unfinished.table(self._memory_by_query)
+
+    def cancel(self, query: str) -> None:
+        """Cancel the unfinished query of that ID, or all of that name, if there are any.
+
+        One rank may call this alone. It does not wait for them to end.
+        """
+        self._unfinished.cancel(query)
+
+    def as_default(self) -> AbstractContextManager[Self]:
+        """Inside it, in this thread or task alone, `collect` and sinks use this engine by default.
+
+        Eager methods stay local.
+        """
+        return affinity.as_default(self)
 
     def show_graph(
         self,

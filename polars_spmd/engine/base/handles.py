@@ -34,6 +34,8 @@ class QueryHandle:
     outcome: Future[Any]
     cancel: Callable[[], None]
     interrupt: Callable[[], None]
+    # Whether the program has cancelled it through the engine.
+    is_dismissed: Callable[[], bool] = lambda: False
     # Whether the program has cancelled the query or seen its outcome. The handle sets it.
     is_handled: Callable[[], bool] = lambda: False
 

@@ -84,7 +84,7 @@ class UnfetchedSinks:
         if (started := self._started.get(outcome)) is None or not outcome.done():
             return
         if outcome.exception() is not None:
-            if started.running.is_handled():
+            if started.running.is_handled() or started.running.is_dismissed():
                 self._handled_here.add(started.query_id)
             elif started.has_sinks():
                 started.frames = ()  # They may hold many rows.

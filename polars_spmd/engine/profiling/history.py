@@ -32,8 +32,9 @@ class History:
         self._entries = 0
         self._progress = Progress(progress if rank == 0 else False, self.running)
 
-    def begin(self, query: str, call: str, place: str) -> Recorder:
+    def begin(self, query: str, call: str, place: str, name: str | None) -> Recorder:
         recorder = Recorder(query, call, place, self._rank)
+        recorder.name = name and displayable(name)
         with self._lock:
             self._running[recorder] = None
         if logger.isEnabledFor(logging.DEBUG):

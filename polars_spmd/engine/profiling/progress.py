@@ -145,7 +145,8 @@ class _Bars:
         for at, each in enumerate(shown):
             more = len(profiles) - len(shown) if each is shown[-1] else 0
             done = f" {each.fragments_done}/{each.fragments}" if each.fragments else ""
-            text = f"{done} {self._new_bar.format_interval(each.seconds)} {each.location}"
+            text = f"{done} {self._new_bar.format_interval(each.seconds)} "
+            text += _name(each) + each.location
             text += f" (and {more} more): " if more else ": "
             if at == len(self._bars):
                 self._bars.append(self._open_bar())
@@ -174,7 +175,11 @@ def _title(profile: Profile, *, is_brief: bool) -> str:
     place = profile.location
     if is_brief and len(place) > _LONGEST_PLACE:
         place = "..." + place[3 - _LONGEST_PLACE :]
-    return f"{profile.call} at {place}"
+    return f"{profile.call} {_name(profile)}at {place}"
+
+
+def _name(profile: Profile) -> str:
+    return "" if profile.name is None else f"'{profile.name}' "
 
 
 def _fitted(line: str, width: int | None) -> str:

@@ -11,6 +11,7 @@ from polars_spmd.streaming.runtime.records import DRIVER, Profile
 _SCHEMA = pl.Schema(
     {
         "query": pl.String(),
+        "name": pl.String(),
         "call": pl.String(),
         "location": pl.String(),
         "status": pl.String(),

@@ -66,6 +66,8 @@ def _query_events(profile: Profile, offset: float) -> Iterator[_TraceEvent]:
         }
 
     outcome = {"query": profile.query, "status": profile.status, "error": profile.error}
+    if profile.name is not None:
+        outcome["name"] = profile.name
     yield event(f"{profile.call} at {profile.location}", "query", 0, profile.seconds, outcome)
     for span in profile.spans:
         step = profile.steps[span.step]

@@ -29,6 +29,7 @@ def collect_alone(
         query.check()
         return batch
 
+    query.run_on_driver()
     stoppable = [visiting(f, unless_cancelled) if f.collect_schema() else f for f in frames]
     try:
         return pl.collect_all(stoppable, engine="streaming", optimizations=flags)
@@ -49,8 +50,8 @@ def on_one_rank(work: Callable[[SPMDEngine], T], query: RemoteQuery | None = Non
         with SPMDEngine(comm, fallback="silent", progress=False) as engine:
             if query is not None:
                 cancelled = QueryCancelledError("the query was cancelled")
-                query.on_cancel = partial(abandon, engine.comm, cancelled)
-                query.check()
+                query.run_on_driver(partial(abandon, engine.comm, cancelled))
+                return work(engine.with_options(memory_limit=query.options.memory_limit))
             return work(engine)
 
     return run_threads(run, 1)[0]

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -19,6 +20,7 @@ from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_fallback
 from polars_spmd.engine.base.options import require_lazy
+from polars_spmd.engine.base.query_options import NO_OPTIONS
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.host.call_site import Warn, warning_at_caller
 from polars_spmd.engine.host.polars_check import check_polars
@@ -26,8 +28,10 @@ from polars_spmd.engine.profiling.progress import check_progress
 from polars_spmd.engine.remote import driver_queries, driver_sinks
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.connection import Address, addresses_of
+from polars_spmd.engine.remote.lineage import Lineage, lineage_of
 from polars_spmd.engine.remote.packing import PackedQuery, pack, pack_task, require_portable
-from polars_spmd.engine.remote.query import RemoteQuery, RunningQueries, Work
+from polars_spmd.engine.remote.query import RemoteQuery
+from polars_spmd.engine.remote.running_queries import RunningQueries, Work
 from polars_spmd.engine.remote.tables import RemoteTable, showing_remote_tables, when_dropped
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
 from polars_spmd.engine.spmd.engine import SPMDEngine
@@ -86,7 +90,7 @@ class RemoteEngine(DistributedEngine):
         config = PoolConfig(addresses, ports, start_timeout, chosen)
         self._pool: WorkerPool = WorkerPool(open_backend(needs_gpu), config)
         self._queries: RunningQueries = RunningQueries(self._pool, chosen.progress, self._warning)
-        self._unfetched = self._queries.unfetched
+        self._unfetched, self._unfinished = self._queries.unfetched, self._queries.unfinished
         self._patches: ExitStack = ExitStack()
         self._patches.enter_context(holding_large_frames())
         self._patches.enter_context(showing_remote_tables)
@@ -127,8 +131,8 @@ class RemoteEngine(DistributedEngine):
         """
         if not callable(fn):
             raise TypeError(f"run() takes a function, not {type(fn).__name__}")
-        packed = pack_task((fn, args, kwargs), self._pool)
-        values = self._queries.run(lambda query: query.run(packed)[1])
+        query, packed = self._new_query(), pack_task((fn, args, kwargs), self._pool)
+        values = self._queries.run(query, lambda query: query.run(packed)[1])
         return [pickle.loads(each) if isinstance(each, bytes) else each for each in values]
 
     def explain(self, lf: pl.LazyFrame) -> str:
@@ -147,23 +151,30 @@ class RemoteEngine(DistributedEngine):
     def _profiles(self) -> list[Profile]:
         return list(self._ask("profiles"))
 
+    def _memory_by_query(self) -> Mapping[str, int]:
+        return self._queries.memory()
+
+    def _new_query(self) -> RemoteQuery:
+        return self._queries.new_query(self._query_options)
+
     def _abandon(self, error: BaseException) -> None:
         with self._patches:
             self._queries.abandon()
 
     def _run(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Any:
-        return self._queries.run(self._work(call, lfs, flags))
+        return self._queries.run(self._new_query(), self._work(call, lfs, flags))
 
     def _start(
         self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
     ) -> handles.QueryHandle:
-        return self._queries.start(self._work(call, lfs, flags), frames=lfs)
+        return self._queries.start(self._new_query(), self._work(call, lfs, flags), frames=lfs)
 
     def _work(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Work:
         work = self._collecting(call, lfs, flags)
         return work if call == "collect_all" else lambda query: work(query)[0]
 
     def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> handles.SpreadResult:
+        query = self._new_query()
         if (rows := large_frame_behind(lf)) is not None:
             lf = _partitioned(rows)
         try:
@@ -174,8 +185,11 @@ class RemoteEngine(DistributedEngine):
             rows = self._run("collect", [lf], flags)
             plans = PortablePlans([_partitioned(rows)])
         packed = pack("execute", plans, flags, self._pool)
-        table = partial(RemoteTable, self, self._pool)
-        return self._queries.run(lambda query: table(*query.run(packed)).result())
+        lineage = lineage_of(packed, plans)
+        if isinstance(lineage, Lineage):
+            packed = replace(lineage.packed, tables=packed.tables)
+        table = partial(RemoteTable, self, self._pool, lineage)
+        return self._queries.run(query, lambda query: table(query.run(packed)).result())
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
         if self._belongs_to_driver(sink):
@@ -184,12 +198,19 @@ class RemoteEngine(DistributedEngine):
                 driver_sinks.write_batches(lf, batches, sink)
             return
         alone = partial(driver_queries.write_alone, lf, sink, flags)
-        self._queries.run(self._collecting(sink.method, [sink.attach(lf)], flags, alone))
+        query = self._new_query()
+        self._queries.run(query, self._collecting(sink.method, [sink.attach(lf)], flags, alone))
 
     def _batches_of(
-        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool = True
+        self,
+        lf: pl.LazyFrame,
+        flags: pl.QueryOptFlags,
+        in_order: bool = True,
+        parent: RemoteQuery | None = None,
     ) -> Generator[pl.DataFrame]:
-        query = self._queries.new_query()
+        query = self._new_query()
+        if parent is not None:
+            parent.run_on_driver(query.cancel)
         start = partial(self._start_batches, lf, flags, in_order, query=query)
         try:
             yield from handles.BatchReader(lf, start, None)
@@ -204,7 +225,7 @@ class RemoteEngine(DistributedEngine):
         outlet: handles.BatchOutlet,
         query: RemoteQuery | None = None,
     ) -> handles.QueryHandle:
-        query = query or self._queries.new_query()
+        query = query or self._new_query()
 
         def take(batch: pl.DataFrame) -> bool:
             outlet(batch)
@@ -217,7 +238,7 @@ class RemoteEngine(DistributedEngine):
             return outlet.unread() is None
 
         sink = lf.sink_batches(take, maintain_order=in_order, lazy=True, engine="streaming")
-        return self._queries.start(self._collecting("collect_batches", [sink], flags), query)
+        return self._queries.start(query, self._collecting("collect_batches", [sink], flags))
 
     def _collecting(
         self,
@@ -244,7 +265,9 @@ class RemoteEngine(DistributedEngine):
                 return alone if on_driver is None else lambda query: [on_driver(query)]
         if len(frames) == 1:
             batches_of = partial(self._batches_of, flags=flags)
-            return lambda _: [driver_sinks.write_table(frames[0], batches_of)]
+            return lambda query: [
+                driver_sinks.write_table(frames[0], partial(batches_of, parent=query))
+            ]
         # What the workers run stays one query, and comes last: its sinks take effect all or none.
         sent = [at for at, frame in enumerate(frames) if self._runs_on_workers(frame)]
         groups = [*([at] for at in range(len(frames)) if at not in sent), *filter(None, [sent])]
@@ -299,7 +322,8 @@ class RemoteEngine(DistributedEngine):
 
     def _ask(self, question: str, *frames: pl.LazyFrame) -> Any:
         packed = self._pack(question, self._portable(frames), pl.QueryOptFlags())
-        return self._queries.run(lambda query: query.run(packed)[1][0])
+        query = self._queries.new_query(NO_OPTIONS)
+        return self._queries.run(query, lambda query: query.run(packed)[1][0], listed=False)
 
 
 def check_ranks(count: object, name: str = "ranks") -> None:

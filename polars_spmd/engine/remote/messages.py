@@ -6,20 +6,24 @@ which gets a `DriverReply`, and then with its `WorkerOutcome`.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import polars as pl
 
 from polars_spmd.collectives.protocol.failure import Failure
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.collectives.serialization.frame_encoding import read_frame
+from polars_spmd.engine.base.query_options import NO_OPTIONS, QueryOptions
 from polars_spmd.engine.remote.environment import DriverEnvironment
 from polars_spmd.engine.remote.mirrors import UserModules
 from polars_spmd.streaming.dsl.portable import Role
+from polars_spmd.streaming.operators.cached import TableProperties
 from polars_spmd.streaming.runtime.records import Profile
 
-# Queries that the ranks are given at once. Each has a slot, whose number names its scope.
+# A query waits while so many of its own or a higher priority run, or the most of any. Each that the
+# ranks are given has a slot, whose number names its scope.
 SLOTS = 32
+MOST_SLOTS = 128
 # The driver does not ask about the progress of a query that is younger.
 SLOW_SECONDS = 1.0
 
@@ -32,6 +36,15 @@ class FrameInTransit:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return read_frame, (wire.frame_bytes(self.rows),)
+
+
+class TableRef(NamedTuple):
+    """Names a frame of the driver's, or with `properties` a result of `execute`."""
+
+    id: str
+    # An encoded frame without rows.
+    schema: bytes
+    properties: TableProperties | None = None
 
 
 @dataclass(frozen=True)
@@ -62,9 +75,13 @@ class QuerySpec:
     # Those of the functions that are UDFs, and those that are Python sources.
     udfs: list[bytes]
     sources: list[bytes]
-    # Each table's ID, and an encoded frame with its schema and no rows.
-    tables: dict[bytes, tuple[str, bytes]]
+    tables: dict[bytes, TableRef]
     callbacks: dict[bytes, Role]
+    # For `execute`: whether the result may have to be computed again, and compared.
+    needs_checksum: bool = False
+    # Set for each attempt: the ID that profiles show, and the options that workers heed.
+    query: str = ""
+    options: QueryOptions = NO_OPTIONS
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
@@ -15,16 +15,18 @@ from polars_spmd.common.errors import SPMDError, UnportableError
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.environment import DriverEnvironment
-from polars_spmd.engine.remote.messages import FrameInTransit, QuerySpec
+from polars_spmd.engine.remote.messages import FrameInTransit, QuerySpec, TableRef
 from polars_spmd.engine.remote.mirrors import UserModules
 from polars_spmd.engine.remote.pickling import CodePickler
-from polars_spmd.engine.remote.tables import RemoteTable
 from polars_spmd.engine.remote.worker_pool import WorkerPool
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.exchange.movement import even_spans
 from polars_spmd.streaming.udfs import once_per_rank
 from polars_spmd.streaming.udfs.summary import UdfSummary
+
+if TYPE_CHECKING:
+    from polars_spmd.engine.remote.tables import RemoteTable
 
 _FLAGS = [name for name, each in vars(pl.QueryOptFlags).items() if isinstance(each, property)]
 
@@ -38,7 +40,8 @@ class PackedQuery:
     spec: QuerySpec
     # Large in-memory frames, by the ID of their table. Each rank is sent only its partition.
     frames: dict[str, pl.DataFrame]
-    tables: Sequence[RemoteTable]
+    # The results of `execute` that it reads, by their keys in the plans.
+    tables: dict[bytes, "RemoteTable"]
     callbacks: dict[bytes, Any]
     # Whether there is any result but what sinks return.
     returns_rows: bool
@@ -113,20 +116,19 @@ def _pack(
     pickler: CodePickler,
     task: bytes,
 ) -> PackedQuery:
-    frames, held, tables = {}, [], {}
+    frames, held, tables = {}, dict[bytes, Any](), {}
     for key, table in plans.tables.items():
         rows = table.rows
-        if isinstance(table, RemoteTable) and table.owner is pool:
-            held.append(table)
+        if table.owner is pool:
+            held[key] = table
         elif table.owner is None and isinstance(rows, pl.DataFrame):
             frames[str(table.id)] = rows
+            tables[key] = TableRef(str(table.id), wire.frame_bytes(rows.clear()))
         else:
             raise SPMDError(
                 "this query reads a table that another engine has spread over its ranks; "
                 "run it with the engine whose execute() made the table"
             )
-        assert isinstance(rows, pl.DataFrame)
-        tables[key] = str(table.id), wire.frame_bytes(rows.clear())
     with _explaining("a function or Python source in this query", pool.backend):
         functions = pickler.dumps(plans.functions) if plans.functions else b""
         has_code = functions or task

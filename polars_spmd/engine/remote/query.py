@@ -1,44 +1,32 @@
 """Queries on the driver: each runs on the workers, and again if one of them is lost."""
 
 import itertools
-import math
 import pickle
-import queue
+import threading
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, TypeVar, cast
-
-import polars as pl
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from polars_spmd.collectives.protocol.failure import rebuild
-from polars_spmd.common.errors import QueryCancelledError, RankLostError, SPMDError, UnportableError
+from polars_spmd.common.errors import RankLostError, SPMDError, UnportableError
 from polars_spmd.common.logs import logger
-from polars_spmd.engine.base import handles
-from polars_spmd.engine.base.affinity import inside_query
-from polars_spmd.engine.base.options import CLOSED
-from polars_spmd.engine.base.unfetched import UnfetchedSinks
+from polars_spmd.engine.base.query_options import QueryOptions
+from polars_spmd.engine.base.unfinished import CANCELLED, cancellation
 from polars_spmd.engine.host.call_site import Warn
-from polars_spmd.engine.host.threads import start_query_thread
-from polars_spmd.engine.profiling.progress import Progress, ProgressOption
-from polars_spmd.engine.remote.backend import check_running, gather, reporting_shutdown, succeeded
+from polars_spmd.engine.remote.backend import check_running, gather
 from polars_spmd.engine.remote.effects import QueryEffects
-from polars_spmd.engine.remote.messages import SLOW_SECONDS, AttemptID, DriverRequest, WorkerOutcome
+from polars_spmd.engine.remote.messages import AttemptID, DriverRequest, QuerySpec, WorkerOutcome
 from polars_spmd.engine.remote.packing import PackedQuery
-from polars_spmd.engine.remote.worker import Worker, recover_stagings
+from polars_spmd.engine.remote.slots import AT_ONCE
+from polars_spmd.engine.remote.tables import RemoteTable
+from polars_spmd.engine.remote.worker import INSPECTIONS, Worker, recover_stagings
 from polars_spmd.engine.remote.worker_pool import WorkerGroup, WorkerPool
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.storage.recovery import RecoveryOutcome
 
-T = TypeVar("T")
-
 ATTEMPTS = 3
-_SECONDS_BETWEEN_CHECKS = 0.1
-# Seconds that cancelled queries get to clear up.
-_CANCEL_GRACE = 5.0
 
 _numbers = itertools.count()
 
@@ -54,40 +42,54 @@ class _QueryAttempt:
 class RemoteQuery:
     """The driver's side of one query. `run` blocks its thread; any other may call `cancel`."""
 
-    def __init__(self, pool: WorkerPool, warn: Warn) -> None:
+    def __init__(self, pool: WorkerPool, warn: Warn, query_id: str, options: QueryOptions) -> None:
+        self.id, self.options = query_id, options
+        self.is_running = self.is_dismissed = False
         self._pool = pool
         self._warn = warn
         self._attempt: _QueryAttempt | None = None
         self._is_nested = pool.environment_lock.is_held_by_this_thread()
-        self.is_cancelled = False
-        # Stops the query while the driver runs it alone.
-        self.on_cancel: Callable[[], None] = lambda: None
+        self._cancelled: str | None = None
+        self._wake = threading.Event()
+        self._runs = itertools.count()
+        self._on_cancel: Callable[[], None] = lambda: None
         self.began = time.monotonic()
         self.profile: Profile | None = None
 
-    def cancel(self) -> None:
-        self.is_cancelled = True
-        self.on_cancel()
+    def cancel(self, reason: str = CANCELLED) -> None:
+        self._cancelled = self._cancelled or reason
+        self._wake.set()
+        self._on_cancel()
         if (attempt := self._attempt) is not None:
             self._pool.notify(attempt.group, Worker.cancel, attempt.id)
 
+    def run_on_driver(self, on_cancel: Callable[[], None] = lambda: None) -> None:
+        """The driver begins to work on it itself. `on_cancel` stops that."""
+        self._on_cancel, self.is_running = on_cancel, True
+        self.check()
+
     @property
     def keeps_others_waiting(self) -> bool:
-        attempt = self._attempt
-        return attempt is not None and (
-            attempt.group.free_slots.empty() or self._pool.environment_lock.has_waiting
-        )
+        is_awaited = self._pool.slots.has_queued or self._pool.environment_lock.has_waiting
+        return self._attempt is not None and is_awaited
+
+    @property
+    def attempt_number(self) -> int | None:
+        return None if (attempt := self._attempt) is None else attempt.id.number
 
     def check(self) -> None:
-        if self.is_cancelled:
-            raise QueryCancelledError("the query was cancelled")
+        if self._cancelled is not None:
+            raise cancellation(self.options, self._cancelled) from None
 
-    def run(self, packed: PackedQuery) -> tuple[WorkerGroup, list[Any]]:
-        """Each rank's value. There are none if a rank was lost after all sinks had been written."""
+    def run(
+        self, packed: PackedQuery, keep: list[RemoteTable] | None = None
+    ) -> tuple[WorkerGroup, list[Any]]:
+        """Each rank's value. There are none if a rank was lost after all sinks had been written.
+
+        See `RemoteTable.restore` for `keep`.
+        """
         effects = QueryEffects(packed, self._warn)
-        lock, environment = self._pool.environment_lock, packed.spec.environment
-        with lock.hold(environment, self.check, self._is_nested) if environment else nullcontext():
-            attempt, values = self._try_until_done(effects)
+        attempt, values = self._try_until_done(effects, keep)
         try:
             effects.finish(each for done in attempt.done.values() for each in done.warnings)
         except BaseException:
@@ -100,10 +102,15 @@ class RemoteQuery:
             )
         return attempt.group, values
 
-    def _try_until_done(self, effects: QueryEffects) -> tuple[_QueryAttempt, list[Any]]:
+    def _try_until_done(
+        self, effects: QueryEffects, keep: list[RemoteTable] | None
+    ) -> tuple[_QueryAttempt, list[Any]]:
         attempts_left = ATTEMPTS
         while True:
-            attempt, attempts_left = self._try(effects), attempts_left - 1
+            self._restore(effects.packed, [] if keep is None else keep)
+            if (attempt := self._try(effects)) is None:
+                continue
+            attempts_left -= 1
             if attempt.loss is None and not any(d.failure for d in attempt.done.values()):
                 return attempt, [done.value for _, done in sorted(attempt.done.items())]
             self._clear_up(attempt, effects)
@@ -150,37 +157,57 @@ class RemoteQuery:
                 f"{self._pool.backend.noun} run out of memory, lower memory_limit"
             ) from attempt.loss
 
-    def _try(self, effects: QueryEffects) -> _QueryAttempt:
-        group, slot = self._wait_for_slot()
-        try:
-            for table in effects.packed.tables:
-                table.check_whole(group)
-            attempt = _QueryAttempt(group, AttemptID(group.id, slot, next(_numbers)))
-            self._attempt = attempt
-            self.check()
-            self._serve_workers(attempt, effects)
+    def _restore(self, packed: PackedQuery, keep: list[RemoteTable]) -> None:
+        for table in packed.tables.values():
+            table.restore(self, keep)
+
+    def _try(self, effects: QueryEffects) -> _QueryAttempt | None:
+        """`None` if a table that it reads was lost while it waited."""
+        spec = effects.packed.spec
+        with self._admitted(spec) as slot:
+            group, tables = self._pool.group(), dict(spec.tables)
+            for key, table in effects.packed.tables.items():
+                if (reference := table.reference(group)) is None:
+                    return None
+                tables[key] = reference
+            # Profiles tell apart the plans that one call sends.
+            shown_id = f"{self.id}.{run}" if (run := next(self._runs)) else self.id
+            options = replace(self.options, time_limit=None)
+            spec = replace(spec, tables=tables, query=shown_id, options=options)
+            attempt = self._attempt = _QueryAttempt(
+                group, AttemptID(group.id, slot, next(_numbers))
+            )
+            try:
+                self.check()
+                self._serve_workers(attempt, spec, effects)
+            finally:
+                self._attempt = None
             return attempt
-        finally:
-            self._attempt = None
-            group.free_slots.put(slot)
 
-    def _wait_for_slot(self) -> tuple[WorkerGroup, int]:
-        while True:
-            self.check()
-            group = self._pool.group()
-            with suppress(queue.Empty):
-                return group, group.free_slots.get(timeout=_SECONDS_BETWEEN_CHECKS)
+    @contextmanager
+    def _admitted(self, spec: QuerySpec) -> Iterator[int]:
+        """Gives its slot. One that a running query waits for, or that only asks, does not queue."""
+        priority = AT_ONCE if self._is_nested or spec.call in INSPECTIONS else self.options.priority
+        self.is_running = False
+        with ExitStack() as stack:
+            slot = stack.enter_context(self._pool.slots.hold(priority, self._wake, self.check))
+            if spec.environment:
+                lock = self._pool.environment_lock
+                stack.enter_context(lock.hold(spec.environment, self.check, self._is_nested))
+            self.is_running = True
+            yield slot
 
-    def _serve_workers(self, attempt: _QueryAttempt, effects: QueryEffects) -> None:
+    def _serve_workers(
+        self, attempt: _QueryAttempt, spec: QuerySpec, effects: QueryEffects
+    ) -> None:
         """Send the query, and answer the workers' requests until each is done or dead."""
         backend, workers, pending = self._pool.backend, attempt.group.workers, {}
         packed = effects.packed
-        has_code = packed.spec.functions or packed.spec.task
         try:
-            spec = backend.broadcast(packed.spec) if has_code else packed.spec
+            sent = backend.broadcast(spec) if spec.functions or spec.task else spec
             for rank, worker in enumerate(workers):
                 frames = packed.partitions(rank, len(workers))
-                pending[backend.call(worker, Worker.run, attempt.id, spec, frames)] = rank
+                pending[backend.call(worker, Worker.run, attempt.id, sent, frames)] = rank
         except BaseException:
             if pending:  # The ranks no longer agree on how often the slot has been used.
                 self._pool.break_up(attempt.group)
@@ -240,101 +267,3 @@ def _error_of(replies: list[WorkerOutcome]) -> BaseException:
             error.add_note(failed.failure.note)
         return error
     return rebuild(failed.failure)
-
-
-# What a query's thread does, and returns to the caller.
-Work = Callable[[RemoteQuery], Any]
-
-
-class RunningQueries:
-    """Starts queries on threads, shows their progress, and ends them when the engine closes."""
-
-    def __init__(
-        self, pool: WorkerPool, progress: ProgressOption, warning: Callable[[], Warn]
-    ) -> None:
-        """`warning` gives the function that warns about the caller's line."""
-        self._pool, self._warning = pool, warning
-        self._running: dict[Future[Any], RemoteQuery] = {}
-        self._progress = Progress(progress, partial(_slow_queries, pool, self._running))
-        self.unfetched = UnfetchedSinks()
-        self.is_closing = False
-
-    def new_query(self) -> RemoteQuery:
-        if self.is_closing:
-            raise SPMDError(CLOSED)
-        return RemoteQuery(self._pool, self._warning())
-
-    def run(self, work: Callable[[RemoteQuery], T]) -> T:
-        return cast(T, handles.BackgroundQuery(self.start(work)).fetch_blocking())
-
-    def start(
-        self, work: Work, query: RemoteQuery | None = None, *, frames: Sequence[pl.LazyFrame] = ()
-    ) -> handles.QueryHandle:
-        """On a thread of its own, so that Ctrl-C cannot leave a query or a repair half done.
-
-        `frames` are the plans of a query whose outcome the program might never look at.
-        """
-        query = query or self.new_query()
-        outcome: Future[Any] = Future()
-        outcome.set_running_or_notify_cancel()
-
-        def work_with_progress() -> Any:
-            self._progress.watch()
-            try:
-                with inside_query(), reporting_shutdown(self._pool.backend):
-                    return work(query)
-            finally:
-                if (profile := query.profile) is not None:
-                    self._progress.end(profile.seconds, lambda: profile)
-
-        def complete() -> None:
-            handles.settle(outcome, work_with_progress)
-            del self._running[outcome]
-
-        def interrupt() -> None:
-            query.cancel()
-            wait([outcome], _CANCEL_GRACE)
-
-        self._running[outcome] = query
-        try:
-            start_query_thread(complete, query.cancel, "remote query")
-        except RuntimeError:  # The system has no more threads.
-            del self._running[outcome]
-            raise
-        running = handles.QueryHandle(outcome, query.cancel, interrupt)
-        self.unfetched.watch(running, frames)
-        return running
-
-    def close(self) -> None:
-        """Wait for the queries that run, then end the workers."""
-        self.is_closing = True
-        try:
-            for outcome in self._running.copy():
-                handles.wait_for(outcome)
-            self.unfetched.wait()
-            self.unfetched.raise_failure()
-        finally:
-            self.abandon()
-
-    def abandon(self) -> None:
-        self.is_closing = True
-        self.unfetched.forget()
-        running = self._running.copy()
-        try:
-            for query in running.values():
-                query.cancel()
-            wait(running, _CANCEL_GRACE)
-        finally:
-            self._pool.close()
-            self._progress.close()
-
-
-def _slow_queries(
-    pool: WorkerPool, running: dict[Any, RemoteQuery], older_than: float
-) -> list[Profile]:
-    oldest = min((query.began for query in running.copy().values()), default=math.inf)
-    if time.monotonic() - oldest >= max(older_than, SLOW_SECONDS) and not pool.is_closed:
-        call = pool.backend.call(pool.workers[0], Worker.running, older_than)
-        if all(succeeded(pool.backend, [call], SLOW_SECONDS)):  # Or rank 0 is lost, or busy.
-            return list(pool.backend.result(call, 0))
-    return []

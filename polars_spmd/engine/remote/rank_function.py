@@ -31,6 +31,10 @@ class RankFunction:
         self._cancelled: Future[None] = Future()
         self._lock = threading.Lock()
 
+    @property
+    def memory_bytes(self) -> int:
+        return sum(self._engine._memory_by_query().values()) if self._engine else 0
+
     def cancel(self) -> None:
         with self._lock:
             if not self._cancelled.done():

@@ -39,8 +39,10 @@ from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.portable import restore
 from polars_spmd.streaming.dsl.references import References
-from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable
-from polars_spmd.streaming.operators.results import Keep, Result
+from polars_spmd.streaming.dsl.spread_table import SpreadTable
+from polars_spmd.streaming.memory.cache import CachedTable, TableCache
+from polars_spmd.streaming.operators.cached import Execute, ExecutedTable, TableProperties
+from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.explain import explain
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
@@ -49,7 +51,7 @@ from polars_spmd.streaming.sinks.transaction import reporting_to
 from polars_spmd.streaming.storage.recovery import RecoveryOutcome, recover_transaction
 
 # One call waits for each slot's query, and some are to spare for the short calls.
-CONCURRENT_CALLS = messages.SLOTS + 8
+CONCURRENT_CALLS = messages.MOST_SLOTS + 8
 
 
 class PartitionSummary(NamedTuple):
@@ -58,13 +60,14 @@ class PartitionSummary(NamedTuple):
     table: str
     head: bytes
     own_rows: int
+    checksum: int
+    properties: TableProperties
 
 
 class _KeptPartition(NamedTuple):
-    """One rank's partition of a result of `execute`, and the files that it was read from."""
+    """One rank's partition of a result of `execute`."""
 
-    rows: pl.DataFrame
-    origin: SourceFiles
+    rows: CachedTable
     summary: PartitionSummary
 
 
@@ -81,7 +84,7 @@ class ToDriver(Result):
 
 
 # Calls that are no queries. Rank 0 answers them, given its runner and the plans.
-_INSPECTIONS: dict[str, Callable[..., Any]] = {
+INSPECTIONS: dict[str, Callable[..., Any]] = {
     "explain": lambda runner, lf: explain(runner.plan(lf, ToDriver)),
     "show_graph": lambda runner, lf: to_dot(runner.plan(lf, ToDriver)),
     "profiles": QueryRunner.profiles,
@@ -101,7 +104,7 @@ class Worker:
         # For each slot, the latest query that was cancelled, perhaps before it arrived.
         self._cancelled: dict[int, int] = {}
         # This rank's partitions of the results of `execute`. They outlive a communicator.
-        self._tables: dict[str, _KeptPartition] = {}
+        self._tables: dict[str, CachedTable] = {}
         forward_warnings(self._current_channels)
 
     def host(self) -> WorkerHost:
@@ -115,7 +118,9 @@ class Worker:
             os.chdir(directory)
         comm = membership.communicator(connection)
         with collective_id_scope(comm, "engine"):  # This thread does not own the root scope.
-            runner = QueryRunner(comm, options._replace(progress=False))  # The driver shows it.
+            # The driver shows the progress. The results of `execute` stay in the same memory pool.
+            memory = (self._runner.pool, self._runner.cache) if self._runner else None
+            runner = QueryRunner(comm, options._replace(progress=False), memory=memory)
         with self._lock:
             earlier, self._runner, self._connection = self._runner, runner, connection
         if earlier is not None:
@@ -160,6 +165,11 @@ class Worker:
     def running(self, older_than: float) -> list[Profile]:
         return [] if self._runner is None else self._runner.history.running(older_than)
 
+    def memory(self) -> dict[int, int]:
+        """The bytes that each attempt holds, by its number."""
+        queries = {number: each.query for number, each in self._channels.copy().items()}
+        return {number: each.memory_bytes for number, each in queries.items() if each}
+
     def free(self, table: str) -> None:
         self._tables.pop(table, None)
 
@@ -188,7 +198,7 @@ class Worker:
             else:
                 value = self._run_query(runner, channel, attempt, spec, frames)
             if isinstance(value, _KeptPartition):
-                self._tables[value.summary.table], value = value, value.summary
+                self._tables[value.summary.table], value = value.rows, value.summary
             done = WorkerOutcome(value)
         except BaseException as error:
             is_disconnected = endpoint_of(comm).channel.broken is not None
@@ -217,10 +227,11 @@ class Worker:
         with collective_id_scope(comm, f"slot {attempt.slot}"), reporting_to(channel):
             objects = self._unpacker.functions(spec, channel)
             plans = restore(spec.plans, objects | self._partitions(spec, frames, comm), references)
-            if spec.call in _INSPECTIONS:
-                return _INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
+            if spec.call in INSPECTIONS:
+                return INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
             verify = watch_variables({key: objects[key] for key in spec.udfs})
-            query = Query(runner, replace(_request_for(spec, plans), verify=verify))
+            request = replace(_request_for(runner, spec, plans), verify=verify, shown_id=spec.query)
+            query = Query(runner, request, spec.options)
             query.recorder.location = spec.location
             self._allow_cancelling(query, channel, attempt)
             return query.run()
@@ -236,7 +247,10 @@ class Worker:
 
         def open_engine() -> SPMDEngine:
             with collective_id_scope(runner.comm, f"slot {attempt.slot}"):
-                return SPMDEngine._beside(runner)
+                engine = SPMDEngine._beside(runner)
+            return engine.with_options(
+                memory_limit=spec.options.memory_limit, priority=spec.options.priority
+            )
 
         def call(engine: SPMDEngine) -> FrameInTransit | bytes:
             objects = self._unpacker.functions(spec, channel)
@@ -277,20 +291,22 @@ class Worker:
         self, spec: QuerySpec, frames: dict[str, pl.DataFrame], comm: Communicator
     ) -> dict[bytes, SpreadTable]:
         tables = {}
-        for key, (table, schema) in spec.tables.items():
-            # A rank that has been replaced holds nothing, and the driver knows that it need not.
-            if (kept := self._tables.get(table)) is not None:
-                rows, origin = kept.rows, kept.origin
-            else:
-                rows, origin = frames.pop(table) if table in frames else read_frame(schema), {}
-            tables[key] = SpreadTable(table, comm, rows, rows.schema, origin)
+        for key, (table, schema, properties) in spec.tables.items():
+            rows = frames.pop(table) if table in frames else read_frame(schema)
+            if properties is None:
+                tables[key] = SpreadTable(table, comm, rows, rows.schema)
+            else:  # A rank that has been replaced holds nothing, and the driver knows it need not.
+                tables[key] = ExecutedTable(table, comm, rows, self._tables.get(table), properties)
         return tables
 
 
-def _request_for(spec: QuerySpec, plans: Sequence[pl.LazyFrame]) -> Request[Any]:
+def _request_for(
+    runner: QueryRunner, spec: QuerySpec, plans: Sequence[pl.LazyFrame]
+) -> Request[Any]:
     optimizations = pl.QueryOptFlags(**spec.optimizations)
     if spec.call == "execute":
-        return Request(spec.call, plans, optimizations, Keep, _kept)
+        finish = partial(Execute, sums=spec.needs_checksum)
+        return Request(spec.call, plans, optimizations, finish, partial(_kept, runner.cache))
     return Request(spec.call, plans, optimizations, ToDriver, _in_transit)
 
 
@@ -300,10 +316,13 @@ def _in_transit(_name: str, _results: object, rows: list[pl.DataFrame]) -> list[
     return list(map(FrameInTransit, rows))
 
 
-def _kept(name: str, results: Sequence[Any], partitions: list[pl.DataFrame]) -> _KeptPartition:
-    (rows,) = partitions
-    summary = PartitionSummary(name, wire.frame_bytes(results[0].head), rows.height)
-    return _KeptPartition(rows, results[0].origin, summary)
+def _kept(cache: TableCache, name: str, results: Sequence[Any], _rows: object) -> _KeptPartition:
+    (result,) = results
+    rows, properties = result.into(cache)
+    head = wire.frame_bytes(result.head)
+    return _KeptPartition(
+        rows, PartitionSummary(name, head, rows.height, result.checksum, properties)
+    )
 
 
 def recover_stagings(_worker: object, pickled: Sequence[bytes]) -> set[RecoveryOutcome]:

@@ -1,7 +1,6 @@
 """Starts a remote engine's workers, connects them, and replaces those that are lost."""
 
 import os
-import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from polars_spmd.engine.base.options import CLOSED
 from polars_spmd.engine.remote.backend import Backend, WorkerHost, check_running, gather
 from polars_spmd.engine.remote.connection import WorkerConnection
 from polars_spmd.engine.remote.environment import EnvironmentLock
-from polars_spmd.engine.remote.messages import SLOTS
+from polars_spmd.engine.remote.slots import Slots
 from polars_spmd.engine.remote.worker import Worker
 from polars_spmd.engine.spmd.runner import EngineOptions
 
@@ -42,10 +41,6 @@ class WorkerGroup(WorkerConnection):
     def __init__(self, backend: Backend, workers: Sequence[Any]) -> None:
         super().__init__(backend, workers)
         self.is_broken = False
-        # The same few names over and over, since a rank counts the uses of each for good.
-        self.free_slots: queue.LifoQueue[int] = queue.LifoQueue()
-        for slot in reversed(range(SLOTS)):
-            self.free_slots.put(slot)
 
 
 class WorkerPool:
@@ -55,6 +50,7 @@ class WorkerPool:
         self.backend = backend
         self.size = len(config.addresses)
         self._is_closed = False
+        self.slots = Slots()
         self.environment_lock = EnvironmentLock()
         # The globals that workers have asked for, by module and name. Later queries bring them.
         self.asked_globals: set[tuple[str, str]] = set()

@@ -2,14 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar
 
 import polars as pl
 
 from polars_spmd.collectives.api.communicator import Communicator
-from polars_spmd.collectives.api.query_scope import run_collectively
+from polars_spmd.collectives.api.query_scope import open_query_scope, run_collectively
 from polars_spmd.collectives.api.scopes import reserve_op_id
 from polars_spmd.common.errors import ScopeError
 from polars_spmd.engine.base.engine import DistributedEngine
@@ -26,6 +26,7 @@ from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.operators.cached import Execute, ExecutedTable
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
 from polars_spmd.streaming.planner.explain import explain
 from polars_spmd.streaming.runtime.records import Profile
@@ -34,6 +35,8 @@ from polars_spmd.streaming.translate import sink_steps
 
 if TYPE_CHECKING:
     from mpi4py import MPI
+
+T = TypeVar("T")
 
 # At import, because Polars fixes the size of its thread pool when it first works.
 _THREADS = resources.divide_cores()
@@ -73,17 +76,22 @@ class SPMDEngine(DistributedEngine):
         progress: ProgressOption = True,
     ) -> None:
         options = EngineOptions(local_engine, fallback, memory_limit, spill_dir, timeout, progress)
-        self._runner = QueryRunner(comm, options)
-        self._unfetched = self._runner.unfetched
+        self._use(QueryRunner(comm, options))
         resources.warn_if_too_late(_THREADS)
 
     @classmethod
     def _beside(cls, parent: QueryRunner) -> "SPMDEngine":
         """Collective: an engine on the same ranks, whose failure leaves `parent` whole."""
         engine = cls.__new__(cls)
-        engine._runner = QueryRunner(parent.comm, parent.options, parent)
-        engine._unfetched = engine._runner.unfetched
+        engine._use(QueryRunner(parent.comm, parent.options, parent))
         return engine
+
+    def _use(self, runner: QueryRunner) -> None:
+        self._runner, self._unfetched, self._unfinished = (
+            runner,
+            runner.unfetched,
+            runner.unfinished,
+        )
 
     @property
     def name(self) -> str:
@@ -149,7 +157,7 @@ class SPMDEngine(DistributedEngine):
         request = Request(
             "collect_local", [frame], pl.QueryOptFlags(), Keep, _kept, interchangeable=False
         )
-        return Query(self._runner, request).run()
+        return self._query(request).run()
 
     def collect_batches(self, lf: pl.LazyFrame, **options: Any) -> Any:
         refuse_delta_from_batches(self.size)
@@ -159,7 +167,7 @@ class SPMDEngine(DistributedEngine):
         self._runner.abandon(error)
 
     def _run(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Any:
-        return Query(self._runner, Request(call, lfs, flags, Collect, _ANSWERS[call])).run()
+        return self._query(Request(call, lfs, flags, Collect, _ANSWERS[call])).run()
 
     def _start(
         self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags
@@ -175,7 +183,7 @@ class SPMDEngine(DistributedEngine):
         return self._submit(request)
 
     def _submit(self, request: Request[Any]) -> QueryHandle:
-        query = Query(self._runner, request)
+        query = self._query(request)
         running = query.submit(self._runner.planners)
         may_have_sinks = request.read is sink_steps.read_root
         self._runner.track(running, request.frames if may_have_sinks else (), query.id)
@@ -183,12 +191,11 @@ class SPMDEngine(DistributedEngine):
 
     def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> SpreadResult:
         def spread(name: str, results: Sequence[Any], rows: list[pl.DataFrame]) -> SpreadResult:
-            table = SpreadTable(name, self.comm, rows[0], rows[0].schema, results[0].origin)
-            table.unaligned = results[0].unaligned()
+            table = ExecutedTable(name, self.comm, rows[0], *results[0].into(self._runner.cache))
             return SpreadResult(results[0].head, results[0].total_rows, table.lazy())
 
-        request = Request("execute", [lf], flags, Keep, spread, interchangeable=False)
-        return Query(self._runner, request).run()
+        request = Request("execute", [lf], flags, Execute, spread, interchangeable=False)
+        return self._query(request).run()
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
         read = partial(sink_steps.read_with_sink, attach=sink.attach)
@@ -196,7 +203,7 @@ class SPMDEngine(DistributedEngine):
             in_order = sink.options["maintain_order"]
             read = partial(sink_steps.read_with_file_object, attach=sink.attach, in_order=in_order)
         request = Request(sink.method, [lf], flags, Collect, lambda *_: None, read=read)
-        Query(self._runner, request).run()
+        self._query(request).run()
 
     def _graph(self, lf: pl.LazyFrame) -> str:
         return plan_graph.to_dot(self._runner.plan(require_lazy(lf), Collect))
@@ -204,11 +211,20 @@ class SPMDEngine(DistributedEngine):
     def _profiles(self) -> list[Profile]:
         return self._runner.profiles()
 
+    def _memory_by_query(self) -> Mapping[str, int]:
+        return {each.id: each.memory_bytes for each in self._runner.unfinished.all()}
+
+    def _query(self, request: Request[T]) -> Query[T]:
+        return Query(self._runner, request, self._query_options)
+
     def _refuse(self, error: Exception) -> NoReturn:
         """The query takes its ID even so, or it would pair with the next one."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(ScopeError):  # Off the owner there is no order to keep.
-                stack.enter_context(reserve_op_id(self.comm))
+                if (name := self._query_options.name) is None:
+                    stack.enter_context(reserve_op_id(self.comm))
+                else:
+                    open_query_scope(self.comm, lambda: None, name=name).finish(error)
             raise error
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from polars_spmd.collectives.bootstrap.rank_process import ranks_on_this_host
-from polars_spmd.common.sizes import parse_size
+from polars_spmd.engine.base.query_options import valid_memory_limit
 from polars_spmd.engine.host.capacity import usable_bytes
 from polars_spmd.engine.host.resources import divide_memory
 from polars_spmd.streaming.memory.pool import MemoryPool
@@ -16,8 +16,6 @@ from polars_spmd.streaming.memory.workspace import SMALL_TABLE
 
 # The rest is for what the memory pool does not see: Python, buffers, and the program's own data.
 _DEFAULT_FRACTION = 0.6
-# Below this it is surely a number that lacks its unit.
-_LEAST_LIMIT = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,10 @@ class MemoryOptions:
 
 def read_options(memory_limit: object, spill_dir: object) -> MemoryOptions:
     mistake: tuple[type[Exception], str] | None = None
-    limit = parse_size(memory_limit)
-    if memory_limit is not None and (limit is None or limit < _LEAST_LIMIT):
-        wanted = 'a number of bytes or text such as "4GiB", of at least 64 KiB'
-        mistake = ValueError, f"memory_limit must be {wanted}, not {memory_limit!r}"
+    try:
+        limit = valid_memory_limit(memory_limit)
+    except ValueError as error:
+        limit, mistake = None, (ValueError, str(error))
     folder = ""
     if spill_dir is None:
         folder = _temporary_folder()

@@ -2,20 +2,22 @@
 
 import sys
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future
-from contextlib import suppress
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import polars as pl
 
 from polars_spmd.collectives.api.query_scope import open_query_scope
+from polars_spmd.collectives.progress.endpoint import current_caller
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
 from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.common.caching import cached_property
-from polars_spmd.common.errors import QueryAborted, QueryCancelledError, RankLostError, SPMDError
+from polars_spmd.common.errors import QueryAborted, RankLostError, ScopeError, SPMDError
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.common.secrets import redact_error
 from polars_spmd.common.waiting import wait_interruptibly
@@ -26,18 +28,22 @@ from polars_spmd.engine.agreement.row_orders import QueryIdentity, row_order_of
 from polars_spmd.engine.base.affinity import inside_query
 from polars_spmd.engine.base.fallback_policy import report_cpu_run, report_fallbacks
 from polars_spmd.engine.base.handles import QueryHandle
+from polars_spmd.engine.base.query_options import QueryOptions
+from polars_spmd.engine.base.unfinished import CANCELLED, cancellation, name_in_error
 from polars_spmd.engine.host.call_site import place_in_the_program, warning_at_caller
 from polars_spmd.engine.host.threads import start_query_thread
+from polars_spmd.engine.spmd.planners import Planners
 from polars_spmd.engine.spmd.random_seed import draw_apart
 from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.executor.pipeline import Admission, Pipeline
 from polars_spmd.streaming.gpu.context import GpuContext
-from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.memory.workspace import SMALL_TABLE, Workspace
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.transaction import Transaction
 from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
@@ -66,17 +72,23 @@ class Request(Generic[T]):
     read: Callable[[StepReader, pl.LazyFrame], Step] = read_root
     # See `Admission`.
     verify: Callable[[], None] = lambda: None
+    # What profiles call it, if a driver has chosen that.
+    shown_id: str = ""
 
 
 class Query(Generic[T]):
     """One query on one rank. Creating it takes its ID; then call `run` or `submit`, once."""
 
-    def __init__(self, runner: QueryRunner, request: Request[T]) -> None:
+    def __init__(self, runner: QueryRunner, request: Request[T], options: QueryOptions) -> None:
         runner.check_open()
+        self.options, self.began = options, time.monotonic()
+        self.is_running = self.is_dismissed = False
         self._request = request
         # Not the runner itself, whose threads a handle must not keep alive.
         self._comm = comm = runner.comm
-        self._settings = runner.settings
+        self._settings = _within(runner.settings, options.memory_limit)
+        self._unfinished, self._by_name = runner.unfinished, runner.by_name
+        self._preemption = runner.preemption
         self._fallback = runner.fallback
         self._row_orders = runner.row_orders
         self._history = runner.history
@@ -90,20 +102,64 @@ class Query(Generic[T]):
         self._is_over = threading.Event()
         # The one that executes the plan, once there is one.
         self.thread: threading.Thread | None = None
-        self._workspace = Workspace(runner.pool, always_spill=runner.settings.always_spill)
+        self._workspace = Workspace(
+            runner.pool,
+            always_spill=runner.settings.always_spill,
+            limit=options.memory_limit,
+            title=options.title if options.name else f"the query at {self._place}",
+        )
         # What every rank sees of the inputs, once the query is admitted.
         self._observations: list[Any] | None = None
         self._check = partial(_abort_if, self._is_over)
         self._snapshot, self._is_snapshot_used = Snapshot(self._check), False
         with inside_query():
-            self._scope = open_query_scope(comm, self._identify, self._settings.exchanges)
+            self._scope = open_query_scope(
+                comm, self._identify, self._settings.exchanges, options.name
+            )
         self._scope.on_failure(self._is_over.set)
         self.id = self._scope.id
-        self.recorder = self._history.begin(self.id, request.call, self._place)
+        self.recorder = self._history.begin(
+            request.shown_id or self.id, request.call, self._place, options.name
+        )
         self._output = Transaction(self.recorder.log)
         if self._identity is not None and comm.size > 1:
             runner.credentials.check(self._scope, self._steps)
             runner.row_orders.watch(self.id, self._identity, self._scope.fail)
+        if options.name is not None and comm.size > 1:
+            self._claim_name()
+        self._preemption.add(self._scope, options.priority)
+        self._unfinished.add(self)
+
+    def _claim_name(self) -> None:
+        """Two callers could be counted in another order on each rank, as in one named scope."""
+        self._caller = current_caller()
+        earlier, self._by_name[self._scope.series] = self._by_name.get(self._scope.series), self
+        if earlier is None or earlier._caller == self._caller:
+            return
+        # Other plans are compared in full, so that two that differ cannot pair up.
+        with suppress(Exception, pl.exceptions.PanicException), inside_query():
+            if not self._is_interchangeable():
+                self._fail(
+                    ScopeError(
+                        f"{self.options.title} is already running on another thread or task, and "
+                        "ranks could mistake one for the other; give queries that run at the "
+                        "same time different names"
+                    )
+                )
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        try:
+            with self._history.ending(self.recorder):
+                yield
+        except BaseException as error:
+            name_in_error(error, self.options)
+            raise
+        finally:
+            self._unfinished.remove(self)
+            self._preemption.remove(self._scope)
+            if self._by_name.get(self._scope.series) is self:
+                self._by_name.pop(self._scope.series, None)
 
     @cached_property
     def _steps(self) -> list[Step]:
@@ -122,13 +178,16 @@ class Query(Generic[T]):
             )
         return Pipeline(steps, self._request.finish, self._settings)
 
-    def _identify(self) -> str | None:
+    def _is_interchangeable(self) -> bool:
         if not self._request.interchangeable or not fingerprint.is_self_describing(self._steps):
-            return None
-        if has_private_sink(self._steps):
+            return False
+        return not has_private_sink(self._steps)
+
+    def _identify(self) -> str | None:
+        if not self._is_interchangeable():
             return None
         description = fingerprint.describe(self._steps, frame_values=True)
-        plan, order = f"{self._request.call}\n{description}\n{self._options}", ""
+        plan, order = f"{self._request.call}\n{description}\n{self._flags}\n{self.options}", ""
         if any(step.kind == "DataFrameScan" for step in inputs_first(self._steps)):
             # The error is raised when the query is planned again, under its ID.
             with suppress(Exception, pl.exceptions.PanicException):
@@ -137,18 +196,23 @@ class Query(Generic[T]):
         return self._identity.fingerprint
 
     @property
-    def _options(self) -> str:
+    def _flags(self) -> str:
         """Without an optimisation, Polars may meet a faulty row that it would have skipped."""
         return " ".join(str(self._request.optimizations).split())
 
     def _signature(self) -> Signature:
-        steps, options, place = self._steps, self._options, self._place
+        steps, options, place = self._steps, self._flags + self.options.agreed, self._place
         fallbacks = [each.label for each in self._pipeline.plan.fallbacks]
         digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
-        return Signature(self._request.call, digest, lambda: describe_query(steps, options, place))
+        describe = partial(describe_query, steps, options, place)
+        return Signature(self._request.call, digest, describe, self.options.priority)
 
-    def cancel(self) -> None:
-        self._scope.fail(QueryCancelledError("the query was cancelled"))
+    @property
+    def memory_bytes(self) -> int:
+        return self._workspace.used
+
+    def cancel(self, reason: str = CANCELLED) -> None:
+        self._scope.fail(cancellation(self.options, reason))
 
     def interrupt(self) -> None:
         """Cancel after Ctrl-C, and give Polars a moment to stop."""
@@ -158,21 +222,21 @@ class Query(Generic[T]):
 
     def run(self) -> T:
         try:
-            with self._history.ending(self.recorder):
+            with self._ending():
                 self._enter(lambda: None)
                 return self._complete()
         except KeyboardInterrupt:
             self.interrupt()
             raise
 
-    def submit(self, planners: Executor) -> QueryHandle:
+    def submit(self, planners: Planners) -> QueryHandle:
         """Run in the background. The query holds no thread while it waits for other ranks."""
         outcome: Future[T] = Future()
         outcome.set_running_or_notify_cancel()
 
         def complete() -> None:
             try:
-                with self._history.ending(self.recorder):
+                with self._ending():
                     answer = self._complete()
                 outcome.set_result(answer)
             except BaseException as error:
@@ -184,14 +248,12 @@ class Query(Generic[T]):
                 self._start_thread(complete)
             except RuntimeError as error:
                 self._fail(error)
-                self._history.end(self.recorder, error)
+                with suppress(RuntimeError), self._ending():
+                    raise
                 outcome.set_exception(error)
 
-        try:
-            planners.submit(self._enter, start)
-        except RuntimeError:  # The pool shuts down when the main thread ends; others may go on.
-            self._enter(start)
-        return QueryHandle(outcome, self.cancel, self.interrupt)
+        planners.submit(self.options.priority, partial(self._enter, start))
+        return QueryHandle(outcome, self.cancel, self.interrupt, lambda: self.is_dismissed)
 
     def _start_thread(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:
         def stop() -> None:
@@ -206,6 +268,7 @@ class Query(Generic[T]):
             self._row_orders.forget(self.id)
             if entry.exception() is None:
                 self.recorder.admit()
+                self.is_running = True
                 self._observations = entry.result()
             self._has_entered.set()
             then()
@@ -286,11 +349,12 @@ class Query(Generic[T]):
         plan = pipeline.plan
         parts = self._scope, plan.settings, request.optimizations, self._workspace, self.recorder
         if (device := plan.settings.device) is None:
-            context = ExecutionContext(*parts)
+            context = ExecutionContext(*parts, self._preemption)
         else:
             report = partial(report_cpu_run, device, self._fallback, self._warn)
-            context = GpuContext(*parts, report_cpu_run=report)
+            context = GpuContext(*parts, self._preemption, report_cpu_run=report)
         try:
+            self._workspace.start(self._scope.fail)
             with inside_query():
                 if self._scope.size > 1:
                     states = [state for _, state in observations]
@@ -320,6 +384,14 @@ class Query(Generic[T]):
             error = rebuild(capture(error, self._scope.rank), error)
             _drop_tracebacks(error, self._handled_by_caller)
         self._scope.fail(error)
+
+
+def _within(settings: Settings, memory_limit: int | None) -> Settings:
+    if memory_limit is None:
+        return settings
+    return replace(
+        settings, gather_bytes=min(settings.gather_bytes, int(memory_limit * SMALL_TABLE))
+    )
 
 
 def _abort_if(is_over: threading.Event) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
@@ -20,6 +20,7 @@ from polars_spmd.engine.base.fallback_policy import FallbackPolicy
 from polars_spmd.engine.base.handles import QueryHandle, wait_for
 from polars_spmd.engine.base.options import CLOSED, require_equal, timeout_for_joining
 from polars_spmd.engine.base.unfetched import UnfetchedSinks
+from polars_spmd.engine.base.unfinished import UnfinishedQueries
 from polars_spmd.engine.duplicate_sinks import interception
 from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling import all_ranks
@@ -27,13 +28,16 @@ from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
 from polars_spmd.engine.spmd.gpu_options import agree_on_gpus
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool, read_options
+from polars_spmd.engine.spmd.planners import Planners
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.executor.pipeline import plan_query
+from polars_spmd.streaming.memory.cache import TableCache
 from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.physical import PhysicalPlan
+from polars_spmd.streaming.runtime.preemption import Preemption
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import LocalEngine, Settings
 from polars_spmd.streaming.translate.sink_steps import read_root
@@ -41,7 +45,7 @@ from polars_spmd.streaming.translate.sink_steps import read_root
 if TYPE_CHECKING:
     from mpi4py import MPI
 
-_PLANNER_THREADS = 4
+    from polars_spmd.engine.spmd.query import Query
 
 
 class EngineOptions(NamedTuple):
@@ -63,8 +67,13 @@ class QueryRunner:
         comm: "Communicator | MPI.Intracomm | None",
         options: EngineOptions,
         parent: "QueryRunner | None" = None,
+        *,
+        memory: tuple[MemoryPool, TableCache] | None = None,
     ) -> None:
-        """It shares the memory pool, device and history of a `parent` on the same ranks."""
+        """It shares the memory, cores, device and history of a `parent` on the same ranks.
+
+        It takes over the `memory` of a runner that it replaces.
+        """
         self.comm = comm = duplicate(comm, timeout=timeout_for_joining(options.timeout))
         self.options = options
         self.history: History = parent.history if parent else History(comm.rank, options.progress)
@@ -73,7 +82,11 @@ class QueryRunner:
         self.fallback = options.fallback
         self.row_orders = RowOrders(comm)
         self.credentials = CredentialsSeen()
-        self.planners = ThreadPoolExecutor(_PLANNER_THREADS, "query planner")
+        self.planners = Planners()
+        self.unfinished = UnfinishedQueries["Query[Any]"]()
+        # The latest unfinished query of each name, by its ID without the last number.
+        self.by_name: dict[str, Query[Any]] = {}
+        self.preemption: Preemption = parent.preemption if parent else Preemption()
         self._background: set[Future[Any]] = set()
         self._patches = ExitStack()
         try:
@@ -86,12 +99,14 @@ class QueryRunner:
             interception.start(comm)
             if parent is not None:
                 self.pool: MemoryPool = parent.pool
+                self.cache: TableCache = parent.cache
                 self.settings: Settings = parent.settings
                 return
             kind = "gpu" if isinstance(options.local_engine, pl.GPUEngine) else options.local_engine
             _agree_on_options(comm, local_engine=kind, fallback=options.fallback)
-            memory = comm.allgather(read_options(options.memory_limit, options.spill_dir))
-            self.pool, gather_bytes = agree_on_memory_pool(memory, comm.rank)
+            limits = comm.allgather(read_options(options.memory_limit, options.spill_dir))
+            pool, gather_bytes = agree_on_memory_pool(limits, comm.rank)
+            self.pool, self.cache = memory or (pool, TableCache(pool))
             if kind == "gpu":
                 self.settings = agree_on_gpus(comm, options.local_engine, gather_bytes)
             else:
@@ -144,7 +159,7 @@ class QueryRunner:
         interception.stop(self.comm)
         self._patches.close()
         self.unfetched.forget()
-        self.planners.shutdown(wait=False)
+        self.planners.close()
         self.history.close()
 
 

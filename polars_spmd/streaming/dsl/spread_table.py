@@ -53,6 +53,9 @@ class SpreadTable:
         """A LazyFrame that `translate` recognises, and that no other engine can run."""
         return register_io_source(self, schema=self.schema)
 
+    def own_rows(self) -> pl.LazyFrame:
+        return self.rows.lazy()
+
     def __call__(self, *_scan_options: Any) -> Iterator[pl.DataFrame]:
         raise SPMDError(
             "this LazyFrame reads a table that is spread over several ranks, and another engine "

@@ -15,7 +15,9 @@ from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.fallback import Fallback, OnRoot
 from polars_spmd.streaming.operators.join.nested_loop import JoinWithWholeSide
 from polars_spmd.streaming.operators.join.strategy import Join
+from polars_spmd.streaming.operators.map_partitions import MapPartitions
 from polars_spmd.streaming.operators.positional import Reverse
+from polars_spmd.streaming.operators.repartition import Repartition
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.sources import Source
@@ -39,7 +41,8 @@ CpuOperators = Mapping[Operator, OnCpu]
 # Work that is never worth sending to the GPU.
 _CPU_WORK: Sequence[tuple[type[Operator] | UnionType, OnCpu]] = [
     (Result, OnCpu("it only sends or writes rows")),
-    (Zip | Reverse | Take, OnCpu("it only moves rows")),
+    (Zip | Reverse | Take | Repartition, OnCpu("it only moves rows")),
+    (MapPartitions, OnCpu("it calls a Python function")),
     (Fallback, OnCpu("it runs unchanged")),
     (OnRoot, OnCpu("it has few rows to read, or none")),
 ]

@@ -76,13 +76,11 @@ class BatchStore:
 
     def _write(self, slot: int, batch: pl.DataFrame) -> int:
         assert self._file is not None
-        size = bytes_of(batch)
-        height = max(1, batch.height * self._workspace.batch_bytes // max(size, 1))
-        for part in batch.iter_slices(height) if height < batch.height else [batch]:
+        for extent in self._file.write_in_parts(batch, self._workspace.batch_bytes):
+            self._extents[slot].append(extent)
+            self.count_spill(extent.length)
             self._workspace.check()
-            self._extents[slot].append(self._file.write(part, size * part.height // batch.height))
-            self.count_spill(self._extents[slot][-1].length)
-        return size
+        return bytes_of(batch)
 
     def table(self, like: pl.LazyFrame, slots: Iterable[int] | None = None) -> MaterializedTable:
         """The rows of `slots` or of all, in that order; if there are none, the schema of `like`."""

@@ -19,6 +19,7 @@ from polars_spmd.collectives.serialization.frame_encoding import (
     write_frame,
 )
 from polars_spmd.common.errors import QueryAborted, SPMDError
+from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.memory.compression import SpillCompression
 from polars_spmd.streaming.memory.pool import MemoryPool
 
@@ -84,6 +85,13 @@ class SpillFile:
         self._compression.count_write(extent.length, time.monotonic() - began)
         self._pool.count_spill(written=extent.length)
         return extent
+
+    def write_in_parts(self, rows: pl.DataFrame, most_bytes: int) -> Iterator[Extent]:
+        """So that they can be read back a little at a time."""
+        size = bytes_of(rows)
+        height = max(1, rows.height * most_bytes // max(size, 1))
+        for part in rows.iter_slices(height) if height < rows.height else [rows]:
+            yield self.write(part, size * part.height // rows.height)
 
     def read(self, extent: Extent, columns: list[int] | None = None) -> pl.DataFrame:
         """`columns` are positions, in ascending order."""

@@ -112,6 +112,15 @@ class SpilledTable:
         stored_bytes = sum(extent.bytes_in_memory for extent in extents)
         self.bytes = stored_bytes * row_bytes(self._schema) // row_bytes(schema)
 
+    def taken_from(self, workspace: Workspace) -> "SpilledTable":
+        """From now on its file outlives that query."""
+        workspace.disown(self._file)
+        return self
+
+    def read_by(self, workspace: Workspace) -> "SpilledTable":
+        """The same rows for another query, whose end stops the reading."""
+        return SpilledTable(self._file, self._extents, self._stored, workspace, self._columns)
+
     def lazy(self) -> pl.LazyFrame:
         def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:
             return (self if columns is None else self.select(columns)).batches(self.height)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from polars_spmd.common.errors import QueryAborted, SPMDError
 from polars_spmd.common.sizes import show_size
 from polars_spmd.streaming.memory.compression import SpillCompression
-from polars_spmd.streaming.memory.pool import MemoryPool, MemoryReservation
+from polars_spmd.streaming.memory.pool import MemoryConsumer, MemoryPool, MemoryReservation
 from polars_spmd.streaming.memory.spill_file import SpillFile
 
 # All are fractions of the limit. What could go to disk stops short of it, and so leaves room for
@@ -28,9 +28,19 @@ SMALL_TABLE = 1 / 8
 class Workspace:
     """Makes one query's reservations and spill files, and frees them all in `close`."""
 
-    def __init__(self, pool: MemoryPool, *, always_spill: bool) -> None:
-        self.limit = pool.limit
-        self.batch_bytes = int(pool.limit * _BATCH)
+    def __init__(
+        self,
+        pool: MemoryPool,
+        *,
+        always_spill: bool,
+        limit: int | None = None,
+        title: str = "the query",
+    ) -> None:
+        """`limit` is the query's own part of the pool's. Errors call the query by its `title`."""
+        self._consumer = MemoryConsumer(pool, limit)
+        self._title = title
+        self.limit = self._consumer.limit
+        self.batch_bytes = int(self.limit * _BATCH)
         self.always_spill = always_spill
         # While steps run on a GPU: the most that one of them may take there.
         self.device_room: int | None = None
@@ -41,11 +51,27 @@ class Workspace:
         self._compression = SpillCompression(alternates=always_spill)
         self._lock = threading.Lock()
         self._reservations: weakref.WeakSet[MemoryReservation] = weakref.WeakSet()
-        self._closers: list[Callable[[], None]] = []
+        self._closers: dict[Callable[[], None], None] = {}
+        self._releases: list[Callable[[], None]] = []
         self._has_ended = False
 
+    @property
+    def used(self) -> int:
+        return self._consumer.used
+
+    def start(self, fail: Callable[[BaseException], None]) -> None:
+        """From now until `close` the query has a share of the pool, and may have to give way."""
+
+        def give_way() -> None:
+            cause = f"{self._title} was stopped, since other queries need memory"
+            fail(SPMDError(f"{cause}. {self._crowding()}. Raise memory_limit, or run it alone"))
+
+        with self._pool.lock:
+            self._consumer.give_way = give_way
+            self._pool.consumers.append(self._consumer)
+
     def stop(self) -> None:
-        self._has_ended = True
+        self._has_ended = self._consumer.has_ended = True
 
     def check(self) -> None:
         if self._has_ended:
@@ -70,14 +96,14 @@ class Workspace:
             raise self._error from None
 
     def reservation(self) -> MemoryReservation:
-        reservation = MemoryReservation(self._pool)
+        reservation = MemoryReservation(self._consumer)
         with self._lock:
             self._reservations.add(reservation)
         return reservation
 
     def keeps(self, reservation: MemoryReservation, size: int) -> bool:
         """Grow the reservation of a table that could go to disk instead."""
-        return not self.always_spill and reservation.grow_table(
+        return not self.always_spill and reservation.grow(
             size, up_to=_FULL_FOR_TABLES, tables_up_to=ALL_TABLES
         )
 
@@ -108,22 +134,41 @@ class Workspace:
         """Room for something that has no way to disk, or an error. It grows what is `held`."""
         reservation = held or self.reservation()
         needed = reservation.bytes + size
-        if reservation.grow(size, up_to=math.inf if needed <= self.limit * SMALL_TABLE else 1):
+        is_small = needed <= self.limit * SMALL_TABLE
+        if reservation.grow(size, up_to=math.inf) if is_small else reservation.grow_required(size):
             return reservation
-        in_use = self.limit - self._pool.free - reservation.bytes
-        others = f", of which {show_size(in_use)} is in use" if needed <= self.limit else ""
+        self.check()
+        is_crowded = self.used + size <= self.limit
+        usage = self._pool if is_crowded else self._consumer
+        in_use = f", of which {show_size(usage.used - reservation.bytes)} is in use"
+        in_use *= needed <= self.limit
+        whose = "its query's " if usage.limit < self._pool.limit else ""
         raise SPMDError(
             f"{what} does not fit in memory: it needs at least {show_size(needed)} on this rank, "
-            f"and memory_limit is {show_size(self.limit)}{others}. "
-            f"Raise memory_limit{remedy and ', or '}{remedy}"
+            f"and {whose}memory_limit is {show_size(usage.limit)}{in_use}. "
+            f"{f'{self._crowding()}. ' * is_crowded}Raise memory_limit{remedy and ', or '}{remedy}"
+        )
+
+    def _crowding(self) -> str:
+        return (
+            f"Of the {len(self._pool.consumers)} queries that share this rank's "
+            f"{show_size(self._pool.limit)}, {self._title} holds the most: {show_size(self.used)}"
         )
 
     def spill_file(self) -> SpillFile:
         with self._lock:
             self.check()
             file = SpillFile(self._pool, self._compression)
-            self._closers.append(file.close)
+            self._closers[file.close] = None
         return file
+
+    def disown(self, file: SpillFile) -> None:
+        with self._lock:
+            self.check()
+            self._closers.pop(file.close, None)
+
+    def on_release(self, release: Callable[[], None]) -> None:
+        self._releases.append(release)
 
     def remove_files(self) -> None:
         """Any thread may call it, even while the query's own thread is still inside Polars."""
@@ -132,11 +177,20 @@ class Workspace:
         for close in self._closers:
             close()
 
-    def close(self) -> None:
-        """What outlives the query, such as its result, is the caller's and no longer counts."""
-        self.remove_files()
-        self._error = None
+    def release(self) -> None:
+        """Give back all memory. What is still referred to, such as a result, no longer counts."""
         with self._lock:
             reservations = list(self._reservations)
         for reservation in reservations:
             reservation.release()
+        while self._releases:
+            self._releases.pop()()
+
+    def close(self) -> None:
+        self.remove_files()
+        self._error = None
+        self.release()
+        with self._pool.lock:
+            self._consumer.give_way = lambda: None  # It refers back to this object.
+            if self._consumer in self._pool.consumers:
+                self._pool.consumers.remove(self._consumer)

@@ -37,6 +37,8 @@ class Operator:
     note: str | None = None
     # Whether one row can become any number of rows.
     multiplies_rows = False
+    # Whether the user has chosen the ranks of its rows, so that row-wise steps leave them there.
+    places_rows = False
     # From the optimiser: every rank computes all its rows, for joins to which any order will do.
     is_replicated = False
     # From the optimiser: it is a filter that none of a join's making may pass, into a scan.

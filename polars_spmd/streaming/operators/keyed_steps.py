@@ -119,7 +119,7 @@ class KeyedOperator(Operator):
         width = row_bytes(self.inputs[0].schema)
         partition, state = state_bytes(context, partition, width, step.copies)
         if reservation := context.workspace.reserve(state):
-            rows = partition.frame if partition.table else context.stoppable(partition)
+            rows = (context.pausable if partition.table else context.stoppable)(partition)
             return reservation.attach(step.apply(rows, is_numbered))
         return in_pieces(
             context,

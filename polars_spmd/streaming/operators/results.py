@@ -95,14 +95,15 @@ class Keep(Result):
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         (partition,) = inputs
         measured = movement.measure(context, self._summary, partition)
-        table = context.load(
-            measured.table, "a partition of the query's result", "write it with a sink"
-        )
         self.total_rows = measured.total
         wanted = [range(_HEAD_ROWS)] * context.size
         self.head = movement.fetch(context, self._first_rows, measured, wanted).read()
+        return partition.then(self._kept(context, measured))
+
+    def _kept(self, context: ExecutionContext, measured: movement.Measured) -> MemoryTable:
+        table = context.load(measured.table, "a partition of the query's result", _REMEDY)
         # A rank without rows has only the planned schema; computed rows have the exact one.
-        return partition.then(table if table.height else MemoryTable(self.head.clear()))
+        return table if table.height else MemoryTable(self.head.clear())
 
 
 class Batches(Result):

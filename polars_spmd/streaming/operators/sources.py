@@ -170,6 +170,8 @@ class PlainFrame(Source):
 class Partitioned(Source):
     """The result of `engine.partitioned` or `execute`: each rank holds its own rows."""
 
+    places_rows = True
+
     def __init__(self, table: SpreadTable) -> None:
         super().__init__([], dict(table.schema))
         self.table = table

@@ -8,7 +8,7 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.operators.rowwise import RowWise
-from polars_spmd.streaming.operators.sources import Partitioned, Source
+from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.udfs.rank_local import is_rank_local
 
 
@@ -28,7 +28,7 @@ def balance_udfs(operators: Sequence[Operator]) -> None:
     for each in operators:
         is_stream = isinstance(each, Source) and not each.repeatable
         is_endless[each] = is_stream or any(map(is_endless.get, each.inputs))
-        is_placed[each] = isinstance(each, Partitioned) or any(map(is_placed.get, each.inputs))
+        is_placed[each] = each.places_rows or any(map(is_placed.get, each.inputs))
     for each in candidates:
         # The user has put these rows on their ranks, perhaps beside the state that they need.
         is_local = any(is_rank_local(layer) for udf in each.udfs for layer in wrapped(udf))

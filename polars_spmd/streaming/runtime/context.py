@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 import polars as pl
 
 from polars_spmd.collectives.api.query_scope import QueryScope
+from polars_spmd.collectives.api.step_communicator import StepCommunicator
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.common.sizes import bytes_of
-from polars_spmd.streaming.dsl.batch_steps import visiting
+from polars_spmd.streaming.dsl.batch_steps import visiting, waiting_for
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.intake import Intake
 from polars_spmd.streaming.runtime.partition import Partition, Transform
+from polars_spmd.streaming.runtime.preemption import Preemption
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.records import StepRecord
 from polars_spmd.streaming.runtime.row_counts import naming_the_64_bit_runtime
@@ -52,7 +54,9 @@ class ExecutionContext:
         optimizations: pl.QueryOptFlags,
         workspace: Workspace,
         recorder: Recorder | None = None,
+        preemption: Preemption | None = None,
     ) -> None:
+        """`preemption` knows the query by its `scope`."""
         self.rank = scope.rank
         self.size = scope.size
         self.settings = settings
@@ -63,6 +67,7 @@ class ExecutionContext:
         self.threads: list[threading.Thread] = []
         self._scope = scope
         self._optimizations = optimizations
+        self._preemption = preemption or Preemption()
         self._stopped = threading.Event()
         scope.on_failure(self._stopped.set)
         scope.on_failure(workspace.stop)
@@ -79,13 +84,18 @@ class ExecutionContext:
         if self.stopped:
             raise QueryAborted
 
+    def pause(self) -> None:
+        """`check`, after giving way to higher priorities. Not for Polars' computing threads."""
+        self._preemption.pause(self._scope, self.check)
+        self.check()
+
     def fail(self, error: BaseException) -> None:
         """Fail the query on all ranks, from a thread that nothing waits for."""
         self._scope.fail(error)
 
     def collect(self, frame: pl.LazyFrame) -> pl.DataFrame:
         """Run a fragment in one go; for large ones use `materialize`, which can be stopped."""
-        self.check()
+        self.pause()
         with self._running_polars(None):
             return frame.collect(
                 engine=self.settings.local_engine, optimizations=self._optimizations
@@ -190,7 +200,15 @@ class ExecutionContext:
 
         Polars has no way to stop a streaming query from outside.
         """
-        return partition.frame if self._is_small(partition) else self.checked(partition.frame)
+        frame = self.pausable(partition)
+        return frame if self._is_small(partition) else self.checked(frame)
+
+    def pausable(self, partition: Partition) -> pl.LazyFrame:
+        """The partition, such that a query of a higher priority can hold up its batches."""
+        is_brief = partition.most_rows < self.settings.pausable_rows * self.size
+        if is_brief or self.on_gpu or not self._preemption.is_likely:
+            return partition.frame
+        return waiting_for(partition.frame, self.pause)
 
     def checked(self, frame: pl.LazyFrame) -> pl.LazyFrame:
         return visiting(frame, self._unless_stopped)
@@ -219,7 +237,7 @@ class ExecutionContext:
 
         def take(batch: pl.DataFrame) -> bool:
             try:
-                self.check()
+                self.pause()
                 count(batch)
                 consume(batch)
             except BaseException as error:  # Polars would change its type.
@@ -242,7 +260,7 @@ class ExecutionContext:
         is_few = table.height <= min(self.settings.batch_rows, _FEW_ROWS)
         height = _FEW_ROWS if is_few else self._batch_rows(table.bytes // table.height)
         for batch in table.batches(height):
-            self.check()
+            self.pause()
             yield batch
 
     def _batch_rows(self, width: int) -> int:
@@ -254,6 +272,10 @@ class ExecutionContext:
         """Every rank's small value, in rank order."""
         with self.recorder.waiting(exchange):
             return self._scope.allgather(exchange.index, value)
+
+    def communicator(self, exchange: Exchange) -> AbstractContextManager[StepCommunicator]:
+        """See `QueryScope.communicator`."""
+        return self._scope.communicator(exchange.index)
 
     def next_message(self, messages: queue.SimpleQueue[_T]) -> _T:
         """Wait for what an exchange delivers to a queue, unless the query fails."""

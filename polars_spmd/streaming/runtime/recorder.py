@@ -63,6 +63,7 @@ class Recorder:
 
     def __init__(self, query: str = "", call: str = "", location: str = "", rank: int = 0) -> None:
         self.query = query
+        self.name: str | None = None
         self.call = call
         self.location = location
         self.log = log_for(rank, query)
@@ -273,6 +274,7 @@ class Recorder:
             spans,
             fragments_done=done,
             fragments=len(self._descriptions),
+            name=self.name,
         )
 
     def _complete(self, steps: list[StepRecord]) -> int:

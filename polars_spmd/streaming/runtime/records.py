@@ -75,3 +75,5 @@ class Profile(msgspec.Struct, array_like=True):
     spans: list[Span]
     fragments_done: int
     fragments: int
+    # From `with_options`.
+    name: str | None = None

@@ -54,6 +54,8 @@ class Settings:
     # A source with this many rows for each rank is checked for failure batch by batch. A smaller
     # one ends within seconds anyway, and is spared the call into Python.
     stoppable_rows: int = 1 << 26
+    # From this many rows for each rank, a shared engine can pause a fragment between batches.
+    pausable_rows: int = 1 << 17
     join_strategy: Literal["by size", "shuffle", "all-gather", "prune"] = "by size"
     # Sources are sampled if one of them is stored in this many bytes.
     sampling_bytes: int = 1 << 22

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.conditions import conjuncts
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.repartition import scheme_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator, columns_of
+from polars_spmd.streaming.operators.cached import sort_order
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.operators.sort import Sort
@@ -14,11 +16,14 @@ from polars_spmd.streaming.operators.take import Take
 from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.context import StepContext, known
 from polars_spmd.streaming.translate.relations import sort_keys
+from polars_spmd.streaming.translate.repartition import translate_repartition
 
 _PROJECTION_OPTIONS = "run_parallel duplicate_check maintain_dataframe_height"
 
 
 def translate_select(context: StepContext) -> Operator:
+    if scheme := scheme_of(context.step):
+        return translate_repartition(context, scheme)
     options = known(context.fields["options"], _PROJECTION_OPTIONS, should_broadcast=True)
     expressions = context.expressions(context.fields["expr"])
     keep_rows = options.get("maintain_dataframe_height", False)
@@ -69,8 +74,10 @@ def translate_sort(context: StepContext) -> Operator:
             options[flag] = [on for on, by in zip(options[flag], expanded, strict=True) for _ in by]
     if not columns:
         return context.source
-    sort = Sort(table, sort_keys(columns, options), stable=options["maintain_order"])
-    return Project.keeping(sort, context.schema)
+    keys = tuple(sort_keys(columns, options))
+    if sort_order(table, only_executed=True)[: len(keys)] != keys:
+        table = Sort(table, keys, stable=options["maintain_order"])
+    return Project.keeping(table, context.schema)
 
 
 def translate_gather(context: StepContext) -> Operator:

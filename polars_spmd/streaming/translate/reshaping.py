@@ -13,10 +13,12 @@ from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Heights, Union, Zip
+from polars_spmd.streaming.operators.map_partitions import MapPartitions
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import EachRow, Project
 from polars_spmd.streaming.translate import probes, projections
 from polars_spmd.streaming.translate.context import StepContext, by_name, known
+from polars_spmd.streaming.udfs.partition_function import partition_function_of
 
 _UNION_OPTIONS = "parallel rechunk to_supertypes diagonal strict from_partitioned_ds maintain_order"
 
@@ -157,6 +159,8 @@ def _statistics(context: StepContext, options: Any) -> Operator:
 
 
 def _map_batches(context: StepContext, options: Any) -> Operator:
+    if function := partition_function_of(context.step):
+        return MapPartitions(context.source, context.schema, function)
     if not options["streamable"]:
         raise Unsupported("its function wants the whole table; pass streamable=True if it does not")
     udfs = [*context.step.objects.values()]

@@ -9,8 +9,10 @@ from polars.io.plugins import register_io_source
 from polars_spmd.common.schemas import schema_of
 from polars_spmd.streaming.dsl.fingerprint import spread_table, spread_table_in
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References
+from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.cached import ExecutedScan, ExecutedTable
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.sources import Partitioned, PlainFrame
 from polars_spmd.streaming.scans.unsplit import ArrowStream, OpenFileQuery, UnsplitSource
@@ -24,9 +26,13 @@ def translate_frame(step: Step) -> Operator:
 
 def translate_python_source(step: Step) -> Operator:
     if table := spread_table(step):
-        return Partitioned(table)
+        return _scan_of(table)
     kind = ArrowStream if any(each.reads_arrow_stream for each in udfs_of(step)) else UnsplitSource
     return kind(step.on(), "Python source", "it cannot be asked for a part of its rows")
+
+
+def _scan_of(table: SpreadTable) -> Operator:
+    return ExecutedScan(table) if isinstance(table, ExecutedTable) else Partitioned(table)
 
 
 def translate_unknown(step: Step) -> Operator:
@@ -38,7 +44,7 @@ def translate_unknown(step: Step) -> Operator:
         keys = [source_key(step.document.references, frame) for frame in gathered]
         return step.subplan(dict(zip(tables, keys, strict=True)))
 
-    inputs = [Partitioned(table) for table in tables.values()]
+    inputs = [_scan_of(table) for table in tables.values()]
     schema = schema_of(step.subplan())
     whole = Fallback(inputs, schema, step.kind, subplan, step.reason, hides_scans=True)
     if step.outline is not None and step.outline.scans_open_file:

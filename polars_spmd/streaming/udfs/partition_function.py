@@ -1,0 +1,87 @@
+"""`map_partitions`, written into a plan as a `map_batches` that `translate` knows."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.collectives.api.communicator import Communicator
+from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
+from polars_spmd.common.schemas import empty_frame
+from polars_spmd.common.text import escaped, listed
+from polars_spmd.streaming.dsl.references import wrapped
+from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.udfs.rank_local import is_rank_local, rank_local
+
+_Function = Callable[[pl.DataFrame, Communicator], pl.DataFrame]
+
+
+def map_partitions(lf: pl.LazyFrame, fn: _Function, *, schema: Mapping[str, Any]) -> pl.LazyFrame:
+    """A LazyFrame of the frames `fn(df, comm)`, in rank order. Plain Polars runs it as one rank.
+
+    No filter or slice moves below it, and ranks do not compare `fn`.
+
+    Args:
+        lf: The rows.
+        fn: Called once on every rank, with that rank's rows, even none. It may call collectives on
+            `comm`, which has IDs of its own and ends with the call.
+        schema: The columns and types that `fn` returns.
+    """
+    if not isinstance(lf, pl.LazyFrame):
+        raise TypeError(
+            f"map_partitions takes a LazyFrame, not {type(lf).__name__}; "
+            "call .lazy() on a DataFrame"
+        )
+    if not callable(fn):
+        raise TypeError(f"map_partitions takes a function of (df, comm), not {type(fn).__name__}")
+    if not (checked := pl.Schema(schema)):
+        raise ValueError("map_partitions needs a schema of at least one column")
+    return lf.map_batches(
+        rank_local(PartitionFunction(fn, checked)),
+        schema=checked,
+        predicate_pushdown=False,
+        projection_pushdown=False,
+        slice_pushdown=False,
+        streamable=False,
+    )
+
+
+class PartitionFunction:
+    """The user's function, with a check of what it returns."""
+
+    def __init__(self, fn: _Function, schema: pl.Schema) -> None:
+        self._fn, self._schema = fn, dict(schema)
+        self.name = escaped(str(getattr(fn, "__qualname__", type(fn).__qualname__)))
+
+    def __call__(self, rows: pl.DataFrame) -> pl.DataFrame:
+        return run_threads(lambda comm: self.on_rank(rows, comm), 1, timeout=None)[0]
+
+    def on_rank(self, rows: pl.DataFrame, comm: Communicator) -> pl.DataFrame:
+        result, schema = self._fn(rows, comm), self._schema
+        what = f"the function {self.name} of map_partitions"
+        if not isinstance(result, pl.DataFrame):
+            raise TypeError(
+                f"{what} returned {type(result).__name__}; return a DataFrame, if need be an "
+                "empty one"
+            )
+        if result.shape == (0, 0):
+            return empty_frame(schema)
+        # As from an empty list, or one of None.
+        untyped = {n: schema[n] for n, t in result.schema.items() if t == pl.Null and n in schema}
+        result = result.cast(untyped) if untyped else result.clone()  # type: ignore[arg-type]
+        if [*result.schema.items()] != [*schema.items()]:
+            raise pl.exceptions.SchemaError(
+                f"{what} returned the columns {_shown(result.schema)}, but its schema has "
+                f"{_shown(schema)}; select and cast them, or correct the schema"
+            )
+        return result
+
+
+def _shown(schema: Mapping[str, Any]) -> str:
+    return listed(schema, limit=50, show=lambda name: f"{name}: {schema[name]}")
+
+
+def partition_function_of(step: Step) -> PartitionFunction | None:
+    layers = (layer for each in step.objects.values() for layer in wrapped(each))
+    inner = (getattr(layer, "__wrapped__", None) for layer in layers if is_rank_local(layer))
+    return next((each for each in inner if isinstance(each, PartitionFunction)), None)
