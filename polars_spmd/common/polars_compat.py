@@ -9,6 +9,7 @@ import inspect
 import operator
 import pickle
 import pkgutil
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,7 +52,9 @@ INTERNALS = {
     "get_engine_affinity_override": "lazyframe.engine_config:get_engine_affinity_override",
     "get_runtime_repr": "_cpu_check:get_runtime_repr",
     "row_encode": "functions:_row_encode",
+    # Each of these modules has imported the function by name.
     "select_engine": "functions.lazy:_select_engine",
+    "select_engine_in_methods": "lazyframe.frame:_select_engine",
     "wrap_df": "_utils.wrap:wrap_df",
     "wrap_ldf": "_utils.wrap:wrap_ldf",
     "wrap_s": "_utils.wrap:wrap_s",
@@ -160,26 +163,42 @@ def provider_settings(provider: object) -> tuple[dict[str, str], bool]:
     return options, _attribute(provider, "_can_use_as_provider")()
 
 
+_CALLS_BACK = re.compile(
+    r"\.lazyframe\.engine:|\.io\.plugins:|[:.](map_|collect_schema|pipe_with_schema|profile)"
+)
+
+
 def _callers() -> Iterator[tuple[str, str]]:
-    """The module and name of each function on the stack, innermost first."""
+    """The module and qualified name of each function on the stack, innermost first."""
     frame = inspect.currentframe()
     while frame is not None:
-        yield frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        yield frame.f_globals.get("__name__", ""), frame.f_code.co_qualname
         frame = frame.f_back
 
 
 def is_inside_sink_delta() -> bool:
-    return (pl.LazyFrame.__module__, "sink_delta") in _callers()
+    return (pl.LazyFrame.__module__, "LazyFrame.sink_delta") in _callers()
 
 
 def is_inside_eager_method() -> bool:
     """A few, such as `describe` and `sql`, collect without the flag that marks eager work."""
     for module, _ in _callers():
-        if module.startswith(("polars.dataframe.", "polars.series.")):
+        if module.startswith(("polars.dataframe.", "polars.series.", "polars.io.csv.")):
             return True
         if not module.startswith(("polars.", "polars_spmd.")):
             break
     return False
+
+
+def callback_depth() -> int:
+    """Rises when Polars calls a UDF or a source on this thread.
+
+    It does not for `pipe`, or for an argument that Polars iterates over.
+    """
+    return sum(
+        module.startswith("polars.") and _CALLS_BACK.search(f"{module}:{name}") is not None
+        for module, name in _callers()
+    )
 
 
 class _DumpsPatch:

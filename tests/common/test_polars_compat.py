@@ -141,6 +141,47 @@ def test_is_inside_eager_method():
 
 
 @pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("select_engine", lambda: pl.collect_all([ROWS.lazy()])),
+        ("select_engine_in_methods", lambda: ROWS.lazy().collect()),
+    ],
+)
+def test_polars_selects_its_engine_through(name, call, monkeypatch):
+    def stop(engine):
+        raise InterruptedError(engine)
+
+    monkeypatch.setattr(*polars_compat.owner_and_name(name), stop)
+    with pytest.raises(InterruptedError, match="auto"):
+        call()
+
+
+@pytest.mark.parametrize(
+    ("call", "is_callback"),
+    [
+        (lambda note: ROWS.lazy().map_batches(note).collect(engine="in-memory"), True),
+        (lambda note: ROWS.select(pl.col("a").map_batches(note, pl.Int64)), True),
+        (lambda note: ROWS["a"].map_elements(note, pl.Int64), True),
+        (lambda note: ROWS.map_rows(note), True),
+        (lambda note: ROWS.lazy().pipe_with_schema(lambda lf, _: note(lf)).explain(), True),
+        (lambda note: pl.defer(lambda: note(ROWS), schema=ROWS.schema).collect(), True),
+        (
+            lambda note: pl.defer(lambda: ROWS, schema=lambda: note(ROWS.schema)).collect_schema(),
+            True,
+        ),
+        (lambda note: ROWS.pipe(note), False),
+        (lambda note: ROWS.lazy().pipe(note), False),
+        (lambda note: pl.concat(map(note, [ROWS])), False),
+        (lambda note: pl.Series(note(each) for each in [1]), False),
+    ],
+)
+def test_callback_depth(call, is_callback):
+    seen = set()
+    call(lambda value: seen.add(polars_compat.callback_depth() > 0) or value)
+    assert seen == {is_callback}
+
+
+@pytest.mark.parametrize(
     ("module", "patch", "function"),
     [
         (pickle, polars_compat.patch_pickle, hex),

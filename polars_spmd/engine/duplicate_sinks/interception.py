@@ -17,8 +17,9 @@ import polars as pl
 
 from polars_spmd.collectives.api.communicator import Communicator, endpoint_of
 from polars_spmd.common import polars_compat
+from polars_spmd.common.patches import Patch
 from polars_spmd.engine.base import handles
-from polars_spmd.engine.base.affinity import is_called_by_polars
+from polars_spmd.engine.base.affinity import default_engine, is_called_by_polars
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.sinks import is_single_sink
 from polars_spmd.engine.duplicate_sinks import keys
@@ -36,6 +37,8 @@ _lock = threading.Lock()
 _open: dict[Communicator, SinkClaims] = {}
 # The owner and name of each wrapped function, its wrapper, and the function.
 _wrapped: list[tuple[object, str, Any, Any]] = []
+# For what `as_default` replaces too, since its block may begin or end while an engine is open.
+_patches = contextlib.ExitStack()
 # Tells apart the ranks that are threads of one process.
 _opened_here: ContextVar[tuple[Communicator, ...]] = ContextVar("polars_spmd_opened", default=())
 
@@ -49,7 +52,10 @@ def start(comm: Communicator) -> None:
     with _lock:
         _open[comm] = SinkClaims(comm)
         _opened_here.set((*filter(_open.__contains__, _opened_here.get()), comm))
-        for owner, name, wrapper in () if _wrapped else _replacements():
+        if _wrapped:
+            return
+        _patches.enter_context(_selection_patch())
+        for owner, name, wrapper in _replacements():
             _wrapped.append((owner, name, wrapper, getattr(owner, name)))
             setattr(owner, name, wrapper)
 
@@ -61,7 +67,10 @@ def stop(comm: Communicator) -> None:
             if each is comm or endpoint_of(each).progress.join(0):
                 del _open[each]
         _opened_here.set(tuple(filter(_open.__contains__, _opened_here.get())))
-        while _wrapped and not _open:
+        if _open:
+            return
+        _patches.close()
+        while _wrapped:
             owner, name, wrapper, original = _wrapped.pop()
             if getattr(owner, name) is wrapper:
                 setattr(owner, name, original)
@@ -71,6 +80,7 @@ def _callers_claims() -> SinkClaims | None:
     """Those of the rank that calls, or `None` if the call is not to be checked."""
     if (
         isinstance(polars_compat.get_engine_affinity_override(), DistributedEngine)
+        or default_engine() is not None
         or is_called_by_polars()
     ):
         return None
@@ -97,8 +107,6 @@ def _replacements() -> Iterator[tuple[object, str, _AnyFunction]]:
         *((pl.LazyFrame, name, _collect) for name in ("collect", "execute", "profile")),
         (pl.LazyFrame, "collect_async", _collect_async),
         (pl, "collect_all", _collect_all),
-        # Not `collect_all` and `collect_all_async` themselves, which may be imported by name.
-        (*polars_compat.owner_and_name("select_engine"), _select_engine),
     ]
     for owner, name, replacement in wrappers:
         if original := vars(owner).get(name):
@@ -170,8 +178,15 @@ def _collect_all(original: _AnyFunction, lazy_frames: Any, *args: Any, **options
     return combined
 
 
-def _select_engine(original: _AnyFunction, engine: Any) -> Any:
-    return _ClaimingEngine(original(engine)) if engine == "auto" else original(engine)
+def _selection_patch() -> Patch:
+    """Not of `collect_all` and `collect_all_async` themselves, which may be imported by name."""
+
+    def select_engine(engine: Any) -> Any:
+        selected = patch.original(engine)
+        return _ClaimingEngine(selected) if engine == "auto" else selected
+
+    patch = Patch(*polars_compat.owner_and_name("select_engine"), select_engine)
+    return patch
 
 
 class _ClaimingEngine:
