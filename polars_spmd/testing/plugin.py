@@ -4,7 +4,7 @@ Ranks are threads, unless a launcher started pytest: then they are its processes
 """
 
 import functools
-from collections.abc import Generator, Iterable
+from collections.abc import Generator
 from typing import Any, NoReturn
 
 import pytest
@@ -14,6 +14,7 @@ from polars_spmd.collectives.bootstrap.launch import duplicate
 from polars_spmd.collectives.bootstrap.rank_process import is_launched
 from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.testing.marker import marker_options
 from polars_spmd.testing.outcomes import RankOutcome, outcome_of, raise_verdict
 from polars_spmd.testing.supervision import RankTest, run_test
 
@@ -25,8 +26,9 @@ _LATE_PROCESS = 1800.0
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "spmd(ranks=[1, 2, 3], timeout=60): run the test once for each number of ranks, on all "
-        "of them at once, and report it as hanging after `timeout` seconds",
+        "spmd(ranks=[1, 2, 3], timeout=60, **options): run the test once for each number of "
+        "ranks, on all of them at once, and report it as hanging after `timeout` seconds. The "
+        "options go to the spmd_engine",
     )
 
 
@@ -54,7 +56,7 @@ def spmd_comm() -> Any:
 
 @pytest.fixture
 def spmd_engine() -> Any:
-    """This rank's `SPMDEngine`, new for each test."""
+    """This rank's `SPMDEngine`, new for each test. It spreads every input, however small."""
     return _PerRank("spmd_engine")
 
 
@@ -67,7 +69,7 @@ def _spmd_ranks(request: pytest.FixtureRequest) -> int:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     has_fixture = not {"spmd_comm", "spmd_engine"}.isdisjoint(metafunc.fixturenames)
     if has_fixture or metafunc.definition.get_closest_marker("spmd"):
-        counts, _ = _options(metafunc.definition)
+        counts = marker_options(metafunc.definition).ranks
         metafunc.fixturenames.append(_RANKS)
         metafunc.parametrize(_RANKS, counts, indirect=True, ids=lambda count: f"ranks{count}")
 
@@ -105,8 +107,10 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> Generator[None, object, o
     if ranks is None:
         return (yield)
     function = pyfuncitem.obj
-    _, timeout = _options(pyfuncitem)
-    pyfuncitem.obj = lambda **arguments: _run(RankTest(function, arguments, ranks, timeout))
+    options = marker_options(pyfuncitem)
+    pyfuncitem.obj = lambda **arguments: _run(
+        RankTest(function, arguments, ranks, options.timeout, options.engine)
+    )
     try:
         return (yield)
     finally:
@@ -133,26 +137,3 @@ def _launched_ranks() -> Communicator:
 def _ranks_of(item: pytest.Item) -> int | None:
     ranks: int | None = item.callspec.params.get(_RANKS) if hasattr(item, "callspec") else None
     return ranks
-
-
-def _options(test: pytest.Item) -> tuple[list[int], float | None]:
-    marker = test.get_closest_marker("spmd")
-    try:
-        return _valid_options(*marker.args, **marker.kwargs) if marker else _valid_options()
-    except (TypeError, ValueError):
-        pytest.fail(
-            f"{test.nodeid}: the spmd marker takes `ranks`, a positive number or a list of them, "
-            "and `timeout`, a positive number of seconds or None",
-            pytrace=False,
-        )
-
-
-def _valid_options(
-    ranks: int | Iterable[int] = (1, 2, 3), *, timeout: float | None = 60.0
-) -> tuple[list[int], float | None]:
-    counts = [ranks] if isinstance(ranks, int) else list(ranks)
-    if not counts or any(type(count) is not int or count < 1 for count in counts):
-        raise ValueError(ranks)
-    if timeout is not None and not timeout > 0:
-        raise ValueError(timeout)
-    return counts, timeout

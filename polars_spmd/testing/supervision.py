@@ -18,7 +18,7 @@ from polars_spmd.collectives.protocol.channel import Channel
 from polars_spmd.collectives.protocol.failure import Failure, capture, failure_of
 from polars_spmd.collectives.protocol.ids import OpID
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.engine.spmd.engine import SPMDEngine
+from polars_spmd.testing.engine import spreading_engine
 from polars_spmd.testing.outcomes import RankOutcome, outcome_of
 
 
@@ -30,6 +30,7 @@ class RankTest:
     arguments: dict[str, Any]
     ranks: int
     timeout: float | None
+    engine_options: dict[str, Any]
 
 
 def run_test(
@@ -105,7 +106,8 @@ class _TestThread:
             if "spmd_engine" in arguments:
                 # Scopes with names, because a coroutine's task does not own the root scope.
                 with collective_id_scope(comm, "spmd_engine"):
-                    arguments["spmd_engine"] = stack.enter_context(SPMDEngine(comm, timeout=None))
+                    engine = spreading_engine(comm, self._test.engine_options)
+                    arguments["spmd_engine"] = stack.enter_context(engine)
             # Leaving the scope tells a rank that waits in one collective too many.
             with collective_id_scope(comm, "test"), self._recording():
                 yield arguments

@@ -174,12 +174,38 @@ def test_a_fixture_that_uses_the_engine_is_told_the_remedy(run):
     result.stdout.fnmatch_lines(["E*let the fixture return a function that takes spmd_engine"])
 
 
-@pytest.mark.parametrize("options", ["ranks=0", "ranks=[]", "ranks='2'", "rank=2", "timeout=0"])
-def test_a_wrong_marker_is_an_error(run, options):
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("ranks=0", "takes `ranks`*not 0"),
+        ("ranks=[]", "takes `ranks`*"),
+        ("ranks='2'", "takes `ranks`*not '2'"),
+        ("2, 60", "takes `ranks` once*"),
+        ("timeout=0", "takes `timeout`*not 0"),
+        ("timeout='1'", "takes `timeout`*not '1'"),
+        ("rank=2", "has no option `rank`; it takes ranks, timeout, *fallback*"),
+        ("comm=None", "has no option `comm`*"),
+        ("fallback='raise'", "gives `fallback` to the spmd_engine, which is not an argument*"),
+    ],
+)
+def test_a_wrong_marker_is_an_error(run, options, message):
     result = run(f"""
         @pytest.mark.spmd({options})
-        def test_marked():
+        def test_marked(spmd_comm):
             pass
     """)
     result.assert_outcomes(errors=1)
-    result.stdout.fnmatch_lines(["*test_marked: the spmd marker takes `ranks`*"])
+    result.stdout.fnmatch_lines([f"*test_marked: the spmd marker {message}"])
+
+
+@pytest.mark.parametrize(
+    "name", ["local_engine", "fallback", "memory_limit", "spill_dir", "progress"]
+)
+def test_a_wrong_value_for_the_engine_is_named(run, name):
+    result = run(f"""
+        @pytest.mark.spmd(2, {name}=[1])
+        def test_marked(spmd_engine):
+            pass
+    """)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines([f"E*Error: *{name}*"])
