@@ -46,7 +46,7 @@ def _plain_result(lf: pl.LazyFrame, comm: Communicator) -> pl.DataFrame | None:
     found = {key: spread_table_in(target) for key, target in referenced(encoded).items()}
     tables = {key: table for key, table in found.items() if table is not None}
     for key, table in tables.items():
-        if parts := comm.gather(table.rows.lazy().collect(engine="in-memory")):
+        if parts := comm.gather(table.own_rows().collect(engine="in-memory")):
             encoded = encoded.replace(key, source_key(references, pl.concat(parts).lazy()))
     if comm.rank != 0:
         return None

@@ -94,7 +94,10 @@ class Endpoint:
 
     def owned_scope(self, action: str) -> Scope:
         ownership = self.current()
-        if not ownership.is_callers():
+        # The root's being closed is the better report, and comes when an ID is taken.
+        if not ownership.is_callers() and not (
+            ownership is self._root and self.tree.root.is_closed
+        ):
             raise not_the_owner(action)
         return ownership.scope
 

@@ -40,6 +40,7 @@ from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.translate.sink_steps import read_root
 from polars_spmd.streaming.translate.sinks import writes_to_a_path
+from polars_spmd.streaming.udfs.partition_function import partition_function_in
 
 _SMALL = "it takes less time there than it would take to send it"
 
@@ -126,9 +127,12 @@ class DefaultEngine(ProcessEngine):
             return _STAYS
         work = None
         try:
+            # The answer of `map_partitions` depends on the ranks, so its time must not decide.
+            is_wanted = is_wanted or bool(
+                partition_function_in((plans := PortablePlans(frames)).udfs)
+            )
             if not is_wanted:
-                rows = max(each.rows for each in scans)
-                work = costs.udf_work(frames, PortablePlans(frames), rows)
+                work = costs.udf_work(frames, plans, max(each.rows for each in scans))
                 if not self._times.is_worth_sending(work):
                     return _Choice(_SMALL, work)
             if self._has_fallbacks(frames) and not is_wanted:

@@ -230,9 +230,9 @@ class Worker:
             if spec.call in INSPECTIONS:
                 return INSPECTIONS[spec.call](runner, *plans) if comm.rank == 0 else None
             verify = watch_variables({key: objects[key] for key in spec.udfs})
-            request = replace(_request_for(runner, spec, plans), verify=verify, shown_id=spec.query)
+            request = _request_for(runner, spec, plans)
+            request = replace(request, verify=verify, shown_id=spec.query, location=spec.location)
             query = Query(runner, request, spec.options)
-            query.recorder.location = spec.location
             self._allow_cancelling(query, channel, attempt)
             return query.run()
 

@@ -72,8 +72,9 @@ class Request(Generic[T]):
     read: Callable[[StepReader, pl.LazyFrame], Step] = read_root
     # See `Admission`.
     verify: Callable[[], None] = lambda: None
-    # What profiles call it, if a driver has chosen that.
+    # From a driver: what profiles call the query, and the user's file and line.
     shown_id: str = ""
+    location: str = ""
 
 
 class Query(Generic[T]):
@@ -93,7 +94,7 @@ class Query(Generic[T]):
         self._row_orders = runner.row_orders
         self._history = runner.history
         self._identity: QueryIdentity | None = None
-        self._place = place_in_the_program()
+        self._place = request.location or place_in_the_program()
         self._warn = warning_at_caller()
         self._polars_settings = result_settings()
         self._handled_by_caller = id(sys.exception())
@@ -127,7 +128,7 @@ class Query(Generic[T]):
             runner.row_orders.watch(self.id, self._identity, self._scope.fail)
         if options.name is not None and comm.size > 1:
             self._claim_name()
-        self._preemption.add(self._scope, options.priority)
+        self._preemption.add(self._workspace, options.priority)
         self._unfinished.add(self)
 
     def _claim_name(self) -> None:
@@ -157,7 +158,7 @@ class Query(Generic[T]):
             raise
         finally:
             self._unfinished.remove(self)
-            self._preemption.remove(self._scope)
+            self._preemption.remove(self._workspace)
             if self._by_name.get(self._scope.series) is self:
                 self._by_name.pop(self._scope.series, None)
 

@@ -101,6 +101,8 @@ class MemoryConsumer(_Usage):
     def __init__(self, pool: MemoryPool, limit: int | None = None) -> None:
         super().__init__(min(limit or pool.limit, pool.limit))
         self.pool = pool
+        # The part of `used` that has no way to disk. The rest is taken only because it is free.
+        self.required = 0
         # Then its bytes are about to be free, and no other query fails for them.
         self.has_ended = False
         # Fails the query, because one that holds less needs the memory. It must not block.
@@ -118,15 +120,18 @@ class MemoryConsumer(_Usage):
         )
 
     def first_to_fail(self, size: int) -> "MemoryConsumer | None":
-        """The query that has to end if this one cannot do without `size` more."""
-        pool, needed = self.pool, self.used + size
-        if needed > self.limit:
+        """The query that has to end if this one cannot do without `size` more.
+
+        Only what is required counts, so that none fails for memory that it could have done without.
+        """
+        pool, needed = self.pool, self.required + size
+        if self.used + size > self.limit:
             return self
         leaving = sum(each.used for each in pool.consumers if each.has_ended)
         if needed <= pool.share or pool.used - leaving + size <= pool.limit:
             return None
-        larger = (each for each in pool.consumers if each.used > needed and not each.has_ended)
-        return max(larger, key=lambda each: each.used, default=self)
+        larger = (each for each in pool.consumers if each.required > needed and not each.has_ended)
+        return max(larger, key=lambda each: each.required, default=self)
 
 
 class MemoryReservation:
@@ -136,7 +141,7 @@ class MemoryReservation:
         self._consumer = consumer
         self._pool = consumer.pool
         self.bytes = 0
-        self._in_tables = self._promised = 0
+        self._in_tables = self._promised = self._required = 0
 
     def grow(self, size: int, *, up_to: float, tables_up_to: float = math.inf) -> bool:
         """Take `size` more, unless over that fraction of the limit would then be held.
@@ -149,14 +154,15 @@ class MemoryReservation:
             self._count(size, in_tables=size if tables_up_to < math.inf else 0)
             return True
 
-    def grow_required(self, size: int) -> bool:
-        """`grow` for what has no way to disk. It may fail a query that holds more."""
+    def grow_required(self, size: int, *, always: bool) -> bool:
+        """`grow` for what has no way to disk. It may fail a query that holds more of that."""
         with self._pool.lock:
-            if (failing := self._consumer.first_to_fail(size)) is self._consumer:
+            failing = None if always else self._consumer.first_to_fail(size)
+            if failing is self._consumer:
                 return False
             if failing is not None:
                 failing.has_ended = True
-            self._count(size)
+            self._count(size, required=size)
         if failing is not None:
             failing.give_way()
         return True
@@ -195,15 +201,17 @@ class MemoryReservation:
 
     def release(self) -> None:
         with self._pool.lock:
-            self._count(-self.bytes, in_tables=-self._in_tables, promised=-self._promised)
+            self._count(-self.bytes, -self._in_tables, -self._promised, -self._required)
 
-    def _count(self, size: int, *, in_tables: int = 0, promised: int = 0) -> None:
+    def _count(self, size: int, in_tables: int = 0, promised: int = 0, required: int = 0) -> None:
         self.bytes += size
         self._in_tables += in_tables
         self._promised += promised
         for usage in (self._pool, self._consumer):
             usage.in_tables += in_tables
             usage.promised += promised
+        self._required += required
+        self._consumer.required += required
         self._consumer.used += size
         self._pool.count(used=size)
 

@@ -1,6 +1,5 @@
 """One query's use of the memory pool and the disk, with the rules for how much it may take."""
 
-import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -134,8 +133,7 @@ class Workspace:
         """Room for something that has no way to disk, or an error. It grows what is `held`."""
         reservation = held or self.reservation()
         needed = reservation.bytes + size
-        is_small = needed <= self.limit * SMALL_TABLE
-        if reservation.grow(size, up_to=math.inf) if is_small else reservation.grow_required(size):
+        if reservation.grow_required(size, always=needed <= self.limit * SMALL_TABLE):
             return reservation
         self.check()
         is_crowded = self.used + size <= self.limit
@@ -152,7 +150,8 @@ class Workspace:
     def _crowding(self) -> str:
         return (
             f"Of the {len(self._pool.consumers)} queries that share this rank's "
-            f"{show_size(self._pool.limit)}, {self._title} holds the most: {show_size(self.used)}"
+            f"{show_size(self._pool.limit)}, {self._title} holds the most that cannot spill: "
+            f"{show_size(self._consumer.required)}"
         )
 
     def spill_file(self) -> SpillFile:

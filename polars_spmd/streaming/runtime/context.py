@@ -56,7 +56,7 @@ class ExecutionContext:
         recorder: Recorder | None = None,
         preemption: Preemption | None = None,
     ) -> None:
-        """`preemption` knows the query by its `scope`."""
+        """`preemption` knows the query by its `workspace`."""
         self.rank = scope.rank
         self.size = scope.size
         self.settings = settings
@@ -86,7 +86,7 @@ class ExecutionContext:
 
     def pause(self) -> None:
         """`check`, after giving way to higher priorities. Not for Polars' computing threads."""
-        self._preemption.pause(self._scope, self.check)
+        self._preemption.pause(self.workspace, self.check)
         self.check()
 
     def fail(self, error: BaseException) -> None:

@@ -94,5 +94,7 @@ class Settings:
     concurrent_stages: int = 2
     # A stage whose sources all have fewer rows is not worth a thread.
     concurrent_rows: int = 1 << 16
+    # Scans are divided by row count, so that even the smallest file gives every rank some.
+    splits_evenly: bool = False
     # With a seed, each rank starts its ready stages in a random order of its own.
     stage_order_seed: int | None = None

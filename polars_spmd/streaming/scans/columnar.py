@@ -142,7 +142,7 @@ class Parquet(Columnar):
     def zones(
         self, files: Sequence[File], conditions: Sequence[Expression], name: str
     ) -> Sequence[Zone]:
-        if len(files) > _FOOTERS_FOR_ZONES or not self.table.has_statistics:
+        if not 0 < len(files) <= _FOOTERS_FOR_ZONES or not self.table.has_statistics:
             return ()
 
         def find() -> list[list[Zone]]:

@@ -4,18 +4,10 @@ Cuts by size leave a rank without rows if the files have few, or cannot be cut. 
 exact, at the price that every rank may decode the files from their start.
 """
 
-from dataclasses import dataclass
-
 import polars as pl
 
 from polars_spmd.streaming.exchange.movement import even_spans
-from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.table import FileFormat, ScanPart, ScanRequest, Split, count_rows
-
-
-@dataclass(frozen=True)
-class EvenSplitSettings(Settings):
-    """Settings under which scans are divided by `split_evenly`."""
 
 
 def split_evenly(file_format: FileFormat, request: ScanRequest) -> Split:

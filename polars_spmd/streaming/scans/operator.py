@@ -28,7 +28,7 @@ from polars_spmd.streaming.runtime.row_counts import check_count
 from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flags
 from polars_spmd.streaming.scans import copies
 from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
-from polars_spmd.streaming.scans.even_split import EvenSplitSettings, split_evenly
+from polars_spmd.streaming.scans.even_split import split_evenly
 from polars_spmd.streaming.scans.files import File, digest
 from polars_spmd.streaming.scans.metadata_cache import remembered
 from polars_spmd.streaming.scans.ranges import OwnRange, are_exact, find_range
@@ -243,7 +243,7 @@ class FileScan(Source):
         request = ScanRequest(
             context, table, self.schema, files, conditions, expected, limit, *gathers
         )
-        is_even = isinstance(context.settings, EvenSplitSettings) and context.size > 1
+        is_even = context.settings.splits_evenly and context.size > 1
         split = split_evenly(self.format, request) if is_even else self.format.split(request)
         rows = split.rows if limit is None else min(split.rows, limit)
         if split.parts is None and self._is_worth_replicating(context, rows):

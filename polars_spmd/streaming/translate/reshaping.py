@@ -18,7 +18,7 @@ from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import EachRow, Project
 from polars_spmd.streaming.translate import probes, projections
 from polars_spmd.streaming.translate.context import StepContext, by_name, known
-from polars_spmd.streaming.udfs.partition_function import partition_function_of
+from polars_spmd.streaming.udfs.partition_function import partition_function_in
 
 _UNION_OPTIONS = "parallel rechunk to_supertypes diagonal strict from_partitioned_ds maintain_order"
 
@@ -159,7 +159,7 @@ def _statistics(context: StepContext, options: Any) -> Operator:
 
 
 def _map_batches(context: StepContext, options: Any) -> Operator:
-    if function := partition_function_of(context.step):
+    if function := partition_function_in(context.step.objects):
         return MapPartitions(context.source, context.schema, function)
     if not options["streamable"]:
         raise Unsupported("its function wants the whole table; pass streamable=True if it does not")

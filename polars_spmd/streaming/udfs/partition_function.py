@@ -10,7 +10,6 @@ from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.common.schemas import empty_frame
 from polars_spmd.common.text import escaped, listed
 from polars_spmd.streaming.dsl.references import wrapped
-from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.udfs.rank_local import is_rank_local, rank_local
 
 _Function = Callable[[pl.DataFrame, Communicator], pl.DataFrame]
@@ -81,7 +80,8 @@ def _shown(schema: Mapping[str, Any]) -> str:
     return listed(schema, limit=50, show=lambda name: f"{name}: {schema[name]}")
 
 
-def partition_function_of(step: Step) -> PartitionFunction | None:
-    layers = (layer for each in step.objects.values() for layer in wrapped(each))
+def partition_function_in(objects: Mapping[bytes, Any]) -> PartitionFunction | None:
+    """Among a plan's Python objects, as Polars has wrapped them."""
+    layers = (layer for each in objects.values() for layer in wrapped(each))
     inner = (getattr(layer, "__wrapped__", None) for layer in layers if is_rank_local(layer))
     return next((each for each in inner if isinstance(each, PartitionFunction)), None)

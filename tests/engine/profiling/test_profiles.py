@@ -43,7 +43,7 @@ def test_the_schema_is_the_same_before_any_query():
     assert empty.is_empty()
     assert empty.schema == profiled(NAMES).schema
     assert empty.schema == {
-        **dict.fromkeys(["query", "call", "location", "status", "error"], pl.String),
+        **dict.fromkeys(["query", "name", "call", "location", "status", "error"], pl.String),
         "rank": pl.Int64,
         "step": pl.String,
         **dict.fromkeys(["fragment", "exchange"], pl.Int64),

@@ -288,7 +288,7 @@ def test_an_unread_iterator_pauses_its_query_and_a_dropped_one_ends_it(engine, t
 
 def tables_held(engine):
     return [
-        on_worker(engine, at, lambda rank: sorted(len(each.rows) for each in rank._tables.values()))
+        on_worker(engine, at, lambda rank: sorted(each.height for each in rank._tables.values()))
         for at in range(3)
     ]
 

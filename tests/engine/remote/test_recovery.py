@@ -57,8 +57,7 @@ def test_death_in_a_shuffle(engine, table, rows, tmp_path):
     (tmp_path / "open").touch()
     assert_frame_equal(beside.fetch_blocking(), rows)
     assert_frame_equal(on_rank_0.lazy().collect(engine=engine), rows.head(10))
-    with pytest.raises(spmd.RankLostError, match=r"rank 1 was lost.*execute"):
-        everywhere.lazy().collect(engine=engine)
+    assert_frame_equal(everywhere.lazy().collect(engine=engine), rows)
 
 
 @pytest.mark.parametrize(

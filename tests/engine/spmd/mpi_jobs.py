@@ -260,6 +260,51 @@ def sixty_four_threads(failing):
             assert len([*pool.map(run, order)]) == count
 
 
+def sixty_four_steps():
+    """64 queries whose steps call collectives. Of each 8, one is cancelled, timed out or fails."""
+    with spmd.SPMDEngine(timeout=100, fallback="raise") as engine:
+        table, whole = own_numbers(engine, ROWS), pl.LazyFrame({"n": range(engine.size * ROWS)})
+        errors = {1: spmd.QueryCancelledError, 2: spmd.QueryCancelledError, 3: ZeroDivisionError}
+
+        def query(rows, i):
+            def running_total(df, comm):
+                sums = comm.alltoall([(i, df["n"].sum())] * comm.size)
+                assert {which for which, _ in sums} == {i}
+                return df.select(N.cum_sum() + sum(each for _, each in sums[: comm.rank]))
+
+            def counts(df, comm):
+                is_culprit = comm.rank == i % comm.size
+                if i % 8 == 1 and is_culprit:
+                    engine.cancel(f"query {i}")
+                if i % 8 in (1, 2):
+                    comm.recv((comm.rank + 1) % comm.size)  # Nothing is ever sent.
+                if i % 8 == 3 and is_culprit:
+                    raise ZeroDivisionError
+                own = comm.shuffle(df.select(N % (i + 2)), "n").group_by("n").len()
+                return own.select(N * pl.col("len") + comm.allreduce(df.height))
+
+            for step in (running_total, counts):
+                rows = spmd.map_partitions(rows, step, schema={"n": pl.Int64})
+            return rows.sort("n")
+
+        def run(i):
+            limit = 0.05 * i if i % 8 == 2 else None
+            named = engine.with_options(name=f"query {i}", time_limit=limit, priority=i // 60)
+            if i % 8 in errors:
+                with pytest.raises(errors[i % 8], match=f"'query {i}'"):
+                    query(table, i).collect(engine=named)
+            else:
+                result = query(table, i).collect(engine=named)
+                assert_frame_equal(result, query(whole, i).collect())
+
+        order = random.sample(range(64), 64)
+        print(f"rank {engine.rank} starts in the order {order}", flush=True)
+        with ThreadPoolExecutor(64) as pool:
+            assert len([*pool.map(run, order)]) == 64
+        assert engine.queries().is_empty()
+        assert_usable(engine)
+
+
 def _resources():
     gc.collect()
     sys._clear_type_cache()

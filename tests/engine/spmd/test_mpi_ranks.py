@@ -34,6 +34,11 @@ def test_64_queries_from_64_threads_in_another_order_on_each_rank(failing, launc
     assert run_job("sixty_four_threads", failing).stdout.count("starts in the order") == 3
 
 
+@pytest.mark.parametrize("launch", range(LAUNCHES))
+def test_64_queries_with_collectives_of_their_own_while_some_end_early(launch):
+    assert run_job("sixty_four_steps").stdout.count("starts in the order") == 3
+
+
 @pytest.mark.timeout(120 + QUERIES // 5)
 def test_resources_stay_flat_over_many_queries():
     job = run_job("many_small_queries", QUERIES, timeout=100 + QUERIES // 5)

@@ -210,7 +210,7 @@ def test_names_are_shown_as_text(tmp_path, caplog):
 
     def work(engine):
         with spmd.collective_id_scope(engine.comm, ODD):
-            query.collect(engine=engine)
+            query.collect(engine=engine.with_options(name=ODD))
         profiles = engine.profiles().select(pl.col(pl.String)).drop("error", "strategy")
         lines = [" ".join(row) for row in profiles.rows()]
         return [*engine.explain(query).split("\n"), *lines], engine.show_graph(

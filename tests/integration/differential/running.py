@@ -68,7 +68,8 @@ class Cluster:
             for query, run in zip(queries, runs, strict=True):
                 together.wait()
                 current[0] = run
-                run.outcomes[engine.rank] = outcome(query, tables, engine=engine)
+                with engine.as_default():
+                    run.outcomes[engine.rank] = outcome(query, tables)
 
         options = {"local_engine": self.local_engine, "fallback": self.fallback}
         with noting_paths(lambda path: current[0].paths.add(path)):

@@ -187,6 +187,23 @@ def map_batches(query: Query, frame: Frame) -> Frame:
     return query.then(frame, "map_batches(lambda rows: rows.clone(), streamable=True)")
 
 
+def repartition(query: Query, frame: Frame) -> Frame:
+    if query.random.random() < 0.3:
+        return query.then(frame, "pipe(spmd.repartition)")
+    keys = some(query, frame.exact, 2)
+    return query.then(frame, f"pipe(spmd.repartition, {{{keys}|{keys}|<key>|to=0}})", UNORDERED)
+
+
+def map_partitions(query: Query, frame: Frame) -> Frame:
+    arguments = f"lambda rows, _: rows, schema={frame}.collect_schema()"
+    return query.then(frame, f"pipe(spmd.map_partitions, {arguments})")
+
+
+def execute(query: Query, frame: Frame) -> Frame:
+    """Later steps rely on the partitioning and order that it remembers."""
+    return query.then(frame, "execute().lazy()")
+
+
 def explode(query: Query, frame: Frame) -> Frame:
     return query.then(frame, "explode(<list name>, empty_as_null=<flag>, keep_nulls=<flag>)")
 
@@ -279,6 +296,9 @@ WEIGHTS = {
     group_by: 10,
     map_groups: 1,
     map_batches: 1,
+    repartition: 3,
+    map_partitions: 1,
+    execute: 6,
     explode: 3,
     unnest: 3,
     unpivot: 2,

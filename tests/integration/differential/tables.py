@@ -13,6 +13,8 @@ from math import inf, nan
 import polars as pl
 import polars.selectors as cs
 from polars import col
+
+import polars_spmd as spmd
 """
 
 

@@ -254,3 +254,12 @@ def test_decimals_of_another_scale_are_stacked_as_polars_does():
     )
     result = check(lambda *tables: pl.concat(tables), narrow, wide)
     assert result["d"].cast(pl.String).to_list() == ["1.25", "2.00", "1.25", "1.23"]
+
+
+def test_a_join_with_a_scan_whose_files_are_all_ruled_out(tmp_path):
+    pl.DataFrame({"id": range(40), "part": [1, 2] * 20}).write_parquet(
+        tmp_path, partition_by="part"
+    )
+    table = pl.scan_parquet(tmp_path)
+    query = table.filter(c("part") < 0).join(table, on="id", how="semi")
+    assert check(lambda: query, strategies=["by range"]).shape == (0, 2)

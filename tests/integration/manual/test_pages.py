@@ -9,7 +9,15 @@ from tests.support.mpi_launch import PROJECT
 
 FOLDERS = ("polars_spmd", "tests", "benchmarks", "examples", "tools", "requirements", "docs")
 # The reader's files, a folder of a commit, and two functions of Polars.
-NOT_IN_THE_PROJECT = {"job.py", "test_shop.py", "sales/", "records/", "pl.sql", "lf.sql"}
+NOT_IN_THE_PROJECT = {
+    "job.py",
+    "plain.py",
+    "test_shop.py",
+    "sales/",
+    "records/",
+    "pl.sql",
+    "lf.sql",
+}
 
 
 def prose_of(page):

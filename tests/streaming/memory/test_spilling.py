@@ -104,7 +104,7 @@ def test_a_partitioned_sink(key, tmp_path):
     ("run", "message"),
     [
         (lambda t, e: t.collect(engine=e), "the query's result does not fit.*sink"),
-        (lambda t, e: t.execute(engine=e), "partition of the query's result does not fit"),
+        (lambda t, e: e.collect_local(t), "partition of the query's result does not fit"),
         (
             lambda t, e: t.map_batches(lambda rows: rows).head().collect(engine=e),
             "runs on rank 0 alone, does not fit",

@@ -5,6 +5,8 @@ from datetime import datetime, timedelta
 import polars as pl
 import polars.selectors as cs
 
+import polars_spmd as spmd
+
 c = pl.col
 
 TABLE = pl.DataFrame(
@@ -187,6 +189,10 @@ DISTRIBUTED = {
         lambda t: t.gather([9, 2, 2]),
     ],
     "interpolate": [select(c("x").interpolate(), c("x").shift(9).interpolate("nearest"))],
+    "repartition": [spmd.repartition, in_row_order(lambda t: spmd.repartition(t, "k"))],
+    "map_partitions": [
+        lambda t: spmd.map_partitions(t, lambda df, _: df.select("row"), schema={"row": pl.Int64})
+    ],
     "str.to_datetime": [
         select(pl.when(c("row") > 4).then(c("t").dt.to_string("%d/%m/%Y %H:%M")).str.to_datetime())
     ],

@@ -32,7 +32,9 @@ class Ledger:
             require(first == outcome, f"operation {uid} ended as both {first} and {outcome}")
 
     def running(self, queries: int) -> None:
-        require(queries <= self._max_running_queries, f"{queries} queries run at once")
+        require(
+            queries <= self._max_running_queries, f"{queries} queries of one priority run at once"
+        )
 
     def check_ids(self) -> None:
         for (channel, key), uids in self._users.items():

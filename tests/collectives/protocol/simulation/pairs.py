@@ -39,7 +39,7 @@ def known_pairs() -> dict[str, list[KnownQuery]]:
     # A fingerprint holds temporary paths, which would keep a seed from replaying word for word.
     numbers: dict[str, str] = {}
 
-    def note(_comm, identify, _options):
+    def note(_comm, identify, *_options):
         found = identify()
         number = found and numbers.setdefault(found, str(len(numbers)))
         known.append(KnownQuery(number, identify.__self__._steps))

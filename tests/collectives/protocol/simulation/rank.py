@@ -62,7 +62,7 @@ class Rank:
         self._ledger = ledger
         self._new_tree = new_tree
         self._tenant = tenant
-        self._running: Counter[Channel] = Counter()
+        self._running: Counter[tuple[Channel, int]] = Counter()
         self._credentials = CredentialsSeen()
         self.node = network.nodes[rank]
         self.world = self._attach("world", list(range(self.node.size)))
@@ -194,6 +194,7 @@ class Rank:
             payload=caller.payload_of(place.rank),
             timeout=_TIMEOUT if operation.fault is Fault.LATE else None,
             failure=own_failure if fault is Fault.BEFORE_ENTERING else scope and scope.failure,
+            priority=_priority(operation),
         )
         channel.enter(enter, caller)
         if scope is not None:
@@ -222,9 +223,10 @@ class Rank:
 
     def _count_running(self, channel: Channel, operation: Operation, caller: Caller) -> None:
         if operation.is_query:
-            self._running[channel] += 1
-            self._ledger.running(self._running[channel])
-            caller.ended.waiters.append(lambda: self._running.subtract([channel]))
+            level = channel, _priority(operation)
+            self._running[level] += 1
+            self._ledger.running(self._running[level])
+            caller.ended.waiters.append(lambda: self._running.subtract([level]))
 
     def _exchange(
         self, channel: Channel, key: IdPath, caller: Caller, operation: Operation, index: int
@@ -312,3 +314,7 @@ class Rank:
         if outcome is None:
             channel.dissolve(failure_of(SPMDError, "closed"))
         return outcome
+
+
+def _priority(operation: Operation) -> int:
+    return max(0, operation.uid % 5 - 2)
