@@ -44,6 +44,7 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.settings import Settings
+from polars_spmd.streaming.runtime.time_slicing import CpuShare
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.transaction import Transaction
 from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
@@ -89,7 +90,6 @@ class Query(Generic[T]):
         self._comm = comm = runner.comm
         self._settings = _within(runner.settings, options.memory_limit)
         self._unfinished, self._by_name = runner.unfinished, runner.by_name
-        self._preemption = runner.preemption
         self._fallback = runner.fallback
         self._row_orders = runner.row_orders
         self._history = runner.history
@@ -128,7 +128,7 @@ class Query(Generic[T]):
             runner.row_orders.watch(self.id, self._identity, self._scope.fail)
         if options.name is not None and comm.size > 1:
             self._claim_name()
-        self._preemption.add(self._workspace, options.priority)
+        self._cpu = CpuShare(runner.time_slicer, options.priority)
         self._unfinished.add(self)
 
     def _claim_name(self) -> None:
@@ -158,7 +158,7 @@ class Query(Generic[T]):
             raise
         finally:
             self._unfinished.remove(self)
-            self._preemption.remove(self._workspace)
+            self._cpu.end()
             if self._by_name.get(self._scope.series) is self:
                 self._by_name.pop(self._scope.series, None)
 
@@ -350,10 +350,10 @@ class Query(Generic[T]):
         plan = pipeline.plan
         parts = self._scope, plan.settings, request.optimizations, self._workspace, self.recorder
         if (device := plan.settings.device) is None:
-            context = ExecutionContext(*parts, self._preemption)
+            context = ExecutionContext(*parts, self._cpu)
         else:
             report = partial(report_cpu_run, device, self._fallback, self._warn)
-            context = GpuContext(*parts, self._preemption, report_cpu_run=report)
+            context = GpuContext(*parts, self._cpu, report_cpu_run=report)
         try:
             self._workspace.start(self._scope.fail)
             with inside_query():

@@ -37,9 +37,9 @@ from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.planner.physical import PhysicalPlan
-from polars_spmd.streaming.runtime.preemption import Preemption
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import LocalEngine, Settings
+from polars_spmd.streaming.runtime.time_slicing import TimeSlicer
 from polars_spmd.streaming.translate.sink_steps import read_root
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ class QueryRunner:
         self.unfinished = UnfinishedQueries["Query[Any]"]()
         # The latest unfinished query of each name, by its ID without the last number.
         self.by_name: dict[str, Query[Any]] = {}
-        self.preemption: Preemption = parent.preemption if parent else Preemption()
+        self.time_slicer: TimeSlicer = parent.time_slicer if parent else TimeSlicer()
         self._background: set[Future[Any]] = set()
         self._patches = ExitStack()
         try:

@@ -21,11 +21,11 @@ from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.intake import Intake
 from polars_spmd.streaming.runtime.partition import Partition, Transform
-from polars_spmd.streaming.runtime.preemption import Preemption
 from polars_spmd.streaming.runtime.recorder import Recorder
 from polars_spmd.streaming.runtime.records import StepRecord
 from polars_spmd.streaming.runtime.row_counts import naming_the_64_bit_runtime
 from polars_spmd.streaming.runtime.settings import Settings
+from polars_spmd.streaming.runtime.time_slicing import CpuShare, TimeSlicer
 
 ROOT = 0
 
@@ -54,9 +54,8 @@ class ExecutionContext:
         optimizations: pl.QueryOptFlags,
         workspace: Workspace,
         recorder: Recorder | None = None,
-        preemption: Preemption | None = None,
+        cpu: CpuShare | None = None,
     ) -> None:
-        """`preemption` knows the query by its `workspace`."""
         self.rank = scope.rank
         self.size = scope.size
         self.settings = settings
@@ -67,7 +66,7 @@ class ExecutionContext:
         self.threads: list[threading.Thread] = []
         self._scope = scope
         self._optimizations = optimizations
-        self._preemption = preemption or Preemption()
+        self.cpu = cpu or CpuShare(TimeSlicer())
         self._stopped = threading.Event()
         scope.on_failure(self._stopped.set)
         scope.on_failure(workspace.stop)
@@ -85,8 +84,8 @@ class ExecutionContext:
             raise QueryAborted
 
     def pause(self) -> None:
-        """`check`, after giving way to higher priorities. Not for Polars' computing threads."""
-        self._preemption.pause(self.workspace, self.check)
+        """`check`, after giving way to other queries. Not for Polars' computing threads."""
+        self.cpu.pause()
         self.check()
 
     def fail(self, error: BaseException) -> None:
@@ -95,7 +94,6 @@ class ExecutionContext:
 
     def collect(self, frame: pl.LazyFrame) -> pl.DataFrame:
         """Run a fragment in one go; for large ones use `materialize`, which can be stopped."""
-        self.pause()
         with self._running_polars(None):
             return frame.collect(
                 engine=self.settings.local_engine, optimizations=self._optimizations
@@ -105,9 +103,11 @@ class ExecutionContext:
     def _running_polars(self, fragment: int | None) -> Iterator[None]:
         with (
             self.recorder.computing(fragment),
+            self.cpu.computing(),
             self.workspace.unwrapping_errors(),
             naming_the_64_bit_runtime(),
         ):
+            self.check()
             yield
 
     def _output(self, partition: Partition, frame: pl.LazyFrame) -> pl.DataFrame:
@@ -204,9 +204,9 @@ class ExecutionContext:
         return frame if self._is_small(partition) else self.checked(frame)
 
     def pausable(self, partition: Partition) -> pl.LazyFrame:
-        """The partition, such that a query of a higher priority can hold up its batches."""
+        """The partition, such that other queries can hold up its batches."""
         is_brief = partition.most_rows < self.settings.pausable_rows * self.size
-        if is_brief or self.on_gpu or not self._preemption.is_likely:
+        if is_brief or self.on_gpu or not self.cpu.is_contended:
             return partition.frame
         return waiting_for(partition.frame, self.pause)
 

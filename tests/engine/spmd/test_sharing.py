@@ -9,7 +9,7 @@ import pytest
 import polars_spmd as spmd
 from polars_spmd.collectives.bootstrap import launch
 from polars_spmd.streaming.dsl.batch_steps import waiting_for
-from polars_spmd.streaming.runtime import preemption
+from polars_spmd.streaming.runtime import time_slicing
 from tests.collectives.support import PATIENCE, eventually, on_another_thread, tuned
 from tests.engine import sharing
 from tests.engine.sharing import FEW, ID, LIMIT, filling
@@ -144,8 +144,8 @@ def test_queued_queries_start_by_priority(monkeypatch):
 
 @pytest.mark.parametrize("is_busy", [True, False])
 def test_a_lower_priority_pauses_only_while_the_higher_one_computes(monkeypatch, is_busy):
-    monkeypatch.setattr(preemption, "_IDLE_LOAD", 0 if is_busy else 1e9)
-    monkeypatch.setattr(preemption, "_LONGEST_PAUSE", PATIENCE)
+    monkeypatch.setattr(time_slicing, "_IDLE_LOAD", 0 if is_busy else 1e9)
+    monkeypatch.setattr(time_slicing, "_LONGEST_PAUSE", PATIENCE)
     reached, release = threading.Event(), threading.Event()
 
     def hold(df, _comm):
@@ -159,7 +159,7 @@ def test_a_lower_priority_pauses_only_while_the_higher_one_computes(monkeypatch,
         assert reached.wait(PATIENCE)
         low = FEW.sum().collect(engine=engine, background=True)
         if is_busy:
-            eventually(lambda: engine._runner.preemption._changed._waiters)
+            eventually(lambda: engine._runner.time_slicer.paused)
             assert low.fetch() is None
             release.set()
         assert low.fetch_blocking().item() == 6

@@ -57,6 +57,7 @@ def join_here(
         partitions[built] = partitions[built].then(context.stoppable(partitions[built]))
     if context.has_room(*partitions) and (reservation := context.workspace.reserve(state)):
         frames = [partition.frame for partition in partitions]
+        frames[built] = context.pausable(partitions[built])  # The other waits for its reader.
         build_side = f"force_{SIDE_NAMES[small]}" if is_free else "auto"
         if _may_be_larger(context, partitions, small):
             build_side = "auto"
