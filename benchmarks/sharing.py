@@ -37,7 +37,7 @@ def _long_queries(path: Path, copies: int) -> list[pl.LazyFrame]:
         many.group_by(col("src") % 50_000).agg(col("dst").sum()).select(col("dst").max()),
         many.select((col("src").sin() + col("dst").cos() > 1).sum()),
         edges.join(edges.filter(col("dst") % 10 == 0), on="src").select(col("dst_right").sum()),
-        edges.sort("dst", "src").select(col("src").diff().abs().sum()),
+        edges.head(4_000_000).sort("dst", "src").select(col("src").diff().abs().sum()),
     ]
 
 

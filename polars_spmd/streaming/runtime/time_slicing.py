@@ -19,10 +19,11 @@ import polars as pl
 # In seconds. A turn that has found no place to pause by `_OVERDUE` no longer keeps others out.
 _SLICE = 0.1
 _OVERDUE = 2.0
-# The load is measured so often. Below that fraction of Polars' threads, one more gets a turn.
 _TICK = 0.02
-_BUSY_LOAD = 0.6
-_FEWEST_TURNS = 1
+# The fewest turns; the load, as a fraction of Polars' threads, below which a tick adds turns; and
+# the factor by which it may. With priorities, few batches under way are worth some idle time.
+_FOR_THROUGHPUT = 2, 0.9, 2
+_FOR_LATENCY = 1, 0.6, 1
 # If a higher priority uses less of one core for so long, the lower ones go on for a while.
 _IDLE_LOAD = 0.25
 _IDLE_SECONDS = 0.25
@@ -62,7 +63,7 @@ class TimeSlicer:
         # Those that have a turn, and for each paused one how many of its threads wait.
         self.computing: set[CpuShare] = set()
         self.paused = Counter[CpuShare]()
-        self._turns = _FEWEST_TURNS
+        self._turns = _FOR_THROUGHPUT[0]
         self._load, self._higher_load = _Load(_TICK), _Load(_IDLE_SECONDS)
 
     def count(self, priority: int, change: int) -> None:
@@ -74,6 +75,7 @@ class TimeSlicer:
                 self.resumed_until = 0.0
                 self._higher_load.restart()
             if self.highest < earlier:
+                self._turns = _FOR_LATENCY[0]
                 self._load.restart()
                 self.wake(everyone=True)
 
@@ -94,14 +96,17 @@ class TimeSlicer:
             share.changed.notify_all()
 
     def review_load(self, waiting: "CpuShare") -> None:
+        if waiting is not self.next_in_line():
+            return
         if self.is_outranked(waiting):
             if (cores := self._higher_load.read()) is not None and cores < _IDLE_LOAD:
                 self.resumed_until = time.monotonic() + _RESUMED_SECONDS
                 self.wake(everyone=True)
         elif (cores := self._load.read()) is not None:
-            is_busy = cores >= _BUSY_LOAD * pl.thread_pool_size()
-            turns = min(self._turns, len(self.computing)) + (-1 if is_busy else 1)
-            self._turns = max(_FEWEST_TURNS, turns)
+            fewest, busy, growth = _FOR_LATENCY if self.has_seen_priority else _FOR_THROUGHPUT
+            turns = min(self._turns, len(self.computing))
+            turns = turns - 1 if cores >= busy * pl.thread_pool_size() else turns * growth + 1
+            self._turns = max(fewest, turns)
 
 
 class CpuShare:
@@ -175,8 +180,8 @@ class CpuShare:
                 self.changed.notify_all()
                 return
             is_next = slicer.next_in_line() in (self, None)
-            if not self.changed.wait(_TICK if is_next else _OVERDUE) and is_next:
-                slicer.review_load(self)
+            self.changed.wait(_TICK if is_next else _OVERDUE)
+            slicer.review_load(self)
 
     def _end_turn(self) -> None:
         slicer, now = self._slicer, time.monotonic()

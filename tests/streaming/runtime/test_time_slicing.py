@@ -11,8 +11,10 @@ from tests.collectives.support import PATIENCE, eventually
 @pytest.fixture
 def slicer(monkeypatch):
     """On cores that are always busy, and where no time is ever up."""
-    for name, value in {"_BUSY_LOAD": 0, "_IDLE_LOAD": 0, "_SLICE": math.inf}.items():
+    for name, value in {"_IDLE_LOAD": 0, "_SLICE": math.inf}.items():
         monkeypatch.setattr(time_slicing, name, value)
+    for name in ("_FOR_THROUGHPUT", "_FOR_LATENCY"):
+        monkeypatch.setattr(time_slicing, name, (1, 0, 1))
     monkeypatch.setattr(time_slicing, "_OVERDUE", 2 * PATIENCE)
     return TimeSlicer()
 
@@ -60,7 +62,9 @@ def test_a_turn_passes_on_at_a_pause_once_its_time_is_up(slicer, pool, monkeypat
         assert log == [second]
 
 
-@pytest.mark.parametrize(("name", "value"), [("_BUSY_LOAD", math.inf), ("_OVERDUE", 0)])
+@pytest.mark.parametrize(
+    ("name", "value"), [("_FOR_THROUGHPUT", (1, math.inf, 1)), ("_OVERDUE", 0)]
+)
 def test_a_query_that_is_stuck_in_its_turn_keeps_nobody_out(slicer, pool, monkeypatch, name, value):
     first, second, log = large(slicer), large(slicer), []
     with first.computing():
