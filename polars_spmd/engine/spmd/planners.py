@@ -1,32 +1,33 @@
 """The threads that plan a rank's background queries."""
 
-import itertools
-import queue
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+
+from polars_spmd.streaming.runtime.time_slicing import CpuShare
 
 _THREADS = 4
 
 
 class Planners:
-    """Takes queries by priority, and within one in the order of their calls."""
+    """Queries of the lowest priority give way to others, which have threads of their own."""
 
     def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(_THREADS, "query planner")
-        self._waiting: queue.PriorityQueue[tuple[int, int, Callable[[], None]]]
-        self._waiting = queue.PriorityQueue()
-        self._numbers = itertools.count()
+        self._lowest = ThreadPoolExecutor(_THREADS, "query planner")
+        self._others = ThreadPoolExecutor(_THREADS, "query planner")
 
-    def submit(self, priority: int, plan: Callable[[], None]) -> None:
-        self._waiting.put((-priority, next(self._numbers), plan))
+    def submit(self, cpu: CpuShare, plan: Callable[[], None]) -> None:
+        def after_others() -> None:
+            cpu.pause()
+            plan()
+
         try:
-            self._pool.submit(_plan_next, self._waiting)
+            if cpu.is_lowest:
+                self._lowest.submit(after_others)
+            else:
+                self._others.submit(plan)
         except RuntimeError:  # The pool shuts down when the main thread ends; others may go on.
-            _plan_next(self._waiting)
+            plan()
 
     def close(self) -> None:
-        self._pool.shutdown(wait=False)
-
-
-def _plan_next(waiting: queue.PriorityQueue[tuple[int, int, Callable[[], None]]]) -> None:
-    waiting.get_nowait()[-1]()
+        for pool in (self._lowest, self._others):
+            pool.shutdown(wait=False)

@@ -253,7 +253,7 @@ class Query(Generic[T]):
                     raise
                 outcome.set_exception(error)
 
-        planners.submit(self.options.priority, partial(self._enter, start))
+        planners.submit(self._cpu, partial(self._enter, start))
         return QueryHandle(outcome, self.cancel, self.interrupt, lambda: self.is_dismissed)
 
     def _start_thread(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:

@@ -13,38 +13,51 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import polars as pl
 
-# In seconds. A turn that has found no place to pause by `_OVERDUE` no longer keeps others out.
+# In seconds. A slice is this long for each query that waits, so that a long queue is worked through
+# in order, as on the other ranks, and few queries hold memory.
 _SLICE = 0.1
+_LONGEST_SLICE = 2.0
+# A turn that has found no place to pause for so long no longer keeps others out.
 _OVERDUE = 2.0
-_TICK = 0.02
-# The fewest turns; the load, as a fraction of Polars' threads, below which a tick adds turns; and
-# the factor by which it may. With priorities, few batches under way are worth some idle time.
-_FOR_THROUGHPUT = 2, 0.9, 2
-_FOR_LATENCY = 1, 0.6, 1
 # If a higher priority uses less of one core for so long, the lower ones go on for a while.
 _IDLE_LOAD = 0.25
-_IDLE_SECONDS = 0.25
+_IDLE_SECONDS = 1.0
 _RESUMED_SECONDS = 2.0
 # For one batch, however busy a higher priority is.
 _LONGEST_PAUSE = 10.0
 
 
+class _Policy(NamedTuple):
+    """How many queries have a turn at once."""
+
+    fewest: int
+    # Over so many seconds, a load below this fraction of Polars' threads adds to them.
+    seconds: float
+    busy_load: float
+    growth: int
+
+
+_FOR_THROUGHPUT = _Policy(fewest=2, seconds=0.02, busy_load=0.9, growth=2)
+# With priorities, having few batches under way is worth some idle time.
+_FOR_LATENCY = _Policy(fewest=1, seconds=0.05, busy_load=0.5, growth=1)
+
+
 class _Load:
     """Measures how many cores the process uses."""
 
-    def __init__(self, seconds: float) -> None:
-        self._seconds = seconds
+    def __init__(self) -> None:
         self.restart()
 
     def restart(self) -> None:
         self._began, self._work = time.monotonic(), time.process_time()
 
-    def read(self) -> float | None:
-        """Since the last reading, once that is long enough ago."""
-        if (elapsed := time.monotonic() - self._began) < self._seconds:
+    def read(self, seconds: float) -> float | None:
+        """Since the last reading, once that is so long ago."""
+        if (elapsed := time.monotonic() - self._began) < seconds:
             return None
         cores = (time.process_time() - self._work) / elapsed
         self.restart()
@@ -63,8 +76,12 @@ class TimeSlicer:
         # Those that have a turn, and for each paused one how many of its threads wait.
         self.computing: set[CpuShare] = set()
         self.paused = Counter[CpuShare]()
-        self._turns = _FOR_THROUGHPUT[0]
-        self._load, self._higher_load = _Load(_TICK), _Load(_IDLE_SECONDS)
+        self._turns = _FOR_THROUGHPUT.fewest
+        self._load, self._higher_load = _Load(), _Load()
+
+    @property
+    def policy(self) -> _Policy:
+        return _FOR_LATENCY if self.has_seen_priority else _FOR_THROUGHPUT
 
     def count(self, priority: int, change: int) -> None:
         with self.lock:
@@ -75,7 +92,7 @@ class TimeSlicer:
                 self.resumed_until = 0.0
                 self._higher_load.restart()
             if self.highest < earlier:
-                self._turns = _FOR_LATENCY[0]
+                self._turns = _FOR_LATENCY.fewest
                 self._load.restart()
                 self.wake(everyone=True)
 
@@ -84,12 +101,15 @@ class TimeSlicer:
 
     def next_in_line(self) -> "CpuShare | None":
         waiting = (each for each in self.paused if each not in self.computing)
-        return min(waiting, key=lambda each: (-each.priority, each.due), default=None)
+        return min(waiting, key=lambda each: each.place, default=None)
 
     def has_turn_for(self, share: "CpuShare") -> bool:
         since = time.monotonic() - _OVERDUE
-        rivals = (e for e in self.computing if e.priority >= share.priority and e.began > since)
+        rivals = (e for e in self.computing if e.priority >= share.priority and e.seen > since)
         return sum(1 for _ in rivals) < self._turns and share is self.next_in_line()
+
+    def has_too_many_turns(self, share: "CpuShare") -> bool:
+        return sum(each.place < share.place for each in self.computing) >= self._turns
 
     def wake(self, *, everyone: bool = False) -> None:
         for share in self.paused if everyone else filter(None, [self.next_in_line()]):
@@ -99,11 +119,11 @@ class TimeSlicer:
         if waiting is not self.next_in_line():
             return
         if self.is_outranked(waiting):
-            if (cores := self._higher_load.read()) is not None and cores < _IDLE_LOAD:
+            if (cores := self._higher_load.read(_IDLE_SECONDS)) is not None and cores < _IDLE_LOAD:
                 self.resumed_until = time.monotonic() + _RESUMED_SECONDS
                 self.wake(everyone=True)
-        elif (cores := self._load.read()) is not None:
-            fewest, busy, growth = _FOR_LATENCY if self.has_seen_priority else _FOR_THROUGHPUT
+        elif (cores := self._load.read(self.policy.seconds)) is not None:
+            fewest, _, busy, growth = self.policy
             turns = min(self._turns, len(self.computing))
             turns = turns - 1 if cores >= busy * pl.thread_pool_size() else turns * growth + 1
             self._turns = max(fewest, turns)
@@ -117,11 +137,22 @@ class CpuShare:
         self.changed = threading.Condition(slicer.lock)
         # Set for a query with large inputs.
         self.takes_turns = False
-        # When its turn began, and when it would have had that time if all shared the cores equally.
-        self.began = self.due = time.monotonic()
+        # Its place in line: when it would have had its slices, if all shared the cores equally.
+        self.due = time.monotonic()
+        # When it last could have paused, and how much of its slice it had used by then.
+        self.seen = self._used = 0.0
         self._fragments = 0
         self._has_ended = False
         slicer.count(priority, 1)
+
+    @property
+    def place(self) -> tuple[int, float]:
+        return -self.priority, self.due
+
+    @property
+    def is_lowest(self) -> bool:
+        with self._slicer.lock:
+            return self.priority <= min(self._slicer.priorities, default=self.priority)
 
     @property
     def is_contended(self) -> bool:
@@ -145,16 +176,20 @@ class CpuShare:
         finally:
             with self.changed:
                 self._fragments -= 1
-                if not self._fragments:
+                if not self._fragments and self in self._slicer.computing:
+                    self._count_time()
                     self._end_turn()
 
     def pause(self) -> None:
         """Wait until the query may go on, or has ended."""
         slicer = self._slicer
         with self.changed:
-            is_up = bool(slicer.paused) and time.monotonic() - self.began > _SLICE
-            if is_up or slicer.is_outranked(self):
-                self._end_turn()
+            if self in slicer.computing:
+                self._count_time()
+                first = slicer.next_in_line()
+                is_up = first is not None and first.place < self.place
+                if is_up or slicer.is_outranked(self) or slicer.has_too_many_turns(self):
+                    self._end_turn()
             if slicer.is_outranked(self) or self._needs_turn():
                 slicer.paused[self] += 1
                 try:
@@ -176,17 +211,19 @@ class CpuShare:
                 return
             elif slicer.has_turn_for(self):
                 slicer.computing.add(self)
-                self.began = time.monotonic()
+                self.seen = time.monotonic()
                 self.changed.notify_all()
                 return
             is_next = slicer.next_in_line() in (self, None)
-            self.changed.wait(_TICK if is_next else _OVERDUE)
+            self.changed.wait(slicer.policy.seconds if is_next else _OVERDUE)
             slicer.review_load(self)
 
+    def _count_time(self) -> None:
+        now, sharers = time.monotonic(), 1 + len(self._slicer.paused)
+        self._used, self.seen = self._used + now - self.seen, now
+        if self._used >= (whole := min(_SLICE * sharers, _LONGEST_SLICE)):
+            self.due, self._used = now + whole * sharers, 0.0
+
     def _end_turn(self) -> None:
-        slicer, now = self._slicer, time.monotonic()
-        if self in slicer.computing:
-            slicer.computing.remove(self)
-            spent = min(now - self.began, _OVERDUE) * (1 + len(slicer.paused))
-            self.due = max(self.due, self.began - _OVERDUE) + spent
-            slicer.wake()
+        self._slicer.computing.remove(self)
+        self._slicer.wake()

@@ -98,7 +98,7 @@ def test_a_dropped_engine_finishes_its_queries_and_then_goes_away(spmd_comm):
     engine = spmd.SPMDEngine(spmd_comm)
     is_dropped = threading.Event()
     running = held_table(engine, is_dropped.wait).collect(engine=engine, background=True)
-    planners, gone = engine._runner.planners._pool._threads, threading.Event()
+    planners, gone = engine._runner.planners._lowest._threads, threading.Event()
     weakref.finalize(engine, gone.set)
     del engine
     gc.collect()

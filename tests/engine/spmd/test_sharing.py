@@ -145,6 +145,7 @@ def test_queued_queries_start_by_priority(monkeypatch):
 @pytest.mark.parametrize("is_busy", [True, False])
 def test_a_lower_priority_pauses_only_while_the_higher_one_computes(monkeypatch, is_busy):
     monkeypatch.setattr(time_slicing, "_IDLE_LOAD", 0 if is_busy else 1e9)
+    monkeypatch.setattr(time_slicing, "_IDLE_SECONDS", 0.05)
     monkeypatch.setattr(time_slicing, "_LONGEST_PAUSE", PATIENCE)
     reached, release = threading.Event(), threading.Event()
 

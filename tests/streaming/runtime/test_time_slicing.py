@@ -7,14 +7,16 @@ from polars_spmd.streaming.runtime import time_slicing
 from polars_spmd.streaming.runtime.time_slicing import CpuShare, TimeSlicer
 from tests.collectives.support import PATIENCE, eventually
 
+ALWAYS_BUSY = time_slicing._FOR_LATENCY._replace(busy_load=0)
+
 
 @pytest.fixture
 def slicer(monkeypatch):
     """On cores that are always busy, and where no time is ever up."""
-    for name, value in {"_IDLE_LOAD": 0, "_SLICE": math.inf}.items():
+    for name, value in {"_IDLE_LOAD": 0, "_SLICE": 1e9, "_LONGEST_SLICE": 1e9}.items():
         monkeypatch.setattr(time_slicing, name, value)
     for name in ("_FOR_THROUGHPUT", "_FOR_LATENCY"):
-        monkeypatch.setattr(time_slicing, name, (1, 0, 1))
+        monkeypatch.setattr(time_slicing, name, ALWAYS_BUSY)
     monkeypatch.setattr(time_slicing, "_OVERDUE", 2 * PATIENCE)
     return TimeSlicer()
 
@@ -51,7 +53,6 @@ def test_large_queries_take_turns_and_a_small_one_never_waits(slicer, pool):
 
 def test_a_turn_passes_on_at_a_pause_once_its_time_is_up(slicer, pool, monkeypatch):
     first, second, log = large(slicer), large(slicer), []
-    second.due = 0
     with first.computing():
         pool.submit(compute, second, log)
         eventually(lambda: slicer.paused)
@@ -63,7 +64,8 @@ def test_a_turn_passes_on_at_a_pause_once_its_time_is_up(slicer, pool, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("_FOR_THROUGHPUT", (1, math.inf, 1)), ("_OVERDUE", 0)]
+    ("name", "value"),
+    [("_FOR_THROUGHPUT", ALWAYS_BUSY._replace(busy_load=math.inf)), ("_OVERDUE", 0)],
 )
 def test_a_query_that_is_stuck_in_its_turn_keeps_nobody_out(slicer, pool, monkeypatch, name, value):
     first, second, log = large(slicer), large(slicer), []
