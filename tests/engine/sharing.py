@@ -4,6 +4,7 @@ They need an engine of 3 ranks with `LIMIT` bytes each, and a folder that all of
 """
 
 import gc
+import io
 import threading
 
 import polars as pl
@@ -204,6 +205,10 @@ def results_that_are_grouped_alike_are_joined_in_place(engine, folder):
     rows = numbers(200_000)
     sums, tops = rows.group_by("key").agg(ID.sum()), rows.group_by("key").agg(top=ID.max())
     kept = [each.execute(engine=engine).lazy() for each in (sums, tops)]
+    in_order = kept[0].join(kept[1].filter(pl.col("key") < 900), on="key", maintain_order="left")
+    for name, query in [("ordered", in_order), ("few", kept[0].join(in_order, on="key"))]:
+        assert query.collect(engine=engine.with_options(name=name)).height == 900
+        assert rows_sent(engine, name) == 0
     for name, how in [("inner", "inner"), ("full", "full")]:
         joined = (
             kept[0].join(kept[1], on="key", how=how).collect(engine=engine.with_options(name=name))
@@ -246,6 +251,19 @@ def repartition_places_rows(engine, folder):
     assert rows_sent(engine, "keyed") == 0
     with pytest.raises(spmd.SPMDError, match="`to` gives 3 for a row, but the ranks are 0 to 2"):
         spmd.repartition(rows, to=ID // 10_000).collect(engine=engine)
+
+
+@case
+def a_step_is_refused_where_one_process_would_have_to_run_it(engine, folder):
+    def step(rows):
+        return spmd.map_partitions(rows, lambda df, comm: df, schema={"id": pl.Int64})
+
+    once(engine, lambda: FEW.collect().write_parquet(folder / "few.parquet"))
+    together(engine)
+    with open(folder / "few.parquet", "rb") as file:
+        for query in (step(FEW).sink_csv(io.BytesIO(), lazy=True), step(pl.scan_parquet(file))):
+            with pytest.raises(spmd.SPMDError, match="map_partitions has to call"):
+                query.collect(engine=engine)
 
 
 @case

@@ -49,8 +49,7 @@ class CredentialsSeen:
 
     def check(self, scope: QueryScope, roots: Sequence[Step]) -> None:
         """Fail the query, and the earlier ones that still run, if theirs were other credentials."""
-        secrets = [each for step in inputs_first(roots) for each in _secrets(file_options(step))]
-        if not secrets:
+        if not (secrets := _secrets_in(roots)):
             return
         encoded = msgspec.msgpack.encode(secrets)
         settings = hashlib.sha256(KEY_PATTERN.sub(b"", encoded)).digest()
@@ -72,6 +71,14 @@ class CredentialsSeen:
                         "name) with a name of its own"
                     )
                 )
+
+
+def has_credentials(roots: Sequence[Step]) -> bool:
+    return bool(_secrets_in(roots))
+
+
+def _secrets_in(roots: Sequence[Step]) -> list[Any]:
+    return [each for step in inputs_first(roots) for each in _secrets(file_options(step))]
 
 
 def _secrets(options: Any) -> Iterator[Any]:

@@ -33,6 +33,7 @@ from polars_spmd.engine.remote import driver_queries
 from polars_spmd.engine.remote.packing import PackedQuery
 from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.dsl.unreadable import outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.executor.pipeline import plan_query
 from polars_spmd.streaming.operators.results import Collect
@@ -40,7 +41,7 @@ from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.translate.sink_steps import read_root
 from polars_spmd.streaming.translate.sinks import writes_to_a_path
-from polars_spmd.streaming.udfs.partition_function import partition_function_in
+from polars_spmd.streaming.udfs.partition_function import may_map_partitions
 
 _SMALL = "it takes less time there than it would take to send it"
 
@@ -125,14 +126,12 @@ class DefaultEngine(ProcessEngine):
         is_wanted = self._always_distribute or any(each.is_large for each in scans)
         if not is_wanted and not any(each.calls_python for each in scans):
             return _STAYS
-        work = None
+        # The answer of `map_partitions` depends on the ranks, so its time must not decide.
+        is_wanted, work = is_wanted or may_map_partitions(map(outline_of, frames)), None
         try:
-            # The answer of `map_partitions` depends on the ranks, so its time must not decide.
-            is_wanted = is_wanted or bool(
-                partition_function_in((plans := PortablePlans(frames)).udfs)
-            )
             if not is_wanted:
-                work = costs.udf_work(frames, plans, max(each.rows for each in scans))
+                rows = max(each.rows for each in scans)
+                work = costs.udf_work(frames, PortablePlans(frames), rows)
                 if not self._times.is_worth_sending(work):
                     return _Choice(_SMALL, work)
             if self._has_fallbacks(frames) and not is_wanted:
@@ -207,14 +206,14 @@ class DefaultEngine(ProcessEngine):
                     self._times.note(choice.work, seconds * self.size)
                 return result
         if choice.is_fallback:
-            super()._report_driver_run(str(choice.reason))
+            super()._report_driver_run(str(choice.reason), frames)
         began = time.monotonic()
         result = self._history.run(on_driver, call, str(choice.reason), choice.is_fallback)
         if choice.work is not None and waits:
             self._times.note(choice.work, time.monotonic() - began)
         return result
 
-    def _report_driver_run(self, reason: str) -> None:
+    def _report_driver_run(self, reason: str, frames: Sequence[pl.LazyFrame]) -> None:
         raise _StaysOnDriver(reason)
 
     def _print_plan(self, call: str, frames: Sequence[pl.LazyFrame], choice: _Choice) -> None:

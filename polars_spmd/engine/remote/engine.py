@@ -39,11 +39,13 @@ from polars_spmd.engine.spmd.runner import EngineOptions
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
 from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
+from polars_spmd.streaming.dsl.unreadable import outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.translate.sink_steps import TABLES
 from polars_spmd.streaming.translate.sinks import writes_to_a_path
+from polars_spmd.streaming.udfs.partition_function import refuse_on_one_rank
 
 T = TypeVar("T")
 
@@ -260,7 +262,7 @@ class RemoteEngine(DistributedEngine):
         except Unsupported as reason:
             # Sinks stay one query, so that they take effect all or none.
             if len(frames) == 1 or any(map(self._is_drivers_sink, frames)):
-                self._report_driver_run(str(reason))
+                self._report_driver_run(str(reason), frames)
                 alone = partial(driver_queries.collect_alone, frames, flags)
                 return alone if on_driver is None else lambda query: [on_driver(query)]
         if len(frames) == 1:
@@ -306,7 +308,8 @@ class RemoteEngine(DistributedEngine):
     def _belongs_to_driver(self, sink: SinkCall) -> bool:
         return driver_sinks.belongs_to_driver(sink)
 
-    def _report_driver_run(self, reason: str) -> None:
+    def _report_driver_run(self, reason: str, frames: Sequence[pl.LazyFrame]) -> None:
+        refuse_on_one_rank(map(outline_of, frames), reason)
         cause = f"the whole query cannot be distributed: {reason}"
         allow, then = "the driver to run it", "The driver runs it alone"
         report_fallback(self._fallback, self._warning(), cause, allow, then)

@@ -23,7 +23,7 @@ class Lineage:
         self.ancestors: set[Lineage] = {
             each for one in parents.values() for each in (one, *one.ancestors)
         }
-        # Of the rows that the query first gave, with their order if Polars promises one.
+        # Of the rows that the query first gave, in their order.
         self.checksum: tuple[int, int] | None = None
         self.table: weakref.ref[RemoteTable] | None = None
 

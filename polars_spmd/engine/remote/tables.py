@@ -33,8 +33,8 @@ Computed = tuple[WorkerGroup, Sequence[PartitionSummary]]
 
 _SECONDS_BETWEEN_CHECKS = 0.1
 _OTHER_ROWS = (
-    "its query now gives other rows, as after a change to its files, or with random numbers or "
-    "sums of floats"
+    "its query now gives other rows or another order, as after a change to its files, or with "
+    "random numbers, sums of floats or ties in a sort"
 )
 
 # For each table or engine that was dropped, the call that frees it.

@@ -17,12 +17,14 @@ from polars_spmd.collectives.progress.endpoint import current_caller
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
 from polars_spmd.collectives.protocol.ids import Signature
 from polars_spmd.common.caching import cached_property
-from polars_spmd.common.errors import QueryAborted, RankLostError, ScopeError, SPMDError
+from polars_spmd.common.errors import QueryAborted, RankLostError, SPMDError
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.common.secrets import redact_error
 from polars_spmd.common.waiting import wait_interruptibly
 from polars_spmd.engine.agreement import process_state
+from polars_spmd.engine.agreement.credentials import has_credentials
 from polars_spmd.engine.agreement.description import describe_query
+from polars_spmd.engine.agreement.names import NamedQuery
 from polars_spmd.engine.agreement.process_state import result_settings
 from polars_spmd.engine.agreement.row_orders import QueryIdentity, row_order_of
 from polars_spmd.engine.base.affinity import inside_query
@@ -89,7 +91,8 @@ class Query(Generic[T]):
         # Not the runner itself, whose threads a handle must not keep alive.
         self._comm = comm = runner.comm
         self._settings = _within(runner.settings, options.memory_limit)
-        self._unfinished, self._by_name = runner.unfinished, runner.by_name
+        self._unfinished, self._names = runner.unfinished, runner.names
+        self._caller, self._digest = current_caller(), ""
         self._fallback = runner.fallback
         self._row_orders = runner.row_orders
         self._history = runner.history
@@ -126,27 +129,14 @@ class Query(Generic[T]):
         if self._identity is not None and comm.size > 1:
             runner.credentials.check(self._scope, self._steps)
             runner.row_orders.watch(self.id, self._identity, self._scope.fail)
-        if options.name is not None and comm.size > 1:
-            self._claim_name()
         self._cpu = CpuShare(runner.time_slicer, options.priority)
         self._unfinished.add(self)
 
-    def _claim_name(self) -> None:
-        """Two callers could be counted in another order on each rank, as in one named scope."""
-        self._caller = current_caller()
-        earlier, self._by_name[self._scope.series] = self._by_name.get(self._scope.series), self
-        if earlier is None or earlier._caller == self._caller:
-            return
-        # Other plans are compared in full, so that two that differ cannot pair up.
-        with suppress(Exception, pl.exceptions.PanicException), inside_query():
-            if not self._is_interchangeable():
-                self._fail(
-                    ScopeError(
-                        f"{self.options.title} is already running on another thread or task, and "
-                        "ranks could mistake one for the other; give queries that run at the "
-                        "same time different names"
-                    )
-                )
+    def _claim_name(self, digest: str) -> None:
+        is_plain = not has_credentials(self._steps)
+        named = NamedQuery(self._scope, self._caller, self._identify() if is_plain else None)
+        self._digest = digest
+        self._names.add(named, digest, self.options.title)
 
     @contextmanager
     def _ending(self) -> Iterator[None]:
@@ -159,8 +149,7 @@ class Query(Generic[T]):
         finally:
             self._unfinished.remove(self)
             self._cpu.end()
-            if self._by_name.get(self._scope.series) is self:
-                self._by_name.pop(self._scope.series, None)
+            self._names.remove(self._scope, self._digest)
 
     @cached_property
     def _steps(self) -> list[Step]:
@@ -253,7 +242,7 @@ class Query(Generic[T]):
                     raise
                 outcome.set_exception(error)
 
-        planners.submit(self._cpu, partial(self._enter, start))
+        planners.submit(partial(self._enter, start), is_lowest=self._cpu.is_lowest)
         return QueryHandle(outcome, self.cancel, self.interrupt, lambda: self.is_dismissed)
 
     def _start_thread(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:
@@ -281,6 +270,8 @@ class Query(Generic[T]):
                 report_fallbacks(self._pipeline.plan, self._fallback)
                 signature, state = self._signature(), None
                 if self._scope.size > 1:
+                    if self.options.name is not None and not self._request.shown_id:
+                        self._claim_name(signature.digest)
                     state = process_state.observe(
                         self._steps, self._pipeline.plan, self._polars_settings
                     )

@@ -15,6 +15,7 @@ from polars_spmd.collectives.api.communicator import Communicator, close_after
 from polars_spmd.collectives.bootstrap.launch import abandon, duplicate, valid_timeout
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.agreement.credentials import CredentialsSeen
+from polars_spmd.engine.agreement.names import NamesInUse
 from polars_spmd.engine.agreement.row_orders import RowOrders
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
 from polars_spmd.engine.base.handles import QueryHandle, wait_for
@@ -83,9 +84,8 @@ class QueryRunner:
         self.row_orders = RowOrders(comm)
         self.credentials = CredentialsSeen()
         self.planners = Planners()
-        self.unfinished = UnfinishedQueries["Query[Any]"]()
-        # The latest unfinished query of each name, by its ID without the last number.
-        self.by_name: dict[str, Query[Any]] = {}
+        self.unfinished: UnfinishedQueries[Query[Any]] = UnfinishedQueries()
+        self.names = NamesInUse()
         self.time_slicer: TimeSlicer = parent.time_slicer if parent else TimeSlicer()
         self._background: set[Future[Any]] = set()
         self._patches = ExitStack()

@@ -13,13 +13,16 @@ import polars as pl
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 
 Scheme = Literal["by", "to", "evenly"]
-Key = str | pl.Expr
+IntoKey = str | pl.Expr
 
 KEY_PREFIX = "__spmd_repartition_"
 
 
 def repartition(
-    lf: pl.LazyFrame, by: Key | Iterable[Key] | None = None, *, to: Key | int | None = None
+    lf: pl.LazyFrame,
+    by: IntoKey | Iterable[IntoKey] | None = None,
+    *,
+    to: IntoKey | int | None = None,
 ) -> pl.LazyFrame:
     """The same rows, on other ranks. Plain Polars runs it as no change.
 

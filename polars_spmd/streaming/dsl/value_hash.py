@@ -27,26 +27,24 @@ def hash_values(frame: pl.DataFrame) -> ValueHashes:
         return ValueHashes(str(frame.height), str(frame.height))
     in_order, total = hashlib.sha256(), 0
     for batch in frame_of(columns).iter_slices(_BATCH_ROWS):
-        rows = _row_hashes(batch)
+        rows = row_hashes(batch)
         in_order.update(np.ascontiguousarray(rows).data)
         total += int(rows.sum())
     return ValueHashes(in_order.hexdigest()[:16], f"{frame.height}:{total % 2**64:016x}")
 
 
-def checksum(frame: pl.DataFrame, start: int | None) -> int:
-    """Those of a table's parts add up, modulo 2**64. Rows are numbered from `start`, if given."""
-    columns = [pl.repeat(0, frame.height, eager=True)]
-    if start is not None:
-        columns = [pl.int_range(start, start + frame.height, eager=True)]
+def checksum(frame: pl.DataFrame, start: int) -> int:
+    """Of a table's rows from the position `start` on. Those of its parts add up, modulo 2**64."""
+    columns = [pl.int_range(start, start + frame.height, eager=True)]
     for series in frame:
         if series.dtype.is_float():
             columns += [series, 1 / series < 0]
         else:
             columns.append(series.cast(_with_text_for_floats(series.dtype)))
-    return int(_row_hashes(each.alias(str(at)) for at, each in enumerate(columns)).sum())
+    return int(row_hashes(each.alias(str(at)) for at, each in enumerate(columns)).sum())
 
 
-def _row_hashes(columns: Iterable[pl.Series]) -> npt.NDArray[np.uint64]:
+def row_hashes(columns: Iterable[pl.Series]) -> npt.NDArray[np.uint64]:
     portable = [series.cast(with_strings_for_categories(series.dtype)) for series in columns]
     return frame_of(portable).hash_rows().to_numpy()
 

@@ -14,8 +14,16 @@ from polars_spmd.common.logs import logger
 from polars_spmd.streaming.memory.compression import SpillCompression
 from polars_spmd.streaming.memory.pool import MemoryPool
 from polars_spmd.streaming.memory.spill_file import SpillFile
-from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, SpilledTable
+from polars_spmd.streaming.memory.tables import (
+    MaterializedTable,
+    MemoryTable,
+    SpilledTable,
+    compacted,
+    joined,
+)
 from polars_spmd.streaming.memory.workspace import ALL_TABLES, Workspace
+
+_COPIED_AT_ONCE = 32 << 20
 
 _uses = itertools.count()
 
@@ -81,7 +89,7 @@ class TableCache:
             if isinstance(table, SpilledTable):
                 table = table.taken_from(workspace).read_by(self._workspace)
             elif not table.bytes or self._make_room(table.bytes):
-                table = MemoryTable(table.read())
+                table = _with_own_buffers(table)
                 self._start_evictor()
             else:
                 table = self._spilled(table.read(), workspace.spill_counter())
@@ -141,3 +149,10 @@ class TableCache:
         extents = list(file.write_in_parts(rows, self._workspace.batch_bytes))
         count(sum(each.length for each in extents))
         return SpilledTable(file, extents, dict(rows.schema), self._workspace)
+
+
+def _with_own_buffers(table: MaterializedTable) -> MemoryTable:
+    height = max(1, table.height * _COPIED_AT_ONCE // max(1, table.bytes))
+    return MemoryTable(
+        joined([*map(compacted, table.batches(height))] or [compacted(table.read())])
+    )

@@ -160,8 +160,7 @@ class SpilledTable:
             first, stop = positions.searchsorted([start, start + extent.height])
             if first < stop:
                 rows = MemoryTable(self._read(extent)).take(positions[first:stop] - start)
-                # Written and read, they let go of the whole batch's strings.
-                taken.append(read_frame(wire.frame_bytes(rows)))
+                taken.append(compacted(rows))
             start += extent.height
         return joined(taken or [empty_frame(self._schema)])
 
@@ -211,6 +210,11 @@ def source_of(batches: BatchSource, schema: Schema, workspace: Workspace) -> pl.
         return source
     # Filters stop here. Polars would pickle one on its way into the source, with its UDFs.
     return closed_to_filters(source)
+
+
+def compacted(rows: pl.DataFrame) -> pl.DataFrame:
+    """A copy. A slice or a string may keep far larger buffers alive than its size shows."""
+    return read_frame(wire.frame_bytes(rows))
 
 
 def with_only(rows: pl.DataFrame, columns: Sequence[str]) -> pl.DataFrame:

@@ -6,14 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.collectives.serialization import wire
-from polars_spmd.collectives.serialization.frame_encoding import read_frame
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.dsl.spread_table import SourceFiles, SpreadTable, Unaligned
-from polars_spmd.streaming.dsl.value_hash import checksum
+from polars_spmd.streaming.dsl.value_hash import checksum, row_hashes
 from polars_spmd.streaming.exchange.movement import Measured
 from polars_spmd.streaming.memory.cache import CachedTable, TableCache
-from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.memory.tables import MemoryTable, compacted
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.positional import Slice
 from polars_spmd.streaming.operators.results import Keep
@@ -25,6 +24,9 @@ from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import Partitioning
+
+# For each rank. Ordering more can take longer than their query did.
+_MOST_REORDERED_ROWS = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -63,18 +65,23 @@ class Execute(Keep):
     """Each rank keeps its partition in memory or on disk, for `into` to take."""
 
     def __init__(self, source: Operator, *, sums: bool = False) -> None:
-        """With `sums`, it also finds a checksum. Those of all ranks add up to the table's."""
+        """With `sums`, it finds a checksum of the rows in their order. The ranks' add up."""
         super().__init__(source)
         self._sums = sums
         self.checksum = 0
 
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        (partition,) = inputs
+        if self._sums and not self.inputs[0].ordered:
+            partition = _in_repeatable_order(context, context.hold(partition))
+        return super().execute(context, partition)
+
     def _kept(self, context: ExecutionContext, measured: Measured) -> MemoryTable:
         self._measured, self._workspace = measured, context.workspace
-        # Written and read, the first rows let go of the whole table's buffers.
-        self.head = read_frame(wire.frame_bytes(self.head))
+        self.head = compacted(self.head)
         start = measured.spans[context.rank].start
         for batch in context.batches(measured.table) if self._sums else ():
-            self.checksum += checksum(batch, start if self.inputs[0].ordered else None)
+            self.checksum += checksum(batch, start)
             start += batch.height
         return MemoryTable(self.head.clear())
 
@@ -84,6 +91,15 @@ class Execute(Keep):
         known = measured.partition.partitioning, sort_order(self.inputs[0]), dict(self.origin)
         properties = TableProperties(self.total_rows, *known, self.unaligned())
         return cache.add(measured.table, self._workspace), properties
+
+
+def _in_repeatable_order(context: ExecutionContext, partition: Partition) -> Partition:
+    """Readers rely on a result's order. This one is likely to come out the same after a loss."""
+    if (rows := partition.rows) is None or not rows.width or rows.height > _MOST_REORDERED_ROWS:
+        return partition
+    if not (room := context.workspace.reserve(2 * bytes_of(rows))):
+        return partition
+    return partition.then(MemoryTable(rows[row_hashes(rows).argsort()], room))
 
 
 class ExecutedScan(Partitioned):

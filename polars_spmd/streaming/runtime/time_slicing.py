@@ -8,6 +8,7 @@ A pause only ever waits for busy cores. A query that leaves them idle may be wai
 paused, here or on another rank, so more are let in then, and no pause can deadlock.
 """
 
+import math
 import threading
 import time
 from collections import Counter
@@ -72,7 +73,9 @@ class TimeSlicer:
         self.priorities = Counter[int]()
         self.highest = 0
         self.has_seen_priority = False
+        # Until then only the priorities of queries that came after the cores were found idle count.
         self.resumed_until = 0.0
+        self._arrivals: set[CpuShare] = set()
         # Those that have a turn, and for each paused one how many of its threads wait.
         self.computing: set[CpuShare] = set()
         self.paused = Counter[CpuShare]()
@@ -83,21 +86,30 @@ class TimeSlicer:
     def policy(self) -> _Policy:
         return _FOR_LATENCY if self.has_seen_priority else _FOR_THROUGHPUT
 
-    def count(self, priority: int, change: int) -> None:
+    def count(self, share: "CpuShare", change: int) -> None:
         with self.lock:
+            priority, before = share.priority, self._outranking()
+            (self._arrivals.add if change > 0 and self.resumed_until else self._arrivals.discard)(
+                share
+            )
             self.priorities += Counter({priority: change})
             earlier, self.highest = self.highest, max(self.priorities, default=0)
             self.has_seen_priority |= priority != 0
-            if change > 0 and priority == self.highest:
-                self.resumed_until = 0.0
+            if self.highest > earlier:
                 self._higher_load.restart()
-            if self.highest < earlier:
-                self._turns = _FOR_LATENCY.fewest
+            if self._outranking() < before:
+                self._turns = self.policy.fewest
                 self._load.restart()
                 self.wake(everyone=True)
 
     def is_outranked(self, share: "CpuShare") -> bool:
-        return share.priority < self.highest and time.monotonic() >= self.resumed_until
+        return share.priority < self._outranking()
+
+    def _outranking(self) -> float:
+        if self.resumed_until and time.monotonic() < self.resumed_until:
+            return max((each.priority for each in self._arrivals), default=-math.inf)
+        self.resumed_until = 0.0
+        return self.highest
 
     def next_in_line(self) -> "CpuShare | None":
         waiting = (each for each in self.paused if each not in self.computing)
@@ -121,6 +133,7 @@ class TimeSlicer:
         if self.is_outranked(waiting):
             if (cores := self._higher_load.read(_IDLE_SECONDS)) is not None and cores < _IDLE_LOAD:
                 self.resumed_until = time.monotonic() + _RESUMED_SECONDS
+                self._arrivals.clear()
                 self.wake(everyone=True)
         elif (cores := self._load.read(self.policy.seconds)) is not None:
             fewest, _, busy, growth = self.policy
@@ -143,7 +156,7 @@ class CpuShare:
         self.seen = self._used = 0.0
         self._fragments = 0
         self._has_ended = False
-        slicer.count(priority, 1)
+        slicer.count(self, 1)
 
     @property
     def place(self) -> tuple[int, float]:
@@ -163,7 +176,7 @@ class CpuShare:
         with self.changed:
             self._has_ended = True
             self.changed.notify_all()
-        self._slicer.count(self.priority, -1)
+        self._slicer.count(self, -1)
 
     @contextmanager
     def computing(self) -> Iterator[None]:

@@ -23,7 +23,7 @@ from polars_spmd.streaming.translate import (
 from polars_spmd.streaming.translate.context import StepContext
 from polars_spmd.streaming.translate.evaluator import Evaluator
 from polars_spmd.streaming.translate.sinks import translate_sink
-from polars_spmd.streaming.udfs.partition_function import partition_function_in
+from polars_spmd.streaming.udfs.partition_function import partition_function_in, refuse_on_one_rank
 from polars_spmd.streaming.udfs.summary import reason_for_one_rank
 
 _SOURCES: dict[str, Callable[[Step], Operator]] = {
@@ -64,6 +64,8 @@ def translate(roots: Sequence[Step]) -> list[Operator]:
 
 
 def _translate(step: Step, inputs: list[Operator], evaluator: Evaluator) -> Operator:
+    if step.outline is not None:
+        refuse_on_one_rank([step.outline], step.reason)
     if not step.known:
         return sources.translate_unknown(step)
     if step.kind in ("Sink", "SinkMultiple"):
@@ -83,7 +85,7 @@ def _translate(step: Step, inputs: list[Operator], evaluator: Evaluator) -> Oper
         if step.kind not in _TRANSLATORS:
             raise Unsupported("it has no distributed form")
         has_columns = schema and all(each.schema for each in inputs)
-        if not has_columns and not partition_function_in(step.objects):
+        if not has_columns and not partition_function_in(step.objects.values()):
             raise Unsupported("it reads or makes a table without columns")
         return _TRANSLATORS[step.kind](context)
     except Unsupported as reason:

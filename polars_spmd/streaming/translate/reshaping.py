@@ -159,7 +159,7 @@ def _statistics(context: StepContext, options: Any) -> Operator:
 
 
 def _map_batches(context: StepContext, options: Any) -> Operator:
-    if function := partition_function_in(context.step.objects):
+    if function := partition_function_in(context.step.objects.values()):
         return MapPartitions(context.source, context.schema, function)
     if not options["streamable"]:
         raise Unsupported("its function wants the whole table; pass streamable=True if it does not")

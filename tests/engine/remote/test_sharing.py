@@ -56,10 +56,12 @@ def test_results_are_computed_again_if_they_come_out_the_same(engine, table, row
     # The results between the first and these two are freed, and are needed again.
     scanned, deepest, too_deep = chain[0], *chain[-2:]
     totals = kept(spmd.repartition(rows.lazy(), "key").group_by("key").agg(ID.sum()))
+    groups = kept(kept(table.group_by("key").agg(ID.max())).filter(ID % 2 == 0))
+    first_page = groups.collect(engine=engine)
     refused = {
         f"more than {MOST_ANCESTORS} earlier": too_deep,
         "Python function": kept(table.select(ID.map_elements(abs, pl.Int64))),
-        "gives other rows": kept(table.select(ID.shuffle())),
+        "gives other rows or another order": kept(table.select(ID.shuffle())),
         "change to its files": kept(pl.scan_parquet(changed)),
         "raises FileNotFoundError": kept(pl.scan_parquet(removed)),
     }
@@ -72,12 +74,13 @@ def test_results_are_computed_again_if_they_come_out_the_same(engine, table, row
     for each in at_once:
         assert_frame_equal(each.fetch_blocking(), rows)
     assert_frame_equal(deepest.collect(engine=engine), rows.with_columns(ID + MOST_ANCESTORS))
+    assert_frame_equal(groups.collect(engine=engine), first_page)
     heights = engine.run(lambda rank, lf: rank.collect_local(lf).height, totals)
     assert sum(heights) == 5000
     for reason, lost in refused.items():
         with pytest.raises(spmd.RankLostError, match=f"rank 1 was lost.*{reason}"):
             lost.collect(engine=engine)
-    del scanned, deepest, totals, refused, lost, at_once, each
+    del scanned, deepest, totals, groups, refused, lost, at_once, each
     wait_until(
         lambda: gc.collect() is not None and tables_on(engine, 0) == tables_on(engine, 1) == 0
     )

@@ -1,8 +1,11 @@
 """Many users' queries on one `SPMDEngine`: options, names, priorities and memory."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -75,16 +78,23 @@ def test_a_name_lets_any_thread_make_any_call_and_shows_in_errors():
 
 
 def test_two_threads_cannot_share_a_name_for_queries_that_could_be_swapped():
-    release = threading.Event()
-
     def work(engine):
-        named, table = engine.with_options(name="shared"), held_table(engine, release.wait)
-        first = table.collect(engine=named, background=True)
-        with pytest.raises(spmd.ScopeError, match="'shared' is already running"):
-            on_another_thread(lambda: named.collect_local(FEW))
-        assert on_another_thread(lambda: FEW.collect(engine=named)).height == 3
-        release.set()
-        assert first.fetch_blocking().height == 2
+        def start(*frames):
+            """Rank 0 has planned both before rank 1 begins."""
+            if engine.rank:
+                engine.comm.barrier()
+            run = [partial(each.head(1).collect, engine=named, background=True) for each in frames]
+            running = [*map(on_another_thread, run[:: -1 if engine.rank else 1])]
+            if not engine.rank:
+                eventually(lambda: all(each._digest for each in engine._unfinished.all()))
+                engine.comm.barrier()
+            return running
+
+        named = engine.with_options(name="shared")
+        assert [each.fetch_blocking().item() for each in start(FEW, FEW)] == [1, 1]
+        for each in start(FEW, pl.LazyFrame({"id": [3, 2, 1]})):
+            with pytest.raises(spmd.ScopeError, match="'shared' was started on two threads"):
+                each.fetch_blocking()
 
     on_ranks(work, 2)
 
@@ -205,6 +215,21 @@ def test_a_cached_result_that_cannot_spill_stays(tmp_path, caplog):
     options = {"memory_limit": LIMIT, "spill_dir": tmp_path / "spill"}
     assert on_ranks(work, 1, **options) == [filling(0.45).collect().height]
     assert "stays in memory" in caplog.text
+
+
+def test_a_small_result_does_not_keep_a_large_table_alive():
+    def work(engine):
+        values = np.arange(100_000)
+        is_freed, rows = (
+            weakref.finalize(values, int),
+            engine.partitioned(pl.DataFrame({"n": values})),
+        )
+        few = rows.execute(engine=engine).lazy().head(3).execute(engine=engine)
+        del values, rows
+        eventually(lambda: not is_freed.alive and engine._runner.pool.statistics().used == 24)
+        return few.lazy().collect(engine=engine)["n"].to_list()
+
+    assert on_ranks(work, 1) == [[0, 1, 2]]
 
 
 def test_a_loop_of_execute_holds_only_its_last_result():

@@ -89,3 +89,17 @@ def test_a_higher_priority_takes_the_cores_at_once_and_an_ended_query_stops_wait
         high.end()
         paused.result(PATIENCE)
     assert log == [high]
+
+
+def test_short_queries_do_not_keep_others_paused_behind_an_idle_one(slicer, pool, monkeypatch):
+    monkeypatch.setattr(time_slicing, "_IDLE_LOAD", math.inf)
+    monkeypatch.setattr(time_slicing, "_IDLE_SECONDS", 0.1)
+    monkeypatch.setattr(time_slicing, "_LONGEST_PAUSE", 2 * PATIENCE)
+    monkeypatch.setattr(time_slicing, "_RESUMED_SECONDS", PATIENCE)
+    low, _idle = CpuShare(slicer), CpuShare(slicer, 1)
+    paused = pool.submit(low.pause)
+    eventually(lambda: CpuShare(slicer, 1).end() or paused.done())
+    short = CpuShare(slicer, 1)
+    assert slicer.is_outranked(low)
+    short.end()
+    assert not slicer.is_outranked(low)

@@ -106,7 +106,9 @@ class Join(LogicalJoin):
         elif are_on_root or (is_aligned and not self.order_sides):
             self._small = self._small_in_place(context, inputs)
             return "in place"
-        if (side := self._side_to_broadcast(context, inputs)) is not None:
+        # Aligned sides only have to be numbered, to keep their order.
+        may_broadcast = not is_aligned or context.settings.join_strategy == "all-gather"
+        if may_broadcast and (side := self._side_to_broadcast(context, inputs)) is not None:
             if side in self._measured:
                 inputs[side] = self._measured[side].whole or inputs[side]
             return _BROADCAST[side]
@@ -116,9 +118,12 @@ class Join(LogicalJoin):
     def _small_in_place(self, context: ExecutionContext, inputs: list[Partition]) -> int:
         small = self._smaller(inputs)
         if self.keys and inputs[small].kept < 1:
-            self._measure(context, inputs, small)
             # In other joins Polars itself sends the keys into the other side.
-            if self.how in ("left", "right") and self._is_selective(inputs, small):
+            may_filter = self.how in ("left", "right")
+            inputs[small] = self.measured(
+                context, inputs[small], small, eagerly=may_filter
+            ).partition
+            if may_filter and self._is_selective(inputs, small):
                 inputs[1 - small] = self._filtered(context, inputs, 1 - small)
                 return small
         return self._smaller(inputs)
@@ -270,11 +275,12 @@ class Join(LogicalJoin):
         inputs[side] = self.measured(context, inputs[side], side).partition
 
     def measured(
-        self, context: ExecutionContext, partition: Partition, side: int
+        self, context: ExecutionContext, partition: Partition, side: int, *, eagerly: bool = True
     ) -> movement.Measured:
         """Collective, once for each side: a runtime filter may have asked before."""
         if side not in self._measured:
-            self._measured[side] = movement.measure_eagerly(context, self._sizes[side], partition)
+            measure = movement.measure_eagerly if eagerly else movement.measure
+            self._measured[side] = measure(context, self._sizes[side], partition)
             self._measured_bytes[side] = self._measured[side].total_bytes
         return self._measured[side]
 
