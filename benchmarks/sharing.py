@@ -5,7 +5,8 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -115,72 +116,60 @@ def _damped(sums: pl.LazyFrame) -> pl.LazyFrame:
     return sums.with_columns(1 - _DAMPING + _DAMPING * col("score"))
 
 
-def with_execute(engine: spmd.SPMDEngine, own: pl.DataFrame, iterations: int) -> pl.DataFrame:
+def with_execute(engine: spmd.SPMDEngine, own: pl.DataFrame) -> Iterator[pl.LazyFrame]:
     by_source = spmd.repartition(engine.partitioned(own), "src")
     edges = _weighted(by_source).execute(engine=engine).lazy()
     scores = _first_scores(edges).execute(engine=engine).lazy()
-    for _ in range(iterations):
-        scores = _damped(_summed(_shares(edges, scores))).execute(engine=engine).lazy()
-    return engine.collect_local(scores)
+    while True:
+        yield (scores := _damped(_summed(_shares(edges, scores))).execute(engine=engine).lazy())
 
 
-def _by_hand(sums_first: bool) -> Callable[[spmd.SPMDEngine, pl.DataFrame, int], pl.DataFrame]:
-    def run(engine: spmd.SPMDEngine, own: pl.DataFrame, iterations: int) -> pl.DataFrame:
-        edges = _weighted(engine.comm.shuffle(own, "src").lazy()).collect(engine="streaming").lazy()
-        scores = _first_scores(edges).collect(engine="streaming")
-        for _ in range(iterations):
-            shares = _shares(edges, scores.lazy())
-            local = (_summed(shares) if sums_first else shares).collect(engine="streaming")
-            arrived = engine.comm.shuffle(local, "node")
-            scores = _damped(_summed(arrived.lazy())).collect(engine="streaming")
-        return scores
-
-    return run
+def by_hand(engine: spmd.SPMDEngine, own: pl.DataFrame, sums_first: bool) -> Iterator[pl.DataFrame]:
+    edges = _weighted(engine.comm.shuffle(own, "src").lazy()).collect(engine="streaming").lazy()
+    scores = _first_scores(edges).collect(engine="streaming")
+    while True:
+        shares = _shares(edges, scores.lazy())
+        local = (_summed(shares) if sums_first else shares).collect(engine="streaming")
+        arrived = engine.comm.shuffle(local, "node")
+        yield (scores := _damped(_summed(arrived.lazy())).collect(engine="streaming"))
 
 
 LOOPS = {
-    "by hand, sums before the shuffle": _by_hand(True),
-    "by hand, sums after it": _by_hand(False),
+    "by hand, sums before the shuffle": partial(by_hand, sums_first=True),
+    "by hand, sums after it": partial(by_hand, sums_first=False),
     "execute": with_execute,
 }
 
 
 def time_pagerank(
-    runner: Runner, path: Path, iterations: int, rounds: int
+    runner: Runner, path: Path, iterations: int
 ) -> tuple[dict[str, list[tuple[float, float, int]]], int]:
-    """Each loop's CPU time, time and bytes sent; and the rows that joins or `repartition` sent."""
+    """Each iteration's CPU time, time and bytes sent; and the rows sent to place or join them."""
     engine = runner.engine
-    own, costs, answers = engine.collect_local(pl.scan_parquet(path)), {}, {}
-    for _ in range(rounds):
-        for name, loop in LOOPS.items():
-            answers[name], cost = runner.measured(lambda loop=loop: loop(engine, own, iterations))
+    own, costs, scores = engine.collect_local(pl.scan_parquet(path)), {}, {}
+    loops = {name: loop(engine, own) for name, loop in LOOPS.items()}
+    # In turns, since the machine's speed drifts within one loop. The first includes the set-up.
+    for _ in range(iterations):
+        for name, loop in loops.items():
+            scores[name], cost = runner.measured(partial(next, loop))
             costs.setdefault(name, []).append((cost.cpu_seconds, cost.seconds, cost.bytes_sent))
-    first, *others = (pl.concat(engine.comm.allgather(e)).sort("node") for e in answers.values())
-    for other in others:
-        assert_frame_equal(other, first)
-    steps = engine.profiles()
-    last_run = (
-        steps.filter(call="execute")["query"].unique(maintain_order=True).tail(iterations + 2)
-    )
-    moved = steps.filter(
-        col("query").is_in(last_run.implode()),
-        col("description").str.contains(
-            "^(shuffle|all-gather): (rows by src|left side|right side)"
-        ),
-    )
-    return costs, moved["sent_rows"].sum()
+    answer = scores.pop("execute").sort("node").collect(engine=engine)
+    for other in scores.values():
+        assert_frame_equal(answer, pl.concat(engine.comm.allgather(other)).sort("node"))
+    placing = col("description").str.contains("^(shuffle|all-gather): (rows by src|left|right)")
+    return costs, engine.profiles().filter(placing)["sent_rows"].sum()
 
 
-def report_pagerank(ranks: Ranks, path: Path, edges: int, iterations: int, rounds: int) -> None:
-    by_rank, (moved, *_) = zip(*ranks.call(time_pagerank, [path, iterations, rounds]), strict=True)
+def report_pagerank(ranks: Ranks, path: Path, edges: int, iterations: int) -> None:
+    by_rank, (moved, *_) = zip(*ranks.call(time_pagerank, [path, iterations]), strict=True)
     cpu, rows = {}, []
     for name in LOOPS:
-        costs = np.array([each[name] for each in by_rank])  # By rank, round and measure.
-        cpu[name], _, sent = np.median(costs.sum(axis=0), axis=0)
-        seconds = np.median(costs[:, :, 1].max(axis=0))
+        costs = np.array([each[name] for each in by_rank])  # By rank, iteration and measure.
+        cpu[name], _, sent = costs.sum(axis=(0, 1))
+        seconds = costs[:, :, 1].max(axis=0).sum()
         rows.append([name, f"{cpu[name]:.1f}", f"{seconds:.1f}", f"{sent / (1 << 20):.0f}"])
     best = min(seconds for name, seconds in cpu.items() if name != "execute")
-    print(f"\n{iterations} PageRank iterations on {edges:,} edges, the median of {rounds} round(s)")
+    print(f"\n{iterations} PageRank iterations on {edges:,} edges")
     header = ["loop", "CPU, s", "time, s", "sent, MiB", "CPU over the best by hand"]
     print_table(header, [[*row, f"{cpu[row[0]] / best:.2f}"] for row in rows])
     print(f"Rows of edges or scores that execute sent to place or join them: {moved:,}")
@@ -194,8 +183,7 @@ def main() -> int:
     add("--ranks", type=count, default=2, help="MPI ranks (default: 2)")
     add("--queued", type=count, default=80, help="long queries (default: 80)")
     add("--turns", type=count, default=21, help="runs of the short query (default: 21)")
-    add("--iterations", type=count, default=50, help="of PageRank, up to 98 (default: 50)")
-    add("--rounds", type=count, default=3, help="runs of each PageRank loop (default: 3)")
+    add("--iterations", type=count, default=50, help="of PageRank, up to 95 (default: 50)")
     add("--memory-limit", default="3GiB", help="the engine's memory_limit (default: 3GiB)")
     options = parser.parse_args()
 
@@ -206,7 +194,7 @@ def main() -> int:
         if "priorities" in options.parts:
             report_priorities(ranks, path, options.queued, options.turns)
         if "pagerank" in options.parts:
-            report_pagerank(ranks, path, edges, options.iterations, options.rounds)
+            report_pagerank(ranks, path, edges, options.iterations)
     return 0
 
 

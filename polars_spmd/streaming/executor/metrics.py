@@ -52,7 +52,7 @@ class PlanMetrics:
         if self._context.size > 1 and operator not in self._results:
             if output.on_root or output.is_replicated:
                 self._recorder.note("on rank 0" if output.on_root else "replicated")
-            elif output.partitioning.keys and not operator.inputs:
+            elif output.partitioning.keys and not (operator.inputs or operator.places_rows):
                 self._recorder.note("read by ranges of a key")
         is_lazy = not output.table and (self._context.is_root or not output.on_root)
         self._recorder.end_operator(is_lazy=is_lazy)

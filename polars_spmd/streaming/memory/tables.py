@@ -214,6 +214,12 @@ def source_of(batches: BatchSource, schema: Schema, workspace: Workspace) -> pl.
 
 def compacted(rows: pl.DataFrame) -> pl.DataFrame:
     """A copy. A slice or a string may keep far larger buffers alive than its size shows."""
+    if (
+        rows.height > 1
+        and rows.width
+        and all(t.is_numeric() or t.is_temporal() for t in rows.dtypes)
+    ):
+        return rows.head(1).vstack(rows.slice(1)).rechunk()  # One copy instead of three.
     return read_frame(wire.frame_bytes(rows))
 
 

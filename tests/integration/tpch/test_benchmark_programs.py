@@ -5,7 +5,7 @@ import sys
 import polars as pl
 import pytest
 
-from benchmarks import memory, scaling, shuffle
+from benchmarks import memory, scaling, sharing, shuffle
 from benchmarks.harness.command import both_sides, comparison_parser
 from benchmarks.harness.comparison import compare
 from benchmarks.harness.job import Contender
@@ -135,3 +135,13 @@ def test_hot_key(tmp_path, monkeypatch, capsys):
 def test_slow_rank(tmp_path):
     folder = skew_data.ensure_data(0.005, tmp_path)
     assert slow_rank.report(TWO_RANKS, folder, ["slow_groups"], even_seconds=0.001)
+
+
+def test_sharing(tmp_path, capsys):
+    sharing.write_edges(path := tmp_path / "edges.parquet", 40_000)
+    sharing.report_priorities(TWO_RANKS, path, queued=4, turns=1)
+    sharing.report_pagerank(TWO_RANKS, path, 40_000, iterations=3)
+    report = capsys.readouterr().out
+    assert "short, higher priority" in report
+    # About half of the edges change their rank, once.
+    assert 19_000 < int(report.split()[-1].replace(",", "")) < 30_000
