@@ -191,7 +191,11 @@ class SPMDEngine(DistributedEngine):
 
     def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> SpreadResult:
         def spread(name: str, results: Sequence[Any], rows: list[pl.DataFrame]) -> SpreadResult:
-            table = ExecutedTable(name, self.comm, rows[0], *results[0].into(self._runner.cache))
+            table = SpreadTable(name, self.comm, rows[0], rows[0].schema)  # A sink leaves no rows.
+            if isinstance(results[0], Execute):
+                table = ExecutedTable(
+                    name, self.comm, rows[0], *results[0].into(self._runner.cache)
+                )
             return SpreadResult(results[0].head, results[0].total_rows, table.lazy())
 
         request = Request("execute", [lf], flags, Execute, spread, interchangeable=False)

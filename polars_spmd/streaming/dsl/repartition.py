@@ -10,12 +10,13 @@ from typing import Any, Literal, get_args
 
 import polars as pl
 
+from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 
 Scheme = Literal["by", "to", "evenly"]
 IntoKey = str | pl.Expr
 
-KEY_PREFIX = "__spmd_repartition_"
+KEY_PREFIX = helper_name("repartition_")
 
 
 def repartition(

@@ -8,6 +8,7 @@ from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.graph import dicts_in, inputs_first
 from polars_spmd.common.schemas import Schema, empty_frame, refuse_objects, schema_of
 from polars_spmd.streaming.dsl.helper_columns import refuse_helper_names
+from polars_spmd.streaming.dsl.repartition import KEY_PREFIX
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
@@ -59,7 +60,10 @@ def translate(roots: Sequence[Step]) -> list[Operator]:
         operators[step] = operator
         if pl.Object in map(type, schema.values()):
             refuse_objects(schema)
-        refuse_helper_names(schema.keys() - inputs[0].schema.keys() if inputs else schema)
+        added = schema.keys() - inputs[0].schema.keys() if inputs else schema.keys()
+        if step.kind == "HStack":  # That is how `repartition` adds its keys.
+            added = {name for name in added if not name.startswith(KEY_PREFIX)}
+        refuse_helper_names(added)
     return [operators[root] for root in roots]
 
 

@@ -107,7 +107,9 @@ class Join(LogicalJoin):
             self._small = self._small_in_place(context, inputs)
             return "in place"
         # Aligned sides only have to be numbered, to keep their order.
-        may_broadcast = not is_aligned or context.settings.join_strategy == "all-gather"
+        may_broadcast = (
+            not (is_aligned and self.keys) or context.settings.join_strategy == "all-gather"
+        )
         if may_broadcast and (side := self._side_to_broadcast(context, inputs)) is not None:
             if side in self._measured:
                 inputs[side] = self._measured[side].whole or inputs[side]
