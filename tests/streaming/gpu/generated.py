@@ -17,9 +17,10 @@ import pytest
 
 from polars_spmd.streaming.gpu.context import GpuContext
 from polars_spmd.streaming.planner import physical
+from tests.integration.differential import steps
 from tests.integration.differential.query import POLARS_ERRORS
 from tests.integration.differential.running import fault, outcome
-from tests.integration.differential.trial import QUERIES_PER_TRIAL, Trial, small_tables
+from tests.integration.differential.trial import _STEPS, QUERIES_PER_TRIAL, Trial, small_tables
 from tests.streaming.gpu.support import PretendedGpus, plain_translation
 
 # Why docs/guide/gpu.md says that a fragment of ours is refused, though its query is not.
@@ -58,6 +59,8 @@ def run_trials(trials, seed, monkeypatch):
         planned.update(f"{type(each.refused).__name__}: {each.reason}" for each in refusals)
         return placement
 
+    # `execute` would make several queries of one, and cuDF would be shown only the last.
+    monkeypatch.setitem(_STEPS, steps.execute, 0)
     monkeypatch.setattr(physical, "place", placing)
     monkeypatch.setattr(GpuContext, "report", lambda _, reason: met.add(reason))
     for number in range(trials):
