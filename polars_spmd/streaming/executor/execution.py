@@ -67,7 +67,8 @@ class _Execution:
         for each in plan.operators:
             below = [self.source_rows[source] for source in each.inputs]
             self.source_rows[each] = max(below) if below else each.estimate_rows()
-        is_large = max(self.source_rows.values()) >= context.settings.pausable_rows * context.size
+        largest = max(self.source_rows.values(), default=0)
+        is_large = largest >= context.settings.pausable_rows * context.size
         context.cpu.takes_turns = is_large and self.gpu is None
         self.outputs: dict[Operator, Partition] = {}
         self._readers_to_come = self.readers.copy()

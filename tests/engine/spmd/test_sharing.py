@@ -242,3 +242,7 @@ def test_a_loop_of_execute_holds_only_its_last_result():
         return len(plans), table.min().collect(engine=engine).item()
 
     assert on_ranks(work, 2) == [(1, 30)] * 2
+
+
+def test_collect_all_of_no_queries_gives_no_frames():
+    assert on_ranks(lambda engine: pl.collect_all([], engine=engine), 2) == [[], []]
