@@ -4,7 +4,7 @@ from typing import Literal
 
 from polars_spmd.common.errors import FallbackError, FallbackWarning
 from polars_spmd.common.text import escaped
-from polars_spmd.engine.host.call_site import Warn, warning_at_caller
+from polars_spmd.engine.host.call_site import Warn
 from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.runtime.settings import Device
 
@@ -19,11 +19,15 @@ def report_fallback(policy: FallbackPolicy, warn: Warn, cause: str, allow: str, 
         warn(f"{cause}. {then}", FallbackWarning)
 
 
-def report_fallbacks(plan: LogicalPlan, policy: FallbackPolicy) -> None:
-    causes = (f"{each.label} cannot be distributed: {each.reason}" for each in plan.fallbacks)
+def report_gather(policy: FallbackPolicy, warn: Warn, label: str, reason: str) -> None:
+    cause = escaped(f"{label} cannot be distributed: {reason}")
     then = "Rank 0 runs it alone, on all its input"
-    for cause in dict.fromkeys(map(escaped, causes)):
-        report_fallback(policy, warning_at_caller(), cause, "rank 0 to run it", then)
+    report_fallback(policy, warn, cause, "rank 0 to run it", then)
+
+
+def report_fallbacks(plan: LogicalPlan, policy: FallbackPolicy, warn: Warn) -> None:
+    for label, reason in dict.fromkeys((each.label, each.reason) for each in plan.fallbacks):
+        report_gather(policy, warn, label, reason)
 
 
 def report_cpu_run(

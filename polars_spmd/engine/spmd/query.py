@@ -16,8 +16,7 @@ from polars_spmd.collectives.api.query_scope import open_query_scope
 from polars_spmd.collectives.progress.endpoint import current_caller
 from polars_spmd.collectives.protocol.failure import INTERRUPTIONS, capture, rebuild
 from polars_spmd.collectives.protocol.ids import Signature
-from polars_spmd.common.caching import cached_property
-from polars_spmd.common.errors import QueryAborted, RankLostError, SPMDError
+from polars_spmd.common.errors import CollectiveMismatchError, QueryAborted, RankLostError
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.common.secrets import redact_error
 from polars_spmd.common.waiting import wait_interruptibly
@@ -28,28 +27,28 @@ from polars_spmd.engine.agreement.names import NamedQuery
 from polars_spmd.engine.agreement.process_state import result_settings
 from polars_spmd.engine.agreement.row_orders import QueryIdentity, row_order_of
 from polars_spmd.engine.base.affinity import inside_query
-from polars_spmd.engine.base.fallback_policy import report_cpu_run, report_fallbacks
+from polars_spmd.engine.base.fallback_policy import report_cpu_run, report_fallbacks, report_gather
 from polars_spmd.engine.base.handles import QueryHandle
 from polars_spmd.engine.base.query_options import QueryOptions
 from polars_spmd.engine.base.unfinished import CANCELLED, cancellation, name_in_error
 from polars_spmd.engine.host.call_site import place_in_the_program, warning_at_caller
 from polars_spmd.engine.host.threads import start_query_thread
 from polars_spmd.engine.spmd.planners import Planners
+from polars_spmd.engine.spmd.planning import Planning, Read
 from polars_spmd.engine.spmd.random_seed import draw_apart
 from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl import fingerprint
-from polars_spmd.streaming.dsl.steps import Step, StepReader
-from polars_spmd.streaming.executor.pipeline import Admission, Pipeline
+from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.executor.pipeline import Admission
 from polars_spmd.streaming.gpu.context import GpuContext
 from polars_spmd.streaming.memory.workspace import SMALL_TABLE, Workspace
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.runtime.exchanges import OBSERVATIONS
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.runtime.time_slicing import CpuShare
-from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.transaction import Transaction
-from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
 from polars_spmd.streaming.translate.sink_steps import has_private_sink, read_root
 
 T = TypeVar("T")
@@ -57,7 +56,7 @@ T = TypeVar("T")
 # Seconds that an interrupted query gets to come out of Polars.
 _INTERRUPT_GRACE = 2.0
 # A handle or a traceback can hold a query for long, so these attributes are dropped at its end.
-_HOLDING_ROWS = ("_request", "_steps", "_pipeline", "_snapshot", "_inputs", "_observations")
+_HOLDING_ROWS = ("_request", "_planning", "_observations")
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Request(Generic[T]):
     answer: Callable[[str, Sequence[Result], list[pl.DataFrame]], T]
     # Whether two such calls with equal plans give values that can stand in for each other.
     interchangeable: bool = True
-    read: Callable[[StepReader, pl.LazyFrame], Step] = read_root
+    read: Read = read_root
     # See `Admission`.
     verify: Callable[[], None] = lambda: None
     # From a driver: what profiles call the query, and the user's file and line.
@@ -89,7 +88,7 @@ class Query(Generic[T]):
         self.is_running = self.is_dismissed = False
         self._request = request
         # Not the runner itself, whose threads a handle must not keep alive.
-        self._comm = comm = runner.comm
+        comm = runner.comm
         self._settings = _within(runner.settings, options.memory_limit)
         self._unfinished, self._names = runner.unfinished, runner.names
         self._caller, self._digest = current_caller(), ""
@@ -114,8 +113,10 @@ class Query(Generic[T]):
         )
         # What every rank sees of the inputs, once the query is admitted.
         self._observations: list[Any] | None = None
-        self._check = partial(_abort_if, self._is_over)
-        self._snapshot, self._is_snapshot_used = Snapshot(self._check), False
+        check = partial(_abort_if, self._is_over)
+        self._planning = Planning(
+            comm, request.frames, request.read, request.finish, self._settings, check
+        )
         with inside_query():
             self._scope = open_query_scope(
                 comm, self._identify, self._settings.exchanges, options.name
@@ -151,22 +152,9 @@ class Query(Generic[T]):
             self._cpu.end()
             self._names.remove(self._scope, self._digest)
 
-    @cached_property
+    @property
     def _steps(self) -> list[Step]:
-        reader = StepReader(self._snapshot.add_scan)
-        return [self._request.read(reader, frame) for frame in self._request.frames]
-
-    @cached_property
-    def _pipeline(self) -> Pipeline:
-        steps = self._steps
-        self._snapshot.raise_error()
-        tables = filter(None, map(fingerprint.spread_table, inputs_first(steps)))
-        if any(table.owner is not self._comm for table in tables):
-            raise SPMDError(
-                "this query reads a table that another engine has spread over its ranks; "
-                "run it with the engine whose partitioned() or execute() made the table"
-            )
-        return Pipeline(steps, self._request.finish, self._settings)
+        return self._planning.steps
 
     def _is_interchangeable(self) -> bool:
         if not self._request.interchangeable or not fingerprint.is_self_describing(self._steps):
@@ -177,11 +165,12 @@ class Query(Generic[T]):
         if not self._is_interchangeable():
             return None
         description = fingerprint.describe(self._steps, frame_values=True)
+        description += str(fingerprint.table_versions(self._steps))
         plan, order = f"{self._request.call}\n{description}\n{self._flags}\n{self.options}", ""
         if any(step.kind == "DataFrameScan" for step in inputs_first(self._steps)):
             # The error is raised when the query is planned again, under its ID.
             with suppress(Exception, pl.exceptions.PanicException):
-                order = row_order_of(self._pipeline.plan)
+                order = row_order_of(self._planning.pipeline.plan)
         self._identity = QueryIdentity(fingerprint.digest(plan), order)
         return self._identity.fingerprint
 
@@ -192,7 +181,7 @@ class Query(Generic[T]):
 
     def _signature(self) -> Signature:
         steps, options, place = self._steps, self._flags + self.options.agreed, self._place
-        fallbacks = [each.label for each in self._pipeline.plan.fallbacks]
+        fallbacks = [] if self._planning.is_deferred else _fallback_labels(self._planning)
         digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
         describe = partial(describe_query, steps, options, place)
         return Signature(self._request.call, digest, describe, self.options.priority)
@@ -266,17 +255,13 @@ class Query(Generic[T]):
         try:
             self.recorder.plan_on_this_thread()
             with inside_query():
-                observed = on_one_version(self._plan_and_observe, self._take_snapshot)
-                report_fallbacks(self._pipeline.plan, self._fallback)
-                signature, state = self._signature(), None
-                if self._scope.size > 1:
-                    if self.options.name is not None and not self._request.shown_id:
-                        self._claim_name(signature.digest)
-                    state = process_state.observe(
-                        self._steps, self._pipeline.plan, self._polars_settings
-                    )
+                observed = None if self._planning.is_deferred else self._observe(self._planning)
+                signature = self._signature()
+                is_named = self.options.name is not None and not self._request.shown_id
+                if is_named and self._scope.size > 1:
+                    self._claim_name(signature.digest)
             self.recorder.wait_to_start()
-            self._scope.enter_async(signature, (observed, state)).add_done_callback(on_entered)
+            self._scope.enter_async(signature, observed).add_done_callback(on_entered)
         except BaseException as error:
             self._row_orders.forget(self.id)
             self._fail(error)
@@ -285,19 +270,26 @@ class Query(Generic[T]):
             if isinstance(error, INTERRUPTIONS):
                 raise
 
-    def _take_snapshot(self) -> Snapshot:
-        """The first is the one that the steps may have been read with already."""
-        if self._is_snapshot_used:
-            vars(self).pop("_steps", None)
-            vars(self).pop("_pipeline", None)
-            self._snapshot = Snapshot(self._check)
-        self._is_snapshot_used = True
-        return self._snapshot
+    def _observe(self, planning: Planning) -> tuple[list[Any], Any]:
+        """Plan. Returns what ranks compare beside the signature: inputs and process state."""
+        observed, plan = planning.observe(), planning.pipeline.plan
+        report_fallbacks(plan, self._fallback, self._warn)
+        if self._scope.size == 1:
+            return observed, None
+        return observed, process_state.observe(planning.steps, plan, self._polars_settings)
 
-    def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
-        observed = self._pipeline.plan.observe()
-        self._inputs = Inputs(self._pipeline.plan.operators, snapshot)
-        return observed
+    def _observe_deferred(self, planning: Planning) -> list[Any]:
+        """Collective: the same, by rank, for a query that is planned only once it has started."""
+        planning.resolve(self._scope)
+        own = self._observe(planning), _fallback_labels(planning)
+        seen, fallbacks = zip(*self._scope.allgather(OBSERVATIONS, own), strict=True)
+        for rank, theirs in enumerate(fallbacks):
+            if theirs != fallbacks[0]:
+                raise CollectiveMismatchError(
+                    f"on rank {rank} the steps that fall back are {theirs}, but on rank 0 they "
+                    f"are {fallbacks[0]}. Give all ranks the same packages and settings"
+                )
+        return list(seen)
 
     def _complete(self) -> T:
         answer: list[T] = []
@@ -324,50 +316,58 @@ class Query(Generic[T]):
         """Work on another thread, so that a failure or Ctrl-C does not have to wait for Polars."""
         # As arguments, since the thread may outlast these attributes.
         self.thread = self._start_thread(
-            self._compute, self._request, self._pipeline, self._inputs, observations, deliver
+            self._compute, self._request, self._planning, observations, deliver
         )
         wait_interruptibly(self._is_over.wait)
 
     def _compute(
         self,
         request: Request[T],
-        pipeline: Pipeline,
-        inputs: Inputs,
+        planning: Planning,
         observations: list[Any],
         deliver: Callable[[T], None],
     ) -> None:
         self.thread = threading.current_thread()  # Its starter may not have noted it yet.
         self.recorder.run_on_this_thread()
-        plan = pipeline.plan
-        parts = self._scope, plan.settings, request.optimizations, self._workspace, self.recorder
-        if (device := plan.settings.device) is None:
-            context = ExecutionContext(*parts, self._cpu)
-        else:
-            report = partial(report_cpu_run, device, self._fallback, self._warn)
-            context = GpuContext(*parts, self._cpu, report_cpu_run=report)
+        threads: Sequence[threading.Thread] = ()
         try:
             self._workspace.start(self._scope.fail)
             with inside_query():
+                if planning.is_deferred:
+                    observations = self._observe_deferred(planning)
+                pipeline, plan = planning.pipeline, planning.pipeline.plan
+                context = self._context(plan.settings, request.optimizations)
+                threads = context.threads
                 if self._scope.size > 1:
                     states = [state for _, state in observations]
                     process_state.require_agreement(states)
-                    draw_apart(self._steps, states, self._scope.rank)
+                    draw_apart(planning.steps, states, self._scope.rank)
                 seen = [each for each, _ in observations]
-                admission = Admission(seen, context, inputs, self._output, request.verify)
+                admission = Admission(seen, context, planning.inputs, self._output, request.verify)
                 rows = pipeline.resume(admission)
                 answer = request.answer(self.id, plan.results, rows)
             if not context.stopped:
                 deliver(answer)
         except BaseException as error:
-            if context.stopped:  # Then this is only Polars' report of being stopped.
+            if self._is_over.is_set():  # Then this is only Polars' report of being stopped.
                 _drop_tracebacks(error, self._handled_by_caller)
             else:
                 self._fail(error)
         finally:
-            for thread in context.threads:
+            for thread in threads:
                 thread.join()
             self._workspace.close()
             self._is_over.set()
+
+    def _context(self, settings: Settings, flags: pl.QueryOptFlags) -> ExecutionContext:
+        parts = self._scope, settings, flags, self._workspace, self.recorder, self._cpu
+        if settings.device is None:
+            context = ExecutionContext(*parts)
+        else:
+            report = partial(report_cpu_run, settings.device, self._fallback, self._warn)
+            context = GpuContext(*parts, report_cpu_run=report)
+        context.report_fallback = partial(report_gather, self._fallback, self._warn)
+        return context
 
     def _fail(self, error: BaseException) -> None:
         """Fail on all ranks. The traceback goes into a note, since its frames hold buffers."""
@@ -376,6 +376,10 @@ class Query(Generic[T]):
             error = rebuild(capture(error, self._scope.rank), error)
             _drop_tracebacks(error, self._handled_by_caller)
         self._scope.fail(error)
+
+
+def _fallback_labels(planning: Planning) -> list[str]:
+    return [each.label for each in planning.pipeline.plan.fallbacks]
 
 
 def _within(settings: Settings, memory_limit: int | None) -> Settings:

@@ -19,7 +19,7 @@ from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, is_polars_own, referenced, wrapped
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
-from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.dsl.steps import Step, TableScanStep
 from polars_spmd.streaming.dsl.value_hash import hash_exactly
 
 # Credentials, and what a rank may set for itself without changing the answer.
@@ -52,7 +52,10 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
     numbers = {step: number for number, step in enumerate(steps)}
     by_step = {}
     for step in steps:
-        parts = by_step[step] = {"step": step.kind, "options": _canonical(step.fields)}
+        # A database's options hold its password. Its operator compares them.
+        options = {} if step.kind == "Resolver" else _canonical(step.fields)
+        parts: dict[str, Any] = {"step": step.kind, "options": options}
+        by_step[step] = parts
         parts["input step"] = [numbers[each] for each in step.inputs]
         if step.frame is not None and (frame_values or step.kind != "DataFrameScan"):
             hashes = hash_exactly(step.frame)
@@ -67,6 +70,11 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
                 for each in map(hash_exactly, step.outline.frames)
             ]
     return by_step
+
+
+def table_versions(roots: Sequence[Step]) -> list[str]:
+    """Of the table objects that the user has loaded. They too tell two concurrent queries apart."""
+    return [step.loaded_version for step in inputs_first(roots) if isinstance(step, TableScanStep)]
 
 
 def file_options(step: Step) -> dict[str, Any]:
@@ -92,7 +100,8 @@ def digest(text: str) -> str:
 def is_self_describing(roots: Sequence[Step]) -> bool:
     """Whether equal descriptions mean equal results; a name says little about a function."""
     return not any(
-        not step.known or functions_of(step) or _draws_values(step) for step in inputs_first(roots)
+        not step.known or step.kind == "Resolver" or functions_of(step) or _draws_values(step)
+        for step in inputs_first(roots)
     )
 
 

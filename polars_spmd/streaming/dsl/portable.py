@@ -12,6 +12,7 @@ import cloudpickle
 import msgspec
 import polars as pl
 
+from polars_spmd.common import polars_tables
 from polars_spmd.common.graph import dicts_in
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.streaming.dsl.document import Document, document_of, read_frame_slot
@@ -56,7 +57,11 @@ class PortablePlans:
         self.tables = {key: t for key, each in found.items() if (t := spread_table_in(each))}
         self.callbacks = {key: found[key] for key in self.roles}
         taken = self.tables.keys() | self.callbacks.keys()
-        self.functions = {key: each for key, each in found.items() if key not in taken}
+        self.functions = {
+            key: polars_tables.portable(each) if polars_tables.format_of(each) else each
+            for key, each in found.items()
+            if key not in taken
+        }
 
     @property
     def udfs(self) -> dict[bytes, Any]:

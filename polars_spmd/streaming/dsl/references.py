@@ -17,6 +17,7 @@ from typing import Any
 import polars as pl
 
 from polars_spmd.common.polars_compat import patch_cloudpickle, patch_pickle
+from polars_spmd.common.polars_tables import format_of
 
 # ASCII has the same MessagePack encoding as bytes and as a list of integers, the two ways in
 # which Polars stores a pickle, so this pattern finds a key in either.
@@ -44,6 +45,11 @@ def _holds_users_callable(target: Any) -> bool:
     return callable(target) and not all(map(is_polars_own, wrapped(target)))
 
 
+def _must_not_be_copied(target: Any) -> bool:
+    """A copy of a table's handle would forget the version that it has loaded."""
+    return _holds_users_callable(target) or format_of(target) is not None
+
+
 class References:
     """The objects that one query's plans refer to. Their keys work while this is alive."""
 
@@ -57,7 +63,7 @@ class References:
     @contextmanager
     def instead_of_pickles(self) -> Iterator[None]:
         # `pickle` would succeed for a function that is defined in a module.
-        with patch_cloudpickle(self._dumps), patch_pickle(self._dumps, _holds_users_callable):
+        with patch_cloudpickle(self._dumps), patch_pickle(self._dumps, _must_not_be_copied):
             yield
 
     def key_of(self, target: Any) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import polars as pl
 
+from polars_spmd.common import polars_tables
 from polars_spmd.common.caching import cached_property
 from polars_spmd.streaming.dsl.document import (
     Assembly,
@@ -33,6 +34,8 @@ class Step:
     original: "Step | None" = None
     # Whether it has a random function without a seed.
     draws = False
+    # What rank 0 has looked up for it: see `translate/resolution.py`.
+    resolution: Any = None
 
     def __init__(self, document: Document, node: PlanNode, inputs: Sequence["Step"]) -> None:
         self.document = document
@@ -50,7 +53,8 @@ class Step:
         """Everything but the inputs and the in-memory frame."""
         if self._spec is None:
             return {}
-        hidden = {*self._spec.inputs.split(), self._spec.frame}
+        # Polars fills in a resolver's schema once anyone has asked for it.
+        hidden = {*self._spec.inputs.split(), self._spec.frame, "resolver_schema"}
         fields = {name: value for name, value in self._all_fields.items() if name not in hidden}
         if self.kind == "SQL":
             fields["tables"] = [name for name, _ in self._all_fields["relations"]]
@@ -134,6 +138,28 @@ class HeldFrameStep(Step):
         return (self.kind, self.encoded_fields, self._held)
 
 
+class TableScanStep(Step):
+    """The scan of a Delta or Iceberg table. Its fields describe the `handle`, which is no UDF."""
+
+    def __init__(self, scan: Step, handle: Any, references: References) -> None:
+        super().__init__(scan.document, scan.node, [])
+        self.handle = handle
+        self.loaded_version = polars_tables.first_seen_version(handle)
+        options, provider = polars_tables.credentials_of(handle)
+        credentials = {
+            "config": {"Table": [[name, str(value)] for name, value in options.items()]},
+            "credential_provider": provider and references.key_of(provider).encode(),
+        }
+        arguments = {"cloud_options": credentials if options or provider else None}
+        self.fields = scan.fields | {
+            "scan_type": {"PythonDataset": polars_tables.identity(handle)},
+            "unified_scan_args": scan.fields["unified_scan_args"] | arguments,
+        }
+
+    def identity(self) -> tuple[Any, ...]:
+        return (self.kind, id(self.handle))
+
+
 class UnreadableStep(Step):
     """A whole query that Polars cannot serialise, such as one that scans an open file."""
 
@@ -209,6 +235,9 @@ class StepReader:
         if is_serialised and step.frame is not None and can_be_held(step.frame):
             # Ranks must merge the same scans, whether or not an engine was open for each.
             return self._merged(HeldFrameStep(HeldFrame(step.frame), self._references))
+        if step.known and step.kind == "Scan":
+            for handle in filter(polars_tables.format_of, step.objects.values()):
+                return TableScanStep(step, handle, self._references)
         if step.known and step.kind == "PipeWithSchema":
             (callback,) = step.objects.values()
             if table := table_behind(callback):

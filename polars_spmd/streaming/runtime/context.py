@@ -64,6 +64,8 @@ class ExecutionContext:
         workspace.spill_counter = self.recorder.spill_counter
         # Those that the scheduler has started. They end soon after the query has failed.
         self.threads: list[threading.Thread] = []
+        # Given a step and a reason, it warns or raises as the engine's `fallback` says.
+        self.report_fallback: Callable[[str, str], None] = lambda _label, _reason: None
         self._scope = scope
         self._optimizations = optimizations
         self.cpu = cpu or CpuShare(TimeSlicer())

@@ -27,6 +27,8 @@ class Exchange:
 
 # It comes before the plan is lowered.
 STATISTICS = Exchange(0, Kind.ALL_GATHER, "samples of the sources")
+# The indexes of two all-gathers that come before a deferred plan is made. No plan has so many.
+RESOLUTIONS, OBSERVATIONS = 1 << 30, (1 << 30) + 1
 
 
 class Exchanges:

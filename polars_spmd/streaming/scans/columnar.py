@@ -81,8 +81,7 @@ class Columnar(FileFormat):
             by_file = list(map(groups, range(len(request.files))))
             found = [(each.rows_to_read, sum(each.weights)) for each in by_file]
         else:
-            footers = _FOOTERS_FOR_SKIPPING if by_joins else _FOOTERS_FOR_SIZE
-            found = _sizes_from_sample(request, groups, footers)
+            found = self._sizes(request, groups, skips=bool(by_joins))
         rows = sum(rows for rows, _ in found)
         if not request.is_worth_splitting(rows):
             return Split(rows)
@@ -114,6 +113,13 @@ class Columnar(FileFormat):
         is_small = len(files) <= _FEW_FILES and total <= _WHOLE_SAMPLES * rows
         whole = self.table.of_files(files) if is_small else None
         return Sample(self.table.of_files([file]).slice(start, rows), total, start, whole)
+
+    def _sizes(
+        self, request: ScanRequest, groups: Callable[[int], _RowGroups], *, skips: bool
+    ) -> list[tuple[float, float]]:
+        """Collective: the rows and the weight of each of many files."""
+        footers = _FOOTERS_FOR_SKIPPING if skips else _FOOTERS_FOR_SIZE
+        return _sizes_from_sample(request, groups, footers)
 
     def _pruning(self, conditions: Sequence[Expression]) -> PruningPredicate:
         return PruningPredicate(conditions if self._can_prune else (), self.table.schema)

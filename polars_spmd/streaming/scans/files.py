@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.paths import local_path
 
 _UNKNOWN_SIZE = 1 << 26
@@ -31,6 +32,8 @@ class File:
     version: Version | None = None
     # Of an object, where the listing that the query checks has one.
     etag: str | None = None
+    # Of an object: this rank's credentials for it.
+    options: CloudOptions | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def at(path: str, listed_size: int | None = None) -> "File":

@@ -18,6 +18,7 @@ from polars_spmd.streaming.translate import (
     probes,
     projections,
     reshaping,
+    resolution,
     scans,
     sources,
 )
@@ -30,6 +31,7 @@ from polars_spmd.streaming.udfs.summary import reason_for_one_rank
 _SOURCES: dict[str, Callable[[Step], Operator]] = {
     "DataFrameScan": sources.translate_frame,
     "PythonScan": sources.translate_python_source,
+    "Resolver": sources.translate_database,
     "Scan": scans.translate_scan,
 }
 _TRANSLATORS: dict[str, Callable[[StepContext], Operator]] = {
@@ -52,6 +54,7 @@ _TRANSLATORS: dict[str, Callable[[StepContext], Operator]] = {
 
 
 def translate(roots: Sequence[Step]) -> list[Operator]:
+    resolution.resolve(roots)
     evaluator = Evaluator()
     operators: dict[Step, Operator] = {}
     for step in inputs_first(roots):

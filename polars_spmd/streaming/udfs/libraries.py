@@ -1,6 +1,5 @@
 """Extracts the plain values from other libraries' arrays, frames and tables, for hashing."""
 
-import dataclasses
 import io
 import pickle
 import re
@@ -12,18 +11,9 @@ from typing import Any
 import polars as pl
 import pyarrow as pa
 
+from polars_spmd.common import polars_tables
 from polars_spmd.common.secrets import identity_of
-from polars_spmd.streaming.dsl.references import is_polars_own
 
-# Of Polars' handles on Delta and Iceberg tables. The others hold credentials and caches.
-_TABLE_FIELDS = (
-    "from_snapshot_id_exclusive",
-    "pyarrow_options",
-    "snapshot_id",
-    "table",
-    "to_snapshot_id_inclusive",
-    "version",
-)
 _NOT_IN_POLARS = re.compile("decimal256|interval|list_view|run_end_encoded|union")
 _SEQUENCE_ITERATORS = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
@@ -48,8 +38,8 @@ def parts_of(value: Any) -> list[Any] | None:
         return [str(value.dtype), tuple(value.shape), flat.view(sys.modules["torch"].uint8).numpy()]
     if _is(value, "cupy", "ndarray"):
         return [value.get()]
-    if is_polars_own(value) and dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return _table_handle(value)
+    if polars_tables.format_of(value):
+        return [*polars_tables.identity(value), vars(value).get("pyarrow_options")]
     return None
 
 
@@ -79,18 +69,3 @@ def _arrow_parts(value: Any) -> list[Any]:
 
 def _is(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _table_handle(handle: Any) -> list[Any] | None:
-    if not hasattr(handle, "table_") and not hasattr(handle, "snapshot_id"):
-        return None
-    parts = [vars(handle).get(name) for name in _TABLE_FIELDS]
-    if (uri := getattr(handle, "table_uri_", None)) is not None:
-        return [*parts, identity_of(uri)]
-    table = handle.table_.get() if hasattr(handle, "table_") else None
-    if _is(table, "deltalake", "DeltaTable"):
-        return [*parts, identity_of(table.table_uri)]  # type: ignore[union-attr]
-    descriptor = getattr(handle, "table_descriptor_", None)
-    if table is not None and not isinstance(descriptor, str):
-        descriptor = table.location()
-    return [*parts, identity_of(str(getattr(descriptor, "table_identifier", descriptor)))]
