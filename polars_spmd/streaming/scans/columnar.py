@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-import pyarrow
-
 from polars_spmd.common.caching import cached_property
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.statistics import Sample, Zone
@@ -16,8 +14,9 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK
 from polars_spmd.streaming.scans.bounds import RowGroupRange, columns_within_bounds, files_of_rank
 from polars_spmd.streaming.scans.cuts import Piece, locate_in, pieces_between
-from polars_spmd.streaming.scans.files import File, evenly_spaced
-from polars_spmd.streaming.scans.metadata_cache import footer_bytes, remembered
+from polars_spmd.streaming.scans.files import File, evenly_spaced, map_requests
+from polars_spmd.streaming.scans.footers import footer_of
+from polars_spmd.streaming.scans.metadata_cache import remembered
 from polars_spmd.streaming.scans.pruning import UNUSABLE, PruningPredicate, bounds_in, statistics_of
 from polars_spmd.streaming.scans.table import FileFormat, ScanPart, ScanRequest, Split, count_rows
 
@@ -29,6 +28,10 @@ _FOOTERS_FOR_SIZE = 2
 _FOOTERS_FOR_SKIPPING = 32
 # To place a table by ranges, one rank reads all its footers, and then Polars on every rank.
 _FOOTERS_FOR_ZONES = 256
+# In object storage: of all ranks together, since a request costs more than a poor estimate.
+_REMOTE_FOOTERS_FOR_SIZE = 16
+_REMOTE_FOOTERS_FOR_SKIPPING = 128
+_REMOTE_FOOTERS_FOR_ZONES = 32
 # What a skipped row group counts for. Not nothing, so that there is always weight to divide.
 _SKIPPED = 1e-6
 # A filter is tried on all rows of a table that is at most this many times as long as a sample.
@@ -78,7 +81,7 @@ class Columnar(FileFormat):
             return replace(found, weights=weights)
 
         if len(request.files) <= _FEW_FILES:
-            by_file = list(map(groups, range(len(request.files))))
+            by_file = map_requests(request.files, groups, range(len(request.files)))
             found = [(each.rows_to_read, sum(each.weights)) for each in by_file]
         else:
             found = self._sizes(request, groups, skips=bool(by_joins))
@@ -105,7 +108,7 @@ class Columnar(FileFormat):
     def sample(self, files: Sequence[File], conditions: Sequence[Expression], rows: int) -> Sample:
         pruning = self._pruning(conditions)
         looked_at = [files[at] for at in evenly_spaced(len(files), _FEW_FILES)]
-        by_file = [self._row_groups(file, pruning) for file in looked_at]
+        by_file = map_requests(files, lambda file: self._row_groups(file, pruning), looked_at)
         file, groups = max(zip(looked_at, by_file, strict=True), key=lambda e: e[1].rows_to_read)
         scale = sum(each.weight for each in files) / (sum(each.weight for each in looked_at) or 1)
         start = sum(groups.rows[: locate_in(groups.weights, sum(groups.weights) / 2)[0]])
@@ -118,7 +121,10 @@ class Columnar(FileFormat):
         self, request: ScanRequest, groups: Callable[[int], _RowGroups], *, skips: bool
     ) -> list[tuple[float, float]]:
         """Collective: the rows and the weight of each of many files."""
-        footers = _FOOTERS_FOR_SKIPPING if skips else _FOOTERS_FOR_SIZE
+        if request.files[0].local_path:
+            footers = (_FOOTERS_FOR_SKIPPING if skips else _FOOTERS_FOR_SIZE) * request.context.size
+        else:
+            footers = _REMOTE_FOOTERS_FOR_SKIPPING if skips else _REMOTE_FOOTERS_FOR_SIZE
         return _sizes_from_sample(request, groups, footers)
 
     def _pruning(self, conditions: Sequence[Expression]) -> PruningPredicate:
@@ -137,24 +143,20 @@ class Parquet(Columnar):
 
     @cached_property
     def _footer(self) -> Callable[[File], Any]:
-        def footer(file: File) -> Any:
-            files = [file]
-            return remembered(
-                files, "footer", lambda: _read_footer(file), lambda _: footer_bytes(files)
-            )
-
-        return functools.lru_cache(_FEW_FILES)(footer)
+        return functools.lru_cache(_FEW_FILES)(footer_of)
 
     def zones(
         self, files: Sequence[File], conditions: Sequence[Expression], name: str
     ) -> Sequence[Zone]:
-        if not 0 < len(files) <= _FOOTERS_FOR_ZONES or not self.table.has_statistics:
+        if not files or not self.table.has_statistics or not _is_worth_checking(files):
+            return ()
+        if len(files) > (_FOOTERS_FOR_ZONES if files[0].local_path else _REMOTE_FOOTERS_FOR_ZONES):
             return ()
 
         def find() -> list[list[Zone]]:
             with contextlib.suppress(*UNUSABLE):
                 if self._may_be_in_order(files, name):
-                    return [self._zones(file, name) for file in files]
+                    return map_requests(files, lambda file: self._zones(file, name), files)
             return []
 
         question = "zones", name, self.table.schema[name]
@@ -174,14 +176,17 @@ class Parquet(Columnar):
         names: Sequence[str],
         conditions: Sequence[Expression],
     ) -> bool:
+        if not _is_worth_checking(files):
+            return False
         spans = list(files_of_rank(len(files), context.rank, context.size))
         own = [files[at] for at, _, _ in spans]
         subject = "bounds hold", spans, context.size, self.table.schema
 
         def find() -> bool:
             ranges, skipped, pruning = [], list[bool](), self._pruning(conditions)
-            for file, (_, *ends) in zip(own, spans, strict=True):
-                if (footer := self._footer(file)) is None:
+            footers = map_requests(own, self._footer, own)
+            for footer, (_, *ends) in zip(footers, spans, strict=True):
+                if footer is None:
                     return False
                 start, stop = (footer.num_row_groups * end // context.size for end in ends)
                 ranges.append(RowGroupRange(footer, range(start, stop)))
@@ -201,7 +206,7 @@ class Parquet(Columnar):
         def find() -> set[str]:
             return {
                 footer.schema.column(first.column_index).name
-                for footer in map(self._footer, looked_at)
+                for footer in map_requests(files, self._footer, looked_at)
                 if footer and footer.num_row_groups
                 for first in footer.row_group(0).sorting_columns[:1]
                 if 0 <= first.column_index < footer.num_columns
@@ -256,16 +261,9 @@ class Parquet(Columnar):
         return _RowGroups(rows, weights, rows_to_read, [factor < 1 for factor in factors])
 
 
-def _read_footer(file: File) -> Any:
-    from pyarrow import parquet
-
-    if not file.is_at_hand:
-        return None
-    try:
-        source = file.local_path if file.buffer is None else pyarrow.BufferReader(file.buffer)
-        return parquet.ParquetFile(source).metadata
-    except (pyarrow.ArrowException, OSError):  # Encrypted, or broken: Polars will say.
-        return None
+def _is_worth_checking(files: Sequence[File]) -> bool:
+    """To check statistics fetches a column twice, which pays only if the finding can be kept."""
+    return all(file.local_path or file.etag for file in files)
 
 
 def _sizes_from_sample(
@@ -273,9 +271,10 @@ def _sizes_from_sample(
 ) -> list[tuple[float, float]]:
     """The rows and weight of each file, from a sample that the ranks read between them."""
     files, rank, size = request.files, request.context.rank, request.context.size
-    sample = evenly_spaced(len(files), footers * size)
+    sample = evenly_spaced(len(files), footers)
     own = sample[len(sample) * rank // size : len(sample) * (rank + 1) // size]
-    reports = request.allgather([(groups(at).rows_to_read, sum(groups(at).weights)) for at in own])
+    weighed = map_requests(files, groups, own)
+    reports = request.allgather([(each.rows_to_read, sum(each.weights)) for each in weighed])
     found = []
     spans = itertools.pairwise([*sample, len(files)])
     for (at, stop), (rows, weight) in zip(spans, itertools.chain(*reports), strict=True):

@@ -3,11 +3,16 @@
 import hashlib
 import mmap
 import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from polars_spmd.streaming.storage.credentials import CloudOptions
+from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel
 from polars_spmd.streaming.storage.paths import local_path
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 _UNKNOWN_SIZE = 1 << 26
 
@@ -30,7 +35,7 @@ class File:
     size: int | None = None
     buffer: bytes | None = field(default=None, repr=False)
     version: Version | None = None
-    # Of an object, where the listing that the query checks has one.
+    # Of an object: its ETag, or any other tag that changes with its bytes.
     etag: str | None = None
     # Of an object: this rank's credentials for it.
     options: CloudOptions | None = field(default=None, compare=False, repr=False)
@@ -57,14 +62,35 @@ class File:
 
     @property
     def is_at_hand(self) -> bool:
-        """Whether its bytes can be read without Polars, which alone has the credentials."""
+        """Whether it has `contents`."""
         return bool(self.size and self.local_path)
+
+    @property
+    def is_object(self) -> bool:
+        """Whether it has bytes to `fetch`."""
+        return bool(self.size and self.location)
+
+    @property
+    def location(self) -> tuple[ObjectStore, str] | None:
+        return None if self.options is None else ObjectStore.of(self.path, self.options)
+
+    def fetch(self, start: int, stop: int) -> bytes:
+        location = self.location
+        assert location is not None
+        store, path = location
+        return store.read_range(path, start, stop)
 
     def contents(self) -> bytes | mmap.mmap:
         if self.buffer is not None:
             return self.buffer
         with open(self.local_path, "rb") as stream:
             return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def map_requests(files: Sequence[File], read: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`read` for each item; several at a time if that waits for requests to these files."""
+    is_remote = bool(files) and not files[0].local_path
+    return in_parallel(read, items) if is_remote else list(map(read, items))
 
 
 def evenly_spaced(total: int, most: int) -> list[int]:

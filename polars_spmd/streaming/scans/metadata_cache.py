@@ -14,8 +14,6 @@ _CAPACITY = 64 << 20
 _ENTRY_BYTES = 8 << 10
 # Some file systems keep times in steps of up to two seconds, and hide a second change within one.
 _SETTLED_NS = 2_000_000_000
-# A footer takes about this many times its stored size once it is parsed.
-_PARSED = 8
 
 _lock = threading.Lock()
 _entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
@@ -35,7 +33,10 @@ def remembered(
     settled = time.time_ns() - _SETTLED_NS
     if not all(file.etag or (file.version and file.version.changed_ns < settled) for file in files):
         return find()
-    key = digest(([(file.path, file.size, file.version, file.etag) for file in files], question))
+    versions = [(file.path, file.size, file.version, file.etag) for file in files]
+    # Two servers can hold different objects under one URL.
+    server = files[0].options.endpoint if files and files[0].options else None
+    key = digest((versions, server, question))
     with _lock:
         if key in _entries:
             _entries.move_to_end(key)
@@ -53,9 +54,3 @@ def _keep(key: Hashable, answer: Any, size: int) -> None:
             _used += size
         while _used > _CAPACITY:
             _used -= _entries.popitem(last=False)[1][1]
-
-
-def footer_bytes(files: Sequence[File]) -> int:
-    """About what the footers of these Parquet files take in memory."""
-    tails = (file.contents()[-8:-4] for file in files if file.is_at_hand)
-    return _PARSED * sum(int.from_bytes(tail, "little") for tail in tails)

@@ -5,13 +5,18 @@ import json
 import os
 import pickle
 import re
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
+from weakref import WeakKeyDictionary
+
+import obstore
 
 from polars_spmd.common import polars_compat
+from polars_spmd.common.secrets import redacted
 
 # Polars serialises the names of Rust's variants. Most are obstore's names in camel case.
 _RENAMED = {
@@ -41,8 +46,11 @@ _ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"
 _RETRY_SECONDS = 20.0
 _RETRIES = 8
 
+_making_clients = threading.RLock()
+_clients: "WeakKeyDictionary[CloudOptions, dict[str, Any]]" = WeakKeyDictionary()
 
-@dataclass(frozen=True, repr=False)
+
+@dataclass(frozen=True, repr=False, eq=False)
 class CloudOptions:
     """The `cloud_options` of a scan or sink, in a form that can be pickled."""
 
@@ -67,6 +75,19 @@ class CloudOptions:
                 settings = options.client if group == "Client" else options.config
                 settings[_RENAMED.get(f"{service}.{name}", usual)] = value
         return options
+
+    @property
+    def endpoint(self) -> str:
+        """The server or account that they name, if any."""
+        return redacted(self.config.get("endpoint", self.config.get("account_name", "")))
+
+    def client_of(self, root: str) -> Any:
+        """obstore's client of the bucket at `root`, whose connections all its requests share."""
+        with _making_clients:
+            made = _clients.setdefault(self, {})
+            if root not in made:
+                made[root] = obstore.store.from_url(root, **self.for_obstore(root))
+            return made[root]
 
     def for_obstore(self, root: str) -> dict[str, Any]:
         """The arguments of `obstore.store.from_url` for the bucket at `root`."""

@@ -54,8 +54,7 @@ class ObjectStore(Store):
         if (match := _URL.fullmatch(url)) is None:
             return None
         scheme, _, bucket = match[1].partition("://")
-        endpoint = redacted(options.config.get("endpoint", options.config.get("account_name", "")))
-        store = cls(f"{_SCHEMES.get(scheme, scheme)}://{bucket}", endpoint, options)
+        store = cls(f"{_SCHEMES.get(scheme, scheme)}://{bucket}", options.endpoint, options)
         return store, store.resolve(match[2])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,7 +62,7 @@ class ObjectStore(Store):
 
     @cached_property
     def _client(self) -> Any:
-        return obstore.store.from_url(self.root, **self.options.for_obstore(self.root))
+        return self.options.client_of(self.root)
 
     @contextmanager
     def _request(self, path: str) -> Iterator[str]:
@@ -164,6 +163,10 @@ class ObjectStore(Store):
         with self._request(path) as key:
             return bytes(obstore.get(self._client, key).bytes())
 
+    def read_range(self, path: str, start: int, stop: int) -> bytes:
+        with self._request(path) as key:
+            return bytes(obstore.get_range(self._client, key, start=start, end=stop))
+
     def write(self, path: str, content: bytes) -> None:
         with self._request(path) as key:
             obstore.put(self._client, key, content)
@@ -202,21 +205,22 @@ def _stamp(meta: Any) -> Stamp:
 
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """The results in any order. After an error, it raises once no request is under way.
+    """The results in the order of the items. After an error, it raises once no request is under way.
 
     Python's own pools take no work once the main thread has ended, when a commit may still run.
     """
-    pending, results = list(items)[::-1], []
+    pending = list(enumerate(items))[::-1]
+    results: dict[int, R] = {}
     errors: list[BaseException] = []
 
     def serve() -> None:
         while not errors:
             try:
-                item = pending.pop()
+                at, item = pending.pop()
             except IndexError:
                 return
             try:
-                results.append(request(item))
+                results[at] = request(item)
             except BaseException as error:
                 errors.append(error)
 
@@ -229,4 +233,4 @@ def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         thread.join()
     if errors:
         raise errors[0]
-    return results
+    return [results[at] for at in range(len(results))]

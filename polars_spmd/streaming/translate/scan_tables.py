@@ -23,7 +23,8 @@ from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.files import File
-from polars_spmd.streaming.scans.metadata_cache import footer_bytes, remembered
+from polars_spmd.streaming.scans.footers import footer_bytes
+from polars_spmd.streaming.scans.metadata_cache import remembered
 from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.storage.paths import GLOB, for_scan
 from polars_spmd.streaming.translate import scan_options
@@ -262,7 +263,7 @@ def resolved(step: Step, files: Sequence[File], **changes: Any) -> pl.LazyFrame:
         return None if any(map(has_categories, scan.collect_schema().values())) else scan
 
     question = step.encoded_fields, msgspec.msgpack.encode(changes), polars_compat.extension_types
-    scan = remembered(files, question, find, lambda _: footer_bytes(files))
+    scan = remembered(files, question, find, lambda _: sum(map(footer_bytes, files)))
     return step.on(**changes) if scan is None else scan.clone()
 
 

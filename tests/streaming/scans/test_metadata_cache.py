@@ -7,7 +7,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from polars_spmd.streaming.operators import statistics
-from polars_spmd.streaming.scans import columnar, metadata_cache
+from polars_spmd.streaming.scans import footers, metadata_cache
 from polars_spmd.streaming.scans.files import File
 from tests.support.ranks import on_ranks
 
@@ -34,15 +34,15 @@ def counting(monkeypatch, module, name):
 
 def test_another_query_reads_no_footer_and_no_sample_of_its_keys(tmp_path, monkeypatch, settled):
     ROWS.write_parquet(tmp_path / "t", row_group_size=100)
-    footers = counting(monkeypatch, columnar, "_read_footer")
+    reads = counting(monkeypatch, footers, "_read")
     samples = counting(monkeypatch, statistics, "summarize")
     check(tmp_path / "t")
-    assert footers
+    assert reads
     assert samples
-    footers.clear()
+    reads.clear()
     samples.clear()
     check(tmp_path / "t", least=-5)
-    assert not footers
+    assert not reads
     assert not samples
 
 
