@@ -31,6 +31,7 @@ from polars_spmd.engine.ray.groups import (
 )
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.streaming.dsl.repartition import repartition
+from polars_spmd.streaming.udfs.item_loader import from_map
 from polars_spmd.streaming.udfs.once_per_rank import once_per_rank
 from polars_spmd.streaming.udfs.partition_function import map_partitions
 from polars_spmd.streaming.udfs.rank_local import rank_local
@@ -56,6 +57,7 @@ __all__ = [
     "cudf_engine",
     "destroy_all_collective_groups",
     "destroy_collective_group",
+    "from_map",
     "get_collective_group",
     "get_collective_groups",
     "group_communicator",

@@ -13,7 +13,14 @@ from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.planner.logical import LogicalPlan
-from polars_spmd.streaming.udfs.summary import ORDER, THIS_PROCESS, TIME_ZONES, UdfSummary, udfs_of
+from polars_spmd.streaming.udfs.summary import (
+    ITEMS,
+    ORDER,
+    THIS_PROCESS,
+    TIME_ZONES,
+    UdfSummary,
+    udfs_of,
+)
 from polars_spmd.streaming.udfs.time_zones import zones_in
 
 # Polars prints values with these where it turns a struct into text, or a number into a label.
@@ -134,6 +141,12 @@ def _difference(ours: UdfHashes, theirs: UdfHashes, rank: int) -> str:
             "than rank 0, so equal values would give different results. Start the job with "
             "`polars-spmd run`, or set PYTHONHASHSEED to one number on all ranks; if the result "
             "does not depend on it, wrap the function in polars_spmd.rank_local"
+        )
+    if what == ITEMS:
+        return (
+            f"from_map of the function {ours.name} has other items on rank {rank} than on rank 0, "
+            "or has them in another order. Give every rank all of them: sort them, or make them "
+            "on one rank and share them with comm.broadcast"
         )
     kind = "Python source" if ours.is_source else "function"
     cause = (

@@ -17,6 +17,7 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.patches import Patch
+from polars_spmd.streaming.udfs.loader_thread import LoaderThread
 
 _EngineT = TypeVar("_EngineT", bound=pl.Engine)
 
@@ -93,7 +94,7 @@ def is_local_work(engine: pl.Engine, optimizations: pl.QueryOptFlags) -> bool:
 
 def is_called_by_polars() -> bool:
     # Python did not start the threads on which Polars calls UDFs and sources.
-    is_on_polars_thread = isinstance(threading.current_thread(), threading._DummyThread)
-    if is_on_polars_thread or _is_inside_query.get():
+    thread = threading.current_thread()
+    if isinstance(thread, threading._DummyThread | LoaderThread) or _is_inside_query.get():
         return True
     return polars_compat.is_inside_eager_method() or polars_compat.callback_depth() > 0

@@ -41,6 +41,7 @@ from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.translate.sink_steps import read_root
 from polars_spmd.streaming.translate.sinks import writes_to_a_path
+from polars_spmd.streaming.udfs.item_loader import item_loader_in
 from polars_spmd.streaming.udfs.partition_function import may_map_partitions
 
 _SMALL = "it takes less time there than it would take to send it"
@@ -129,9 +130,11 @@ class DefaultEngine(ProcessEngine):
         # The answer of `map_partitions` depends on the ranks, so its time must not decide.
         is_wanted, work = is_wanted or may_map_partitions(map(outline_of, frames)), None
         try:
-            if not is_wanted:
-                rows = max(each.rows for each in scans)
-                work = costs.udf_work(frames, PortablePlans(frames), rows)
+            plans = None if is_wanted else PortablePlans(frames)
+            # Only loading them shows how long the items of `from_map` take.
+            is_wanted = plans is None or item_loader_in(plans.functions.values()) is not None
+            if plans is not None and not is_wanted:
+                work = costs.udf_work(frames, plans, max(each.rows for each in scans))
                 if not self._times.is_worth_sending(work):
                     return _Choice(_SMALL, work)
             if self._has_fallbacks(frames) and not is_wanted:

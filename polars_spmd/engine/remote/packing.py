@@ -23,7 +23,7 @@ from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.exchange.movement import even_spans
 from polars_spmd.streaming.udfs import once_per_rank
-from polars_spmd.streaming.udfs.summary import UdfSummary
+from polars_spmd.streaming.udfs.summary import UdfSummary, is_connection_factory
 
 if TYPE_CHECKING:
     from polars_spmd.engine.remote.tables import RemoteTable
@@ -67,6 +67,11 @@ class PackedQuery:
 def require_portable(plans: PortablePlans, searches: Sequence[str]) -> None:
     """Raises `Unsupported` for a function that changes a variable, or calls one of `searches`."""
     for key, function in plans.udfs.items():
+        if is_connection_factory(function):  # Polars binds it to this process's context variables.
+            raise Unsupported(
+                "its scan_database connects through a function or an Engine, which cannot leave "
+                "this process; give it a URI"
+            )
         udf, wrap = UdfSummary(function, is_source=key in plans.sources), "polars_spmd.rank_local"
         if udf.is_too_large:
             raise Unsupported(

@@ -19,6 +19,7 @@ from polars_spmd.engine.remote.messages import QuerySpec
 from polars_spmd.engine.remote.mirrors import Mirrors, UserModules
 from polars_spmd.streaming.dsl.portable import Role
 from polars_spmd.streaming.udfs import once_per_rank
+from polars_spmd.streaming.udfs.item_loader import item_loader_in
 from polars_spmd.streaming.udfs.plain_values import Hasher
 from polars_spmd.streaming.udfs.summary import UdfSummary
 
@@ -46,7 +47,7 @@ class Unpacker:
             fetch = partial(channel.call, "global")
             self.loading(partial(self._mirrors.update, spec.modules, fetch, is_stale=is_stale))
         objects = self.loading(partial(_load_functions, spec.functions))
-        objects |= {key: _AnnouncedSource(objects[key], channel) for key in spec.sources}
+        objects |= {key: _announced(objects[key], channel) for key in spec.sources}
         objects |= {key: _on_driver(channel, key, role) for key, role in spec.callbacks.items()}
         return dict(objects)
 
@@ -119,6 +120,13 @@ def watch_variables(udfs: Mapping[bytes, Any]) -> Callable[[], None]:
                 )
 
     return check
+
+
+def _announced(source: Callable[..., Any], channel: DriverChannel) -> Callable[..., Any]:
+    if (loader := item_loader_in([source])) is None:
+        return _AnnouncedSource(source, channel)
+    loader.announce = partial(channel.call, "source")  # A wrapper would hide it from `translate`.
+    return source
 
 
 class _AnnouncedSource:

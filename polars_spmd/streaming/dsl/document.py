@@ -169,6 +169,8 @@ def document_of(frame: pl.LazyFrame, references: References) -> Document:
     except pl.exceptions.ComputeError as error:
         if "type Object" in str(error):
             raise object_error("an in-memory column") from None
+        if "scan_database with a live connection" in str(error):
+            raise Unsupported("its scan_database has an open connection; give it a URI") from None
         raise Unsupported("Polars cannot serialise it, as when it uses an open file") from None
 
 

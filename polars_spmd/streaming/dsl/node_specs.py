@@ -46,6 +46,7 @@ _SPECS = {
         "input", "on index values agg maintain_order separator column_naming", frame="on_columns"
     ),
     "PythonScan": NodeSpec("", "options"),
+    "Resolver": NodeSpec("", "resolver resolver_schema"),
     "Scan": NodeSpec("", "sources unified_scan_args scan_type"),
     "Select": NodeSpec("input", "expr options"),
     "Sink": NodeSpec("input", "payload"),
@@ -60,4 +61,14 @@ _SPECS = {
 def spec_of(node: PlanNode) -> NodeSpec | None:
     ((kind, fields),) = node.items()
     spec = _SPECS.get(kind)
-    return spec if spec is not None and spec.knows(fields) else None
+    if spec is None or not spec.knows(fields):
+        return None
+    return spec if kind != "Resolver" or _is_database(fields) else None
+
+
+def _is_database(fields: dict[str, Any]) -> bool:
+    """Any other resolver may stand for a plan of any steps."""
+    match fields:
+        case {"resolver": {"variant": {"Ffi": {"package": "polars_database"}}}}:
+            return True
+    return False

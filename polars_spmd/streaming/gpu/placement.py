@@ -23,6 +23,7 @@ from polars_spmd.streaming.operators.rowwise import RowWise
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.operators.take import Take
 from polars_spmd.streaming.runtime.settings import Device
+from polars_spmd.streaming.scans.items import ItemScan
 from polars_spmd.streaming.scans.operator import FileScan
 
 
@@ -42,7 +43,7 @@ CpuOperators = Mapping[Operator, OnCpu]
 _CPU_WORK: Sequence[tuple[type[Operator] | UnionType, OnCpu]] = [
     (Result, OnCpu("it only sends or writes rows")),
     (Zip | Reverse | Take | Repartition, OnCpu("it only moves rows")),
-    (MapPartitions, OnCpu("it calls a Python function")),
+    (MapPartitions | ItemScan, OnCpu("it calls a Python function")),
     (Fallback, OnCpu("it runs unchanged")),
     (OnRoot, OnCpu("it has few rows to read, or none")),
 ]

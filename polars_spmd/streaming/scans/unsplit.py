@@ -1,5 +1,6 @@
 """Sources that cannot be partitioned, and that rank 0 reads alone."""
 
+import math
 import re
 
 import polars as pl
@@ -8,18 +9,23 @@ from polars_spmd.common.dtypes import with_strings_for_categories
 from polars_spmd.common.errors import CollectiveMismatchError, SPMDError
 from polars_spmd.common.schemas import Schema, schema_of
 from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.exchange.scatter import Scatter
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.partitioning import SINGLE
 
 _REMEDY = "scan its path, or its bytes from file.read()"
 _ADDS_UP = re.compile(r"(?:corr\w*|cov\w*|entropy|kurtosis|mean|prod\w*|skew|std|sum|var)\(")
 
 
 class UnsplitSource(Fallback, Source):
-    """A source that rank 0 reads, though only the columns and rows that the query needs."""
+    """A source that rank 0 reads, though only the columns and rows that the query needs.
+
+    They are spread over the ranks as they arrive.
+    """
 
     repeatable = False
 
@@ -33,6 +39,18 @@ class UnsplitSource(Fallback, Source):
         if self.conditions:
             frame = frame.filter(*(condition.polars for condition in self.conditions))
         return self.selected(frame)
+
+    def declare(self, exchanges: Exchanges) -> None:
+        if self.schema:
+            self._scatter = Scatter(exchanges)
+        else:
+            super().declare(exchanges)
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        if context.size == 1 or not self.schema:
+            return super().execute(context)
+        whole = Partition(self.apply() if context.is_root else self.empty, math.inf, SINGLE)
+        return self._scatter.run(context, whole, in_order=self.ordered)
 
 
 class ArrowStream(UnsplitSource):

@@ -18,6 +18,7 @@ from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import EachRow, Project
 from polars_spmd.streaming.translate import probes, projections
 from polars_spmd.streaming.translate.context import StepContext, by_name, known
+from polars_spmd.streaming.udfs.item_loader import FILTER_BARRIER
 from polars_spmd.streaming.udfs.partition_function import partition_function_in
 
 _UNION_OPTIONS = "parallel rechunk to_supertypes diagonal strict from_partitioned_ds maintain_order"
@@ -87,6 +88,8 @@ def _rename(context: StepContext, options: Any) -> Operator:
 
 
 def _row_index(context: StepContext, options: Any) -> Operator:
+    if options["name"] == FILTER_BARRIER:
+        return context.source
     return RowIndex(context.source, known(options, "name offset")["name"], options["offset"] or 0)
 
 

@@ -1,4 +1,4 @@
-"""Translates in-memory frames, Python sources, and steps that cannot be decoded."""
+"""Translates in-memory frames, Python sources, databases, and steps that cannot be decoded."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,6 +7,7 @@ import polars as pl
 from polars.io.plugins import register_io_source
 
 from polars_spmd.common.schemas import schema_of
+from polars_spmd.common.secrets import redact_error
 from polars_spmd.streaming.dsl.fingerprint import spread_table, spread_table_in
 from polars_spmd.streaming.dsl.references import KEY_PATTERN, References
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
@@ -15,8 +16,11 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.cached import ExecutedScan, ExecutedTable
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.operators.sources import Partitioned, PlainFrame
+from polars_spmd.streaming.scans.database import DatabaseScan
+from polars_spmd.streaming.scans.items import ItemScan
 from polars_spmd.streaming.scans.unsplit import ArrowStream, OpenFileQuery, UnsplitSource
-from polars_spmd.streaming.udfs.summary import udfs_of
+from polars_spmd.streaming.udfs.item_loader import item_loader_in
+from polars_spmd.streaming.udfs.summary import reason_for_one_rank, udfs_of
 
 
 def translate_frame(step: Step) -> Operator:
@@ -27,8 +31,20 @@ def translate_frame(step: Step) -> Operator:
 def translate_python_source(step: Step) -> Operator:
     if table := spread_table(step):
         return _scan_of(table)
+    if loader := item_loader_in(step.objects.values()):
+        if state := reason_for_one_rank(step):
+            return UnsplitSource(step.on(), "from_map", state)
+        return ItemScan(loader, schema_of(step.on()))
     kind = ArrowStream if any(each.reads_arrow_stream for each in udfs_of(step)) else UnsplitSource
     return kind(step.on(), "Python source", "it cannot be asked for a part of its rows")
+
+
+def translate_database(step: Step) -> Operator:
+    try:
+        return DatabaseScan(step.on(), step.encoded_fields)
+    except Exception as error:
+        redact_error(error)  # Here too, since `explain` runs outside any query.
+        raise
 
 
 def _scan_of(table: SpreadTable) -> Operator:

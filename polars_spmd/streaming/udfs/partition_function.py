@@ -9,11 +9,11 @@ import polars as pl
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.common.schemas import empty_frame
-from polars_spmd.common.text import escaped, listed
+from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.references import wrapped
 from polars_spmd.streaming.dsl.unreadable import OpaquePlan
 from polars_spmd.streaming.udfs.rank_local import is_rank_local, rank_local
+from polars_spmd.streaming.udfs.returned_frames import declared_schema, with_schema
 
 _Function = Callable[[pl.DataFrame, Communicator], pl.DataFrame]
 _alive: "weakref.WeakSet[PartitionFunction]" = weakref.WeakSet()
@@ -37,8 +37,7 @@ def map_partitions(lf: pl.LazyFrame, fn: _Function, *, schema: Mapping[str, Any]
         )
     if not callable(fn):
         raise TypeError(f"map_partitions takes a function of (df, comm), not {type(fn).__name__}")
-    if not (checked := pl.Schema(schema)):
-        raise ValueError("map_partitions needs a schema of at least one column")
+    checked = declared_schema(schema, "map_partitions")
     return lf.map_batches(
         rank_local(PartitionFunction(fn, checked)),
         schema=checked,
@@ -61,28 +60,8 @@ class PartitionFunction:
         return run_threads(lambda comm: self.on_rank(rows, comm), 1, timeout=None)[0]
 
     def on_rank(self, rows: pl.DataFrame, comm: Communicator) -> pl.DataFrame:
-        result, schema = self._fn(rows, comm), self._schema
         what = f"the function {self.name} of map_partitions"
-        if not isinstance(result, pl.DataFrame):
-            raise TypeError(
-                f"{what} returned {type(result).__name__}; return a DataFrame, if need be an "
-                "empty one"
-            )
-        if result.shape == (0, 0):
-            return empty_frame(schema)
-        # As from an empty list, or one of None.
-        untyped = {n: schema[n] for n, t in result.schema.items() if t == pl.Null and n in schema}
-        result = result.cast(untyped) if untyped else result.clone()  # type: ignore[arg-type]
-        if [*result.schema.items()] != [*schema.items()]:
-            raise pl.exceptions.SchemaError(
-                f"{what} returned the columns {_shown(result.schema)}, but its schema has "
-                f"{_shown(schema)}; select and cast them, or correct the schema"
-            )
-        return result
-
-
-def _shown(schema: Mapping[str, Any]) -> str:
-    return listed(schema, limit=50, show=lambda name: f"{name}: {schema[name]}")
+        return with_schema(self._fn(rows, comm), self._schema, what)
 
 
 def partition_function_in(objects: Iterable[Any]) -> PartitionFunction | None:

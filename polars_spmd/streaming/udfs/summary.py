@@ -18,6 +18,8 @@ from polars_spmd.streaming.dsl.references import is_polars_own
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.udfs import time_zones
 from polars_spmd.streaming.udfs.dataflow import Dataflow
+from polars_spmd.streaming.udfs.item_loader import item_loader_in
+from polars_spmd.streaming.udfs.items import ItemHasher
 from polars_spmd.streaming.udfs.libraries import contents_of_reader
 from polars_spmd.streaming.udfs.origins import NEW_SET
 from polars_spmd.streaming.udfs.packages import is_in_library
@@ -29,6 +31,7 @@ from polars_spmd.streaming.udfs.variables import (
     own_attributes,
 )
 
+ITEMS = "the items"
 ORDER = "the order of"
 TIME_ZONES = "the time-zone data"
 
@@ -42,8 +45,16 @@ def udfs_of(step: Step) -> Sequence["UdfSummary"]:
         return ()
     if step not in _summaries:
         is_source = step.kind == "PythonScan" or "PythonDataset" in step.fields.get("scan_type", ())
-        _summaries[step] = [UdfSummary(each, is_source=is_source) for each in functions_of(step)]
+        functions = functions_of(step)
+        if step.known and step.kind == "Resolver":  # Credential providers are not compared.
+            is_source, functions = True, [*filter(is_connection_factory, functions)]
+        _summaries[step] = [UdfSummary(each, is_source=is_source) for each in functions]
     return _summaries[step]
+
+
+def is_connection_factory(target: Any) -> bool:
+    """Whether it is the function that a `pl.scan_database` connects with, as Polars wraps it."""
+    return str(getattr(target, "__module__", "")).startswith("polars.io.database.")
 
 
 def reason_for_one_rank(step: Step) -> str | None:
@@ -69,7 +80,9 @@ class UdfSummary:
 
     def __init__(self, target: Any, *, is_source: bool) -> None:
         self.name = escaped(function_name(target))
-        self.is_source = is_source
+        self._loader = item_loader_in([target])
+        # The function of `from_map` runs on all ranks, as a UDF does.
+        self.is_source = is_source = is_source and self._loader is None
         self._target = target
         self._flow = flow = Dataflow()
         self._callables: dict[int, Any] = {}
@@ -184,6 +197,12 @@ class UdfSummary:
 
     def hashes(self, zones: Iterable[str]) -> dict[str, bytes]:
         """By what each stands for. `zones` are those of the columns that it may be given."""
+        hashes = self._hashes_of_function(zones)
+        if self._loader is not None:
+            hashes[ITEMS] = self._hash(ItemHasher(), "an item", self._loader.items)
+        return hashes
+
+    def _hashes_of_function(self, zones: Iterable[str]) -> dict[str, bytes]:
         if self.is_too_large:  # Where the analysis stopped differs between ranks.
             if self.is_source:
                 raise SPMDError(

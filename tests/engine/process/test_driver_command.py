@@ -35,14 +35,16 @@ def test_a_pipeline_gives_the_same_output_and_sends_what_gains(tmp_path):
     assert "Warning" not in job.stderr
 
 
-def test_map_partitions_always_runs_on_the_ranks(tmp_path):
+def test_map_partitions_and_from_map_always_run_on_the_ranks(tmp_path):
     source = """
-        import polars as pl, polars_spmd as spmd
+        import os, polars as pl, polars_spmd as spmd
         size = lambda df, comm: pl.DataFrame({"a": [comm.size]})
         sizes = spmd.map_partitions(pl.LazyFrame({"a": [1]}), size, schema={"a": int})
         print(sizes.collect().rows())
+        process = lambda _: pl.DataFrame({"a": [os.getpid()]})
+        print(spmd.from_map(process, [0, 1], schema={"a": int}).collect().n_unique())
     """
-    assert under_driver(write_script(tmp_path, source)).stdout == "[(2,), (2,)]\n"
+    assert under_driver(write_script(tmp_path, source)).stdout == "[(2,), (2,)]\n2\n"
 
 
 AWKWARD = """
