@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(VENV)/bin:$(PATH)
 # Packages are compiled on first use. Without the cache, every rank would compile them again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup setup-gpu setup-openmpi demo test test-crashes test-ray test-gpu test-torch test-openmpi test-install lint bench lock
+.PHONY: setup setup-gpu setup-openmpi demo test test-crashes test-ray test-gpu test-torch test-postgres test-openmpi test-install lint bench lock
 
 PYTEST := pytest --numprocesses 2 --dist worksteal
 
@@ -39,6 +39,16 @@ test-ray: $(READY)
 test-torch: $(READY)
 	$(VENV)/bin/pip install --quiet --no-compile torch==2.13.0
 	$(VENV)/bin/pytest tests/collectives/algorithms/tensors $(ARGS)
+
+# The folder of PostgreSQL's server programs: Debian's if they are there, or else conda-forge's.
+CONDA_POSTGRES := $(CURDIR)/.venv-postgres
+POSTGRES ?= $(lastword $(CONDA_POSTGRES)/bin $(dir $(wildcard /usr/lib/postgresql/*/bin/initdb)))
+$(CONDA_POSTGRES)/bin/initdb:
+	micromamba create --quiet --yes --prefix $(CONDA_POSTGRES) --channel conda-forge postgresql
+
+# The tests start a server of their own. `make test` skips them.
+test-postgres: $(READY) $(POSTGRES:/=)/initdb
+	SPMD_TEST_POSTGRES=$(POSTGRES) $(VENV)/bin/pytest tests/integration/test_postgres.py $(ARGS)
 
 # cudf-polars holds Polars at 1.44, and is large. Most of its tests need no device.
 GPU_VENV := .venv-gpu
