@@ -1,6 +1,7 @@
 """The operator behind `pl.scan_database`: one query, which rank 0 runs."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.references import KEY_PATTERN
 from polars_spmd.streaming.scans.unsplit import UnsplitSource
 
+# Polars writes this beside the pickle of parameters such as a UUID.
+_ADDRESS = re.compile(rb"<object at 0x[0-9a-f]+>")
+
 
 class DatabaseScan(UnsplitSource):
     """Ranks compare a hash of its arguments, which holds the password and so is never shown."""
@@ -18,7 +22,8 @@ class DatabaseScan(UnsplitSource):
     def __init__(self, source: pl.LazyFrame, arguments: bytes) -> None:
         reason = "it is one query; polars_spmd.from_map can read ranges of keys on all ranks"
         super().__init__(source, "scan_database", reason)
-        self._arguments = hashlib.sha256(KEY_PATTERN.sub(b"", arguments)).digest()
+        arguments = _ADDRESS.sub(b"", KEY_PATTERN.sub(b"", arguments))
+        self._arguments = hashlib.sha256(arguments).digest()
         self._columns = [f"{name}: {dtype}" for name, dtype in self.schema.items()]
 
     def observe(self) -> Any:

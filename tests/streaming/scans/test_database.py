@@ -7,6 +7,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -136,6 +137,19 @@ def test_ranks_that_scan_other_rows_are_refused(what, tmp_path):
         return engine.partitioned(scan).collect(engine=engine).height
 
     assert on_ranks(work, 2, fallback="silent") == [3 if what == "parameter" else 4] * 2
+
+
+def test_parameters_of_any_type_are_compared_by_value(uri):
+    def work(engine):
+        def scan(value):
+            query = "SELECT * FROM t WHERE ? IS NOT NULL"
+            return pl.scan_database(query, uri, params=[np.int64(value)])
+
+        with pytest.raises(spmd.CollectiveMismatchError):
+            scan(engine.rank).collect(engine=engine)
+        return scan(7).collect(engine=engine).height
+
+    assert on_ranks(work, 2, fallback="silent") == [100, 100]
 
 
 def test_ranks_that_find_other_columns_are_refused(tmp_path):
