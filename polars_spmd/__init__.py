@@ -10,6 +10,7 @@ from polars_spmd.collectives.protocol.ids import OpID
 from polars_spmd.common.errors import (
     CollectiveMismatchError,
     CollectiveTimeoutError,
+    CommitConflictError,
     FallbackError,
     FallbackWarning,
     QueryCancelledError,
@@ -39,6 +40,7 @@ from polars_spmd.streaming.udfs.rank_local import rank_local
 __all__ = [
     "CollectiveMismatchError",
     "CollectiveTimeoutError",
+    "CommitConflictError",
     "Communicator",
     "FallbackError",
     "FallbackWarning",

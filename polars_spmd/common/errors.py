@@ -43,6 +43,10 @@ class UnportableError(SPMDError):
         return SPMDError(f"{self}. Rows were already read or written, so it is not run again")
 
 
+class CommitConflictError(SPMDError):
+    """Another writer has changed what a write to a table had read, so nothing was committed."""
+
+
 class FallbackError(SPMDError):
     """A query cannot be distributed, and `fallback="raise"` forbids running it on one rank."""
 

@@ -47,14 +47,18 @@ INTERNALS = {
     "SinkedPath": "io.partition:SinkedPath",
     "SinkedPathsCallbackArgs": "io.partition:SinkedPathsCallbackArgs",
     "display_dot_graph": "_utils.various:display_dot_graph",
+    "exact_iceberg_filter": "io.iceberg._delete:_exact_filter",
     "extension_types": "datatypes.extension:_REGISTRY",
     "find_stacklevel": "_warnings:find_stacklevel",
     "get_engine_affinity_override": "lazyframe.engine_config:get_engine_affinity_override",
     "get_runtime_repr": "_cpu_check:get_runtime_repr",
+    "iceberg_filter_as_expression": "io.iceberg._delete:_filter_predicate",
+    "resolve_catalog": "io.iceberg._catalog_resolver:resolve_catalog",
     "row_encode": "functions:_row_encode",
     # Each of these modules has imported the function by name.
     "select_engine": "functions.lazy:_select_engine",
     "select_engine_in_methods": "lazyframe.frame:_select_engine",
+    "storage_keys_of_polars": "io.cloud._utils:POLARS_STORAGE_CONFIG_KEYS",
     "wrap_df": "_utils.wrap:wrap_df",
     "wrap_ldf": "_utils.wrap:wrap_ldf",
     "wrap_s": "_utils.wrap:wrap_s",
@@ -108,6 +112,7 @@ partition_options = _getter("_pl_partition_by")
 describe_plan = _method("_ldf.describe_plan")
 serialize_binary = _method("_ldf.serialize_binary")
 sink_batches = _method("_ldf.sink_batches")
+murmur3 = _method("_mm3_hash")
 
 
 def visit(frame: pl.LazyFrame, optimizations: pl.QueryOptFlags | None = None) -> Any:

@@ -1,11 +1,17 @@
-"""Holds what depends on the private fields of Polars' handles on Delta and Iceberg tables.
+"""Holds what depends on the private parts of Polars' Delta and Iceberg scans and sinks.
 
 A handle is the object behind `scan_delta` or `scan_iceberg`. It loads its table on first use and
 keeps it, but drops it when it is pickled.
 """
 
 import dataclasses
+import json
+import pickle
+import pkgutil
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
+
+import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.secrets import identity_of
@@ -13,7 +19,8 @@ from polars_spmd.common.secrets import identity_of
 TableFormat = Literal["Delta", "Iceberg"]
 
 _FORMATS: dict[str, TableFormat] = {"DeltaDataset": "Delta", "IcebergScanResolver": "Iceberg"}
-_TIME_TRAVEL = ("version", "snapshot_id", "from_snapshot_id_exclusive", "to_snapshot_id_inclusive")
+SNAPSHOT_FIELDS = ("snapshot_id", "from_snapshot_id_exclusive", "to_snapshot_id_inclusive")
+_TIME_TRAVEL = ("version", *SNAPSHOT_FIELDS)
 _READERS = ("use_pyarrow", "reader_override")
 # Attributes that we add to a handle.
 _IDENTITY, _FIRST_SEEN, _WAS_LATEST = "_spmd_identity", "_spmd_first_seen", "_spmd_was_latest"
@@ -75,12 +82,11 @@ def portable(handle: Any) -> Any:
     if (table := loaded_table(handle)) is None:
         return handle
     if format_of(handle) == "Iceberg":
-        # Those without a dot are the catalog's own, such as its address.
-        access = {name: value for name, value in table.io.properties.items() if "." in name}
         wrap = dataclasses.replace(
             handle.table,
             table_descriptor_=table.metadata_location,
-            iceberg_storage_properties=access | credentials_of(handle)[0] or None,
+            iceberg_storage_properties=_storage_properties(table) | credentials_of(handle)[0]
+            or None,
         )
         return dataclasses.replace(handle, table=wrap)
     pinned = dataclasses.replace(handle, version=table.version(), table_uri_=table.table_uri)
@@ -93,3 +99,85 @@ def with_iceberg_table(handle: Any, table: Any, **changes: Any) -> Any:
     wrap = dataclasses.replace(handle.table, table_=polars_compat.NoPickleOption(table))
     known = {name: value for name, value in changes.items() if name in vars(handle)}
     return dataclasses.replace(handle, table=wrap, **known)
+
+
+def iceberg_table_like(table: Any, metadata: Any, location: str) -> Any:
+    """A PyIceberg table with the name and the access of `table`."""
+    from pyiceberg.table import Table
+
+    return Table(table.name(), metadata, location, table.io, table.catalog, table.config)
+
+
+def takes_file_tasks(handle: Any) -> bool:
+    """Whether an Iceberg handle can be given its files, and they are those of one snapshot."""
+    is_range = any(vars(handle).get(name) is not None for name in SNAPSHOT_FIELDS[1:])
+    return "file_tasks" in vars(handle) and not is_range and handle.reader_override != "pyiceberg"
+
+
+def resolved_scan(handle: Any, columns: Sequence[str]) -> pl.LazyFrame:
+    """The scan of all the table's files, with what bounds the metadata have for `columns`."""
+    name = "filter_columns" if polars_compat.IS_POLARS_1 else "statistics_columns"
+    scan: pl.LazyFrame = handle.to_dataset_scan(**{name: [*columns] or None})[0]
+    return scan
+
+
+def delta_access(handle: Any) -> dict[str, Any]:
+    """The arguments with which `scan_parquet` reaches the table's files."""
+    provider = handle.credential_provider_builder
+    return {"storage_options": handle.storage_options, "credential_provider": provider}
+
+
+def iceberg_access(handle: Any, metadata: Any, *, asks_catalog: bool) -> dict[str, Any]:
+    """The same for Iceberg. Polars finds them for a table with `metadata`, which has no files."""
+    from pyiceberg.catalog.noop import NoopCatalog
+    from pyiceberg.io import load_file_io
+    from pyiceberg.table import Table
+
+    descriptor, given = handle.table.table_descriptor_, credentials_of(handle)[0]
+    catalog = getattr(descriptor, "catalog_config", None)
+    if loaded_table(handle) is not None or asks_catalog or isinstance(catalog, str):
+        table = iceberg_table_like(handle.table.get(), metadata, metadata.location)
+    else:
+        own = given if catalog is None else catalog.properties
+        io = load_file_io(own | metadata.properties, metadata.location)
+        table = Table(("table",), metadata, metadata.location, io, NoopCatalog("none"))
+    empty = with_iceberg_table(handle, table, **dict.fromkeys(_TIME_TRAVEL), file_tasks=[])
+    if polars_compat.IS_POLARS_1:  # It does not look at the table's own.
+        empty.table.iceberg_storage_properties = _storage_properties(table) | given
+    scan = empty._to_dataset_scan_impl()
+    provider = getattr(scan, "credential_provider", "auto")
+    return {"storage_options": scan.storage_options, "credential_provider": provider}
+
+
+def _storage_properties(table: Any) -> dict[str, Any]:
+    """Those without a dot are the catalog's own, such as its address."""
+    return {name: value for name, value in table.io.properties.items() if "." in name}
+
+
+def sink_state(serialised: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of Polars' Delta or Iceberg sink, from a plan that this process has serialised."""
+
+    def decoded(name: str, value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() == {"Json"}:
+            return json.loads(value["Json"])
+        if name.endswith("mode") and value is not None:
+            return value.lower().removesuffix("ifexists")
+        is_pickle = isinstance(value, list | bytes) and name != "partition_columns"
+        # A flag and Python's version stand before it.
+        return pickle.loads(bytes(value)[3:]) if is_pickle else value
+
+    return {name: decoded(name, value) for name, value in serialised.items()}
+
+
+def catalog_and_table(state: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """Of an Iceberg sink: the catalog, the table's name, and the user's table if there is one."""
+    if (table := state["table_"].get()) is not None:
+        return table.catalog, table.name(), table
+    name, module = state["catalog_name"], state["py_catalog_class_module"]
+    catalog = state["catalog_"].get() if "catalog_" in state else None
+    if catalog is None and module is None:
+        catalog = polars_compat.resolve_catalog(name)
+    elif catalog is None:
+        kind = pkgutil.resolve_name(f"{module}:{state['py_catalog_class_qualname']}")
+        catalog = kind(name, **state["catalog_properties"])
+    return catalog, state["table_name"], None

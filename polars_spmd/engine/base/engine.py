@@ -2,12 +2,12 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial, partialmethod
 from numbers import Integral
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
 
 import polars as pl
 
@@ -15,13 +15,20 @@ from polars_spmd.common import polars_compat
 from polars_spmd.engine.base import affinity, handles
 from polars_spmd.engine.base.affinity import is_local_work
 from polars_spmd.engine.base.handles import BatchOutlet, QueryHandle
+from polars_spmd.engine.base.options import require_lazy
 from polars_spmd.engine.base.query_options import NO_OPTIONS, SAME_PRIORITY
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.base.unfetched import UnfetchedSinks
 from polars_spmd.engine.base.unfinished import UnfinishedQueries
 from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.table import profile_table
+from polars_spmd.streaming.lakehouse import calls
+from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.runtime.records import Profile
+
+if TYPE_CHECKING:
+    from deltalake import DeltaTable
+    from pyiceberg.table import Table as IcebergTable
 
 
 class DistributedEngine(pl.Engine):
@@ -61,6 +68,9 @@ class DistributedEngine(pl.Engine):
 
     @abstractmethod
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None: ...
+
+    @abstractmethod
+    def _write_table(self, lf: pl.LazyFrame, write: TableWrite) -> None: ...
 
     @abstractmethod
     def _graph(self, lf: pl.LazyFrame) -> str:
@@ -132,6 +142,64 @@ class DistributedEngine(pl.Engine):
         Eager methods stay local.
         """
         return affinity.as_default(self)
+
+    def sink_delta(
+        self,
+        lf: pl.LazyFrame,
+        target: "str | os.PathLike[str] | DeltaTable",
+        *,
+        mode: Literal["error", "append", "overwrite", "ignore"] = "error",
+        partition_by: str | Sequence[str] | None = None,
+        predicate: str | pl.Expr | None = None,
+        schema_mode: Literal["merge", "overwrite"] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Write `lf` to a Delta table. Every rank writes data files, and there is one commit.
+
+        Args:
+            lf: The rows. They are cast to the table's types.
+            target: The table's path or URL, or a `DeltaTable`, which is brought up to date.
+            mode: What to do if the table exists.
+            partition_by: The partition columns of a new table.
+            predicate: With `mode="overwrite"`, replace only the rows for which this is true: SQL
+                text or an expression. It must be true for all new rows.
+            schema_mode: Whether to add new columns to the table, or to replace its schema.
+            storage_options: For object storage.
+        """
+        options = mode, partition_by, predicate, schema_mode, storage_options
+        self._write_checked(lambda: calls.sink_delta(require_lazy(lf), target, *options))
+
+    def upsert(
+        self,
+        lf: pl.LazyFrame,
+        table: "str | os.PathLike[str] | DeltaTable | IcebergTable",
+        *,
+        on: str | Sequence[str],
+        delete: pl.Expr | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Replace the table's rows that have the key of a row of `lf`, and insert the others.
+
+        Only files that hold such a row are rewritten, and there is one commit.
+
+        Args:
+            lf: The rows. A key that is twice in them is an error; one with a null matches nothing.
+            table: A Delta table's path or URL, or a `DeltaTable` or a PyIceberg table, which is
+                brought up to date.
+            on: The key columns.
+            delete: Where this is true, the row removes those with its key instead. Columns that
+                only this reads are not written.
+            storage_options: For object storage.
+        """
+        options = on, delete, storage_options
+        self._write_checked(lambda: calls.upsert(require_lazy(lf), table, *options))
+
+    def _write_checked(self, check: Callable[[], tuple[pl.LazyFrame, TableWrite]]) -> None:
+        try:
+            lf, write = check()
+        except Exception as error:
+            self._refuse(error)
+        self._write_table(lf, write)
 
     def show_graph(
         self,

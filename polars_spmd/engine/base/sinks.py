@@ -11,6 +11,8 @@ from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.dsl.document import Document
 from polars_spmd.streaming.dsl.references import References
 
+LEFT_TO_DELTALAKE = "Polars leaves this sink_delta to the deltalake package"
+
 
 @dataclass(frozen=True)
 class SinkCall:
@@ -34,10 +36,8 @@ def refuse_delta_from_batches(ranks: int) -> None:
     """Polars hands some Delta writes to deltalake as `collect_batches`, on every rank."""
     if ranks > 1 and polars_compat.is_inside_sink_delta():
         raise SPMDError(
-            "Polars leaves this sink_delta to the deltalake package, so every rank would "
-            "write and commit all rows. Collect the result, and call write_delta on rank 0 "
-            "alone. (Polars 2 writes by itself unless the call merges, has "
-            "delta_write_options, or needs a cast.)"
+            f"{LEFT_TO_DELTALAKE}, so every rank would write and commit all rows. Use "
+            "engine.sink_delta(lf, target, ...), or engine.upsert for a merge"
         )
 
 

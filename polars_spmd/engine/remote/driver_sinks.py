@@ -1,24 +1,18 @@
 """Sinks whose target only the driver has: its files, its pipes, and its catalogs."""
 
 import itertools
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from typing import Any
 
 import polars as pl
 from polars.io.plugins import register_io_source
 
+from polars_spmd.common.errors import RankLostError
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.streaming.dsl.steps import StepReader
-from polars_spmd.streaming.memory.batch_store import BatchStore
-from polars_spmd.streaming.memory.pool import MemoryPool
-from polars_spmd.streaming.memory.workspace import Workspace
+from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.storage.paths import is_stream, local_path
-from polars_spmd.streaming.translate.sink_steps import SinkStep, read_root
-
-# The memory limit from which the size of a spooled batch follows.
-_SPOOL_BYTES = 1 << 30
+from polars_spmd.streaming.translate.sink_steps import TableWriteStep, read_root
 
 
 def belongs_to_driver(sink: SinkCall) -> bool:
@@ -56,20 +50,23 @@ def write_batches(lf: pl.LazyFrame, batches: Iterator[pl.DataFrame], sink: SinkC
         raise
 
 
-def write_table(
-    sink: pl.LazyFrame, batches_of: Callable[[pl.LazyFrame], Iterator[pl.DataFrame]]
-) -> pl.DataFrame:
-    """Commit to a Delta or Iceberg table, once all rows are on the driver's disk."""
-    step = read_root(StepReader(), sink)
-    if not isinstance(step, SinkStep) or step.original is None:
+def table_write_of(frame: pl.LazyFrame) -> TableWriteStep:
+    """For the plan of Polars' own `sink_delta` or `sink_iceberg`."""
+    step = read_root(StepReader(), frame)
+    if not isinstance(step, TableWriteStep):
         raise pl.exceptions.InvalidOperationError(
-            "from a driver, a sink to a table cannot be combined with others into one plan; "
-            "call collect_all without lazy=True"
+            "from a driver, a sink to a table cannot be combined with others into one plan"
         )
-    rows = step.inputs[0].subplan()
-    pool = MemoryPool(_SPOOL_BYTES, tempfile.gettempdir())
-    with closing(Workspace(pool, always_spill=True)) as workspace:
-        store = BatchStore(workspace)
-        for batch in batches_of(rows):
-            store.add(0, batch)
-        return step.original.on(store.take(like=rows).lazy()).collect(engine="streaming")
+    return step
+
+
+def finish_table_write(write: TableWrite, run: Callable[[], object]) -> None:
+    """Run its query, and then bring the user's objects up to date."""
+    target = write.target
+    try:
+        run()
+    except RankLostError:  # A query that could not be run again may have got as far as its commit.
+        table = target.load()
+        if table is None or target.committed_attempt(table, write.token) is None:
+            raise
+    target.finish_on_driver()

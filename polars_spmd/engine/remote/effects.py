@@ -148,6 +148,8 @@ class QueryEffects:
     def _call_back(self, key: bytes, argument: Any) -> Any:
         if self._roles[key] == "batches":
             return self._deliveries[key].take(argument)
+        if self._roles[key] == "server":
+            return self._callbacks[key](argument)
         if self._roles[key] == "report":
             return self.commit.reports.append((self._callbacks[key], argument))
         if not isinstance(path := self._callbacks[key](argument), str | Path):

@@ -15,13 +15,14 @@ from typing import Any, NoReturn, TypeVar
 import polars as pl
 
 from polars_spmd.collectives.bootstrap.launch import valid_timeout
+from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import QueryCancelledError, SPMDError, UnportableError
 from polars_spmd.engine.base import handles
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy, report_fallback
 from polars_spmd.engine.base.options import require_lazy
 from polars_spmd.engine.base.query_options import NO_OPTIONS
-from polars_spmd.engine.base.sinks import SinkCall
+from polars_spmd.engine.base.sinks import LEFT_TO_DELTALAKE, SinkCall
 from polars_spmd.engine.host.call_site import Warn, warning_at_caller
 from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling.progress import check_progress
@@ -41,6 +42,7 @@ from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unreadable import outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.translate.sink_steps import TABLES
@@ -159,6 +161,13 @@ class RemoteEngine(DistributedEngine):
     def _new_query(self) -> RemoteQuery:
         return self._queries.new_query(self._query_options)
 
+    def collect_batches(self, lf: pl.LazyFrame, **options: Any) -> Any:
+        if polars_compat.is_inside_sink_delta() and self.size > 1:
+            cause = f"{LEFT_TO_DELTALAKE}, unlike engine.sink_delta and engine.upsert"
+            allow, then = "the driver to write it", "The driver writes all rows"
+            report_fallback(self._fallback, self._warning(), cause, allow, then)
+        return super().collect_batches(lf, **options)
+
     def _abandon(self, error: BaseException) -> None:
         with self._patches:
             self._queries.abandon()
@@ -203,16 +212,22 @@ class RemoteEngine(DistributedEngine):
         query = self._new_query()
         self._queries.run(query, self._collecting(sink.method, [sink.attach(lf)], flags, alone))
 
+    def _write_table(self, lf: pl.LazyFrame, write: TableWrite) -> None:
+        self._queries.run(self._new_query(), self._writing_table(lf, write, pl.QueryOptFlags()))
+
+    def _writing_table(self, lf: pl.LazyFrame, write: TableWrite, flags: pl.QueryOptFlags) -> Work:
+        work = self._collecting(write.call, [write.attach(lf)], flags)
+
+        def run(query: RemoteQuery) -> list[pl.DataFrame]:
+            driver_sinks.finish_table_write(write, partial(work, query))
+            return [pl.DataFrame()]
+
+        return run
+
     def _batches_of(
-        self,
-        lf: pl.LazyFrame,
-        flags: pl.QueryOptFlags,
-        in_order: bool = True,
-        parent: RemoteQuery | None = None,
+        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool
     ) -> Generator[pl.DataFrame]:
         query = self._new_query()
-        if parent is not None:
-            parent.run_on_driver(query.cancel)
         start = partial(self._start_batches, lf, flags, in_order, query=query)
         try:
             yield from handles.BatchReader(lf, start, None)
@@ -256,6 +271,9 @@ class RemoteEngine(DistributedEngine):
         frames = [require_lazy(frame) for frame in frames]
         try:
             plans = self._portable(frames)
+            if len(frames) == 1 and plans.sinks[0] & {*TABLES}:
+                step = driver_sinks.table_write_of(frames[0])
+                return self._writing_table(step.inputs[0].subplan(), step.write, flags)
             if not any(kinds & {*TABLES} for kinds in plans.sinks):
                 packed = self._pack(call, plans, flags)
                 return lambda query: _results(query.run(packed)[1], len(frames))
@@ -265,11 +283,6 @@ class RemoteEngine(DistributedEngine):
                 self._report_driver_run(str(reason), frames)
                 alone = partial(driver_queries.collect_alone, frames, flags)
                 return alone if on_driver is None else lambda query: [on_driver(query)]
-        if len(frames) == 1:
-            batches_of = partial(self._batches_of, flags=flags)
-            return lambda query: [
-                driver_sinks.write_table(frames[0], partial(batches_of, parent=query))
-            ]
         # What the workers run stays one query, and comes last: its sinks take effect all or none.
         sent = [at for at, frame in enumerate(frames) if self._runs_on_workers(frame)]
         groups = [*([at] for at in range(len(frames)) if at not in sent), *filter(None, [sent])]

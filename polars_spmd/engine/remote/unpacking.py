@@ -48,7 +48,11 @@ class Unpacker:
             self.loading(partial(self._mirrors.update, spec.modules, fetch, is_stale=is_stale))
         objects = self.loading(partial(_load_functions, spec.functions))
         objects |= {key: _announced(objects[key], channel) for key in spec.sources}
-        objects |= {key: _on_driver(channel, key, role) for key, role in spec.callbacks.items()}
+        for key, role in spec.callbacks.items():
+            if role == "server":
+                objects[key].ask_through(partial(channel.call, key))
+            else:
+                objects[key] = _on_driver(channel, key, role)
         return dict(objects)
 
     def _ask(self, module: str, name: str) -> UserModules:

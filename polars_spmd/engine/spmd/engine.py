@@ -26,6 +26,7 @@ from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.operators.cached import Execute, ExecutedTable
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
 from polars_spmd.streaming.planner.explain import explain
@@ -208,6 +209,10 @@ class SPMDEngine(DistributedEngine):
             read = partial(sink_steps.read_with_file_object, attach=sink.attach, in_order=in_order)
         request = Request(sink.method, [lf], flags, Collect, lambda *_: None, read=read)
         self._query(request).run()
+
+    def _write_table(self, lf: pl.LazyFrame, write: TableWrite) -> None:
+        read, flags = partial(sink_steps.read_with_sink, attach=write.attach), pl.QueryOptFlags()
+        self._query(Request(write.call, [lf], flags, Collect, lambda *_: None, read=read)).run()
 
     def _graph(self, lf: pl.LazyFrame) -> str:
         return plan_graph.to_dot(self._runner.plan(require_lazy(lf), Collect))

@@ -9,14 +9,18 @@ from polars_spmd.streaming.dsl.expression import column
 
 
 def visiting(
-    frame: pl.LazyFrame, visit: Callable[[pl.DataFrame], pl.DataFrame], *, filters_pass: bool = True
+    frame: pl.LazyFrame,
+    visit: Callable[[pl.DataFrame], pl.DataFrame],
+    *,
+    filters_pass: bool = True,
+    projections_pass: bool = True,
 ) -> pl.LazyFrame:
     """`frame` with `visit` applied to each batch. Polars moves projections and slices past it."""
     return frame.map_batches(
         visit,
         streamable=True,
         predicate_pushdown=filters_pass,
-        projection_pushdown=True,
+        projection_pushdown=projections_pass,
         slice_pushdown=True,
         validate_output_schema=False,
     )

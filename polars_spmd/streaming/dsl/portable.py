@@ -4,7 +4,8 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -19,17 +20,29 @@ from polars_spmd.streaming.dsl.document import Document, document_of, read_frame
 from polars_spmd.streaming.dsl.fingerprint import spread_table_in
 from polars_spmd.streaming.dsl.held_frames import HeldFrame, held_frame_in
 from polars_spmd.streaming.dsl.node_specs import PlanNode, spec_of
-from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced
+from polars_spmd.streaming.dsl.references import KEY_PATTERN, References, referenced, wrapped
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 
-# What a sink calls a function for: to take batches, to name a part, or to hear what was written.
-Role = Literal["batches", "provider", "report"]
+# What a sink calls a function for: to take batches, to name a part, to hear what was written, or
+# to serve a `ShippedSink`.
+Role = Literal["batches", "provider", "report", "server"]
 
 # A smaller frame stays in the plan, where a byte costs about 100 ns on every rank.
 _LARGE_FRAME = 1 << 16
 _BARE_FRAME = re.compile(r"DF \[.*\]; PROJECT \*/\d+ COLUMNS")
+
+
+class ShippedSink(ABC):
+    """The function of a `sink_batches` that ranks get a copy of, which may ask the original."""
+
+    @abstractmethod
+    def serve(self, request: Any) -> Any: ...
+
+    @abstractmethod
+    def ask_through(self, ask: Callable[[Any], Any]) -> None:
+        """Tells a copy how to reach the original's `serve`."""
 
 
 class PortablePlans:
@@ -44,7 +57,7 @@ class PortablePlans:
         self._references = References()
         self._frames: dict[bytes | HeldFrame, PlanNode] = {}
         self.encoded: list[bytes] = []
-        # The kinds of sink in each plan, such as "File" and "Iceberg".
+        # The kinds of sink in each plan, such as "File" and "Callback".
         self.sinks: list[set[str]] = []
         self.roles: dict[bytes, Role] = {}
         # The keys of Python sources.
@@ -62,6 +75,11 @@ class PortablePlans:
             for key, each in found.items()
             if key not in taken
         }
+        for key, callback in [*self.callbacks.items()]:
+            for sink in (each for each in wrapped(callback) if isinstance(each, ShippedSink)):
+                self.roles[key], self.callbacks[key] = "server", sink.serve
+                self.functions[key] = sink
+                self._credentials.add(key)
 
     @property
     def udfs(self) -> dict[bytes, Any]:

@@ -157,7 +157,7 @@ class TableScanStep(Step):
         }
 
     def identity(self) -> tuple[Any, ...]:
-        return (self.kind, id(self.handle))
+        return (self.kind, self.encoded_fields, id(self.handle))
 
 
 class UnreadableStep(Step):
@@ -177,10 +177,15 @@ class StepReader:
     """Reads LazyFrames into steps, with one step for all subplans that are equal.
 
     `on_scan` gets the fields of every scan, also in unknown steps, before Polars opens a file.
+    `before_opening` is called whenever reading makes Polars open some.
     """
 
-    def __init__(self, on_scan: Callable[[PlanNode], None] | None = None) -> None:
-        self._on_scan = on_scan
+    def __init__(
+        self,
+        on_scan: Callable[[PlanNode], None] | None = None,
+        before_opening: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._on_scan, self._before_opening = on_scan, before_opening
         self._references = References()
         self._by_identity: dict[tuple[Any, ...], Step] = {}
         self._drawn: set[Step] = set()
@@ -244,7 +249,9 @@ class StepReader:
                 return table
             if held := held_frame_in(callback):
                 return self._merged(HeldFrameStep(held, self._references))
+            self._before_opening()
             return self.read(call_pipe(callback, [each.subplan() for each in step.inputs]))
         if step.known and step.kind == "SQL":
+            self._before_opening()
             return resolve_sql(step, self)
         return step

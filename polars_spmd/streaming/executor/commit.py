@@ -35,7 +35,7 @@ def committing(
     for sink in sinks:
         sink.transaction = transaction
     run(sink.begin for sink in sinks)
-    with inputs.verified():
+    with inputs.verified(context):
         yield
     if not sinks:
         return

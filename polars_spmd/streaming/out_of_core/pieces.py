@@ -103,6 +103,15 @@ def in_groups(
     yield from division.pieces(list(division.costs), room.bytes)
 
 
+def in_groups_by(
+    context: ExecutionContext, partition: Partition, keys: TypedKeys
+) -> Iterator[_PieceTables]:
+    """`in_groups` with hot keys streamed. Rows that arrived in buckets are not divided again."""
+    division = _divided_by(context, [partition], [keys], streams_hot_keys=True)
+    room = context.workspace.reserve_piece()
+    yield from division.pieces(list(division.costs), room.bytes)
+
+
 def _divided_by(
     context: ExecutionContext,
     partitions: Sequence[Partition],

@@ -90,6 +90,8 @@ class Settings:
     window_totals_fraction: float = 1 / 8
     # Large groups are spread for a distinct count if that leaves this fraction of the rows.
     spread_groups_fraction: float = 1 / 16
+    # A rank sends this much of one of a table's partitions to its writer, and writes the rest.
+    partition_bytes: int = 1 << 27
     # How many stages may run beside the one whose turn it is.
     concurrent_stages: int = 2
     # A stage whose sources all have fewer rows is not worth a thread.

@@ -66,6 +66,7 @@ class Transaction:
         self._caller = threading.get_ident()
         self._writer: Writer | None = None
         self._followed: list[Staging] = []
+        self._failure_callbacks: list[Callable[[BaseException], None]] = []
         self._defers_sigterm = False
         self.listener = _listener.get()
 
@@ -89,6 +90,11 @@ class Transaction:
     def follow(self, staging: Staging) -> None:
         """On another rank: end only once rank 0 has removed this, which it does last."""
         self._followed.append(staging)
+
+    def on_failure(self, callback: Callable[[BaseException], None]) -> None:
+        """For output that is not staged: call it before the query's error reaches the user."""
+        with self._while_open():
+            self._failure_callbacks.append(callback)
 
     def add(self, target: Target, choose: Choose) -> None:
         assert self._writer is not None
@@ -140,6 +146,10 @@ class Transaction:
     def _end(self, decision: Decision, failure: BaseException | None) -> None:
         with self._lock:
             writer, self._writer = self._writer, None
+            callbacks, self._failure_callbacks = self._failure_callbacks, []
+        if failure is not None:
+            for callback in callbacks:
+                callback(failure)
         if writer is not None:
             self._finish(writer, decision, failure)
         elif not isinstance(failure, RankLostError):

@@ -1,6 +1,7 @@
 """Translates the steps of a Polars plan into operators. An unknown one falls back to one rank."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import polars as pl
 
@@ -9,7 +10,7 @@ from polars_spmd.common.graph import dicts_in, inputs_first
 from polars_spmd.common.schemas import Schema, empty_frame, refuse_objects, schema_of
 from polars_spmd.streaming.dsl.helper_columns import refuse_helper_names
 from polars_spmd.streaming.dsl.repartition import KEY_PREFIX
-from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.dsl.steps import Step, StepReader, TableScanStep
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.translate import (
@@ -21,10 +22,13 @@ from polars_spmd.streaming.translate import (
     resolution,
     scans,
     sources,
+    tables,
 )
 from polars_spmd.streaming.translate.context import StepContext
 from polars_spmd.streaming.translate.evaluator import Evaluator
+from polars_spmd.streaming.translate.sink_steps import TableWriteStep
 from polars_spmd.streaming.translate.sinks import translate_sink
+from polars_spmd.streaming.translate.table_writes import translate_write
 from polars_spmd.streaming.udfs.partition_function import partition_function_in, refuse_on_one_rank
 from polars_spmd.streaming.udfs.summary import reason_for_one_rank
 
@@ -59,6 +63,10 @@ def translate(roots: Sequence[Step]) -> list[Operator]:
     operators: dict[Step, Operator] = {}
     for step in inputs_first(roots):
         inputs = [operators[each] for each in step.inputs]
+        if isinstance(step, TableWriteStep):
+            extend = partial(_extended, evaluator, step.added)
+            operators[step] = translate_write(step, inputs[0], extend)
+            continue
         schema = (operator := _translate(step, inputs, evaluator)).schema
         operators[step] = operator
         if pl.Object in map(type, schema.values()):
@@ -70,6 +78,21 @@ def translate(roots: Sequence[Step]) -> list[Operator]:
     return [operators[root] for root in roots]
 
 
+def _extended(
+    evaluator: Evaluator, added: list[Step], build: Callable[..., pl.LazyFrame], *inputs: Operator
+) -> Operator:
+    """Translates `build(*frames)`, where the frames stand for `inputs`. Its root joins `added`."""
+    # Of different heights, so that the reader tells them apart.
+    frames = [empty_frame(each.schema).clear(at).lazy() for at, each in enumerate(inputs)]
+    reader = StepReader()
+    operators = dict(zip(map(reader.read, frames), inputs, strict=True))
+    added.append(root := reader.read(build(*frames)))
+    for step in inputs_first([root]):
+        if step not in operators:
+            operators[step] = _translate(step, [operators[e] for e in step.inputs], evaluator)
+    return operators[root]
+
+
 def _translate(step: Step, inputs: list[Operator], evaluator: Evaluator) -> Operator:
     if step.outline is not None:
         refuse_on_one_rank([step.outline], step.reason)
@@ -79,6 +102,8 @@ def _translate(step: Step, inputs: list[Operator], evaluator: Evaluator) -> Oper
         if state := reason_for_one_rank(step):
             raise SPMDError(f"a sink's keys are computed on all ranks, but {state}")
         return translate_sink(step, inputs)
+    if isinstance(step, TableScanStep):
+        return tables.translate_table_scan(step)
     if step.kind in _SOURCES:
         return _SOURCES[step.kind](step)
     # Polars checks the step first, so a faulty query raises the error that it always does.

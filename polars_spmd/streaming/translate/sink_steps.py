@@ -8,16 +8,17 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.common import polars_compat
+from polars_spmd.common import polars_compat, polars_tables
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.dsl.fingerprint import is_self_describing
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unreadable import outline_of
+from polars_spmd.streaming.lakehouse import calls
+from polars_spmd.streaming.lakehouse.request import TableWrite, table_write_in
 from polars_spmd.streaming.sinks.targets import Attach
 
 TABLES = ("Delta", "Iceberg")
-_TABLE_IDENTITY = ("table_uri", "catalog_name", "table_name", "mode", "schema_mode")
 _CALLBACKS = ("function", "file_path_provider", "sinked_paths_callback")
 # Credentials, and metadata, which may well hold the time.
 _EACH_RANKS_OWN = ("cloud_options", "encryption", "key_value_metadata")
@@ -41,6 +42,16 @@ class SinkStep(Step):
         self.attach = attach
         # Whether it involves an object that the plan does not identify.
         self.is_private = is_private
+
+
+class TableWriteStep(SinkStep):
+    """A write to a Delta or Iceberg table."""
+
+    def __init__(self, source: Step, write: TableWrite) -> None:
+        super().__init__([source], {write.call: write.compared()}, is_private=True)
+        self.write = write
+        # Of the steps that translation adds. Their Python objects last as long as these do.
+        self.added: list[Step] = []
 
 
 class OpaqueSinkStep(SinkStep):
@@ -100,13 +111,12 @@ def _sinks_of(step: Step) -> Sequence[Step]:
 
 def _sink_step(original: Step, source: Step) -> SinkStep:
     kind, options = variant(original.fields["payload"])
-    if kind in TABLES:  # The rest holds credentials, and an ID that each rank has made up.
-        fields = {name: options[name] for name in _TABLE_IDENTITY if name in options}
-        fields = {name: redacted(str(value)) for name, value in fields.items()}
-    else:
-        fields = _compared_options(options)
-    is_private = kind in TABLES or not is_self_describing([original])
-    return SinkStep([source], {kind: fields}, original=original, is_private=is_private)
+    if kind in TABLES:
+        return TableWriteStep(source, calls.of_polars_sink(kind, polars_tables.sink_state(options)))
+    if write := table_write_in(original.objects.values()):
+        return TableWriteStep(source, write)
+    fields, is_private = {kind: _compared_options(options)}, not is_self_describing([original])
+    return SinkStep([source], fields, original=original, is_private=is_private)
 
 
 def _compared_options(options: Any) -> Any:

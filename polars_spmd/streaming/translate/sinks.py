@@ -16,7 +16,6 @@ from polars_spmd.streaming.dsl.randomness import is_random
 from polars_spmd.streaming.dsl.references import References, referenced
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.lakehouse.sink import TableSink
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.fallback import Fallback
 from polars_spmd.streaming.scans.unsplit import OpenFileQuery
@@ -34,7 +33,7 @@ from polars_spmd.streaming.storage.store import Store
 from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.context import choice, known
 from polars_spmd.streaming.translate.rewrites import as_written
-from polars_spmd.streaming.translate.sink_steps import TABLES, OpaqueSinkStep, SinkStep
+from polars_spmd.streaming.translate.sink_steps import OpaqueSinkStep, SinkStep
 
 _COMMON = "mkdir maintain_order sync_on_close cloud_options sinked_paths_callback"
 _PARTITIONED = """
@@ -112,9 +111,6 @@ def _unchanged(
 
 def _translate(sink: Step, source: Operator) -> Operator:
     kind, options = variant(sink.fields["payload"])
-    if kind in TABLES:  # Not checked here: resolving it reads the table, and may create it.
-        result = _object(options["commit_result_df"])
-        return TableSink(source, f"to the {kind} table", sink.on, result)
     # Polars checks the options, the extension and the keys, and writes nothing yet.
     sink.on(source.empty).collect_schema()
     if kind == "Callback":

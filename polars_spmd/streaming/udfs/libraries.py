@@ -22,21 +22,21 @@ def parts_of(value: Any) -> list[Any] | None:
     """`None` for a value that is none of these."""
     if isinstance(value, pa.Table | pa.RecordBatch | pa.Array | pa.ChunkedArray):
         return _arrow_parts(value)
-    if _is(value, "pyarrow.dataset", "FileSystemDataset"):
+    if is_instance(value, "pyarrow.dataset", "FileSystemDataset"):
         predicate = getattr(value, "_scan_options", {}).get("filter")
         return [value.schema, sorted(map(identity_of, value.files)), pickle.dumps(predicate)]
-    if _is(value, "pyarrow.dataset", "InMemoryDataset"):
+    if is_instance(value, "pyarrow.dataset", "InMemoryDataset"):
         return [value.to_table()]
-    if _is(value, "pandas", "DataFrame"):
+    if is_instance(value, "pandas", "DataFrame"):
         return [value.index, value.columns, *(column.to_numpy() for _, column in value.items())]
-    if _is(value, "pandas", "Series"):
+    if is_instance(value, "pandas", "Series"):
         return [value.index, value.to_numpy()]
-    if _is(value, "pandas", "Index"):
+    if is_instance(value, "pandas", "Index"):
         return [value.to_numpy()]
-    if _is(value, "torch", "Tensor"):
+    if is_instance(value, "torch", "Tensor"):
         flat = value.detach().cpu().to_dense().contiguous().reshape(-1)
         return [str(value.dtype), tuple(value.shape), flat.view(sys.modules["torch"].uint8).numpy()]
-    if _is(value, "cupy", "ndarray"):
+    if is_instance(value, "cupy", "ndarray"):
         return [value.get()]
     if polars_tables.format_of(value):
         return [*polars_tables.identity(value), vars(value).get("pyarrow_options")]
@@ -53,7 +53,7 @@ def contents_of_reader(value: Any) -> Any:
         return value.gi_frame and dict(value.gi_frame.f_locals)
     if isinstance(value, _SEQUENCE_ITERATORS):
         return value.__reduce__()[1]
-    if _is(value, "pyarrow.parquet", "ParquetFile"):
+    if is_instance(value, "pyarrow.parquet", "ParquetFile"):
         return value.metadata.to_dict()
     return None
 
@@ -67,5 +67,6 @@ def _arrow_parts(value: Any) -> list[Any]:
     return [value.type, value.to_pylist()]
 
 
-def _is(value: Any, module: str, name: str) -> bool:
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing a library that the program has not."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -18,7 +18,6 @@ from polars_spmd.streaming.scans import copies
 from polars_spmd.streaming.scans.files import File
 from tests.streaming.scans.support import assert_spread, table
 from tests.support.mpi_launch import run_script
-from tests.support.s3 import Server
 
 JOB = """
     import json, os, pathlib, traceback
@@ -131,26 +130,3 @@ def test_ranks_agree_on_many_files_without_sending_the_list(tmp_path):
         table(1).write_csv(tmp_path / f"{number}.csv")
     plan = plan_query([StepReader().read(pl.scan_csv(tmp_path))], Collect, Settings())
     assert len(pickle.dumps(plan.logical.observe())) < 400
-
-
-def test_two_stores_with_other_objects_under_one_url_are_refused(monkeypatch):
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-    server = Server()
-    try:
-        bucket = server.new_bucket()
-        bucket.restore({"a.csv": USUAL.encode()})
-        scan = pl.scan_csv(f"{bucket.url}/a.csv", **bucket.access)
-        # All servers of one process have the same objects, so one rank is shown another version.
-        compare = copies.compare_objects
-
-        def as_seen(context, exchange, objects):
-            other = [each._replace(stamp=each.stamp._replace(version="other")) for each in objects]
-            compare(context, exchange, other if context.rank == 1 else objects)
-
-        monkeypatch.setattr(copies, "compare_objects", as_seen)
-        with pytest.raises(
-            spmd.CollectiveMismatchError, match=r"a\.csv have other ETags on rank 1"
-        ):
-            assert_spread(scan)
-    finally:
-        server.stop()

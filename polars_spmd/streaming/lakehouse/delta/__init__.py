@@ -1,0 +1,1 @@
+"""Delta Lake tables, through the `deltalake` package."""

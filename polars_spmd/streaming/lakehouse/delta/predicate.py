@@ -1,0 +1,44 @@
+"""Turns the SQL predicate of a Delta overwrite into an expression."""
+
+import polars as pl
+
+from polars_spmd.common.graph import inputs_first
+from polars_spmd.common.schemas import Schema, empty_frame
+from polars_spmd.common.text import escaped
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.steps import StepReader
+
+# The operations that mean the same in Polars' SQL as in that of `deltalake`. Division does not.
+_SAME = frozenset(
+    """
+    Alias Column Literal Eq NotEq Lt LtEq Gt GtEq EqValidity NotEqValidity And Or LogicalAnd
+    LogicalOr Plus Minus Multiply Negate Boolean.Not Boolean.IsIn Boolean.IsBetween Boolean.IsNull
+    Boolean.IsNotNull StringExpr.StartsWith StringExpr.EndsWith StringExpr.Contains
+    StringExpr.Lowercase StringExpr.Uppercase
+    """.split()  # noqa: SIM905
+)
+_REMEDY = "Use columns, constants and comparisons, or pass a Polars expression"
+
+
+def parse(predicate: str, schema: Schema) -> pl.Expr:
+    shown = escaped(repr(predicate))
+    try:
+        pl.sql_expr(predicate)  # So that it is one expression, and no more.
+        # In a query, unlike on its own, a text constant takes the type of its column.
+        query = empty_frame(schema).lazy().sql(f"SELECT ({predicate}\n) AS matches FROM self")
+        query.collect(engine="in-memory")
+    except pl.exceptions.PolarsError as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"the predicate {shown} cannot be used: {cause}. {_REMEDY}") from None
+    _, *steps = inputs_first([StepReader().read(query)])
+    if [step.kind for step in steps] != ["Select"]:
+        raise ValueError(f"the predicate {shown} is no test of a single row. {_REMEDY}")
+    (expression,) = map(Expression, steps[0].fields["expr"])
+    for each in expression.walk():
+        is_conversion = each.is_constant and each.operation in ("Cast", "StringExpr.Strptime")
+        if (each.operation or each.kind) not in _SAME and not is_conversion:
+            raise ValueError(
+                f"the predicate {shown} uses {each.operation or each.kind}, which may not mean "
+                f"here what it does in deltalake. {_REMEDY}"
+            )
+    return expression.without_alias().polars

@@ -1,0 +1,56 @@
+"""Resolves a table's scan to a snapshot, whatever its format."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+import polars as pl
+
+from polars_spmd.common import polars_tables
+from polars_spmd.common.schemas import schema_of
+from polars_spmd.streaming.dsl.steps import StepReader, TableScanStep
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.lakehouse.delta import scan as delta
+from polars_spmd.streaming.lakehouse.extras import require_library
+from polars_spmd.streaming.lakehouse.iceberg import scan as iceberg
+from polars_spmd.streaming.lakehouse.provider import StorageArguments
+from polars_spmd.streaming.lakehouse.snapshot import TableSnapshot, UnsplitTable
+
+_FORMATS: dict[Any, Any] = {"Delta": delta, "Iceberg": iceberg}
+
+
+def resolve(
+    step: TableScanStep, is_filtered: Callable[[str], bool]
+) -> TableSnapshot | UnsplitTable:
+    """With the bounds of the columns that may be filtered. It loads the table if need be."""
+    table_format = polars_tables.format_of(step.handle)
+    require_library(str(table_format))
+    arguments = step.node["Scan"]["unified_scan_args"]
+    # Through Polars, so that what it refuses raises its own error.
+    schema = schema_of(step.on(unified_scan_args=arguments | {"row_index": None}))
+    flat = [name for name, dtype in schema.items() if not dtype.is_nested()]
+    # Any column brings the numbers of rows with it.
+    columns = [*filter(is_filtered, flat)] or flat[:1]
+    library = _FORMATS[table_format]
+    try:
+        for name in filter(arguments.get, ("pre_slice", "include_file_paths")):
+            raise Unsupported(f"its option {name} is not known")
+        snapshot: TableSnapshot = library.resolve(step.handle, schema, columns)
+    except Unsupported as reason:
+        version = library.version_of(polars_tables.loaded_table(step.handle))
+        return UnsplitTable(version, str(reason))
+    return snapshot
+
+
+def snapshot_of(scan: pl.LazyFrame, columns: Collection[str] | None) -> TableSnapshot:
+    """For a write, which has to tell the table's files apart."""
+    step = StepReader().read(scan)
+    assert isinstance(step, TableScanStep)
+    found = resolve(step, lambda name: columns is None or name in columns)
+    if isinstance(found, UnsplitTable):
+        raise NotImplementedError(f"some of this table's rows cannot be replaced: {found.reason}")
+    return found
+
+
+def access_for(step: TableScanStep, snapshot: TableSnapshot) -> StorageArguments:
+    access: StorageArguments = _FORMATS[snapshot.format].access(step.handle, snapshot)
+    return access

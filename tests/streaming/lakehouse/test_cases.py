@@ -1,0 +1,34 @@
+"""Every case, on thread ranks and under MPI."""
+
+import pytest
+
+from tests.streaming.lakehouse.cases import CASES, Job
+from tests.support.mpi_launch import run_script
+from tests.support.ranks import on_ranks
+
+NAMES = [f"{case.__name__}-{kind.__name__}" for case, kind in CASES]
+
+
+@pytest.mark.parametrize(("case", "kind"), CASES, ids=NAMES)
+def test_on_thread_ranks(case, kind, tmp_path):
+    table = kind(tmp_path)
+    on_ranks(lambda engine: case(Job(engine), table))
+
+
+@pytest.mark.mpi
+def test_under_mpi(tmp_path):
+    script = f"""
+        from pathlib import Path
+        import polars_spmd as spmd
+        from tests.streaming.lakehouse.cases import CASES, Job
+        from tests.support.ranks import forced_engine
+
+        with forced_engine(spmd.world()) as engine:
+            job = Job(engine)
+            for number, (case, kind) in enumerate(CASES):
+                folder = Path({str(tmp_path)!r}, str(number))
+                job.do(lambda: folder.mkdir() or kind(folder))
+                case(job, kind(folder))
+                job.do(lambda: print(f"{{case.__name__}}-{{kind.__name__}}"))
+    """
+    assert run_script(script, 3, timeout=110).stdout.split() == NAMES
