@@ -11,6 +11,7 @@ from polars_spmd.common.caching import cached_property
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl import fingerprint
+from polars_spmd.streaming.dsl.node_specs import PlanNode
 from polars_spmd.streaming.dsl.steps import Step, StepReader
 from polars_spmd.streaming.executor.pipeline import Pipeline
 from polars_spmd.streaming.operators.base import Operator
@@ -21,7 +22,7 @@ from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.storage.leases import Check
 from polars_spmd.streaming.storage.snapshot import Snapshot, on_one_version
-from polars_spmd.streaming.translate import resolution
+from polars_spmd.streaming.translate import remote_scans, resolution
 
 Read = Callable[[StepReader, pl.LazyFrame], Step]
 
@@ -44,10 +45,23 @@ class Planning:
         self._settings, self._check = settings, check
         self._snapshot, self._is_snapshot_used = Snapshot(check), False
         self._resolutions: Sequence[Any] | None = None
+        # Scans of object storage, which rank 0 may yet list for all ranks.
+        self._unlisted: list[PlanNode] = []
+
+    def _note_scan(self, scan: PlanNode) -> None:
+        if remote_scans.is_remote(scan):
+            self._unlisted.append(scan)
+        else:
+            self._snapshot.add_scan(scan)
+
+    def _list_here(self) -> None:
+        """For scans that Polars is about to open on this rank."""
+        self._snapshot.add_scans(self._unlisted)
 
     @cached_property
     def steps(self) -> list[Step]:
-        reader = StepReader(self._snapshot.add_scan)
+        self._unlisted = []
+        reader = StepReader(self._note_scan, self._list_here)
         return [self._read(reader, frame) for frame in self._frames]
 
     @cached_property
@@ -60,9 +74,22 @@ class Planning:
                 "this query reads a table that another engine has spread over its ranks; "
                 "run it with the engine whose partitioned() or execute() made the table"
             )
-        if self._resolutions is not None:
+        if self._resolutions is None:
+            resolution.resolve(steps, self._check)
+        else:
             resolution.adopt(steps, self._resolutions)
+        self._adopt_listings(resolution.listed_scans(steps))
         return Pipeline(steps, self._finish, self._settings)
+
+    def _adopt_listings(self, listed: Sequence[Step]) -> None:
+        """Other scans, such as those under a step that is not known, each rank lists itself."""
+        files = [file for step in listed for file in remote_scans.input_files(step)]
+        if self._resolutions is not None and self._comm.rank != ROOT:
+            remote_scans.require_same_objects(files, self._comm.rank)
+        self._snapshot.adopt(files)
+        known = [step.fields for step in listed]
+        self._snapshot.add_scans(scan for scan in self._unlisted if scan not in known)
+        self._snapshot.raise_error()
 
     @cached_property
     def is_deferred(self) -> bool:
@@ -70,9 +97,10 @@ class Planning:
         return self._comm.size > 1 and bool(resolution.steps_to_resolve(self.steps))
 
     def resolve(self, scope: QueryScope) -> None:
-        """Collective: rank 0 looks up the query's tables for all ranks."""
-        found = resolution.resolve(self.steps) if scope.rank == ROOT else None
-        self._resolutions = scope.allgather(RESOLUTIONS, found)[ROOT]
+        """Collective: rank 0 looks up the query's tables and objects for all ranks."""
+        found = resolution.resolve(self.steps, self._check) if scope.rank == ROOT else []
+        sent = scope.allgather(RESOLUTIONS, resolution.for_other_ranks(found))[ROOT]
+        self._resolutions = found or sent
         vars(self).pop("pipeline", None)  # One made to identify the query has this rank's view.
 
     def observe(self) -> list[Any]:
@@ -90,5 +118,6 @@ class Planning:
 
     def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
         observed = self.pipeline.plan.observe()
-        self.inputs = Inputs(self.pipeline.plan.operators, snapshot)
+        is_shared = self.is_deferred and bool(resolution.listed_scans(self.steps))
+        self.inputs = Inputs(self.pipeline.plan.operators, snapshot, is_shared=is_shared)
         return observed

@@ -10,6 +10,8 @@ from typing import NamedTuple, TypeVar
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel
 from polars_spmd.streaming.storage.paths import local_path
+from polars_spmd.streaming.storage.snapshot import changed_error
+from polars_spmd.streaming.storage.store import Stamp
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -39,6 +41,14 @@ class File:
     etag: str | None = None
     # Of an object: this rank's credentials for it.
     options: CloudOptions | None = field(default=None, compare=False, repr=False)
+    # Whether `etag` is the one that the store gives.
+    is_listed: bool = False
+
+    @staticmethod
+    def listed(url: str, stamp: Stamp | None, options: CloudOptions) -> "File":
+        if stamp is None:
+            return File(url)
+        return File(url, stamp.size, etag=stamp.version or None, options=options, is_listed=True)
 
     @staticmethod
     def at(path: str, listed_size: int | None = None) -> "File":
@@ -78,7 +88,10 @@ class File:
         location = self.location
         assert location is not None
         store, path = location
-        return store.read_range(path, start, stop)
+        content, stamp = store.read_range(path, start, stop)
+        if self.is_listed and self.etag and stamp.version != self.etag:
+            raise changed_error(self.path)
+        return content
 
     def contents(self) -> bytes | mmap.mmap:
         if self.buffer is not None:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from polars_spmd.streaming.scans.files import File, digest
@@ -16,7 +16,8 @@ _ENTRY_BYTES = 8 << 10
 _SETTLED_NS = 2_000_000_000
 
 _lock = threading.Lock()
-_entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+# A key says whether the answer is about objects, and then to which question.
+_entries: OrderedDict[tuple[bool, bytes], tuple[Any, int]] = OrderedDict()
 _used = 0
 
 
@@ -36,7 +37,7 @@ def remembered(
     versions = [(file.path, file.size, file.version, file.etag) for file in files]
     # Two servers can hold different objects under one URL.
     server = files[0].options.endpoint if files and files[0].options else None
-    key = digest((versions, server, question))
+    key = any(file.etag for file in files), digest((versions, server, question))
     with _lock:
         if key in _entries:
             _entries.move_to_end(key)
@@ -46,7 +47,15 @@ def remembered(
     return answer
 
 
-def _keep(key: Hashable, answer: Any, size: int) -> None:
+def forget_objects() -> None:
+    """After an object may have changed: Polars does not say which version of it it has read."""
+    global _used
+    with _lock:
+        for key in [key for key in _entries if key[0]]:
+            _used -= _entries.pop(key)[1]
+
+
+def _keep(key: tuple[bool, bytes], answer: Any, size: int) -> None:
     global _used
     with _lock:
         if size <= _CAPACITY // 4 and key not in _entries:

@@ -65,6 +65,7 @@ class FileScan(Source):
         self._odd_rank: int | None = None
         # For each rank, which copy of the files it has.
         self._copies: Sequence[bytes] = ()
+        # Those that each rank has listed for itself.
         self._objects: Sequence[InputFile] = ()
 
     def describe(self) -> str:
@@ -110,7 +111,8 @@ class FileScan(Source):
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
         paths = [file.path for file in self._files if file.buffer is None]
         files = snapshot.files_of(self.table.serialised, paths)
-        self._objects = [file for file in files if isinstance(file.store, ObjectStore)]
+        if not any(file.is_listed for file in self._files):
+            self._objects = [file for file in files if isinstance(file.store, ObjectStore)]
         return files
 
     def agree(self, observations: Sequence[Any]) -> None:
@@ -158,11 +160,7 @@ class FileScan(Source):
     def remembered(self, question: object, find: Callable[[], _T]) -> _T:
         if self._needs_positions or self._odd_rank is not None or not self._files:
             return find()
-        files = self._files
-        if self._objects:
-            tags = ((each.url, each.stamp and each.stamp.version) for each in self._objects)
-            files = [File(url, etag=tag) for url, tag in tags]
-        return remembered(files, (question, self._schema_digest), find)
+        return remembered(self._files, (question, self._schema_digest), find)
 
     def zones(self, name: str) -> Sequence[Zone]:
         values = self.table.hive_values(name, self._files)

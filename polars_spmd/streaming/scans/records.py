@@ -11,7 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Text = bytes | mmap.mmap
+from polars_spmd.streaming.scans.remote_text import RemoteText
+
+Text = bytes | mmap.mmap | RemoteText
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _FIRST_WINDOW = 1 << 12
@@ -52,8 +54,25 @@ class Records:
 
     def __init__(self, text: Text, dialect: TextDialect) -> None:
         self.text = text
-        self._bytes = np.frombuffer(text, np.uint8)
         self._dialect = dialect
+
+    def view(self, start: int, stop: int) -> bytes | memoryview:
+        """Without a copy, if the text is at hand."""
+        if isinstance(self.text, RemoteText):
+            return self.text[start:stop]
+        return memoryview(self.text)[start:stop]
+
+    def prefetch(self, start: int, stop: int) -> None:
+        if isinstance(self.text, RemoteText):
+            self.text.prefetch(start, stop)
+
+    def release(self) -> None:
+        """Free what has been fetched."""
+        if isinstance(self.text, RemoteText):
+            self.text.release()
+
+    def _array(self, start: int, stop: int) -> NDArray[np.uint8]:
+        return np.frombuffer(self.view(start, stop), np.uint8)
 
     def line_start(self, position: int) -> int:
         """The first one at or after any `position` above 0, or else the end of the text."""
@@ -72,14 +91,16 @@ class Records:
         """Whether `stop` is in a quoted field if `start` is not, and if it is."""
         quote, comment = self._dialect.quote, self._dialect.comment
         outside, inside = False, True
-        while quote is not None and self.text.find(quote, start, stop) >= 0:
-            end = min(stop, self.line_start(start + _LARGEST_WINDOW))
-            if comment is not None and self.text.find(comment, start, end) >= 0:
-                after = {q: bool(self._lines(start, end, q).quoted[-1]) for q in {outside, inside}}
-                outside, inside = after[outside], after[inside]
-            elif np.count_nonzero(self._bytes[start:end] == quote[0]) % 2:
+        while quote is not None and start < stop:
+            self.prefetch(start, stop)
+            begin, start = start, self._window_end(start, stop)
+            if self.text.find(quote, begin, start) < 0:
+                continue
+            if comment is not None and comment in self.text[begin:start]:
+                lines = {each: self._lines(begin, start, each) for each in {outside, inside}}
+                outside, inside = bool(lines[outside].quoted[-1]), bool(lines[inside].quoted[-1])
+            elif np.count_nonzero(self._array(begin, start) == quote[0]) % 2:
                 outside, inside = not outside, not inside
-            start = end
         return outside, inside
 
     def end_of_preamble(self, rows: int) -> int:
@@ -87,7 +108,7 @@ class Records:
         missing = self._dialect.skipped_records + rows
         for lines in self._windows(self._first_record(), quoted=False):
             # Polars counts blank lines in some places only. Never counting them errs late.
-            window = self._bytes[lines.starts[0] : lines.ends[-1]]
+            window = self._array(lines.starts[0], lines.ends[-1])
             has_text = np.logical_or.reduceat(window > ord(" "), lines.starts - lines.starts[0])
             ends = lines.ends[has_text & ~lines.quoted & ~lines.is_comment]
             if missing <= len(ends):
@@ -100,18 +121,24 @@ class Records:
 
         Polars' parser takes that for text, and so finds other records than its splitter does.
         """
-        dialect, text = self._dialect, self._bytes
+        dialect = self._dialect
         if dialect.quote is None or self.text.find(dialect.quote, span.start, span.stop) < 0:
             return False
         may_precede = list(dialect.separator + dialect.eol + dialect.quote)
         first, quoted = span.start or self._first_record(), False
         for lines in self._windows(first, quoted):
-            start, stop = lines.starts[0], lines.ends[-1]
-            quotes = start + np.flatnonzero(text[start:stop] == dialect.quote[0])
+            start, stop = int(lines.starts[0]), int(lines.ends[-1])
+            self.prefetch(start, span.stop)
+            # With the bytes on either side, which may stand beside a quote.
+            origin = max(start - 1, 0)
+            text = self._array(origin, stop + 1)
+            is_quote = text[start - origin : stop - origin] == dialect.quote[0]
+            quotes = start + np.flatnonzero(is_quote)
             if lines.is_comment.any():
                 quotes = quotes[~lines.is_comment[lines.ends.searchsorted(quotes, side="right")]]
             opening, closing = quotes[int(quoted) :: 2], quotes[int(not quoted) :: 2]
-            before, after = text[opening[opening > first] - 1], text.take(closing + 1, mode="clip")
+            before = text[opening[opening > first] - 1 - origin]
+            after = text.take(closing + 1 - origin, mode="clip")
             if not np.isin(before, may_precede).all():
                 return True
             if not np.isin(after, [*may_precede, ord("\r")]).all():
@@ -120,6 +147,10 @@ class Records:
             if stop >= span.stop and not quoted:
                 break
         return quoted
+
+    def _window_end(self, start: int, stop: int) -> int:
+        end = start + _LARGEST_WINDOW
+        return min(stop, self.line_start(end)) if end < stop else stop
 
     def _first_record(self) -> int:
         position = self._after_lines(self._dialect.skipped_lines)
@@ -144,7 +175,7 @@ class Records:
             width = min(2 * width, _LARGEST_WINDOW)
 
     def _lines(self, start: int, stop: int, quoted: bool) -> _LineRecords:
-        dialect, window = self._dialect, self._bytes[start:stop]
+        dialect, window = self._dialect, self._array(start, stop)
         ends = np.append(np.flatnonzero(window[:-1] == dialect.eol[0]) + 1, len(window))
         starts = np.append(0, ends[:-1])
         marked = np.full(len(ends), dialect.comment is not None)

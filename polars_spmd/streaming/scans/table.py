@@ -17,8 +17,6 @@ from polars_spmd.streaming.scans.files import File
 class TableProvider(Protocol):
     """The user's scan, which can be narrowed to any of its files."""
 
-    # As the user wrote it.
-    scan: pl.LazyFrame
     serialised: dict[str, Any]
     schema: Schema
     # The name of the column and its first value.
@@ -31,6 +29,10 @@ class TableProvider(Protocol):
     has_statistics: bool
     # For `explain`: the sources before they are expanded, without credentials.
     names: Sequence[str]
+
+    @property
+    def scan(self) -> pl.LazyFrame:
+        """All rows, with the row index. It may have more columns than `schema`."""
 
     def files(self, conditions: Sequence[Expression] = ()) -> Sequence[File]:
         """In Polars' order, without those whose hive keys rule out the conditions."""

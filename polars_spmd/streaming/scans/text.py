@@ -17,7 +17,9 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.cuts import Piece, pieces_between
 from polars_spmd.streaming.scans.damage import PLACE
 from polars_spmd.streaming.scans.files import File
-from polars_spmd.streaming.scans.records import Records, TextDialect
+from polars_spmd.streaming.scans.metadata_cache import remembered
+from polars_spmd.streaming.scans.records import Records, Text, TextDialect
+from polars_spmd.streaming.scans.remote_text import RemoteText
 from polars_spmd.streaming.scans.table import FileFormat, ScanPart, ScanRequest, Split, count_rows
 
 # How Polars recognises gzip, zstd and zlib.
@@ -38,11 +40,11 @@ Parse = Callable[[bytes, int], pl.LazyFrame | None]
 
 @dataclass(eq=False, repr=False)
 class TextFormat(FileFormat):
-    """Splits text files at record boundaries. A compressed or remote file goes to one rank."""
+    """Splits text files at record boundaries. One that is compressed goes to one rank."""
 
     dialect: TextDialect
     parse: Parse
-    cuts_at = "byte range, or by file if compressed or remote"
+    cuts_at = "byte range, or by file if compressed or on a web server"
 
     def split(self, request: ScanRequest) -> Split:
         weights, rows = [file.weight for file in request.files], self._rows_in(request.files)
@@ -96,24 +98,30 @@ class TextFormat(FileFormat):
         return Sample(self.table.of_files(files[:1]).head(rows), self._rows_in(files))
 
     def _rows_in(self, files: Sequence[File]) -> float:
-        sample = files[0].contents()[:_SAMPLE_BYTES] if files[0].is_at_hand else b""
-        rows_per_byte = _ROWS_PER_BYTE
-        if sample and not sample.startswith(_COMPRESSED):
-            rows_per_byte = max(1, sample.count(self.dialect.eol)) / len(sample)
-        return sum(file.weight for file in files) * rows_per_byte
+        def rows_per_byte() -> float:
+            sample = _front_of(files[0])
+            if not sample or sample.startswith(_COMPRESSED):
+                return _ROWS_PER_BYTE
+            return max(1, sample.count(self.dialect.eol)) / len(sample)
+
+        density = remembered(files[:1], ("rows per byte", self.dialect.eol), rows_per_byte)
+        return sum(file.weight for file in files) * density
 
     def _open(self, file: File) -> "_TextFile | None":
         """`None` for a file that cannot be cut."""
-        if not file.is_at_hand or (contents := file.contents())[:4].startswith(_COMPRESSED):
+        if not file.is_at_hand and not file.is_object:
+            return None
+        contents: Text = file.contents() if file.is_at_hand else RemoteText(file)
+        if contents[:4].startswith(_COMPRESSED):
             return None
         records = Records(contents, self.dialect)
         # The preamble has one row of data; more if there is no header and the first rows are short.
         for rows in _PREAMBLE_ROWS:
             width_rows = int(min(rows, self.dialect.width_rows))
-            end = records.end_of_preamble(max(width_rows, 1))
+            preamble = contents[: records.end_of_preamble(max(width_rows, 1))]
             with contextlib.suppress(pl.exceptions.PolarsError):
-                if self.parse(contents[:end], width_rows) is not None:
-                    return _TextFile(file.path, records, end, self.parse, width_rows)
+                if self.parse(preamble, width_rows) is not None:
+                    return _TextFile(file.path, records, preamble, self.parse, width_rows)
         return None
 
     def _quoting(
@@ -142,6 +150,12 @@ class TextFormat(FileFormat):
         return states[request.context.rank], states[request.context.rank + 1]
 
 
+def _front_of(file: File) -> bytes:
+    if file.is_at_hand:
+        return file.contents()[:_SAMPLE_BYTES]
+    return file.fetch(0, min(file.size or 0, _SAMPLE_BYTES)) if file.is_object else b""
+
+
 @dataclass(eq=False, repr=False)
 class _TextFile:
     """Parses any run of a file's records, behind a copy of its preamble.
@@ -152,9 +166,13 @@ class _TextFile:
 
     path: str
     records: Records
-    preamble_end: int
+    preamble: bytes
     parser: Parse
     width_rows: int
+
+    @property
+    def preamble_end(self) -> int:
+        return len(self.preamble)
 
     def _parse(self, text: bytes) -> pl.LazyFrame:
         frame = self.parser(text, self.width_rows)
@@ -163,7 +181,7 @@ class _TextFile:
 
     @functools.cached_property
     def _preamble_rows(self) -> int:
-        return count_rows(self._parse(self.records.text[: self.preamble_end]))
+        return count_rows(self._parse(self.preamble))
 
     def count(self, block: range) -> int:
         return count_rows(self._scan(block)) - self._repeated_rows(block)
@@ -181,14 +199,14 @@ class _TextFile:
         return self._preamble_rows if block.start else 0
 
     def _scan(self, block: range) -> pl.LazyFrame:
-        text = memoryview(self.records.text)
-        preamble = text[: self.preamble_end if block.start else 0]
-        return self._parse(b"".join([preamble, text[block.start : block.stop]]))
+        preamble = self.preamble if block.start else b""
+        return self._parse(b"".join([preamble, self.records.view(block.start, block.stop)]))
 
     def blocks(self, span: range, first_width: int) -> Iterator[range]:
         """Runs of whole records. They start small, in case only a few rows are wanted."""
         start, width = span.start, first_width
         while start < span.stop:
+            self.records.prefetch(start, min(span.stop, start + 4 * width))
             known = max(start, self.preamble_end)
             line = min(span.stop, self.records.line_start(known + max(width, self.preamble_end)))
             stop = self.records.record_start(line, self.records.quoting_at(known, line)[0])
@@ -221,13 +239,16 @@ class _ByteRange:
     def read(
         self, names: list[str] | None, predicate: pl.Expr | None, limit: int | None, _: int | None
     ) -> Iterator[pl.DataFrame]:
-        for block in self._text.blocks(self._span, self._first_width):
-            rows = self._rows(block, list(self.schema) if names is None else names)
-            if limit is not None:
-                rows, limit = rows.head(limit), limit - rows.height
-            yield rows if predicate is None else rows.filter(predicate)
-            if limit is not None and limit <= 0:
-                return
+        try:
+            for block in self._text.blocks(self._span, self._first_width):
+                rows = self._rows(block, list(self.schema) if names is None else names)
+                if limit is not None:
+                    rows, limit = rows.head(limit), limit - rows.height
+                yield rows if predicate is None else rows.filter(predicate)
+                if limit is not None and limit <= 0:
+                    return
+        finally:
+            self._text.records.release()
 
     def _rows(self, block: range, names: Sequence[str]) -> pl.DataFrame:
         constants = {_UNPARSED: pl.lit(None), self._path_column: pl.lit(self._text.path)}

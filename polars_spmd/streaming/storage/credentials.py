@@ -1,19 +1,16 @@
 """Turns the options and credentials that Polars was given into those of obstore."""
 
 import configparser
+import functools
 import json
 import os
 import pickle
 import re
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import Any
-from weakref import WeakKeyDictionary
-
-import obstore
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.secrets import redacted
@@ -46,9 +43,6 @@ _ENDPOINT_VARIABLES = ("AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"
 _RETRY_SECONDS = 20.0
 _RETRIES = 8
 
-_making_clients = threading.RLock()
-_clients: "WeakKeyDictionary[CloudOptions, dict[str, Any]]" = WeakKeyDictionary()
-
 
 @dataclass(frozen=True, repr=False, eq=False)
 class CloudOptions:
@@ -80,14 +74,6 @@ class CloudOptions:
     def endpoint(self) -> str:
         """The server or account that they name, if any."""
         return redacted(self.config.get("endpoint", self.config.get("account_name", "")))
-
-    def client_of(self, root: str) -> Any:
-        """obstore's client of the bucket at `root`, whose connections all its requests share."""
-        with _making_clients:
-            made = _clients.setdefault(self, {})
-            if root not in made:
-                made[root] = obstore.store.from_url(root, **self.for_obstore(root))
-            return made[root]
 
     def for_obstore(self, root: str) -> dict[str, Any]:
         """The arguments of `obstore.store.from_url` for the bucket at `root`."""
@@ -158,8 +144,13 @@ def _aws_defaults(bucket: str, config: Mapping[str, str], provider: Any) -> dict
     if not has_region and "region" in profile:
         defaults["region"] = profile["region"]
     elif not has_region and not has_endpoint:
-        import pyarrow.fs
-
         with suppress(OSError):
-            defaults["region"] = pyarrow.fs.resolve_s3_region(bucket)
+            defaults["region"] = _region_of(bucket)
     return defaults
+
+
+@functools.cache
+def _region_of(bucket: str) -> str:
+    import pyarrow.fs
+
+    return str(pyarrow.fs.resolve_s3_region(bucket))

@@ -1,5 +1,6 @@
 """A bucket of S3, Google Cloud Storage or Azure as a `Store`, through obstore."""
 
+import itertools
 import os
 import re
 import threading
@@ -14,6 +15,7 @@ from obstore.exceptions import BaseError, PermissionDeniedError, Unauthenticated
 
 from polars_spmd.common.caching import cached_property
 from polars_spmd.common.secrets import redacted
+from polars_spmd.streaming.storage.clients import client_of, server_of
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.paths import COMMIT, RESERVED, Pattern
 from polars_spmd.streaming.storage.store import Listing, Stamp, Store, Target
@@ -32,6 +34,7 @@ _SCHEMES = {"s3a": "s3", "gcs": "gs", "gcp": "gs"}
 _REQUESTS_AT_ONCE = 16
 # From this many objects in one folder, a listing is quicker than asking for each.
 _MANY = 64
+_PAGE = 1000
 # S3 copies no larger object in one request.
 _LARGEST_COPY = 5 << 30
 _CHUNK = 32 << 20
@@ -62,7 +65,12 @@ class ObjectStore(Store):
 
     @cached_property
     def _client(self) -> Any:
-        return self.options.client_of(self.root)
+        return client_of(self.root, self.options)
+
+    @property
+    def server(self) -> bytes:
+        """Equal on ranks whose settings send their requests to the same place. It is no secret."""
+        return server_of(self.root, self.options)
 
     @contextmanager
     def _request(self, path: str) -> Iterator[str]:
@@ -85,17 +93,25 @@ class ObjectStore(Store):
         return "/" + path.strip("/")
 
     def stamps(self, paths: Collection[str]) -> dict[str, Stamp]:
-        by_folder = defaultdict(list)
-        for path in paths:
-            by_folder[os.path.dirname(path)].append(path)
-        requests = [
-            (folder, wanted)
-            for folder, each in by_folder.items()
-            for wanted in ([each] if len(each) >= _MANY else ([one] for one in each))
-        ]
+        stamps = self._stamps_between(paths) if len(_requests_for(paths)) >= _MANY else {}
+        requests = _requests_for([path for path in paths if path not in stamps])
         found = in_parallel(lambda request: self._metadata(*request), requests)
-        stamps = {f"/{meta['path']}": _stamp(meta) for some in found for meta in some}
+        stamps |= {f"/{meta['path']}": _stamp(meta) for some in found for meta in some}
         return {path: stamps[path] for path in paths if path in stamps}
+
+    def _stamps_between(self, paths: Collection[str]) -> dict[str, Stamp]:
+        """Of objects from the first of `paths` to the last, for as long as listing is quicker."""
+        first, last = min(paths)[1:], max(paths)[1:]
+        stamps: dict[str, Stamp] = {}
+        # Credentials may cover no listing there. Not all stores take an offset.
+        with suppress(OSError), self._request(os.path.commonpath(list(paths))) as key:
+            offset = first[:-1].rstrip("/") or None
+            pages = obstore.list(self._client, key, offset=offset, chunk_size=_PAGE)
+            for page in itertools.islice(pages, len(paths) // _MANY):
+                stamps |= {f"/{meta['path']}": _stamp(meta) for meta in page}
+                if page[-1]["path"] >= last:
+                    break
+        return stamps
 
     def _metadata(self, folder: str, paths: list[str]) -> list[Any]:
         if len(paths) > 1:
@@ -110,7 +126,7 @@ class ObjectStore(Store):
 
     def list_all(self, folder: str) -> dict[str, Stamp]:
         with self._request(folder) as key:
-            found = obstore.list(self._client, key, chunk_size=1000).collect()
+            found = obstore.list(self._client, key, chunk_size=_PAGE).collect()
         return {f"/{meta['path']}": _stamp(meta) for meta in found}
 
     def list_folder(self, folder: str, pattern: Pattern, *, stamps: bool) -> Listing:
@@ -163,9 +179,12 @@ class ObjectStore(Store):
         with self._request(path) as key:
             return bytes(obstore.get(self._client, key).bytes())
 
-    def read_range(self, path: str, start: int, stop: int) -> bytes:
+    def read_range(self, path: str, start: int, stop: int) -> tuple[bytes, Stamp]:
+        """Some of an object's bytes, and the version that they are of."""
         with self._request(path) as key:
-            return bytes(obstore.get_range(self._client, key, start=start, end=stop))
+            reply = obstore.get(self._client, key, options={"range": (start, stop)})
+            stamp = _stamp(reply.meta)
+            return bytes(reply.bytes()), stamp
 
     def write(self, path: str, content: bytes) -> None:
         with self._request(path) as key:
@@ -195,6 +214,22 @@ class ObjectStore(Store):
                 in_parallel(lambda path: self.remove([path]), paths)
 
 
+def is_object_url(url: str) -> bool:
+    return _URL.fullmatch(url) is not None
+
+
+def _requests_for(paths: Iterable[str]) -> list[tuple[str, list[str]]]:
+    """Folders, each with the paths in it that one request asks about."""
+    by_folder = defaultdict(list)
+    for path in paths:
+        by_folder[os.path.dirname(path)].append(path)
+    return [
+        (folder, wanted)
+        for folder, each in by_folder.items()
+        for wanted in ([each] if len(each) >= _MANY else ([one] for one in each))
+    ]
+
+
 def staging_prefix(target: Target) -> str:
     return os.path.join(target.folder, COMMIT, target.slot, "staging")
 
@@ -205,13 +240,13 @@ def _stamp(meta: Any) -> Stamp:
 
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """The results in the order of the items. After an error, it raises once no request is under way.
+    """The results, in order. After an error, it raises once no request is under way.
 
     Python's own pools take no work once the main thread has ended, when a commit may still run.
     """
     pending = list(enumerate(items))[::-1]
     results: dict[int, R] = {}
-    errors: list[BaseException] = []
+    errors: dict[int, BaseException] = {}
 
     def serve() -> None:
         while not errors:
@@ -222,7 +257,7 @@ def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
             try:
                 results[at] = request(item)
             except BaseException as error:
-                errors.append(error)
+                errors[at] = error
 
     count = min(len(pending), _REQUESTS_AT_ONCE) - 1
     threads = [threading.Thread(target=serve, name="spmd-request") for _ in range(count)]
@@ -232,5 +267,5 @@ def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:
     for thread in threads:
         thread.join()
     if errors:
-        raise errors[0]
+        raise errors[min(errors)]
     return [results[at] for at in range(len(results))]

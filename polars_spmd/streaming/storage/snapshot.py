@@ -16,18 +16,18 @@ from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.leases import Check, polling
-from polars_spmd.streaming.storage.objects import in_parallel
+from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel
 from polars_spmd.streaming.storage.participant import holders_in_the_way
 from polars_spmd.streaming.storage.paths import as_scanned
 from polars_spmd.streaming.storage.recovery import Recovery
 from polars_spmd.streaming.storage.sources import ListedSource, list_sources
-from polars_spmd.streaming.storage.store import Stamp, Store, is_unchanged
+from polars_spmd.streaming.storage.store import Listing, Stamp, Store, is_unchanged
 
 T = TypeVar("T")
 
 _WEB = ("http://", "https://")
 _WEB_RETRY = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
-# Text is fetched whole, with one request.
+# From a web server text is fetched whole, with one request.
 _READ_IN_RANGES = ("Parquet", "Ipc")
 _ATTEMPTS = 50
 _ATTEMPTS_WITHOUT_COMMIT = 3
@@ -63,6 +63,8 @@ class InputFile(NamedTuple):
     stamp: Stamp | None
     # Polars' name for it, such as "Parquet".
     format: str
+    # Whether another rank, which uses the same server, checks it for this one.
+    is_delegated: bool = False
 
     @property
     def url(self) -> str:
@@ -72,7 +74,7 @@ class InputFile(NamedTuple):
 class Snapshot:
     """The versions of a query's input files, once no commit to them is under way.
 
-    Take it before Polars looks at the files, ask `is_final` after, and `verify` at the end.
+    Take it before Polars looks at the files, ask `is_final` after, and `changed` at the end.
     """
 
     def __init__(self, check: Check = lambda: None) -> None:
@@ -86,29 +88,50 @@ class Snapshot:
         self._has_staging = False
 
     def add_scan(self, scan: Mapping[str, Any]) -> None:
-        """Wait for, or recover, the commits to the files of a serialised scan, and note those.
+        self.add_scans([scan])
+
+    def add_scans(self, scans: Iterable[Mapping[str, Any]]) -> None:
+        """Wait for, or recover, the commits to the files of serialised scans, and note those.
 
         An error waits for `raise_error`, since the query may not have its ID yet.
         """
-        urls = [as_scanned(each["inner"]) for each in scan["sources"].get("Paths", ())]
-        shared, kind = scan["unified_scan_args"], variant(scan["scan_type"])[0]
-        key = repr((urls, shared["glob"], shared["cloud_options"], kind))
-        if key in self._seen or kind == "PythonDataset" or self._error:
+        if self._error:
             return
-        self._seen.add(key)
+        # Scans of one format with the same credentials share the search for commits.
+        groups: defaultdict[tuple[Store, str, str], list[ListedSource]] = defaultdict(list)
         try:
-            options = CloudOptions.from_polars(shared["cloud_options"])
-            for store, sources in _by_store(urls, options, glob=shared["glob"]).items():
-                self._add(store, sources, kind)
-            if kind in _READ_IN_RANGES:
-                servers = WebServers(options)
-                on_web = [e for e in urls if e.startswith(_WEB) and not ListedSource.of(e, options)]
-                for url, stamp in servers.stamps(on_web).items():
-                    self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
+            for scan in scans:
+                urls, shared = _urls_of(scan), scan["unified_scan_args"]
+                kind, access = variant(scan["scan_type"])[0], repr(shared["cloud_options"])
+                key = repr((urls, shared["glob"], access, kind))
+                if key in self._seen or kind == "PythonDataset":
+                    continue
+                self._seen.add(key)
+                options = CloudOptions.from_polars(shared["cloud_options"])
+                for store, sources in _by_store(urls, options, glob=shared["glob"]).items():
+                    groups[store, kind, access] += sources
+                if kind in _READ_IN_RANGES:
+                    self._add_web(urls, options, kind)
+            settled = in_parallel(lambda key: self._settled(key[0], groups[key]), groups)
         except Exception as error:
             self._error = error
+            return
+        for (store, kind, _), (listing, known) in zip(groups, settled, strict=True):
+            self._has_staging |= bool(listing.staging_areas)
+            for path, stamp in listing.files.items():
+                self._files.setdefault((store, path), InputFile(store, path, stamp, kind))
+            if any(each.pattern is not None for each in known):
+                self._listings.append((store, known, set(listing.files)))
 
-    def _add(self, store: Store, sources: list[ListedSource], kind: str) -> None:
+    def _add_web(self, urls: Sequence[str], options: CloudOptions, kind: str) -> None:
+        servers = WebServers(options)
+        on_web = [e for e in urls if e.startswith(_WEB) and not ListedSource.of(e, options)]
+        for url, stamp in servers.stamps(on_web).items():
+            self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
+
+    def _settled(
+        self, store: Store, sources: list[ListedSource]
+    ) -> tuple[Listing, list[ListedSource]]:
         recovery = Recovery(self._check)
         for _ in polling(self._check, store.url(sources[0].path)):
             listing, known = list_sources(store, sources, stamps=True)
@@ -116,11 +139,13 @@ class Snapshot:
                 break
         recovery.recover_dead(listing.targets)
         recovery.sweep(listing)
-        self._has_staging |= bool(listing.staging_areas)
-        for path, stamp in listing.files.items():
-            self._files.setdefault((store, path), InputFile(store, path, stamp, kind))
-        if any(each.pattern is not None for each in known):
-            self._listings.append((store, known, set(listing.files)))
+        return listing, known
+
+    def adopt(self, files: Iterable[InputFile]) -> None:
+        """Note objects that another snapshot has listed, perhaps on another rank."""
+        for file in files:
+            assert isinstance(file.store, Store)
+            self._files[file.store, file.path] = file
 
     def raise_error(self) -> None:
         if self._error is not None:
@@ -151,6 +176,18 @@ class Snapshot:
     def files(self) -> list[InputFile]:
         return [*self._files.values(), *self._on_web.values()]
 
+    def named_by(self, scan: Mapping[str, Any]) -> list[InputFile]:
+        """The files of a scan that names each of them, and finds them all. Of another, none."""
+        shared = scan["unified_scan_args"]
+        options = CloudOptions.from_polars(shared["cloud_options"])
+        found = []
+        for url in _urls_of(scan):
+            source = ListedSource.of(url, options, glob=shared["glob"])
+            if source is None or source.pattern or (source.store, source.path) not in self._files:
+                return []
+            found.append(self._files[source.store, source.path])
+        return found
+
     def files_of(self, scan: Mapping[str, Any], urls: Sequence[str]) -> list[InputFile]:
         """Those that Polars has found for the scan."""
         kind = variant(scan["scan_type"])[0]
@@ -160,8 +197,10 @@ class Snapshot:
             paths = [each.path for each in sources]
             late = store.stamps([path for path in paths if (store, path) not in self._files])
             for path in paths:
-                known = self._files.get((store, path))
-                found.append(InputFile(store, path, known.stamp if known else late.get(path), kind))
+                file = self._files.get((store, path)) or InputFile(
+                    store, path, late.get(path), kind
+                )
+                found.append(file._replace(store=store, format=kind))
         return found
 
 
@@ -181,19 +220,33 @@ def on_one_version(resolve: Callable[[Snapshot], T], take: Callable[[], Snapshot
                 return resolved
 
 
-def verify(files: Iterable[InputFile]) -> None:
-    """Raise if any has changed, since the rows that were read may then be of two versions."""
+def changed(files: Iterable[InputFile]) -> InputFile | None:
+    """One that is no longer as it was listed, so that its rows may be of two versions."""
     by_store = defaultdict(list)
     for file in files:
-        by_store[file.store].append(file)
-    for store, own in by_store.items():
-        stamps = store.stamps({file.path for file in own})
-        for file in own:
-            if not is_unchanged(file.stamp, stamps.get(file.path)):
-                raise SPMDError(
-                    f"the file {redacted(file.url)} was changed, replaced or removed while the "
-                    "query read it, so its rows may be of two versions. Run the query again"
-                )
+        # Credentials may cover only the files of their own scan.
+        by_store[file.store, _access_to(file.store)].append(file)
+
+    def first_in(own: list[InputFile]) -> InputFile | None:
+        stamps = own[0].store.stamps({file.path for file in own})
+        return next((e for e in own if not is_unchanged(e.stamp, stamps.get(e.path))), None)
+
+    return next(filter(None, in_parallel(first_in, by_store.values())), None)
+
+
+def changed_error(url: str) -> SPMDError:
+    return SPMDError(
+        f"the file {redacted(url)} was changed, replaced or removed while the query read it, "
+        "so its rows may be of two versions. Run the query again"
+    )
+
+
+def _access_to(store: Store | WebServers) -> CloudOptions | None:
+    return store.options if isinstance(store, ObjectStore) else None
+
+
+def _urls_of(scan: Mapping[str, Any]) -> list[str]:
+    return [as_scanned(each["inner"]) for each in scan["sources"].get("Paths", ())]
 
 
 def _by_store(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from polars_spmd.streaming.storage import paths
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.local import LOCAL
-from polars_spmd.streaming.storage.objects import ObjectStore
+from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel
 from polars_spmd.streaming.storage.paths import EVERYTHING, FOLDER, Pattern
 from polars_spmd.streaming.storage.store import Listing, Store
 
@@ -34,7 +34,9 @@ class ListedSource:
             store, path = found
         else:
             return None
-        path, pattern = (glob and paths.split_glob(path)) or (path, None)
+        is_prefix = store != LOCAL and url.endswith("/")
+        plain = path, EVERYTHING if is_prefix else None
+        path, pattern = (glob and paths.split_glob(path)) or plain
         return cls(store, _absolute(path) if store == LOCAL else store.resolve(path), pattern)
 
 
@@ -51,6 +53,7 @@ def list_sources(
     found = Listing({**store.stamps([each.path for each in sources if each.pattern is None])})
     slots: defaultdict[str, set[str]] = defaultdict(set)
     resolve = resolver(store)
+    folders: list[tuple[str, Pattern]] = []
     for at, source in enumerate(sources):
         real = resolve(source.path)
         if source.pattern is None:
@@ -58,8 +61,15 @@ def list_sources(
         if source.pattern is not None or source.path not in found.files:
             sources[at] = ListedSource(store, source.path, pattern := source.pattern or EVERYTHING)
             slots[real].add(FOLDER)
-            with suppress(PermissionError):  # Then Polars cannot list it either.
-                found.add(store.list_folder(source.path, pattern, stamps=stamps))
+            folders.append((source.path, pattern))
+
+    def list_folder(folder: tuple[str, Pattern]) -> Listing:
+        with suppress(PermissionError):  # Then Polars cannot list it either.
+            return store.list_folder(*folder, stamps=stamps)
+        return Listing()
+
+    for listing in (map if store == LOCAL else in_parallel)(list_folder, dict.fromkeys(folders)):
+        found.add(listing)
     for folder in {above for each in list(slots) for above in paths.upwards(each)}:
         slots[folder].add(FOLDER)
     found.add(store.commits_at(slots))

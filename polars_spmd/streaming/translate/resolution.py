@@ -1,29 +1,50 @@
-"""What rank 0 looks up once for all ranks: the versions and files of a query's tables.
+"""What rank 0 looks up once for all ranks: the versions and files of a query's tables and objects.
 
-A resolution is pickled, and holds no credentials. Where none is handed to a step, as in `explain`
-or on one rank, translation looks it up itself.
+A resolution is pickled, and holds no credentials. Where none is handed to a step, as in `explain`,
+translation looks up a table itself, and Polars lists a scan.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.translate import tables
+from polars_spmd.streaming.scans.listing import ListedScan
+from polars_spmd.streaming.storage.leases import Check
+from polars_spmd.streaming.translate import remote_scans, tables
 
 
 def steps_to_resolve(roots: Sequence[Step]) -> list[Step]:
     """The same on all ranks whose plans are equal."""
-    return [step for step in inputs_first(roots) if tables.is_table_step(step)]
+    steps = inputs_first(roots)
+    return [e for e in steps if tables.is_table_step(e) or remote_scans.is_remote_step(e)]
 
 
-def resolve(roots: Sequence[Step]) -> list[Any]:
-    """Look up the steps that have no resolution yet, inputs first. Returns those of all."""
+def resolve(roots: Sequence[Step], check: Check | None = None) -> list[Any]:
+    """Look up the steps that have no resolution yet, inputs first. Returns those of all.
+
+    Scans of files are listed only with a `check`, which can end their wait for a commit.
+    """
     steps = steps_to_resolve(roots)
+    scans = [e for e in steps if e.resolution is None and not tables.is_table_step(e)]
+    if scans and check is not None:
+        for step, listed in zip(scans, remote_scans.resolve(scans, check), strict=True):
+            step.resolution = listed
     for step in steps:
-        if step.resolution is None:
+        if step.resolution is None and tables.is_table_step(step):
             step.resolution = tables.resolve(step, roots)
     return [step.resolution for step in steps]
+
+
+def for_other_ranks(resolutions: Sequence[Any]) -> list[Any]:
+    return [replace(e, scan=None) if isinstance(e, ListedScan) else e for e in resolutions]
+
+
+def listed_scans(roots: Sequence[Step]) -> list[Step]:
+    """The steps whose objects have been listed."""
+    steps = inputs_first(roots)
+    return [e for e in steps if isinstance(e.resolution, ListedScan) and e.resolution.urls]
 
 
 def adopt(roots: Sequence[Step], resolutions: Sequence[Any]) -> None:

@@ -24,7 +24,9 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.footers import footer_bytes
+from polars_spmd.streaming.scans.listing import ListedScan
 from polars_spmd.streaming.scans.metadata_cache import remembered
+from polars_spmd.streaming.scans.records import TextDialect
 from polars_spmd.streaming.scans.table import count_rows
 from polars_spmd.streaming.storage.paths import GLOB, for_scan
 from polars_spmd.streaming.translate import scan_options
@@ -40,13 +42,14 @@ class _SerialisedScan:
 
     has_statistics = False
 
-    def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
+    def __init__(self, step: Step, scan: Callable[[], pl.LazyFrame]) -> None:
         self._step = step
         self._options = scan_options.unified_options(step.fields)
         index = self._options["row_index"]
-        self.scan = scan
+        self._as_written = scan
+        self._listed = listed = _listing_of(step)
         self.serialised = step.fields
-        self.schema = schema_of(scan)
+        self.schema = listed.schema if listed else schema_of(scan())
         self.row_index: tuple[str, int] | None = index and (index["name"], index["offset"])
         self.n_rows = scan_options.row_limit(self._options)
         self.path_column: str | None = self._options["include_file_paths"]
@@ -54,7 +57,8 @@ class _SerialisedScan:
         added = (self.path_column, index and index["name"])
         # Those that come from the files and their hive keys.
         self.columns = {name: dtype for name, dtype in self.schema.items() if name not in added}
-        self._hive_values = pl.DataFrame()
+        # A row for each file, or no columns.
+        self.hive_table = listed.hive_values if listed else pl.DataFrame()
 
         kind, sources = variant(step.fields["sources"])
         self.names: Sequence[str]
@@ -62,18 +66,35 @@ class _SerialisedScan:
             self.names = [f"{len(sources)} in memory"]
             self._files = [File(_BUFFER_PATH, len(each), bytes(each)) for each in sources]
         elif kind == "Paths":
-            paths = [each["inner"] for each in sources]
-            self.names = list(map(redacted, paths))
-            self._files = named_files(step) or self._expanded()
+            self.names = list(map(redacted, scan_options.named_paths(step.fields)))
+            self._files = _listed_files(step) or named_files(step) or self._expanded()
         else:
             raise Unsupported("it reads neither paths nor buffers")
+
+    @cached_property
+    def scan(self) -> pl.LazyFrame:
+        if self._listed is None:
+            return self._as_written()
+        if self._listed.scan is not None:
+            return self._listed.scan
+        if list(self._listed.urls) == scan_options.named_paths(self.serialised):
+            return scan_of(self._step, self._files)
+        kept = {name: self._options[name] for name in ("row_index", "pre_slice")}
+        return _pointed_at(
+            self._step, self._files, self.serialised["scan_type"], **self._keys, **kept
+        )
+
+    @cached_property
+    def _keys(self) -> dict[str, Any]:
+        """The options that give a scan of single files the hive keys of the whole."""
+        return {}
 
     def _expanded(self) -> list[File]:
         node = _scan_node(self._listable)
         if node is None:
             return []
         if node.hive_parts is not None:
-            self._hive_values = polars_compat.wrap_df(node.hive_parts)
+            self.hive_table = polars_compat.wrap_df(node.hive_parts)
         sizes = getattr(node, "source_sizes", None) or [None] * len(node.paths)
         return list(map(File.at, node.paths, sizes))
 
@@ -83,7 +104,7 @@ class _SerialisedScan:
         return self.scan
 
     def files(self, conditions: Sequence[Expression] = ()) -> Sequence[File]:
-        keys = set(self._hive_values.columns)
+        keys = set(self.hive_table.columns)
         on_keys = [c.polars for c in conditions if c.columns and c.columns <= keys]
         if not on_keys:
             return self._files
@@ -92,10 +113,10 @@ class _SerialisedScan:
         return [file for file in self._files if file.path in kept]
 
     def hive_values(self, name: str, files: Sequence[File]) -> pl.Series | None:
-        if name not in self._hive_values or len(self._hive_values) != len(self._files):
+        if name not in self.hive_table or len(self.hive_table) != len(self._files):
             return None
         positions = {file.path: at for at, file in enumerate(self._files)}
-        return self._hive_values[name].gather([positions[file.path] for file in files])
+        return self.hive_table[name].gather([positions[file.path] for file in files])
 
     def without_statistics(self) -> Self:
         return self
@@ -107,14 +128,14 @@ class _SerialisedScan:
 class ColumnarTable(_SerialisedScan):
     """A Parquet or IPC scan, with the types of its first file and of all files' hive keys."""
 
-    def __init__(self, step: Step, scan: pl.LazyFrame) -> None:
+    def __init__(self, step: Step, scan: Callable[[], pl.LazyFrame]) -> None:
         super().__init__(step, scan)
         self._scan_type = step.fields["scan_type"]
         kind, contents = variant(self._scan_type)
         self.has_statistics = bool(contents["options"].get(_STATISTICS[kind]))
         # Given files instead of their directory, Polars also takes keys from the path above it.
-        keys = _HIVE_KEY.findall(self._files[0].path) if self._hive_values.width else []
-        self._outer_keys = keys[: max(0, len(keys) - self._hive_values.width)]
+        keys = _HIVE_KEY.findall(self._files[0].path) if self.hive_table.width else []
+        self._outer_keys = keys[: max(0, len(keys) - self.hive_table.width)]
         names = [*self._outer_keys, *self.schema]
         if len(set(names)) < len(names):
             raise Unsupported(
@@ -123,6 +144,8 @@ class ColumnarTable(_SerialisedScan):
 
     @cached_property
     def _listable(self) -> pl.LazyFrame:
+        if self._listed is not None:
+            return _unopened(self._step, self.columns, self._files, **self._keys)
         kind, contents = variant(self._step.fields["scan_type"])
         if kind == "Parquet" and contents["options"].get("decryption") is None:
             return self.scan
@@ -130,12 +153,13 @@ class ColumnarTable(_SerialisedScan):
         return _unopened(self._step, self.columns)
 
     @cached_property
-    def _hive_options(self) -> dict[str, Any]:
-        if not self._hive_values.width:
-            return {"enabled": False, "schema": None}
-        dtypes: Schema = dict.fromkeys(self._outer_keys, pl.String())
-        dtypes |= {key: self.columns[key] for key in self._hive_values.columns}
-        return {"enabled": True, "schema": _fields(pl.LazyFrame(schema=dtypes))["schema"]}
+    def _keys(self) -> dict[str, Any]:
+        hive: dict[str, Any] = {"enabled": False, "schema": None}
+        if self.hive_table.width:
+            dtypes: Schema = dict.fromkeys(self._outer_keys, pl.String())
+            dtypes |= {key: self.columns[key] for key in self.hive_table.columns}
+            hive = {"enabled": True, "schema": _fields(pl.LazyFrame(schema=dtypes))["schema"]}
+        return {"hive_options": self._options["hive_options"] | hive}
 
     def without_statistics(self) -> Self:
         kind, contents = variant(self._scan_type)
@@ -159,8 +183,7 @@ class ColumnarTable(_SerialisedScan):
         return self._unaligned([first, *files]).slice(count_rows(self._unaligned([first])))
 
     def _unaligned(self, files: Sequence[File]) -> pl.LazyFrame:
-        hive = self._options["hive_options"] | self._hive_options
-        return _pointed_at(self._step, files, self._scan_type, hive_options=hive)
+        return _pointed_at(self._step, files, self._scan_type, **self._keys)
 
 
 class TextTable(_SerialisedScan):
@@ -168,7 +191,9 @@ class TextTable(_SerialisedScan):
 
     _parse: Callable[..., pl.LazyFrame]
 
-    def __init__(self, step: Step, scan: pl.LazyFrame, kind: str, options: Any) -> None:
+    def __init__(
+        self, step: Step, scan: Callable[[], pl.LazyFrame], kind: str, options: Any
+    ) -> None:
         super().__init__(step, scan)
         # Through Polars' functions, which take text without the copy that a serialised plan makes.
         if kind == "Csv":
@@ -179,6 +204,7 @@ class TextTable(_SerialisedScan):
             self._parse = partial(pl.scan_ndjson, schema=self.columns, ignore_errors=ignore_errors)
         else:
             self._parse = partial(pl.scan_lines, name=options["name"])
+        self.dialect = scan_options.csv_dialect(options) if kind == "Csv" else TextDialect()
         self._policies = scan_options.column_policies(self._options)
 
     def parse(self, text: bytes, width_rows: int) -> pl.LazyFrame | None:
@@ -222,32 +248,61 @@ def look_for_damage(step: Step, search: DamageSearch) -> None:
         search.look_at(files, read)
 
 
-def _unopened(step: Step, columns: Schema, **changes: Any) -> pl.LazyFrame:
-    """A Parquet scan of the same paths. Since it has a schema, Polars lists them and opens none."""
+def _listing_of(step: Step) -> ListedScan | None:
+    listed = step.resolution
+    return listed if isinstance(listed, ListedScan) and listed.urls else None
+
+
+def _listed_files(step: Step) -> list[File]:
+    if (listed := _listing_of(step)) is None:
+        return []
+    options = scan_options.cloud_options(step.fields)
+    return [File.listed(*each, options) for each in zip(listed.urls, listed.stamps, strict=True)]
+
+
+def _unopened(
+    step: Step, columns: Schema, files: Sequence[File] = (), **changes: Any
+) -> pl.LazyFrame:
+    """A Parquet scan of the same paths, or of `files`. With a schema, Polars opens none of them."""
+    parquet = _fields(pl.scan_parquet(b"", schema=columns))["scan_type"]
+    if files:
+        return step.on(**_reading(step, files, changes), scan_type=parquet)
     options = scan_options.without_staged_files(step.fields["unified_scan_args"])
     options |= {"row_index": None, "pre_slice": None, **changes}
-    parquet = _fields(pl.scan_parquet(b"", schema=columns))["scan_type"]
     return step.on(unified_scan_args=options, scan_type=parquet)
 
 
 def _pointed_at(step: Step, files: Sequence[File], scan_type: Any, **changes: Any) -> pl.LazyFrame:
+    return resolved(step, files, **_reading(step, files, changes), scan_type=scan_type)
+
+
+def _reading(step: Step, files: Sequence[File], changes: dict[str, Any]) -> dict[str, Any]:
+    """The fields that make the scan read all rows of `files`, with `changes` to its options."""
     sources: dict[str, Any] = {"Paths": [{"inner": for_scan(file.path)} for file in files]}
     if files[0].buffer is not None:
         sources = {"Buffers": [file.buffer for file in files]}
     cleared = dict.fromkeys(["row_index", "pre_slice", "hidden_file_prefix"])
     options = {**step.fields["unified_scan_args"], **cleared, "glob": False, **changes}
-    return resolved(step, files, sources=sources, unified_scan_args=options, scan_type=scan_type)
+    if "source_sizes" in options and all(file.is_listed for file in files):
+        # Polars 2 then asks neither whether each is a folder, nor for its size.
+        options |= {"expand_paths": False, "source_sizes": [file.size for file in files]}
+    return {"sources": sources, "unified_scan_args": options}
 
 
 def named_files(step: Step) -> list[File]:
     """The files of a scan that names local ones and needs no listing. Of another, none."""
     options = step.fields["unified_scan_args"]
-    hive = options["hive_options"]
-    paths = [each["inner"] for each in step.fields["sources"].get("Paths", ())]
+    hive, paths = options["hive_options"], scan_options.named_paths(step.fields)
     is_plain = not (hive["enabled"] or hive["schema"] or options["hidden_file_prefix"])
     if is_plain and all(os.path.isfile(each) and not GLOB.search(each) for each in paths):
         return list(map(File.at, paths))
     return []
+
+
+def scan_of(step: Step, named: Sequence[File]) -> pl.LazyFrame:
+    """The user's scan. `named` has its files if it names each of them."""
+    arguments = scan_options.without_staged_files(step.fields["unified_scan_args"])
+    return resolved(step, named, unified_scan_args=arguments)
 
 
 def resolved(step: Step, files: Sequence[File], **changes: Any) -> pl.LazyFrame:

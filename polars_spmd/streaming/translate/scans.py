@@ -1,5 +1,9 @@
 """Translates a file scan into the operator that partitions it."""
 
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import polars as pl
 
 from polars_spmd.common.polars_compat import variant
@@ -10,7 +14,6 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.scans.columnar import Columnar, Parquet
 from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.operator import FileScan
-from polars_spmd.streaming.scans.records import TextDialect
 from polars_spmd.streaming.scans.text import TextFormat
 from polars_spmd.streaming.scans.unsplit import UnsplitSource
 from polars_spmd.streaming.translate import scan_options
@@ -19,7 +22,7 @@ from polars_spmd.streaming.translate.scan_tables import (
     TextTable,
     look_for_damage,
     named_files,
-    resolved,
+    scan_of,
 )
 
 _NAMES = {
@@ -33,8 +36,15 @@ _COLUMNAR = {"Ipc": Columnar, "Parquet": Parquet}
 
 
 def translate_scan(step: Step) -> Operator:
-    try:
+    with explaining_errors(step):
         return _translate(step)
+
+
+@contextmanager
+def explaining_errors(step: Step) -> Iterator[None]:
+    """Around whatever makes Polars resolve the scan."""
+    try:
+        yield
     except (Exception, pl.exceptions.PanicException) as error:
         if isinstance(error, READ_ERRORS):
             look_for_damage(step, DamageSearch(error))
@@ -43,16 +53,20 @@ def translate_scan(step: Step) -> Operator:
 
 
 def _translate(step: Step) -> Operator:
-    arguments = scan_options.without_staged_files(step.fields["unified_scan_args"])
-    scan = resolved(step, named_files(step), unified_scan_args=arguments)
     kind = variant(step.fields["scan_type"])[0]
     name = _NAMES.get(kind, kind)
+    scan = functools.cache(lambda: scan_of(step, named_files(step)))
     try:
-        options = scan_options.format_options(step.fields)
-        if kind in _COLUMNAR:
-            return FileScan(_COLUMNAR[kind](name, ColumnarTable(step, scan)))
-        table = TextTable(step, scan, kind, options)
-        dialect = scan_options.csv_dialect(options) if kind == "Csv" else TextDialect()
-        return FileScan(TextFormat(name, table, dialect, table.parse))
+        table = table_of(step, scan)
     except Unsupported as reason:
-        return UnsplitSource(scan, f"scan of {name}", str(reason))
+        return UnsplitSource(scan(), f"scan of {name}", str(reason))
+    if isinstance(table, TextTable):
+        return FileScan(TextFormat(name, table, table.dialect, table.parse))
+    return FileScan(_COLUMNAR[kind](name, table))
+
+
+def table_of(step: Step, scan: Callable[[], pl.LazyFrame]) -> ColumnarTable | TextTable:
+    """Raises `Unsupported` for a scan that is not safe to split."""
+    kind = variant(step.fields["scan_type"])[0]
+    options = scan_options.format_options(step.fields)
+    return ColumnarTable(step, scan) if kind in _COLUMNAR else TextTable(step, scan, kind, options)

@@ -14,7 +14,7 @@ SEEDS = range(int(os.environ.get("CSV_FUZZ_SEEDS", "3")))
 FILES_PER_SEED = 12
 
 
-def random_scan(rng):
+def random_scan(rng, scan=pl.scan_csv):
     separator, quote = rng.choice(",;\t"), rng.choice('""\'')
     eol = rng.choice(["\n", "\n", "\r\n", "\r"])
     comment = rng.choice([None, "#", "//"])
@@ -41,7 +41,7 @@ def random_scan(rng):
         lines = top + [line() for _ in range(rng.randint(4, 25))]
         return rng.choice(["", "\ufeff"]) + eol.join(lines) + rng.choice(["", eol])
 
-    return pl.scan_csv(
+    return scan(
         [text().encode() for _ in range(rng.choice([1, 1, 3]))],
         separator=separator,
         quote_char=quote,

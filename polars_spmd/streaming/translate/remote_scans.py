@@ -1,0 +1,88 @@
+"""Lists a query's scans of object storage on one rank, and checks that others see the same."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from polars_spmd.common.errors import CollectiveMismatchError
+from polars_spmd.common.polars_compat import variant
+from polars_spmd.common.secrets import redacted
+from polars_spmd.common.text import escaped
+from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.scans.files import File
+from polars_spmd.streaming.scans.listing import ListedScan
+from polars_spmd.streaming.storage.credentials import CloudOptions
+from polars_spmd.streaming.storage.leases import Check
+from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel, is_object_url
+from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot, changed, on_one_version
+from polars_spmd.streaming.translate import scan_options, scans
+from polars_spmd.streaming.translate.scan_tables import scan_of
+
+
+def is_remote(scan: Mapping[str, Any]) -> bool:
+    """Whether a serialised scan reads only files in object storage, by URLs without secrets."""
+    urls = scan_options.named_paths(scan)
+    is_table = variant(scan["scan_type"])[0] == "PythonDataset"
+    return bool(urls) and not is_table and all(is_object_url(e) and redacted(e) == e for e in urls)
+
+
+def is_remote_step(step: Step) -> bool:
+    return step.known and step.kind == "Scan" and is_remote(step.fields)
+
+
+def resolve(steps: Sequence[Step], check: Check) -> list[ListedScan]:
+    """All at once, since each takes several round trips."""
+
+    def list_all(snapshot: Snapshot) -> list[ListedScan]:
+        snapshot.add_scans([step.fields for step in steps])
+        snapshot.raise_error()
+        return in_parallel(lambda step: _listed(step, snapshot), steps)
+
+    return on_one_version(list_all, lambda: Snapshot(check))
+
+
+def _listed(step: Step, snapshot: Snapshot) -> ListedScan:
+    """Polars says which of the snapshot's objects the scan reads, and in which order."""
+    options = scan_options.cloud_options(step.fields)
+    named = snapshot.named_by(step.fields)
+    with scans.explaining_errors(step):
+        scan = scan_of(step, [File.listed(e.url, e.stamp, options) for e in named])
+        try:
+            table = scans.table_of(step, lambda: scan)
+        except Unsupported:
+            return ListedScan()
+    urls = [file.path for file in table.files()]
+    found = {(each.store, each.path): each.stamp for each in snapshot.files_of(step.fields, urls)}
+    places = _locations(urls, options)
+    stamps = [found[place] for place in places]
+    servers = {store.root: store.server for store in {store for store, _ in places}}
+    return ListedScan(urls, stamps, table.schema, table.hive_table, servers, scan)
+
+
+def input_files(step: Step) -> list[InputFile]:
+    """Those of a listed scan, with this rank's credentials.
+
+    Rank 0 checks them for every rank that uses its server.
+    """
+    listed: ListedScan = step.resolution
+    places = _locations(listed.urls, scan_options.cloud_options(step.fields))
+    stores = {store for store, _ in places} if listed.scan is None else ()
+    shared = {store for store in stores if store.server == listed.servers[store.root]}
+    kind = variant(step.fields["scan_type"])[0]
+    return [
+        InputFile(store, path, stamp, kind, is_delegated=store in shared)
+        for (store, path), stamp in zip(places, listed.stamps, strict=True)
+    ]
+
+
+def require_same_objects(files: Sequence[InputFile], rank: int) -> None:
+    """A rank's options may name another server, with other objects under the same URLs."""
+    if file := changed(each for each in files if not each.is_delegated):
+        raise CollectiveMismatchError(
+            f"the object {escaped(file.url)} is missing or has another ETag on rank {rank} than "
+            "on rank 0. All ranks must use the same store"
+        )
+
+
+def _locations(urls: Sequence[str], options: CloudOptions) -> list[tuple[ObjectStore, str]]:
+    return list(filter(None, (ObjectStore.of(url, options) for url in urls)))
