@@ -83,8 +83,11 @@ class Planning:
 
     def _adopt_listings(self, listed: Sequence[Step]) -> None:
         """Other scans, such as those under a step that is not known, each rank lists itself."""
-        files = [file for step in listed for file in remote_scans.input_files(step)]
-        if self._resolutions is not None and self._comm.rank != ROOT:
+        is_adopted = self._resolutions is not None and self._comm.rank != ROOT
+        files = [
+            e for step in listed for e in remote_scans.input_files(step, is_adopted=is_adopted)
+        ]
+        if is_adopted:
             remote_scans.require_same_objects(files, self._comm.rank)
         self._snapshot.adopt(files)
         known = [step.fields for step in listed]

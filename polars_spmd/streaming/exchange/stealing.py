@@ -17,8 +17,8 @@ from polars_spmd.streaming.runtime.partition import PORTIONS_PER_RANK, Partition
 _FIRST_PORTIONS = PORTIONS_PER_RANK // 6
 # A run should have this many rows for each of the rank's threads, or some would be idle.
 _ROWS_PER_THREAD = 1 << 17
-# And it should take this long, since starting it takes some milliseconds.
-_SECONDS_PER_RUN = 0.1
+# And it should take this long, since starting it takes some milliseconds, or a round trip.
+_SECONDS_PER_RUN = {"disk": 0.1, "network": 1.0}
 
 
 class _Backlog:
@@ -103,7 +103,8 @@ class Stealing:
                     results.add(0, context.collect(step(frame)))
                     seconds = max(time.monotonic() - began, 1e-6)
                     if context.settings.stealing_rows and partition.rereadable_from:
-                        brief = int(len(portions) * _SECONDS_PER_RUN / seconds)
+                        wanted = _SECONDS_PER_RUN[partition.rereadable_from]
+                        brief = int(len(portions) * wanted / seconds)
         return Partition.of(results.take(like=step(partition.frame)), rows)
 
 

@@ -27,6 +27,7 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import SINGLE
 from polars_spmd.streaming.scans.operator import naming_damaged_files
+from polars_spmd.streaming.scans.prefetch import prefetch_small_scans
 
 # A stage holds its input, its own copy and its output, and has batches on their way.
 _COPIES = 3
@@ -42,6 +43,7 @@ def execute(plan: PhysicalPlan, context: ExecutionContext) -> list[pl.DataFrame]
         tasks[stage.operator] = run.task([tasks[each] for each in stage.operator.inputs])
     try:
         with naming_damaged_files(plan.operators, context):
+            prefetch_small_scans(plan.operators, context)
             Scheduler(context).run(Task(lambda: None, [[tasks[r] for r in plan.logical.results]]))
             outputs = (execution.outputs[result] for result in plan.logical.results)
             return [context.materialize(each).rows.clone() for each in outputs]

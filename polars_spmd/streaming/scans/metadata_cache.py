@@ -38,13 +38,21 @@ def remembered(
     # Two servers can hold different objects under one URL.
     server = files[0].options.endpoint if files and files[0].options else None
     key = any(file.etag for file in files), digest((versions, server, question))
-    with _lock:
-        if key in _entries:
-            _entries.move_to_end(key)
-            return cast(T, _entries[key][0])
+    if entry := _look_up(key):
+        return cast(T, entry[0])
     answer = find()
     _keep(key, answer, _ENTRY_BYTES + size(answer))
     return answer
+
+
+def last_listing(question: object) -> Any:
+    """What `keep_listing` was last given, or `None`. The caller must check that it is current."""
+    entry = _look_up((True, digest(question)))
+    return entry and entry[0]
+
+
+def keep_listing(question: object, listing: object, size: int) -> None:
+    _keep((True, digest(question)), listing, _ENTRY_BYTES + size, replaces=True)
 
 
 def forget_objects() -> None:
@@ -55,9 +63,18 @@ def forget_objects() -> None:
             _used -= _entries.pop(key)[1]
 
 
-def _keep(key: tuple[bool, bytes], answer: Any, size: int) -> None:
+def _look_up(key: tuple[bool, bytes]) -> tuple[Any, int] | None:
+    with _lock:
+        if key in _entries:
+            _entries.move_to_end(key)
+        return _entries.get(key)
+
+
+def _keep(key: tuple[bool, bytes], answer: Any, size: int, *, replaces: bool = False) -> None:
     global _used
     with _lock:
+        if replaces and key in _entries:
+            _used -= _entries.pop(key)[1]
         if size <= _CAPACITY // 4 and key not in _entries:
             _entries[key] = answer, size
             _used += size

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence, Set
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -55,6 +56,8 @@ class FileScan(Source):
     takes_join_filters = False
     # Then the columns that those keys may reach, and whose bounds must be checked first.
     join_keys: Set[str] = frozenset()
+    # What `partition` gives, if another thread has been set to get it.
+    prefetched: Future[Partition] | None = None
 
     def __init__(self, file_format: FileFormat) -> None:
         super().__init__([], file_format.table.schema)
@@ -143,6 +146,11 @@ class FileScan(Source):
         return is_whole and not self._needs_positions and self._odd_rank is None
 
     @property
+    def can_be_prefetched(self) -> bool:
+        is_plain = bool(self.schema) and not self._needs_positions and self._odd_rank is None
+        return is_plain and self.is_remote and self.format.is_columnar
+
+    @property
     def read_bytes(self) -> float:
         read = self.schema if self.format.is_columnar else self.table.schema
         return self.estimate_rows() * row_bytes(read)
@@ -200,7 +208,8 @@ class FileScan(Source):
             self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        partition = self._read(context)
+        prefetched, self.prefetched = self.prefetched, None
+        partition = self.partition(context) if prefetched is None else prefetched.result()
         if self.format.is_columnar:
             partition = partition.replace(rereadable_from="network" if self.is_remote else "disk")
         if self.takes_join_filters or context.on_gpu:
@@ -211,7 +220,8 @@ class FileScan(Source):
             return partition
         return partition.through(lambda frame: without_sorted_flags(frame, claimed))
 
-    def _read(self, context: ExecutionContext) -> Partition:
+    def partition(self, context: ExecutionContext) -> Partition:
+        """Collective: this rank's rows, as yet unread."""
         if (odd := self._odd_rank) is not None:  # Only now do lists of files travel, and only two.
             own = copies.file_versions(self._files) if context.rank in (ROOT, odd) else None
             seen = context.allgather(self._metadata, own)

@@ -142,6 +142,8 @@ class ObjectStore(Store):
                 continue
             elif pattern.may_hold(parts) and pattern.matches(parts, name):
                 found.files[path] = stamp
+            else:
+                found.others[path] = stamp
         return found
 
     def commits_at(self, slots: Mapping[str, Collection[str]]) -> Listing:

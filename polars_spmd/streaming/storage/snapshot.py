@@ -1,5 +1,6 @@
 """Detects changes to a query's input files between its planning and its end."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -16,11 +17,11 @@ from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.leases import Check, polling
-from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel
+from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel, is_object_url
 from polars_spmd.streaming.storage.participant import holders_in_the_way
 from polars_spmd.streaming.storage.paths import as_scanned
 from polars_spmd.streaming.storage.recovery import Recovery
-from polars_spmd.streaming.storage.sources import ListedSource, list_sources
+from polars_spmd.streaming.storage.sources import ListedSource, list_at_once, list_sources
 from polars_spmd.streaming.storage.store import Listing, Stamp, Store, is_unchanged
 
 T = TypeVar("T")
@@ -31,6 +32,9 @@ _WEB_RETRY = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
 _READ_IN_RANGES = ("Parquet", "Ipc")
 _ATTEMPTS = 50
 _ATTEMPTS_WITHOUT_COMMIT = 3
+
+# Scans of one store and format, with the same credentials, share the search for commits.
+_Groups = dict[tuple[Store, str, str], list[ListedSource]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +85,9 @@ class Snapshot:
         self._check = check
         self._files: dict[tuple[Store, str], InputFile] = {}
         self._on_web: dict[str, InputFile] = {}
-        # For each scan of folders or globs: where it looks, and the paths that were there.
-        self._listings: list[tuple[Store, list[ListedSource], set[str]]] = []
+        # For each group of scans: where they look, and what was there.
+        self._listings: list[tuple[Store, list[ListedSource], Listing]] = []
+        self._is_steady = True
         self._seen: set[str] = set()
         self._error: Exception | None = None
         self._has_staging = False
@@ -97,21 +102,11 @@ class Snapshot:
         """
         if self._error:
             return
-        # Scans of one format with the same credentials share the search for commits.
-        groups: defaultdict[tuple[Store, str, str], list[ListedSource]] = defaultdict(list)
         try:
-            for scan in scans:
-                urls, shared = _urls_of(scan), scan["unified_scan_args"]
-                kind, access = variant(scan["scan_type"])[0], repr(shared["cloud_options"])
-                key = repr((urls, shared["glob"], access, kind))
-                if key in self._seen or kind == "PythonDataset":
-                    continue
-                self._seen.add(key)
-                options = CloudOptions.from_polars(shared["cloud_options"])
-                for store, sources in _by_store(urls, options, glob=shared["glob"]).items():
-                    groups[store, kind, access] += sources
-                if kind in _READ_IN_RANGES:
-                    self._add_web(urls, options, kind)
+            new = [scan for scan in scans if self._is_new(scan)]
+            for scan in new:
+                self._add_web(scan)
+            groups = _grouped(new)
             settled = in_parallel(lambda key: self._settled(key[0], groups[key]), groups)
         except Exception as error:
             self._error = error
@@ -120,14 +115,21 @@ class Snapshot:
             self._has_staging |= bool(listing.staging_areas)
             for path, stamp in listing.files.items():
                 self._files.setdefault((store, path), InputFile(store, path, stamp, kind))
-            if any(each.pattern is not None for each in known):
-                self._listings.append((store, known, set(listing.files)))
+            self._listings.append((store, known, listing))
 
-    def _add_web(self, urls: Sequence[str], options: CloudOptions, kind: str) -> None:
-        servers = WebServers(options)
-        on_web = [e for e in urls if e.startswith(_WEB) and not ListedSource.of(e, options)]
-        for url, stamp in servers.stamps(on_web).items():
-            self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
+    def _is_new(self, scan: Mapping[str, Any]) -> bool:
+        shared, kind = scan["unified_scan_args"], _format_of(scan)
+        key = repr((_urls_of(scan), shared["glob"], shared["cloud_options"], kind))
+        is_new = key not in self._seen and kind != "PythonDataset"
+        self._seen.add(key)
+        return is_new
+
+    def _add_web(self, scan: Mapping[str, Any]) -> None:
+        urls = [url for url in _urls_of(scan) if url.startswith(_WEB) and not is_object_url(url)]
+        if urls and (kind := _format_of(scan)) in _READ_IN_RANGES:
+            servers = WebServers(_options_of(scan))
+            for url, stamp in servers.stamps(urls).items():
+                self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
 
     def _settled(
         self, store: Store, sources: list[ListedSource]
@@ -156,8 +158,11 @@ class Snapshot:
 
         After `has_failed`, whether the cause is other than a change to the folders.
         """
-        for store, sources, paths in self._listings:
+        for store, sources, first in self._listings:
+            if all(each.pattern is None for each in sources):
+                continue
             listing, _ = list_sources(store, sources)
+            self._is_steady &= listing == first
             if any(map(holders_in_the_way, listing.targets)):
                 if attempt < _ATTEMPTS:
                     return False
@@ -167,10 +172,16 @@ class Snapshot:
                 )
             # Other programs may add files all the time, and staged ones come and go.
             has_staging = has_failed and bool(listing.staging_areas or self._has_staging)
-            may_have_changed = has_staging or listing.files.keys() != paths
+            may_have_changed = has_staging or listing.files.keys() != first.files.keys()
             if may_have_changed and attempt < _ATTEMPTS_WITHOUT_COMMIT:
                 return False
         return True
+
+    @property
+    def version(self) -> bytes | None:
+        """Of objects, once it `is_final`: what `current_version` gives while they stay the same."""
+        listings = [(store, listing) for store, _, listing in self._listings]
+        return _version_of(listings) if self._is_steady else None
 
     @property
     def files(self) -> list[InputFile]:
@@ -178,8 +189,7 @@ class Snapshot:
 
     def named_by(self, scan: Mapping[str, Any]) -> list[InputFile]:
         """The files of a scan that names each of them, and finds them all. Of another, none."""
-        shared = scan["unified_scan_args"]
-        options = CloudOptions.from_polars(shared["cloud_options"])
+        shared, options = scan["unified_scan_args"], _options_of(scan)
         found = []
         for url in _urls_of(scan):
             source = ListedSource.of(url, options, glob=shared["glob"])
@@ -190,8 +200,7 @@ class Snapshot:
 
     def files_of(self, scan: Mapping[str, Any], urls: Sequence[str]) -> list[InputFile]:
         """Those that Polars has found for the scan."""
-        kind = variant(scan["scan_type"])[0]
-        options = CloudOptions.from_polars(scan["unified_scan_args"]["cloud_options"])
+        kind, options = _format_of(scan), _options_of(scan)
         found = [self._on_web[url] for url in urls if url in self._on_web]
         for store, sources in _by_store(urls, options, glob=False).items():
             paths = [each.path for each in sources]
@@ -220,6 +229,25 @@ def on_one_version(resolve: Callable[[Snapshot], T], take: Callable[[], Snapshot
                 return resolved
 
 
+def current_version(scans: Iterable[Mapping[str, Any]]) -> bytes | None:
+    """Of the objects that serialised scans may read, in one round trip. `None` during a commit."""
+    groups = _grouped(scans)
+    with suppress(OSError):  # A snapshot reports it.
+        found = in_parallel(lambda key: (key[0], list_at_once(key[0], groups[key])), groups)
+        return _version_of(found)
+    return None
+
+
+def _version_of(listings: Iterable[tuple[Store, Listing | None]]) -> bytes | None:
+    objects = set()
+    for store, listing in listings:
+        if listing is None or listing.targets or not isinstance(store, ObjectStore):
+            return None
+        place = store.root, store.server
+        objects |= {(place, *each) for each in (listing.files | listing.others).items()}
+    return hashlib.blake2b(ascii(sorted(objects)).encode()).digest()
+
+
 def changed(files: Iterable[InputFile]) -> InputFile | None:
     """One that is no longer as it was listed, so that its rows may be of two versions."""
     by_store = defaultdict(list)
@@ -243,6 +271,24 @@ def changed_error(url: str) -> SPMDError:
 
 def _access_to(store: Store | WebServers) -> CloudOptions | None:
     return store.options if isinstance(store, ObjectStore) else None
+
+
+def _grouped(scans: Iterable[Mapping[str, Any]]) -> _Groups:
+    groups: _Groups = defaultdict(list)
+    for scan in scans:
+        shared = scan["unified_scan_args"]
+        by_store = _by_store(_urls_of(scan), _options_of(scan), glob=shared["glob"])
+        for store, sources in by_store.items():
+            groups[store, _format_of(scan), repr(shared["cloud_options"])] += sources
+    return groups
+
+
+def _format_of(scan: Mapping[str, Any]) -> str:
+    return variant(scan["scan_type"])[0]
+
+
+def _options_of(scan: Mapping[str, Any]) -> CloudOptions:
+    return CloudOptions.from_polars(scan["unified_scan_args"]["cloud_options"])
 
 
 def _urls_of(scan: Mapping[str, Any]) -> list[str]:

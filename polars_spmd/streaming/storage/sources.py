@@ -3,9 +3,9 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from polars_spmd.streaming.storage import paths
 from polars_spmd.streaming.storage.credentials import CloudOptions
@@ -51,29 +51,56 @@ def list_sources(
     """Also gives the sources, with a pattern for each that has turned out to be no file."""
     sources = list(sources)
     found = Listing({**store.stamps([each.path for each in sources if each.pattern is None])})
-    slots: defaultdict[str, set[str]] = defaultdict(set)
-    resolve = resolver(store)
-    folders: list[tuple[str, Pattern]] = []
-    for at, source in enumerate(sources):
-        real = resolve(source.path)
-        if source.pattern is None:
-            slots[os.path.dirname(real)].add(paths.slot_of(os.path.basename(real)))
-        if source.pattern is not None or source.path not in found.files:
-            sources[at] = ListedSource(store, source.path, pattern := source.pattern or EVERYTHING)
-            slots[real].add(FOLDER)
-            folders.append((source.path, pattern))
+    known = [
+        each if each.pattern or each.path in found.files else replace(each, pattern=EVERYTHING)
+        for each in sources
+    ]
 
     def list_folder(folder: tuple[str, Pattern]) -> Listing:
         with suppress(PermissionError):  # Then Polars cannot list it either.
             return store.list_folder(*folder, stamps=stamps)
         return Listing()
 
-    for listing in (map if store == LOCAL else in_parallel)(list_folder, dict.fromkeys(folders)):
+    for listing in (map if store == LOCAL else in_parallel)(list_folder, _folders(known)):
         found.add(listing)
+    found.add(store.commits_at(_slots(store, [*sources, *known])))
+    return found, known
+
+
+def list_at_once(store: Store, sources: Sequence[ListedSource]) -> Listing | None:
+    """`list_sources` in one round trip. `None` if a source without a pattern is not a file.
+
+    It can miss a commit that begins meanwhile, so it only serves to recognise an earlier listing.
+    """
+    named = [each.path for each in sources if each.pattern is None]
+    requests: list[Callable[[], Listing]] = [
+        lambda: Listing({**store.stamps(named)}),
+        lambda: store.commits_at(_slots(store, sources)),
+        *(functools.partial(store.list_folder, *each, stamps=True) for each in _folders(sources)),
+    ]
+    found = Listing()
+    for listing in in_parallel(lambda request: request(), requests):
+        found.add(listing)
+    return found if all(path in found.files for path in named) else None
+
+
+def _folders(sources: Iterable[ListedSource]) -> list[tuple[str, Pattern]]:
+    return list(dict.fromkeys((each.path, each.pattern) for each in sources if each.pattern))
+
+
+def _slots(store: Store, sources: Iterable[ListedSource]) -> dict[str, set[str]]:
+    """By folder, those that a commit to any of the sources would have."""
+    slots: defaultdict[str, set[str]] = defaultdict(set)
+    resolve = resolver(store)
+    for path, is_file in {(each.path, each.pattern is None) for each in sources}:
+        real = resolve(path)
+        if is_file:
+            slots[os.path.dirname(real)].add(paths.slot_of(os.path.basename(real)))
+        else:
+            slots[real].add(FOLDER)
     for folder in {above for each in list(slots) for above in paths.upwards(each)}:
         slots[folder].add(FOLDER)
-    found.add(store.commits_at(slots))
-    return found, sources
+    return slots
 
 
 def resolver(store: Store) -> Callable[[str], str]:

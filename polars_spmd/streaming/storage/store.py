@@ -48,6 +48,8 @@ class Listing:
 
     # A stamp that was not asked for may be `None`.
     files: dict[str, Stamp | None] = field(default_factory=dict)
+    # In object storage: those that were listed too, but do not match.
+    others: dict[str, Stamp] = field(default_factory=dict)
     # Where a job, live or dead, has a lock or staged files.
     targets: set[Target] = field(default_factory=set)
     # Local folders that hold this user's staging folders.
@@ -55,6 +57,7 @@ class Listing:
 
     def add(self, other: "Listing") -> None:
         self.files |= other.files
+        self.others |= other.others
         self.targets |= other.targets
         self.staging_areas |= other.staging_areas
 

@@ -1,22 +1,37 @@
 """Lists a query's scans of object storage on one rank, and checks that others see the same."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import msgspec
+
+from polars_spmd.common import polars_compat
+from polars_spmd.common.dtypes import has_categories
 from polars_spmd.common.errors import CollectiveMismatchError
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
+from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.scans.files import File
 from polars_spmd.streaming.scans.listing import ListedScan
+from polars_spmd.streaming.scans.metadata_cache import keep_listing, last_listing
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.leases import Check
 from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel, is_object_url
-from polars_spmd.streaming.storage.snapshot import InputFile, Snapshot, changed, on_one_version
+from polars_spmd.streaming.storage.snapshot import (
+    InputFile,
+    Snapshot,
+    changed,
+    current_version,
+    on_one_version,
+)
 from polars_spmd.streaming.translate import scan_options, scans
 from polars_spmd.streaming.translate.scan_tables import scan_of
+
+_BYTES_PER_OBJECT = 512
 
 
 def is_remote(scan: Mapping[str, Any]) -> bool:
@@ -31,14 +46,37 @@ def is_remote_step(step: Step) -> bool:
 
 
 def resolve(steps: Sequence[Step], check: Check) -> list[ListedScan]:
-    """All at once, since each takes several round trips."""
+    """All at once, since each takes several round trips.
 
-    def list_all(snapshot: Snapshot) -> list[ListedScan]:
-        snapshot.add_scans([step.fields for step in steps])
+    If one listing shows the objects of an earlier query with these scans, that is all it takes.
+    """
+    fields, question = [step.fields for step in steps], _question(steps)
+    if question and (last := last_listing(question)) and last[0] == current_version(fields):
+        return list(last[1])
+
+    def list_all(snapshot: Snapshot) -> tuple[Snapshot, list[ListedScan]]:
+        snapshot.add_scans(fields)
         snapshot.raise_error()
-        return in_parallel(lambda step: _listed(step, snapshot), steps)
+        return snapshot, in_parallel(lambda step: _listed(step, snapshot), steps)
 
-    return on_one_version(list_all, lambda: Snapshot(check))
+    snapshot, found = on_one_version(list_all, lambda: Snapshot(check))
+    # A Categorical type keeps all the categories that the process has seen.
+    is_plain = not any(has_categories(dtype) for each in found for dtype in each.schema.values())
+    if question and is_plain and (version := snapshot.version):
+        size = _BYTES_PER_OBJECT * sum(len(each.urls) for each in found)
+        keep_listing(question, (version, [replace(each, scan=None) for each in found]), size)
+    return found
+
+
+def _question(steps: Sequence[Step]) -> object:
+    """What decides the scans' files and schemas, beside the objects. `None` if a function does."""
+    scans = [step.fields | {"unified_scan_args": _without_access(step)} for step in steps]
+    encoded = msgspec.msgpack.encode(scans)
+    return None if referenced(encoded) else (encoded, polars_compat.extension_types)
+
+
+def _without_access(step: Step) -> dict[str, Any]:
+    return {**step.fields["unified_scan_args"], "cloud_options": None}
 
 
 def _listed(step: Step, snapshot: Snapshot) -> ListedScan:
@@ -59,14 +97,14 @@ def _listed(step: Step, snapshot: Snapshot) -> ListedScan:
     return ListedScan(urls, stamps, table.schema, table.hive_table, servers, scan)
 
 
-def input_files(step: Step) -> list[InputFile]:
+def input_files(step: Step, *, is_adopted: bool) -> list[InputFile]:
     """Those of a listed scan, with this rank's credentials.
 
-    Rank 0 checks them for every rank that uses its server.
+    If the listing `is_adopted` from rank 0, that checks the objects on its own server.
     """
     listed: ListedScan = step.resolution
     places = _locations(listed.urls, scan_options.cloud_options(step.fields))
-    stores = {store for store, _ in places} if listed.scan is None else ()
+    stores = {store for store, _ in places} if is_adopted else ()
     shared = {store for store in stores if store.server == listed.servers[store.root]}
     kind = variant(step.fields["scan_type"])[0]
     return [

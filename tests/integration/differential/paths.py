@@ -34,7 +34,7 @@ _PROBES: dict[str, tuple[object, str, Callable[..., bool]]] = {
     KEY_FILTER: (RuntimeFilter, "applied_to", lambda *_: True),
     "filtered by a list of keys": (RuntimeFilter, "applied_as_predicate", lambda *_: True),
     "open to stealing": (Stealing, "run", lambda *_: True),
-    "replicated scan": (FileScan, "_read", lambda partition, *_: partition.is_replicated),
+    "replicated scan": (FileScan, "partition", lambda partition, *_: partition.is_replicated),
     "shared scan": (rules, "share_scans", lambda has_shared, *_: has_shared),
     "rows sent with their size": (movement, "measure_eagerly", lambda m, *_: m.whole is not None),
     "quantiles selected": (Selection, "run", lambda *_: True),

@@ -60,6 +60,7 @@ def test_only_rank_0_lists(served, kind):
             query = served.scan(getattr(pl, f"scan_{kind}"), "t/**/*", storage_options=keys)
             return query.collect(engine=engine).height
 
+        metadata_cache.forget_objects()
         assert on_ranks(work, ranks) == [24] * ranks
         requests = served.take_requests()
         assert {each.access_key for each in requests if each.kind == "GET"} > {"rank-0"}
