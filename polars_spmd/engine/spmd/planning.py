@@ -1,6 +1,7 @@
 """Plans one query on one rank, from its LazyFrames to what the ranks compare."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import polars as pl
@@ -17,7 +18,7 @@ from polars_spmd.streaming.executor.pipeline import Pipeline
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
 from polars_spmd.streaming.runtime.context import ROOT
-from polars_spmd.streaming.runtime.exchanges import RESOLUTIONS
+from polars_spmd.streaming.runtime.exchanges import CORRECTIONS, RESOLUTIONS
 from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.storage.leases import Check
@@ -100,11 +101,32 @@ class Planning:
         return self._comm.size > 1 and bool(resolution.steps_to_resolve(self.steps))
 
     def resolve(self, scope: QueryScope) -> None:
-        """Collective: rank 0 looks up the query's tables and objects for all ranks."""
-        found = resolution.resolve(self.steps, self._check) if scope.rank == ROOT else []
-        sent = scope.allgather(RESOLUTIONS, resolution.for_other_ranks(found))[ROOT]
+        """Collective: rank 0 looks up the query's tables and objects for all ranks.
+
+        If it can guess them, the ranks plan with that while it waits for the store.
+        """
+        is_root = scope.rank == ROOT
+        guess = resolution.guess(self.steps) if is_root else None
+        found = guess.listed if guess else self._look_up() if is_root else []
+        message = resolution.for_other_ranks(found), guess is not None
+        sent, is_guess = scope.allgather(RESOLUTIONS, message)[ROOT]
         self._resolutions = found or sent
         vars(self).pop("pipeline", None)  # One made to identify the query has this rank's view.
+        if not is_guess:
+            return
+        with suppress(Exception, pl.exceptions.PanicException):  # It recurs if the guess holds.
+            _ = self.pipeline
+        found = []
+        if guess and not guess.is_current.result():
+            self._start_afresh()
+            found = self._look_up()
+        if sent := scope.allgather(CORRECTIONS, resolution.for_other_ranks(found))[ROOT]:
+            if not is_root:
+                self._start_afresh()
+            self._resolutions = found or sent
+
+    def _look_up(self) -> list[Any]:
+        return resolution.resolve(self.steps, self._check)
 
     def observe(self) -> list[Any]:
         """Plan, and give what this rank sees of the inputs."""
@@ -113,11 +135,14 @@ class Planning:
     def _take_snapshot(self) -> Snapshot:
         """The first is the one that the steps may have been read with already."""
         if self._is_snapshot_used:
-            vars(self).pop("steps", None)
-            vars(self).pop("pipeline", None)
-            self._snapshot = Snapshot(self._check)
+            self._start_afresh()
         self._is_snapshot_used = True
         return self._snapshot
+
+    def _start_afresh(self) -> None:
+        vars(self).pop("steps", None)
+        vars(self).pop("pipeline", None)
+        self._snapshot = Snapshot(self._check)
 
     def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
         observed = self.pipeline.plan.observe()

@@ -29,6 +29,8 @@ class Exchange:
 STATISTICS = Exchange(0, Kind.ALL_GATHER, "samples of the sources")
 # The indexes of two all-gathers that come before a deferred plan is made. No plan has so many.
 RESOLUTIONS, OBSERVATIONS = 1 << 30, (1 << 30) + 1
+# Between those, if rank 0 has sent a guess: `None`, or the resolutions that replace it.
+CORRECTIONS = OBSERVATIONS + 3
 # Before and after rank 0 checks that the objects which all ranks have read are unchanged.
 INPUTS_READ = Exchange(OBSERVATIONS + 1, Kind.ALL_GATHER, "the end of all reads")
 INPUTS_CHECKED = Exchange(OBSERVATIONS + 2, Kind.ALL_GATHER, "changes to the input objects")

@@ -18,8 +18,8 @@ class ListedScan:
     # `None` for an object that is missing.
     stamps: Sequence[Stamp | None] = ()
     schema: Schema = field(default_factory=dict)
-    # A row for each object, or no columns.
-    hive_values: pl.DataFrame = field(default_factory=pl.DataFrame)
+    # A row for each object.
+    hive_values: pl.DataFrame | None = None
     # For each bucket, `ObjectStore.server` on rank 0.
     servers: Mapping[str, bytes] = field(default_factory=dict)
     # On the rank that has listed them: the user's scan, in which Polars keeps what it found.

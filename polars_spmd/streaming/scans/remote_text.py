@@ -3,8 +3,10 @@
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future
+from functools import partial
 
 from polars_spmd.streaming.scans.files import File
+from polars_spmd.streaming.storage.objects import in_background
 
 # A page is this share of the object, so that a look at its header or at a cut fetches little.
 _PAGE_SHARE = 1 / 256
@@ -73,16 +75,9 @@ class RemoteText:
 
     def _wanted(self, number: int) -> Future[bytes]:
         if number not in self._pages:
-            page = self._pages[number] = Future()
-            threading.Thread(target=self._fetch, args=(number, page), name="spmd-request").start()
+            start, stop = number * self._page, min((number + 1) * self._page, self._size)
+            self._pages[number] = in_background(partial(self._file.fetch, start, stop))
             if len(self._pages) * self._page > _HELD_BYTES:
                 self._pages.popitem(last=False)
         self._pages.move_to_end(number)
         return self._pages[number]
-
-    def _fetch(self, number: int, page: Future[bytes]) -> None:
-        start = number * self._page
-        try:
-            page.set_result(self._file.fetch(start, min(start + self._page, self._size)))
-        except BaseException as error:
-            page.set_exception(error)

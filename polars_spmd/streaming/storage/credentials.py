@@ -65,9 +65,8 @@ class CloudOptions:
                 options.headers.update(pairs["headers"])
             for key, value in pairs if isinstance(pairs, list) else ():
                 ((group, name),) = key.items() if isinstance(key, dict) else [("", key)]
-                usual = re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower()
                 settings = options.client if group == "Client" else options.config
-                settings[_RENAMED.get(f"{service}.{name}", usual)] = value
+                settings[_setting_name(service, name)] = value
         return options
 
     @property
@@ -107,6 +106,11 @@ class CloudOptions:
                 "base": self.retry.get("retry_base_multiplier") or 2,
             },
         }
+
+
+@functools.cache
+def _setting_name(service: str, name: str) -> str:
+    return _RENAMED.get(f"{service}.{name}", re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower())
 
 
 def _builder_of(serialised: Mapping[str, Any]) -> Any:

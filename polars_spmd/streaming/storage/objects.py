@@ -6,6 +6,7 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -239,6 +240,19 @@ def staging_prefix(target: Target) -> str:
 def _stamp(meta: Any) -> Stamp:
     # Azure quotes an ETag in a header, and not in a listing.
     return Stamp(meta["size"], (meta["e_tag"] or "").strip('"'))
+
+
+def in_background(request: Callable[[], R]) -> Future[R]:
+    outcome: Future[R] = Future()
+
+    def serve() -> None:
+        try:
+            outcome.set_result(request())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=serve, name="spmd-request").start()
+    return outcome
 
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T]) -> list[R]:

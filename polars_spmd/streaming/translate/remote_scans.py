@@ -1,8 +1,9 @@
 """Lists a query's scans of object storage on one rank, and checks that others see the same."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -20,7 +21,12 @@ from polars_spmd.streaming.scans.listing import ListedScan
 from polars_spmd.streaming.scans.metadata_cache import keep_listing, last_listing
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.leases import Check
-from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel, is_object_url
+from polars_spmd.streaming.storage.objects import (
+    ObjectStore,
+    in_background,
+    in_parallel,
+    is_object_url,
+)
 from polars_spmd.streaming.storage.snapshot import (
     InputFile,
     Snapshot,
@@ -45,24 +51,41 @@ def is_remote_step(step: Step) -> bool:
     return step.known and step.kind == "Scan" and is_remote(step.fields)
 
 
-def resolve(steps: Sequence[Step], check: Check) -> list[ListedScan]:
-    """All at once, since each takes several round trips.
+class Guess(NamedTuple):
+    """What an earlier query with the same scans has found, while one listing checks it."""
 
-    If one listing shows the objects of an earlier query with these scans, that is all it takes.
-    """
-    fields, question = [step.fields for step in steps], _question(steps)
-    if question and (last := last_listing(question)) and last[0] == current_version(fields):
-        return list(last[1])
+    listed: list[ListedScan]
+    is_current: Future[bool]
+
+
+def guess(steps: Sequence[Step]) -> Guess | None:
+    if not (question := _question(steps)) or not (last := last_listing(question)):
+        return None
+    version, listed = last
+
+    def is_current() -> bool:
+        if current_version([step.fields for step in steps]) == version:
+            return True
+        keep_listing(question, None, 0)
+        return False
+
+    return Guess(list(listed), in_background(is_current))
+
+
+def resolve(steps: Sequence[Step], check: Check) -> list[ListedScan]:
+    """All at once, since each takes several round trips."""
+    if (earlier := guess(steps)) and earlier.is_current.result():
+        return earlier.listed
 
     def list_all(snapshot: Snapshot) -> tuple[Snapshot, list[ListedScan]]:
-        snapshot.add_scans(fields)
+        snapshot.add_scans([step.fields for step in steps])
         snapshot.raise_error()
         return snapshot, in_parallel(lambda step: _listed(step, snapshot), steps)
 
     snapshot, found = on_one_version(list_all, lambda: Snapshot(check))
     # A Categorical type keeps all the categories that the process has seen.
     is_plain = not any(has_categories(dtype) for each in found for dtype in each.schema.values())
-    if question and is_plain and (version := snapshot.version):
+    if is_plain and (question := _question(steps)) and (version := snapshot.version):
         size = _BYTES_PER_OBJECT * sum(len(each.urls) for each in found)
         keep_listing(question, (version, [replace(each, scan=None) for each in found]), size)
     return found
@@ -94,7 +117,8 @@ def _listed(step: Step, snapshot: Snapshot) -> ListedScan:
     places = _locations(urls, options)
     stamps = [found[place] for place in places]
     servers = {store.root: store.server for store in {store for store, _ in places}}
-    return ListedScan(urls, stamps, table.schema, table.hive_table, servers, scan)
+    hive_values = table.hive_table if table.hive_table.width else None
+    return ListedScan(urls, stamps, table.schema, hive_values, servers, scan)
 
 
 def input_files(step: Step, *, is_adopted: bool) -> list[InputFile]:

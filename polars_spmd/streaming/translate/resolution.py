@@ -37,6 +37,13 @@ def resolve(roots: Sequence[Step], check: Check | None = None) -> list[Any]:
     return [step.resolution for step in steps]
 
 
+def guess(roots: Sequence[Step]) -> remote_scans.Guess | None:
+    """For a query that has only scans of files to look up."""
+    steps = steps_to_resolve(roots)
+    is_plain = all(each.resolution is None and not tables.is_table_step(each) for each in steps)
+    return remote_scans.guess(steps) if is_plain else None
+
+
 def for_other_ranks(resolutions: Sequence[Any]) -> list[Any]:
     return [replace(e, scan=None) if isinstance(e, ListedScan) else e for e in resolutions]
 

@@ -58,7 +58,9 @@ class _SerialisedScan:
         # Those that come from the files and their hive keys.
         self.columns = {name: dtype for name, dtype in self.schema.items() if name not in added}
         # A row for each file, or no columns.
-        self.hive_table = listed.hive_values if listed else pl.DataFrame()
+        self.hive_table = pl.DataFrame()
+        if listed and listed.hive_values is not None:
+            self.hive_table = listed.hive_values
 
         kind, sources = variant(step.fields["sources"])
         self.names: Sequence[str]

@@ -1,11 +1,15 @@
 """Parquet in object storage is weighed and placed by its footers, as local files are."""
 
+import threading
+
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans import footers
 from polars_spmd.streaming.scans.files import File
+from polars_spmd.streaming.scans.operator import FileScan
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from tests.streaming.scans.support import heights, table
 from tests.support.ranks import on_ranks
@@ -70,3 +74,30 @@ def test_sorted_objects_are_joined_in_place(served):
         (40, 79),
         (80, 119),
     ]
+
+
+def test_small_tables_are_fetched_before_their_turn(served, monkeypatch):
+    for name in "abc":
+        table(30).write_parquet(served.path(f"{name}.parquet"), row_group_size=10)
+    a, b, last = (served.scan(pl.scan_parquet, f"{name}.parquet") for name in "abc")
+    query = a.filter(c("id") < 20).join(b.select("id"), on="id").join(last, on="id", how="semi")
+    expected, execute = query.sort("id").collect(), FileScan.execute
+    collect, fetched = ExecutionContext.collect, [threading.Semaphore(0) for _ in range(2)]
+
+    def counting(context, frame):
+        rows = collect(context, frame)
+        if threading.current_thread().name == "spmd-prefetch":
+            fetched[context.rank].release()
+        return rows
+
+    def waiting(scan, context):
+        """No scan has its turn until all three have been read."""
+        own = fetched[context.rank]
+        assert all(own.acquire(timeout=10) for _ in range(3))
+        own.release(3)
+        return execute(scan, context)
+
+    monkeypatch.setattr(ExecutionContext, "collect", counting)
+    monkeypatch.setattr(FileScan, "execute", waiting)
+    for rows in on_ranks(lambda engine: query.sort("id").collect(engine=engine), 2):
+        assert_frame_equal(rows, expected)

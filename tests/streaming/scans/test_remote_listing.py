@@ -2,10 +2,12 @@
 
 import datetime
 import io
+import logging
 import os
 import pickle
 import shutil
 import threading
+import traceback
 
 import polars as pl
 import pytest
@@ -84,6 +86,28 @@ def test_every_page_of_a_listing_is_read(served):
     assert collect(served.scan(pl.scan_parquet, "t/").filter(c("k") >= 950)).height == 100
     # The check at the end lists these too, where a request for each would take a hundred.
     assert served.count_requests()["HEAD"] < 100 or IS_POLARS_1
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_repeated_query_lists_once_and_still_sees_every_change(served, ranks):
+    def ids(name="id"):
+        rows = collect(served.scan(pl.scan_parquet, "t/*.parquet").select(name), ranks)
+        return rows[name].to_list()
+
+    table(2).write_parquet(served.path("t/a.parquet"))
+    assert ids() == [0, 1]
+    served.take_requests()
+    assert ids() == [0, 1]
+    assert [e.kind for e in served.take_requests() if e.path == f"{served.name}/t/"] == ["LIST"]
+    table(1, 5).write_parquet(served.path("t/b.parquet"))
+    assert ids() == [0, 1, 5]
+    served.path("t/a.parquet").unlink()
+    assert ids() == [5]
+    # With the earlier schema, this query cannot even be planned.
+    pl.DataFrame({"new": [7]}).write_parquet(served.path("t/b.parquet"))
+    assert ids("new") == [7]
+    with pytest.raises(pl.exceptions.ColumnNotFoundError):
+        ids()
 
 
 def test_named_objects_keep_their_order_and_need_no_extension(served):
@@ -192,6 +216,35 @@ def test_sql_and_a_step_that_needs_the_schema(served):
     scan = served.scan(pl.scan_parquet, "t/")
     shares(scan.sql("SELECT id, day FROM self WHERE n = 1"))
     shares(scan.pipe_with_schema(lambda rows, schema: rows.select(list(schema)[::2])))
+
+
+@pytest.mark.parametrize("how", ["parquet", "csv"])
+def test_secrets_reach_no_log_profile_trace_or_error(served, tmp_path, caplog, monkeypatch, how):
+    getattr(table(30), f"write_{how}")(path := served.path(f"t.{how}"))
+    access = served.storage_options | {"aws_session_token": "made-up-token"}
+    scan = served.scan(getattr(pl, f"scan_{how}"), f"t.{how}", storage_options=access)
+    query = scan.join(scan.filter(c("id") > 3), on="id").select(pl.len())
+    caplog.set_level(logging.DEBUG, "polars_spmd")
+
+    def work(engine):
+        assert query.collect(engine=engine).item() == 26
+        shown = engine.explain(query)
+        if engine.rank == 0:
+            during_the_query(monkeypatch, path.unlink, after_its_work=True)
+        engine.comm.barrier()
+        for _ in range(2):
+            with pytest.raises((OSError, spmd.SPMDError), match=rf"t\.{how}") as caught:
+                query.collect(engine=engine)
+            shown += "".join(traceback.format_exception(caught.value))
+        if engine.rank == 0:
+            engine.write_trace(tmp_path / "trace.json")
+            shown += (tmp_path / "trace.json").read_text() + engine.profiles().write_json()
+        engine.comm.barrier()
+        return shown
+
+    for text in [*on_ranks(work, 2), caplog.text]:
+        assert f"t.{how}" in text
+        assert "made-up" not in text
 
 
 def test_under_mpirun(served):
