@@ -1,173 +1,116 @@
-"""The folder that one write has in a table, and the Parquet files that a rank puts there."""
+"""Writes one rank's data files, with Polars' partitioned sink."""
 
-import itertools
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import polars as pl
 
-from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.secrets import redacted
-from polars_spmd.streaming.dsl.steps import StepReader
-from polars_spmd.streaming.lakehouse.provider import StorageArguments
+from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.lakehouse.row_checks import has_nan
 from polars_spmd.streaming.lakehouse.target import Layout, WrittenFile
-from polars_spmd.streaming.scans.files import File, map_requests
+from polars_spmd.streaming.lakehouse.write_folder import WriteFolder
+from polars_spmd.streaming.runtime.context import ExecutionContext
+from polars_spmd.streaming.scans.files import map_requests
 from polars_spmd.streaming.scans.footers import footer_of
-from polars_spmd.streaming.storage import local
-from polars_spmd.streaming.storage.credentials import CloudOptions
-from polars_spmd.streaming.storage.local import LOCAL
-from polars_spmd.streaming.storage.objects import ObjectStore
-from polars_spmd.streaming.storage.paths import EVERYTHING, local_path, upwards
-from polars_spmd.streaming.storage.store import Store
+from polars_spmd.streaming.sinks.base import run_sink
 
 _FOOTERS_AT_ONCE = 64
+_ONLY_NULL_COUNTS = {"min": False, "max": False, "distinct_count": False, "null_count": True}
 
 
-class WriteFolder:
-    """Named by the write's token, so nothing else is in it. A file's name starts with its attempt.
+class DataFileWriter:
+    """Each file has rows of one partition. `options` are those of `sink_parquet`."""
 
-    Readers find a table's files in its metadata, so these show nowhere before the commit.
-    """
-
-    def __init__(self, parent: str, token: str, attempt: int, access: StorageArguments) -> None:
-        self._token, self._access = token, access
-        self._prefix = _prefix(attempt)
-        self._url = f"{local_path(parent) or parent}/{token}"
-        model = StepReader().read(pl.scan_parquet(self._url, **access))
-        self._options = CloudOptions.from_polars(model.fields["unified_scan_args"]["cloud_options"])
-        self.is_local = local_path(parent) is not None
-        found = (LOCAL, self._url) if self.is_local else ObjectStore.of(self._url, self._options)
-        if found is None:
-            raise SPMDError(
-                f"{redacted(parent)} is in neither a file system, S3, Google Cloud Storage nor "
-                "Azure, so the ranks cannot write there. Use engine='streaming'"
-            )
-        self._store: Store = found[0]
-        self._path: str = found[1]
-        self._made: list[str] = []
-        self._numbers = itertools.count()
+    def __init__(
+        self,
+        context: ExecutionContext,
+        folder: WriteFolder,
+        layout: Layout,
+        options: Mapping[str, Any],
+    ) -> None:
+        self._context, self._folder, self._layout = context, folder, layout
+        self._options: dict[str, Any] = {
+            **layout.parquet_options,
+            **options,
+            **folder.access,
+            "arrow_schema": layout.file_schema,
+            "mkdir": True,
+            "sync_on_close": "all",
+            "lazy": True,
+            "engine": "streaming",
+        }
         # By name in the folder: the partition's keys, and the size once the file is complete.
         self._keys: dict[str, pl.DataFrame] = {}
         self._sizes: dict[str, int] = {}
 
-    def create(self) -> None:
-        """On rank 0. A rank that does not see it then has a disk of its own."""
-        if self.is_local:
-            self._made = [each for each in upwards(self._path) if not os.path.isdir(each)]
-            os.makedirs(self._path, exist_ok=True)
-
-    @property
-    def is_seen(self) -> bool:
-        return not self.is_local or os.path.isdir(self._path)
-
-    def sink(
-        self,
-        rows: pl.LazyFrame,
-        keys: Iterable[str],
-        layout: Layout,
-        rank: int,
-        folder_for: Callable[[pl.DataFrame], str],
-        **options: Any,
-    ) -> pl.LazyFrame:
-        """Polars' sink of `rows` into new files, with one partition in each."""
+    def write(
+        self, rows: pl.LazyFrame, keys: Sequence[str], folder_for: Callable[[pl.DataFrame], str]
+    ) -> None:
+        """The columns `keys` are not stored."""
+        by_file: dict[str, str] = {}
 
         def name_for(part: pl.FileProviderArgs) -> str:
-            folder = folder_for(part.partition_keys)
-            name = f"{folder}{self._prefix}{rank:05}-{next(self._numbers):05}.parquet"
-            self._keys[name] = part.partition_keys
+            name = self._folder.new_name(folder_for(part.partition_keys), self._context.rank)
+            self._keys[name], by_file[name.rpartition("/")[2]] = part.partition_keys, name
             return name
 
         def note(written: Any) -> None:
-            by_file = {name.rpartition("/")[2]: name for name in self._keys}
             for each in written.paths:
                 if each.num_rows:
                     self._sizes[by_file[each.path.rpartition("/")[2]]] = each.num_bytes
 
         parts = pl.PartitionBy(
-            self._url,
+            self._folder.url,
             file_path_provider=name_for,
             key=[*keys] or None,
             include_key=False if keys else None,
-            approximate_bytes_per_file=layout.bytes_per_file,
+            approximate_bytes_per_file=self._layout.bytes_per_file,
         )
-        sink: pl.LazyFrame = rows.sink_parquet(
-            parts,
-            arrow_schema=layout.file_schema,
-            mkdir=True,
-            sync_on_close="all",
-            sinked_paths_callback=note,
-            lazy=True,
-            engine="streaming",
-            **{**layout.parquet_options, **options, **self._access},
-        )
-        return sink
+        sink: Any = rows.sink_parquet(parts, sinked_paths_callback=note, **self._options)
+        run_sink(self._context, sink)
 
-    def written(self, with_nan: set[str]) -> Iterator[WrittenFile]:
-        """This rank's files that have rows, in the order in which they were begun."""
+    def finish(self, may_have_nan: Collection[str]) -> Iterator[WrittenFile]:
+        """The files that have rows, in the order in which they were begun."""
         names = [name for name in self._keys if name in self._sizes]
-        files = [
-            replace(File.at(f"{self._url}/{name}", self._sizes[name]), options=self._options)
-            for name in names
-        ]
-        if self.is_local and names:
-            folders = {os.path.dirname(file.path) for file in files}
-            above = {each for folder in folders for each in upwards(folder)}
-            local.sync(each for each in above if each.startswith(os.path.dirname(self._path)))
-        for start in range(0, len(files), _FOOTERS_AT_ONCE):
-            some = files[start : start + _FOOTERS_AT_ONCE]
-            footers = map_requests(some, footer_of, some)
-            for name, file, footer in zip(names[start:], some, footers, strict=False):
+        suspects = [name for name in self._layout.file_schema.names if name in may_have_nan]
+        for start in range(0, len(names), _FOOTERS_AT_ONCE):
+            some = names[start : start + _FOOTERS_AT_ONCE]
+            files = [self._folder.file(name, self._sizes[name]) for name in some]
+            for name, footer in zip(some, map_requests(files, footer_of, files), strict=True):
                 if footer is None:
-                    raise OSError(f"{redacted(file.path)} cannot be read back after it was written")
-                path, keys = f"{self._token}/{name}", self._keys[name]
+                    raise OSError(f"{redacted(self._folder.url)}/{name} cannot be read back")
+                keys, with_nan = self._keys[name], self._with_nan(name, suspects)
+                name = self._without_bounds(name) if with_nan else name
+                path = f"{self._folder.token}/{name}"
                 yield WrittenFile(path, self._sizes[name], keys, footer, with_nan)
+        self._folder.sync(self._sizes)
 
-    def _listed(self) -> dict[str, int]:
-        """The size of each file, by its name as `WrittenFile` has it."""
-        files = self._store.list_folder(self._path, EVERYTHING, stamps=True).files
-        start = len(self._path) - len(self._token)
-        return {path[start:]: stamp.size for path, stamp in files.items() if stamp}
+    def _scan(self, name: str) -> pl.LazyFrame:
+        path = self._folder.file(name).path
+        return pl.scan_parquet(path, glob=False, hive_partitioning=False, **self._folder.access)
 
-    def verify(self, sizes: Mapping[str, int]) -> list[str]:
-        """On rank 0: raise unless it sees these files whole. Returns the names of the others."""
-        found = self._listed()
-        for name, size in sizes.items():
-            if found.pop(name, None) != size:
-                raise SPMDError(
-                    f"rank 0 does not see the file {name} that a rank has written under "
-                    f"{redacted(self._url)}, so nothing was committed. All ranks must use the "
-                    "same store, and nothing may vacuum the table's new files"
-                )
-        return list(found)
+    def _with_nan(self, name: str, suspects: Sequence[str]) -> set[str]:
+        found = set[str]()
 
-    def _remove(self, names: Iterable[str]) -> None:
-        parent = os.path.dirname(self._path)
-        self._store.remove([f"{parent.rstrip('/')}/{name}" for name in names])
-        if self.is_local:
-            local.remove_if_empty(folder for folder, _, _ in os.walk(self._path))
+        def look(batch: pl.DataFrame) -> None:
+            found.update(each.name for each in batch if has_nan(each))
 
-    def remove_attempt(self) -> None:
-        """Only once it is certain that this attempt will never be committed."""
-        self._remove(name for name in self._listed() if _is_of(name, self._prefix))
-        local.remove_if_empty(self._made)
+        if suspects:
+            self._scan(name).select(map(column, suspects)).sink_batches(look, engine="streaming")
+        return found
 
-    def clear_up(self, committed: int, unused: Iterable[str] | None = None) -> None:
-        """Remove the files of other attempts than the `committed` one, which can never follow it.
+    def _without_bounds(self, name: str) -> str:
+        """A copy. A footer's bounds leave NaN out, and DuckDB then skips rows that it should find.
 
-        `unused` has them all, if it is what `verify` gave for that attempt.
+        Polars cannot leave them out for one column. The first file goes once the commit is made.
         """
-        with suppress(OSError):  # They are in no version, so a vacuum removes them.
-            if unused is None:
-                unused = (each for each in self._listed() if not _is_of(each, _prefix(committed)))
-            self._remove(unused)
+        copy = self._folder.new_name(name[: name.rfind("/") + 1], self._context.rank)
 
+        def note(written: Any) -> None:
+            self._sizes[copy] = written.paths[0].num_bytes
 
-def _prefix(attempt: int) -> str:
-    return f"part-{attempt:012x}-"
-
-
-def _is_of(name: str, prefix: str) -> bool:
-    return name.rpartition("/")[2].startswith(prefix)
+        options = self._options | {"statistics": _ONLY_NULL_COUNTS, "sinked_paths_callback": note}
+        sink: Any = self._scan(name).sink_parquet(self._folder.file(copy).path, **options)
+        run_sink(self._context, sink)
+        return copy

@@ -33,7 +33,7 @@ class RowChecks:
                         f"the column {escaped(name)} has a null, but is not nullable in the table. "
                         "Nothing was committed; fill or drop the nulls"
                     )
-        self.with_nan.update(name for name in self._may_be_nan if _has_nan(rows[name]))
+        self.with_nan.update(name for name in self._may_be_nan if has_nan(rows[name]))
         return rows
 
     @contextmanager
@@ -62,7 +62,7 @@ def _has_floats(dtype: pl.DataType) -> bool:
     return dtype.is_float() or any(_has_floats(each.dtype) for each in fields)  # type: ignore[arg-type]
 
 
-def _has_nan(values: pl.Series) -> bool:
+def has_nan(values: pl.Series) -> bool:
     if isinstance(values.dtype, pl.Struct):
-        return any(map(_has_nan, values.struct.unnest().iter_columns()))
+        return any(map(has_nan, values.struct.unnest().iter_columns()))
     return values.dtype.is_float() and values.is_nan().any()

@@ -15,16 +15,17 @@ from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.lakehouse import placement
 from polars_spmd.streaming.lakehouse.commit import Committer, WriteBase
-from polars_spmd.streaming.lakehouse.data_files import WriteFolder
+from polars_spmd.streaming.lakehouse.data_files import DataFileWriter
 from polars_spmd.streaming.lakehouse.replacement import Replacement
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.lakehouse.row_checks import RowChecks
 from polars_spmd.streaming.lakehouse.target import Change, Layout, TableTarget
+from polars_spmd.streaming.lakehouse.write_folder import WriteFolder
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.sinks.base import Sink, rows_of, run_sink
+from polars_spmd.streaming.sinks.base import Sink, rows_of
 
 
 class SkippedTableSink(Sink):
@@ -146,14 +147,13 @@ class TableSink(Sink):
                 return self._target.partition_folder(layout, values)
 
         options = {**self._write.parquet_options, "maintain_order": self.in_order}
+        writer = DataFileWriter(context, folder, layout, options)
         with checks.raising_errors():
             for rows in self._placed(context, partition, keys):
-                rows = visiting(rows, checks.check, projections_pass=False).select(stored)
-                run_sink(
-                    context, folder.sink(rows, keys, layout, context.rank, folder_for, **options)
-                )
+                rows = visiting(rows, checks.check, projections_pass=False)
+                writer.write(rows.select(stored), [*keys], folder_for)
         entry = self._target.entries(self._base.definition, layout)
-        self._files = [(f.name, f.size, entry(f)) for f in folder.written(checks.with_nan)]
+        self._files = [(f.name, f.size, entry(f)) for f in writer.finish(checks.with_nan)]
 
     def _placed(
         self, context: ExecutionContext, partition: Partition, keys: dict[str, pl.Expr]

@@ -160,7 +160,10 @@ def _gathered(serialised: Any, positions: Sequence[int]) -> Any:
         case {"Ok": {"Series": _} as values}:
             return {"Ok": _gathered(values, positions)}
         case {"Series": {"inner": values}}:
-            return {"Series": {"inner": encoded(pl.read_ipc_stream(bytes(values))[[*positions]])}}
+            # It ends with the last file whose partition spec has the field.
+            known = pl.read_ipc_stream(bytes(values)).to_series()
+            padded = known.extend_constant(None, max(0, max(positions, default=0) + 1 - len(known)))
+            return {"Series": {"inner": encoded(padded.gather([*positions]).to_frame())}}
         case {"Err": _}:
             return serialised
     raise Unsupported("its partition values are of a kind that is not known")

@@ -54,7 +54,7 @@ class WrittenFile(NamedTuple):
     # The values of the layout's keys.
     keys: pl.DataFrame
     footer: Any
-    # Columns in which there may be a NaN, which the footer's bounds leave out.
+    # Columns with a NaN, which the bounds leave out. If any, the footer is of an earlier copy.
     with_nan: Collection[str]
 
 

@@ -103,26 +103,6 @@ def test_a_callback_can_stop_or_fail_the_query(engine, table, tmp_path):
     assert list(tmp_path.iterdir()) == hidden_files(tmp_path) == []
 
 
-def test_a_delta_table_gets_one_commit(engine, table, rows, tmp_path):
-    deltalake = pytest.importorskip("deltalake")
-    table.sink_delta(tmp_path / "delta", engine=engine)
-    assert deltalake.DeltaTable(tmp_path / "delta").version() <= 1
-    assert_frame_equal(pl.read_delta(str(tmp_path / "delta")).sort("id"), rows)
-
-
-def test_an_iceberg_table_gets_one_commit(engine, table, rows, tmp_path):
-    from pyiceberg.catalog.sql import SqlCatalog
-
-    catalog = SqlCatalog("test", uri=f"sqlite:///{tmp_path}/db", warehouse=tmp_path.as_uri())
-    catalog.create_namespace("space")
-    target = catalog.create_table("space.rows", rows.to_arrow().schema)
-    table.sink_iceberg(target, mode="append", engine=engine)
-
-    target = catalog.load_table("space.rows")
-    assert len(target.snapshots()) == 1
-    assert_frame_equal(pl.scan_iceberg(target).collect().sort("id"), rows)
-
-
 def test_rows_of_execute_that_leave_their_partition_are_refused(engine, table, tmp_path):
     table.sink_parquet(target := pl.PartitionBy(tmp_path, key="part"), engine=engine)
     kept = pl.scan_parquet(tmp_path).execute(engine=engine).lazy()

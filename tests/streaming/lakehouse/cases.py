@@ -167,15 +167,15 @@ def other_readers_find_rows_by_our_statistics(job, table):
     last = datetime(2026, 1, 1, 0, 0, 0, 7250)
     rows = pl.DataFrame(
         {
-            "id": range(3),
-            "at": [datetime(2025, 1, 1), datetime(2025, 6, 1), last],
-            "x": [1.0, 2.0, math.nan],
-            "text": ["a", "b" * 200, "\U0001f600" * 100 + "z"],
+            "id": range(4),
+            "at": [*(datetime(2025, month, 1) for month in (1, 2, 3)), last],
+            "x": [1.0, 2.0, 3.0, math.nan],
+            "text": ["a", "b" * 200, "c", "\U0001f600" * 100 + "z"],
         }
     ).with_columns(utc=pl.col("at").dt.replace_time_zone("UTC"))
     job.do(lambda: table.create(rows.clear()))
     table.append(job.engine, job.rows(rows))
-    is_delta, text = isinstance(table, Delta), rows["text"][2]
+    is_delta, text = isinstance(table, Delta), rows["text"][3]
     time = last.isoformat()
     tests = [f"\"at\" >= '{time}'", f"utc = '{time}+00:00'", f"text = '{text}'"]
 
@@ -183,8 +183,9 @@ def other_readers_find_rows_by_our_statistics(job, table):
         for where in tests:
             assert len(table.by_library(where)) == len(table.by_duckdb(where)) == 1, where
         assert len(table.by_library("isnan(x)" if is_delta else "x is nan")) == 1
+        assert len(table.by_duckdb("x > 5")) == 1
         for test in (pl.col("x") > 5, pl.col("at") >= last, pl.col("text") >= text):
-            assert table.scan().filter(test).collect()["id"].to_list() == [2]
+            assert table.scan().filter(test).collect()["id"].to_list() == [3]
         if is_delta:
             files = pl.DataFrame(table.load().get_add_actions()).sort("num_records")["max"].struct
             assert files["x"].to_list() == [1.0, None]

@@ -115,6 +115,8 @@ class Delta(_Table):
         engine.upsert(lf, self.uri, on=on, storage_options=self.options, **options)
 
     def by_library(self, where=None):
+        if self.options:  # A query keeps the GIL, which the server in this process needs.
+            return self.load().to_pyarrow_table()
         query = deltalake.QueryBuilder().register("t", self.load())
         return query.execute(f"SELECT * FROM t WHERE {where or 'true'}").read_all()
 

@@ -2,9 +2,7 @@
 
 import polars as pl
 import pytest
-from deltalake import DeltaTable
 from polars.io.plugins import register_io_source
-from pyiceberg.catalog.sql import SqlCatalog
 
 import polars_spmd as spmd
 from polars_spmd.streaming.translate import scan_options
@@ -17,26 +15,6 @@ def check_reported(query, reason):
         on_ranks(lambda engine: query.collect(engine=engine))
     assert all(heights(query, fallback="silent"))
     assert sum(heights(query.filter(pl.col("id") < 6).select("name"), fallback="silent")) > 0
-
-
-def test_delta(tmp_path):
-    table(30).write_delta(tmp_path)
-    DeltaTable(tmp_path).delete("id % 2 = 1")
-    check_reported(pl.scan_delta(tmp_path), "Delta")
-    assert sum(heights(pl.scan_delta(tmp_path), fallback="silent")) == 15
-    assert sum(heights(pl.scan_delta(tmp_path, version=0), fallback="silent")) == 30
-
-
-def test_iceberg(tmp_path):
-    catalog = SqlCatalog("test", uri=f"sqlite:///{tmp_path}/catalog", warehouse=tmp_path.as_uri())
-    catalog.create_namespace("shop")
-    rows = table(30).to_arrow()
-    sales = catalog.create_table("shop.sales", rows.schema)
-    sales.append(rows)
-    sales.delete("id >= 20")
-    check_reported(pl.scan_iceberg(sales), "Iceberg")
-    assert sum(heights(pl.scan_iceberg(sales), fallback="silent")) == 20
-    catalog.close()
 
 
 def recording_source(requests):

@@ -114,8 +114,14 @@ class DeltaTarget(TableTarget):
             arguments["storage_options"] = self._delta_options
             send = partial(transaction.create_table_with_add_actions, self._uri, schema, actions)
         else:
-            actions += _remove_actions(table, change.removed, now)
             mode, arguments["partition_filters"] = _mode_and_filters(table, change)
+            if mode == "overwrite" and change.removed:
+                # It takes no files to remove in that mode, so the new columns go first.
+                first = {"commit_properties": deltalake.CommitProperties(max_commit_retries=0)}
+                with suppress(deltalake.exceptions.CommitFailedError):
+                    table.create_write_transaction([], mode, schema, **arguments | first)
+                raise CommitRejected
+            actions += _remove_actions(table, change.removed, now)
             send = partial(table.create_write_transaction, actions, mode, schema)
         try:
             send(**arguments)

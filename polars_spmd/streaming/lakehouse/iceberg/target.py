@@ -213,6 +213,8 @@ class IcebergTarget(TableTarget):
                 "sort_order_id": sort_order,
                 **found.to_serialized_dict(),
             }
+            if file.with_nan:
+                del fields["split_offsets"]
             return partition_record(file.keys, definition.spec().fields, native), fields
 
         return entry

@@ -1,0 +1,101 @@
+"""Tables on an S3 server."""
+
+import logging
+from collections import Counter
+
+import polars as pl
+import pytest
+
+from tests.streaming.lakehouse import cases
+from tests.streaming.lakehouse.support import FORMATS, Delta, numbered, same_rows, spread
+from tests.support.ranks import on_ranks
+from tests.support.s3 import SECRET
+
+
+@pytest.fixture(params=FORMATS)
+def table(request, tmp_path, bucket):
+    return FORMATS[request.param](tmp_path, bucket)
+
+
+def data_files(bucket):
+    return {name for name in bucket.contents() if name.endswith(".parquet")}
+
+
+def test_partition_values_come_back(table):
+    on_ranks(lambda engine: cases.partition_values_come_back(cases.Job(engine), table))
+
+
+def test_a_failed_write_removes_its_objects(table, bucket):
+    table.create(numbered(0, 10), "part")
+    before = data_files(bucket)
+    with pytest.raises(pl.exceptions.DuplicateError):
+        on_ranks(lambda e: table.upsert(e, spread(e, pl.concat([numbered(0, 9)] * 2))))
+    rows = (
+        numbered(0, 9)
+        .cast({"value": pl.String})
+        .with_columns(pl.col("value").shift(-1, fill_value="x"))
+    )
+    with pytest.raises(pl.exceptions.InvalidOperationError):
+        on_ranks(lambda e: table.append(e, spread(e, rows).cast({"value": pl.Int64})))
+    assert data_files(bucket) == before
+
+
+def test_a_commit_whose_reply_is_lost(tmp_path, bucket, s3, monkeypatch):
+    table = Delta(tmp_path, bucket).create(numbered(0, 10))
+    serve, dropped = s3._moto, []
+
+    def drops_reply(environ, start_response):
+        if dropped or environ["REQUEST_METHOD"] != "PUT" or ".json" not in environ["PATH_INFO"]:
+            return serve(environ, start_response)
+        dropped.append(list(serve(environ, lambda *_: None)))
+        start_response("503 Service Unavailable", [("Content-Length", "0")])
+        return []
+
+    monkeypatch.setattr(s3, "_moto", drops_reply)
+    on_ranks(lambda engine: table.append(engine, spread(engine, numbered(10, 20))))
+    assert dropped
+    same_rows(table.rows(), numbered(0, 20))
+    assert table.commits() == 2
+
+
+def test_metadata_requests_do_not_grow_with_the_ranks(table, s3):
+    table.create(numbered(0, 300).with_columns(part=pl.col("id") // 10), "part")
+    location = table.uri if isinstance(table, Delta) else table.load().metadata_location
+    scan = pl.scan_delta if isinstance(table, Delta) else pl.scan_iceberg
+    options = table.options if isinstance(table, Delta) else table.where | table.options
+    options = {name: value for name, value in options.items() if name not in ("uri", "warehouse")}
+
+    def requests(ranks):
+        seen = Counter()
+
+        def count(method, path):
+            is_data = method == "GET" and path.endswith(".parquet")
+            seen[method] += not is_data
+
+        def work(engine):
+            rows = scan(location, storage_options=options).filter(pl.col("id") >= 50)
+            return rows.select(pl.col("id").sum()).collect(engine=engine).item()
+
+        s3.intercept = count
+        assert on_ranks(work, ranks) == [sum(range(50, 300))] * ranks
+        return +seen
+
+    requests(1)  # The libraries keep some metadata.
+    assert requests(2) == requests(5)
+
+
+def test_secrets_are_shown_nowhere(table, s3, caplog):
+    table.create(numbered(0, 10))
+    caplog.set_level(logging.DEBUG, "polars_spmd")
+
+    def work(engine):
+        table.upsert(engine, table.scan().with_columns(pl.col("value") + 1))
+        shown = engine.explain(table.scan()) + engine.profiles().write_json()
+        engine.comm.barrier()
+        s3.intercept = lambda method, path: method == "PUT" and 403
+        with pytest.raises(Exception, match=r"403|ermission") as raised:
+            table.append(engine, spread(engine, numbered(0, 9)))
+        return shown + repr(raised.value) + "".join(raised.value.__notes__)
+
+    assert SECRET not in "".join(on_ranks(work)) + caplog.text
+    assert table.commits() == 2
