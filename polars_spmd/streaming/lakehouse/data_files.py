@@ -110,7 +110,8 @@ class DataFileWriter:
         def note(written: Any) -> None:
             self._sizes[copy] = written.paths[0].num_bytes
 
-        options = self._options | {"statistics": _ONLY_NULL_COUNTS, "sinked_paths_callback": note}
+        options = self._options.copy()
+        options.update(statistics=_ONLY_NULL_COUNTS, sinked_paths_callback=note)
         sink: Any = self._scan(name).sink_parquet(self._folder.file(copy).path, **options)
         run_sink(self._context, sink)
         return copy

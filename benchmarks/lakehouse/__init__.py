@@ -1,0 +1,1 @@
+"""Benchmarks of Delta and Iceberg tables."""
