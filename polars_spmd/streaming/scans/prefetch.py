@@ -13,6 +13,7 @@ from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.runtime.sorted_flags import without_sorted_flag
 from polars_spmd.streaming.scans.damage import READ_ERRORS
 from polars_spmd.streaming.scans.operator import FileScan
 
@@ -57,7 +58,9 @@ def _fetch(
         if partition.estimated_rows * row_bytes(scan.schema) <= most_bytes * ranks:
             frame = partition.frame.filter(True, *(each.polars for each in scan.conditions))
             with suppress(*READ_ERRORS):  # For the query to meet, if it gets that far.
-                frame = context.collect(frame).lazy()
+                rows = context.collect(frame)
+                # A footer may claim an order that the rows do not have.
+                frame = rows.with_columns(map(without_sorted_flag, rows.get_columns())).lazy()
             # To later steps it stays a scan, which it may still be on another rank.
             partition = partition.replace(frame=frame, unread=None)
         outcome.set_result(partition)

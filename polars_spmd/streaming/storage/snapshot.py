@@ -13,14 +13,19 @@ from obstore.exceptions import BaseError
 from polars.exceptions import PolarsError
 
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.leases import Check, polling
 from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel, is_object_url
 from polars_spmd.streaming.storage.participant import holders_in_the_way
-from polars_spmd.streaming.storage.paths import as_scanned
 from polars_spmd.streaming.storage.recovery import Recovery
+from polars_spmd.streaming.storage.scan_sources import (
+    format_of,
+    grouped,
+    options_of,
+    sources_by_store,
+    urls_of,
+)
 from polars_spmd.streaming.storage.sources import ListedSource, list_at_once, list_sources
 from polars_spmd.streaming.storage.store import Listing, Stamp, Store, is_unchanged
 
@@ -32,9 +37,6 @@ _WEB_RETRY = {"max_retries": 2, "retry_timeout": timedelta(seconds=5)}
 _READ_IN_RANGES = ("Parquet", "Ipc")
 _ATTEMPTS = 50
 _ATTEMPTS_WITHOUT_COMMIT = 3
-
-# Scans of one store and format, with the same credentials, share the search for commits.
-_Groups = dict[tuple[Store, str, str], list[ListedSource]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +108,7 @@ class Snapshot:
             new = [scan for scan in scans if self._is_new(scan)]
             for scan in new:
                 self._add_web(scan)
-            groups = _grouped(new)
+            groups = grouped(new)
             settled = in_parallel(lambda key: self._settled(key[0], groups[key]), groups)
         except Exception as error:
             self._error = error
@@ -118,16 +120,16 @@ class Snapshot:
             self._listings.append((store, known, listing))
 
     def _is_new(self, scan: Mapping[str, Any]) -> bool:
-        shared, kind = scan["unified_scan_args"], _format_of(scan)
-        key = repr((_urls_of(scan), shared["glob"], shared["cloud_options"], kind))
+        shared, kind = scan["unified_scan_args"], format_of(scan)
+        key = repr((urls_of(scan), shared["glob"], shared["cloud_options"], kind))
         is_new = key not in self._seen and kind != "PythonDataset"
         self._seen.add(key)
         return is_new
 
     def _add_web(self, scan: Mapping[str, Any]) -> None:
-        urls = [url for url in _urls_of(scan) if url.startswith(_WEB) and not is_object_url(url)]
-        if urls and (kind := _format_of(scan)) in _READ_IN_RANGES:
-            servers = WebServers(_options_of(scan))
+        urls = [url for url in urls_of(scan) if url.startswith(_WEB) and not is_object_url(url)]
+        if urls and (kind := format_of(scan)) in _READ_IN_RANGES:
+            servers = WebServers(options_of(scan))
             for url, stamp in servers.stamps(urls).items():
                 self._on_web.setdefault(url, InputFile(servers, url, stamp, kind))
 
@@ -189,9 +191,9 @@ class Snapshot:
 
     def named_by(self, scan: Mapping[str, Any]) -> list[InputFile]:
         """The files of a scan that names each of them, and finds them all. Of another, none."""
-        shared, options = scan["unified_scan_args"], _options_of(scan)
+        shared, options = scan["unified_scan_args"], options_of(scan)
         found = []
-        for url in _urls_of(scan):
+        for url in urls_of(scan):
             source = ListedSource.of(url, options, glob=shared["glob"])
             if source is None or source.pattern or (source.store, source.path) not in self._files:
                 return []
@@ -200,9 +202,9 @@ class Snapshot:
 
     def files_of(self, scan: Mapping[str, Any], urls: Sequence[str]) -> list[InputFile]:
         """Those that Polars has found for the scan."""
-        kind, options = _format_of(scan), _options_of(scan)
+        kind, options = format_of(scan), options_of(scan)
         found = [self._on_web[url] for url in urls if url in self._on_web]
-        for store, sources in _by_store(urls, options, glob=False).items():
+        for store, sources in sources_by_store(urls, options, glob=False).items():
             paths = [each.path for each in sources]
             late = store.stamps([path for path in paths if (store, path) not in self._files])
             for path in paths:
@@ -231,7 +233,7 @@ def on_one_version(resolve: Callable[[Snapshot], T], take: Callable[[], Snapshot
 
 def current_version(scans: Iterable[Mapping[str, Any]]) -> bytes | None:
     """Of the objects that serialised scans may read, in one round trip. `None` during a commit."""
-    groups = _grouped(scans)
+    groups = grouped(scans)
     with suppress(OSError):  # A snapshot reports it.
         found = in_parallel(lambda key: (key[0], list_at_once(key[0], groups[key])), groups)
         return _version_of(found)
@@ -271,34 +273,3 @@ def changed_error(url: str) -> SPMDError:
 
 def _access_to(store: Store | WebServers) -> CloudOptions | None:
     return store.options if isinstance(store, ObjectStore) else None
-
-
-def _grouped(scans: Iterable[Mapping[str, Any]]) -> _Groups:
-    groups: _Groups = defaultdict(list)
-    for scan in scans:
-        shared = scan["unified_scan_args"]
-        by_store = _by_store(_urls_of(scan), _options_of(scan), glob=shared["glob"])
-        for store, sources in by_store.items():
-            groups[store, _format_of(scan), repr(shared["cloud_options"])] += sources
-    return groups
-
-
-def _format_of(scan: Mapping[str, Any]) -> str:
-    return variant(scan["scan_type"])[0]
-
-
-def _options_of(scan: Mapping[str, Any]) -> CloudOptions:
-    return CloudOptions.from_polars(scan["unified_scan_args"]["cloud_options"])
-
-
-def _urls_of(scan: Mapping[str, Any]) -> list[str]:
-    return [as_scanned(each["inner"]) for each in scan["sources"].get("Paths", ())]
-
-
-def _by_store(
-    urls: Iterable[str], options: CloudOptions, *, glob: bool
-) -> dict[Store, list[ListedSource]]:
-    found = defaultdict(list)
-    for source in filter(None, (ListedSource.of(url, options, glob=glob) for url in urls)):
-        found[source.store].append(source)
-    return found

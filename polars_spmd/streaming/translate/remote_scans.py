@@ -10,7 +10,6 @@ import msgspec
 from polars_spmd.common import polars_compat
 from polars_spmd.common.dtypes import has_categories
 from polars_spmd.common.errors import CollectiveMismatchError
-from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.references import referenced
@@ -27,6 +26,7 @@ from polars_spmd.streaming.storage.objects import (
     in_parallel,
     is_object_url,
 )
+from polars_spmd.streaming.storage.scan_sources import format_of, options_of
 from polars_spmd.streaming.storage.snapshot import (
     InputFile,
     Snapshot,
@@ -35,7 +35,7 @@ from polars_spmd.streaming.storage.snapshot import (
     on_one_version,
 )
 from polars_spmd.streaming.translate import scan_options, scans
-from polars_spmd.streaming.translate.scan_tables import scan_of
+from polars_spmd.streaming.translate.scan_frames import scan_of
 
 _BYTES_PER_OBJECT = 512
 
@@ -43,7 +43,7 @@ _BYTES_PER_OBJECT = 512
 def is_remote(scan: Mapping[str, Any]) -> bool:
     """Whether a serialised scan reads only files in object storage, by URLs without secrets."""
     urls = scan_options.named_paths(scan)
-    is_table = variant(scan["scan_type"])[0] == "PythonDataset"
+    is_table = format_of(scan) == "PythonDataset"
     return bool(urls) and not is_table and all(is_object_url(e) and redacted(e) == e for e in urls)
 
 
@@ -104,7 +104,7 @@ def _without_access(step: Step) -> dict[str, Any]:
 
 def _listed(step: Step, snapshot: Snapshot) -> ListedScan:
     """Polars says which of the snapshot's objects the scan reads, and in which order."""
-    options = scan_options.cloud_options(step.fields)
+    options = options_of(step.fields)
     named = snapshot.named_by(step.fields)
     with scans.explaining_errors(step):
         scan = scan_of(step, [File.listed(e.url, e.stamp, options) for e in named])
@@ -127,10 +127,10 @@ def input_files(step: Step, *, is_adopted: bool) -> list[InputFile]:
     If the listing `is_adopted` from rank 0, that checks the objects on its own server.
     """
     listed: ListedScan = step.resolution
-    places = _locations(listed.urls, scan_options.cloud_options(step.fields))
+    places = _locations(listed.urls, options_of(step.fields))
     stores = {store for store, _ in places} if is_adopted else ()
     shared = {store for store in stores if store.server == listed.servers[store.root]}
-    kind = variant(step.fields["scan_type"])[0]
+    kind = format_of(step.fields)
     return [
         InputFile(store, path, stamp, kind, is_delegated=store in shared)
         for (store, path), stamp in zip(places, listed.stamps, strict=True)

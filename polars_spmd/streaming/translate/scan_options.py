@@ -8,7 +8,6 @@ from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.scans.records import TextDialect
-from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.paths import RESERVED
 from polars_spmd.streaming.translate.context import choice, known
 
@@ -54,10 +53,6 @@ def unified_options(fields: Mapping[str, Any]) -> Mapping[str, Any]:
 def named_paths(fields: Mapping[str, Any]) -> list[str]:
     """The files, folders and globs, as the user gave them."""
     return [each["inner"] for each in fields["sources"].get("Paths", ())]
-
-
-def cloud_options(fields: Mapping[str, Any]) -> CloudOptions:
-    return CloudOptions.from_polars(fields["unified_scan_args"]["cloud_options"])
 
 
 def without_staged_files(unified: Mapping[str, Any]) -> dict[str, Any]:

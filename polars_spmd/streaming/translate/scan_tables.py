@@ -1,39 +1,38 @@
 """Implements `TableProvider`: asks Polars which files a scan reads, and scans some of them."""
 
-import contextlib
 import copy
-import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Self
 
-import msgspec
 import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.caching import cached_property
-from polars_spmd.common.dtypes import has_categories
 from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.schemas import Schema, schema_of
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.dsl.references import References
-from polars_spmd.streaming.dsl.steps import Step, StepReader
+from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.dsl.unsupported import Unsupported
-from polars_spmd.streaming.scans.damage import READ_ERRORS, DamageSearch
 from polars_spmd.streaming.scans.files import File
-from polars_spmd.streaming.scans.footers import footer_bytes
 from polars_spmd.streaming.scans.listing import ListedScan
-from polars_spmd.streaming.scans.metadata_cache import remembered
 from polars_spmd.streaming.scans.records import TextDialect
 from polars_spmd.streaming.scans.table import count_rows
-from polars_spmd.streaming.storage.paths import GLOB, for_scan
+from polars_spmd.streaming.storage.scan_sources import options_of
 from polars_spmd.streaming.translate import scan_options
+from polars_spmd.streaming.translate.scan_frames import (
+    BUFFER_PATH,
+    fields_of,
+    named_files,
+    pointed_at,
+    scan_node,
+    scan_of,
+    unopened,
+)
 
-_BUFFER_PATH = "in-mem"  # What `include_file_paths` shows for a buffer.
 _HIVE_KEY = re.compile(r"(?:^|(?<=/))([^/=]*)=[^/=]*/")
-_MOST_RESOLVED_FILES = 8
 _STATISTICS = {"Parquet": "use_statistics", "Ipc": "record_batch_statistics"}
 
 
@@ -66,7 +65,7 @@ class _SerialisedScan:
         self.names: Sequence[str]
         if kind == "Buffers":
             self.names = [f"{len(sources)} in memory"]
-            self._files = [File(_BUFFER_PATH, len(each), bytes(each)) for each in sources]
+            self._files = [File(BUFFER_PATH, len(each), bytes(each)) for each in sources]
         elif kind == "Paths":
             self.names = list(map(redacted, scan_options.named_paths(step.fields)))
             self._files = _listed_files(step) or named_files(step) or self._expanded()
@@ -82,7 +81,7 @@ class _SerialisedScan:
         if list(self._listed.urls) == scan_options.named_paths(self.serialised):
             return scan_of(self._step, self._files)
         kept = {name: self._options[name] for name in ("row_index", "pre_slice")}
-        return _pointed_at(
+        return pointed_at(
             self._step, self._files, self.serialised["scan_type"], **self._keys, **kept
         )
 
@@ -92,7 +91,7 @@ class _SerialisedScan:
         return {}
 
     def _expanded(self) -> list[File]:
-        node = _scan_node(self._listable)
+        node = scan_node(self._listable)
         if node is None:
             return []
         if node.hive_parts is not None:
@@ -110,7 +109,7 @@ class _SerialisedScan:
         on_keys = [c.polars for c in conditions if c.columns and c.columns <= keys]
         if not on_keys:
             return self._files
-        node = _scan_node(self._listable.filter(*on_keys))
+        node = scan_node(self._listable.filter(*on_keys))
         kept = set() if node is None else set(node.paths)
         return [file for file in self._files if file.path in kept]
 
@@ -147,12 +146,12 @@ class ColumnarTable(_SerialisedScan):
     @cached_property
     def _listable(self) -> pl.LazyFrame:
         if self._listed is not None:
-            return _unopened(self._step, self.columns, self._files, **self._keys)
+            return unopened(self._step, self.columns, self._files, **self._keys)
         kind, contents = variant(self._step.fields["scan_type"])
         if kind == "Parquet" and contents["options"].get("decryption") is None:
             return self.scan
         # Polars shows no IPC or encrypted scan.
-        return _unopened(self._step, self.columns)
+        return unopened(self._step, self.columns)
 
     @cached_property
     def _keys(self) -> dict[str, Any]:
@@ -160,7 +159,7 @@ class ColumnarTable(_SerialisedScan):
         if self.hive_table.width:
             dtypes: Schema = dict.fromkeys(self._outer_keys, pl.String())
             dtypes |= {key: self.columns[key] for key in self.hive_table.columns}
-            hive = {"enabled": True, "schema": _fields(pl.LazyFrame(schema=dtypes))["schema"]}
+            hive = {"enabled": True, "schema": fields_of(pl.LazyFrame(schema=dtypes))["schema"]}
         return {"hive_options": self._options["hive_options"] | hive}
 
     def without_statistics(self) -> Self:
@@ -185,7 +184,7 @@ class ColumnarTable(_SerialisedScan):
         return self._unaligned([first, *files]).slice(count_rows(self._unaligned([first])))
 
     def _unaligned(self, files: Sequence[File]) -> pl.LazyFrame:
-        return _pointed_at(self._step, files, self._scan_type, **self._keys)
+        return pointed_at(self._step, files, self._scan_type, **self._keys)
 
 
 class TextTable(_SerialisedScan):
@@ -218,7 +217,7 @@ class TextTable(_SerialisedScan):
     def of_files(self, files: Sequence[File]) -> pl.LazyFrame:
         if self._is_scan_itself(files):
             return self.scan
-        frame = _pointed_at(self._step, files, _fields(self._parse(b""))["scan_type"])
+        frame = pointed_at(self._step, files, fields_of(self._parse(b""))["scan_type"])
         added: Schema = {} if self.path_column is None else {self.path_column: pl.String()}
         return self._aligned(frame, self.columns | added)
 
@@ -229,27 +228,6 @@ class TextTable(_SerialisedScan):
         return frame.match_to_schema(schema, **self._policies)
 
 
-def look_for_damage(step: Step, search: DamageSearch) -> None:
-    """After Polars has failed to find the schema of a scan."""
-    kind, sources = variant(step.fields["sources"])
-    options = step.fields["unified_scan_args"]
-    no_hive = {"hive_options": options["hive_options"] | {"enabled": False, "schema": None}}
-    if kind not in ("Buffers", "Paths") or variant(step.fields["scan_type"])[0] == "PythonDataset":
-        return
-
-    def read(files: Sequence[File], _gives_up: Callable[[], bool]) -> None:
-        for file in files:  # Of several, Polars may open only the first.
-            _pointed_at(step, [file], step.fields["scan_type"], **no_hive).collect_schema()
-
-    with contextlib.suppress(*READ_ERRORS):  # Then it is the listing that has failed.
-        if kind == "Buffers":
-            files = [File(_BUFFER_PATH, len(each), bytes(each)) for each in sources]
-        else:
-            node = _scan_node(_unopened(step, {"": pl.Int8()}, **no_hive))
-            files = [] if node is None else list(map(File.at, node.paths))
-        search.look_at(files, read)
-
-
 def _listing_of(step: Step) -> ListedScan | None:
     listed = step.resolution
     return listed if isinstance(listed, ListedScan) and listed.urls else None
@@ -258,82 +236,5 @@ def _listing_of(step: Step) -> ListedScan | None:
 def _listed_files(step: Step) -> list[File]:
     if (listed := _listing_of(step)) is None:
         return []
-    options = scan_options.cloud_options(step.fields)
+    options = options_of(step.fields)
     return [File.listed(*each, options) for each in zip(listed.urls, listed.stamps, strict=True)]
-
-
-def _unopened(
-    step: Step, columns: Schema, files: Sequence[File] = (), **changes: Any
-) -> pl.LazyFrame:
-    """A Parquet scan of the same paths, or of `files`. With a schema, Polars opens none of them."""
-    parquet = _fields(pl.scan_parquet(b"", schema=columns))["scan_type"]
-    if files:
-        return step.on(**_reading(step, files, changes), scan_type=parquet)
-    options = scan_options.without_staged_files(step.fields["unified_scan_args"])
-    options |= {"row_index": None, "pre_slice": None, **changes}
-    return step.on(unified_scan_args=options, scan_type=parquet)
-
-
-def _pointed_at(step: Step, files: Sequence[File], scan_type: Any, **changes: Any) -> pl.LazyFrame:
-    return resolved(step, files, **_reading(step, files, changes), scan_type=scan_type)
-
-
-def _reading(step: Step, files: Sequence[File], changes: dict[str, Any]) -> dict[str, Any]:
-    """The fields that make the scan read all rows of `files`, with `changes` to its options."""
-    sources: dict[str, Any] = {"Paths": [{"inner": for_scan(file.path)} for file in files]}
-    if files[0].buffer is not None:
-        sources = {"Buffers": [file.buffer for file in files]}
-    cleared = dict.fromkeys(["row_index", "pre_slice", "hidden_file_prefix"])
-    options = {**step.fields["unified_scan_args"], **cleared, "glob": False, **changes}
-    if "source_sizes" in options and all(file.is_listed for file in files):
-        # Polars 2 then asks neither whether each is a folder, nor for its size.
-        options |= {"expand_paths": False, "source_sizes": [file.size for file in files]}
-    return {"sources": sources, "unified_scan_args": options}
-
-
-def named_files(step: Step) -> list[File]:
-    """The files of a scan that names local ones and needs no listing. Of another, none."""
-    options = step.fields["unified_scan_args"]
-    hive, paths = options["hive_options"], scan_options.named_paths(step.fields)
-    is_plain = not (hive["enabled"] or hive["schema"] or options["hidden_file_prefix"])
-    if is_plain and all(os.path.isfile(each) and not GLOB.search(each) for each in paths):
-        return list(map(File.at, paths))
-    return []
-
-
-def scan_of(step: Step, named: Sequence[File]) -> pl.LazyFrame:
-    """The user's scan. `named` has its files if it names each of them."""
-    arguments = scan_options.without_staged_files(step.fields["unified_scan_args"])
-    return resolved(step, named, unified_scan_args=arguments)
-
-
-def resolved(step: Step, files: Sequence[File], **changes: Any) -> pl.LazyFrame:
-    """`step.on(**changes)`, which reads `files`. Polars keeps their footers in it once read."""
-    kind, contents = variant(changes.get("scan_type", step.fields["scan_type"]))
-    is_plain = kind == "Parquet" and not contents["options"].get("decryption") and not step.objects
-    if not is_plain or not 0 < len(files) <= _MOST_RESOLVED_FILES:
-        return step.on(**changes)
-
-    def find() -> pl.LazyFrame | None:
-        scan = step.on(**changes)
-        # A Categorical type keeps all the categories that the process has seen.
-        return None if any(map(has_categories, scan.collect_schema().values())) else scan
-
-    question = step.encoded_fields, msgspec.msgpack.encode(changes), polars_compat.extension_types
-    scan = remembered(files, question, find, lambda _: sum(map(footer_bytes, files)))
-    return step.on(**changes) if scan is None else scan.clone()
-
-
-def _fields(frame: pl.LazyFrame) -> dict[str, Any]:
-    """How Polars serialises a source, which saves spelling out schemas and options here."""
-    return dict(StepReader().read(frame).fields)
-
-
-def _scan_node(frame: pl.LazyFrame) -> Any:
-    """The optimised scan under `frame`, or `None` if Polars has found that it reads nothing."""
-    plan = polars_compat.visit(frame)
-    while inputs := plan.get_inputs():
-        plan.set_node(inputs[0])
-    with References().instead_of_pickles():  # Of the credential provider.
-        node = plan.view_current_node()
-    return node if hasattr(node, "paths") else None

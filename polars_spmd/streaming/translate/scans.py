@@ -17,13 +17,8 @@ from polars_spmd.streaming.scans.operator import FileScan
 from polars_spmd.streaming.scans.text import TextFormat
 from polars_spmd.streaming.scans.unsplit import UnsplitSource
 from polars_spmd.streaming.translate import scan_options
-from polars_spmd.streaming.translate.scan_tables import (
-    ColumnarTable,
-    TextTable,
-    look_for_damage,
-    named_files,
-    scan_of,
-)
+from polars_spmd.streaming.translate.scan_frames import look_for_damage, named_files, scan_of
+from polars_spmd.streaming.translate.scan_tables import ColumnarTable, TextTable
 
 _NAMES = {
     "Csv": "CSV",

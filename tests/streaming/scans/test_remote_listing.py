@@ -15,10 +15,13 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from polars_spmd.common.polars_compat import IS_POLARS_1
+from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.executor import pipeline
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import INPUTS_READ
 from polars_spmd.streaming.scans import metadata_cache
+from polars_spmd.streaming.storage.objects import LEASE
+from polars_spmd.streaming.storage.paths import COMMIT, FOLDER
 from polars_spmd.streaming.translate import resolution
 from tests.streaming.scans.support import heights, shares, table
 from tests.streaming.sinks.support import during_the_query
@@ -108,6 +111,16 @@ def test_a_repeated_query_lists_once_and_still_sees_every_change(served, ranks):
     assert ids("new") == [7]
     with pytest.raises(pl.exceptions.ColumnNotFoundError):
         ids()
+
+
+@pytest.mark.parametrize("folder", ["", "t/", "t/day=2026-01-02/"])
+def test_an_earlier_listing_is_not_used_during_a_commit(served, folder):
+    write_days(served)
+    collect(scan := served.scan(pl.scan_parquet, "t/"))
+    steps = [StepReader().read(scan)]
+    assert resolution.guess(steps).is_current.result()
+    served.path(f"{folder}{COMMIT}/{FOLDER}/locks/job/{LEASE}").touch()
+    assert not resolution.guess(steps).is_current.result()
 
 
 def test_named_objects_keep_their_order_and_need_no_extension(served):
