@@ -24,7 +24,7 @@ _SECONDS_IF_UNLIKELY = 2.0
 _FILES_AT_ONCE = 16
 
 # Reads some files, and gives up when the function that it is given says so.
-Read = Callable[[Sequence[File], Callable[[], bool]], object]
+ReadFiles = Callable[[Sequence[File], Callable[[], bool]], object]
 
 
 class DamageSearch:
@@ -40,7 +40,7 @@ class DamageSearch:
         is_other = isinstance(error, InvalidOperationError | FileNotFoundError)
         self._is_done = is_other or PLACE in str(error)
 
-    def look_at(self, files: Sequence[File], read: Read, first: int = 0) -> None:
+    def look_at(self, files: Sequence[File], read: ReadFiles, first: int = 0) -> None:
         """Put the name of a file that fails into the error. It starts at the position `first`."""
         positions = [*range(first, len(files)), *range(first)]
         for start in range(0, len(files), _FILES_AT_ONCE):
@@ -56,7 +56,7 @@ class DamageSearch:
     def _is_over(self) -> bool:
         return self._is_done or time.monotonic() > self._deadline
 
-    def _failure(self, read: Read, files: Sequence[File]) -> str | None:
+    def _failure(self, read: ReadFiles, files: Sequence[File]) -> str | None:
         try:
             if not self._is_over():
                 read(files, self._is_over)
