@@ -13,7 +13,7 @@ from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.lakehouse.provider import SnapshotProvider
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.lakehouse.snapshot import TableSnapshot, TableVersion
-from polars_spmd.streaming.lakehouse.target import Change, CommitInDoubt, CommitRejected
+from polars_spmd.streaming.lakehouse.target import CommitInDoubt, CommitRejected, TableChange
 
 # Each rejection means that another writer has got through.
 _MOST_REJECTIONS = 100
@@ -67,7 +67,7 @@ class WriteBase:
 class Committer:
     """On rank 0. `is_in_doubt` says whether the files may be, or may yet become, the table's."""
 
-    def __init__(self, base: WriteBase, change: Change, rows: Schema) -> None:
+    def __init__(self, base: WriteBase, change: TableChange, rows: Schema) -> None:
         self._base, self._change, self._rows = base, change, rows
         self._write, self._target = change.write, change.write.target
         self.is_in_doubt = False

@@ -7,6 +7,7 @@ import polars as pl
 
 from polars_spmd.common.secrets import redacted
 from polars_spmd.streaming.dsl.expression import column
+from polars_spmd.streaming.lakehouse.placement import SinkInput
 from polars_spmd.streaming.lakehouse.row_checks import has_nan
 from polars_spmd.streaming.lakehouse.target import Layout, WrittenFile
 from polars_spmd.streaming.lakehouse.write_folder import WriteFolder
@@ -36,7 +37,6 @@ class DataFileWriter:
             **folder.access,
             "arrow_schema": layout.file_schema,
             "mkdir": True,
-            "sync_on_close": "all",
             "lazy": True,
             "engine": "streaming",
         }
@@ -45,14 +45,28 @@ class DataFileWriter:
         self._sizes: dict[str, int] = {}
 
     def write(
-        self, rows: pl.LazyFrame, keys: Sequence[str], folder_for: Callable[[pl.DataFrame], str]
+        self,
+        inputs: Sequence[SinkInput],
+        keys: Sequence[str],
+        folder_for: Callable[[pl.DataFrame], str],
     ) -> None:
         """The columns `keys` are not stored."""
+        sinks = [self._sink(each, keys, folder_for) for each in inputs]
+        begun = len(self._keys)
+        run_sink(self._context, pl.collect_all(sinks, lazy=True) if sinks[1:] else sinks[0])
+        self._folder.begin_sync([*self._keys][begun:])
+
+    def _sink(
+        self, given: SinkInput, keys: Sequence[str], folder_for: Callable[[pl.DataFrame], str]
+    ) -> pl.LazyFrame:
+        keys = keys if given.keys is None else ()
+        rows = given.rows.lazy().select(map(column, [*self._layout.file_schema.names, *keys]))
         by_file: dict[str, str] = {}
 
         def name_for(part: pl.FileProviderArgs) -> str:
-            name = self._folder.new_name(folder_for(part.partition_keys), self._context.rank)
-            self._keys[name], by_file[name.rpartition("/")[2]] = part.partition_keys, name
+            values = part.partition_keys if given.keys is None else given.keys
+            name = self._folder.new_name(folder_for(values), self._context.rank)
+            self._keys[name], by_file[name.rpartition("/")[2]] = values, name
             return name
 
         def note(written: Any) -> None:
@@ -67,8 +81,8 @@ class DataFileWriter:
             include_key=False if keys else None,
             approximate_bytes_per_file=self._layout.bytes_per_file,
         )
-        sink: Any = rows.sink_parquet(parts, sinked_paths_callback=note, **self._options)
-        run_sink(self._context, sink)
+        sink: pl.LazyFrame = rows.sink_parquet(parts, sinked_paths_callback=note, **self._options)
+        return sink
 
     def finish(self, may_have_nan: Collection[str]) -> Iterator[WrittenFile]:
         """The files that have rows, in the order in which they were begun."""

@@ -9,7 +9,7 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.caching import cached_property
-from polars_spmd.common.schemas import empty_frame
+from polars_spmd.common.schemas import empty_frame, schema_of
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.references import References
 from polars_spmd.streaming.dsl.steps import Step, StepReader
@@ -36,6 +36,7 @@ class SnapshotProvider:
 
     n_rows: int | None = None
     adapts_files = has_statistics = True
+    _tells_counts = False
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class SnapshotProvider:
         self._columns = snapshot.schema | ({path_column: pl.String()} if path_column else {})
         self.schema = self._columns
         if row_index is not None:
-            self.schema = {row_index[0]: pl.get_index_type()} | self._columns
+            self.schema = schema_of(empty_frame(self._columns).lazy().with_row_index(row_index[0]))
         self._model = _model(snapshot, access)
         self.serialised = self._model.fields
         self._scan_type = self._model.fields["scan_type"]
@@ -127,6 +128,12 @@ class SnapshotProvider:
         table._scan_type = {"Parquet": {"options": options}}
         return table
 
+    def with_counts(self) -> Self:
+        """Its scans tell Polars how many rows the metadata say they have."""
+        table = copy.copy(self)
+        table._tells_counts = True
+        return table
+
     def _scan_of(self, positions: Sequence[int]) -> pl.LazyFrame:
         if not positions:
             return empty_frame(self._columns).lazy()
@@ -137,8 +144,7 @@ class SnapshotProvider:
             found = enumerate(map(snapshot.delete_files.get, positions))
             deletes = {"Iceberg": {at: files for at, files in found if files}}
         count = None
-        # Only where Polars itself would count rows from the metadata.
-        if snapshot.arguments["row_count"] and snapshot.rows and not has_deletes:
+        if self._tells_counts and snapshot.rows and not has_deletes:
             count = [sum(snapshot.rows[at] for at in positions), 0]
         scan = self._pointed_at(
             positions,
@@ -224,6 +230,13 @@ class TableScan(FileScan):
     def __init__(self, table: SnapshotProvider) -> None:
         super().__init__(TableFiles(f"{table.snapshot.format} table", table))
         self._table = table
+
+    @property
+    def _table_to_read(self) -> SnapshotProvider:
+        """Polars plans a join by the counts. They give an answer only where they do in Polars."""
+        table = self._table.without_statistics() if self._ignores_statistics else self._table
+        is_counted = self.feeds_join or self._table.snapshot.arguments["row_count"]
+        return table.with_counts() if is_counted and not self._needs_positions else table
 
     def input_files(self, snapshot: Snapshot) -> Sequence[InputFile]:
         return ()  # A table's files never change.

@@ -25,7 +25,7 @@ PATH, FILE, HAS_OTHERS = map(helper_name, ("path", "file", "has other rows"))
 # Given all ranks' values of the same kind, as a collective.
 _AllGather = Callable[[Any], list[Any]]
 # Collective: positions in the snapshot, from the operator's inputs.
-_Choose = Callable[..., Sequence[int]]
+_ChooseFiles = Callable[..., Sequence[int]]
 
 
 @dataclass(eq=False)
@@ -130,7 +130,7 @@ class ChosenFilesScan(Operator):
         table: SnapshotProvider,
         columns: Sequence[str],
         replacement: Replacement,
-        choose: _Choose,
+        choose: _ChooseFiles,
         purpose: str,
     ) -> None:
         self._table, self._replacement = table, replacement

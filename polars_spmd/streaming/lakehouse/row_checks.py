@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import polars as pl
 
 from polars_spmd.common.text import escaped
+from polars_spmd.streaming.dsl.batch_steps import visiting
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.lakehouse.target import Layout
 
@@ -23,7 +24,12 @@ class RowChecks:
         self._errors: list[BaseException] = []
         self.with_nan: set[str] = set()
 
-    def check(self, rows: pl.DataFrame) -> pl.DataFrame:
+    def checked(self, rows: pl.DataFrame | pl.LazyFrame) -> pl.LazyFrame:
+        if isinstance(rows, pl.DataFrame):
+            return self._check(rows).lazy()
+        return visiting(rows, self._check, projections_pass=False)
+
+    def _check(self, rows: pl.DataFrame) -> pl.DataFrame:
         with self.keeping_errors():
             if self._refusal is not None and rows[IS_REFUSED].any():
                 raise self._refusal

@@ -9,8 +9,6 @@ import polars as pl
 
 from polars_spmd.common.errors import QueryAborted, QueryCancelledError, RankLostError
 from polars_spmd.common.schemas import Schema
-from polars_spmd.streaming.dsl.batch_steps import visiting
-from polars_spmd.streaming.dsl.expression import column
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.lakehouse import placement
@@ -19,7 +17,7 @@ from polars_spmd.streaming.lakehouse.data_files import DataFileWriter
 from polars_spmd.streaming.lakehouse.replacement import Replacement
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.lakehouse.row_checks import RowChecks
-from polars_spmd.streaming.lakehouse.target import Change, Layout, TableTarget
+from polars_spmd.streaming.lakehouse.target import Layout, TableChange, TableTarget
 from polars_spmd.streaming.lakehouse.write_folder import WriteFolder
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext
@@ -139,7 +137,6 @@ class TableSink(Sink):
     ) -> None:
         layout, checks = self._layout, self._checks
         keys = {helper_name(f"partition {at}"): key for at, key in enumerate(layout.keys)}
-        stored = [*map(column, layout.file_schema.names), *map(pl.col, keys)]
 
         def folder_for(values: pl.DataFrame) -> str:
             with checks.keeping_errors():
@@ -149,15 +146,15 @@ class TableSink(Sink):
         options = {**self._write.parquet_options, "maintain_order": self.in_order}
         writer = DataFileWriter(context, folder, layout, options)
         with checks.raising_errors():
-            for rows in self._placed(context, partition, keys):
-                rows = visiting(rows, checks.check, projections_pass=False)
-                writer.write(rows.select(stored), [*keys], folder_for)
+            for inputs in self._placed(context, partition, keys):
+                checked = [each._replace(rows=checks.checked(each.rows)) for each in inputs]
+                writer.write(checked, [*keys], folder_for)
         entry = self._target.entries(self._base.definition, layout)
         self._files = [(f.name, f.size, entry(f)) for f in writer.finish(checks.with_nan)]
 
     def _placed(
         self, context: ExecutionContext, partition: Partition, keys: dict[str, pl.Expr]
-    ) -> Iterable[pl.LazyFrame]:
+    ) -> Iterable[Sequence[placement.SinkInput]]:
         """Collective: the rows that this rank writes, with their partition keys."""
         if keys:
             partition = partition.then(partition.frame.with_columns(**keys))
@@ -166,13 +163,13 @@ class TableSink(Sink):
         if not self._is_shared:
             context.recorder.note("fallback")
             partition = movement.gather(context, self._gather, partition)
-        elif keys and context.size > 1 and not partition.on_root:
+        elif keys:
             partition = placement.by_partition(context, self._shuffle, partition, typed)
         if partition.on_root and not context.is_root:
             return []
         if not keys:
-            return [rows_of(context, partition)]
-        return placement.few_at_a_time(context, partition, typed)
+            return [[placement.SinkInput(rows_of(context, partition))]]
+        return placement.sink_inputs(context, partition, typed)
 
     def vote(self, context: ExecutionContext) -> None:
         with self._lock:
@@ -189,7 +186,7 @@ class TableSink(Sink):
         assert folder is not None
         removed = replacement.removed if replacement else set()
         added: Sequence[Any] = [entry for _, _, entry in self._files]
-        change = Change(self._write, self._layout, added, removed, base.token, base.attempt)
+        change = TableChange(self._write, self._layout, added, removed, base.token, base.attempt)
         with self._lock:
             self._check()
             try:

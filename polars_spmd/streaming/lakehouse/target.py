@@ -58,7 +58,7 @@ class WrittenFile(NamedTuple):
     with_nan: Collection[str]
 
 
-class Change(NamedTuple):
+class TableChange(NamedTuple):
     """What one commit does."""
 
     write: TableWrite
@@ -108,7 +108,7 @@ class TableTarget(ABC):
         """The attempt that has committed the write with this token, if any has."""
 
     @abstractmethod
-    def commit(self, table: Any, change: Change) -> Any:
+    def commit(self, table: Any, change: TableChange) -> Any:
         """Make the version that follows `table`, or none. Returns what `finish` takes.
 
         Any error but `CommitInDoubt` says that nothing has been committed.

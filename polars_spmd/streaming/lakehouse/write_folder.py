@@ -61,9 +61,18 @@ class WriteFolder:
     def file(self, name: str, size: int | None = None) -> File:
         return replace(File.at(f"{self.url}/{name}", size), options=self._options)
 
+    def begin_sync(self, names: Iterable[str]) -> None:
+        """Have the disk write these files while the rank encodes the next."""
+        for name in names if self.is_local and hasattr(os, "posix_fadvise") else ():
+            with suppress(OSError), open(f"{self._path}/{name}", "rb") as file:
+                # Linux starts to write the pages back, and keeps them since they are dirty.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
     def sync(self, names: Iterable[str]) -> None:
-        """Make the entries of these files survive a power cut."""
-        folders = {os.path.dirname(f"{self._path}/{name}") for name in names if self.is_local}
+        """Make these files, and their entries in folders, survive a power cut."""
+        paths = [f"{self._path}/{name}" for name in names if self.is_local]
+        local.sync(paths)
+        folders = set(map(os.path.dirname, paths))
         above = {each for folder in folders for each in upwards(folder)}
         local.sync(each for each in above if each.startswith(os.path.dirname(self._path)))
 

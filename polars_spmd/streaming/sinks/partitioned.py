@@ -45,8 +45,8 @@ from polars_spmd.streaming.storage.store import Target
 # Polars' number for a part thus becomes a directory, and its file gets a name that no scan reads.
 _STAGED_EXTENSION = f"staged/{RESERVED}part"
 # Polars keeps this many partitions open, and holds up to a row group of each.
-OPEN_PARTITIONS = 128
-ROW_GROUP_ROWS = 1 << 17
+_OPEN_PARTITIONS = 128
+_ROW_GROUP_ROWS = 1 << 17
 
 
 class ByOutputPartition(Distribution):
@@ -158,7 +158,7 @@ class PartitionedSink(StagedSink):
         """The inputs of one or more runs of the sink, which have no output partition in common."""
         keys, schema = self._target.keys, schema_of(partition.frame)
         rows = partition.estimated_rows / (1 if partition.on_root else context.size)
-        held = min(rows, OPEN_PARTITIONS * ROW_GROUP_ROWS) * row_bytes(schema)
+        held = min(rows, _OPEN_PARTITIONS * _ROW_GROUP_ROWS) * row_bytes(schema)
         room = context.workspace.reserve(held) if keys else None
         if room or not keys:
             yield rows_of(context, partition)

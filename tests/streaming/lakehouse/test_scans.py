@@ -129,6 +129,19 @@ def test_inexact_bounds_in_the_log_lose_no_row(delta):
         (delta.folder / "_delta_log" / f"{1:020}.json").unlink()
 
 
+@pytest.mark.parametrize("claimed", [0, 7, 1000])
+def test_false_counts_in_the_log_lose_no_row(delta, claimed):
+    for log in (filled(delta).folder / "_delta_log").glob("*.json"):
+        log.write_text(log.read_text().replace(r"numRecords\":40", rf"numRecords\":{claimed}"))
+    assert pl.DataFrame(delta.load().get_add_actions())["num_records"].sum() == 5 * claimed
+    scan = delta.scan()
+    queries = [scan, scan.with_row_index(), scan.select(pl.len()), scan.join(scan, on="id")]
+    queries.append(scan.join(scan.select("id"), how="cross").select(pl.len()))
+    for strategy in ("by size", "by range"):
+        for query in queries:
+            same_rows(collected(query, 3, strategy), query.collect())
+
+
 def test_what_polars_refuses_is_refused_by_name(delta):
     delta.create(numbered(0, 3))
     protocol = {"minReaderVersion": 3, "minWriterVersion": 7}

@@ -137,6 +137,17 @@ def test_a_small_partition_gets_one_file_and_a_large_one_a_file_on_each_rank(tab
     same_rows(table.rows(), rows)
 
 
+@pytest.mark.parametrize("strategy", ["by size", "spill"])
+def test_large_and_small_partitions_side_by_side(table, strategy):
+    part = pl.when(pl.col("id") % 1000 == 7).then("id").when(pl.col("part") > 0).then("part")
+    rows = numbered(0, 60_000).with_columns(part=part)
+    table.create(rows.clear(), "part")
+    on_ranks(lambda engine: table.append(engine, spread(engine, rows)), 3, strategy)
+    assert len(table.files()) == 60 + 3
+    same_rows(table.rows(), rows)
+    assert all(pl.read_parquet(path)["id"].is_sorted() for path in table.files())
+
+
 @pytest.mark.parametrize("strategy", ["spill", "shuffle", "bloom filter", "stealing", "unforced"])
 def test_an_upsert_by_any_join_strategy(table, strategy):
     rows = numbered(0, 60).with_columns(name=pl.format("n{}", pl.col("id") % 7))

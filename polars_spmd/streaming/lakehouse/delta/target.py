@@ -24,10 +24,10 @@ from polars_spmd.streaming.lakehouse.provider import StorageArguments
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.lakehouse.snapshot import TableSnapshot, TableVersion
 from polars_spmd.streaming.lakehouse.target import (
-    Change,
     CommitInDoubt,
     CommitRejected,
     Layout,
+    TableChange,
     TableTarget,
     WrittenFile,
 )
@@ -93,7 +93,7 @@ class DeltaTarget(TableTarget):
         attempt: int | None = table.transaction_version(_application(token))
         return attempt
 
-    def commit(self, table: Any, change: Change) -> None:
+    def commit(self, table: Any, change: TableChange) -> None:
         import deltalake
         from deltalake import transaction
 
@@ -190,7 +190,7 @@ def _remove_actions(table: Any, paths: Collection[str], now: int) -> list[Any]:
     ]
 
 
-def _mode_and_filters(table: Any, change: Change) -> tuple[str, Any]:
+def _mode_and_filters(table: Any, change: TableChange) -> tuple[str, Any]:
     """`deltalake` changes the schema only in an overwrite, so new columns take one of no file."""
     import deltalake
 

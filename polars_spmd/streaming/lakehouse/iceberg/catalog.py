@@ -33,7 +33,7 @@ class LoadedTable(NamedTuple):
         return kind(self.name, self.metadata, self.location, self.io, catalog, self.config)
 
 
-class _Failure(NamedTuple):
+class _CommitFailure(NamedTuple):
     is_rejection: bool
     text: str
 
@@ -73,7 +73,7 @@ class CatalogServer:
         try:
             return self._catalog.commit_table(table.bound_to(self._catalog), requirements, updates)
         except Exception as error:  # As a value, since on a driver an error would end the query.
-            return _Failure(isinstance(error, rejections), redacted(repr(error)))
+            return _CommitFailure(isinstance(error, rejections), redacted(repr(error)))
 
 
 class CatalogClient:
@@ -105,7 +105,7 @@ class CatalogClient:
             )
         try:
             reply = self._ask(("commit", loaded, requirements, updates))
-            if not isinstance(reply, _Failure):
+            if not isinstance(reply, _CommitFailure):
                 return reply
             # A client may have sent it twice, and heard only the second answer.
             current = self.load() if reply.is_rejection else None

@@ -20,9 +20,9 @@ from polars_spmd.streaming.lakehouse.provider import StorageArguments
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.lakehouse.snapshot import TableSnapshot, TableVersion
 from polars_spmd.streaming.lakehouse.target import (
-    Change,
     CommitRejected,
     Layout,
+    TableChange,
     TableTarget,
     WrittenFile,
 )
@@ -105,7 +105,7 @@ class IcebergTarget(TableTarget):
         summaries = (each.summary for each in table.metadata.snapshots if each.summary)
         return next((int(each[_ATTEMPT]) for each in summaries if each[_TOKEN] == token), None)
 
-    def commit(self, table: Any, change: Change) -> Any:
+    def commit(self, table: Any, change: TableChange) -> Any:
         from pyiceberg.exceptions import CommitFailedException
         from pyiceberg.manifest import DataFile
         from pyiceberg.table import CreateTableTransaction, StagedTable
