@@ -115,6 +115,11 @@ sink_batches = _method("_ldf.sink_batches")
 murmur3 = _method("_mm3_hash")
 
 
+def is_connection_factory(target: Any) -> bool:
+    """Whether it is the function that a `pl.scan_database` connects with, as Polars wraps it."""
+    return str(getattr(target, "__module__", "")).startswith("polars.io.database.")
+
+
 def visit(frame: pl.LazyFrame, optimizations: pl.QueryOptFlags | None = None) -> Any:
     """Polars' `NodeTraverser` of the optimised plan, which is not run.
 

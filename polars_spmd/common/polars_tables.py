@@ -4,16 +4,20 @@ A handle is the object behind `scan_delta` or `scan_iceberg`. It loads its table
 keeps it, but drops it when it is pickled.
 """
 
+import copy
 import dataclasses
 import json
 import pickle
 import pkgutil
+import uuid
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import polars as pl
 
 from polars_spmd.common import polars_compat
+from polars_spmd.common.errors import ScopeError
 from polars_spmd.common.secrets import identity_of
 
 TableFormat = Literal["Delta", "Iceberg"]
@@ -23,7 +27,8 @@ SNAPSHOT_FIELDS = ("snapshot_id", "from_snapshot_id_exclusive", "to_snapshot_id_
 _TIME_TRAVEL = ("version", *SNAPSHOT_FIELDS)
 _READERS = ("use_pyarrow", "reader_override")
 # Attributes that we add to a handle.
-_IDENTITY, _FIRST_SEEN, _WAS_LATEST = "_spmd_identity", "_spmd_first_seen", "_spmd_was_latest"
+_IDENTITY, _GIVEN, _WAS_LATEST = "_spmd_identity", "_spmd_given", "_spmd_was_latest"
+_PINNED, _TOKEN = "_spmd_pinned", "_spmd_token"
 
 
 def format_of(value: object) -> TableFormat | None:
@@ -49,18 +54,64 @@ def location_of(handle: Any) -> str:
 
 def identity(handle: Any) -> list[str]:
     """What ranks must agree on. It has no credentials, and no version that the user left open."""
+    is_given(handle)
     options = (f"{name}={vars(handle).get(name)}" for name in (*_TIME_TRAVEL, *_READERS))
     found = [str(format_of(handle)), identity_of(location_of(handle)), *options]
     # Polars changes some of these fields, and only on the ranks that use the handle.
     return list(vars(handle).setdefault(_IDENTITY, found))
 
 
-def first_seen_version(handle: Any) -> str:
-    """Of the table that the handle came with, as opposed to one that a query has loaded since."""
+def loaded_version(handle: Any) -> int | str:
+    """Delta's version, or the location of Iceberg's metadata."""
     table = loaded_table(handle)
-    is_delta = format_of(handle) == "Delta"
-    version = table and (table.version() if is_delta else table.metadata_location)
-    return str(vars(handle).setdefault(_FIRST_SEEN, version))
+    version: int | str = (
+        table.version() if format_of(handle) == "Delta" else table.metadata_location
+    )
+    return version
+
+
+def is_given(handle: Any) -> bool:
+    """Whether the user passed a table object, and not a path or a name."""
+    table, is_delta = loaded_table(handle), format_of(handle) == "Delta"
+    source = handle.table_uri_ if is_delta else handle.table.table_descriptor_
+    is_object = table is not None and type(table).__name__ != "StaticTable"
+    # Polars fills the field in from the object when it needs to.
+    found = source is None or (
+        is_object and source == (table.table_uri if is_delta else table.metadata_location)
+    )
+    return bool(vars(handle).setdefault(_GIVEN, found))
+
+
+def pin(handle: Any, version: int | str) -> None:
+    """Have a handle load the `loaded_version` of its counterpart in another process, if ever."""
+    if is_given(handle):
+        return
+    if vars(handle).setdefault(_PINNED, version) != version:
+        raise ScopeError(
+            f"ranks have paired scans that read different versions of {identity(handle)[1]}. If "
+            "threads start such queries, run each inside collective_id_scope(engine.comm, name)"
+        )
+    if loaded_table(handle) is not None:
+        return
+    if format_of(handle) == "Iceberg":
+        vars(handle.table.table_)["set"] = partial(_set_at, handle.table.table_, version)
+    else:
+        vars(handle)[_WAS_LATEST] = not travels_in_time(handle)
+        handle.version = version
+
+
+def _set_at(option: Any, location: str, table: Any) -> None:
+    from pyiceberg.serializers import FromInputFile
+
+    if table is not None and table.metadata_location != location:
+        metadata = FromInputFile.table_metadata(table.io.new_input(location))
+        table = iceberg_table_like(table, metadata, location)
+    type(option).set(option, table)
+
+
+def token_of(handle: Any) -> str | None:
+    """The same for all copies that a driver has sent of a handle which it has not loaded."""
+    return vars(handle).get(_TOKEN)
 
 
 def travels_in_time(handle: Any) -> bool:
@@ -80,6 +131,7 @@ def credentials_of(handle: Any) -> tuple[dict[str, Any], Any]:
 def portable(handle: Any) -> Any:
     """A handle that reads the same version with the same access after it has been pickled."""
     if (table := loaded_table(handle)) is None:
+        vars(handle).setdefault(_TOKEN, uuid.uuid4().hex)
         return handle
     if format_of(handle) == "Iceberg":
         wrap = dataclasses.replace(
@@ -88,7 +140,9 @@ def portable(handle: Any) -> Any:
             iceberg_storage_properties=_storage_properties(table) | credentials_of(handle)[0]
             or None,
         )
-        return dataclasses.replace(handle, table=wrap)
+        pinned = dataclasses.replace(handle, table=wrap)
+        pinned.schema_at_creation = vars(handle).get("schema_at_creation")
+        return pinned
     pinned = dataclasses.replace(handle, version=table.version(), table_uri_=table.table_uri)
     vars(pinned)[_WAS_LATEST] = not travels_in_time(handle)
     return pinned
@@ -97,8 +151,9 @@ def portable(handle: Any) -> Any:
 def with_iceberg_table(handle: Any, table: Any, **changes: Any) -> Any:
     """A copy of an Iceberg handle on another table object. Fields that Polars lacks are ignored."""
     wrap = dataclasses.replace(handle.table, table_=polars_compat.NoPickleOption(table))
-    known = {name: value for name, value in changes.items() if name in vars(handle)}
-    return dataclasses.replace(handle, table=wrap, **known)
+    copied = copy.copy(handle)
+    vars(copied).update(changes, table=wrap)
+    return copied
 
 
 def iceberg_table_like(table: Any, metadata: Any, location: str) -> Any:
@@ -141,7 +196,8 @@ def iceberg_access(handle: Any, metadata: Any, *, asks_catalog: bool) -> dict[st
         own = given if catalog is None else catalog.properties
         io = load_file_io(own | metadata.properties, metadata.location)
         table = Table(("table",), metadata, metadata.location, io, NoopCatalog("none"))
-    empty = with_iceberg_table(handle, table, **dict.fromkeys(_TIME_TRAVEL), file_tasks=[])
+    unset = dict.fromkeys([*_TIME_TRAVEL, "schema_at_creation"])
+    empty = with_iceberg_table(handle, table, **unset, file_tasks=[])
     if polars_compat.IS_POLARS_1:  # It does not look at the table's own.
         empty.table.iceberg_storage_properties = _storage_properties(table) | given
     scan = empty._to_dataset_scan_impl()

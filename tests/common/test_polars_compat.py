@@ -21,12 +21,18 @@ from polars_spmd import SPMDError
 from polars_spmd.common import polars_compat
 
 ROWS = pl.DataFrame({"a": [2, 1]})
+# Only Polars 2's `sink_iceberg` needs those of Iceberg.
+INTERNALS = {
+    name: path
+    for name, path in polars_compat.INTERNALS.items()
+    if not (polars_compat.IS_POLARS_1 and ".iceberg." in path)
+}
 
 
-@pytest.mark.parametrize("name", polars_compat.INTERNALS)
+@pytest.mark.parametrize("name", INTERNALS)
 def test_internal_name_exists(name):
     owner, attribute = polars_compat.owner_and_name(name)
-    kind = dict if name == "extension_types" else Callable
+    kind = {"extension_types": dict, "storage_keys_of_polars": frozenset}.get(name, Callable)
     assert isinstance(getattr(polars_compat, name), kind)
     assert isinstance(vars(owner)[attribute], kind)
 
@@ -224,7 +230,7 @@ for name in polars_compat.INTERNALS:
 
 def test_the_package_and_its_plugin_import_without_the_names():
     others = ["lazyframe.in_process:InProcessQuery", "lazyframe.query_result:QueryResult"]
-    names = [*polars_compat.INTERNALS.values(), *others]
+    names = [*INTERNALS.values(), *others]
     subprocess.run([sys.executable, "-c", WITHOUT_THE_NAMES, *names], check=True)
 
 

@@ -89,7 +89,7 @@ def _secrets(options: Any) -> Iterator[Any]:
         for name, value in options.items():
             if name == "cloud_options" and value:
                 kinds = value["config"].values() if isinstance(value["config"], dict) else ()
-                yield [sorted(each) if isinstance(each, list) else each for each in kinds]
+                yield [sorted(each, key=repr) if isinstance(each, list) else each for each in kinds]
                 yield value["credential_provider"]
             elif name == "decryption" or (name == "inner" and "://" in str(value)):
                 yield value

@@ -1,7 +1,8 @@
 """Fails queries that can never match across ranks, because a frame's rows differ in order.
 
 On other threads than the engine's, an order that can change the answer is part of a query's
-identity. So ranks whose copies differ in order, as after an eager `group_by`, would time out.
+identity. So ranks whose copies differ in order, as after an eager `group_by`, would time out. The
+same holds for the version of a table object.
 """
 
 import threading
@@ -30,7 +31,7 @@ class QueryIdentity(NamedTuple):
     """A digest of a query's plan, and one of the order of its in-memory rows."""
 
     plan: str
-    # Of the in-memory frames whose order can change the answer; empty without any.
+    # Of the in-memory frames whose order can change the answer, and the versions of table objects.
     row_order: str
 
     @property
@@ -110,7 +111,7 @@ class RowOrders:
 def _other_order(rank: int, other: int) -> ScopeError:
     return ScopeError(
         f"ranks {min(rank, other)} and {max(rank, other)} have started queries that differ in the "
-        "row order of an in-memory frame, on other threads or tasks than the engine's, so they "
-        "cannot tell whether these are one query or two. Sort the frame, or run the query inside "
-        "collective_id_scope(engine.comm, name)"
+        "row order of an in-memory frame or the version of a table object, on other threads or "
+        "tasks than the engine's, so they cannot tell whether these are one query or two. Sort "
+        "the frame, or run the query inside collective_id_scope(engine.comm, name)"
     )

@@ -12,6 +12,7 @@ import polars as pl
 
 from polars_spmd.collectives.serialization import wire
 from polars_spmd.common.errors import SPMDError, UnportableError
+from polars_spmd.common.polars_compat import is_connection_factory
 from polars_spmd.engine.host.call_site import place_in_the_program
 from polars_spmd.engine.remote.backend import Backend
 from polars_spmd.engine.remote.environment import DriverEnvironment
@@ -23,7 +24,7 @@ from polars_spmd.streaming.dsl.portable import PortablePlans
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.exchange.movement import even_spans
 from polars_spmd.streaming.udfs import once_per_rank
-from polars_spmd.streaming.udfs.summary import UdfSummary, is_connection_factory
+from polars_spmd.streaming.udfs.summary import UdfSummary
 
 if TYPE_CHECKING:
     from polars_spmd.engine.remote.tables import RemoteTable

@@ -165,13 +165,13 @@ class Query(Generic[T]):
         if not self._is_interchangeable():
             return None
         description = fingerprint.describe(self._steps, frame_values=True)
-        description += str(fingerprint.table_versions(self._steps))
         plan, order = f"{self._request.call}\n{description}\n{self._flags}\n{self.options}", ""
         if any(step.kind == "DataFrameScan" for step in inputs_first(self._steps)):
             # The error is raised when the query is planned again, under its ID.
             with suppress(Exception, pl.exceptions.PanicException):
                 order = row_order_of(self._planning.pipeline.plan)
-        self._identity = QueryIdentity(fingerprint.digest(plan), order)
+        details = order + fingerprint.table_versions(self._steps)
+        self._identity = QueryIdentity(fingerprint.digest(plan), details)
         return self._identity.fingerprint
 
     @property

@@ -72,9 +72,10 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
     return by_step
 
 
-def table_versions(roots: Sequence[Step]) -> list[str]:
-    """Of the table objects that the user has loaded. They too tell two concurrent queries apart."""
-    return [step.loaded_version for step in inputs_first(roots) if isinstance(step, TableScanStep)]
+def table_versions(roots: Sequence[Step]) -> str:
+    """Of the table objects that the user has passed. They too tell two concurrent queries apart."""
+    scans = (step for step in inputs_first(roots) if isinstance(step, TableScanStep))
+    return " ".join(filter(None, (step.given_version for step in scans)))
 
 
 def file_options(step: Step) -> dict[str, Any]:

@@ -144,7 +144,8 @@ class TableScanStep(Step):
     def __init__(self, scan: Step, handle: Any, references: References) -> None:
         super().__init__(scan.document, scan.node, [])
         self.handle = handle
-        self.loaded_version = polars_tables.first_seen_version(handle)
+        is_given = polars_tables.is_given(handle)
+        self.given_version = str(polars_tables.loaded_version(handle)) if is_given else ""
         options, provider = polars_tables.credentials_of(handle)
         credentials = {
             "config": {"Table": [[name, str(value)] for name, value in options.items()]},

@@ -1,6 +1,8 @@
 """Resolves a table's scan to a snapshot, whatever its format."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import Any
 
 import polars as pl
@@ -16,12 +18,30 @@ from polars_spmd.streaming.lakehouse.provider import StorageArguments
 from polars_spmd.streaming.lakehouse.snapshot import TableSnapshot, UnsplitTable
 
 _FORMATS: dict[Any, Any] = {"Delta": delta, "Iceberg": iceberg}
+# A scan keeps its version, as in plain Polars, though a driver sends a new copy with each query.
+_FIRST_LOADED: OrderedDict[str, int | str] = OrderedDict()
+_REMEMBERED = 1 << 16
 
 
 def resolve(
     step: TableScanStep, is_filtered: Callable[[str], bool]
 ) -> TableSnapshot | UnsplitTable:
     """With the bounds of the columns that may be filtered. It loads the table if need be."""
+    token = polars_tables.token_of(step.handle)
+    if token in _FIRST_LOADED:
+        polars_tables.pin(step.handle, _FIRST_LOADED[token])
+    found = _resolve(step, is_filtered)
+    version = polars_tables.loaded_version(step.handle)
+    if token is not None:
+        _FIRST_LOADED.setdefault(token, version)
+        if len(_FIRST_LOADED) > _REMEMBERED:
+            _FIRST_LOADED.popitem(last=False)
+    return replace(found, loaded_version=version)
+
+
+def _resolve(
+    step: TableScanStep, is_filtered: Callable[[str], bool]
+) -> TableSnapshot | UnsplitTable:
     table_format = polars_tables.format_of(step.handle)
     require_library(str(table_format))
     arguments = step.node["Scan"]["unified_scan_args"]

@@ -43,6 +43,7 @@ class UnsplitTable:
 
     version: TableVersion
     reason: str
+    loaded_version: int | str = 0
 
 
 @dataclass(frozen=True, repr=False)
@@ -67,6 +68,7 @@ class TableSnapshot:
     masks: pl.DataFrame | None = None
     # What the format needs to find another rank's own credentials.
     access: Any = None
+    loaded_version: int | str = 0
 
     @staticmethod
     def of(

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from polars_spmd.common import polars_tables
 from polars_spmd.common.graph import inputs_first
-from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.dsl.steps import Step, TableScanStep
 from polars_spmd.streaming.scans.listing import ListedScan
 from polars_spmd.streaming.storage.leases import Check
 from polars_spmd.streaming.translate import remote_scans, tables
@@ -57,3 +58,5 @@ def listed_scans(roots: Sequence[Step]) -> list[Step]:
 def adopt(roots: Sequence[Step], resolutions: Sequence[Any]) -> None:
     for step, found in zip(steps_to_resolve(roots), resolutions, strict=True):
         step.resolution = found
+        if isinstance(step, TableScanStep):
+            polars_tables.pin(step.handle, found.loaded_version)

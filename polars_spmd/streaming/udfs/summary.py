@@ -12,6 +12,7 @@ from typing import Any
 
 from polars_spmd.collectives.bootstrap.launch import world
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.polars_compat import is_connection_factory
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.fingerprint import function_name, functions_of
 from polars_spmd.streaming.dsl.references import is_polars_own
@@ -50,11 +51,6 @@ def udfs_of(step: Step) -> Sequence["UdfSummary"]:
             is_source, functions = True, [*filter(is_connection_factory, functions)]
         _summaries[step] = [UdfSummary(each, is_source=is_source) for each in functions]
     return _summaries[step]
-
-
-def is_connection_factory(target: Any) -> bool:
-    """Whether it is the function that a `pl.scan_database` connects with, as Polars wraps it."""
-    return str(getattr(target, "__module__", "")).startswith("polars.io.database.")
 
 
 def reason_for_one_rank(step: Step) -> str | None:

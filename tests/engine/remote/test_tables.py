@@ -55,6 +55,14 @@ def test_scans_writes_and_upserts(engine, lake):
     lake.check(expected.filter(pl.col("value") == 1))
 
 
+def test_a_scan_keeps_its_version(engine, tmp_path):
+    lake = Delta(tmp_path).create(numbered(0, 30))
+    lf = lake.scan()
+    assert lf.collect(engine=engine).height == 30
+    lake.add(numbered(30, 40))
+    assert [each.collect(engine=engine).height for each in (lf, lake.scan())] == [30, 40]
+
+
 def test_polars_own_sink_delta(engine, table, rows, tmp_path):
     if not IS_POLARS_1:
         table.sink_delta(tmp_path / "native", engine=engine)

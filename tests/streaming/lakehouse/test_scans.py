@@ -3,6 +3,7 @@
 import json
 import os
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import date, datetime
 from decimal import Decimal
 
@@ -10,10 +11,15 @@ import deltalake
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
+from pyiceberg.types import LongType
 
 import polars_spmd as spmd
+from polars_spmd.common.polars_compat import IS_POLARS_1
+from polars_spmd.engine.agreement import row_orders
+from polars_spmd.engine.agreement.credentials import has_credentials
+from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.lakehouse import extras
-from tests.streaming.lakehouse.support import numbered, same_rows
+from tests.streaming.lakehouse.support import Delta, numbered, same_rows
 from tests.support.ranks import ON_FILES, on_ranks
 
 
@@ -98,6 +104,103 @@ def test_threads_do_not_swap_two_versions(delta):
         return [futures[version].fetch_blocking().height for version in (0, 1)]
 
     assert on_ranks(work, 2) == [[10, 20]] * 2
+
+
+def by_name(table):
+    """A scan that loads the table when it is first used."""
+    if isinstance(table, Delta):
+        return table.scan()
+    return pl.scan_iceberg(table.NAME, catalog=table.catalog)
+
+
+def test_a_scan_keeps_one_version_on_all_ranks(table):
+    table.create(numbered(0, 30))
+
+    def work(engine):
+        lf = by_name(table)
+        lf.collect(engine=engine)
+        if engine.rank == 0:
+            table.add(numbered(30, 40))
+        engine.comm.barrier()
+        own = engine.partitioned(lf.filter(pl.col("id") % 2 == engine.rank))
+        return [each.collect(engine=engine).height for each in (own, lf, lf.sql("FROM self"))]
+
+    assert on_ranks(work, 2) == [[30] * 3] * 2
+
+
+def test_a_thread_may_scan_what_only_one_rank_has_loaded(table):
+    table.create(numbered(0, 30))
+
+    def work(engine):
+        lf = by_name(table)
+        if engine.rank == 0:
+            lf.collect_schema()
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(lf.collect, engine=engine).result().height
+
+    assert on_ranks(work, 2) == [30, 30]
+
+
+def test_scans_of_two_versions_that_ranks_pair_are_refused(delta):
+    delta.create(numbered(0, 30))
+
+    def work(engine):
+        old = delta.scan()
+        old.collect(engine=engine)
+        if engine.rank == 0:
+            delta.add(numbered(30, 40))
+        with pytest.raises(spmd.ScopeError, match="different versions"):
+            (old if engine.rank else delta.scan()).collect(engine=engine)
+
+    on_ranks(work, 2)
+
+
+def test_threads_with_table_objects_of_two_versions_are_refused(delta, monkeypatch):
+    monkeypatch.setattr(row_orders, "PATIENCE", 0.2)
+    delta.create(numbered(0, 10)).add(numbered(10, 20))
+
+    def work(engine):
+        lf = pl.scan_delta(deltalake.DeltaTable(delta.uri, engine.rank))
+        lf.collect()
+        with ThreadPoolExecutor(1) as pool, pytest.raises(spmd.ScopeError, match="table object"):
+            pool.submit(lf.collect, engine=engine).result()
+
+    on_ranks(work, 2)
+
+
+@pytest.mark.skipif(IS_POLARS_1, reason="Polars 1 follows the table's schema")
+def test_a_schema_that_has_changed_under_a_scan_is_refused(iceberg):
+    loaded = iceberg.create(numbered(0, 10)).load()
+    lf = pl.scan_iceberg(loaded)
+    lf.collect()
+    for old, new in [("id", "other"), ("value", "id"), ("other", "value")]:
+        loaded.update_schema().rename_column(old, new).commit()
+    with pytest.raises(pl.exceptions.ComputeError, match="schema changed"):
+        collected(lf)
+
+
+def test_time_travel_to_before_a_column_was_added(iceberg):
+    first = iceberg.create(numbered(0, 10)).version()
+    iceberg.load().update_schema().add_column("i", LongType()).commit()
+    iceberg.add(iceberg.rows())
+    assert collected(iceberg.scan(first).filter(pl.col("id") > 7).select("id")).height == 2
+
+
+@pytest.mark.parametrize("text", ["東" * 30, "__HIVE_DEFAULT_PARTITION__"])
+def test_a_partition_value_that_the_path_does_not_have(delta, text):
+    rows = numbered(0, 4).with_columns(part=pl.lit(text))
+    on_ranks(lambda engine: delta.append(engine, rows.lazy(), partition_by="part"))
+    if IS_POLARS_1:
+        with pytest.raises(NotImplementedError, match="Use Polars 2"):
+            on_ranks(lambda engine: delta.upsert(engine, rows.head(1).lazy()))
+    else:
+        same_rows(collected(delta.scan()), rows)
+
+
+def test_options_of_several_kinds_on_another_thread():
+    options = {"aws_allow_http": "true", "aws_region": "here"}
+    scan = pl.scan_parquet("s3://bucket/a.parquet", storage_options=options)
+    assert has_credentials([StepReader().read(scan)])
 
 
 def test_a_column_that_older_files_lack(delta):

@@ -36,6 +36,9 @@ def resolve(handle: Any, schema: Schema, columns: Sequence[str]) -> TableSnapsho
     if polars_tables.travels_in_time(handle):
         named = tuple(vars(handle).get(name) or 0 for name in polars_tables.SNAPSHOT_FIELDS)
         version = version._replace(number=hash((version.number or 0, *named)))
+        # Polars 1 has today's schema for an old snapshot too.
+        known = table.scan(snapshot_id=handle.snapshot_id).projection().column_names
+        columns = [name for name in columns if name in known]
     try:
         scan = polars_tables.resolved_scan(handle, columns)
         snapshot = TableSnapshot.of("Iceberg", version, schema, scan)
