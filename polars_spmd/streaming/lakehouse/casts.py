@@ -1,6 +1,6 @@
 """Brings rows into a table's columns and types, or says why that would lose something."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import polars as pl
@@ -9,6 +9,10 @@ from polars_spmd.common.dtypes import inner_dtypes, with_inner
 from polars_spmd.common.schemas import Schema
 from polars_spmd.common.text import escaped, listed
 from polars_spmd.streaming.dsl.expression import column
+
+_SHORT = (pl.Int8, pl.UInt8, pl.Int16, pl.UInt16)
+# The integer types of which a float holds every value.
+_HELD_BY: dict[Any, Any] = {pl.Float32: _SHORT, pl.Float64: (*_SHORT, pl.Int32, pl.UInt32)}
 
 
 def stored_as(dtype: Any, leaf: Callable[[Any], Any]) -> Any:
@@ -24,12 +28,18 @@ def stored_as(dtype: Any, leaf: Callable[[Any], Any]) -> Any:
     return pl.Float32() if dtype == pl.Float16 else leaf(dtype)
 
 
-def conformed(given: Schema, wanted: Schema, *, fills: bool, may_round: bool) -> list[pl.Expr]:
-    """One for each column of `wanted`. With `fills`, one that is not given is null."""
+def conformed(
+    given: Schema, wanted: Schema, *, fills: bool, may_round: bool, keys: Collection[str] = ()
+) -> list[pl.Expr]:
+    """One for each column of `wanted`. With `fills`, one that is not given is null.
+
+    `keys` are never rounded, since they would then match other rows.
+    """
     _check_names(given, wanted, "the table", fills=fills)
-    caster = _Caster(fills, may_round)
     return [
-        caster.field(column(name), given.get(name), dtype, name).alias(name)
+        _Caster(fills, may_round and name not in keys)
+        .field(column(name), given.get(name), dtype, name)
+        .alias(name)
         for name, dtype in wanted.items()
     ]
 
@@ -84,6 +94,8 @@ class _Caster:
 
     def _keeps_values(self, given: Any, wanted: Any) -> bool:
         """A value that is out of range makes the cast itself fail."""
+        if given.is_integer() and wanted.is_float():
+            return self._may_round or given in _HELD_BY.get(type(wanted), ())
         if given == pl.Null or (given.is_integer() and wanted.is_numeric()):
             return True
         if given.is_float() and wanted.is_float():

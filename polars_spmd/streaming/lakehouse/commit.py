@@ -144,5 +144,5 @@ class Committer:
 def _conflict(write: TableWrite, what: str, remedy: str = "Run it again") -> CommitConflictError:
     table = f"the {write.target.format} table {write.target.shown}"
     return CommitConflictError(
-        f"this {write.call} has met a conflict, and has committed nothing: {table} {what}. {remedy}"
+        f"this {write.call} has met a conflict, and has committed no rows: {table} {what}. {remedy}"
     )

@@ -91,7 +91,7 @@ def _may_hold(values: pl.Series, bounds: pl.DataFrame) -> Any:
     """For each file, whether one of the values can be in it."""
     if values.has_nulls():  # Which match only in a dynamic overwrite.
         return np.ones(bounds.height, np.bool_)
-    values = values.to_physical().sort()
+    values = values.alias("").to_physical().sort()  # Or Polars may take its name for a pattern.
     low, high = (bounds[name].to_physical() for name in ("low", "high"))
     first = values.search_sorted(low, side="left")
     # The least value that is not below a file's minimum, or null.
@@ -114,7 +114,9 @@ def _within(ends: Sequence[pl.DataFrame]) -> list[Expression]:
     conditions = []
     for low, high in zip(*_ends(pl.concat(ends)), strict=True):
         if not low.has_nulls() and not low.dtype.is_decimal():
-            first, last = (pl.lit(end.to_physical()[0]).cast(end.dtype) for end in (low, high))
+            first, last = (
+                pl.lit(end.alias("").to_physical()[0]).cast(end.dtype) for end in (low, high)
+            )
             conditions.append(Expression.of(column(low.name).is_between(first, last)))
     return conditions
 

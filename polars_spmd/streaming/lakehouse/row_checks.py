@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
-from polars_spmd.common.text import escaped
+from polars_spmd.common.text import escaped, listed
 from polars_spmd.streaming.dsl.batch_steps import visiting
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.lakehouse.target import Layout
@@ -21,6 +23,7 @@ class RowChecks:
         """With a `refusal`, the rows have the column `IS_REFUSED`."""
         self._required, self._refusal = layout.required, refusal
         self._may_be_nan = [name for name, dtype in layout.schema.items() if _has_floats(dtype)]
+        self._stored = layout.file_schema or ()
         self._errors: list[BaseException] = []
         self.with_nan: set[str] = set()
 
@@ -56,10 +59,24 @@ class RowChecks:
         """Around the call of Polars."""
         try:
             yield
-        except (Exception, pl.exceptions.PanicException):
+        except (Exception, pl.exceptions.PanicException) as error:
             if self._errors:
                 raise self._errors[0] from None
+            names = [each.name for each in self._stored if _has_required_part(each.type)]
+            if names and "nullable is false" in str(error):
+                raise ValueError(
+                    f"a part of {escaped(listed(names))} that is not nullable in the table has a "
+                    "null, or is in a null struct, which Polars cannot write either. Nothing was "
+                    "committed; fill the nulls, or make that part nullable"
+                ) from error
             raise
+
+
+def _has_required_part(dtype: Any) -> bool:
+    parts = (
+        [dtype.item_field] if pa.types.is_map(dtype) else map(dtype.field, range(dtype.num_fields))
+    )
+    return any(not each.nullable or _has_required_part(each.type) for each in parts)
 
 
 def _has_floats(dtype: pl.DataType) -> bool:
@@ -69,6 +86,7 @@ def _has_floats(dtype: pl.DataType) -> bool:
 
 
 def has_nan(values: pl.Series) -> bool:
+    values = values.alias("")  # Or Polars may take its name for a pattern.
     if isinstance(values.dtype, pl.Struct):
         return any(map(has_nan, values.struct.unnest().iter_columns()))
     return values.dtype.is_float() and values.is_nan().any()

@@ -101,7 +101,9 @@ class _Translation:
         self, rows: Operator, given: Schema, *others: pl.Expr, fills: bool = False
     ) -> Operator:
         layout, fills = self._layout, fills or self._write.schema_mode == "merge"
-        values = conformed(given, layout.schema, fills=fills, may_round=layout.may_round)
+        values = conformed(
+            given, layout.schema, fills=fills, may_round=layout.may_round, keys=self._write.on
+        )
         names = [*layout.schema, *(each.meta.output_name() for each in others)]
         # Not one `select`, in which constants alone would make a single row.
         return self._extend(

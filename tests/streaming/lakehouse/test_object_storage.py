@@ -25,6 +25,26 @@ def test_partition_values_come_back(table):
     on_ranks(lambda engine: cases.partition_values_come_back(cases.Job(engine), table))
 
 
+@pytest.mark.parametrize("name", ["my sales", "é", "my%20sales", "a%23b%3Fc"])
+def test_files_land_in_a_table_whose_url_is_encoded(tmp_path, bucket, name):
+    table = Delta(tmp_path, bucket)
+    table.uri += f"/{name}"
+    on_ranks(lambda e: table.append(e, spread(e, numbered(0, 3))))
+    loaded = [table.load() for _ in range(3)]
+    on_ranks(lambda e: e.sink_delta(spread(e, numbered(3, 6)), loaded[e.rank], mode="append"))
+    assert len({each.split("/")[1] for each in bucket.contents()}) == 1
+    same_rows(pl.DataFrame(table.by_library()), numbered(0, 6))
+
+
+@pytest.mark.parametrize("name", ["a#b", "a?b"])
+def test_a_url_that_deltalake_would_cut_off(tmp_path, bucket, name):
+    table = Delta(tmp_path, bucket)
+    table.uri += f"/{name}"
+    with pytest.raises(ValueError, match="%3F and %23"):
+        on_ranks(lambda e: table.append(e, spread(e, numbered(0, 3))))
+    assert not bucket.contents()
+
+
 def test_a_failed_write_removes_its_objects(table, bucket):
     table.create(numbered(0, 10), "part")
     before = data_files(bucket)

@@ -1,9 +1,11 @@
 """Modes, types, partitions and fallbacks of the writes, read back by other programs."""
 
+import json
 import os
 import threading
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from urllib.parse import unquote
 
 import deltalake
 import polars as pl
@@ -253,6 +255,10 @@ def test_deltas_modes(delta):
         ({"mode": "append", "partition_by": "id"}, "partitioned by"),
         ({"mode": "overwrite", "predicate": "id < 2"}, "does not meet the predicate"),
         ({"mode": "overwrite", "predicate": "id / 2 = 0"}, "may not mean here"),
+        ({"mode": "overwrite", "predicate": "id + 100 > 0"}, "may not mean here"),
+        ({"mode": "overwrite", "predicate": "id * 0.5 > 0"}, "may not mean here"),
+        ({"mode": "overwrite", "predicate": r"'a' LIKE 'a\_b'"}, "backslash"),
+        ({"mode": "overwrite", "schema_mode": "overwrite", "partition_by": "id"}, "partitioned by"),
         ({"mode": "overwrite", "predicate": "true) AS a, (false"}, "cannot be used"),
         ({"mode": "overwrite", "predicate": "nothing = 1"}, "nothing"),
         ({"mode": "overwrite", "predicate": pl.col("id") >= pl.col("id").min()}, "each row alone"),
@@ -271,9 +277,15 @@ def test_bad_delta_writes(delta, options, text):
         "day >= '2026-01-01' AND day < DATE '2027-01-01'",
         "day BETWEEN '1960-01-01' AND '2026-12-31' OR text IS NULL",
         "id NOT IN (1, 3) AND NOT flag",
-        "\"text\" LIKE 'lo%' OR small + 1 = -6",
+        "\"text\" LIKE 'lo%' OR small = -6 - 1",
+        "real > 0.5 OR amount = -1.25",
+        "real BETWEEN -0.5 AND 0.5 AND text IN ('x', 'ééé')",
+        "small NOT IN (0, NULL) OR id > 3.5",
         "local > '2000-01-01 00:00:00' OR amount < 0",
-        "utc < '2000-01-01T00:00:00Z'",
+        pytest.param(
+            "utc < '2000-01-01T00:00:00Z'",
+            marks=pytest.mark.skipif(IS_POLARS_1, reason="Polars 1 refuses it"),
+        ),
     ],
 )
 def test_a_predicate_means_what_it_does_in_deltalake(delta, predicate):
@@ -281,6 +293,96 @@ def test_a_predicate_means_what_it_does_in_deltalake(delta, predicate):
     matching = pl.DataFrame(delta.by_library(predicate))["id"].to_list()
     write(delta.overwrite, TYPES.clear(), predicate)
     assert sorted([*delta.rows()["id"], *matching]) == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("logged", ["München", "a%3Db", "a%2Bb", "M%c3%bcnchen"])
+def test_a_file_that_deltalake_would_not_remove(delta, logged):
+    rows = numbered(0, 2)
+    deltalake.DeltaTable.create(delta.uri, deltalake.Schema.from_arrow(rows.schema))
+    rows.write_parquet(file := delta.folder / f"{unquote(logged)}.parquet")
+    add = {"path": f"{logged}.parquet", "partitionValues": {}, "size": file.stat().st_size}
+    add |= {"modificationTime": 1, "dataChange": True}
+    (delta.folder / "_delta_log" / f"{1:020}.json").write_text(json.dumps({"add": add}))
+    for how, *where in ([delta.upsert], [delta.overwrite], [delta.overwrite, "id = 0"]):
+        with pytest.raises(NotImplementedError, match="spells that path"):
+            write(how, numbered(0, 1, 1), *where)
+    assert (delta.commits(), delta.stored_files()) == (2, {str(file)})
+    write(delta.upsert, numbered(2, 3))
+    same_rows(delta.rows(), numbered(0, 3))
+
+
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        (pl.Float64, pl.Int64),
+        (pl.Float32, pl.Int32),
+        (pl.Float32, pl.Float64),
+        (pl.Datetime("us"), pl.Datetime("ns")),
+    ],
+)
+def test_a_key_is_never_rounded(table, stored, given):
+    table.create(numbered(0, 3).cast({"id": stored}))
+    with pytest.raises(pl.exceptions.SchemaError, match="Cast it yourself"):
+        write(table.upsert, numbered(0, 3).cast({"id": given}))
+
+
+def test_integers_are_not_rounded_into_iceberg(iceberg):
+    rows = numbered(0, 3).cast({"value": pl.Float64})
+    iceberg.create(rows.clear())
+    with pytest.raises(pl.exceptions.SchemaError, match="value is Int64"):
+        write(iceberg.append, numbered(0, 3, 2**53 + 1))
+    write(iceberg.append, rows.cast({"value": pl.Int32}))
+    same_rows(iceberg.rows(), rows)
+
+
+def test_local_times_keep_the_features_that_the_protocol_implied(delta):
+    delta.create(numbered(0, 3), properties={"delta.appendOnly": "true"})
+    rows = numbered(3, 5).with_columns(at=datetime(2026, 1, 1))
+    write(delta.append, rows, schema_mode="merge")
+    assert {*delta.load().protocol().writer_features} == {
+        "appendOnly",
+        "invariants",
+        "timestampNtz",
+    }
+    delta.check(pl.concat([numbered(0, 3), rows], how="diagonal"))
+
+
+def test_new_columns_after_nested_ones(delta):
+    rows = TYPES.select("point", "items", "id")
+    delta.create(rows.drop("id"))
+    with pytest.raises(NotImplementedError, match="only nested columns"):
+        write(delta.append, rows, schema_mode="merge")
+    write(delta.overwrite, rows, schema_mode="merge")
+    write(delta.append, rows.with_columns(z=1), schema_mode="merge")
+    delta.check(pl.concat([rows, rows.with_columns(z=1)], how="diagonal"))
+
+
+@pytest.mark.parametrize("point", [None, {"x": None}])
+def test_a_null_in_a_required_field(table, point):
+    schema = pa.schema([("point", pa.struct([pa.field("x", pa.int64(), nullable=False)]))])
+    table.create(schema if hasattr(table, "catalog") else schema.empty_table())
+    with pytest.raises(ValueError, match="a part of point"):
+        write(table.append, pl.DataFrame({"point": [{"x": 1}, point]}))
+    assert not table.stored_files()
+
+
+@pytest.mark.xfail(raises=IndexError, strict=True, reason="DataFrame.clear(n) fails on the name")
+def test_a_key_whose_name_looks_like_a_pattern(table):
+    def named(rows):
+        return rows.rename({"id": "^a.*$"})
+
+    table.create(named(numbered(0, 4)))
+    write(table.upsert, named(numbered(2, 6, 1)), on="^a.*$")
+    assert sorted(table.rows().rows()) == [*numbered(0, 2).rows(), *numbered(2, 6, 1).rows()]
+
+
+def test_a_partition_column_whose_name_looks_like_a_pattern(delta):
+    rows = numbered(0, 3).rename({"part": "*"})
+    with pytest.raises(ValueError, match="for a pattern"):
+        write(delta.append, rows, partition_by="*")
+    delta.create(rows, "*")
+    with pytest.raises(ValueError, match="for a pattern"):
+        write(delta.upsert, rows)
 
 
 def test_a_new_delta_table_has_the_types_that_deltalake_gives(delta, tmp_path):

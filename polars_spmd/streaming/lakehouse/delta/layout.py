@@ -52,6 +52,7 @@ def layout_of(table: DeltaDefinition, write: TableWrite, given: Schema, shown: s
 
     if table.schema is None:
         native, partition_columns = _new_schema(given), [*(write.partition_by or ())]
+        check_readable(partition_columns)
     else:
         for feature in _broken_features(table, write):
             raise NotImplementedError(
@@ -63,6 +64,11 @@ def layout_of(table: DeltaDefinition, write: TableWrite, given: Schema, shown: s
             raise ValueError(
                 f"the Delta table {shown} is partitioned by {partition_columns}, not by "
                 f"{[*write.partition_by]}. Leave partition_by out, or write a new table"
+            )
+        if native != table.schema and not (write.replaces_all or primitive_columns(table.schema)):
+            raise NotImplementedError(
+                f"the Delta table {shown} has only nested columns, and deltalake cannot add to "
+                "those along with rows. Add the columns first, with DeltaTable.alter.add_columns"
             )
     whole = deltalake.Schema.from_json(json.dumps(native))
     schema = dict(pl.Schema(whole))
@@ -81,6 +87,19 @@ def layout_of(table: DeltaDefinition, write: TableWrite, given: Schema, shown: s
         may_round=True,
         native=(native, partition_columns),
     )
+
+
+def check_readable(partition_columns: Sequence[str]) -> None:
+    for name in partition_columns:
+        if name == "*" or (name.startswith("^") and name.endswith("$")):
+            raise ValueError(
+                f"Polars takes the name of the partition column {name!r} for a pattern, and cannot "
+                "read such a Delta table. Give the column another name"
+            )
+
+
+def primitive_columns(native: Any) -> list[str]:
+    return [each["name"] for each in native["fields"] if isinstance(each["type"], str)]
 
 
 def _broken_features(table: DeltaDefinition, write: TableWrite) -> Iterator[str]:

@@ -1,5 +1,7 @@
 """Turns the SQL predicate of a Delta overwrite into an expression."""
 
+import re
+
 import polars as pl
 
 from polars_spmd.common.graph import inputs_first
@@ -8,20 +10,27 @@ from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.steps import StepReader
 
-# The operations that mean the same in Polars' SQL as in that of `deltalake`. Division does not.
+# The operations that mean the same in Polars' SQL as in that of `deltalake`. Arithmetic does
+# not: it overflows and divides otherwise.
 _SAME = frozenset(
     """
     Alias Column Literal Eq NotEq Lt LtEq Gt GtEq EqValidity NotEqValidity And Or LogicalAnd
-    LogicalOr Plus Minus Multiply Negate Boolean.Not Boolean.IsIn Boolean.IsBetween Boolean.IsNull
+    LogicalOr Boolean.Not Boolean.IsIn Boolean.IsBetween Boolean.IsNull
     Boolean.IsNotNull StringExpr.StartsWith StringExpr.EndsWith StringExpr.Contains
-    StringExpr.Lowercase StringExpr.Uppercase
+    StringExpr.Lowercase StringExpr.Uppercase Sql.IsIn
     """.split()  # noqa: SIM905
 )
+_SAME_FOR_CONSTANTS = ("Cast", "StringExpr.Strptime", "Plus", "Minus", "Multiply", "Negate")
 _REMEDY = "Use columns, constants and comparisons, or pass a Polars expression"
 
 
 def parse(predicate: str, schema: Schema) -> pl.Expr:
     shown = escaped(repr(predicate))
+    if "\\" in predicate and re.search(r"(?i)like\b", predicate):
+        raise ValueError(
+            f"the predicate {shown} has LIKE and a backslash, which may not mean here what it "
+            f"does in deltalake. {_REMEDY}"
+        )
     try:
         pl.sql_expr(predicate)  # So that it is one expression, and no more.
         # In a query, unlike on its own, a text constant takes the type of its column.
@@ -35,10 +44,10 @@ def parse(predicate: str, schema: Schema) -> pl.Expr:
         raise ValueError(f"the predicate {shown} is no test of a single row. {_REMEDY}")
     (expression,) = map(Expression, steps[0].fields["expr"])
     for each in expression.walk():
-        is_conversion = each.is_constant and each.operation in ("Cast", "StringExpr.Strptime")
-        if (each.operation or each.kind) not in _SAME and not is_conversion:
+        name = each.options if each.operation == "Sql.Binary" else each.operation or each.kind
+        if name not in _SAME and not (each.is_constant and name in _SAME_FOR_CONSTANTS):
             raise ValueError(
-                f"the predicate {shown} uses {each.operation or each.kind}, which may not mean "
-                f"here what it does in deltalake. {_REMEDY}"
+                f"the predicate {shown} uses {name}, which may not mean here what it does in "
+                f"deltalake. {_REMEDY}"
             )
     return expression.without_alias().polars

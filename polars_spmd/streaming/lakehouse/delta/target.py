@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 import polars as pl
 
@@ -18,7 +18,12 @@ from polars_spmd.common.secrets import identity_of, redacted
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.lakehouse import scan
 from polars_spmd.streaming.lakehouse.delta import add_actions, predicate
-from polars_spmd.streaming.lakehouse.delta.layout import DeltaDefinition, layout_of
+from polars_spmd.streaming.lakehouse.delta.layout import (
+    DeltaDefinition,
+    check_readable,
+    layout_of,
+    primitive_columns,
+)
 from polars_spmd.streaming.lakehouse.delta.scan import version_of
 from polars_spmd.streaming.lakehouse.provider import StorageArguments
 from polars_spmd.streaming.lakehouse.request import TableWrite
@@ -33,6 +38,16 @@ from polars_spmd.streaming.lakehouse.target import (
 )
 from polars_spmd.streaming.storage.paths import as_scanned, local_path
 
+# The characters that `deltalake` does not encode in the paths of its log.
+_UNENCODED = "!$&'()+,/:;=@"
+# By the writer version that first implies them. Later ones bring only features that are refused.
+_IMPLIED_FEATURES = {
+    2: ("AppendOnly", "Invariants"),
+    3: ("CheckConstraints",),
+    4: ("ChangeDataFeed", "GeneratedColumns"),
+}
+_VERSION_WITH_FEATURES = 7
+
 
 class DeltaTarget(TableTarget):
     """The table at a path or URL. `table` is the user's `DeltaTable`, if there is one."""
@@ -45,6 +60,11 @@ class DeltaTarget(TableTarget):
         path = local_path(as_scanned(uri))
         self._uri = uri.rstrip("/") if path is None else os.path.realpath(path)
         self._is_local = path is not None
+        if path is None and {"?", "#"} & {*uri}:
+            raise ValueError(
+                f"deltalake would cut the URL {self.shown} off at its '?' or '#'. Write those as "
+                "%3F and %23, and give credentials in storage_options"
+            )
         self._options, self._table = dict(storage_options), table
         self._is_on_drivers_disk = False
 
@@ -87,6 +107,7 @@ class DeltaTarget(TableTarget):
         )
 
     def snapshot_of(self, table: Any, columns: Collection[str] | None) -> TableSnapshot:
+        check_readable(table.metadata().partition_columns)
         return scan.snapshot_of(pl.scan_delta(table), columns)
 
     def committed_attempt(self, table: Any, token: str) -> int | None:
@@ -114,6 +135,7 @@ class DeltaTarget(TableTarget):
             arguments["storage_options"] = self._delta_options
             send = partial(transaction.create_table_with_add_actions, self._uri, schema, actions)
         else:
+            removals = _remove_actions(table, change, now)
             mode, arguments["partition_filters"] = _mode_and_filters(table, change)
             if mode == "overwrite" and change.removed:
                 # It takes no files to remove in that mode, so the new columns go first.
@@ -121,7 +143,7 @@ class DeltaTarget(TableTarget):
                 with suppress(deltalake.exceptions.CommitFailedError):
                     table.create_write_transaction([], mode, schema, **arguments | first)
                 raise CommitRejected
-            actions += _remove_actions(table, change.removed, now)
+            actions += removals
             send = partial(table.create_write_transaction, actions, mode, schema)
         try:
             send(**arguments)
@@ -139,7 +161,8 @@ class DeltaTarget(TableTarget):
         return layout_of(definition, write, schema, self.shown)
 
     def folder_of(self, definition: Any) -> str:
-        return str(definition.uri)
+        # `deltalake` decodes the URL of an object store, and Polars takes it as it is.
+        return str(definition.uri) if self._is_local else unquote(definition.uri)
 
     def predicate(self, definition: Any, write: TableWrite, schema: Schema) -> pl.Expr:
         given = write.predicate
@@ -174,38 +197,62 @@ def _application(token: str) -> str:
     return f"polars-spmd-{token}"
 
 
-def _remove_actions(table: Any, paths: Collection[str], now: int) -> list[Any]:
+def _remove_actions(table: Any, change: TableChange, now: int) -> list[Any]:
+    """None for an overwrite of all rows, for which `deltalake` makes them."""
     from deltalake.transaction import RemoveAction
 
-    if not paths:
+    if change.write.replaces_all:
+        for path in pl.DataFrame(table.get_add_actions())["path"]:
+            _decoded(path)
+    if not change.removed:
         return []
     files = pl.DataFrame(table.get_add_actions())
-    files = files.filter(pl.Series(table.file_uris()).is_in([*paths]))
-    if files.height != len(paths):
+    files = files.filter(pl.Series(table.file_uris()).is_in([*change.removed]))
+    if files.height != len(change.removed):
         raise SPMDError("the files to replace are not those that the Delta table lists")
-    # The paths are given as the log has them, and are encoded once more when they are written.
     return [
-        RemoveAction(unquote(path), True, now, size)
+        RemoveAction(_decoded(path), True, now, size)
         for path, size in files.select("path", "size_bytes").iter_rows()
     ]
 
 
-def _mode_and_filters(table: Any, change: TableChange) -> tuple[str, Any]:
-    """`deltalake` changes the schema only in an overwrite, so new columns take one of no file."""
+def _decoded(logged: str) -> str:
+    """`deltalake` encodes it again, and a file leaves only if that gives the log's own spelling."""
+    path = unquote(logged)
+    if quote(path, safe=_UNENCODED) != logged:
+        raise NotImplementedError(
+            f"rows to replace are in {escaped(redacted(logged))}. deltalake spells that path "
+            "otherwise than the table's log does, so it cannot remove the file, and the old rows "
+            "would stay. No rows were committed. Use the program that wrote the table, or copy "
+            "the rows to a new one"
+        )
+    return path
+
+
+def _allow_local_times(table: Any) -> None:
+    """The protocol then lists its features, so it must list those that its version implied."""
     import deltalake
 
+    latest = deltalake.DeltaTable(table.table_uri, storage_options=table._storage_options)
+    version, names = latest.protocol().min_writer_version, ["TimestampWithoutTimezone"]
+    for since, implied in _IMPLIED_FEATURES.items():
+        names += implied if since <= version < _VERSION_WITH_FEATURES else ()
+    features = [getattr(deltalake.TableFeatures, name) for name in names]
+    latest.alter.add_feature(features, allow_protocol_versions_increase=True)
+
+
+def _mode_and_filters(table: Any, change: TableChange) -> tuple[str, Any]:
+    """`deltalake` changes the schema only in an overwrite, so new columns take one of no file."""
     schema = change.layout.native[0]
     has_local_times = '"timestamp_ntz"' in json.dumps(schema)
     if has_local_times and "timestampNtz" not in (table.protocol().writer_features or ()):
-        feature = deltalake.TableFeatures.TimestampWithoutTimezone
-        latest = deltalake.DeltaTable(table.table_uri, storage_options=table._storage_options)
-        latest.alter.add_feature(feature, allow_protocol_versions_increase=True)
+        _allow_local_times(table)
         raise CommitRejected  # The write follows on that version.
     if change.write.replaces_all:
         return "overwrite", None
-    if schema == json.loads(table.schema().to_json()):
+    if schema == (old := json.loads(table.schema().to_json())):
         return "append", None
-    no_file = [(table.schema().fields[0].name, "in", list[str]())]
+    no_file = [(primitive_columns(old)[0], "in", list[str]())]
     if table.file_uris(file_pruning_predicate=no_file):
         raise NotImplementedError(
             "this version of deltalake cannot add columns in the same commit as rows. Add them "
