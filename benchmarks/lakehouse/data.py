@@ -64,16 +64,26 @@ def make_tables(folder: Path, scale: float, parts: int, *, is_bucket: bool = Fal
         (folder / f"{name}.iceberg").write_text(table.metadata_location)
 
 
+def _for_iceberg(access: dict) -> dict:
+    return {
+        "s3.endpoint": access["aws_endpoint_url"],
+        "s3.region": access["aws_region"],
+        "s3.access-key-id": access["aws_access_key_id"],
+        "s3.secret-access-key": access["aws_secret_access_key"],
+    }
+
+
 def scan(folder: Path, table_format: str, scale: float, access: dict | None = None) -> Tables:
     """From the server if there is `access` to one. Each call loads the tables anew."""
     base = f"s3://{folder.name}" if access else str(folder)
 
     def one(name: str) -> pl.LazyFrame:
         if table_format == "delta":
-            return pl.scan_delta(f"{base}/{name}", storage_options=access)
+            options = access and access | {"allow_http": "true"}
+            return pl.scan_delta(f"{base}/{name}", storage_options=options)
         if table_format == "iceberg":
             location = (folder / f"{name}.iceberg").read_text()
-            return pl.scan_iceberg(location, storage_options=access)
+            return pl.scan_iceberg(location, storage_options=access and _for_iceberg(access))
         files = sorted(each.name for each in (folder / name).glob("*.parquet"))
         return pl.scan_parquet([f"{base}/{name}/{e}" for e in files], storage_options=access)
 

@@ -6,6 +6,7 @@ import polars as pl
 
 from benchmarks.harness.outcomes import Answer
 from benchmarks.harness.serving import serve, worker_options
+from benchmarks.lakehouse import data
 from benchmarks.object_server import storage_options_for
 from benchmarks.sides import open_runner
 from benchmarks.tpch.data import TABLE_NAMES, Tables
@@ -13,10 +14,12 @@ from benchmarks.tpch.variants import QUERIES_AND_VARIANTS
 
 
 def main() -> None:
-    options = worker_options("endpoint")
+    options = worker_options("endpoint", "format", "tables")
     access = storage_options_for(options.endpoint) | {"aws_access_key_id": options.side}
 
     def scan(folder: Path) -> Tables:
+        if options.format != "parquet":
+            return data.scan(Path(options.tables), options.format, options.scale, access)
         urls = {name: f"s3://{folder.name}/{name}.parquet" for name in TABLE_NAMES}
         scans = {name: pl.scan_parquet(url, storage_options=access) for name, url in urls.items()}
         return Tables(options.scale, **scans)
