@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 
 import numpy as np
 import polars as pl
@@ -19,6 +20,7 @@ from polars.testing import assert_frame_equal
 import polars_spmd as spmd
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from tests.integration.manual.pages import PAGES, examples_of
+from tests.streaming.lakehouse.support import same_rows, upserted
 from tests.support.local_ray import started_ray
 from tests.support.mpi_launch import PROJECT, environment, run_command, run_python
 
@@ -121,6 +123,18 @@ def test_visits_example_writes_plain_polars_answer(tmp_path):
 
     expected = runpy.run_path(example)["visits"](tmp_path).collect()
     assert_frame_equal(pl.read_parquet(tmp_path / "visits"), expected)
+
+
+def test_daily_upsert_example_gives_plain_polars_table_when_a_day_is_repeated(tmp_path):
+    example = PROJECT / "examples" / "daily_upsert.py"
+    for _ in range(2):
+        run_python([example, tmp_path, "2027-01-01"], 2)
+
+    job = runpy.run_path(example)
+    first = job["first_accounts"]()
+    changes = job["changes"](first, date(2027, 1, 1)).collect()
+    expected = upserted(first.collect(), changes, "account", deleted=pl.col("closes"))
+    same_rows(pl.read_delta(str(tmp_path / "accounts")), expected)
 
 
 def test_kmeans_example_finds_the_clusters_of_one_process():
