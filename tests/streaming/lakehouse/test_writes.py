@@ -256,6 +256,7 @@ def test_deltas_modes(delta):
         ({"mode": "overwrite", "predicate": "id < 2"}, "does not meet the predicate"),
         ({"mode": "overwrite", "predicate": "id / 2 = 0"}, "may not mean here"),
         ({"mode": "overwrite", "predicate": "id + 100 > 0"}, "may not mean here"),
+        ({"mode": "overwrite", "predicate": "id > 1 + 2"}, "may not mean here"),
         ({"mode": "overwrite", "predicate": "id * 0.5 > 0"}, "may not mean here"),
         ({"mode": "overwrite", "predicate": r"'a' LIKE 'a\_b'"}, "backslash"),
         ({"mode": "overwrite", "schema_mode": "overwrite", "partition_by": "id"}, "partitioned by"),
@@ -277,7 +278,7 @@ def test_bad_delta_writes(delta, options, text):
         "day >= '2026-01-01' AND day < DATE '2027-01-01'",
         "day BETWEEN '1960-01-01' AND '2026-12-31' OR text IS NULL",
         "id NOT IN (1, 3) AND NOT flag",
-        "\"text\" LIKE 'lo%' OR small = -6 - 1",
+        "\"text\" LIKE 'lo%' OR small = -7",
         "real > 0.5 OR amount = -1.25",
         "real BETWEEN -0.5 AND 0.5 AND text IN ('x', 'ééé')",
         "small NOT IN (0, NULL) OR id > 3.5",
@@ -383,6 +384,13 @@ def test_a_partition_column_whose_name_looks_like_a_pattern(delta):
     delta.create(rows, "*")
     with pytest.raises(ValueError, match="for a pattern"):
         write(delta.upsert, rows)
+
+
+@pytest.mark.parametrize("predicate", ["value IN (0.1, 0.3)", "value BETWEEN 0.1 AND 0.3"])
+def test_a_predicate_that_would_round_otherwise(delta, predicate):
+    delta.create(numbered(0, 3).cast({"value": pl.Float32}))
+    with pytest.raises(ValueError, match="Float32 column value"):
+        write(delta.overwrite, numbered(0, 0), predicate)
 
 
 def test_a_new_delta_table_has_the_types_that_deltalake_gives(delta, tmp_path):

@@ -20,7 +20,7 @@ _SAME = frozenset(
     StringExpr.Lowercase StringExpr.Uppercase Sql.IsIn
     """.split()  # noqa: SIM905
 )
-_SAME_FOR_CONSTANTS = ("Cast", "StringExpr.Strptime", "Plus", "Minus", "Multiply", "Negate")
+_SAME_FOR_CONSTANTS = ("Cast", "StringExpr.Strptime", "Negate")
 _REMEDY = "Use columns, constants and comparisons, or pass a Polars expression"
 
 
@@ -43,6 +43,12 @@ def parse(predicate: str, schema: Schema) -> pl.Expr:
     if [step.kind for step in steps] != ["Select"]:
         raise ValueError(f"the predicate {shown} is no test of a single row. {_REMEDY}")
     (expression,) = map(Expression, steps[0].fields["expr"])
+    narrow = [name for name in expression.columns if schema[name] == pl.Float32]
+    if narrow and re.search(r"(?i)\b(between|in)\b", predicate):
+        raise ValueError(
+            f"the predicate {shown} has IN or BETWEEN, which round otherwise than in deltalake, "
+            f"and the Float32 column {escaped(narrow[0])}. {_REMEDY}"
+        )
     for each in expression.walk():
         name = each.options if each.operation == "Sql.Binary" else each.operation or each.kind
         if name not in _SAME and not (each.is_constant and name in _SAME_FOR_CONSTANTS):
