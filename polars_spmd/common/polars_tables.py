@@ -94,7 +94,7 @@ def pin(handle: Any, version: int | str) -> None:
     if loaded_table(handle) is not None:
         return
     if format_of(handle) == "Iceberg":
-        vars(handle.table.table_)["set"] = partial(_set_at, handle.table.table_, version)
+        vars(handle.table.table_)["set"] = partial(_set_at, handle.table.table_, str(version))
     else:
         vars(handle)[_WAS_LATEST] = not travels_in_time(handle)
         handle.version = version
@@ -109,9 +109,9 @@ def _set_at(option: Any, location: str, table: Any) -> None:
     type(option).set(option, table)
 
 
-def token_of(handle: Any) -> str | None:
-    """The same for all copies that a driver has sent of a handle which it has not loaded."""
-    return vars(handle).get(_TOKEN)
+def token_of(handle: Any) -> str:
+    """The same for all copies that a driver sends of a handle that it has not loaded, else empty."""
+    return str(vars(handle).get(_TOKEN, ""))
 
 
 def travels_in_time(handle: Any) -> bool:

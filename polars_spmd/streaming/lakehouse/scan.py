@@ -32,7 +32,7 @@ def resolve(
         polars_tables.pin(step.handle, _FIRST_LOADED[token])
     found = _resolve(step, is_filtered)
     version = polars_tables.loaded_version(step.handle)
-    if token is not None:
+    if token:
         _FIRST_LOADED.setdefault(token, version)
         if len(_FIRST_LOADED) > _REMEMBERED:
             _FIRST_LOADED.popitem(last=False)

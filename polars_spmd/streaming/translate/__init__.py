@@ -83,7 +83,10 @@ def _extended(
 ) -> Operator:
     """Translates `build(*frames)`, where the frames stand for `inputs`. Its root joins `added`."""
     # Of different heights, so that the reader tells them apart.
-    frames = [empty_frame(each.schema).clear(at).lazy() for at, each in enumerate(inputs)]
+    frames = [
+        empty_frame(each.schema).select(pl.all().extend_constant(None, at)).lazy()
+        for at, each in enumerate(inputs)
+    ]
     reader = StepReader()
     operators = dict(zip(map(reader.read, frames), inputs, strict=True))
     added.append(root := reader.read(build(*frames)))

@@ -6,6 +6,7 @@ from collections import Counter
 import polars as pl
 import pytest
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from tests.streaming.lakehouse import cases
 from tests.streaming.lakehouse.support import FORMATS, Delta, numbered, same_rows, spread
 from tests.support.ranks import on_ranks
@@ -89,7 +90,8 @@ def test_metadata_requests_do_not_grow_with_the_ranks(table, s3):
         seen = Counter()
 
         def count(method, path):
-            is_data = method == "GET" and path.endswith(".parquet")
+            # Polars 1 cannot be told a file's size, so each rank that reads it asks.
+            is_data = (method == "GET" or IS_POLARS_1) and path.endswith(".parquet")
             seen[method] += not is_data
 
         def work(engine):

@@ -367,7 +367,6 @@ def test_a_null_in_a_required_field(table, point):
     assert not table.stored_files()
 
 
-@pytest.mark.xfail(raises=IndexError, strict=True, reason="DataFrame.clear(n) fails on the name")
 def test_a_key_whose_name_looks_like_a_pattern(table):
     def named(rows):
         return rows.rename({"id": "^a.*$"})

@@ -11,11 +11,11 @@ import msgspec
 import polars as pl
 
 from polars_spmd.common.text import escaped
+from polars_spmd.streaming.lakehouse.delta.scan import NULL_PARTITION
 from polars_spmd.streaming.lakehouse.target import Layout, WrittenFile
 from polars_spmd.streaming.scans.pruning import UNUSABLE
 
 _INDEXED_COLUMNS = 32
-_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 _LONGEST_FOLDER_NAME = 255
 _INFINITIES = {"inf": "Infinity", "-inf": "-Infinity"}
 _JSON = msgspec.json.Encoder(decimal_format="number")
@@ -42,7 +42,7 @@ def _partition_text(value: pl.Series) -> str | None:
 def hive_folder(values: Mapping[str, str | None]) -> str:
     """Readers take the values from the log, but for Polars 1, which takes them from here."""
     names = (
-        f"{quote(name, safe='')}={_NULL_PARTITION if text is None else quote(text, safe='')}"
+        f"{quote(name, safe='')}={NULL_PARTITION if text is None else quote(text, safe='')}"
         for name, text in values.items()
     )
     return "".join(f"{name}/" for name in names if len(name) <= _LONGEST_FOLDER_NAME)
