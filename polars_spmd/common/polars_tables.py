@@ -110,7 +110,7 @@ def _set_at(option: Any, location: str, table: Any) -> None:
 
 
 def token_of(handle: Any) -> str:
-    """The same for all copies that a driver sends of a handle that it has not loaded, else empty."""
+    """The same for all copies that a driver sends of a handle it has not loaded, else empty."""
     return str(vars(handle).get(_TOKEN, ""))
 
 

@@ -25,6 +25,9 @@ from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.base import Sink, rows_of
 
+# Seconds for Polars to stop writing, before an error is raised that may end the process.
+_GRACE = 1.0
+
 
 class SkippedTableSink(Sink):
     """A write that has nothing to do: it is to ignore a table that exists, or is committed."""
@@ -73,6 +76,7 @@ class TableSink(Sink):
         # Held while the state below changes, and by the commit.
         self._lock = threading.RLock()
         self._has_voted = self._is_abandoned = self._is_committed = False
+        self._writing = threading.Lock()
         self._files: list[tuple[str, int, Any]] = []
 
     def describe(self) -> str:
@@ -90,16 +94,18 @@ class TableSink(Sink):
 
     def begin(self, context: ExecutionContext) -> None:
         self._is_root = context.is_root
-        self.transaction.on_failure(self._abandon)
+        self.transaction.on_failure(self._on_failure)
         if context.is_root:
             if self._base.version is None and (staged := self._target.stage(self._layout.schema)):
                 definition = self._target.definition_of(staged)
                 self._base = replace(self._base, definition=definition, table=staged)
             self._open_folder(self._base.definition)
-        definition = context.allgather(self._start, self._base.definition)[ROOT]
+        own = self._base.definition, self._folder and self._folder.made
+        definition, made = context.allgather(self._start, own)[ROOT]
         if not context.is_root:
             self._open_folder(definition)
         assert self._folder is not None
+        self._folder.made = made
         sees = context.allgather(self._sight, self._folder.is_seen)
         if not all(sees):
             self._is_shared = False
@@ -126,7 +132,8 @@ class TableSink(Sink):
     def write(self, context: ExecutionContext, partition: Partition) -> None:
         assert self._folder is not None
         try:
-            with context.on_cpu():
+            with self._writing, context.on_cpu():
+                self._check()
                 self._write_files(context, partition, self._folder)
         finally:
             if self._is_abandoned:  # The query's end has not waited for Polars.
@@ -203,6 +210,12 @@ class TableSink(Sink):
             self._is_committed = True
         folder.clear_up(attempt, others if attempt == base.attempt else None)
         return outcome
+
+    def _on_failure(self, failure: BaseException | None) -> None:
+        self._is_abandoned = True
+        if self._writing.acquire(timeout=_GRACE):
+            self._writing.release()
+        self._abandon(failure)
 
     def _abandon(self, failure: BaseException | None) -> None:
         """Remove the attempt's files, or say in `failure` why they stay."""

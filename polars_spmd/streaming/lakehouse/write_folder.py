@@ -42,13 +42,14 @@ class WriteFolder:
             )
         self._store: Store = found[0]
         self._path: str = found[1]
-        self._made: list[str] = []
+        # The folders that rank 0 has made for it. The last rank to stop writing can remove them.
+        self.made: list[str] = []
         self._numbers = itertools.count()
 
     def create(self) -> None:
         """On rank 0. A rank that does not see it then has a disk of its own."""
         if self.is_local:
-            self._made = [each for each in upwards(self._path) if not os.path.isdir(each)]
+            self.made = [each for each in upwards(self._path) if not os.path.isdir(each)]
             os.makedirs(self._path, exist_ok=True)
 
     @property
@@ -103,7 +104,7 @@ class WriteFolder:
     def remove_attempt(self) -> None:
         """Only once it is certain that this attempt will never be committed."""
         self._remove(name for name in self._listed() if _is_of(name, self._prefix))
-        local.remove_if_empty(self._made)
+        local.remove_if_empty(self.made)
 
     def clear_up(self, committed: int, unused: Iterable[str] | None = None) -> None:
         """Remove the files of other attempts than the `committed` one, which can never follow it.
