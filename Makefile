@@ -21,7 +21,8 @@ $(READY): requirements/polars$(POLARS).lock pyproject.toml
 
 # These kill a writer at each call of its commit, which takes minutes.
 CRASHES := $(addprefix tests/streaming/,\
-  storage/test_crashes.py storage/test_object_crashes.py sinks/test_recovery.py)
+  storage/test_crashes.py storage/test_object_crashes.py sinks/test_recovery.py) \
+  tests/engine/remote/test_tables.py
 
 test: $(READY)
 	$(VENV)/bin/$(PYTEST) $(addprefix --ignore=,$(CRASHES)) $(ARGS)

@@ -13,6 +13,8 @@ from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.steps import Step, TableScanStep
 from polars_spmd.streaming.scans.listing import ListedScan
 from polars_spmd.streaming.storage.leases import Check
+from polars_spmd.streaming.storage.objects import in_parallel
+from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.translate import remote_scans, tables
 
 
@@ -32,10 +34,21 @@ def resolve(roots: Sequence[Step], check: Check | None = None) -> list[Any]:
     if scans and check is not None:
         for step, listed in zip(scans, remote_scans.resolve(scans, check), strict=True):
             step.resolution = listed
-    for step in steps:
+
+    def resolve_table(step: Step) -> None:
         if step.resolution is None and tables.is_table_step(step):
             step.resolution = tables.resolve(step, roots)
+
+    # Each takes several round trips. Two threads could load two versions into one handle.
+    remote = {id(e.handle): e for e in steps if isinstance(e, TableScanStep) and _is_remote(e)}
+    in_parallel(resolve_table, [*remote.values()])
+    for step in steps:
+        resolve_table(step)
     return [step.resolution for step in steps]
+
+
+def _is_remote(step: TableScanStep) -> bool:
+    return local_path(polars_tables.location_of(step.handle)) is None
 
 
 def guess(roots: Sequence[Step]) -> remote_scans.Guess | None:
