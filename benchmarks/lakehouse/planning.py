@@ -1,7 +1,6 @@
 """Time a query on tables of many small files, of which its filter leaves one."""
 
 import argparse
-import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -46,7 +45,6 @@ def main() -> None:
     parser.add_argument("--files", type=count, nargs="+", default=[1_000, 10_000])
     parser.add_argument("--ranks", type=count, default=2, help="default: 2")
     options = parser.parse_args()
-    os.environ["POLARS_ICEBERG_PLANNER"] = "pyiceberg"
     print(f"{'files':>8}{'Delta, s':>12}{'Iceberg, s':>12}")
     for files in options.files:
         with tempfile.TemporaryDirectory() as scratch:

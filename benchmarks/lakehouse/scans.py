@@ -1,7 +1,6 @@
 """Time TPC-H from Delta and Iceberg tables, beside the same Parquet files, in one job."""
 
 import argparse
-import os
 import statistics
 import tempfile
 from collections import defaultdict
@@ -40,7 +39,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=count, default=3, help="default: 3")
     parser.add_argument("--queries", nargs="+", choices=QUERIES, default=[*QUERIES], metavar="q01")
     options = parser.parse_args()
-    os.environ["POLARS_ICEBERG_PLANNER"] = "pyiceberg"
     KEPT.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=KEPT) as scratch:
         make_tables(folder := Path(scratch), options.scale, options.files)

@@ -151,7 +151,6 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", default=[], help="such as: write delta")
     parser.add_argument("--worker", nargs=5, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    os.environ["POLARS_ICEBERG_PLANNER"] = "pyiceberg"
     if options.worker:
         run_one(*options.worker)
         return

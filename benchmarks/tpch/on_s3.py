@@ -1,6 +1,5 @@
 """Time TPC-H from an S3 server on loopback, under mpirun beside plain Polars from that server."""
 
-import os
 import sys
 import tempfile
 from collections import Counter
@@ -22,7 +21,6 @@ def main() -> int:
     add("--delay", type=float, default=20, help="milliseconds added to a request (default: 20)")
     add("--format", choices=FORMATS, default="parquet", help="default: parquet")
     options = parser.parse_args()
-    os.environ["POLARS_ICEBERG_PLANNER"] = "pyiceberg"
     dataset = ensure_dataset(options.scale)
     with (
         serving(dataset.folder.parent, options.delay / 1000) as server,

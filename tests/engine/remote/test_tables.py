@@ -28,8 +28,7 @@ pytestmark = pytest.mark.filterwarnings("error::polars_spmd.FallbackWarning")
 
 
 @pytest.fixture(params=FORMATS)
-def lake(request, tmp_path, monkeypatch):
-    monkeypatch.setenv("POLARS_ICEBERG_PLANNER", "pyiceberg")
+def lake(request, tmp_path):
     return FORMATS[request.param](tmp_path)
 
 

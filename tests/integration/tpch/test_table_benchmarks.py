@@ -9,11 +9,6 @@ from benchmarks.ranks import Ranks
 pytestmark = [pytest.mark.mpi, pytest.mark.timeout(120)]
 
 
-@pytest.fixture(autouse=True)
-def _planner(monkeypatch):
-    monkeypatch.setenv("POLARS_ICEBERG_PLANNER", "pyiceberg")
-
-
 def test_scans(dataset, tmp_path, monkeypatch):
     monkeypatch.setattr("benchmarks.lakehouse.data.ensure_dataset", lambda _: dataset)
     make_tables(tmp_path, dataset.scale, 1)

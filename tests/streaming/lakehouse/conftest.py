@@ -3,11 +3,6 @@ import pytest
 from tests.streaming.lakehouse.support import FORMATS, Delta, Iceberg
 
 
-@pytest.fixture(autouse=True)
-def _planner(monkeypatch):
-    monkeypatch.setenv("POLARS_ICEBERG_PLANNER", "pyiceberg")  # Or Polars advises its plugin.
-
-
 @pytest.fixture(params=FORMATS)
 def table(request, tmp_path):
     """Not yet created."""

@@ -2,7 +2,9 @@
 
 import pytest
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from tests.streaming.lakehouse.cases import CASES, Job
+from tests.streaming.lakehouse.support import Iceberg
 from tests.support.mpi_launch import run_script
 from tests.support.ranks import on_ranks
 
@@ -12,6 +14,14 @@ NAMES = [f"{case.__name__}-{kind.__name__}" for case, kind in CASES]
 @pytest.mark.parametrize(("case", "kind"), CASES, ids=NAMES)
 def test_on_thread_ranks(case, kind, tmp_path):
     table = kind(tmp_path)
+    on_ranks(lambda engine: case(Job(engine), table))
+
+
+@pytest.mark.skipif(IS_POLARS_1, reason="it has no other planner")
+@pytest.mark.parametrize("case", [case for case, kind in CASES if kind is Iceberg])
+def test_without_the_planner_of_polars(case, tmp_path, monkeypatch):
+    monkeypatch.setenv("POLARS_ICEBERG_PLANNER", "pyiceberg")
+    table = Iceberg(tmp_path)
     on_ranks(lambda engine: case(Job(engine), table))
 
 
