@@ -284,7 +284,7 @@ def test_bad_delta_writes(delta, options, text):
         "small NOT IN (0, NULL) OR id > 3.5",
         "local > '2000-01-01 00:00:00' OR amount < 0",
         pytest.param(
-            "utc < '2000-01-01T00:00:00Z'",
+            "utc < '2000-01-01T00:00:00Z' OR utc > '2026-01-01T12:00:00+02:00'",
             marks=pytest.mark.skipif(IS_POLARS_1, reason="Polars 1 refuses it"),
         ),
     ],
@@ -385,11 +385,22 @@ def test_a_partition_column_whose_name_looks_like_a_pattern(delta):
         write(delta.upsert, rows)
 
 
-@pytest.mark.parametrize("predicate", ["value IN (0.1, 0.3)", "value BETWEEN 0.1 AND 0.3"])
-def test_a_predicate_that_would_round_otherwise(delta, predicate):
-    delta.create(numbered(0, 3).cast({"value": pl.Float32}))
-    with pytest.raises(ValueError, match="Float32 column value"):
-        write(delta.overwrite, numbered(0, 0), predicate)
+@pytest.mark.parametrize(
+    ("dtype", "predicate"),
+    [
+        (pl.Float32, "value IN (0.1, 0.3)"),
+        (pl.Float32, "value BETWEEN 0.1 AND 0.3"),
+        (pl.Decimal(9, 2), "value = CAST(1.245 AS DECIMAL(9, 2))"),
+        (pl.Decimal(9, 2), "value = CAST(1.24 AS REAL)"),
+        (pl.Datetime("us"), "value >= '2020-01-01T12:00:00+02:00'"),
+        (pl.Date, "value < TIMESTAMP '2020-01-01 12:00:00'"),
+    ],
+)
+def test_a_predicate_that_would_select_other_rows(delta, dtype, predicate):
+    rows = numbered(0, 3).cast({"value": dtype})
+    delta.create(rows)
+    with pytest.raises(ValueError, match="pass a Polars expression"):
+        write(delta.overwrite, rows.clear(), predicate)
 
 
 def test_a_new_delta_table_has_the_types_that_deltalake_gives(delta, tmp_path):

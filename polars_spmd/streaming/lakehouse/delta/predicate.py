@@ -20,7 +20,15 @@ _SAME = frozenset(
     StringExpr.Lowercase StringExpr.Uppercase Sql.IsIn
     """.split()  # noqa: SIM905
 )
-_SAME_FOR_CONSTANTS = ("Cast", "StringExpr.Strptime", "Negate")
+_SAME_FOR_CONSTANTS = ("StringExpr.Strptime", "Negate")
+_TIME = r"\d:\d\d(\.\d+)?"
+# Polars has folded these away by the time it shows the expression. Each is a pattern in the text,
+# the type of a column with which it selects other rows than in `deltalake`, and a description.
+_DIFFERENT = [
+    (r"\b(between|in)\b", pl.Float32(), "IN or BETWEEN"),
+    (rf"{_TIME}\s*[+-](?!00:?00)\d\d", pl.Datetime("us"), "a time with an offset"),
+    (rf"^(?=.*\btimestamp\b).*{_TIME}", pl.Date(), "a TIMESTAMP with a time of day"),
+]
 _REMEDY = "Use columns, constants and comparisons, or pass a Polars expression"
 
 
@@ -43,17 +51,25 @@ def parse(predicate: str, schema: Schema) -> pl.Expr:
     if [step.kind for step in steps] != ["Select"]:
         raise ValueError(f"the predicate {shown} is no test of a single row. {_REMEDY}")
     (expression,) = map(Expression, steps[0].fields["expr"])
-    narrow = [name for name in expression.columns if schema[name] == pl.Float32]
-    if narrow and re.search(r"(?i)\b(between|in)\b", predicate):
-        raise ValueError(
-            f"the predicate {shown} has IN or BETWEEN, which round otherwise than in deltalake, "
-            f"and the Float32 column {escaped(narrow[0])}. {_REMEDY}"
-        )
+    for pattern, dtype, what in _DIFFERENT:
+        names = sorted(name for name in expression.columns if schema[name] == dtype)
+        if names and re.search(pattern, predicate, re.IGNORECASE | re.DOTALL):
+            raise ValueError(
+                f"the predicate {shown} has {what} and the {dtype.base_type()} column "
+                f"{escaped(names[0])}, which may not mean here what they do in deltalake. {_REMEDY}"
+            )
     for each in expression.walk():
         name = each.options if each.operation == "Sql.Binary" else each.operation or each.kind
-        if name not in _SAME and not (each.is_constant and name in _SAME_FOR_CONSTANTS):
+        if name not in _SAME and not (each.is_constant and _is_same_constant(each, name)):
             raise ValueError(
                 f"the predicate {shown} uses {name}, which may not mean here what it does in "
                 f"deltalake. {_REMEDY}"
             )
     return expression.without_alias().polars
+
+
+def _is_same_constant(constant: Expression, name: str) -> bool:
+    if name == "Cast":  # Fractions are rounded otherwise.
+        (dtype,) = pl.select(constant.polars).dtypes
+        return not (dtype.is_decimal() or dtype.is_float())
+    return name in _SAME_FOR_CONSTANTS
