@@ -9,8 +9,7 @@ import dataclasses
 import json
 import pickle
 import pkgutil
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -18,6 +17,7 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.errors import ScopeError
+from polars_spmd.common.schemas import Schema
 from polars_spmd.common.secrets import identity_of
 
 TableFormat = Literal["Delta", "Iceberg"]
@@ -28,7 +28,7 @@ _TIME_TRAVEL = ("version", *SNAPSHOT_FIELDS)
 _READERS = ("use_pyarrow", "reader_override")
 # Attributes that we add to a handle.
 _IDENTITY, _GIVEN, _WAS_LATEST = "_spmd_identity", "_spmd_given", "_spmd_was_latest"
-_PINNED, _TOKEN = "_spmd_pinned", "_spmd_token"
+_PINNED, _ASK, _SCHEMA = "_spmd_pinned", "_spmd_ask", "_spmd_schema"
 
 
 def format_of(value: object) -> TableFormat | None:
@@ -109,9 +109,39 @@ def _set_at(option: Any, location: str, table: Any) -> None:
     type(option).set(option, table)
 
 
-def token_of(handle: Any) -> str:
-    """The same for all copies that a driver sends of a handle it has not loaded, else empty."""
-    return str(vars(handle).get(_TOKEN, ""))
+def keep_version(handle: Any, version: int | str) -> int | str:
+    """On a driver: a copy has loaded `version`. Returns the first, to which the handle is held."""
+    if loaded_table(handle) is not None:
+        return loaded_version(handle)
+    first: int | str = vars(handle).setdefault(_PINNED, version)
+    pin(handle, first)
+    return first
+
+
+def follow(handle: Any, ask: Callable[[int | str], int | str]) -> None:
+    """On a worker: `ask` reaches `keep_version` of the handle that this is a copy of."""
+    vars(handle)[_ASK] = polars_compat.NoPickleOption(ask)
+    if _PINNED in vars(handle):  # Pickling drops what holds an Iceberg handle.
+        pin(handle, vars(handle)[_PINNED])
+
+
+def load(handle: Any) -> None:
+    """Load the table if need be: for a copy from a driver, the version of its first query."""
+    is_delta = format_of(handle) == "Delta"
+    get = handle.table if is_delta else handle.table.get
+    get()
+    ask = vars(handle).pop(_ASK, polars_compat.NoPickleOption()).get()
+    if ask is not None and (first := ask(loaded_version(handle))) != loaded_version(handle):
+        (handle if is_delta else handle.table).table_.set(None)
+        vars(handle).pop("schema_at_creation", None)
+        pin(handle, first)
+        get()
+
+
+def first_schema(handle: Any, current: Schema) -> Schema:
+    """A LazyFrame keeps its columns, though the user's `DeltaTable` may move on."""
+    is_delta = format_of(handle) == "Delta"
+    return dict(vars(handle).setdefault(_SCHEMA, current)) if is_delta else current
 
 
 def travels_in_time(handle: Any) -> bool:
@@ -131,7 +161,6 @@ def credentials_of(handle: Any) -> tuple[dict[str, Any], Any]:
 def portable(handle: Any) -> Any:
     """A handle that reads the same version with the same access after it has been pickled."""
     if (table := loaded_table(handle)) is None:
-        vars(handle).setdefault(_TOKEN, uuid.uuid4().hex)
         return handle
     if format_of(handle) == "Iceberg":
         wrap = dataclasses.replace(
@@ -145,6 +174,7 @@ def portable(handle: Any) -> Any:
         return pinned
     pinned = dataclasses.replace(handle, version=table.version(), table_uri_=table.table_uri)
     vars(pinned)[_WAS_LATEST] = not travels_in_time(handle)
+    vars(pinned)[_SCHEMA] = first_schema(handle, dict(pl.Schema(table.schema())))
     return pinned
 
 

@@ -148,7 +148,7 @@ class QueryEffects:
     def _call_back(self, key: bytes, argument: Any) -> Any:
         if self._roles[key] == "batches":
             return self._deliveries[key].take(argument)
-        if self._roles[key] == "server":
+        if self._roles[key] in ("server", "version"):
             return self._callbacks[key](argument)
         if self._roles[key] == "report":
             return self.commit.reports.append((self._callbacks[key], argument))

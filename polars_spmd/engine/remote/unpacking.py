@@ -10,7 +10,7 @@ from typing import Any
 
 import polars as pl
 
-from polars_spmd.common import polars_compat
+from polars_spmd.common import polars_compat, polars_tables
 from polars_spmd.common.errors import QueryCancelledError, SPMDError, UnportableError
 from polars_spmd.engine.remote import rebuilding
 from polars_spmd.engine.remote.backend import Backend
@@ -51,6 +51,8 @@ class Unpacker:
         for key, role in spec.callbacks.items():
             if role == "server":
                 objects[key].ask_through(partial(channel.call, key))
+            elif role == "version":
+                polars_tables.follow(objects[key], partial(_first_version, channel, key))
             else:
                 objects[key] = _on_driver(channel, key, role)
         return dict(objects)
@@ -143,6 +145,12 @@ class _AnnouncedSource:
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         self._channel.call("source")
         return self._source(*arguments, **options)
+
+
+def _first_version(channel: DriverChannel, key: bytes, loaded: int | str) -> Any:
+    with suppress(QueryCancelledError):  # A function may keep a frame for a later `run`.
+        return channel.call(key, loaded)
+    return loaded
 
 
 def _on_driver(channel: DriverChannel, key: bytes, role: Role) -> Callable[[Any], Any]:

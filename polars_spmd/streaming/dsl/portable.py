@@ -7,6 +7,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import cloudpickle
@@ -26,8 +27,8 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.storage.paths import is_stream, local_path
 
 # What a sink calls a function for: to take batches, to name a part, to hear what was written, or
-# to serve a `ShippedSink`.
-Role = Literal["batches", "provider", "report", "server"]
+# to serve a `ShippedSink`. A table's scan calls one to agree on its version.
+Role = Literal["batches", "provider", "report", "server", "version"]
 
 # A smaller frame stays in the plan, where a byte costs about 100 ns on every rank.
 _LARGE_FRAME = 1 << 16
@@ -80,6 +81,10 @@ class PortablePlans:
                 self.roles[key], self.callbacks[key] = "server", sink.serve
                 self.functions[key] = sink
                 self._credentials.add(key)
+        for key, each in self.functions.items():
+            if polars_tables.format_of(each) and each is found[key]:  # It has not been loaded.
+                self.roles[key] = "version"
+                self.callbacks[key] = partial(polars_tables.keep_version, each)
 
     @property
     def udfs(self) -> dict[bytes, Any]:

@@ -1,6 +1,5 @@
 """Resolves a table's scan to a snapshot, whatever its format."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
@@ -18,39 +17,28 @@ from polars_spmd.streaming.lakehouse.provider import StorageArguments
 from polars_spmd.streaming.lakehouse.snapshot import TableSnapshot, UnsplitTable
 
 _FORMATS: dict[Any, Any] = {"Delta": delta, "Iceberg": iceberg}
-# A scan keeps its version, as in plain Polars, though a driver sends a new copy with each query.
-_FIRST_LOADED: OrderedDict[str, int | str] = OrderedDict()
-_REMEMBERED = 1 << 16
 
 
 def resolve(
     step: TableScanStep, is_filtered: Callable[[str], bool]
 ) -> TableSnapshot | UnsplitTable:
     """With the bounds of the columns that may be filtered. It loads the table if need be."""
-    token = polars_tables.token_of(step.handle)
-    if token in _FIRST_LOADED:
-        polars_tables.pin(step.handle, _FIRST_LOADED[token])
-    found = _resolve(step, is_filtered)
-    version = polars_tables.loaded_version(step.handle)
-    if token:
-        _FIRST_LOADED.setdefault(token, version)
-        if len(_FIRST_LOADED) > _REMEMBERED:
-            _FIRST_LOADED.popitem(last=False)
-    return replace(found, loaded_version=version)
+    table_format = polars_tables.format_of(step.handle)
+    require_library(str(table_format))
+    polars_tables.load(step.handle)
+    found = _resolve(step, _FORMATS[table_format], is_filtered)
+    return replace(found, loaded_version=polars_tables.loaded_version(step.handle))
 
 
 def _resolve(
-    step: TableScanStep, is_filtered: Callable[[str], bool]
+    step: TableScanStep, library: Any, is_filtered: Callable[[str], bool]
 ) -> TableSnapshot | UnsplitTable:
-    table_format = polars_tables.format_of(step.handle)
-    require_library(str(table_format))
     arguments = step.node["Scan"]["unified_scan_args"]
-    # Through Polars, so that what it refuses raises its own error.
-    schema = schema_of(step.on(unified_scan_args=arguments | {"row_index": None}))
-    flat = [name for name, dtype in schema.items() if not dtype.is_nested()]
+    current = schema_of(step.on(unified_scan_args=arguments | {"row_index": None}))
+    schema = polars_tables.first_schema(step.handle, current)
+    flat = [n for n, dtype in schema.items() if current.get(n) == dtype and not dtype.is_nested()]
     # Any column brings the numbers of rows with it.
     columns = [*filter(is_filtered, flat)] or flat[:1]
-    library = _FORMATS[table_format]
     try:
         for name in filter(arguments.get, ("pre_slice", "include_file_paths")):
             raise Unsupported(f"its option {name} is not known")

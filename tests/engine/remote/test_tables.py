@@ -1,9 +1,11 @@
 """Delta and Iceberg tables from a driver, also when ranks are killed."""
 
 import os
+import pickle
 import random
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import deltalake
@@ -13,11 +15,14 @@ from pyiceberg.catalog.sql import SqlCatalog
 from sqlalchemy.pool import StaticPool
 
 import polars_spmd as spmd
+from polars_spmd.common import polars_tables
 from polars_spmd.common.polars_compat import IS_POLARS_1
+from polars_spmd.streaming.dsl.steps import StepReader
 from tests.streaming.lakehouse.cases import on_one_rank
 from tests.streaming.lakehouse.support import (
     FORMATS,
     Delta,
+    by_name,
     numbered,
     same_rows,
     takes_predicates,
@@ -54,12 +59,40 @@ def test_scans_writes_and_upserts(engine, lake):
     lake.check(expected.filter(pl.col("value") == 1))
 
 
-def test_a_scan_keeps_its_version(engine, tmp_path):
-    lake = Delta(tmp_path).create(numbered(0, 30))
-    lf = lake.scan()
+def test_a_scan_keeps_its_version(engine, lake):
+    lf = by_name(lake.create(numbered(0, 30)))
     assert lf.collect(engine=engine).height == 30
     lake.add(numbered(30, 40))
-    assert [each.collect(engine=engine).height for each in (lf, lake.scan())] == [30, 40]
+    queries = lf, lf.sql("FROM self"), lake.scan()
+    assert [each.collect(engine=engine).height for each in queries] == [30, 30, 40]
+    assert lf.collect().height == 30  # Only now does the driver load the table.
+    assert lf.collect(engine=engine).height == 30
+
+
+def test_queries_sent_at_once_read_one_version(lake):
+    handle = StepReader().read(by_name(lake.create(numbered(0, 30)))).handle
+    copies = [pickle.loads(pickle.dumps(handle)) for _ in range(2)]
+    for copy in copies:
+        polars_tables.follow(copy, partial(polars_tables.keep_version, handle))
+        polars_tables.load(copy)
+        lake.add(numbered(30, 40))
+    assert len({polars_tables.loaded_version(copy) for copy in copies}) == 1
+
+
+def test_a_scan_whose_schema_the_driver_has_resolved(engine, lake):
+    lake.create(rows := numbered(0, 30))
+    for lf in (lake.scan(), by_name(lake)):
+        lf.collect_schema()
+        same_rows(lf.collect(engine=engine), rows)
+
+
+def test_a_scan_keeps_its_columns(engine, tmp_path):
+    loaded = Delta(tmp_path).create(numbered(0, 30)).load()
+    lf, plain = pl.scan_delta(loaded), pl.scan_delta(loaded)
+    same_rows(lf.collect(engine=engine), plain.collect())
+    wider = numbered(30, 40).with_columns(new=1)
+    deltalake.write_deltalake(loaded, wider, mode="append", schema_mode="merge")
+    same_rows(lf.collect(engine=engine), plain.collect())
 
 
 def test_polars_own_sink_delta(engine, table, rows, tmp_path):

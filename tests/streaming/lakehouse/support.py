@@ -279,3 +279,10 @@ FORMATS = {"delta": Delta, "iceberg": Iceberg}
 def takes_predicates(table):
     """Polars 1's `sink_iceberg` has no filter."""
     return isinstance(table, Delta) or not IS_POLARS_1
+
+
+def by_name(table):
+    """A scan that loads the table when it is first used."""
+    if isinstance(table, Delta):
+        return table.scan()
+    return pl.scan_iceberg(table.NAME, catalog=table.catalog)

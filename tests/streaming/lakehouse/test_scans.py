@@ -19,7 +19,7 @@ from polars_spmd.engine.agreement import row_orders
 from polars_spmd.engine.agreement.credentials import has_credentials
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.lakehouse import extras
-from tests.streaming.lakehouse.support import Delta, numbered, same_rows
+from tests.streaming.lakehouse.support import by_name, numbered, same_rows
 from tests.support.ranks import ON_FILES, on_ranks
 
 
@@ -106,11 +106,13 @@ def test_threads_do_not_swap_two_versions(delta):
     assert on_ranks(work, 2) == [[10, 20]] * 2
 
 
-def by_name(table):
-    """A scan that loads the table when it is first used."""
-    if isinstance(table, Delta):
-        return table.scan()
-    return pl.scan_iceberg(table.NAME, catalog=table.catalog)
+def test_a_scan_keeps_its_columns(delta):
+    loaded = delta.create(numbered(0, 30)).load()
+    lf, plain = pl.scan_delta(loaded), pl.scan_delta(loaded)
+    same_rows(collected(lf), plain.collect())
+    wider = numbered(30, 40).with_columns(new=1)
+    deltalake.write_deltalake(loaded, wider, mode="append", schema_mode="merge")
+    same_rows(collected(lf), plain.collect())
 
 
 def test_a_scan_keeps_one_version_on_all_ranks(table):
