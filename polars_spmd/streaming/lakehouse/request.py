@@ -9,6 +9,7 @@ import polars as pl
 
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.dsl import fingerprint
+from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.portable import ShippedSink
 from polars_spmd.streaming.dsl.references import wrapped
 from polars_spmd.streaming.dsl.steps import StepReader
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 Mode = Literal["error", "ignore", "append", "overwrite", "upsert"]
 
 # The column in which the rows of an upsert carry the value of its `delete`.
-DELETE = "__spmd_upsert_deletes_this_row"
+DELETE = helper_name("delete")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

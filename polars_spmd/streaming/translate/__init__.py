@@ -12,6 +12,7 @@ from polars_spmd.streaming.dsl.helper_columns import refuse_helper_names
 from polars_spmd.streaming.dsl.repartition import KEY_PREFIX
 from polars_spmd.streaming.dsl.steps import Step, StepReader, TableScanStep
 from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.lakehouse.request import DELETE
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.translate import (
     grouping,
@@ -72,8 +73,8 @@ def translate(roots: Sequence[Step]) -> list[Operator]:
         if pl.Object in map(type, schema.values()):
             refuse_objects(schema)
         added = schema.keys() - inputs[0].schema.keys() if inputs else schema.keys()
-        if step.kind == "HStack":  # That is how `repartition` adds its keys.
-            added = {name for name in added if not name.startswith(KEY_PREFIX)}
+        if step.kind == "HStack":  # That is how `repartition` and `upsert` add theirs.
+            added = {name for name in added if not name.startswith(KEY_PREFIX)} - {DELETE}
         refuse_helper_names(added)
     return [operators[root] for root in roots]
 
