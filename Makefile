@@ -19,10 +19,10 @@ $(READY): requirements/polars$(POLARS).lock pyproject.toml
 	$(VENV)/bin/pip install --quiet --no-deps --editable .
 	touch $@
 
-# These kill a writer at each call of its commit, which takes minutes.
-CRASHES := $(addprefix tests/streaming/,\
-  storage/test_crashes.py storage/test_object_crashes.py sinks/test_recovery.py) \
-  tests/engine/remote/test_tables.py
+# These kill writers and ranks over and over, which takes minutes.
+CRASHES := $(addprefix tests/streaming/storage/test_,crashes.py object_crashes.py signals.py) \
+  tests/streaming/sinks/test_recovery.py tests/collectives/bootstrap/test_lost_ranks.py \
+  $(addprefix tests/engine/remote/test_,recovery.py tables.py)
 
 test: $(READY)
 	$(VENV)/bin/$(PYTEST) $(addprefix --ignore=,$(CRASHES)) $(ARGS)
