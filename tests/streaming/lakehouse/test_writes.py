@@ -376,6 +376,27 @@ def test_a_key_whose_name_looks_like_a_pattern(table):
     assert sorted(table.rows().rows()) == [*numbered(0, 2).rows(), *numbered(2, 6, 1).rows()]
 
 
+def test_replacing_files_whose_partition_value_is_nan(iceberg):
+    rows = numbered(0, 4).with_columns(part=pl.Series([float("nan"), 1.0] * 2))
+    iceberg.create(rows.clear(), "part")
+    on_ranks(lambda engine: iceberg.append(engine, rows.lazy()))
+    changes = rows.head(1).with_columns(pl.col("value") + 1)
+    on_ranks(lambda engine: iceberg.upsert(engine, changes.lazy()))
+    same_rows(iceberg.rows(), upserted(rows, changes))
+    on_ranks(lambda engine: iceberg.overwrite(engine, changes.lazy()))
+    same_rows(iceberg.rows(), changes)
+
+
+def test_replacing_files_of_a_dropped_partition_column_is_refused(iceberg):
+    rows = iceberg.create(numbered(0, 4), "part").rows().drop("part")
+    iceberg.load().update_spec().remove_field("part").commit()
+    iceberg.load().update_schema().delete_column("part").commit()
+    with pytest.raises(NotImplementedError, match="partitioned by part, whose column has been"):
+        on_ranks(lambda engine: iceberg.upsert(engine, rows.head(1).lazy()))
+    same_rows(iceberg.rows(), rows)
+    assert iceberg.stored_files() == iceberg.files()
+
+
 def test_a_partition_column_whose_name_looks_like_a_pattern(delta):
     rows = numbered(0, 3).rename({"part": "*"})
     with pytest.raises(ValueError, match="for a pattern"):

@@ -107,6 +107,7 @@ class IcebergTarget(TableTarget):
 
     def commit(self, table: Any, change: TableChange) -> Any:
         from pyiceberg.exceptions import CommitFailedException
+        from pyiceberg.expressions import AlwaysTrue
         from pyiceberg.manifest import DataFile
         from pyiceberg.table import CreateTableTransaction, StagedTable
         from pyiceberg.typedef import Record
@@ -120,10 +121,14 @@ class IcebergTarget(TableTarget):
             table = polars_tables.iceberg_table_like(table, metadata, table.metadata_location)
             transaction = table.transaction()
         removed = _data_files(table, None if change.write.replaces_all else change.removed)
+        self._refuse_dropped_partition_columns(table, removed)
         layouts.evolve(transaction, change.write, change.layout.native[1])
         summary = {**self.properties, _TOKEN: change.token, _ATTEMPT: str(change.attempt)}
         snapshot = transaction.update_snapshot(snapshot_properties=summary)
         with snapshot.overwrite() if removed else snapshot.fast_append() as files:
+            # Its filter for skipping manifests fails for a partition value of NaN.
+            vars(files)["_build_delete_files_partition_predicate"] = lambda: None
+            files.delete_by_predicate(AlwaysTrue())
             for file in removed:
                 files.delete_data_file(file)
             for values, fields in change.added:
@@ -135,6 +140,17 @@ class IcebergTarget(TableTarget):
         except CommitFailedException as error:
             raise CommitRejected from error
         return self.outcome_of(table)
+
+    def _refuse_dropped_partition_columns(self, table: Any, removed: Collection[Any]) -> None:
+        """PyIceberg cannot write a manifest for files that are partitioned by one."""
+        for spec_id in {file.spec_id for file in removed}:
+            for each in table.specs()[spec_id].fields:
+                if table.schema().find_column_name(each.source_id) is None:
+                    raise NotImplementedError(
+                        f"PyIceberg cannot remove the files of {self.shown} that are partitioned "
+                        f"by {escaped(each.name)}, whose column has been dropped. Nothing was "
+                        "committed. Write the rows to a new table"
+                    )
 
     def outcome_of(self, table: Any) -> Any:
         return table.metadata, table.metadata_location
