@@ -40,6 +40,7 @@ IS_POLARS_1 = pl.__version__.startswith("1.")
 INTERNALS = {
     "AutoInit": "io.cloud.credential_provider._builder:AutoInit",
     "CredentialProviderBuilder": "io.cloud.credential_provider._builder:CredentialProviderBuilder",
+    "DeltaDataset": "io.delta._dataset:DeltaDataset",
     "GeventDataFrameResult": "_utils.async_:_GeventDataFrameResult",
     "NoPickleOption": "io.cloud._utils:NoPickleOption",
     "PyDataFrame": "_plr:PyDataFrame",

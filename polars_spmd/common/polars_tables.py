@@ -6,6 +6,7 @@ keeps it, but drops it when it is pickled.
 
 import copy
 import dataclasses
+import inspect
 import json
 import pickle
 import pkgutil
@@ -28,7 +29,8 @@ _TIME_TRAVEL = ("version", *SNAPSHOT_FIELDS)
 _READERS = ("use_pyarrow", "reader_override")
 # Attributes that we add to a handle.
 _IDENTITY, _GIVEN, _WAS_LATEST = "_spmd_identity", "_spmd_given", "_spmd_was_latest"
-_PINNED, _ASK, _SCHEMA = "_spmd_pinned", "_spmd_ask", "_spmd_schema"
+_PINNED, _ASK = "_spmd_pinned", "_spmd_ask"
+_FIRST_SCHEMA, _DRIVERS_SCHEMA = "_spmd_first_schema", "_spmd_drivers_schema"
 
 
 def format_of(value: object) -> TableFormat | None:
@@ -134,14 +136,31 @@ def load(handle: Any) -> None:
     if ask is not None and (first := ask(loaded_version(handle))) != loaded_version(handle):
         (handle if is_delta else handle.table).table_.set(None)
         vars(handle).pop("schema_at_creation", None)
+        vars(handle).pop(_FIRST_SCHEMA, None)
         pin(handle, first)
         get()
 
 
-def first_schema(handle: Any, current: Schema) -> Schema:
-    """A LazyFrame keeps its columns, though the user's `DeltaTable` may move on."""
-    is_delta = format_of(handle) == "Delta"
-    return dict(vars(handle).setdefault(_SCHEMA, current)) if is_delta else current
+def current_schema(handle: Any, first: Schema) -> Schema:
+    """A LazyFrame keeps its `first` columns, though the user's `DeltaTable` may move on."""
+    return dict(_delta_schema(handle)) if format_of(handle) == "Delta" else first
+
+
+def _first_schema(handle: Any) -> Any:
+    """Polars keeps this in the user's plan, but not in the copies that we make of that."""
+    caller = getattr(inspect.currentframe(), "f_back", None)
+    if caller is not None and caller.f_code.co_name == "to_dataset_scan":  # It wants the files'.
+        return _delta_schema(handle)
+    first = vars(handle).get(_FIRST_SCHEMA, polars_compat.NoPickleOption()).get()
+    if first is None:
+        first = vars(handle).get(_DRIVERS_SCHEMA) or _delta_schema(handle)
+        vars(handle)[_FIRST_SCHEMA] = polars_compat.NoPickleOption(first)
+    return first
+
+
+# For good, since Polars may ask before an engine is open.
+_delta_schema = polars_compat.DeltaDataset.schema
+polars_compat.DeltaDataset.schema = _first_schema
 
 
 def travels_in_time(handle: Any) -> bool:
@@ -174,7 +193,7 @@ def portable(handle: Any) -> Any:
         return pinned
     pinned = dataclasses.replace(handle, version=table.version(), table_uri_=table.table_uri)
     vars(pinned)[_WAS_LATEST] = not travels_in_time(handle)
-    vars(pinned)[_SCHEMA] = first_schema(handle, dict(pl.Schema(table.schema())))
+    vars(pinned)[_DRIVERS_SCHEMA] = handle.schema()
     return pinned
 
 

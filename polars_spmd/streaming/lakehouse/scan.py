@@ -34,8 +34,8 @@ def _resolve(
     step: TableScanStep, library: Any, is_filtered: Callable[[str], bool]
 ) -> TableSnapshot | UnsplitTable:
     arguments = step.node["Scan"]["unified_scan_args"]
-    current = schema_of(step.on(unified_scan_args=arguments | {"row_index": None}))
-    schema = polars_tables.first_schema(step.handle, current)
+    schema = schema_of(step.on(unified_scan_args=arguments | {"row_index": None}))
+    current = polars_tables.current_schema(step.handle, schema)
     flat = [n for n, dtype in schema.items() if current.get(n) == dtype and not dtype.is_nested()]
     # Any column brings the numbers of rows with it.
     columns = [*filter(is_filtered, flat)] or flat[:1]

@@ -106,13 +106,18 @@ def test_threads_do_not_swap_two_versions(delta):
     assert on_ranks(work, 2) == [[10, 20]] * 2
 
 
-def test_a_scan_keeps_its_columns(delta):
+@pytest.mark.parametrize(
+    "first_use", [collected, pl.LazyFrame.collect, pl.LazyFrame.collect_schema]
+)
+def test_a_scan_keeps_its_columns(delta, first_use):
     loaded = delta.create(numbered(0, 30)).load()
     lf, plain = pl.scan_delta(loaded), pl.scan_delta(loaded)
-    same_rows(collected(lf), plain.collect())
-    wider = numbered(30, 40).with_columns(new=1)
+    first_use(lf)
+    plain.collect()
+    wider = numbered(20, 40).with_columns(new=1)
     deltalake.write_deltalake(loaded, wider, mode="append", schema_mode="merge")
-    same_rows(collected(lf), plain.collect())
+    for query in (lambda f: f, lambda f: f.unique().select(pl.len()), lambda f: f.sql("FROM self")):
+        same_rows(collected(query(lf)), query(plain).collect())
 
 
 def test_a_scan_keeps_one_version_on_all_ranks(table):
