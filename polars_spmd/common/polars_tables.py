@@ -63,13 +63,12 @@ def identity(handle: Any) -> list[str]:
     return list(vars(handle).setdefault(_IDENTITY, found))
 
 
-def loaded_version(handle: Any) -> int | str:
-    """Delta's version, or the location of Iceberg's metadata."""
+def loaded_version(handle: Any) -> str:
+    """Delta's version and table ID, or the location of Iceberg's metadata."""
     table = loaded_table(handle)
-    version: int | str = (
-        table.version() if format_of(handle) == "Delta" else table.metadata_location
-    )
-    return version
+    if format_of(handle) == "Delta":
+        return f"{table.version()} {table.metadata().id}"
+    return str(table.metadata_location)
 
 
 def is_given(handle: Any) -> bool:
@@ -84,7 +83,7 @@ def is_given(handle: Any) -> bool:
     return bool(vars(handle).setdefault(_GIVEN, found))
 
 
-def pin(handle: Any, version: int | str) -> None:
+def pin(handle: Any, version: str) -> None:
     """Have a handle load the `loaded_version` of its counterpart in another process, if ever."""
     if is_given(handle):
         return
@@ -96,10 +95,10 @@ def pin(handle: Any, version: int | str) -> None:
     if loaded_table(handle) is not None:
         return
     if format_of(handle) == "Iceberg":
-        vars(handle.table.table_)["set"] = partial(_set_at, handle.table.table_, str(version))
+        vars(handle.table.table_)["set"] = partial(_set_at, handle.table.table_, version)
     else:
         vars(handle)[_WAS_LATEST] = not travels_in_time(handle)
-        handle.version = version
+        handle.version = int(version.split()[0])
 
 
 def _set_at(option: Any, location: str, table: Any) -> None:
@@ -111,16 +110,16 @@ def _set_at(option: Any, location: str, table: Any) -> None:
     type(option).set(option, table)
 
 
-def keep_version(handle: Any, version: int | str) -> int | str:
+def keep_version(handle: Any, version: str) -> str:
     """On a driver: a copy has loaded `version`. Returns the first, to which the handle is held."""
     if loaded_table(handle) is not None:
         return loaded_version(handle)
-    first: int | str = vars(handle).setdefault(_PINNED, version)
+    first: str = vars(handle).setdefault(_PINNED, version)
     pin(handle, first)
     return first
 
 
-def follow(handle: Any, ask: Callable[[int | str], int | str]) -> None:
+def follow(handle: Any, ask: Callable[[str], str]) -> None:
     """On a worker: `ask` reaches `keep_version` of the handle that this is a copy of."""
     vars(handle)[_ASK] = polars_compat.NoPickleOption(ask)
     if _PINNED in vars(handle):  # Pickling drops what holds an Iceberg handle.
@@ -153,6 +152,12 @@ def _first_schema(handle: Any) -> Any:
         return _delta_schema(handle)
     first = vars(handle).get(_FIRST_SCHEMA, polars_compat.NoPickleOption()).get()
     if first is None:
+        handle.table()
+        if vars(handle).get(_PINNED, loaded := loaded_version(handle)) != loaded:
+            raise FileNotFoundError(
+                f"the Delta table {identity(handle)[1]} has been replaced by another since this "
+                "scan first read it. Scan it again"
+            )
         first = vars(handle).get(_DRIVERS_SCHEMA) or _delta_schema(handle)
         vars(handle)[_FIRST_SCHEMA] = polars_compat.NoPickleOption(first)
     return first
@@ -182,6 +187,7 @@ def portable(handle: Any) -> Any:
     if (table := loaded_table(handle)) is None:
         return handle
     if format_of(handle) == "Iceberg":
+        handle.schema()  # Polars notes the first, and refuses another.
         wrap = dataclasses.replace(
             handle.table,
             table_descriptor_=table.metadata_location,
@@ -193,6 +199,7 @@ def portable(handle: Any) -> Any:
         return pinned
     pinned = dataclasses.replace(handle, version=table.version(), table_uri_=table.table_uri)
     vars(pinned)[_WAS_LATEST] = not travels_in_time(handle)
+    vars(pinned)[_PINNED] = loaded_version(handle)
     vars(pinned)[_DRIVERS_SCHEMA] = handle.schema()
     return pinned
 

@@ -147,7 +147,7 @@ class _AnnouncedSource:
         return self._source(*arguments, **options)
 
 
-def _first_version(channel: DriverChannel, key: bytes, loaded: int | str) -> Any:
+def _first_version(channel: DriverChannel, key: bytes, loaded: str) -> Any:
     with suppress(QueryCancelledError):  # A function may keep a frame for a later `run`.
         return channel.call(key, loaded)
     return loaded

@@ -145,7 +145,7 @@ class TableScanStep(Step):
         super().__init__(scan.document, scan.node, [])
         self.handle = handle
         is_given = polars_tables.is_given(handle)
-        self.given_version = str(polars_tables.loaded_version(handle)) if is_given else ""
+        self.given_version = polars_tables.loaded_version(handle) if is_given else ""
         options, provider = polars_tables.credentials_of(handle)
         credentials = {
             "config": {"Table": [[name, str(value)] for name, value in options.items()]},

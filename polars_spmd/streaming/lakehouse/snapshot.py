@@ -43,7 +43,7 @@ class UnsplitTable:
 
     version: TableVersion
     reason: str
-    loaded_version: int | str = 0
+    loaded_version: str = ""
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +68,7 @@ class TableSnapshot:
     masks: pl.DataFrame | None = None
     # What the format needs to find another rank's own credentials.
     access: Any = None
-    loaded_version: int | str = 0
+    loaded_version: str = ""
 
     @staticmethod
     def of(

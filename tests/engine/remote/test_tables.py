@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import shutil
 import signal
 import threading
 from functools import partial
@@ -22,6 +23,7 @@ from tests.streaming.lakehouse.cases import on_one_rank
 from tests.streaming.lakehouse.support import (
     FORMATS,
     Delta,
+    Iceberg,
     by_name,
     numbered,
     same_rows,
@@ -93,6 +95,30 @@ def test_a_scan_keeps_its_columns(engine, tmp_path):
     wider = numbered(30, 40).with_columns(new=1)
     deltalake.write_deltalake(loaded, wider, mode="append", schema_mode="merge")
     same_rows(lf.collect(engine=engine), plain.collect())
+
+
+@pytest.mark.parametrize("is_object", [False, True])
+def test_a_scan_of_a_table_that_was_rebuilt_is_refused(engine, tmp_path, is_object):
+    delta = Delta(tmp_path).create(numbered(0, 30))
+    lf = pl.scan_delta(delta.load() if is_object else delta.uri)
+    assert lf.collect(engine=engine).height == 30
+    shutil.rmtree(delta.folder)
+    delta.create(numbered(0, 5)).add(numbered(5, 9))
+    with pytest.raises(FileNotFoundError, match="replaced by another"):
+        lf.collect(engine=engine)
+    with pytest.raises(FileNotFoundError):
+        lf.collect()
+
+
+@pytest.mark.skipif(IS_POLARS_1, reason="Polars 1 does not refuse it")
+def test_a_scan_whose_column_was_renamed_is_refused(engine, tmp_path):
+    loaded = Iceberg(tmp_path).create(numbered(0, 30)).load()
+    lf = pl.scan_iceberg(loaded).select("id")
+    assert lf.collect(engine=engine).height == 30
+    for old, new in ("id", "old"), ("value", "id"):
+        loaded.update_schema().rename_column(old, new).commit()
+    with pytest.raises(pl.exceptions.ComputeError, match="schema changed"):
+        lf.collect(engine=engine)
 
 
 def test_polars_own_sink_delta(engine, table, rows, tmp_path):
