@@ -11,13 +11,14 @@ import json
 import pickle
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import partial, wraps
 from typing import Any, Literal
 
 import polars as pl
 
 from polars_spmd.common import polars_compat
-from polars_spmd.common.errors import ScopeError
+from polars_spmd.common.errors import ScopeError, SPMDError
 from polars_spmd.common.schemas import Schema
 from polars_spmd.common.secrets import identity_of
 
@@ -163,9 +164,13 @@ def _first_schema(handle: Any) -> Any:
     return first
 
 
-# For good, since Polars may ask before an engine is open.
-_delta_schema = polars_compat.DeltaDataset.schema
-polars_compat.DeltaDataset.schema = _first_schema
+def _delta_schema(handle: Any) -> Any:
+    return polars_compat.DeltaDataset.schema.__wrapped__(handle)
+
+
+# For good, since Polars may ask before an engine is open. If the class is missing, a scan raises.
+with suppress(SPMDError):
+    polars_compat.DeltaDataset.schema = wraps(polars_compat.DeltaDataset.schema)(_first_schema)
 
 
 def travels_in_time(handle: Any) -> bool:
