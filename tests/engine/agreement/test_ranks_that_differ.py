@@ -15,6 +15,7 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from polars_spmd.engine.agreement import process_state
+from polars_spmd.streaming.exchange import balancing
 from polars_spmd.streaming.udfs.summary import THIS_PROCESS
 from tests.engine.support import assert_usable, own_numbers
 from tests.support.ranks import on_ranks
@@ -23,6 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::polars.exceptions.PolarsIneffic
 
 A = pl.col("a")
 FRAME = pl.DataFrame({"a": range(30), "b": [*"xyz"] * 10})
+
+
+@pytest.fixture
+def no_stealing(monkeypatch):
+    """Otherwise a pause on one rank decides where a row is computed."""
+    monkeypatch.setattr(balancing, "_QUICK_WORK", 3600)
 
 
 def mapped(function, column=A):
@@ -92,6 +99,7 @@ def test_a_function_of_a_module_is_seen_where_polars_could_pickle_it():
     on_ranks(work)
 
 
+@pytest.mark.usefixtures("no_stealing")
 def test_rank_local_lets_state_differ_and_stay():
     def work(engine):
         rank, seen = engine.rank, []
@@ -108,6 +116,7 @@ def test_rank_local_lets_state_differ_and_stay():
     assert seen == ([*range(10)], [*range(10, 20)], [*range(20, 30)])
 
 
+@pytest.mark.usefixtures("no_stealing")
 def test_a_log_is_no_difference_in_the_next_query_either():
     def work(engine):
         log = []
