@@ -59,7 +59,8 @@ def parse(predicate: str, schema: Schema) -> pl.Expr:
     except pl.exceptions.PolarsError as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"the predicate {shown} cannot be used: {cause}. {_REMEDY}") from None
-    if (root := StepReader().read(query)).kind == "SQL":
+    root = StepReader().read(query)
+    if root.kind == "SQL" or not root.known:
         raise ValueError(f"the predicate cannot be used: {root.reason}. {_REMEDY}")
     _, *steps = inputs_first([root])
     if [step.kind for step in steps] != ["Select"]:
