@@ -36,6 +36,15 @@ def inputs_first(
     return order
 
 
+def at_or_above(nodes: Iterable[N], test: Callable[[N], object]) -> set[N]:
+    """Those that pass the test, and all that read them. Each node must come after its inputs."""
+    found: set[N] = set()
+    for node in nodes:
+        if not found.isdisjoint(node.inputs) or test(node):
+            found.add(node)
+    return found
+
+
 def count_readers(nodes: Iterable[N]) -> Counter[N]:
     return Counter([each for node in nodes for each in node.inputs])
 

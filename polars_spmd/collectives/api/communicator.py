@@ -269,11 +269,14 @@ class Communicator:
         return operator.index(rank)
 
 
-def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
-    """Close `comm` once `wait` returns. The others hear at once that no more IDs will be taken."""
+def close_after(comm: Communicator, wait: Callable[[], None]) -> bool:
+    """Close `comm` once `wait` returns. The others hear at once that no more IDs will be taken.
+
+    Returns whether all ranks have closed it now.
+    """
     endpoint = comm._endpoint
     if not endpoint.begin_closing():
-        return
+        return False
     # Not numbered in order: a rank that closes early must not pair with another's collective.
     operation = operation_at(comm, endpoint.tree.take(endpoint.tree.root, "close"))
     endpoint.leave_scope(endpoint.tree.root, None)
@@ -285,8 +288,9 @@ def close_after(comm: Communicator, wait: Callable[[], None]) -> None:
         endpoint.abandon(error)
         if isinstance(error, (CollectiveTimeoutError, *INTERRUPTIONS)):
             raise
-    else:
-        endpoint.progress.post(endpoint.channel.dissolve, _CLOSED)
+        return False
+    endpoint.progress.post(endpoint.channel.dissolve, _CLOSED)
+    return True
 
 
 def use_torch_backend(comm: Communicator, backend: str, address: str) -> None:

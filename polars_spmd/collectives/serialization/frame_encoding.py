@@ -38,7 +38,10 @@ class Chunks:
         pass
 
 
-def write_frame(frame: pl.DataFrame, compression: Compression = "uncompressed") -> list[bytes]:
+def write_frame(
+    frame: pl.DataFrame, compression: Compression = "uncompressed", *, as_file: bool = False
+) -> list[bytes]:
+    """With `as_file` it is in the IPC file format, which `read_frame` does not read."""
     # Writing locks the frame and then waits for the interpreter lock, which deadlocks with another
     # thread that so much as reads the same object's `dtypes`. A clone shares only the data.
     frame = frame.clone()
@@ -56,7 +59,8 @@ def write_frame(frame: pl.DataFrame, compression: Compression = "uncompressed") 
     if replaced:
         dtypes = pickle.dumps(replaced)
         file.write(_PREAMBLE.pack(_MARK, len(dtypes)) + dtypes)
-    frame.write_ipc_stream(file, compression=compression, compat_level=pl.CompatLevel.newest())
+    write = frame.write_ipc if as_file else frame.write_ipc_stream
+    write(file, compression=compression, compat_level=pl.CompatLevel.newest())
     return chunks.parts
 
 

@@ -6,11 +6,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from polars_spmd.common.errors import CommandError
+from polars_spmd.engine.cli.checkpoints import list_checkpoints
 from polars_spmd.engine.cli.doctor import examine
 from polars_spmd.engine.cli.recover import recover
 from polars_spmd.engine.cli.run import run_job
 
-_COMMANDS: dict[str, Callable[..., int]] = {"doctor": examine, "recover": recover, "run": run_job}
+_COMMANDS: dict[str, Callable[..., int]] = {
+    "checkpoints": list_checkpoints,
+    "doctor": examine,
+    "recover": recover,
+    "run": run_job,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -61,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="script",
         help="everything after it is passed to the script",
     )
+    _add_checkpoint_options(run.add_argument_group("checkpoints").add_argument)
     _add_driver_options(run.add_argument_group("one driver").add_argument)
     summary = "check this installation or, under a launcher, all hosts of the job"
     commands.add_parser("doctor", help=summary, description=f"{summary.capitalize()}.")
@@ -68,7 +75,25 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser(
         "recover", help=summary, description=f"{summary.capitalize()}."
     ).add_argument("path", metavar="PATH", help="the file, folder or URL that the job wrote")
+    summary = "list the jobs in a checkpoint folder, or remove those that have stopped"
+    add = commands.add_parser(
+        "checkpoints", help=summary, description=f"{summary.capitalize()}."
+    ).add_argument
+    add("path", metavar="DIR", help="the folder or URL that was given as checkpoint_dir")
+    add("--remove", action="store_true", help="remove all but running jobs' checkpoints")
     return parser
+
+
+def _add_checkpoint_options(add: Callable[..., object]) -> None:
+    add("--checkpoint-dir", metavar="DIR", help="save finished work in this shared folder or URL")
+    add("--resume", action="store_true", help="reuse what an earlier run of this job has saved")
+    add(
+        "--retries",
+        type=partial(_count, least=0),
+        default=0,
+        metavar="N",
+        help="start the job again after it has lost a rank, up to N times",
+    )
 
 
 def _add_driver_options(add: Callable[..., object]) -> None:
@@ -91,7 +116,9 @@ def _progress(text: str) -> bool | str:
     return {"auto": True, "off": False}.get(text, text)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+def _count(text: str, least: int = 1) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(
+            f"must be a whole number of at least {least}, not {text!r}"
+        )
     return int(text)

@@ -3,21 +3,29 @@
 import atexit
 import json
 import os
+import signal
+import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import polars as pl
 
 from polars_spmd.collectives.bootstrap import rank_process
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.engine.launcher import rank_main
+from polars_spmd.engine.cli.attempts import AttemptOutcome, Attempts
+from polars_spmd.engine.launcher import keeper, rank_main
+from polars_spmd.engine.launcher.supervision import is_in_the_foreground
 from polars_spmd.engine.process.default_engine import DefaultEngine
+from polars_spmd.streaming.executor.checkpoints.options import ATTEMPT
 
 _START = "from polars_spmd.engine.cli.driver import drive; drive()"
+_LOST_A_RANK = os.EX_TEMPFAIL
+_POLL = 0.02
 
 
-def become_driver(program: Sequence[str], options: Mapping[str, Any]) -> NoReturn:
+def run_driver(program: Sequence[str], options: Mapping[str, Any], attempts: Attempts) -> int:
     """In a new interpreter, so that a UDF's `hash` is the same on the driver as on the ranks."""
     command = [
         sys.executable,
@@ -27,7 +35,26 @@ def become_driver(program: Sequence[str], options: Mapping[str, Any]) -> NoRetur
         _START,
         json.dumps(options),
     ]
-    os.execve(sys.executable, [*command, *program], os.environ | rank_process.shared_hash_seed())
+    environment = os.environ | rank_process.shared_hash_seed()
+    if attempts == Attempts(None, resume=False, retries=0):
+        os.execve(sys.executable, [*command, *program], environment)
+
+    def start(variables: Mapping[str, str], received: list[int]) -> AttemptOutcome:
+        parent, passed_on = os.getpid(), 0
+        driver = subprocess.Popen(
+            [*command, *program],
+            env={**environment, **variables},
+            preexec_fn=lambda: keeper.signal_when_orphaned(signal.SIGKILL, parent),
+        )
+        while (code := driver.poll()) is None:
+            for number in received[passed_on:]:
+                passed_on += 1
+                if number != signal.SIGINT or not is_in_the_foreground():  # Or it has had this too.
+                    driver.send_signal(number)
+            time.sleep(_POLL)
+        return AttemptOutcome(code if code >= 0 else 128 - code, code < 0 or code == _LOST_A_RANK)
+
+    return attempts.run(start, keeps=True)
 
 
 def drive() -> None:
@@ -44,7 +71,7 @@ def drive() -> None:
     # The first handler, so it runs after the script's threads and its own handlers.
     atexit.register(_finish, engine, profile and os.path.abspath(profile), os.getpid())
     pl.Config.set_engine_affinity(engine)
-    rank_main.run_as_python(is_module)
+    rank_main.run_as_python(is_module, _LOST_A_RANK if ATTEMPT in os.environ else 1)
 
 
 def _finish(engine: DefaultEngine, profile: str | None, pid: int) -> None:

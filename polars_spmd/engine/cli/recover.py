@@ -2,24 +2,18 @@
 
 import os
 
-import polars as pl
-
 from polars_spmd.common.errors import CommandError, SPMDError
 from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
-from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.executor.checkpoints.folder import source_at
 from polars_spmd.streaming.storage import local
-from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.recovery import Recovery, RecoveryOutcome
-from polars_spmd.streaming.storage.sources import ListedSource, list_sources
+from polars_spmd.streaming.storage.sources import list_sources
 
 
 def recover(path: str) -> int:
     """Returns the exit status."""
-    # Polars finds the credentials, as it would for a scan.
-    shared = StepReader().read(pl.scan_csv(path)).fields["unified_scan_args"]
-    source = ListedSource.of(path, CloudOptions.from_polars(shared["cloud_options"]))
-    if source is None:
+    if (source := source_at(path)) is None:
         raise CommandError(f"{redacted(path)} is in neither a file system nor an object store")
     lines: list[str] = []
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from typing import Any
 from polars_spmd.collectives.bootstrap import rank_process
 from polars_spmd.collectives.bootstrap.mpi_leftovers import remove_leftovers
 from polars_spmd.common.errors import CommandError
-from polars_spmd.engine.cli.driver import become_driver
+from polars_spmd.engine.cli.attempts import AttemptOutcome, Attempts
+from polars_spmd.engine.cli.driver import run_driver
 from polars_spmd.engine.host.capacity import usable_cores
 from polars_spmd.engine.host.resources import memory_settings
 from polars_spmd.engine.launcher import rank_main
@@ -32,6 +33,9 @@ def run_job(
     hosts: str | None,
     threads: int | None,
     label: bool,
+    checkpoint_dir: str | None = None,
+    resume: bool = False,
+    retries: int = 0,
     driver: bool = False,
     **of_driver: Any,
 ) -> int:
@@ -50,9 +54,10 @@ def run_job(
         )
     program = program[1:] if "--" in program[:1] else program
     _check_program(program, is_module)
+    attempts = Attempts(checkpoint_dir, resume, retries)
     if driver:
         where = {"ranks": ranks, "hosts": hosts, "threads": threads}
-        become_driver(program, {"is_module": is_module, **where, **given})
+        return run_driver(program, {"is_module": is_module, **where, **given}, attempts)
     placement = place(ranks, hosts)
     environment = {**os.environ, **rank_process.shared_hash_seed()}
     # They are about this process, not its ranks.
@@ -73,25 +78,28 @@ def run_job(
     if os.isatty(2) and not label:  # The launcher would put a label in the midst of each bar.
         environment[TERMINAL_COLUMNS] = str(os.get_terminal_size(2).columns)
     launcher = find_launcher()
-    reports = RankReports(
-        placement.ranks, is_on_this_host=placement.is_on_this_host, is_labelled=label
-    )
-    shared = []
-    if not placement.is_on_this_host:
-        environment[rank_process.ABORT_TAG] = reports.abort_tag
-        shared = [e for e in environment if e.isidentifier() and not _LOCAL_VARIABLE.fullmatch(e)]
-    launch = launcher.command(
-        placement.ranks,
-        hosts=placement.hosts,
-        variables=shared,
-        output="labelled" if label else "immediate",
-    )
-    command = [*launch, *rank_main.command(program, is_module, reports.address)]
-    remove_leftovers()
-    with closing(reports):
-        status = supervise(command, environment, launcher.dialect, reports)
-    remove_leftovers()
-    return status
+
+    def start(variables: Mapping[str, str], received: list[int]) -> AttemptOutcome:
+        is_local, own, shared = placement.is_on_this_host, {**environment, **variables}, []
+        reports = RankReports(placement.ranks, is_on_this_host=is_local, is_labelled=label)
+        if not is_local:
+            own[rank_process.ABORT_TAG] = reports.abort_tag
+            shared = [e for e in own if e.isidentifier() and not _LOCAL_VARIABLE.fullmatch(e)]
+        launch = launcher.command(
+            placement.ranks,
+            hosts=placement.hosts,
+            variables=shared,
+            output="labelled" if label else "immediate",
+        )
+        command = [*launch, *rank_main.command(program, is_module, reports.address)]
+        remove_leftovers()
+        with closing(reports):
+            status = supervise(command, own, launcher.dialect, reports, received)
+            has_lost_a_rank = reports.has_lost_a_rank()
+        remove_leftovers()
+        return AttemptOutcome(status, has_lost_a_rank)
+
+    return attempts.run(start)
 
 
 def _check_program(program: Sequence[str], is_module: bool) -> None:

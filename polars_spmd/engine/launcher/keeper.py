@@ -46,11 +46,14 @@ class RankState(enum.IntEnum):
     FINISHED_WITHOUT_MPI = 3
     # It exited with status 0, but did not finish.
     LEFT = 4
+    # The script raised an error, or exited with another status.
     FAILED = 5
     # It ended after SIGTERM or Ctrl-C, and its keeper waits for the others.
     STOPPED = 6
     # By a signal that was not meant for the whole job.
     KILLED = 7
+    # It exited with another status and no error of the script's, or because a rank was lost.
+    LOST = 8
 
     @property
     def is_finished(self) -> bool:
@@ -108,7 +111,8 @@ class _Keeper:
         code = self._wait_for_the_rank()
         state = RankState(self._progress[0])
         if code != 0 or not state.is_finished:
-            state = RankState.KILLED if code < 0 else RankState.FAILED if code else RankState.LEFT
+            failure = RankState.LOST if state <= RankState.JOINING else RankState.FAILED
+            state = RankState.KILLED if code < 0 else failure if code else RankState.LEFT
             # Slurm signals one process after another, so the keeper's turn may be yet to come.
             is_terminated = code in (-signal.SIGTERM, 128 + signal.SIGTERM)
             self._wait_until(self._is_stopping, 1.0 if is_terminated else 0.0)

@@ -85,10 +85,13 @@ def _main() -> None:
     except SystemExit as error:
         status = error.code if isinstance(error.code, int) else int(error.code is not None)
         if status:
+            announce(state.FAILED)
             _report(SystemExit(error.code))
         raise
     except BaseException as error:
         status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        if not _is_loss(error):
+            announce(state.FAILED)
         trace = _from_the_script(error.__traceback__)
         try:
             hook = _print_once if sys.excepthook is sys.__excepthook__ else sys.excepthook
@@ -124,7 +127,7 @@ def _has_joined() -> bool:
     return bool(job and job.has_connected())
 
 
-def run_as_python(is_module: bool) -> None:
+def run_as_python(is_module: bool, status_after_loss: int) -> None:
     """For a driver: the program in `sys.argv`, whose traceback starts in its own code."""
     try:
         _run(sys.argv[0], is_module)
@@ -133,7 +136,13 @@ def run_as_python(is_module: bool) -> None:
     except BaseException as error:
         trace = _from_the_script(error.__traceback__)
         sys.excepthook(type(error), error.with_traceback(trace), trace)
-        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+        status = status_after_loss if _is_loss(error) else 1
+        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else status) from None
+
+
+def _is_loss(error: BaseException) -> bool:
+    errors = sys.modules.get("polars_spmd.common.errors")
+    return errors is not None and isinstance(error, errors.RankLostError)
 
 
 def _run(name: str, is_module: bool) -> None:

@@ -45,6 +45,7 @@ class RankReports:
         self.is_aborted = False
         # The exit status of the first rank to fail, as of the last call of `states`.
         self.failure = 0
+        self._first_failed: RankState | None = None
         self._ranks = ranks
         self._states: dict[int, RankState] = {}
         self._keepers: dict[int, int] = {}
@@ -98,6 +99,13 @@ class RankReports:
             )
         return None
 
+    def has_lost_a_rank(self) -> bool:
+        """For a job that has failed: whether that was no fault of the script's."""
+        states = self.states().values()
+        if self._first_failed is RankState.KILLED:
+            return True
+        return bool(states) and RankState.FAILED not in states and not self.deadlock()
+
     def running_keepers(self) -> set[int]:
         """The process IDs, each on its own host, of those whose rank has not ended."""
         states = self.states()
@@ -147,6 +155,7 @@ class RankReports:
             if state is RankState.KILLED:
                 self._deaths[int(status) - 128][int(rank)] = host.decode(errors="replace")
             self.failure = self.failure or int(status) or int(state is RankState.LEFT)
+            self._first_failed = self._first_failed or (state if self.failure else None)
         return self._report.sub(b"", text)
 
 

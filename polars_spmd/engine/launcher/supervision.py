@@ -81,22 +81,25 @@ class ProcessTree:
 
 
 def supervise(
-    command: Sequence[str], environment: Mapping[str, str], dialect: Dialect, reports: RankReports
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    dialect: Dialect,
+    reports: RankReports,
+    received: list[int],
 ) -> int:
     """Return the job's exit status: 0 only if all ranks finished, and 128 plus a stopping signal.
 
     It also ends a launcher that outlasts a rank's abort. Open MPI's waits for every host to
-    confirm, even for one that is cut off.
+    confirm, even for one that is cut off. `received` is from `recording_signals`.
     """
-    with _recording_signals() as received:
-        job = _LauncherProcess(command, environment, dialect, reports)
-        deadlock = None
-        with reports.relaying(job.launcher.stderr, lambda: bool(received)):
-            while job.is_running() and not (received or deadlock or job.is_failing()):
-                time.sleep(_POLL)
-                deadlock = reports.deadlock()
-            if job.launcher.returncode is None:
-                job.stop([signal.SIGTERM] if deadlock and not received else received)
+    job = _LauncherProcess(command, environment, dialect, reports)
+    deadlock = None
+    with reports.relaying(job.launcher.stderr, lambda: bool(received)):
+        while job.is_running() and not (received or deadlock or job.is_failing()):
+            time.sleep(_POLL)
+            deadlock = reports.deadlock()
+        if job.launcher.returncode is None:
+            job.stop([signal.SIGTERM] if deadlock and not received else received)
     if received:
         return 128 + received[0]
     code = job.launcher.returncode
@@ -180,7 +183,7 @@ class _LauncherProcess:
             self._may_release = True
             if not self._reports.states():  # No script runs yet.
                 self.launcher.send_signal(self._signals.abandon)
-        elif received and not _is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
+        elif received and not is_in_the_foreground():  # Or the launcher has had this Ctrl-C too.
             self.launcher.send_signal(signal.SIGINT)
         grace = _GRACE if received or self._reports.is_aborted else _GRACE_AFTER_FAILURE
         deadline, told, interrupted = time.monotonic() + grace, 0, set[int]()
@@ -219,7 +222,8 @@ class _LauncherProcess:
 
 
 @contextlib.contextmanager
-def _recording_signals() -> Iterator[list[int]]:
+def recording_signals() -> Iterator[list[int]]:
+    """Gives the list of the stopping signals that have come, and that do nothing else."""
     received: list[int] = []
     previous = {
         number: signal.signal(number, lambda number, _: received.append(number))
@@ -233,7 +237,7 @@ def _recording_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def _is_in_the_foreground() -> bool:
+def is_in_the_foreground() -> bool:
     try:
         with open("/dev/tty", "rb", buffering=0) as terminal:
             return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()

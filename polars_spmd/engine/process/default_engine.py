@@ -81,6 +81,8 @@ class DefaultEngine(ProcessEngine):
         self._history = DriverHistory()
         self._is_seeded = False
         super().__init__(ranks, **options)
+        # Only what the ranks run is saved, and where a query runs must not depend on the clock.
+        self._always_distribute |= self._pool.job is not None
         self._watch_seed()
 
     def _watch_seed(self) -> None:
@@ -238,7 +240,7 @@ class DefaultEngine(ProcessEngine):
         waits = not options.get("background")
         if waits and _writes_to_a_path(lf):
             plain = partial(
-                driver_queries.on_one_rank, lambda engine: engine.collect(lf, **options)
+                driver_queries.on_one_rank, lambda engine: engine.collect(lf, **options), self._pool
             )
         on_ranks = partial(super().collect, lf, **options)
         return self._route("collect", [lf], flags, plain, on_ranks, waits=waits)
@@ -255,7 +257,7 @@ class DefaultEngine(ProcessEngine):
         if is_local_work(self, optimizations) or not frames:
             return plain()
         if any(map(_writes_to_a_path, frames)):
-            plain = partial(driver_queries.on_one_rank, on)
+            plain = partial(driver_queries.on_one_rank, on, self._pool)
         on_ranks = partial(super().collect_all, frames, optimizations=optimizations)
         return list(self._route("collect_all", frames, optimizations, plain, on_ranks))
 
@@ -281,7 +283,7 @@ class DefaultEngine(ProcessEngine):
 
     def _write(self, lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags) -> None:
         """A path gets the same commit wherever the query runs."""
-        plain = partial(driver_queries.write_alone, lf, sink, flags)
+        plain = partial(driver_queries.write_alone, lf, sink, flags, self._pool)
         if sink.method == "sink_batches" or self._belongs_to_driver(sink):
             write = partial(getattr(lf, sink.method), sink.target, **sink.options)
             plain = partial(write, engine=self._plain, optimizations=flags)

@@ -167,7 +167,7 @@ def summary(profile: Profile, *, is_brief: bool = False) -> str:
     waited = sum(step.waiting_seconds for step in profile.steps)
     text = f"{_title(profile, is_brief=is_brief)}: {profile.status} after {profile.seconds:.1f} s"
     waiting = "waiting" if is_brief else "of it waiting for other ranks"
-    text += f", {waited:.1f} s {waiting}{_spill(profile)}"
+    text += f", {waited:.1f} s {waiting}{_disk_use(profile)}"
     return text if profile.error is None else f"{text}: {profile.error}"
 
 
@@ -208,12 +208,13 @@ def _activity(profile: Profile) -> str:
         return step.description
     title = f"waiting in {step.title}" if span.is_waiting else step.title
     rows = f", {step.rows:,} rows" if step.rows else ""
-    return f"{title}{rows}{_spill(profile)}: {step.description}"
+    return f"{title}{rows}{_disk_use(profile)}: {step.description}"
 
 
-def _spill(profile: Profile) -> str:
+def _disk_use(profile: Profile) -> str:
     spilled = sum(step.spilled_bytes for step in profile.steps)
-    return f", {show_size(spilled)} spilled" if spilled else ""
+    reused = f", {profile.reused_rows:,} saved rows reused" if profile.reused_rows else ""
+    return reused + (f", {show_size(spilled)} spilled" if spilled else "")
 
 
 def _is_interactive() -> bool:

@@ -6,7 +6,7 @@ Workers cannot call the driver, so it long-polls for callbacks, warnings and the
 import queue
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from polars_spmd.engine.remote.messages import DriverReply, DriverRequest, Worke
 from polars_spmd.engine.remote.rank_function import RankFunction
 from polars_spmd.engine.remote.rebuilding import dumps_for_driver
 from polars_spmd.engine.spmd.query import Query
+from polars_spmd.streaming.executor.checkpoints.ledger import Ledger, Ordinals
 from polars_spmd.streaming.sinks.transaction import CommitListener
 from polars_spmd.streaming.storage.staging import Staging
 
@@ -104,6 +105,22 @@ class DriverChannel(CommitListener):
     def on_success(self) -> None:
         if self._has_output:
             self.call("success")
+
+
+class DriversLedger(Ledger):
+    """Stands on a worker for the job's ledger, which the driver keeps."""
+
+    def __init__(self, channel: DriverChannel) -> None:
+        self._channel = channel
+
+    def count(
+        self, names: Sequence[str], targets: str | None, secrets: Collection[bytes]
+    ) -> Ordinals:
+        ordinals: Ordinals = self._channel.call("count", (names, targets, secrets))
+        return ordinals
+
+    def log(self, level: int, text: str, rank: int, query: str | None) -> None:
+        self._channel.call("log", (level, text, rank, query))
 
 
 def forward_warnings(candidates: Callable[[], list[DriverChannel]]) -> None:

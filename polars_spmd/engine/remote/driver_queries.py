@@ -10,9 +10,12 @@ from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap.launch import abandon
 from polars_spmd.collectives.bootstrap.thread_ranks import run_threads
 from polars_spmd.common.errors import QueryCancelledError
+from polars_spmd.engine.base.options import DEFAULT_TIMEOUT
 from polars_spmd.engine.base.sinks import SinkCall
 from polars_spmd.engine.remote.query import RemoteQuery
+from polars_spmd.engine.remote.worker_pool import WorkerPool
 from polars_spmd.engine.spmd.engine import SPMDEngine
+from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.batch_steps import visiting
 from polars_spmd.streaming.translate.sinks import writes_to_a_path
 
@@ -23,7 +26,7 @@ def collect_alone(
     frames: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags, query: RemoteQuery
 ) -> list[pl.DataFrame]:
     if any(map(writes_to_a_path, frames)):
-        return on_one_rank(partial(_collect_all, frames, flags), query)
+        return on_one_rank(partial(_collect_all, frames, flags), query.pool, query)
 
     def unless_cancelled(batch: pl.DataFrame) -> pl.DataFrame:
         query.check()
@@ -39,15 +42,25 @@ def collect_alone(
 
 
 def write_alone(
-    lf: pl.LazyFrame, sink: SinkCall, flags: pl.QueryOptFlags, query: RemoteQuery | None = None
+    lf: pl.LazyFrame,
+    sink: SinkCall,
+    flags: pl.QueryOptFlags,
+    pool: WorkerPool,
+    query: RemoteQuery | None = None,
 ) -> None:
     write = partial(getattr(lf, sink.method), sink.target, optimizations=flags, **sink.options)
-    on_one_rank(lambda engine: write(engine=engine), query)
+    on_one_rank(lambda engine: write(engine=engine), pool, query)
 
 
-def on_one_rank(work: Callable[[SPMDEngine], T], query: RemoteQuery | None = None) -> T:
+def on_one_rank(
+    work: Callable[[SPMDEngine], T], pool: WorkerPool, query: RemoteQuery | None = None
+) -> T:
     def run(comm: Communicator) -> T:
-        with SPMDEngine(comm, fallback="silent", progress=False) as engine:
+        # A commit carries the job's token here too.
+        options = EngineOptions("streaming", "silent", None, None, DEFAULT_TIMEOUT, False, pool.job)
+        runner = QueryRunner(comm, options)
+        runner.ledger = pool.ledger
+        with SPMDEngine._on(runner) as engine:
             if query is not None:
                 cancelled = QueryCancelledError("the query was cancelled")
                 query.run_on_driver(partial(abandon, engine.comm, cancelled))

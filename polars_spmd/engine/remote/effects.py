@@ -14,6 +14,7 @@ from polars_spmd.common.errors import FallbackWarning, RankLostError, SPMDError
 from polars_spmd.engine.host.call_site import Warn
 from polars_spmd.engine.remote.messages import DriverReply, DriverRequest
 from polars_spmd.engine.remote.packing import PackedQuery
+from polars_spmd.streaming.executor.checkpoints.ledger import Ordinals
 
 
 class BatchDelivery:
@@ -90,6 +91,7 @@ class QueryEffects:
         takers = (key for key, role in self._roles.items() if role == "batches")
         self._deliveries = {key: BatchDelivery(self._callbacks[key]) for key in takers}
         self._warn = warn
+        self._ordinals: Ordinals | None = None
         self._warnings: set[tuple[str, type[Warning]]] = set()
         self.commit = CommitProgress()
         self.has_read_python_source = self.has_called_function = False
@@ -136,9 +138,20 @@ class QueryEffects:
                 return self.packed.withheld[argument]
             case "attribute":
                 return self.packed.global_named(*argument)
+            case "count":
+                return self._count(*argument)
+            case "log":
+                self.packed.pool.ledger.log(*argument)
             case "warning":
                 self._warn_once(argument, FallbackWarning)
         return None
+
+    def _count(self, *query: Any) -> Ordinals:
+        """A rerun is still the same query. The function of `run` has many, and is never rerun."""
+        if self._ordinals is None or self.packed.spec.task:
+            self._ordinals = self.packed.pool.ledger.count(*query)
+            return self._ordinals
+        return self._ordinals._replace(is_rerun=True)
 
     def _warn_once(self, text: str, category: type[Warning]) -> None:
         if (text, category) not in self._warnings:

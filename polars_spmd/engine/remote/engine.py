@@ -35,6 +35,7 @@ from polars_spmd.engine.remote.query import RemoteQuery
 from polars_spmd.engine.remote.running_queries import RunningQueries, Work
 from polars_spmd.engine.remote.tables import RemoteTable, showing_remote_tables, when_dropped
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
+from polars_spmd.engine.spmd.checkpoint_options import is_success
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.engine.spmd.runner import EngineOptions
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
@@ -42,6 +43,7 @@ from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unreadable import outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.executor.checkpoints.options import job_spec
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.runtime.records import Profile
@@ -83,7 +85,9 @@ class RemoteEngine(DistributedEngine):
                 f"{type(self).__name__} has no option {unknown[0]!r}; "
                 f"SPMDEngine's are {[*defaults]}"
             )
-        chosen = EngineOptions(**{**defaults, **options})
+        given = {**defaults, **options}
+        job = job_spec(given.pop("checkpoint_dir"), given.pop("resume"))
+        chosen = EngineOptions(**given, checkpoints=job)
         local_engine: Any = chosen.local_engine
         needs_gpu = local_engine == "gpu" or isinstance(local_engine, pl.GPUEngine)
         addresses = addresses_of(address, ports, int(ranks))
@@ -124,7 +128,7 @@ class RemoteEngine(DistributedEngine):
     def close(self) -> None:
         """Wait for the queries that run, then end the workers."""
         with self._patches:
-            self._queries.close()
+            self._queries.close(is_done=is_success())
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call `fn(rank_engine, *args, **kwargs)` on every rank. Returns the results in rank order.
@@ -208,7 +212,7 @@ class RemoteEngine(DistributedEngine):
             with closing(batches):
                 driver_sinks.write_batches(lf, batches, sink)
             return
-        alone = partial(driver_queries.write_alone, lf, sink, flags)
+        alone = partial(driver_queries.write_alone, lf, sink, flags, self._pool)
         query = self._new_query()
         self._queries.run(query, self._collecting(sink.method, [sink.attach(lf)], flags, alone))
 

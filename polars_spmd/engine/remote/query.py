@@ -45,7 +45,7 @@ class RemoteQuery:
     def __init__(self, pool: WorkerPool, warn: Warn, query_id: str, options: QueryOptions) -> None:
         self.id, self.options = query_id, options
         self.is_running = self.is_dismissed = False
-        self._pool = pool
+        self.pool = pool
         self._warn = warn
         self._attempt: _QueryAttempt | None = None
         self._is_nested = pool.environment_lock.is_held_by_this_thread()
@@ -61,7 +61,7 @@ class RemoteQuery:
         self._wake.set()
         self._on_cancel()
         if (attempt := self._attempt) is not None:
-            self._pool.notify(attempt.group, Worker.cancel, attempt.id)
+            self.pool.notify(attempt.group, Worker.cancel, attempt.id)
 
     def run_on_driver(self, on_cancel: Callable[[], None] = lambda: None) -> None:
         """The driver begins to work on it itself. `on_cancel` stops that."""
@@ -70,7 +70,7 @@ class RemoteQuery:
 
     @property
     def keeps_others_waiting(self) -> bool:
-        is_awaited = self._pool.slots.has_queued or self._pool.environment_lock.has_waiting
+        is_awaited = self.pool.slots.has_queued or self.pool.environment_lock.has_waiting
         return self._attempt is not None and is_awaited
 
     @property
@@ -154,7 +154,7 @@ class RemoteQuery:
         if not left:
             raise RankLostError(
                 f"{attempt.loss}. That has happened in all {ATTEMPTS} attempts at this query; if "
-                f"{self._pool.backend.noun} run out of memory, lower memory_limit"
+                f"{self.pool.backend.noun} run out of memory, lower memory_limit"
             ) from attempt.loss
 
     def _restore(self, packed: PackedQuery, keep: list[RemoteTable]) -> None:
@@ -165,7 +165,7 @@ class RemoteQuery:
         """`None` if a table that it reads was lost while it waited."""
         spec = effects.packed.spec
         with self._admitted(spec) as slot:
-            group, tables = self._pool.group(), dict(spec.tables)
+            group, tables = self.pool.group(), dict(spec.tables)
             for key, table in effects.packed.tables.items():
                 if (reference := table.reference(group)) is None:
                     return None
@@ -190,9 +190,9 @@ class RemoteQuery:
         priority = AT_ONCE if self._is_nested or spec.call in INSPECTIONS else self.options.priority
         self.is_running = False
         with ExitStack() as stack:
-            slot = stack.enter_context(self._pool.slots.hold(priority, self._wake, self.check))
+            slot = stack.enter_context(self.pool.slots.hold(priority, self._wake, self.check))
             if spec.environment:
-                lock = self._pool.environment_lock
+                lock = self.pool.environment_lock
                 stack.enter_context(lock.hold(spec.environment, self.check, self._is_nested))
             self.is_running = True
             yield slot
@@ -201,7 +201,7 @@ class RemoteQuery:
         self, attempt: _QueryAttempt, spec: QuerySpec, effects: QueryEffects
     ) -> None:
         """Send the query, and answer the workers' requests until each is done or dead."""
-        backend, workers, pending = self._pool.backend, attempt.group.workers, {}
+        backend, workers, pending = self.pool.backend, attempt.group.workers, {}
         packed = effects.packed
         try:
             sent = backend.broadcast(spec) if spec.functions or spec.task else spec
@@ -210,7 +210,7 @@ class RemoteQuery:
                 pending[backend.call(worker, Worker.run, attempt.id, sent, frames)] = rank
         except BaseException:
             if pending:  # The ranks no longer agree on how often the slot has been used.
-                self._pool.break_up(attempt.group)
+                self.pool.break_up(attempt.group)
             raise
         while pending:
             check_running(backend)
@@ -231,14 +231,14 @@ class RemoteQuery:
                         attempt.loss = _error_of([event])
                 if packed.spec.task and (attempt.loss or attempt.done[rank].failure):
                     # Unlike a query, the other ranks' functions may never look.
-                    self._pool.notify(attempt.group, Worker.cancel, attempt.id)
+                    self.pool.notify(attempt.group, Worker.cancel, attempt.id)
                 if attempt.loss is not None:
-                    self._pool.break_up(attempt.group)
+                    self.pool.break_up(attempt.group)
 
     def _free_result(self, attempt: _QueryAttempt, packed: PackedQuery) -> None:
         for done in attempt.done.values() if packed.spec.call == "execute" else ():
             if done.failure is None:
-                self._pool.notify(attempt.group, Worker.free, done.value.table)
+                self.pool.notify(attempt.group, Worker.free, done.value.table)
                 break
 
     def _clear_up(self, attempt: _QueryAttempt, effects: QueryEffects) -> None:
@@ -247,7 +247,7 @@ class RemoteQuery:
         if not commit.stagings or attempt.loss is None:
             return
         try:
-            backend, first = self._pool.backend, self._pool.group().workers[0]
+            backend, first = self.pool.backend, self.pool.group().workers[0]
             (outcomes,) = gather(backend, [backend.call(first, recover_stagings, commit.stagings)])
         except SPMDError:  # There is no new rank 0, but the driver may see the same files.
             outcomes = recover_stagings(None, commit.stagings)

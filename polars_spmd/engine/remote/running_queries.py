@@ -125,14 +125,16 @@ class RunningQueries:
                     held[ids[number]] = max(held[ids[number]], answer[number])
         return held
 
-    def close(self) -> None:
-        """Wait for the queries that run, then end the workers."""
+    def close(self, *, is_done: bool = False) -> None:
+        """Wait for the queries that run, then end the workers, and a job that `is_done`."""
         self.is_closing = True
         try:
             for outcome in self._running.copy():
                 handles.wait_for(outcome)
             self.unfetched.wait()
             self.unfetched.raise_failure()
+            if is_done:
+                self._pool.finish_job()
         finally:
             self.abandon()
 

@@ -24,7 +24,7 @@ from polars_spmd.engine.host.capacity import usable_cores
 from polars_spmd.engine.profiling.plan_graph import to_dot
 from polars_spmd.engine.remote import membership, messages, rebuilding
 from polars_spmd.engine.remote.backend import Backend, WorkerHost
-from polars_spmd.engine.remote.driver_channel import DriverChannel, forward_warnings
+from polars_spmd.engine.remote.driver_channel import DriverChannel, DriversLedger, forward_warnings
 from polars_spmd.engine.remote.messages import (
     DriverReply,
     DriverRequest,
@@ -162,6 +162,11 @@ class Worker:
             if (query := channel.query) is not None:
                 query.cancel()
 
+    def finish_job(self) -> None:
+        """On rank 0: the driver's engine is closing without an error."""
+        if self._runner is not None and self._runner.job is not None:
+            self._runner.job.finish()
+
     def running(self, older_than: float) -> list[Profile]:
         return [] if self._runner is None else self._runner.history.running(older_than)
 
@@ -232,6 +237,7 @@ class Worker:
             verify = watch_variables({key: objects[key] for key in spec.udfs})
             request = _request_for(runner, spec, plans)
             request = replace(request, verify=verify, shown_id=spec.query, location=spec.location)
+            request = replace(request, ledger=DriversLedger(channel))
             query = Query(runner, request, spec.options)
             self._allow_cancelling(query, channel, attempt)
             return query.run()
@@ -247,7 +253,10 @@ class Worker:
 
         def open_engine() -> SPMDEngine:
             with collective_id_scope(runner.comm, f"slot {attempt.slot}"):
-                engine = SPMDEngine._beside(runner)
+                # Its failure leaves the worker's own runner whole.
+                beside = QueryRunner(runner.comm, runner.options, runner)
+            beside.ledger = DriversLedger(channel)
+            engine = SPMDEngine._on(beside)
             return engine.with_options(
                 memory_limit=spec.options.memory_limit, priority=spec.options.priority
             )

@@ -17,6 +17,8 @@ from polars_spmd.engine.remote.environment import EnvironmentLock
 from polars_spmd.engine.remote.slots import Slots
 from polars_spmd.engine.remote.worker import Worker
 from polars_spmd.engine.spmd.runner import EngineOptions
+from polars_spmd.streaming.executor.checkpoints.ledger import Ledger
+from polars_spmd.streaming.executor.checkpoints.options import JobSpec
 
 # Seconds that a worker gets to show that it has survived the loss of another.
 _SURVIVOR_PATIENCE = 20.0
@@ -54,6 +56,7 @@ class WorkerPool:
         self.environment_lock = EnvironmentLock()
         # The globals that workers have asked for, by module and name. Later queries bring them.
         self.asked_globals: set[tuple[str, str]] = set()
+        self.ledger = Ledger()
         self._config = config
         self._lock = threading.Lock()
         self._workers: list[Any] = [None] * self.size
@@ -104,6 +107,20 @@ class WorkerPool:
         if self._is_closed:
             raise SPMDError(CLOSED)
         check_running(self.backend)
+
+    @property
+    def job(self) -> JobSpec | None:
+        spec = self._config.engine_options.checkpoints
+        return spec if isinstance(spec, JobSpec) else None
+
+    def finish_job(self) -> None:
+        """Have rank 0 remove the job's checkpoints, since the driver need not see them."""
+        if self.job is None or self.is_closed:
+            return
+        try:
+            gather(self.backend, [self.backend.call(self.group().workers[0], Worker.finish_job)])
+        except SPMDError as error:
+            logger.warning("the job is done, but its checkpoints could not be removed: %s", error)
 
     def close(self) -> None:
         self._is_closed = True

@@ -26,6 +26,7 @@ from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.executor.checkpoints.options import CheckpointOptions
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.operators.cached import Execute, ExecutedTable
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
@@ -63,6 +64,9 @@ class SPMDEngine(DistributedEngine):
             progress never times out.
         progress: Whether rank 0 shows on stderr how far long queries have come: as `"bars"`, as
             `"lines"`, or with `True` as suits the place that stderr leads to.
+        checkpoint_dir: A folder that all ranks see, or a URL, in which finished work is saved.
+            Closing the engine without an error removes what the job has saved.
+        resume: Whether to reuse what an earlier run of this job has saved there.
     """
 
     def __init__(
@@ -75,16 +79,21 @@ class SPMDEngine(DistributedEngine):
         spill_dir: str | os.PathLike[str] | None = None,
         timeout: float | None = DEFAULT_TIMEOUT,
         progress: ProgressOption = True,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        resume: bool = False,
     ) -> None:
-        options = EngineOptions(local_engine, fallback, memory_limit, spill_dir, timeout, progress)
+        checkpoints = CheckpointOptions(checkpoint_dir, resume)
+        options = EngineOptions(
+            local_engine, fallback, memory_limit, spill_dir, timeout, progress, checkpoints
+        )
         self._use(QueryRunner(comm, options))
         resources.warn_if_too_late(_THREADS)
 
     @classmethod
-    def _beside(cls, parent: QueryRunner) -> "SPMDEngine":
-        """Collective: an engine on the same ranks, whose failure leaves `parent` whole."""
+    def _on(cls, runner: QueryRunner) -> "SPMDEngine":
+        """For a driver's engine, which makes the runner."""
         engine = cls.__new__(cls)
-        engine._use(QueryRunner(parent.comm, parent.options, parent))
+        engine._use(runner)
         return engine
 
     def _use(self, runner: QueryRunner) -> None:

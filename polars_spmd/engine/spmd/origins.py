@@ -33,7 +33,7 @@ def spread(name: Hashable, owner: object, data: pl.DataFrame | pl.LazyFrame) -> 
     schema = rows.collect_schema()
     refuse_objects(schema)
     origin = _origins.get(id(data)) or {file.url: file.format for file in files}
-    return SpreadTable(name, owner, rows, schema, origin, files, references)
+    return SpreadTable(name, owner, rows, schema, origin, files, references, is_users=True)
 
 
 def _listed_afresh(

@@ -41,7 +41,10 @@ class Planning:
         finish: Callable[[Operator], Result],
         settings: Settings,
         check: Check,
+        *,
+        has_checkpoints: bool,
     ) -> None:
+        self._has_checkpoints = has_checkpoints
         self._comm, self._frames, self._read, self._finish = comm, frames, read, finish
         self._settings, self._check = settings, check
         self._snapshot, self._is_snapshot_used = Snapshot(check), False
@@ -97,7 +100,11 @@ class Planning:
 
     @cached_property
     def is_deferred(self) -> bool:
-        """Whether the plan needs what rank 0 looks up, so that it is made after admission."""
+        """Whether the plan is made after admission: it may not be needed, or waits for rank 0."""
+        return self._has_checkpoints or self.looks_up
+
+    @cached_property
+    def looks_up(self) -> bool:
         return self._comm.size > 1 and bool(resolution.steps_to_resolve(self.steps))
 
     def resolve(self, scope: QueryScope) -> None:
@@ -105,6 +112,8 @@ class Planning:
 
         If it can guess them, the ranks plan with that while it waits for the store.
         """
+        if not self.looks_up:
+            return
         is_root = scope.rank == ROOT
         guess = resolution.guess(self.steps) if is_root else None
         found = guess.listed if guess else self._look_up() if is_root else []
@@ -146,6 +155,6 @@ class Planning:
 
     def _plan_and_observe(self, snapshot: Snapshot) -> list[Any]:
         observed = self.pipeline.plan.observe()
-        is_shared = self.is_deferred and bool(resolution.listed_scans(self.steps))
+        is_shared = self.looks_up and bool(resolution.listed_scans(self.steps))
         self.inputs = Inputs(self.pipeline.plan.operators, snapshot, is_shared=is_shared)
         return observed

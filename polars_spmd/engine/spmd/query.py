@@ -39,11 +39,15 @@ from polars_spmd.engine.spmd.random_seed import draw_apart
 from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.executor.checkpoints.ledger import Ledger
+from polars_spmd.streaming.executor.checkpoints.query import QueryCheckpoints
+from polars_spmd.streaming.executor.execution import execute
 from polars_spmd.streaming.executor.pipeline import Admission
 from polars_spmd.streaming.gpu.context import GpuContext
 from polars_spmd.streaming.memory.workspace import SMALL_TABLE, Workspace
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.results import Result
+from polars_spmd.streaming.planner.physical import lower
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import OBSERVATIONS
 from polars_spmd.streaming.runtime.settings import Settings
@@ -77,6 +81,7 @@ class Request(Generic[T]):
     # From a driver: what profiles call the query, and the user's file and line.
     shown_id: str = ""
     location: str = ""
+    ledger: Ledger | None = None
 
 
 class Query(Generic[T]):
@@ -95,6 +100,7 @@ class Query(Generic[T]):
         self._fallback = runner.fallback
         self._row_orders = runner.row_orders
         self._history = runner.history
+        self._job, self._ledger = runner.job, request.ledger or runner.ledger
         self._identity: QueryIdentity | None = None
         self._place = request.location or place_in_the_program()
         self._warn = warning_at_caller()
@@ -115,7 +121,13 @@ class Query(Generic[T]):
         self._observations: list[Any] | None = None
         check = partial(_abort_if, self._is_over)
         self._planning = Planning(
-            comm, request.frames, request.read, request.finish, self._settings, check
+            comm,
+            request.frames,
+            request.read,
+            request.finish,
+            self._settings,
+            check,
+            has_checkpoints=self._job is not None,
         )
         with inside_query():
             self._scope = open_query_scope(
@@ -329,24 +341,13 @@ class Query(Generic[T]):
     ) -> None:
         self.thread = threading.current_thread()  # Its starter may not have noted it yet.
         self.recorder.run_on_this_thread()
-        threads: Sequence[threading.Thread] = ()
+        threads: list[threading.Thread] = []
         try:
             self._workspace.start(self._scope.fail)
             with inside_query():
-                if planning.is_deferred:
-                    observations = self._observe_deferred(planning)
-                pipeline, plan = planning.pipeline, planning.pipeline.plan
-                context = self._context(plan.settings, request.optimizations)
-                threads = context.threads
-                if self._scope.size > 1:
-                    states = [state for _, state in observations]
-                    process_state.require_agreement(states)
-                    draw_apart(planning.steps, states, self._scope.rank)
-                seen = [each for each, _ in observations]
-                admission = Admission(seen, context, planning.inputs, self._output, request.verify)
-                rows = pipeline.resume(admission)
-                answer = request.answer(self.id, plan.results, rows)
-            if not context.stopped:
+                results, rows = self._rows(request, planning, observations, threads)
+                answer = request.answer(self.id, results, rows)
+            if not self._is_over.is_set():
                 deliver(answer)
         except BaseException as error:
             if self._is_over.is_set():  # Then this is only Polars' report of being stopped.
@@ -359,7 +360,36 @@ class Query(Generic[T]):
             self._workspace.close()
             self._is_over.set()
 
-    def _context(self, settings: Settings, flags: pl.QueryOptFlags) -> ExecutionContext:
+    def _rows(
+        self,
+        request: Request[T],
+        planning: Planning,
+        observations: list[Any],
+        threads: list[threading.Thread],
+    ) -> tuple[Sequence[Result], list[pl.DataFrame]]:
+        """The results, and this rank's rows of them. It adds the `threads` that it starts."""
+        checkpoints = None
+        if self._job is not None:
+            context = self._context(self._settings, request.optimizations, threads)
+            checkpoints = QueryCheckpoints(self._job, self._ledger, context)
+            query = request.call, planning.steps, request.finish, self._polars_settings
+            if (saved := checkpoints.finished_plan(*query)) is not None:
+                return saved.results, execute(lower(saved), context)
+        if planning.is_deferred:
+            observations = self._observe_deferred(planning)
+        pipeline, plan = planning.pipeline, planning.pipeline.plan
+        context = self._context(plan.settings, request.optimizations, threads)
+        if self._scope.size > 1:
+            states = [state for _, state in observations]
+            process_state.require_agreement(states)
+            draw_apart(planning.steps, states, self._scope.rank)
+        seen, inputs = [each for each, _ in observations], planning.inputs
+        admission = Admission(seen, context, inputs, self._output, request.verify, checkpoints)
+        return plan.results, pipeline.resume(admission)
+
+    def _context(
+        self, settings: Settings, flags: pl.QueryOptFlags, threads: list[threading.Thread]
+    ) -> ExecutionContext:
         parts = self._scope, settings, flags, self._workspace, self.recorder, self._cpu
         if settings.device is None:
             context = ExecutionContext(*parts)
@@ -367,6 +397,7 @@ class Query(Generic[T]):
             report = partial(report_cpu_run, settings.device, self._fallback, self._warn)
             context = GpuContext(*parts, report_cpu_run=report)
         context.report_fallback = partial(report_gather, self._fallback, self._warn)
+        context.threads = threads
         return context
 
     def _fail(self, error: BaseException) -> None:

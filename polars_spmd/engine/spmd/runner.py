@@ -14,6 +14,7 @@ from polars_spmd.collectives.algorithms.all_to_all import ExchangeOptions
 from polars_spmd.collectives.api.communicator import Communicator, close_after
 from polars_spmd.collectives.bootstrap.launch import abandon, duplicate, valid_timeout
 from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.secrets import redacted
 from polars_spmd.engine.agreement.credentials import CredentialsSeen
 from polars_spmd.engine.agreement.names import NamesInUse
 from polars_spmd.engine.agreement.row_orders import RowOrders
@@ -27,11 +28,15 @@ from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling import all_ranks
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
+from polars_spmd.engine.spmd.checkpoint_options import is_success, joining_job
 from polars_spmd.engine.spmd.gpu_options import agree_on_gpus
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool, read_options
 from polars_spmd.engine.spmd.planners import Planners
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
 from polars_spmd.streaming.dsl.steps import StepReader
+from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob
+from polars_spmd.streaming.executor.checkpoints.ledger import Ledger
+from polars_spmd.streaming.executor.checkpoints.options import CheckpointOptions, JobSpec, job_spec
 from polars_spmd.streaming.executor.pipeline import plan_query
 from polars_spmd.streaming.memory.cache import TableCache
 from polars_spmd.streaming.memory.pool import MemoryPool
@@ -58,6 +63,8 @@ class EngineOptions(NamedTuple):
     spill_dir: str | os.PathLike[str] | None
     timeout: float | None
     progress: ProgressOption
+    # A driver has made its job already.
+    checkpoints: CheckpointOptions | JobSpec | None = None
 
 
 class QueryRunner:
@@ -89,6 +96,10 @@ class QueryRunner:
         self.time_slicer: TimeSlicer = parent.time_slicer if parent else TimeSlicer()
         self._background: set[Future[Any]] = set()
         self._patches = ExitStack()
+        self.job: CheckpointJob | None = parent.job if parent else None
+        self.ledger = Ledger()
+        # A driver ends its job itself.
+        self._ends_job = parent is None and isinstance(options.checkpoints, CheckpointOptions)
         try:
             self._patches.enter_context(holding_large_frames())
             check_polars()
@@ -103,7 +114,11 @@ class QueryRunner:
                 self.settings: Settings = parent.settings
                 return
             kind = "gpu" if isinstance(options.local_engine, pl.GPUEngine) else options.local_engine
-            _agree_on_options(comm, local_engine=kind, fallback=options.fallback)
+            spec = options.checkpoints
+            spec = job_spec(*spec) if isinstance(spec, CheckpointOptions) else spec
+            _agree_on_options(comm, spec, local_engine=kind, fallback=options.fallback)
+            if spec is not None:
+                self.job = self._patches.enter_context(joining_job(comm, spec))
             limits = comm.allgather(read_options(options.memory_limit, options.spill_dir))
             pool, gather_bytes = agree_on_memory_pool(limits, comm.rank)
             self.pool, self.cache = memory or (pool, TableCache(pool))
@@ -143,8 +158,16 @@ class QueryRunner:
             self.unfetched.wait()
 
         try:
-            close_after(self.comm, wait_for_background)
+            have_all_closed = close_after(self.comm, wait_for_background)
             self.unfetched.raise_failure()
+            if (
+                self.job
+                and self._ends_job
+                and have_all_closed
+                and is_success()
+                and not self.comm.rank
+            ):
+                self.job.finish()
         finally:
             self._release()
 
@@ -163,13 +186,17 @@ class QueryRunner:
         self.history.close()
 
 
-def _agree_on_options(comm: Communicator, **options: Any) -> None:
+def _agree_on_options(comm: Communicator, job: JobSpec | None, **options: Any) -> None:
     """Checked after they are exchanged, so that all ranks raise the same error."""
     engines = (*get_args(LocalEngine), "gpu")
     choices = {"local_engine": engines, "fallback": get_args(FallbackPolicy)}
+    options |= {
+        "checkpoint_dir": job and redacted(job.location),
+        "resume": bool(job and job.resume),
+    }
     given = comm.allgather({name: repr(value) for name, value in options.items()})
     for theirs in given:
         for name, value in theirs.items():
-            if value not in map(repr, choices[name]):
+            if name in choices and value not in map(repr, choices[name]):
                 raise ValueError(f"{name} must be one of {choices[name]}, not {value}")
     require_equal(given)

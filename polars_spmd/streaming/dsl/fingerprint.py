@@ -24,7 +24,7 @@ from polars_spmd.streaming.dsl.value_hash import hash_exactly
 
 # Credentials, and what a rank may set for itself without changing the answer.
 _LEFT_OUT = frozenset({"cloud_options", "decryption", "encryption"})
-# A dictionary that `_canonical` treats specially has one of these keys.
+# A dictionary that `canonical` treats specially has one of these keys.
 _REWRITTEN = _LEFT_OUT.union(
     ["AnyOf", "Difference", "Int", "Literal", "Union", "fields", "function", "inner", "lib"]
 )
@@ -52,16 +52,14 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
     numbers = {step: number for number, step in enumerate(steps)}
     by_step = {}
     for step in steps:
-        # A database's options hold its password. Its operator compares them.
-        options = {} if step.kind == "Resolver" else _canonical(step.fields)
-        parts: dict[str, Any] = {"step": step.kind, "options": options}
+        parts: dict[str, Any] = {"step": step.kind, "options": options_of(step)}
         by_step[step] = parts
         parts["input step"] = [numbers[each] for each in step.inputs]
         if step.frame is not None and (frame_values or step.kind != "DataFrameScan"):
             hashes = hash_exactly(step.frame)
             parts["rows"] = hashes.any_order if step.kind == "DataFrameScan" else hashes.in_order
         if frame_values:
-            parts["server"] = sorted(_object_stores(file_options(step)))
+            parts["server"] = sorted(object_stores(file_options(step)))
         if step.outline is not None:
             parts["plan"] = step.outline.text.splitlines()
             # Nothing tells whether the result has a row for each of a frame's.
@@ -70,6 +68,11 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
                 for each in map(hash_exactly, step.outline.frames)
             ]
     return by_step
+
+
+def options_of(step: Step) -> Any:
+    """A database's hold its password, so they are left out. Its operator compares them."""
+    return {} if step.kind == "Resolver" else canonical(step.fields)
 
 
 def table_versions(roots: Sequence[Step]) -> str:
@@ -83,7 +86,7 @@ def file_options(step: Step) -> dict[str, Any]:
     return (step.original or step).fields if step.kind in ("Scan", "Sink") else {}
 
 
-def _object_stores(fields: dict[str, Any]) -> Iterator[str]:
+def object_stores(fields: dict[str, Any]) -> Iterator[str]:
     """One path can name different files on different servers."""
     for name, value in fields.items():
         if name == "cloud_options" and value and isinstance(value["config"], dict):
@@ -91,7 +94,7 @@ def _object_stores(fields: dict[str, Any]) -> Iterator[str]:
             pairs = settings if isinstance(settings, list) else ()
             yield from (text for key, text in pairs if key in ("AccountName", "Endpoint"))
         elif isinstance(value, dict):
-            yield from _object_stores(value)
+            yield from object_stores(value)
 
 
 def digest(text: str) -> str:
@@ -140,17 +143,18 @@ def _without_secrets(value: Any) -> Any:
     return {key: _without_secrets(each) for key, each in value.items() if key not in _LEFT_OUT}
 
 
-def _canonical(value: Any) -> Any:
+def canonical(value: Any) -> Any:
+    """A decoded piece of a plan, in a form whose text is the same in every process."""
     if type(value) in _SCALARS:
         return value
     if isinstance(value, bytes) or (isinstance(value, list) and _is_byte_list(value)):
         return _canonical_bytes(bytes(value))
     if isinstance(value, list):
-        return [_canonical(each) for each in value]
+        return [canonical(each) for each in value]
     if _REWRITTEN.isdisjoint(value):
-        return {key: _canonical(each) for key, each in value.items()}
+        return {key: canonical(each) for key, each in value.items()}
     if value.keys() == {"fields", "metadata"}:  # A schema, whose names are the user's.
-        return {name: _canonical(dtype) for name, dtype in value["fields"].items()}
+        return {name: canonical(dtype) for name, dtype in value["fields"].items()}
     if value.keys() == {"inner"} and isinstance(value["inner"], str):  # A path or a URL.
         return identity_of(value["inner"])
     if value.keys() >= {"lib", "symbol"}:
@@ -164,11 +168,11 @@ def _canonical(value: Any) -> Any:
         names = {**dropped["ByName"], "names": sorted(dropped["ByName"]["names"])}
         value = {"Difference": [kept, {"ByName": names}]}
     if value.keys() in ({"AnyOf"}, {"Union"}):  # Often from a set, as in `pl.col(datetime)`.
-        return {"AnyOf": sorted(map(_canonical, _alternatives(value)), key=str)}
+        return {"AnyOf": sorted(map(canonical, _alternatives(value)), key=str)}
     if _is_membership_test(value) and _is_literal_column(value["input"][1]):
         members = f"members {_hash_literal(value['input'][1], in_order=False)}"
         value = {**value, "input": [value["input"][0], members]}
-    return {key: _canonical(each) for key, each in value.items() if key not in _LEFT_OUT}
+    return {key: canonical(each) for key, each in value.items() if key not in _LEFT_OUT}
 
 
 def _hash_of_file(path: str) -> str | None:
@@ -217,7 +221,7 @@ def _without_resolved_type(encoded: bytes) -> bytes:
     if (header := _UDF_HEADER.match(encoded)) is None:
         return encoded
     declared, _resolved, *flags = msgspec.msgpack.decode(header[1])
-    return repr([_canonical(declared), flags]).encode()
+    return repr([canonical(declared), flags]).encode()
 
 
 def function_name(target: Any) -> str:

@@ -48,6 +48,8 @@ class SpreadTable:
     # Keeps the functions in their plan alive.
     references: object = None
     unaligned: Sequence[Unaligned] = ()
+    # Whether it is what `engine.partitioned` gave, so that the program has chosen each rank's rows.
+    is_users: bool = False
 
     def lazy(self) -> pl.LazyFrame:
         """A LazyFrame that `translate` recognises, and that no other engine can run."""

@@ -33,9 +33,15 @@ def hash_values(frame: pl.DataFrame) -> ValueHashes:
     return ValueHashes(in_order.hexdigest()[:16], f"{frame.height}:{total % 2**64:016x}")
 
 
-def checksum(frame: pl.DataFrame, start: int) -> int:
-    """Of a table's rows from the position `start` on. Those of its parts add up, modulo 2**64."""
-    columns = [pl.int_range(start, start + frame.height, eager=True)]
+def checksum(frame: pl.DataFrame, start: int | None) -> int:
+    """Of a table's rows from the position `start` on, or without it in any order.
+
+    Those of its parts add up, modulo 2**64.
+    """
+    if start is None:
+        columns = [pl.zeros(frame.height, pl.Int8, eager=True)]
+    else:
+        columns = [pl.int_range(start, start + frame.height, eager=True)]
     for series in frame:
         if series.dtype.is_float():
             columns += [series, 1 / series < 0]

@@ -3,28 +3,23 @@
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import polars as pl
 
 from polars_spmd.streaming.exchange import movement
+from polars_spmd.streaming.exchange.runs import Runs
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
 from polars_spmd.streaming.runtime.context import ExecutionContext, Send
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
-from polars_spmd.streaming.runtime.partition import Partition, Transform
+from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import SPLIT
 
 # Rows are spread first if one rank has this many times the mean.
 _UNEVEN = 1.5
-# A rank's share takes at least so many runs of Polars, which cannot be divided once begun. A
-# function of batches gets fewer, since each call may have a cost of its own.
-_RUNS_BY_ROW, _RUNS_BY_BATCH = 32, 8
-# A run by row is kept between these times, so that it is worth starting and can soon be stopped.
-_SHORTEST_RUN, _LONGEST_RUN = 0.005, 0.25
-_GROWTH = 8
 # Seconds before a rank gives rows away. Work that is over by then is not worth moving.
 _QUICK_WORK = 0.2
 _BATCHES_PER_GRANT = 4
@@ -54,21 +49,20 @@ class Balancing:
             exchanges.add_minor("balancing", Kind.SEND) for _ in range(4)
         )
 
-    def run(
-        self, context: ExecutionContext, partition: Partition, step: Transform, *, by_row: bool
-    ) -> Partition:
-        """Collective: the partition after a row-wise `step`, computed and in its order."""
-        measured = movement.measure(context, self._sizes, partition)
+    def run(self, context: ExecutionContext, partition: Partition, runs: Runs) -> Partition:
+        """Collective: the partition after the step of `runs`, computed and in its order."""
+        measured, step = movement.measure(context, self._sizes, partition), runs.step
         share, held = -(-measured.total // context.size), measured.partition
         if measured.total < 2:
             return held.then(step(held.frame))
-        table = measured.table
+        table, spans = measured.table, measured.spans
         is_uneven = max(measured.counts) > _UNEVEN * share or not min(measured.counts)
         if is_uneven and self._may_spread:
             table = context.table(movement.spread(context, self._spread, measured))
+            spans = movement.even_spans(measured.total, context.size)
             held = held.replace(partitioning=SPLIT)
-        runs = _RUNS_BY_ROW if by_row else _RUNS_BY_BATCH
-        work = _BalancedRun(context, table, step, -(-share // runs), by_row)
+        runs.begin(table, spans)
+        work = _BalancedRun(context, table, spans, runs)
         with (
             context.sending(self._grants, work.on_grant) as grant,
             work.serving(grant),
@@ -89,17 +83,14 @@ class _BalancedRun:
         self,
         context: ExecutionContext,
         table: MaterializedTable,
-        step: Transform,
-        most_rows: int,
-        by_row: bool,
+        spans: Sequence[range],
+        runs: Runs,
     ) -> None:
-        self._context, self._step = context, step
-        self._most_rows, self._by_row = most_rows, by_row
-        self._least_rows = 1 if by_row else most_rows
+        self._context, self._spans, self._runs = context, spans, runs
         self._lock = threading.Lock()
         # This rank takes from its front, and the others from its back.
         self._backlog = _Rows(context.rank, 0, table)
-        self._first = self._take(self._least_rows)
+        self._first = self._take()
         self._inbox: queue.SimpleQueue[tuple[int, pl.DataFrame] | None] = queue.SimpleQueue()
         self._granted: queue.SimpleQueue[pl.DataFrame] = queue.SimpleQueue()
         # By the position of their first input row.
@@ -114,31 +105,23 @@ class _BalancedRun:
     def compute(self, send: Send) -> None:
         """This rank's rows, and then those that it can get from others."""
         context, rows = self._context, self._first
-        count = self._least_rows
         # Ranks 1, 2, 4... places on, so that requests grow with the logarithm of the job's size.
         distances = [1 << power for power in range((context.size - 1).bit_length())]
         victims = [(context.rank + each) % context.size for each in distances]
         while rows.table.height or any(self._steal(send, victim) for victim in victims):
             if rows.table.height:
-                began = time.monotonic()
-                result = context.collect(self._step(rows.table.lazy()))
-                count = self._next_count(rows.table.height, time.monotonic() - began)
+                result = self._runs.compute(self._position_of(rows), rows.table)
                 send(_header(rows), [rows.home])
                 send(result, [rows.home])
-            rows = self._take(count)
+            rows = self._take()
 
-    def _next_count(self, done: int, seconds: float) -> int:
-        if not self._by_row:
-            return self._most_rows
-        rate = done / max(seconds, 1e-6)
-        count = max(self._least_rows, min(done * _GROWTH, rate * _LONGEST_RUN))
-        # Ever fewer towards the end, so that all ranks finish together.
-        last = max(1, rate * _SHORTEST_RUN, self._backlog.table.height // 2)
-        return int(min(count, last, self._most_rows))
+    def _position_of(self, rows: _Rows) -> int:
+        return self._spans[rows.home].start + rows.start
 
-    def _take(self, count: int) -> _Rows:
+    def _take(self) -> _Rows:
         with self._lock:
-            taken, self._backlog = self._backlog.split(min(count, self._backlog.table.height))
+            count = self._runs.length(self._position_of(self._backlog), self._backlog.table.height)
+            taken, self._backlog = self._backlog.split(count)
         return taken
 
     def _steal(self, send: Send, victim: int) -> bool:

@@ -73,7 +73,7 @@ def measure_eagerly(
     is_small = table.bytes < limit and settings.device is None
     own = table.height, table.bytes, table.rows if is_small else None
     counts, sizes, parts = map(list, zip(*context.allgather(exchange, own), strict=True))
-    held, whole = partition.then(table).counted(sum(counts)), None
+    held, whole = partition.held_as(table).counted(sum(counts)), None
     if own[-1] is not None:
         context.recorder.exchange(exchange).count_sent(table.height, table.bytes, context.size - 1)
     if all(each is not None for each in parts):
@@ -92,7 +92,7 @@ def measure_all(
     measured = []
     for at, (partition, table) in enumerate(zip(partitions, tables, strict=True)):
         counts, sizes = map(list, zip(*(each[at] for each in amounts), strict=True))
-        held = partition.then(table).counted(sum(counts))
+        held = partition.held_as(table).counted(sum(counts))
         measured.append(Measured(held, table, counts, sum(sizes)))
     return measured
 

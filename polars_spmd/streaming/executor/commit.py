@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from polars_spmd.streaming.executor.checkpoints.commits import JobCommit
 from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.inputs import Inputs
@@ -12,7 +13,11 @@ from polars_spmd.streaming.sinks.transaction import NO_LISTENER, Transaction
 
 @contextmanager
 def committing(
-    plan: LogicalPlan, context: ExecutionContext, inputs: Inputs, transaction: Transaction
+    plan: LogicalPlan,
+    context: ExecutionContext,
+    inputs: Inputs,
+    transaction: Transaction,
+    job: JobCommit | None,
 ) -> Iterator[None]:
     """Around the plan's execution. It also checks that the input files have not changed.
 
@@ -41,6 +46,8 @@ def committing(
         return
     run(sink.vote for sink in sinks)
     run(sink.prepare for sink in sinks)
+    if job is not None:
+        job.prepare(sinks, transaction)
     # A driver keeps the reports until the outcome is final, so it needs them before a rank can die.
     reports_first = transaction.listener is not NO_LISTENER
     if reports_first:
@@ -50,5 +57,7 @@ def committing(
     with naming_target(" and ".join(sink.shown_target for sink in sinks)):
         transaction.commit(inputs.verify, has_callbacks=has_callbacks)
     run(sink.publish for sink in sinks)
+    if job is not None:
+        job.committed()
     if not reports_first:
         run(sink.report for sink in sinks)

@@ -6,7 +6,7 @@ an exchange or for lack of memory, and optimises all that has built up by then a
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 import polars as pl
@@ -14,6 +14,7 @@ import polars as pl
 from polars_spmd.common.graph import count_readers
 from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.exchange.distribution import Distribution, Replicated
+from polars_spmd.streaming.executor.checkpoints.stages import StageCheckpoints
 from polars_spmd.streaming.executor.metrics import PlanMetrics
 from polars_spmd.streaming.executor.scheduler import Scheduler, Task
 from polars_spmd.streaming.gpu.context import GpuContext
@@ -34,9 +35,11 @@ _COPIES = 3
 _BUFFER_BYTES = 128 << 20
 
 
-def execute(plan: PhysicalPlan, context: ExecutionContext) -> list[pl.DataFrame]:
+def execute(
+    plan: PhysicalPlan, context: ExecutionContext, checkpoints: StageCheckpoints | None = None
+) -> list[pl.DataFrame]:
     """Collective. This rank's rows of each of the plan's results."""
-    execution = _Execution(plan, context)
+    execution = _Execution(plan, context, checkpoints)
     tasks: dict[Operator, Task] = {}
     for number, stage in enumerate(plan.stages):
         run = _StageRun(execution, stage, number)
@@ -54,8 +57,10 @@ def execute(plan: PhysicalPlan, context: ExecutionContext) -> list[pl.DataFrame]
 class _Execution:
     """What the stages of one query share."""
 
-    def __init__(self, plan: PhysicalPlan, context: ExecutionContext) -> None:
-        self.context = context
+    def __init__(
+        self, plan: PhysicalPlan, context: ExecutionContext, checkpoints: StageCheckpoints | None
+    ) -> None:
+        self.context, self.checkpoints = context, checkpoints
         self.metrics = PlanMetrics(plan, context)
         self.filters = RuntimeFilters(context, plan.operators)
         self.gpu = None
@@ -91,6 +96,8 @@ class _Execution:
         filtered = self.filters.filtered(operator, position, taken)
         if filtered is not taken:
             self.metrics.note(source, "filtered by a join's keys")
+        elif self.checkpoints is not None and source not in self.filters.incomplete:
+            return taken.replace(is_intact=True)
         return filtered
 
 
@@ -110,10 +117,12 @@ class _StageRun:
 
     def task(self, sources: Sequence[Task]) -> Task:
         """The task that leaves the stage's output in `outputs`."""
-        return Task(self._finish, self._prerequisites(sources), self._memory, self._number)
+        return self._task(self._finish, self._prerequisites(sources))
 
-    def _task(self, run: Callable[[], None]) -> Task:
-        return Task(run, memory=self._memory, priority=self._number)
+    def _task(self, run: Callable[[], None], prerequisites: Iterable[Sequence[Task]] = ()) -> Task:
+        if (checkpoints := self._execution.checkpoints) is not None:
+            run = checkpoints.timed(self._operator, run)
+        return Task(run, prerequisites, self._memory, self._number)
 
     def _prerequisites(self, sources: Sequence[Task]) -> Iterator[Sequence[Task]]:
         if (first := self._execution.filters.first_input(self._operator)) is not None:
@@ -160,6 +169,8 @@ class _StageRun:
         inputs = [*map(self._inputs.pop, positions)]
         if execution.gpu is not None:
             inputs = execution.gpu.before(operator, inputs)
+        if execution.checkpoints is not None:
+            inputs = [execution.checkpoints.before_result(operator, each) for each in inputs]
         self._is_unbounded = operator.multiplies_rows or any(each.is_unbounded for each in inputs)
         if (strategy := self._strategy(inputs)) is not None:
             self._required = self._stage.strategies[strategy]
@@ -197,7 +208,9 @@ class _StageRun:
     def _stays_on_root(self, inputs: Sequence[Partition]) -> bool:
         """Whether the inputs are on rank 0, and too small for the care that `execute` takes."""
         operator, settings = self._operator, self._context.settings
-        if not inputs or not all(each.on_root for each in inputs) or settings.always_spill:
+        if operator.resumable or settings.always_spill:
+            return False
+        if not inputs or not all(each.on_root for each in inputs):
             return False
         estimate = operator.estimate_rows(*(each.estimated_rows for each in inputs))
         if not operator.stays_on_root(self._context, estimate):
@@ -211,7 +224,11 @@ class _StageRun:
 
     def _exchange(self, position: int, distribution: Distribution) -> None:
         self._execution.metrics.resume(self._operator)
-        self._inputs[position] = distribution.enforce(self._context, self._inputs[position])
+        is_intact = self._inputs[position].is_intact
+        moved = self._inputs[position] = distribution.enforce(self._context, self._inputs[position])
+        if (checkpoints := self._execution.checkpoints) is not None:
+            place = self._operator, position, distribution
+            checkpoints.after_exchange(*place, moved, is_intact=is_intact)
 
     def _finish(self) -> None:
         execution, context, operator = self._execution, self._context, self._operator
@@ -219,7 +236,11 @@ class _StageRun:
             execution.metrics.resume(operator)
         else:
             self._begin()
-        run = self._applied_whole if self._is_applied_whole else operator.execute
+        run = (
+            self._applied_whole
+            if self._is_applied_whole
+            else operator.resumable or operator.execute
+        )
         output = run(context, *map(self._inputs.pop, range(len(operator.inputs))))
         if (order := self._stage.restored_order) and not order.is_met_by(output):
             output = order.enforce(context, output)
@@ -234,7 +255,12 @@ class _StageRun:
         # Polars cannot tell the size of a table behind a barrier, and makes no filter of its keys.
         is_hidden = operator.is_barrier and output.is_replicated
         is_held = is_hidden or execution.readers[operator] > 1
-        execution.outputs[operator] = context.hold(output) if is_held else output
+        output = context.hold(output) if is_held else output
+        if execution.checkpoints is not None:
+            output = output.replace(is_intact=False)  # Its reader's `take_input` decides that.
+            is_intact = operator not in execution.filters.incomplete
+            execution.checkpoints.after_stage(operator, output, is_intact=is_intact)
+        execution.outputs[operator] = output
 
     def _applied_whole(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         """The operator's plain `apply`, on the ranks that have its whole inputs."""

@@ -1,12 +1,14 @@
 """The steps that every query goes through, from Polars' plan to its rows."""
 
 from collections.abc import Callable, Generator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
 from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.executor.checkpoints.query import QueryCheckpoints
 from polars_spmd.streaming.executor.commit import committing
 from polars_spmd.streaming.executor.execution import execute
 from polars_spmd.streaming.operators.base import Operator
@@ -32,6 +34,7 @@ class Admission:
     transaction: Transaction
     # Called once this rank has computed all, and may still fail the query before its commit.
     verify: Callable[[], None] = lambda: None
+    checkpoints: QueryCheckpoints | None = None
 
 
 def pipeline(
@@ -42,12 +45,16 @@ def pipeline(
     apply_rules(plan.results, plan.settings)
     admitted = yield plan
     plan.agree(admitted.observations)
-    gather_statistics(plan.results, admitted.context)
-    apply_cost_based_rules(plan.results, plan.settings, admitted.context.size)
-    physical = lower(plan)
-    with committing(plan, admitted.context, admitted.inputs, admitted.transaction):
-        rows = execute(physical, admitted.context)
-        admitted.verify()
+    context, inputs, saved, job_commit = admitted.context, admitted.inputs, None, None
+    if admitted.checkpoints is not None:
+        saved, job_commit = admitted.checkpoints.begin(plan, context, inputs)
+    gather_statistics(plan.results, context)
+    apply_cost_based_rules(plan.results, plan.settings, context.size)
+    with saved.saving(plan) if saved else nullcontext() as stages:
+        physical = lower(plan)
+        with committing(plan, context, inputs, admitted.transaction, job_commit):
+            rows = execute(physical, context, stages)
+            admitted.verify()
     return rows
 
 

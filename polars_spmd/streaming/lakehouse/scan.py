@@ -30,6 +30,15 @@ def resolve(
     return replace(found, loaded_version=polars_tables.loaded_version(step.handle))
 
 
+def loaded_version(step: TableScanStep) -> tuple[str, str]:
+    """The ID of the table, and the version that the scan reads."""
+    table_format = polars_tables.format_of(step.handle)
+    require_library(str(table_format))
+    polars_tables.load(step.handle)
+    version = _FORMATS[table_format].version_of(polars_tables.loaded_table(step.handle))
+    return version.table_id, polars_tables.loaded_version(step.handle)
+
+
 def _resolve(
     step: TableScanStep, library: Any, is_filtered: Callable[[str], bool]
 ) -> TableSnapshot | UnsplitTable:

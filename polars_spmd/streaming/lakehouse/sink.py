@@ -83,6 +83,16 @@ class TableSink(Sink):
         table = f"the {self._target.format} table {self.shown_target}"
         return f"{self._write.mode} to {table}: files on every rank, and one commit"
 
+    def use_token(self, write: TableWrite, token: str) -> None:
+        """Before `begin`: one that a later run of the job will look for, if this is that write."""
+        if write is self._write:
+            self._base = replace(self._base, token=token)
+
+    @property
+    def table_id(self) -> str | None:
+        """Unless this write creates the table."""
+        return self._base.version and self._base.version.table_id
+
     def declare(self, exchanges: Exchanges) -> None:
         self._start = exchanges.add_minor("that the write's folder is made")
         self._sight = exchanges.add_minor("who sees it")

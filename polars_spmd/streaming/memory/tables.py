@@ -26,12 +26,8 @@ RowPositions = npt.NDArray[np.int64]
 BatchSource = Callable[[Sequence[str] | None], Iterator[pl.DataFrame]]
 
 
-class MaterializedTable(Protocol):
-    """Rows that have been computed, and can be read any number of times."""
-
-    @property
-    def rows(self) -> pl.DataFrame | None:
-        """The rows, if they are in memory."""
+class RowBatches(Protocol):
+    """Rows of a known number and size, which can be read any number of times."""
 
     @property
     def height(self) -> int: ...
@@ -39,6 +35,17 @@ class MaterializedTable(Protocol):
     @property
     def bytes(self) -> int:
         """What the rows take, or would take, in memory."""
+
+    def batches(self, height: int) -> Iterator[pl.DataFrame]:
+        """The rows in order, in batches of 1 to `height`."""
+
+
+class MaterializedTable(RowBatches, Protocol):
+    """Rows that have been computed."""
+
+    @property
+    def rows(self) -> pl.DataFrame | None:
+        """The rows, if they are in memory."""
 
     def lazy(self) -> pl.LazyFrame: ...
 
@@ -48,9 +55,6 @@ class MaterializedTable(Protocol):
     def slice(self, span: range) -> "MaterializedTable": ...
 
     def select(self, columns: Sequence[str]) -> "MaterializedTable": ...
-
-    def batches(self, height: int) -> Iterator[pl.DataFrame]:
-        """The rows in order, in batches of 1 to `height`."""
 
     def take(self, positions: RowPositions) -> pl.DataFrame:
         """The rows at ascending `positions`."""

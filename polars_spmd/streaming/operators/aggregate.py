@@ -194,6 +194,10 @@ class Aggregate(Grouping):
         result = self.run_step(context, inputs[0], step)
         return result.with_keys_renamed({name: name for name in self.keys})
 
+    def on_groups(self, rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
+        """The output for some whole groups, perhaps with the `POSITION` of each one's first row."""
+        return self._step(named(self._outputs), decomposes=False).apply(rows, with_position)
+
     def _step(self, values: Sequence[pl.Expr], *, decomposes: bool) -> KeyedStep:
         def apply(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
             return self._aggregate(rows, [*values, *[pl.col(POSITION).min()] * with_position])

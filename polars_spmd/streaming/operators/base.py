@@ -1,6 +1,6 @@
 """The base class of operators: what the optimiser, the planner and the executor ask of each."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import polars as pl
 from polars_spmd.common.schemas import Schema, empty_frame, only, value_bytes
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.exchange.distribution import Strategies
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
@@ -43,6 +44,10 @@ class Operator:
     is_replicated = False
     # From the optimiser: it is a filter that none of a join's making may pass, into a scan.
     is_barrier = False
+    # The step that it was translated from, unless the optimiser has made it.
+    origin_step: Step | None = None
+    # With checkpoints: runs in place of its strategies and `execute`, and saves as it goes.
+    resumable: Callable[..., Partition] | None = None
 
     def __init__(self, inputs: Sequence["Operator"], schema: Schema) -> None:
         self.inputs = list(inputs)

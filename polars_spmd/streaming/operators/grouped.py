@@ -93,14 +93,15 @@ class WholeGroups(KeyedOperator):
         # Partitioned rows are shuffled all the same: that is how an empty rank is known as one.
         return partition.on_root
 
-    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        def step(rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
-            if with_position:
-                rows = rows.with_columns(pl.col(POSITION).min().over(*map(column, self.keys)))
-            return self.step(rows, with_position)
+    def on_groups(self, rows: pl.LazyFrame, with_position: bool) -> pl.LazyFrame:
+        """The output for some whole groups, perhaps with the `POSITION` of each one's first row."""
+        if with_position:
+            rows = rows.with_columns(pl.col(POSITION).min().over(*map(column, self.keys)))
+        return self.step(rows, with_position)
 
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         # The step may return anything under the names of its keys.
-        return self.run_step(context, inputs[0], KeyedStep(step)).without_keys()
+        return self.run_step(context, inputs[0], KeyedStep(self.on_groups)).without_keys()
 
     def defines_order(self, inputs_do: Sequence[bool]) -> bool:
         return self.maintain_order

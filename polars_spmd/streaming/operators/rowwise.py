@@ -13,6 +13,7 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.operations import ROW_WISE, UNREPEATABLE
 from polars_spmd.streaming.dsl.references import is_by_row, referenced
 from polars_spmd.streaming.exchange.balancing import Balancing
+from polars_spmd.streaming.exchange.runs import Runs
 from polars_spmd.streaming.operators.base import Operator, columns_of, named
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges
@@ -51,22 +52,30 @@ class RowWise(Operator):
 
     def declare(self, exchanges: Exchanges) -> None:
         if self.is_balanced:
-            self._balancing = Balancing(exchanges, may_spread=self.may_spread)
+            self.balancing = Balancing(exchanges, may_spread=self.may_spread)
 
     def stays_on_root(self, context: ExecutionContext, estimated_rows: float) -> bool:
         return not (self.is_balanced and context.size > 1)
 
-    def _computed(self, context: ExecutionContext, partition: Partition) -> Partition:
-        if self.is_balanced and context.size > 1:
-            # Balancing holds its input and output. A larger table streams, in even parts.
-            rows, by_row = partition.estimated_rows / context.size, any(map(is_by_row, self.udfs))
-            fits = rows * row_bytes(self.inputs[0].schema) <= context.settings.gather_bytes
-            if fits and (by_row or rows <= _MOST_BALANCED_ROWS):
-                return self._balancing.run(context, partition, self.apply, by_row=by_row)
-        return partition.through(self.apply)
+    @property
+    def is_by_row(self) -> bool:
+        return any(map(is_by_row, self.udfs))
+
+    def can_hold(self, context: ExecutionContext, partition: Partition) -> bool:
+        """Whether its input and output may be held. A larger table streams, in even parts."""
+        rows = partition.estimated_rows / context.size
+        fits = rows * row_bytes(self.inputs[0].schema) <= context.settings.gather_bytes
+        return self.is_balanced and fits and (self.is_by_row or rows <= _MOST_BALANCED_ROWS)
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        result = self._computed(context, inputs[0]).filtered_to(self.selectivity)
+        if context.size == 1 or not self.can_hold(context, inputs[0]):
+            return self.as_output(inputs[0].through(self.apply))
+        runs = Runs(context, self.apply, by_row=self.is_by_row)
+        return self.as_output(self.balancing.run(context, inputs[0], runs))
+
+    def as_output(self, computed: Partition) -> Partition:
+        """With the estimates and keys that hold after the step."""
+        result = computed.filtered_to(self.selectivity)
         if result.rereadable_from and not self.is_deterministic:
             result = result.replace(rereadable_from=None)
         return result.with_keys_renamed(self.copies()) if result.partitioning.keys else result

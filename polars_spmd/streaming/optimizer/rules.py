@@ -77,6 +77,7 @@ def push_down_slices(results: Sequence[Operator], top_k_rows: int) -> None:
         is_short = operator.offset >= 0 and operator.offset + operator.length <= top_k_rows
         if type(below) is Sort and readers[below] == 1 and is_short:
             window = TopK(below, operator)
+        window.origin_step = operator.origin_step
         if isinstance(below, Source) and readers[below] == 1 and operator.is_head:
             below.row_limit = operator.offset + operator.length
         if projections:

@@ -90,6 +90,8 @@ class RuntimeFilters:
         self._is_forced = context.settings.join_strategy == "prune"
         self._filters: defaultdict[tuple[Operator, int], list[_Placed]] = defaultdict(list)
         self._rows: dict[Operator, float] = {}
+        # Those that lack some of their rows, since a filter of a join above has passed them.
+        self.incomplete: set[Operator] = set()
         if self._is_forced or any(
             isinstance(each, Source) and each.statistics for each in operators
         ):
@@ -266,6 +268,7 @@ class RuntimeFilters:
         if fraction > before * SELECTIVE and not self._is_forced:
             return 1.0
         filters.append(_Placed(keys, landing.name, min(1.0, fraction / before), is_predicate))
+        self.incomplete.update(landing.path)
         for operator in reversed(landing.path):
             self._estimate(operator)
         return fraction

@@ -85,7 +85,7 @@ def lower(plan: LogicalPlan) -> PhysicalPlan:
 
 
 def _stage(operator: Operator, exchanges: Exchanges) -> Stage:
-    first, strategies = len(exchanges.declared), operator.strategies()
+    first, strategies = len(exchanges.declared), {} if operator.resumable else operator.strategies()
     required = [each for by_input in strategies.values() for each in by_input if each is not None]
     for distribution in required:
         distribution.declare(exchanges)

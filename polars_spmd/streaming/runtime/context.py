@@ -16,7 +16,7 @@ from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.dsl.batch_steps import visiting, waiting_for
 from polars_spmd.streaming.memory.batch_store import BatchStore
-from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable
+from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, RowBatches
 from polars_spmd.streaming.memory.workspace import Workspace
 from polars_spmd.streaming.runtime.exchanges import Exchange
 from polars_spmd.streaming.runtime.intake import Intake
@@ -148,7 +148,7 @@ class ExecutionContext:
 
     def hold(self, partition: Partition) -> Partition:
         """The partition computed once: in memory if it fits, and else on disk."""
-        return partition if partition.table else partition.then(self.table(partition))
+        return partition if partition.table else partition.held_as(self.table(partition))
 
     def table(self, partition: Partition) -> MaterializedTable:
         """The rows that `hold` would hold."""
@@ -258,7 +258,7 @@ class ExecutionContext:
         if errors:
             raise errors[0]
 
-    def batches(self, table: MaterializedTable) -> Iterator[pl.DataFrame]:
+    def batches(self, table: RowBatches) -> Iterator[pl.DataFrame]:
         is_few = table.height <= min(self.settings.batch_rows, _FEW_ROWS)
         height = _FEW_ROWS if is_few else self._batch_rows(table.bytes // table.height)
         for batch in table.batches(height):

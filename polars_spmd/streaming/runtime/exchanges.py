@@ -34,18 +34,22 @@ CORRECTIONS = OBSERVATIONS + 3
 # Before and after rank 0 checks that the objects which all ranks have read are unchanged.
 INPUTS_READ = Exchange(OBSERVATIONS + 1, Kind.ALL_GATHER, "the end of all reads")
 INPUTS_CHECKED = Exchange(OBSERVATIONS + 2, Kind.ALL_GATHER, "changes to the input objects")
+# Those of checkpoints are numbered from here.
+CHECKPOINTS = 1 << 29
 
 
 class Exchanges:
     """Numbers exchanges in the order of the plan, which is the same on every rank."""
 
-    def __init__(self) -> None:
+    def __init__(self, offset: int = 0) -> None:
         self.declared = [STATISTICS]
+        self._offset = offset
 
     def add(self, kind: Kind, purpose: str) -> Exchange:
-        self.declared.append(Exchange(len(self.declared), kind, purpose))
+        self.declared.append(Exchange(self._offset + len(self.declared), kind, purpose))
         return self.declared[-1]
 
     def add_minor(self, purpose: str, kind: Kind = Kind.ALL_GATHER) -> Exchange:
-        self.declared.append(Exchange(len(self.declared), kind, purpose, is_minor=True))
+        index = self._offset + len(self.declared)
+        self.declared.append(Exchange(index, kind, purpose, is_minor=True))
         return self.declared[-1]

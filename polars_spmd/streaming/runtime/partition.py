@@ -44,6 +44,8 @@ class Partition:
     scans: Sequence[pl.LazyFrame] = ()
     # On a GPU: the `Recipe` by which `frame` is computed in pieces.
     recipe: Any = None
+    # While these are all rows that an operator has given, and so could be its checkpoint.
+    is_intact: bool = False
     # For profiles alone: the fragment whose work `frame` has yet to do, if that is known.
     fragment: int | None = None
 
@@ -82,9 +84,19 @@ class Partition:
         """The partition after a step that leaves rows on their rank and keys as they are."""
         if isinstance(rows, pl.LazyFrame):
             return self.replace(
-                frame=rows, table=None, unread=None, rereadable_from=None, scans=(), recipe=None
+                frame=rows,
+                table=None,
+                unread=None,
+                rereadable_from=None,
+                scans=(),
+                recipe=None,
+                is_intact=False,
             )
         return self.then(rows.lazy()).replace(table=rows, fragment=None)
+
+    def held_as(self, table: MaterializedTable) -> "Partition":
+        """`then`, for the result of `frame`."""
+        return self.then(table).replace(is_intact=self.is_intact)
 
     def through(self, step: Transform) -> "Partition":
         """`then`, for a step that looks at one row at a time."""

@@ -64,6 +64,7 @@ class Recorder:
     def __init__(self, query: str = "", call: str = "", location: str = "", rank: int = 0) -> None:
         self.query = query
         self.name: str | None = None
+        self.reused_rows = 0
         self.call = call
         self.location = location
         self.log = log_for(rank, query)
@@ -275,6 +276,7 @@ class Recorder:
             fragments_done=done,
             fragments=len(self._descriptions),
             name=self.name,
+            reused_rows=self.reused_rows,
         )
 
     def _complete(self, steps: list[StepRecord]) -> int:

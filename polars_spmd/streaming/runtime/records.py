@@ -77,3 +77,5 @@ class Profile(msgspec.Struct, array_like=True):
     fragments: int
     # From `with_options`.
     name: str | None = None
+    # Those that this rank has taken from checkpoints.
+    reused_rows: int = 0

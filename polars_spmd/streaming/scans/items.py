@@ -25,20 +25,22 @@ class ItemScan(Source):
     def __init__(self, loader: ItemLoader, schema: Schema) -> None:
         super().__init__([], schema)
         self._loader = loader
+        # Gives the frames of some items. Checkpoints put their own in its place.
+        self.load = loader.load
+        self.count = len(loader.items)
 
     def describe(self) -> str:
-        loader = self._loader
-        return f"from_map {loader.name} of {len(loader.items)} items: {listed(self.schema)}"
+        return f"from_map {self._loader.name} of {self.count} items: {listed(self.schema)}"
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         return super().narrow(self.at_least_one(needed))
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        own = even_spans(len(self._loader.items), context.size)[context.rank]
+        own = even_spans(self.count, context.size)[context.rank]
 
         def batches(columns: Sequence[str] | None) -> Iterator[pl.DataFrame]:
             rows = 0
-            with closing(self._loader.load(own)) as loaded:
+            with closing(self.load(own)) as loaded:
                 for batch in loaded:
                     yield with_only(batch, columns or list(self.schema))
                     context.check()

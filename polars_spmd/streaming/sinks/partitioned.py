@@ -110,6 +110,10 @@ class PartitionedSink(StagedSink):
     def describe(self) -> str:
         return f"sink {self._target.format} parts to {self.shown_target} on every rank"
 
+    @property
+    def writes_file_objects(self) -> bool:
+        return bool(self._for_file_objects)
+
     def strategies(self) -> Strategies:
         return {"shuffled": [ByOutputPartition(self._target.keys)]} if self._shuffles else {}
 

@@ -28,6 +28,11 @@ class StagedSink(Sink):
         # For the user's callback.
         self.written: list[polars_compat.SinkedPath] = []
 
+    @property
+    def writes_file_objects(self) -> bool:
+        """Once it is prepared: whether some of its rows go where no commit covers them."""
+        return False
+
     def observe(self) -> Any:
         keys = self._target.encryption
         return keys and hashlib.blake2b(keys, digest_size=16, person=b"polars-spmd sink").digest()

@@ -54,6 +54,10 @@ class Staging(ABC):
     def writing(self, name: str) -> AbstractContextManager[str]:
         """Gives Polars the URL of a new folder in it, which a late write cannot leave behind."""
 
+    @abstractmethod
+    def add_empty(self, name: str) -> None:
+        """Stage a file without content."""
+
     def has_writers(self) -> bool:
         """Whether files may still appear after `remove`."""
         return False
@@ -116,6 +120,9 @@ class LocalStaging(Staging):
             yield f"{_DESCRIPTORS}/{descriptor}"
         finally:
             os.close(descriptor)
+
+    def add_empty(self, name: str) -> None:
+        local.write_file(os.path.join(self.path, name), b"")
 
     def make_target_folder(self) -> bool:
         missing = [each for each in upwards(self.target.folder) if not os.path.lexists(each)]
@@ -219,6 +226,9 @@ class ObjectStaging(Staging):
         self._store.remove([flag])
         if self._store.renewed(self.lease) is None:  # The query has failed meanwhile.
             self._store.remove(self._store.list_all(f"{self.path}/{name}"))
+
+    def add_empty(self, name: str) -> None:
+        self._store.write(f"{self.path}/{name}", b"")
 
     def _stamps(self, paths: Collection[str]) -> dict[str, Stamp]:
         return self._store.list_all(self.path)

@@ -1,4 +1,4 @@
-"""Holds SIGTERM back while a commit runs, and then delivers it to whatever handler was set."""
+"""Holds SIGTERM back while a commit runs or work is unsaved, and then delivers it as it was set."""
 
 import faulthandler
 import os
@@ -6,6 +6,7 @@ import select
 import signal
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 # Seconds. Below the time that `polars-spmd run` and Slurm leave between SIGTERM and SIGKILL.
@@ -21,10 +22,13 @@ class _Deferral:
         self._pipe: tuple[int, int] | None = None
         self._is_deferring = False
         self._is_pending = False
+        self._callbacks: set[Callable[[], None]] = set()
 
-    def begin(self) -> None:
+    def begin(self, on_signal: Callable[[], None] | None = None) -> None:
+        """`on_signal` is called on another thread once the signal has come, unless `end` was."""
         with self._lock:
             self._commits += 1
+            self._callbacks.update(filter(None, [on_signal]))
             if self._is_deferring:
                 return
             if self._pipe is None:
@@ -35,8 +39,9 @@ class _Deferral:
             faulthandler.register(signal.SIGTERM, self._pipe[1], all_threads=False)
             self._is_deferring = True
 
-    def end(self) -> None:
+    def end(self, on_signal: Callable[[], None] | None = None) -> None:
         with self._lock:
+            self._callbacks -= {on_signal}
             self._commits -= 1
             is_due = not self._commits and self._stop_deferring()
         if is_due:
@@ -66,6 +71,10 @@ class _Deferral:
                 self._read_signals()
             deadline = time.monotonic() + DEADLINE
             while self._is_pending and time.monotonic() < deadline:
+                with self._lock:
+                    callbacks, self._callbacks = self._callbacks, set()
+                for callback in callbacks:  # The deadline holds even if one of them hangs.
+                    threading.Thread(target=callback, name="spmd-sigterm", daemon=True).start()
                 time.sleep(0.05)
             with self._lock:
                 is_due = self._is_pending and self._stop_deferring()

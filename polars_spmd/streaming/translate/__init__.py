@@ -70,6 +70,7 @@ def translate(roots: Sequence[Step]) -> list[Operator]:
             continue
         schema = (operator := _translate(step, inputs, evaluator)).schema
         operators[step] = operator
+        _note_origin(operator, step)
         if pl.Object in map(type, schema.values()):
             refuse_objects(schema)
         added = schema.keys() - inputs[0].schema.keys() if inputs else schema.keys()
@@ -77,6 +78,14 @@ def translate(roots: Sequence[Step]) -> list[Operator]:
             added = {name for name in added if not name.startswith(KEY_PREFIX)} - {DELETE}
         refuse_helper_names(added)
     return [operators[root] for root in roots]
+
+
+def _note_origin(operator: Operator, step: Step) -> None:
+    pending = [operator]
+    while pending:
+        if (each := pending.pop()).origin_step is None:
+            each.origin_step = step
+            pending += each.inputs
 
 
 def _extended(

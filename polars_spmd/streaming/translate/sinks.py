@@ -123,6 +123,15 @@ def _translate(sink: Step, source: Operator) -> Operator:
     raise Unsupported(f"its kind {kind} is not known")
 
 
+def destination_of(sink: Step) -> tuple[Destination, bool] | None:
+    """For Polars' own sink to a path: where it writes, and whether that is a folder of parts."""
+    kind, options = variant(sink.fields["payload"])
+    with suppress(Unsupported):
+        if field := {"File": "target", "Partitioned": "base_path"}.get(kind):
+            return _destination(sink, options, options[field]["inner"]), kind == "Partitioned"
+    return None
+
+
 def _parts_target(sink: Step, options: Mapping[str, Any], source: Operator) -> PartsTarget:
     destination = _destination(sink, options, options["base_path"]["inner"])
     return PartsTarget(

@@ -70,6 +70,11 @@ class _OncePerRank(Generic[T]):
         del vars(self)["__wrapped__"]
 
 
+def factory_of(value: object) -> Callable[[], Any] | None:
+    """If `once_per_rank` has made the value."""
+    return value._factory if isinstance(value, _OncePerRank) else None
+
+
 def _arrived(builder_id: str) -> _OncePerRank[Any]:
     known = _defined.get(builder_id)
     return known or _received.setdefault(builder_id, _OncePerRank(None, builder_id))

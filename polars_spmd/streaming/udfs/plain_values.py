@@ -121,12 +121,15 @@ def callables_in(value: Any) -> Iterator[Any]:
         seen[id(value)] = value
         if callable(value):
             yield value
-        if isinstance(value, _PLANS):
-            parts = [each for step in _steps(value) for each in functions_of(step)]
-        else:
-            parts = _parts(value) or []
+        parts = functions_in_plan(value) or _parts(value) or []
         if not _ATOMS.issuperset(map(type, parts)):
             pending += [each for each in parts if type(each) not in _ATOMS]
+
+
+def functions_in_plan(value: Any) -> list[Any]:
+    """The UDFs of a LazyFrame or an expression."""
+    steps = _steps(value) if isinstance(value, _PLANS) else ()
+    return [each for step in steps for each in functions_of(step)]
 
 
 def _steps(plan: pl.LazyFrame | pl.Expr) -> list[Step]:
@@ -152,11 +155,14 @@ class Hasher:
                 raise RecursionError
             self._known[id(value)] = value, b"itself"
             self._depth += 1
-            parts = _parts(value)
+            parts = self._parts(value)
             contents = self._leaf(value) if parts is None else self._container(value, parts)
             self._depth -= 1
             self._known[id(value)] = value, _digest(_name(value).encode(), contents)
         return self._known[id(value)][1]
+
+    def _parts(self, value: Any) -> list[Any] | None:
+        return _parts(value)
 
     def _container(self, value: Any, parts: list[Any]) -> bytes:
         if isinstance(value, set | frozenset):

@@ -79,7 +79,7 @@ class UdfSummary:
         self._loader = item_loader_in([target])
         # The function of `from_map` runs on all ranks, as a UDF does.
         self.is_source = is_source = is_source and self._loader is None
-        self._target = target
+        self.target = target
         self._flow = flow = Dataflow()
         self._callables: dict[int, Any] = {}
         self._udfs: dict[int, Variable] = {}
@@ -108,6 +108,10 @@ class UdfSummary:
 
     def calls(self, name: str) -> bool:
         return name in self._names
+
+    @property
+    def changed_values(self) -> list[Any]:
+        return [each.whole.value for each in self._flow.changed]
 
     def _named(self) -> Iterator[Variable]:
         """The variables of the user's code and its objects' attributes, however it uses them."""
@@ -226,7 +230,7 @@ class UdfSummary:
                 found[label].append(self._hash(hasher, label, contents))
             elif value is world and "rank" in self._names:
                 found["the rank"].append(THIS_PROCESS)
-        found["a value that it holds"].append(self._hash(hasher, "a value", self._target))
+        found["a value that it holds"].append(self._hash(hasher, "a value", self.target))
         if self._callables and not self.is_source:
             for key in sorted({*zones, *hasher.zones}):
                 found[f"{TIME_ZONES} for {escaped(key)}"].append(time_zones.rules_of(key))

@@ -110,7 +110,7 @@ def test_a_launcher_that_hangs_after_a_failure_is_ended(tmp_path, monkeypatch):
     with closing(RankReports(1, is_on_this_host=True)) as reports:
         script = write_script(tmp_path, "raise SystemExit(7)")
         command = [stuck, *rank_main.command([str(script)], False, reports.address)]
-        assert supervision.supervise(command, os.environ, "Open MPI", reports) == 7
+        assert supervision.supervise(command, os.environ, "Open MPI", reports, []) == 7
 
 
 def test_a_child_that_finishes_does_not_stand_for_its_rank(run_here, tmp_path, capfd):

@@ -1,0 +1,1 @@
+"""Saves a job's finished work, and reuses it when the same job is resumed."""

@@ -1,0 +1,210 @@
+"""A running job's own checkpoints, and the earlier runs that it takes up."""
+
+import errno
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+
+from polars_spmd.common.errors import SPMDError
+from polars_spmd.common.logs import logger
+from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
+from polars_spmd.streaming.executor.checkpoints.options import JobSpec
+from polars_spmd.streaming.executor.checkpoints.records import QueryRecord, write_record
+from polars_spmd.streaming.executor.checkpoints.saved_jobs import SavedJob, remove_jobs, saved_jobs
+from polars_spmd.streaming.storage.leases import LockLease
+from polars_spmd.streaming.storage.store import Store
+
+# Takes a level of `logging`, and a text.
+Say = Callable[[int, str], None]
+
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+# Seconds without another try after a write has failed.
+_PAUSE = 30.0
+
+
+class CheckpointJob:
+    """One rank's handle on a job. It writes only in its own folder, so jobs need no lock.
+
+    Only rank 0 opens it and looks at other jobs.
+    """
+
+    def __init__(self, spec: JobSpec) -> None:
+        self.spec, self.id = spec, spec.id
+        self.folder = CheckpointFolder(spec.location)
+        # By the URL of a token: the store that reaches it, with the sink's credentials.
+        self.token_stores: dict[str, Store] = {}
+        self._lock = threading.Lock()
+        self._lease: LockLease | None = None
+        self._others: list[SavedJob] | None = None
+        self._earlier: list[SavedJob] = []
+        self._has_hinted = False
+        self._failed_at: float | None = None
+
+    def open(self) -> bool:
+        """Make its folder. Returns whether there was room."""
+        self._lease = LockLease()
+        try:
+            self.folder.make(self.id)
+            self._renew()
+            write_record(self.folder, f"{self.id}/job.json", self.spec.record, durable=True)
+        except OSError as error:
+            if error.errno not in _FULL:
+                raise SPMDError(
+                    f"checkpoints cannot be written to {self.folder}: {error}. Give a "
+                    "checkpoint_dir that all ranks may write"
+                ) from None
+            return False
+        finally:
+            self._lease.keep(self._renew)
+        return True
+
+    @property
+    def is_seen(self) -> bool:
+        with suppress(OSError):
+            return bool(self.folder.names_in(f"{self.id}/leases"))
+        return False
+
+    def _renew(self) -> None:
+        if (lease := self._lease) is not None:
+            self.folder.write(f"{self.id}/leases/{lease.holder}", b"")
+
+    def release(self) -> None:
+        """From now on another job may resume or remove it."""
+        if (lease := self._lease) is not None:
+            lease.drop(self._renew)
+            self._lease = None
+            lease.end()
+            with suppress(OSError):
+                self.folder.remove(f"{self.id}/leases/{lease.holder}")
+
+    @property
+    def is_paused(self) -> bool:
+        return self._failed_at is not None and time.monotonic() < self._failed_at + _PAUSE
+
+    def try_to(self, write: Callable[[], None], say: Say) -> bool:
+        """A checkpoint is never worth a query."""
+        try:
+            write()
+        except OSError as error:
+            is_first, self._failed_at = self._failed_at is None, time.monotonic()
+            if is_first:
+                cause = f"a checkpoint could not be written to {self.folder} ({error})"
+                say(logging.WARNING, f"{cause}. The job goes on; if it is resumed, it redoes more")
+            return False
+        return True
+
+    def note(self, name: str, record: QueryRecord, say: Say, *, durable: bool = False) -> None:
+        path = f"{self.id}/queries/{name}.json"
+        self.try_to(lambda: write_record(self.folder, path, record, durable=durable), say)
+
+    def earlier_runs(
+        self, name: str, steps: Collection[str], write: tuple[str, int] | None, say: Say
+    ) -> list[SavedJob]:
+        """Those that this job resumes, the latest first. The first query that fits one decides."""
+
+        def fits(job: SavedJob) -> bool:
+            is_same_command = job.record.command == self.spec.record.command
+            # One that ended before its first query still outdates those before it.
+            if name in job.queries or (is_same_command and not job.records):
+                return True
+            is_same_write = write is not None and any(e.write == write for e in job.records)
+            has_same_step = any(not set(steps).isdisjoint(e.steps) for e in job.records)
+            return has_same_step or (is_same_command and is_same_write)
+
+        with self._lock:
+            if self._others is None:
+                self._look_around()
+            if not self._earlier and not self._has_hinted:
+                self._choose(fits, say)
+            return self._earlier
+
+    def _look_around(self) -> None:
+        command, jobs = self.spec.record.command, saved_jobs(self.folder)
+        # A rank that has replaced a lost one goes on with the choice of that.
+        chosen = SavedJob(self.folder, self.id).resumes
+        self._earlier = [each for each in jobs if each.id in chosen]
+        others = (each for each in jobs if each.id != self.id)
+        self._others = sorted(others, key=lambda each: each.record.command != command)
+
+    def _is_restart_of(self, job: SavedJob) -> bool:
+        own, theirs = self.spec.record.restarts, job.record.restarts
+        return any(theirs.get(name, count) < count for name, count in own.items())
+
+    def _is_active(self, job: SavedJob, *, waits: bool) -> bool:
+        """Whether it runs, or is another engine's in this very attempt."""
+        if self._is_restart_of(job):
+            return False
+        own, theirs = self.spec.record.restarts.items(), job.record.restarts.items()
+        is_sibling = any(each in theirs for each in own if each[0].startswith("run "))
+        return (is_sibling and not self.spec.removes_at_close) or job.is_running(waits=waits)
+
+    def _choose(self, fits: Callable[[SavedJob], bool], say: Say) -> None:
+        others = self._others or []
+        may_resume = [each for each in others if self.spec.resume or self._is_restart_of(each)]
+        for job in filter(fits, may_resume):
+            later = [job, *(each for each in others if job.id in each.resumes)]
+            if not any(self._is_active(each, waits=True) for each in later):
+                ids = {each for one in later for each in (one.id, *one.resumes)}
+                self._take_up(sorted((e for e in others if e.id in ids), key=lambda e: e.id), say)
+                return
+        for job in () if may_resume or self.spec.resume else filter(fits, others):
+            if job.queries and not self._is_active(job, waits=False):
+                self._has_hinted = True
+                say(
+                    logging.WARNING,
+                    f"{self.folder} holds saved work of an earlier run ({job.id}), and this run "
+                    "starts afresh. To reuse such work, pass resume=True to the engine, or "
+                    "--resume to `polars-spmd run`; `polars-spmd checkpoints DIR --remove` "
+                    "removes it",
+                )
+                return
+
+    def _take_up(self, jobs: Sequence[SavedJob], say: Say) -> None:
+        def write() -> None:
+            for each in jobs:
+                self.folder.write(f"{self.id}/resumes/{each.id}", b"", durable=True)
+
+        self._earlier = list(reversed(jobs))
+        self.try_to(write, say)
+        say(logging.INFO, f"resuming {jobs[-1].id} from the checkpoints in {self.folder}")
+
+    def finish(self) -> None:
+        """After its success: remove its checkpoints, and those of the runs that it completes."""
+        if not self.spec.removes_at_close:
+            return
+        try:
+            self.release()
+            own = SavedJob(self.folder, self.id)
+            own.resumes.extend(each.id for each in self._earlier)
+            left = remove_finished(self.folder, own, self.token_stores)
+        except OSError as error:
+            left = [f"{self.folder} ({error})"]
+        for place in left:
+            logger.warning("the job is done, but could not remove its files at %s", place)
+
+
+def remove_finished(folder: CheckpointFolder, job: SavedJob, stores: dict[str, Store]) -> list[str]:
+    """An earlier run stays if it has a query that this job has not, or another job resumes it."""
+    writes = {each.write for each in job.records if each.write}
+    steps = {step for each in job.records for step in each.steps}
+
+    def is_completed(earlier: SavedJob) -> bool:
+        unmatched = (record for name, record in earlier.queries.items() if name not in job.queries)
+        return all(
+            each is None or (each.write in writes if each.write else steps & {*each.steps})
+            for each in unmatched
+        )
+
+    jobs = [each for each in saved_jobs(folder) if each.id != job.id] if job.resumes else []
+    done = [each for each in jobs if each.id in job.resumes and is_completed(each)]
+    needed = {name for each in jobs if each not in done for name in each.resumes}
+    done = [each for each in done if each.id not in needed]
+    if len(done) < len(set(job.resumes) & {each.id for each in jobs}):
+        # Its records name the tokens of the earlier runs too, which those that stay still need.
+        kept = [each for each in jobs if each.id in job.resumes and each not in done]
+        tokens = {file for each in kept for record in each.records for file in record.token_files}
+        for record in (each for one in (job, *done) for each in one.records):
+            record.token_files = [file for file in record.token_files if file not in tokens]
+    return remove_jobs(folder, [*reversed(done), job], stores)

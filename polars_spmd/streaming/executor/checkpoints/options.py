@@ -1,0 +1,76 @@
+"""The options `checkpoint_dir` and `resume`, and what the environment says about this job."""
+
+import itertools
+import os
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from polars_spmd.streaming.dsl.fingerprint import digest
+from polars_spmd.streaming.executor.checkpoints.records import JobRecord
+from polars_spmd.streaming.executor.checkpoints.saved_jobs import new_job_id
+from polars_spmd.streaming.storage.paths import local_path
+
+# `polars-spmd run` sets these. The last has its ID for the job, and the number of the attempt.
+FOLDER, RESUME = "POLARS_SPMD_CHECKPOINT_DIR", "POLARS_SPMD_RESUME"
+ATTEMPT = "POLARS_SPMD_ATTEMPT"
+# Set if the command removes the checkpoints, since it may yet start the job again.
+KEEP = "POLARS_SPMD_KEEP_CHECKPOINTS"
+
+# Two engines of one program are two jobs.
+_engines = itertools.count()
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """All that ranks need to know of a job that has checkpoints."""
+
+    location: str
+    resume: bool
+    id: str
+    record: JobRecord
+    removes_at_close: bool
+
+
+class CheckpointOptions(NamedTuple):
+    """As the user gave them to an engine."""
+
+    checkpoint_dir: object
+    resume: object
+
+
+def absolute(location: str) -> str:
+    path = local_path(location)
+    return location if path is None else os.path.abspath(path)
+
+
+def job_spec(checkpoint_dir: object, resume: object) -> JobSpec | None:
+    """`None` without a folder, from either the option or `polars-spmd run`."""
+    if not isinstance(resume, bool):
+        raise TypeError(f"resume must be True or False, not {resume!r}")
+    if not isinstance(checkpoint_dir, str | os.PathLike | None):
+        raise TypeError(f"checkpoint_dir must be a path or a URL, not {checkpoint_dir!r}")
+    if checkpoint_dir == "":
+        raise ValueError("checkpoint_dir is empty; name a folder, or give None")
+    resume = resume or RESUME in os.environ
+    if not (location := checkpoint_dir or os.environ.get(FOLDER)):
+        if resume:
+            raise ValueError(
+                "there is no folder to resume from; give the checkpoint_dir of the earlier run"
+            )
+        return None
+    location = absolute(os.fsdecode(location))
+    script, *arguments = sys.argv or [""]
+    command = digest(ascii([os.path.abspath(script), arguments, next(_engines)]))
+    record = JobRecord(ascii(os.path.basename(script))[1:-1], command, _restarts())
+    is_kept = KEEP in os.environ and location == os.environ.get(FOLDER)
+    return JobSpec(location, resume, new_job_id(), record, not is_kept)
+
+
+def _restarts() -> dict[str, int]:
+    run, _, attempt = os.environ.get(ATTEMPT, "").partition(" ")
+    counts = {f"run {run}": attempt}
+    if slurm := os.environ.get("SLURM_JOB_ID"):
+        cluster = os.environ.get("SLURM_CLUSTER_NAME", "")
+        counts[f"Slurm {cluster} {slurm}"] = os.environ.get("SLURM_RESTART_COUNT", "0")
+    return {name: int(count) for name, count in counts.items() if count.isdecimal()}

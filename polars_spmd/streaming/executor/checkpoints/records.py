@@ -1,0 +1,77 @@
+"""What a job writes down about itself and about each of its queries."""
+
+import hashlib
+from contextlib import suppress
+from typing import TypeVar
+
+import msgspec
+
+from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+# A file's size, and then whatever else changes with its bytes. A table's has no size.
+InputVersion = tuple[int | None, str]
+
+
+class JobRecord(msgspec.Struct):
+    """Tells a later job whether this is an earlier run of it."""
+
+    # The script's name, for people; and a hash of its command line, which may hold a secret.
+    script: str
+    command: str
+    # For `run --retries` and Slurm: their ID for the job, and how often they have restarted it.
+    restarts: dict[str, int]
+
+
+class QueryRecord(msgspec.Struct):
+    """Written when a query begins, and again before and after its commit."""
+
+    # Hashes: of the releases of this package and of Polars; of the UDFs and settings; and of the
+    # rows of in-memory frames, in their order and in any. `code` is empty if it cannot be told.
+    release: str
+    code: str
+    ordered_rows: str
+    rows: str
+    inputs: dict[str, InputVersion]
+    # Hashes of the steps that do real work, by which a query is recognised after an edit.
+    steps: list[str]
+    # The key of each root's saved rows; `None` for a sink. Empty if those could not be reused.
+    results: list[str | None]
+    # For a result that stays on the ranks: the format of each file that its rows come from.
+    origin: dict[str, str] = {}
+    # A hash of its sinks' targets, and how many of the job's queries have written those before.
+    write: tuple[str, int] | None = None
+    token: str = ""
+    # The URLs of its sinks' files and folders, and of the tables that it has found.
+    targets: list[str] = []
+    # Whether running it again would add its rows or its change a second time.
+    is_irreversible: bool = False
+    # The URL and server of each token file.
+    token_files: list[tuple[str, str]] = []
+    # From just before the commit: the files and tables that it writes, and later their versions.
+    outputs: dict[str, InputVersion] | None = None
+    has_replaced: bool = False
+    # For each sink's callback: the path, rows and bytes of each file.
+    reports: list[list[tuple[str, int, int]]] = []
+
+
+def write_record(
+    folder: CheckpointFolder, path: str, record: msgspec.Struct, *, durable: bool = False
+) -> None:
+    """As a line of JSON, and a line with its checksum."""
+    text = msgspec.json.encode(record)
+    folder.write(path, b"%b\n%b\n" % (text, _checksum(text)), durable=durable)
+
+
+def read_record(folder: CheckpointFolder, path: str, kind: type[R]) -> R | None:
+    """`None` for one that is missing, damaged or of another format."""
+    with suppress(FileNotFoundError, ValueError, msgspec.DecodeError):
+        text, checksum = folder.read(path).splitlines()
+        if checksum == _checksum(text):
+            return msgspec.json.decode(text, type=kind)
+    return None
+
+
+def _checksum(text: bytes) -> bytes:
+    return hashlib.sha256(text).hexdigest().encode()
