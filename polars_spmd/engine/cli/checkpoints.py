@@ -19,7 +19,7 @@ def list_checkpoints(path: str, *, remove: bool) -> int:
         states = dict.fromkeys(in_use, "being resumed") | dict.fromkeys(running, "running")
         lines = [_line(folder, each, states.get(each.id), remove) for each in jobs]
         dead = [each for each in jobs if each.id not in states]
-        left = remove_jobs(folder, dead) if remove else []
+        left = remove_jobs(folder, dead, {}) if remove else []
     except OSError as error:
         raise CommandError(str(error)) from None
     lines += [f"the empty file {redacted(url)} could not be removed" for url in left]

@@ -115,7 +115,8 @@ class QueryRunner:
                 return
             kind = "gpu" if isinstance(options.local_engine, pl.GPUEngine) else options.local_engine
             spec = options.checkpoints
-            spec = job_spec(*spec) if isinstance(spec, CheckpointOptions) else spec
+            if isinstance(spec, CheckpointOptions):
+                spec = job_spec(*spec, is_root=comm.rank == 0)
             _agree_on_options(comm, spec, local_engine=kind, fallback=options.fallback)
             if spec is not None:
                 self.job = self._patches.enter_context(joining_job(comm, spec))

@@ -225,10 +225,11 @@ class _StageRun:
     def _exchange(self, position: int, distribution: Distribution) -> None:
         self._execution.metrics.resume(self._operator)
         is_intact = self._inputs[position].is_intact
-        moved = self._inputs[position] = distribution.enforce(self._context, self._inputs[position])
+        moved = distribution.enforce(self._context, self._inputs[position])
         if (checkpoints := self._execution.checkpoints) is not None:
             place = self._operator, position, distribution
-            checkpoints.after_exchange(*place, moved, is_intact=is_intact)
+            moved = checkpoints.after_exchange(*place, moved, is_intact=is_intact)
+        self._inputs[position] = moved
 
     def _finish(self) -> None:
         execution, context, operator = self._execution, self._context, self._operator

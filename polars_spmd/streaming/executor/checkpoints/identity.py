@@ -50,6 +50,17 @@ class IdentifiedQuery:
     # For a step whose rows may differ from those of a run with the same key, or has none: why.
     doubts: dict[Step, str] = field(default_factory=dict)
 
+    def move_to(self, old: Sequence[Step], new: Sequence[Step]) -> None:
+        """For other roots of the same query, whose steps may follow from another schema."""
+        before, after = _shapes(old), _shapes(new)
+        if [*before.values()] != [*after.values()]:
+            self.keys, self.record.code = {}, ""
+            self.doubts = dict.fromkeys(after, "its inputs have changed while it was planned")
+            return
+        moved = dict(zip(before, after, strict=True))
+        self.keys = {moved[step]: key for step, key in self.keys.items()}
+        self.doubts = {moved[step]: doubt for step, doubt in self.doubts.items()}
+
 
 def identify(
     call: str,

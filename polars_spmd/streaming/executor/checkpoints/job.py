@@ -106,8 +106,7 @@ class CheckpointJob:
 
         def fits(job: SavedJob) -> bool:
             is_same_command = job.record.command == self.spec.record.command
-            # One that ended before its first query still outdates those before it.
-            if name in job.queries or (is_same_command and not job.records):
+            if name in job.queries or (is_same_command and job.record.is_fresh and not job.records):
                 return True
             is_same_write = write is not None and any(e.write == write for e in job.records)
             has_same_step = any(not set(steps).isdisjoint(e.steps) for e in job.records)
@@ -116,7 +115,9 @@ class CheckpointJob:
         with self._lock:
             if self._others is None:
                 self._look_around()
-            if not self._earlier and not self._has_hinted:
+            # A run that was killed before it had found its own forerunner leaves that to this one.
+            is_complete = self._earlier and self._earlier[-1].record.is_fresh
+            if not is_complete and not self._has_hinted:
                 self._choose(fits, say)
             return self._earlier
 
@@ -143,10 +144,15 @@ class CheckpointJob:
     def _choose(self, fits: Callable[[SavedJob], bool], say: Say) -> None:
         others = self._others or []
         may_resume = [each for each in others if self.spec.resume or self._is_restart_of(each)]
-        for job in filter(fits, may_resume):
-            later = [job, *(each for each in others if job.id in each.resumes)]
+        oldest = self._earlier[-1].id if self._earlier else "z"
+        for job in (each for each in may_resume if each.id < oldest and fits(each)):
+            # One that was killed before its first record may have noted only some of the runs.
+            later = [job]
+            later += (
+                e for e in others if {job.id, *([] if e.queries else job.resumes)} & {*e.resumes}
+            )
             if not any(self._is_active(each, waits=True) for each in later):
-                ids = {each for one in later for each in (one.id, *one.resumes)}
+                ids = {each for one in (*later, *self._earlier) for each in (one.id, *one.resumes)}
                 self._take_up(sorted((e for e in others if e.id in ids), key=lambda e: e.id), say)
                 return
         for job in () if may_resume or self.spec.resume else filter(fits, others):
@@ -197,14 +203,12 @@ def remove_finished(folder: CheckpointFolder, job: SavedJob, stores: dict[str, S
             for each in unmatched
         )
 
-    jobs = [each for each in saved_jobs(folder) if each.id != job.id] if job.resumes else []
-    done = [each for each in jobs if each.id in job.resumes and is_completed(each)]
+    def is_false_start(other: SavedJob) -> bool:
+        is_alike = other.record.command == job.record.command and not other.record.is_fresh
+        return is_alike and not other.queries and not other.is_running(waits=False)
+
+    jobs = [] if job.record.is_fresh else [e for e in saved_jobs(folder) if e.id != job.id]
+    done = [e for e in jobs if (is_completed(e) if e.id in job.resumes else is_false_start(e))]
     needed = {name for each in jobs if each not in done for name in each.resumes}
     done = [each for each in done if each.id not in needed]
-    if len(done) < len(set(job.resumes) & {each.id for each in jobs}):
-        # Its records name the tokens of the earlier runs too, which those that stay still need.
-        kept = [each for each in jobs if each.id in job.resumes and each not in done]
-        tokens = {file for each in kept for record in each.records for file in record.token_files}
-        for record in (each for one in (job, *done) for each in one.records):
-            record.token_files = [file for file in record.token_files if file not in tokens]
     return remove_jobs(folder, [*reversed(done), job], stores)

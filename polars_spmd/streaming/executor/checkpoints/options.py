@@ -44,7 +44,7 @@ def absolute(location: str) -> str:
     return location if path is None else os.path.abspath(path)
 
 
-def job_spec(checkpoint_dir: object, resume: object) -> JobSpec | None:
+def job_spec(checkpoint_dir: object, resume: object, *, is_root: bool = True) -> JobSpec | None:
     """`None` without a folder, from either the option or `polars-spmd run`."""
     if not isinstance(resume, bool):
         raise TypeError(f"resume must be True or False, not {resume!r}")
@@ -61,8 +61,10 @@ def job_spec(checkpoint_dir: object, resume: object) -> JobSpec | None:
         return None
     location = absolute(os.fsdecode(location))
     script, *arguments = sys.argv or [""]
-    command = digest(ascii([os.path.abspath(script), arguments, next(_engines)]))
-    record = JobRecord(ascii(os.path.basename(script))[1:-1], command, _restarts())
+    engine = next(_engines) if is_root else None  # Ranks may be threads of one process.
+    command = digest(ascii([os.path.abspath(script), arguments, engine]))
+    name, restarts = ascii(os.path.basename(script))[1:-1], _restarts()
+    record = JobRecord(name, command, restarts, is_fresh=not (resume or any(restarts.values())))
     is_kept = KEEP in os.environ and location == os.environ.get(FOLDER)
     return JobSpec(location, resume, new_job_id(), record, not is_kept)
 

@@ -69,7 +69,7 @@ class PieceStore:
         # The time that UDFs have taken for the work that is now saved.
         self.saved_seconds = 0.0
 
-    def seconds_for(self, size: int) -> float:
+    def seconds_for(self, size: float) -> float:
         return self.speed.latency + self.speed.seconds_for(size)
 
     def report_damage(self, context: ExecutionContext) -> None:

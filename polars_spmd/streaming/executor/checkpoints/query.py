@@ -87,7 +87,7 @@ class QueryCheckpoints:
         settings: object,
     ) -> LogicalPlan | None:
         """If an earlier run has finished the query: a plan that only reads its saved results."""
-        context, self._outputs = self._context, outputs_of(roots)
+        context, self._roots, self._outputs = self._context, roots, outputs_of(roots)
         inputs = find_inputs(context, inputs_first(roots), self._gather)
         self._files = [file for each in inputs.values() for file in each.files]
 
@@ -153,11 +153,19 @@ class QueryCheckpoints:
         context.recorder.note("finished by an earlier run")
         return LogicalPlan(results, context.settings, [])
 
+    def _follow(self, roots: Sequence[Step]) -> None:
+        """Planning has read the steps anew, since the files have changed while it listed them."""
+        self._outputs = outputs_of(roots)
+        if self._context.is_root:
+            self._query.move_to(self._roots, roots)
+
     def begin(
         self, plan: LogicalPlan, context: ExecutionContext, inputs: Inputs
     ) -> tuple[PlanCheckpoints, JobCommit | None]:
         """For a query that has to run, once ranks agree on its plan. Only rank 0 gets a commit."""
         commit = None
+        if plan.roots is not self._roots:
+            self._follow(plan.roots)
 
         def find() -> tuple[PlanKeys, str, str]:
             nonlocal commit

@@ -22,6 +22,8 @@ class JobRecord(msgspec.Struct):
     command: str
     # For `run --retries` and Slurm: their ID for the job, and how often they have restarted it.
     restarts: dict[str, int]
+    # Whether it was to reuse nothing, and so outdates the runs before it.
+    is_fresh: bool
 
 
 class QueryRecord(msgspec.Struct):

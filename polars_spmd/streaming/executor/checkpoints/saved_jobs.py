@@ -8,7 +8,8 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from polars_spmd.common.caching import cached_property
@@ -50,7 +51,7 @@ class SavedJob:
     @cached_property
     def record(self) -> JobRecord:
         found = read_record(self._folder, f"{self.id}/job.json", JobRecord)
-        return found or JobRecord("", "", {})
+        return found or JobRecord("", "", {}, is_fresh=False)
 
     @cached_property
     def resumes(self) -> list[str]:
@@ -88,23 +89,34 @@ class SavedJob:
 
 
 def remove_jobs(
-    folder: CheckpointFolder, jobs: Iterable[SavedJob], stores: Mapping[str, Store] | None = None
+    folder: CheckpointFolder, jobs: Sequence[SavedJob], stores: Mapping[str, Store]
 ) -> list[str]:
-    """With their tokens. `stores` reaches those by URL. Returns the URLs of those that stay."""
-    jobs, left = list(jobs), []
-    tokens = {each for job in jobs for record in job.records for each in record.token_files}
+    """With their tokens, and those that `stores` has by URL. Returns the URLs of any that stay.
+
+    A token that another job's records name is that job's too, and is kept.
+    """
+    tokens = {url: server for job in jobs for e in job.records for url, server in e.token_files}
+    tokens |= {url: server_of(store) for url, store in stores.items()}
+    if tokens:
+        ids = {each.id for each in jobs}
+        related = ids.union(*(each.resumes for each in jobs))
+        others = (e for e in saved_jobs(folder) if e.id not in ids and related & {e.id, *e.resumes})
+        for url, _ in (file for job in others for each in job.records for file in each.token_files):
+            tokens.pop(url, None)
     # First, since a job that had lost only its tokens would make its commits again.
     for job in jobs:
         folder.remove_all(f"{job.id}/queries")
         folder.remove_all(job.id)
-    for url, server in sorted(tokens):
-        if not os.path.basename(url).startswith(TOKEN):
-            continue
-        store = (stores or {}).get(url) or ((found := source_at(url)) and found.store)
-        try:
-            if not store or server_of(store) != server:
-                raise PermissionError
+    return [
+        url for url, server in tokens.items() if not _remove_token(url, server, stores.get(url))
+    ]
+
+
+def _remove_token(url: str, server: str, store: Store | None) -> bool:
+    if store is None and (found := source_at(url)) is not None:
+        store = found.store
+    with suppress(OSError):
+        if store and server_of(store) == server and os.path.basename(url).startswith(TOKEN):
             store.remove([url.removeprefix(store.url(""))])
-        except OSError:
-            left.append(url)
-    return left
+            return True
+    return False

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from polars_spmd.common.graph import count_readers
+from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Distribution, OnRootRank, Replicated
 from polars_spmd.streaming.executor.checkpoints.pieces import PAYOFF, PieceStore
@@ -74,6 +75,14 @@ class StageCheckpoints:
         began, self._thread.began = self._thread.began, self._clock()
         self._unsaved[operator] += self._thread.began - began
 
+    def _seconds(self, operator: Operator, source: Operator) -> float:
+        self._count_time(operator)
+        return sum(self._unsaved[each] for each in {operator, source})
+
+    def _pays(self, source: Operator, seconds: float, cost: float) -> bool:
+        least = _LEAST_SECONDS_OF_SCAN if source in self._tables.scans else _LEAST_SECONDS
+        return seconds >= max(least, PAYOFF * cost)
+
     def before_result(self, result: Operator, partition: Partition) -> Partition:
         """Returns the result's input, which it may have computed."""
         if (key := self._tables.result_keys.get(result)) is None:
@@ -92,14 +101,24 @@ class StageCheckpoints:
         moved: Partition,
         *,
         is_intact: bool,
-    ) -> None:
-        """`is_intact` says whether all rows of that input have gone into the exchange."""
+    ) -> Partition:
+        """`is_intact` says whether all rows of that input have gone into the exchange.
+
+        Returns `moved`, which it may have computed.
+        """
         source = operator.inputs[position]
         key = self._tables.keys.get(source)
         keeps_order = not source.ordered or isinstance(distribution, OnRootRank | Replicated)
         is_offered_elsewhere = self._readers[source] > 1 or operator in self._tables.result_keys
         if key and keeps_order and not is_offered_elsewhere and not moved.positions:
+            if is_intact and moved.table is None:  # A sort leaves its last step to Polars.
+                size = moved.estimated_rows * row_bytes(source.schema) / self._context.size
+                pays = self._pays(
+                    source, self._seconds(operator, source), self._store.seconds_for(size)
+                )
+                moved = self._context.hold(moved) if pays else moved
             self._offer(operator, position, source, key, moved, moved.table if is_intact else None)
+        return moved
 
     def after_stage(self, operator: Operator, output: Partition, *, is_intact: bool) -> None:
         self._unsaved[operator] += sum(self._unsaved[e] / self._readers[e] for e in operator.inputs)
@@ -122,15 +141,13 @@ class StageCheckpoints:
             table = MemoryTable(context.collect(source.empty))
         elif table is not None and partition.is_replicated:
             table = table.slice(movement.even_spans(table.height, context.size)[context.rank])
-        self._count_time(operator)
-        seconds = sum(self._unsaved[each] for each in {operator, source})
+        seconds = self._seconds(operator, source)
         own = table and (table.height, table.bytes, seconds, store.seconds_for(table.bytes))
         if not all(by_rank := context.allgather(vote, own)) or table is None:
             return
         heights, sizes, times, costs = zip(*by_rank, strict=True)
-        least = _LEAST_SECONDS_OF_SCAN if source in self._tables.scans else _LEAST_SECONDS
         is_needed = place == "result" and (self._tables.has_commit or sum(sizes) <= _SMALL_RESULT)
-        if is_needed or max(times) >= max(least, PAYOFF * max(costs)):
+        if is_needed or self._pays(source, max(times), max(costs)):
             attempt = f"{self._tables.attempt}{vote.index:x}"
             write_table(context, store, key, attempt, table, movement.spans_of(heights))
             if context.is_root and not any(heights):
