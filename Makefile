@@ -22,7 +22,8 @@ $(READY): requirements/polars$(POLARS).lock pyproject.toml
 # These kill writers and ranks over and over, which takes minutes.
 CRASHES := $(addprefix tests/streaming/storage/test_,crashes.py object_crashes.py signals.py) \
   tests/streaming/sinks/test_recovery.py tests/collectives/bootstrap/test_lost_ranks.py \
-  $(addprefix tests/engine/remote/test_,recovery.py tables.py)
+  $(addprefix tests/engine/remote/test_,recovery.py tables.py checkpoints.py) \
+  tests/engine/cli/test_checkpoints.py tests/integration/kills
 
 test: $(READY)
 	$(VENV)/bin/$(PYTEST) $(addprefix --ignore=,$(CRASHES)) $(ARGS)

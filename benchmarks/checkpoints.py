@@ -26,7 +26,7 @@ _UDF_ROWS = 1_000_000
 
 
 def stretched(text: str) -> str:
-    """About 10 microseconds of Python."""
+    """A few microseconds of Python, for 64 bytes of output."""
     value = text.encode()
     for _ in range(16):
         value = hashlib.sha256(value).digest()
@@ -49,10 +49,10 @@ def udf_jobs(dataset: Dataset, folder: Path) -> dict[str, Work]:
     waves = pl.col("o_totalprice").map_batches(smoothed, pl.Float64, is_elementwise=True)
     output = folder / "output.parquet"
     return {
-        "10 µs a row, to a file": lambda e: (
+        "hashes by row, to a file": lambda e: (
             orders().with_columns(hashed).sink_parquet(output, engine=e)
         ),
-        "10 µs a row, then a shuffle": lambda e: (
+        "hashes by row, then a shuffle": lambda e: (
             orders()
             .with_columns(hashed)
             .group_by("o_custkey")

@@ -16,8 +16,9 @@ from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import local_path
 from polars_spmd.streaming.storage.sources import ListedSource
 
-# Until writes have been timed: the seconds for any file, and the bytes of a second.
-_LOCAL_GUESS, _REMOTE_GUESS = (0.001, 400e6), (0.02, 50e6)
+# Until writes have been timed: the seconds for any file, and the bytes of a second. A speed that
+# is too high costs a few writes, and one that is too low would never be measured.
+_LOCAL_GUESS, _REMOTE_GUESS = (0.001, 1e9), (0.02, 200e6)
 # The time of a smaller write is all latency.
 _SMALL_WRITE = 1 << 18
 # The guess counts as much as a write of so many bytes.

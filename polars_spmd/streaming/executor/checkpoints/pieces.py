@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import time
+import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,9 +23,9 @@ if TYPE_CHECKING:
     from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 # Work is saved if it takes this many times as long as saving it.
-PAYOFF = 20
+PAYOFF = 30
 
-_NAME = re.compile(r"(\d+)-(\d+)-(\w+)-([0-9a-f]{32})\.arrow(\.aes)?")
+_NAME = re.compile(r"(\d+)-(\d+)-(\w+)-([0-9a-f]{8})\.arrow(\.aes)?")
 _NONCE_BYTES = 12
 _LARGEST_PIECE = 64 << 20
 
@@ -133,7 +134,5 @@ class PieceStore:
 
 
 def _checksum(stem: str, content: bytes) -> str:
-    """Of the name too, so that a file cannot stand for other rows."""
-    hashed = hashlib.sha256(stem.encode())
-    hashed.update(content)
-    return hashed.hexdigest()[:32]
+    """CRC-32, of the name too, so that a file cannot stand for other rows."""
+    return f"{zlib.crc32(content, zlib.crc32(stem.encode())):08x}"

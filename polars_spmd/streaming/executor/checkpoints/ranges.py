@@ -13,6 +13,8 @@ from polars_spmd.streaming.storage import termination
 
 # A rank saves its work once that is this fraction of all that it has done, or this many seconds.
 _FRACTION, _LONGEST_WAIT = 1 / 20, 20.0
+# A step that has run for that long has more to lose, and is saved at a higher cost.
+_PAYOFF_OF_LONG_STEP = 5
 
 
 class SavedRanges:
@@ -62,8 +64,10 @@ class UnsavedWork:
         self._is_closed = self._defers_sigterm = False
 
     def pays(self, seconds: float, size: float) -> bool:
-        """Whether work that takes so long is worth writing so many bytes, latency apart."""
-        return seconds >= min(_LONGEST_WAIT, PAYOFF * self._store.speed.seconds_for(size))
+        """Call it for each run: whether that was worth writing so many bytes, latency apart."""
+        self._all_seconds += seconds
+        payoff = PAYOFF if self._all_seconds < _LONGEST_WAIT else _PAYOFF_OF_LONG_STEP
+        return seconds >= payoff * self._store.speed.seconds_for(size)
 
     def add(self, span: range, checksum: int, rows: pl.DataFrame, seconds: float) -> None:
         """`checksum` is that of the input rows at the positions `span`."""
@@ -78,7 +82,6 @@ class UnsavedWork:
             self._checksum += checksum
             self._bytes += bytes_of(rows)
             self._seconds += seconds
-            self._all_seconds += seconds
             due = max(PAYOFF * self._store.speed.latency, _FRACTION * self._all_seconds)
             if self._seconds >= min(due, _LONGEST_WAIT) or self._bytes >= self._most_bytes:
                 self.flush()

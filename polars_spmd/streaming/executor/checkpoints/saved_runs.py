@@ -33,7 +33,7 @@ _INDEX = helper_name("row of a run")
 # A function of batches starts with so few rows, and gets more while a call takes less than this.
 _FIRST_BATCH, _LONGEST_BATCH = 64, 10.0
 # Hashing a byte takes about this fraction of the time to write one.
-_HASHING = 1 / 8
+_HASHING = 1 / 4
 
 
 @dataclass
