@@ -22,13 +22,13 @@ from benchmarks.tpch.queries import QUERIES
 
 Work = Callable[[spmd.SPMDEngine], pl.DataFrame | None]
 
-_UDF_ROWS = 1_000_000
+_UDF_ROWS = 500_000
 
 
 def stretched(text: str) -> str:
-    """A few microseconds of Python, for 64 bytes of output."""
+    """Some microseconds of Python, for 64 bytes of output."""
     value = text.encode()
-    for _ in range(16):
+    for _ in range(64):
         value = hashlib.sha256(value).digest()
     return value.hex()
 
@@ -88,14 +88,17 @@ def measure(dataset: Dataset, folder: Path, rounds: int) -> None:
         spmd.SPMDEngine(**options) as plain,
         spmd.SPMDEngine(checkpoint_dir=saved, **options) as own,
     ):
+        seen: set[Path] = set()
 
         def show(name: str, without: float, with_: float) -> None:
+            new = set(saved.rglob("*.arrow")) - seen
+            seen.update(new)
+            size = sum(each.stat().st_size for each in new) / 2**20 / rounds
             if plain.rank == 0:
-                size = sum(each.stat().st_size for each in saved.rglob("*.arrow")) / 2**20
                 print(f"{name:<30}{without:>9.2f}{with_:>9.2f}{with_ / without:>8.3f}{size:>12.1f}")
 
         if plain.rank == 0:
-            print(f"{'seconds':<30}{'without':>9}{'with':>9}{'ratio':>8}{'MiB so far':>12}")
+            print(f"{'seconds':<30}{'without':>9}{'with':>9}{'ratio':>8}{'MiB saved':>12}")
         queries = [
             medians(lambda e, q=query: q(dataset.scan()).collect(engine=e), [plain, own], rounds)
             for query in QUERIES.values()

@@ -132,6 +132,8 @@ class QueryEffects:
                 self.commit.is_complete = True
             case "source":
                 self.has_read_python_source = True
+            case "items":  # A job with checkpoints expects to load an item twice.
+                self.has_read_python_source |= self.packed.pool.job is None
             case "function":
                 self.has_called_function = True
             case "global":

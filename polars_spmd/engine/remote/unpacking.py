@@ -131,7 +131,7 @@ def watch_variables(udfs: Mapping[bytes, Any]) -> Callable[[], None]:
 def _announced(source: Callable[..., Any], channel: DriverChannel) -> Callable[..., Any]:
     if (loader := item_loader_in([source])) is None:
         return _AnnouncedSource(source, channel)
-    loader.announce = partial(channel.call, "source")  # A wrapper would hide it from `translate`.
+    loader.announce = partial(channel.call, "items")  # A wrapper would hide it from `translate`.
     return source
 
 

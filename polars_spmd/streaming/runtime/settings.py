@@ -92,6 +92,8 @@ class Settings:
     spread_groups_fraction: float = 1 / 16
     # A rank sends this much of one of a table's partitions to its writer, and writes the rest.
     partition_bytes: int = 1 << 27
+    # With checkpoints, a scan of this many bytes and files for each rank is saved as it runs.
+    resumable_scan: tuple[int, int] = (1 << 27, 4)
     # How many stages may run beside the one whose turn it is.
     concurrent_stages: int = 2
     # A stage whose sources all have fewer rows is not worth a thread.

@@ -212,13 +212,25 @@ class FileScan(Source):
         partition = self.partition(context) if prefetched is None else prefetched.result()
         if self.format.is_columnar:
             partition = partition.replace(rereadable_from="network" if self.is_remote else "disk")
-        if self.takes_join_filters or context.on_gpu:
+        if self.takes_join_filters or context.on_gpu or not (flagged := self._flagged):
             return partition
-        # A rank's partition would keep a false flag that the whole table loses.
-        claimed = self.format.sorting_columns(self._files) & self.schema.keys()
-        if not claimed:
-            return partition
-        return partition.through(lambda frame: without_sorted_flags(frame, claimed))
+        return partition.through(lambda frame: without_sorted_flags(frame, flagged))
+
+    @property
+    def _flagged(self) -> Set[str]:
+        """A rank's partition would keep a false sorted flag on these that the whole table loses."""
+        return self.format.sorting_columns(self._files) & self.schema.keys()
+
+    @property
+    def file_weights(self) -> list[int]:
+        """Empty unless its files can be read apart from each other, and no join filters them."""
+        is_apart = not (self._needs_positions or self.takes_join_filters or self.range_key)
+        return [file.weight for file in self._files] if is_apart and self._odd_rank is None else []
+
+    def of_files(self, positions: range) -> pl.LazyFrame:
+        files = self._files[positions.start : positions.stop]
+        frame = self._joined([self._table_to_read.of_files(files)] if files else [])
+        return without_sorted_flags(frame, self._flagged) if self._flagged else frame
 
     def partition(self, context: ExecutionContext) -> Partition:
         """Collective: this rank's rows, as yet unread."""

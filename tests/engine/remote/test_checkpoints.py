@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+import polars_spmd as spmd
 from tests.engine.remote.support import die, kill_at
 from tests.support.checkpoints import count_call
 
@@ -39,6 +40,13 @@ def test_a_lost_rank_costs_only_its_unsaved_work(new_engine, rows, tmp_path):
         assert_frame_equal(scores.collect(engine=engine), rows.with_columns(pl.col("id") * 3))
         assert (tmp_path / "fired").exists()
         assert (tmp_path / "calls").stat().st_size <= 1.15 * ROWS
+
+        (tmp_path / "fired").rename(tmp_path / "armed")
+        score = scoring(str(tmp_path), fatal_call=0)
+        items = spmd.from_map(
+            lambda n: pl.select(id=n).select(score), range(9), schema={"id": pl.Int64}
+        )
+        assert items.collect(engine=engine)["id"].to_list() == list(range(0, 27, 3))
 
         # A new rank 0 must not take an equal query for one that the job has run already.
         kill_at(engine, 0, "polars_spmd.streaming.storage.writer:Writer.prepare")

@@ -79,7 +79,9 @@ def attempt(job, random, expected, *, is_killed):
         save_everything(setattr)
     sys.addaudithook(on_event)
     ranks, strategy = random.randint(1, 5), random.choice(list(STRATEGIES))
-    settings = RANDOM_ORDER if random.random() < 0.3 else None
+    settings = (RANDOM_ORDER if random.random() < 0.3 else {}) | {
+        "resumable_scan": (0, random.choice([0, 4]))
+    }
     options = {"checkpoint_dir": job.folder / "checkpoints", "resume": True, "fallback": "silent"}
     by_rank = on_ranks(program, ranks, strategy, settings, progress=False, **options)
     faults = [

@@ -13,6 +13,7 @@ from tests.integration.differential.frames import ORDERED, Order
 from tests.integration.differential.running import fault, outcome
 from tests.integration.differential.tables import IMPORTS
 from tests.integration.differential.trial import Trial, small_tables
+from tests.support.ranks import cut
 
 SCHEMA = {"id": pl.Int64, "key": pl.Int64, "value": pl.Int64}
 ENDS = ("collect", "file", "parts", "csv", "append", "in place", "parts in place", "differential")
@@ -121,7 +122,7 @@ class GeneratedJob:
     def prepare(self):
         """Writes the inputs. Returns what plain Polars gives for each query."""
         (self.folder / "input").mkdir()
-        for at, part in enumerate([self._rows()[:15], self._rows()[15:]]):
+        for at, part in enumerate(cut(self._rows(), 1, 0, 14, 5, 9, 12)):
             part.write_parquet(self.folder / "input" / f"{at}.parquet", row_group_size=4)
         expected = []
         for at, (end, source, steps) in enumerate(self.queries):

@@ -16,6 +16,7 @@ from polars_spmd.streaming.operators.rowwise import Filter, Project, RowWise
 from polars_spmd.streaming.operators.sources import Source
 from polars_spmd.streaming.optimizer import udf_balance
 from polars_spmd.streaming.scans.items import ItemScan
+from polars_spmd.streaming.scans.operator import FileScan
 
 
 def repeatable_scans(operators: Sequence[Operator]) -> set[Operator]:
@@ -92,7 +93,7 @@ def progress_keys(operators: Sequence[Operator], query: IdentifiedQuery) -> dict
     """
     may_stop = udf_balance.read_in_part(operators, udf_balance.is_head)
     endless = at_or_above(operators, lambda each: isinstance(each, Source) and not each.repeatable)
-    may_stop |= endless & udf_balance.read_in_part(operators, udf_balance.is_stream)
+    may_stop |= endless & udf_balance.read_in_part(operators, _stops)
     must_stay, keys = pinned(operators, query), dict[Operator, str]()
     for each in operators:
         if (step := each.origin_step) not in query.keys or step is None:
@@ -109,6 +110,26 @@ def progress_keys(operators: Sequence[Operator], query: IdentifiedQuery) -> dict
                 own = each.describe(), each.schema, each.inputs[0].schema
                 keys[each] = key_of("rows", query.keys[step], own, is_row_wise or each.ordered)
     return keys
+
+
+def scans_with_steps(operators: Sequence[Operator]) -> dict[FileScan, list[Operator]]:
+    """For each scan of files, the row-wise steps without a UDF that alone read all its rows."""
+    readers, may_stop = count_readers(operators), udf_balance.read_in_part(operators, _stops)
+    # By the last step so far.
+    chains: dict[Operator, tuple[FileScan, list[Operator]]] = {}
+    for each in operators:
+        if isinstance(each, FileScan) and each.file_weights and each not in may_stop:
+            chains[each] = each, []
+        elif isinstance(each, RowWise) and not each.udfs:
+            (source,) = each.inputs
+            if source in chains and readers[source] == 1:
+                chains[each] = chains.pop(source)
+                chains[each][1].append(each)
+    return dict(chains.values())
+
+
+def _stops(operator: Operator) -> bool:
+    return udf_balance.is_head(operator) or udf_balance.is_stream(operator)
 
 
 def _work_of(operator: Project | Filter) -> object:

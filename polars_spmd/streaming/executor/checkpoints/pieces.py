@@ -85,7 +85,7 @@ class PieceStore:
             text = f"reused no saved results, which are damaged or for other {unit}"
         context.recorder.note(text)
         if context.is_root:
-            self.say(logging.INFO if reused else logging.WARNING, f"a UDF's step {text}")
+            self.say(logging.INFO if reused else logging.WARNING, f"a step {text}")
 
     def tag_of(self, checksum: int) -> str:
         """The checksum of a few rows would give them away."""

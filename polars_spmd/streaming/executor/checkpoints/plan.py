@@ -21,9 +21,9 @@ from polars_spmd.streaming.executor.checkpoints.ranges import UnsavedWork
 from polars_spmd.streaming.executor.checkpoints.resumable import (
     ResumableGroups,
     ResumableRows,
-    resumable_items,
 )
 from polars_spmd.streaming.executor.checkpoints.saved_runs import StepCheckpoints
+from polars_spmd.streaming.executor.checkpoints.sources import ResumableScan, resumable_items
 from polars_spmd.streaming.executor.checkpoints.stages import StageCheckpoints, TablesToSave
 from polars_spmd.streaming.executor.checkpoints.tables import SavedScan, first_sound, whole_tables
 from polars_spmd.streaming.operators.aggregate import Aggregate
@@ -72,7 +72,8 @@ class PlanKeys:
         return found
 
     def look_up(self, folder: CheckpointFolder, runs: Sequence[str]) -> None:
-        wanted = sorted({*self.tables.values(), *self.progress.values()}) if runs else []
+        tables = self.tables.values()
+        wanted = sorted({*tables, *map(_by_files, tables), *self.progress.values()}) if runs else []
         found = in_parallel(partial(find_pieces, folder, runs), wanted)
         self.pieces = {key: pieces for key, pieces in zip(wanted, found, strict=True) if pieces}
 
@@ -101,6 +102,7 @@ class PlanCheckpoints:
         scans = keys.repeatable_scans(live)
         self._progress = {operators[at]: key for at, key in found.progress.items()}
         self._pieces = found.pieces
+        self._columns = {each: [*each.schema] for each in tables}
         pairs = zip(plan.results, found.results, strict=False)
         results: dict[Operator, str] = {
             result: key for result, key in pairs if key and result.inputs[0] not in restored
@@ -139,16 +141,11 @@ class PlanCheckpoints:
 
     def _attach(self, plan: LogicalPlan) -> StageCheckpoints:
         context, operators, exchanges = self._context, plan.operators, self._exchanges
+        # A scan that several branches have come to share is no longer what its key says.
+        kept = (e for e in self._tables.keys.items() if [*e[0].schema] == self._columns[e[0]])
+        self._tables.keys = dict(kept)
         for operator in (each for each in operators if each in self._progress):
-            key, verdicts = self._progress[operator], exchanges.add_minor("what is saved")
-            self._unsaved.append(UnsavedWork(self._store, key, piece_bytes(context)))
-            own = StepCheckpoints(
-                self._store,
-                self._unsaved[-1],
-                self._pieces.get(key, ()),
-                partial(context.allgather, verdicts),
-                self._input_key(operator, f"{self._attempt}{verdicts.index:x}"),
-            )
+            own = self._for_step(operator, self._progress[operator])
             if isinstance(operator, ItemScan):
                 resumable_items(context, operator, own)
             elif isinstance(operator, Aggregate | WholeGroups):
@@ -156,7 +153,22 @@ class PlanCheckpoints:
             elif isinstance(operator, RowWise):
                 is_scan = operator.inputs[0] in self._tables.scans
                 operator.resumable = ResumableRows(operator, own, exchanges, is_scan=is_scan)
+        least_bytes, least_files = (each * context.size for each in plan.settings.resumable_scan)
+        for scan, steps in keys.scans_with_steps(operators).items():
+            last, weights = [scan, *steps][-1], scan.file_weights
+            if (key := self._tables.keys.get(last)) is None:
+                continue
+            is_large = sum(weights) >= least_bytes and len(weights) >= least_files
+            if is_large or _by_files(key) in self._pieces:
+                last.resumable = ResumableScan(scan, steps, self._for_step(last, _by_files(key)))
         return StageCheckpoints(context, self._store, self._tables, operators, exchanges)
+
+    def _for_step(self, operator: Operator, key: str) -> StepCheckpoints:
+        verdicts = self._exchanges.add_minor("what is saved")
+        self._unsaved.append(unsaved := UnsavedWork(self._store, key, piece_bytes(self._context)))
+        gather = partial(self._context.allgather, verdicts)
+        input_key = self._input_key(operator, f"{self._attempt}{verdicts.index:x}")
+        return StepCheckpoints(self._store, unsaved, self._pieces.get(key, ()), gather, input_key)
 
     def _input_key(self, operator: Operator, attempt: str) -> tuple[str, str] | None:
         """Unless its input comes in the same order in every run."""
@@ -167,6 +179,11 @@ class PlanCheckpoints:
             below = below.inputs[0]
         is_saved = isinstance(below, RowWise) and below in self._progress
         return None if is_saved or isinstance(below, Source) else (key, attempt)
+
+
+def _by_files(key: str) -> str:
+    """For the same rows as `key`, saved by ranges of a scan's files."""
+    return key_of("files", key)
 
 
 def _kind_of(operator: Operator) -> str:

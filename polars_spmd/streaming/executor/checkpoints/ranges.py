@@ -69,6 +69,10 @@ class UnsavedWork:
         payoff = PAYOFF if self._all_seconds < _LONGEST_WAIT else _PAYOFF_OF_LONG_STEP
         return seconds >= payoff * self._store.speed.seconds_for(size)
 
+    def may_pay(self, seconds: float, size: float) -> bool:
+        """Whether such runs will, once the step has taken long."""
+        return seconds >= _PAYOFF_OF_LONG_STEP * self._store.speed.seconds_for(size)
+
     def add(self, span: range, checksum: int, rows: pl.DataFrame, seconds: float) -> None:
         """`checksum` is that of the input rows at the positions `span`."""
         with self._lock:

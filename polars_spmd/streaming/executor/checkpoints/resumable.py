@@ -1,8 +1,6 @@
 """Runs the operators that call a UDF in such a way that their work is saved piece by piece."""
 
-import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,14 +8,11 @@ import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import bucket
 from polars_spmd.common.schemas import row_bytes, schema_of
-from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.movement import POSITION
 from polars_spmd.streaming.exchange.range_shuffle import SortedByPosition
 from polars_spmd.streaming.exchange.runs import Runs
-from polars_spmd.streaming.executor.checkpoints.pieces import piece_bytes
-from polars_spmd.streaming.executor.checkpoints.ranges import SavedRanges
 from polars_spmd.streaming.executor.checkpoints.saved_runs import (
     InputSaver,
     SavedFilter,
@@ -31,7 +26,6 @@ from polars_spmd.streaming.memory.tables import (
     MaterializedTable,
     MemoryTable,
     RowBatches,
-    joined,
     source_of,
     with_only,
 )
@@ -44,12 +38,9 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import SINGLE, SPLIT, typed_keys
-from polars_spmd.streaming.scans.items import ItemScan
 from polars_spmd.streaming.udfs.item_loader import read_once
 
 _BUCKET, _BUCKETS = helper_name("bucket"), 1 << 16
-# The rows of an item are held until it ends. Beyond this many pieces' bytes they are not saved.
-_LARGEST_ITEM = 4
 
 
 @dataclass
@@ -192,45 +183,3 @@ class ResumableGroups:
             ranks = pl.col(_BUCKET).cast(pl.UInt32) * context.size // _BUCKETS
             rows = movement.route(context, self._shuffle, rows, ranks, in_order=True)
         return context.table(sort_locally(context, rows, [SortKey(_BUCKET)], stable=True))
-
-
-def resumable_items(context: ExecutionContext, scan: ItemScan, own: StepCheckpoints) -> None:
-    """Collective: have `from_map` save its items' rows, and load only those that are not saved."""
-    load, pieces = scan.load, own.pieces
-    if pieces:
-        mine = [*enumerate(pieces)][context.rank :: context.size]
-        found = own.gather([at for at, each in mine if not own.store.is_sound(context, each)])
-        damaged = set().union(*found)
-        pieces = [each for at, each in enumerate(pieces) if at not in damaged]
-        if damaged:
-            own.store.report_damage(context)
-    saved = SavedRanges(own.store, pieces)
-    if own.pieces:
-        own.store.report_reuse(context, len(saved), scan.count, "items")
-
-    def loaded(position: int) -> Iterator[pl.DataFrame]:
-        frames, size, seconds = list[pl.DataFrame](), 0, 0.0
-        with closing(load(range(position, position + 1))) as batches:
-            began = time.monotonic()
-            for batch in batches:
-                seconds += time.monotonic() - began
-                size += bytes_of(batch := with_only(batch, [*scan.schema]))
-                is_held = size <= _LARGEST_ITEM * piece_bytes(context)
-                frames = [*frames, batch] if is_held else []
-                yield batch
-                began = time.monotonic()
-            seconds += time.monotonic() - began
-        if (frames or not size) and own.unsaved.pays(seconds, size):
-            rows = joined(frames) if frames else context.collect(scan.empty)
-            own.unsaved.add(range(position, position + 1), 0, rows, seconds)
-
-    def load_or_read(positions: range) -> Generator[pl.DataFrame]:
-        for position in positions:
-            if (piece := saved.at(position)) is None:
-                yield from loaded(position)
-            elif position == piece.start:
-                context.recorder.reused_rows += (rows := saved.read(piece)).height
-                yield rows
-        own.unsaved.flush()
-
-    scan.load = load_or_read

@@ -6,7 +6,8 @@ import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
-from polars_spmd.streaming.executor.checkpoints import stages
+from polars_spmd.streaming.executor.checkpoints import sources, stages
+from polars_spmd.streaming.scans.operator import FileScan
 from tests.support.checkpoints import ROWS
 
 
@@ -105,3 +106,47 @@ def test_a_cheap_scan_is_never_copied(job, monkeypatch):
     assert job.stop_after(program) == 999_994
     assert job.pieces() == []
     assert job.resume(program) == 999_994
+
+
+@pytest.mark.usefixtures("free_writes")
+@pytest.mark.parametrize(("before", "after"), [(1, 3), (2, 1), (2, 7)])
+def test_a_scan_of_many_files_goes_on_behind_those_that_it_has_read(
+    job, before, after, monkeypatch
+):
+    (folder := job.folder / "texts").mkdir()
+    for at, part in enumerate(job.rows.iter_slices(10)):
+        part.write_csv(folder / f"{at:02}.csv")
+    query = pl.scan_csv(folder).filter(pl.col("id") % 3 == 0).with_columns(-pl.col("key"))
+    read, of_files = [], FileScan.of_files
+
+    def reading(scan, positions):
+        if len(read) >= most_files:
+            raise ZeroDivisionError
+        read.extend(positions)
+        return of_files(scan, positions)
+
+    def program(engine):
+        return query.clone().collect(engine=engine)
+
+    monkeypatch.setattr(FileScan, "of_files", reading)
+    monkeypatch.setattr(sources, "GROWTH", 1)
+    most_files = 32
+    job.interrupt(program, before, settings={"resumable_scan": (0, 1)})
+    most_files, read[:] = 40, []
+
+    assert_frame_equal(job.resume(program, after), query.collect())
+    assert 0 < len(read) <= 8 + before
+
+
+@pytest.mark.usefixtures("free_writes")
+def test_a_scan_that_branches_share_is_not_saved_as_one_of_theirs(job):
+    def query():
+        table = pl.scan_parquet(job.input)
+        return pl.concat([table.select("id"), table.select(id="key")]).with_row_index()
+
+    def program(engine):
+        return query().with_columns(job.tripled()).collect(engine=engine)
+
+    job.interrupt(program, after=0, strategy="shared scans")
+    expected = query().with_columns(pl.col("id") * 3).collect()
+    assert_frame_equal(job.resume(program), expected)
