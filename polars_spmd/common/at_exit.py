@@ -6,12 +6,18 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 _callbacks = ExitStack()
+_last_callbacks = _callbacks.enter_context(ExitStack())
 
 
 def after_exit_handlers(callback: Callable[[], None]) -> Callable[[], None]:
     """Like `atexit.register`: the callback that was added last runs first."""
     _callbacks.callback(callback)
     return callback
+
+
+def after_the_job(callback: Callable[[], None]) -> None:
+    """Later still: once the other ranks have ended too."""
+    _last_callbacks.callback(callback)
 
 
 class _Last:

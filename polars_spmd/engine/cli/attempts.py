@@ -11,7 +11,7 @@ from polars_spmd.common.text import escaped
 from polars_spmd.engine.launcher.supervision import recording_signals
 from polars_spmd.streaming.executor.checkpoints import options
 from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
-from polars_spmd.streaming.executor.checkpoints.job import remove_finished
+from polars_spmd.streaming.executor.checkpoints.removal import remove_finished
 from polars_spmd.streaming.executor.checkpoints.saved_jobs import saved_jobs
 
 
@@ -30,22 +30,13 @@ class Attempts:
     resume: bool
     retries: int
 
-    def run(
-        self,
-        start: Callable[[Mapping[str, str], list[int]], AttemptOutcome],
-        *,
-        keeps: bool = False,
-    ) -> int:
-        """`start` gets environment variables, and the list of stopping signals so far.
-
-        With `keeps` or retries, checkpoints outlast their engines until the whole script is done.
-        """
+    def run(self, start: Callable[[Mapping[str, str], list[int]], AttemptOutcome]) -> int:
+        """`start` gets environment variables, and the list of stopping signals so far."""
         job, variables = secrets.token_hex(8), {options.RESUME: "1"} if self.resume else {}
         folder = None
         if self.checkpoint_dir is not None:
             folder = checkpoint_folder(self.checkpoint_dir)
             variables[options.FOLDER] = options.absolute(self.checkpoint_dir)
-            variables |= {options.KEEP: "1"} if keeps or self.retries else {}
         with recording_signals() as received:
             for attempt in range(self.retries + 1):
                 status, is_lost = start(variables | {options.ATTEMPT: f"{job} {attempt}"}, received)
@@ -68,7 +59,7 @@ def checkpoint_folder(location: str) -> CheckpointFolder:
 
 
 def _remove_checkpoints(folder: CheckpointFolder, run: str) -> None:
-    """Also those of an engine that the script has never closed."""
+    """Those of the engines that the script has not closed, such as the one of `--driver`."""
     try:
         ids = [each.id for each in saved_jobs(folder) if run in each.record.restarts]
         left = []

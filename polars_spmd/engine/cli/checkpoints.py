@@ -6,7 +6,8 @@ from polars_spmd.common.sizes import show_size
 from polars_spmd.common.text import escaped
 from polars_spmd.engine.cli.attempts import checkpoint_folder
 from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
-from polars_spmd.streaming.executor.checkpoints.saved_jobs import SavedJob, remove_jobs, saved_jobs
+from polars_spmd.streaming.executor.checkpoints.removal import remove_jobs
+from polars_spmd.streaming.executor.checkpoints.saved_jobs import SavedJob, saved_jobs
 
 
 def list_checkpoints(path: str, *, remove: bool) -> int:
@@ -32,5 +33,5 @@ def _line(folder: CheckpointFolder, job: SavedJob, state: str | None, remove: bo
     sizes = folder.sizes_under(job.id)
     pieces = sum("/rows-" in path for path in sizes)
     contents = f"queries: {len(job.queries)}, pieces: {pieces}, {show_size(sum(sizes.values()))}"
-    state = state or ("removed" if remove else "stopped")
+    state = state or ("removed" if remove else "outdated" if job.is_outdated else "stopped")
     return f"{job.id}  {job.record.script or '?'}  {state}  {contents}"

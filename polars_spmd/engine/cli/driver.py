@@ -54,7 +54,7 @@ def run_driver(program: Sequence[str], options: Mapping[str, Any], attempts: Att
             time.sleep(_POLL)
         return AttemptOutcome(code if code >= 0 else 128 - code, code < 0 or code == _LOST_A_RANK)
 
-    return attempts.run(start, keeps=True)
+    return attempts.run(start)
 
 
 def drive() -> None:

@@ -85,6 +85,9 @@ class DefaultEngine(ProcessEngine):
         self._always_distribute |= self._pool.job is not None
         self._watch_seed()
 
+    def _end_job(self) -> None:
+        """It closes at any exit. The command, which sees the status, removes the checkpoints."""
+
     def _watch_seed(self) -> None:
         @functools.wraps(pl.set_random_seed)
         def set_random_seed(seed: int) -> None:

@@ -35,14 +35,15 @@ from polars_spmd.engine.remote.query import RemoteQuery
 from polars_spmd.engine.remote.running_queries import RunningQueries, Work
 from polars_spmd.engine.remote.tables import RemoteTable, showing_remote_tables, when_dropped
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
-from polars_spmd.engine.spmd.checkpoint_options import is_success
 from polars_spmd.engine.spmd.engine import SPMDEngine
+from polars_spmd.engine.spmd.job_end import JobEnd
 from polars_spmd.engine.spmd.runner import EngineOptions
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
 from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.unreadable import outline_of
 from polars_spmd.streaming.dsl.unsupported import Unsupported
+from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob
 from polars_spmd.streaming.executor.checkpoints.options import job_spec
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.memory.tables import joined
@@ -99,6 +100,7 @@ class RemoteEngine(DistributedEngine):
         self._pool: WorkerPool = WorkerPool(open_backend(needs_gpu), config)
         self._queries: RunningQueries = RunningQueries(self._pool, chosen.progress, self._warning)
         self._unfetched, self._unfinished = self._queries.unfetched, self._queries.unfinished
+        self._job_end = JobEnd(CheckpointJob(job), self._pool.ledger) if job else None
         self._patches: ExitStack = ExitStack()
         self._patches.enter_context(holding_large_frames())
         self._patches.enter_context(showing_remote_tables)
@@ -127,8 +129,18 @@ class RemoteEngine(DistributedEngine):
 
     def close(self) -> None:
         """Wait for the queries that run, then end the workers."""
-        with self._patches:
-            self._queries.close(is_done=is_success())
+        with self._patches, self._ending_job():
+            self._queries.close(self._end_job)
+
+    def _ending_job(self) -> ExitStack:
+        ending = ExitStack()
+        if self._job_end is not None:
+            ending.callback(self._job_end.keep)
+        return ending
+
+    def _end_job(self) -> None:
+        if self._job_end is not None:
+            self._job_end.close(self._pool.finish_job)
 
     def run(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> list[T]:
         """Call `fn(rank_engine, *args, **kwargs)` on every rank. Returns the results in rank order.
@@ -173,7 +185,7 @@ class RemoteEngine(DistributedEngine):
         return super().collect_batches(lf, **options)
 
     def _abandon(self, error: BaseException) -> None:
-        with self._patches:
+        with self._patches, self._ending_job():
             self._queries.abandon()
 
     def _run(self, call: str, lfs: Sequence[pl.LazyFrame], flags: pl.QueryOptFlags) -> Any:

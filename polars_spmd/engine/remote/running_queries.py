@@ -84,6 +84,7 @@ class RunningQueries:
                 with inside_query(), reporting_shutdown(self._pool.backend):
                     return _with_its_reason(query, work)
             except BaseException as error:
+                self._pool.ledger.has_failure = True
                 name_in_error(error, query.options)
                 raise
             finally:
@@ -125,16 +126,15 @@ class RunningQueries:
                     held[ids[number]] = max(held[ids[number]], answer[number])
         return held
 
-    def close(self, *, is_done: bool = False) -> None:
-        """Wait for the queries that run, then end the workers, and a job that `is_done`."""
+    def close(self, on_success: Callable[[], None] = lambda: None) -> None:
+        """Wait for the queries that run, then end the workers."""
         self.is_closing = True
         try:
             for outcome in self._running.copy():
                 handles.wait_for(outcome)
             self.unfetched.wait()
             self.unfetched.raise_failure()
-            if is_done:
-                self._pool.finish_job()
+            on_success()
         finally:
             self.abandon()
 

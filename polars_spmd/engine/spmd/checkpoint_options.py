@@ -1,6 +1,5 @@
 """Has an engine's ranks agree on their job, and check that all see its checkpoints."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,9 +25,3 @@ def joining_job(comm: Communicator, spec: JobSpec) -> Iterator[CheckpointJob]:
         yield job
     finally:
         job.release()
-
-
-def is_success() -> bool:
-    """Whether an engine is closed without an error, and not in a `finally` after one."""
-    error = sys.exception()
-    return error is None or (isinstance(error, SystemExit) and error.code in (0, None))

@@ -157,6 +157,7 @@ class Query(Generic[T]):
             with self._history.ending(self.recorder):
                 yield
         except BaseException as error:
+            self._ledger.has_failure = True
             name_in_error(error, self.options)
             raise
         finally:
@@ -372,7 +373,8 @@ class Query(Generic[T]):
         if self._job is not None:
             context = self._context(self._settings, request.optimizations, threads)
             checkpoints = QueryCheckpoints(self._job, self._ledger, context)
-            query = request.call, planning.steps, request.finish, self._polars_settings
+            call = f"{request.call} {self.options.name}"
+            query = call, planning.steps, request.finish, self._polars_settings
             if (saved := checkpoints.finished_plan(*query)) is not None:
                 return saved.results, execute(lower(saved), context)
         if planning.is_deferred:

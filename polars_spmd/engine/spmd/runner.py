@@ -28,8 +28,9 @@ from polars_spmd.engine.host.polars_check import check_polars
 from polars_spmd.engine.profiling import all_ranks
 from polars_spmd.engine.profiling.history import History
 from polars_spmd.engine.profiling.progress import ProgressOption, check_progress
-from polars_spmd.engine.spmd.checkpoint_options import is_success, joining_job
+from polars_spmd.engine.spmd.checkpoint_options import joining_job
 from polars_spmd.engine.spmd.gpu_options import agree_on_gpus
+from polars_spmd.engine.spmd.job_end import JobEnd
 from polars_spmd.engine.spmd.memory_options import agree_on_memory_pool, read_options
 from polars_spmd.engine.spmd.planners import Planners
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
@@ -98,8 +99,7 @@ class QueryRunner:
         self._patches = ExitStack()
         self.job: CheckpointJob | None = parent.job if parent else None
         self.ledger = Ledger()
-        # A driver ends its job itself.
-        self._ends_job = parent is None and isinstance(options.checkpoints, CheckpointOptions)
+        self._job_end: JobEnd | None = None
         try:
             self._patches.enter_context(holding_large_frames())
             check_polars()
@@ -120,6 +120,9 @@ class QueryRunner:
             _agree_on_options(comm, spec, local_engine=kind, fallback=options.fallback)
             if spec is not None:
                 self.job = self._patches.enter_context(joining_job(comm, spec))
+                if comm.rank == 0 and spec is not options.checkpoints:  # A driver ends its own.
+                    self._job_end = JobEnd(self.job, self.ledger)
+                    self._patches.callback(self._job_end.keep)
             limits = comm.allgather(read_options(options.memory_limit, options.spill_dir))
             pool, gather_bytes = agree_on_memory_pool(limits, comm.rank)
             self.pool, self.cache = memory or (pool, TableCache(pool))
@@ -161,14 +164,8 @@ class QueryRunner:
         try:
             have_all_closed = close_after(self.comm, wait_for_background)
             self.unfetched.raise_failure()
-            if (
-                self.job
-                and self._ends_job
-                and have_all_closed
-                and is_success()
-                and not self.comm.rank
-            ):
-                self.job.finish()
+            if self.job and self._job_end and have_all_closed:
+                self._job_end.close(self.job.finish)
         finally:
             self._release()
 

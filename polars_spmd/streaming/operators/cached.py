@@ -38,6 +38,7 @@ class TableProperties:
     sorted_by: tuple[SortKey, ...]
     origin: SourceFiles
     unaligned: Sequence[Unaligned]
+    provenance: str
 
 
 class ExecutedTable(SpreadTable):
@@ -89,7 +90,7 @@ class Execute(Keep):
         """Once the plan has run."""
         measured = vars(self).pop("_measured")
         known = measured.partition.partitioning, sort_order(self.inputs[0]), dict(self.origin)
-        properties = TableProperties(self.total_rows, *known, self.unaligned())
+        properties = TableProperties(self.total_rows, *known, self.unaligned(), self.provenance)
         return cache.add(measured.table, self._workspace), properties
 
 

@@ -35,6 +35,8 @@ class Result(Operator):
     # Whether its reader gets the first rows before the last are computed, and may stop then.
     is_read_as_a_stream = False
     origin: SourceFiles = MappingProxyType({})
+    # With checkpoints: a hash of the query and of its inputs, if all of them are known.
+    provenance = ""
     # What `execute` shows of it.
     head = pl.DataFrame()
     total_rows = 0

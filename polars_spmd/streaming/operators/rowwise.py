@@ -201,6 +201,10 @@ class Project(RowWise):
         return self.computed.values()
 
     @property
+    def udf_columns(self) -> dict[str, Expression]:
+        return {name: each for name, each in self.computed.items() if referenced(each.encoded)}
+
+    @property
     def changes_nothing(self) -> bool:
         return not (self.computed or self.renamed) and [*self.schema] == [*self.inputs[0].schema]
 

@@ -1,10 +1,11 @@
 """Splits expressions into row-wise work, and operators for the parts that need other rows."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
+from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.scalars import WithScalars
@@ -60,12 +61,30 @@ class Evaluator:
         if not parts[Shape.SCALAR]:
             return table, row_wise
         scalars = reductions.one_row(self, source, parts[Shape.SCALAR])
+        table, row_wise = self._with_udfs_apart(table, row_wise, scalars.schema.keys())
         readers = (each for each in row_wise if each.columns & scalars.schema.keys())
         outputs = {self.new_name(): each for each in dict.fromkeys(readers)}
         both = Zip([table, scalars], "first")  # Only to resolve types on.
         columns = {each: probes.stand_in(both, each, name) for name, each in outputs.items()}
         result = WithScalars(table, scalars, outputs, probes.schema(both, outputs))
         return result, [columns.get(each, each) for each in row_wise]
+
+    def _with_udfs_apart(
+        self, table: Operator, expressions: Sequence[Expression], scalars: Set[str]
+    ) -> tuple[Operator, list[Expression]]:
+        """A UDF beside a scalar becomes a step of its own, which can be balanced and saved."""
+        udfs: dict[str, Expression] = {}
+
+        def apart(part: Expression) -> Expression:
+            if not referenced(part.encoded) or part.kind == "Ternary" or part.evaluations:
+                return part
+            if part.kind == "AnonymousFunction" and part.columns and not part.columns & scalars:
+                udfs[name := self.new_name()] = part
+                return probes.stand_in(table, part, name)
+            return part.with_children([*map(apart, part.children)])
+
+        rest = [apart(each) if each.columns & scalars else each for each in expressions]
+        return windows.with_columns(table, udfs) if udfs else table, rest
 
     def columns(
         self, source: Operator, expressions: Sequence[Expression], *, keep_rows: bool = True

@@ -110,8 +110,8 @@ class UdfSummary:
         return name in self._names
 
     @property
-    def changed_values(self) -> list[Any]:
-        return [each.whole.value for each in self._flow.changed]
+    def changed_variables(self) -> list[Variable]:
+        return list(self._flow.changed)
 
     def _named(self) -> Iterator[Variable]:
         """The variables of the user's code and its objects' attributes, however it uses them."""

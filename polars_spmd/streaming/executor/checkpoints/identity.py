@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,7 @@ from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.executor.checkpoints.inputs import StepInputs
 from polars_spmd.streaming.executor.checkpoints.ledger import Ledger
 from polars_spmd.streaming.executor.checkpoints.records import QueryRecord
-from polars_spmd.streaming.udfs.identity import UnknownIdentity, identity_of
+from polars_spmd.streaming.udfs.identity import UdfIdentity, UnknownIdentity, identity_of
 from polars_spmd.streaming.udfs.partition_function import partition_function_in
 from polars_spmd.streaming.udfs.summary import udfs_of
 
@@ -47,6 +47,8 @@ class IdentifiedQuery:
     secret: bytes | None
     # A step has none if its work depends on the rank, or on a UDF that cannot be compared.
     keys: dict[Step, str] = field(default_factory=dict)
+    # The same without the step's own options: they stand for its UDFs and what those are given.
+    udf_keys: dict[Step, str] = field(default_factory=dict)
     # For a step whose rows may differ from those of a run with the same key, or has none: why.
     doubts: dict[Step, str] = field(default_factory=dict)
 
@@ -54,11 +56,12 @@ class IdentifiedQuery:
         """For other roots of the same query, whose steps may follow from another schema."""
         before, after = _shapes(old), _shapes(new)
         if [*before.values()] != [*after.values()]:
-            self.keys, self.record.code = {}, ""
+            self.keys, self.udf_keys, self.record.functions = {}, {}, ""
             self.doubts = dict.fromkeys(after, "its inputs have changed while it was planned")
             return
         moved = dict(zip(before, after, strict=True))
         self.keys = {moved[step]: key for step, key in self.keys.items()}
+        self.udf_keys = {moved[step]: key for step, key in self.udf_keys.items()}
         self.doubts = {moved[step]: doubt for step, doubt in self.doubts.items()}
 
 
@@ -70,7 +73,7 @@ def identify(
     settings: object,
     ledger: Ledger,
 ) -> IdentifiedQuery:
-    """`targets` stands for those of its sinks, and `settings` for Polars' own."""
+    """`call` has the query's name too, `targets` stands for its sinks', `settings` are Polars'."""
     steps, shapes = inputs_first(roots), _shapes(roots)
     plan = key_of(call, [shapes[each] for each in roots])
     secrets = {each for step in steps for each in _secrets_of(step)}
@@ -79,33 +82,46 @@ def identify(
         secrets |= ordinals.secrets
     secret = hashlib.blake2b(b"".join(sorted(secrets))).digest() if secrets else None
     of_inputs = [inputs[each] for each in steps]
+    work, sinks = [*filter(_does_work, steps)], [each for each in steps if each.kind == "Sink"]
+    packages = key_of(_installed_packages()) if any(map(udfs_of, steps)) else ""
     record = QueryRecord(
         release=key_of(version.VERSION, _sources(), pl.__version__, sys.version),
+        packages=packages,
+        functions="",
         code="",
         ordered_rows=key_of(secret, [each.ordered_rows for each in of_inputs]),
-        rows=key_of([each.rows for each in of_inputs]),
+        rows=key_of([(secret, each.rows) for each in of_inputs if each.rows]),
+        provenance=key_of([(secret, e.provenance or e.rows) for e in of_inputs if e.rows]),
+        body=key_of([shapes[e] for sink in sinks for e in sink.inputs if e not in sinks]),
+        steps=[shapes[each] for each in work],
+        keys=[],
         inputs={url: found for each in of_inputs for url, found in each.versions.items()},
-        steps=[shapes[each] for each in steps if _does_work(each)],
-        results=[],
         write=None if targets is None else (targets, ordinals.writes.get(targets, 0)),
     )
     name = f"{plan}-{ordinals.of_names[0]}"
     query = IdentifiedQuery(name, record, ordinals.writes, ordinals.is_rerun, secret)
-    packages, code = functools.cache(_installed_packages), [settings, secret]
+    udfs, options = list[UdfIdentity](), [settings, secret]
     for step, ordinal in zip(steps, ordinals.of_names[1:], strict=True):
         own, doubts = inputs[step], (query.doubts.get(each) for each in step.inputs)
         if doubt := own.doubt or next(filter(None, doubts), None):
             query.doubts[step] = doubt
+        if step.kind == "Sink" and step.original:  # Ranks need not agree on all of these.
+            options.append(fingerprint.options_of(step.original))
         try:
-            code.append(functions := _code_of(step, packages))
+            udfs += (functions := _udfs_of(step))
         except UnknownIdentity as reason:
             query.doubts[step] = str(reason)
             continue
         if all(each in query.keys for each in step.inputs):
             below = [query.keys[each] for each in step.inputs]
-            common = record.release, settings, secret
-            query.keys[step] = key_of(common, shapes[step], ordinal, functions, own, below)
-    record.code = "" if query.doubts else key_of(code)
+            given = key_of(
+                record.release, settings, secret, functions, functions and packages, below
+            )
+            query.udf_keys[step] = given
+            query.keys[step] = key_of(given, shapes[step], ordinal, own)
+    record.keys = [query.keys[each] for each in work if each in query.keys]
+    record.code = key_of([each.code for each in udfs])
+    record.functions = "" if query.doubts else key_of(udfs, options)
     return query
 
 
@@ -124,7 +140,7 @@ def _does_work(step: Step) -> bool:
     return bool(step.kind != "Sink" and udfs_of(step)) or step.kind not in (*_LIGHT_STEPS, "Sink")
 
 
-def _code_of(step: Step, packages: Callable[[], list[str]]) -> object:
+def _udfs_of(step: Step) -> list[UdfIdentity]:
     table = fingerprint.spread_table(step)
     if table is not None and table.is_users:
         raise UnknownIdentity("it reads a table from partitioned(), which depends on the ranks")
@@ -134,9 +150,7 @@ def _code_of(step: Step, packages: Callable[[], list[str]]) -> object:
         raise UnknownIdentity("map_partitions depends on the ranks")
     if scheme_of(step) == "to":
         raise UnknownIdentity("repartition(to=) depends on the ranks")
-    if step.original is not None:  # Ranks need not agree on all of a sink's options.
-        return fingerprint.options_of(step.original), [identity_of(e) for e in udfs_of(step)]
-    return [(identity_of(each), packages()) for each in udfs_of(step)]
+    return list(map(identity_of, udfs_of(step)))
 
 
 def _secrets_of(step: Step) -> Iterator[bytes]:

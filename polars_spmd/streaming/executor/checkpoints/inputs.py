@@ -4,8 +4,11 @@ Planning may fail on an input that the job itself has since overwritten.
 """
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -28,8 +31,10 @@ from polars_spmd.streaming.storage.sources import resolver
 from polars_spmd.streaming.storage.store import Store
 from polars_spmd.streaming.udfs.item_loader import item_loader_in
 
+_MOST_COMPARED_BYTES = 64 << 20
+
 # Collective: all ranks' values.
-AllGather = Callable[[Any], list[Any]]
+GatherValues = Callable[[Any], list[Any]]
 
 
 @dataclass
@@ -45,6 +50,8 @@ class StepInputs:
     rows: str = ""
     # Why equal values here need not mean equal rows.
     doubt: str | None = None
+    # Of a result of `execute`: a hash of its query and of that one's inputs.
+    provenance: str = field(default="", repr=False)
     files: list[InputFile] = field(default_factory=list, repr=False)
 
 
@@ -52,8 +59,17 @@ def table_url(table_id: str) -> str:
     return f"the table {table_id}"
 
 
+def contents_of(versions: Mapping[str, InputVersion]) -> dict[str, int]:
+    """Checksums of the local files, unless they are large."""
+    sizes = {url: size for url, (size, _) in versions.items() if size and url.startswith("/")}
+    with suppress(OSError):
+        if sum(sizes.values()) <= _MOST_COMPARED_BYTES:
+            return {path: zlib.crc32(Path(path).read_bytes()) for path in sizes}
+    return {}
+
+
 def find_inputs(
-    context: ExecutionContext, steps: Sequence[Step], gather: AllGather
+    context: ExecutionContext, steps: Sequence[Step], gather: GatherValues
 ) -> dict[Step, StepInputs]:
     """Collective. Only rank 0 lists files, so only its result is complete."""
     found = {step: StepInputs() for step in steps}
@@ -132,7 +148,7 @@ def _versions_of(files: Iterable[InputFile]) -> dict[str, InputVersion]:
 
 
 def _of_spread_table(
-    context: ExecutionContext, table: SpreadTable, gather: AllGather
+    context: ExecutionContext, table: SpreadTable, gather: GatherValues
 ) -> StepInputs:
     """By its rows, whose checksums do not depend on the ranks that hold them."""
     rows: MaterializedTable | None = None
@@ -150,4 +166,5 @@ def _of_spread_table(
     ordered, unordered = (str(sum(each) % 2**64) for each in sums)
     merged = {url: version for each in versions for url, version in each.items()}
     doubt = "the ranks have an in-memory frame in different orders" if table.unaligned else None
-    return StepInputs(merged, [], ordered, unordered, doubt)
+    provenance = table.properties.provenance if isinstance(table, ExecutedTable) else ""
+    return StepInputs(merged, [], ordered, unordered, doubt, provenance)

@@ -4,7 +4,7 @@ import errno
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 
 from polars_spmd.common.errors import SPMDError
@@ -12,7 +12,8 @@ from polars_spmd.common.logs import logger
 from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
 from polars_spmd.streaming.executor.checkpoints.options import JobSpec
 from polars_spmd.streaming.executor.checkpoints.records import QueryRecord, write_record
-from polars_spmd.streaming.executor.checkpoints.saved_jobs import SavedJob, remove_jobs, saved_jobs
+from polars_spmd.streaming.executor.checkpoints.removal import remove_finished
+from polars_spmd.streaming.executor.checkpoints.saved_jobs import SavedJob, saved_jobs
 from polars_spmd.streaming.storage.leases import LockLease
 from polars_spmd.streaming.storage.store import Store
 
@@ -30,11 +31,11 @@ class CheckpointJob:
     Only rank 0 opens it and looks at other jobs.
     """
 
-    def __init__(self, spec: JobSpec) -> None:
+    def __init__(self, spec: JobSpec, token_stores: Mapping[str, Store] | None = None) -> None:
         self.spec, self.id = spec, spec.id
         self.folder = CheckpointFolder(spec.location)
         # By the URL of a token: the store that reaches it, with the sink's credentials.
-        self.token_stores: dict[str, Store] = {}
+        self.token_stores = dict(token_stores or {})
         self._lock = threading.Lock()
         self._lease: LockLease | None = None
         self._others: list[SavedJob] | None = None
@@ -122,24 +123,21 @@ class CheckpointJob:
             return self._earlier
 
     def _look_around(self) -> None:
-        command, jobs = self.spec.record.command, saved_jobs(self.folder)
+        own, jobs = self.spec.record, saved_jobs(self.folder)
         # A rank that has replaced a lost one goes on with the choice of that.
         chosen = SavedJob(self.folder, self.id).resumes
         self._earlier = [each for each in jobs if each.id in chosen]
-        others = (each for each in jobs if each.id != self.id)
-        self._others = sorted(others, key=lambda each: each.record.command != command)
+        others = (each for each in jobs if each.id != self.id and not each.is_outdated)
+        self._others = sorted(
+            others, key=lambda e: (e.record.command != own.command, e.record.engine != own.engine)
+        )
 
     def _is_restart_of(self, job: SavedJob) -> bool:
         own, theirs = self.spec.record.restarts, job.record.restarts
         return any(theirs.get(name, count) < count for name, count in own.items())
 
     def _is_active(self, job: SavedJob, *, waits: bool) -> bool:
-        """Whether it runs, or is another engine's in this very attempt."""
-        if self._is_restart_of(job):
-            return False
-        own, theirs = self.spec.record.restarts.items(), job.record.restarts.items()
-        is_sibling = any(each in theirs for each in own if each[0].startswith("run "))
-        return (is_sibling and not self.spec.removes_at_close) or job.is_running(waits=waits)
+        return not self._is_restart_of(job) and job.is_running(waits=waits)
 
     def _choose(self, fits: Callable[[SavedJob], bool], say: Say) -> None:
         others = self._others or []
@@ -147,10 +145,16 @@ class CheckpointJob:
         oldest = self._earlier[-1].id if self._earlier else "z"
         for job in (each for each in may_resume if each.id < oldest and fits(each)):
             # One that was killed before its first record may have noted only some of the runs.
-            later = [job]
+            later, commands = [job], (job.record.command, self.spec.record.command)
             later += (
                 e for e in others if {job.id, *([] if e.queries else job.resumes)} & {*e.resumes}
             )
+            # Another job that has only borrowed from it has no say.
+            later = [
+                e
+                for e in later
+                if e.record.command in commands or not self._is_active(e, waits=False)
+            ]
             if not any(self._is_active(each, waits=True) for each in later):
                 ids = {each for one in (*later, *self._earlier) for each in (one.id, *one.resumes)}
                 self._take_up(sorted((e for e in others if e.id in ids), key=lambda e: e.id), say)
@@ -178,8 +182,6 @@ class CheckpointJob:
 
     def finish(self) -> None:
         """After its success: remove its checkpoints, and those of the runs that it completes."""
-        if not self.spec.removes_at_close:
-            return
         try:
             self.release()
             own = SavedJob(self.folder, self.id)
@@ -189,26 +191,3 @@ class CheckpointJob:
             left = [f"{self.folder} ({error})"]
         for place in left:
             logger.warning("the job is done, but could not remove its files at %s", place)
-
-
-def remove_finished(folder: CheckpointFolder, job: SavedJob, stores: dict[str, Store]) -> list[str]:
-    """An earlier run stays if it has a query that this job has not, or another job resumes it."""
-    writes = {each.write for each in job.records if each.write}
-    steps = {step for each in job.records for step in each.steps}
-
-    def is_completed(earlier: SavedJob) -> bool:
-        unmatched = (record for name, record in earlier.queries.items() if name not in job.queries)
-        return all(
-            each is None or (each.write in writes if each.write else steps & {*each.steps})
-            for each in unmatched
-        )
-
-    def is_false_start(other: SavedJob) -> bool:
-        is_alike = other.record.command == job.record.command and not other.record.is_fresh
-        return is_alike and not other.queries and not other.is_running(waits=False)
-
-    jobs = [] if job.record.is_fresh else [e for e in saved_jobs(folder) if e.id != job.id]
-    done = [e for e in jobs if (is_completed(e) if e.id in job.resumes else is_false_start(e))]
-    needed = {name for each in jobs if each not in done for name in each.resumes}
-    done = [each for each in done if each.id not in needed]
-    return remove_jobs(folder, [*reversed(done), job], stores)

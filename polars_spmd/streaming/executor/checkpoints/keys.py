@@ -1,5 +1,6 @@
 """Finds the operators whose work may be saved, and names it by what it holds."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from polars_spmd.common.graph import at_or_above, count_readers
@@ -8,7 +9,7 @@ from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.executor.checkpoints.identity import IdentifiedQuery, key_of
 from polars_spmd.streaming.executor.checkpoints.pieces import can_be_saved
 from polars_spmd.streaming.operators.aggregate import Aggregate
-from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.base import Operator, columns_of
 from polars_spmd.streaming.operators.grouped import WholeGroups
 from polars_spmd.streaming.operators.join.logical import LogicalJoin
 from polars_spmd.streaming.operators.results import Keep, Result
@@ -95,6 +96,7 @@ def progress_keys(operators: Sequence[Operator], query: IdentifiedQuery) -> dict
     endless = at_or_above(operators, lambda each: isinstance(each, Source) and not each.repeatable)
     may_stop |= endless & udf_balance.read_in_part(operators, _stops)
     must_stay, keys = pinned(operators, query), dict[Operator, str]()
+    alike = Counter[str]()
     for each in operators:
         if (step := each.origin_step) not in query.keys or step is None:
             continue
@@ -103,7 +105,9 @@ def progress_keys(operators: Sequence[Operator], query: IdentifiedQuery) -> dict
         elif isinstance(each, Project | Filter):
             is_guarded = any(map(udf_balance.has_guarded_udf, each.expressions))
             if each.udfs and each not in may_stop and not is_guarded:
-                keys[each] = key_of("columns", query.keys[step], _work_of(each))
+                key = key_of("columns", query.udf_keys[step], _work_of(each))
+                keys[each] = key_of(key, alike[key])  # Equal steps each draw their own numbers.
+                alike[key] += 1
         elif _calls_udf(each) and each not in must_stay:
             is_row_wise = isinstance(each, RowWise)
             if not (is_row_wise and each in may_stop):
@@ -133,9 +137,10 @@ def _stops(operator: Operator) -> bool:
 
 
 def _work_of(operator: Project | Filter) -> object:
-    schema, names = operator.inputs[0].schema, [*getattr(operator, "computed", ())]
-    read = sorted({name for each in operator.expressions for name in each.columns})
-    return names, [canonical(each.raw) for each in operator.expressions], [schema[e] for e in read]
+    saved = operator.udf_columns if isinstance(operator, Project) else None
+    expressions = [*(saved.values() if saved else operator.expressions)]
+    dtypes = [operator.inputs[0].schema[name] for name in sorted(columns_of(expressions))]
+    return [*(saved or ())], [canonical(each.raw) for each in expressions], dtypes
 
 
 def _calls_udf(operator: Operator) -> bool:

@@ -23,6 +23,9 @@ class Ordinals(NamedTuple):
 class Ledger:
     """A query that a program runs twice is two queries, so each is known by its ordinal too."""
 
+    # Whether any query has raised.
+    has_failure = False
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._names: Counter[str] = Counter()

@@ -14,8 +14,6 @@ from polars_spmd.streaming.storage.paths import local_path
 # `polars-spmd run` sets these. The last has its ID for the job, and the number of the attempt.
 FOLDER, RESUME = "POLARS_SPMD_CHECKPOINT_DIR", "POLARS_SPMD_RESUME"
 ATTEMPT = "POLARS_SPMD_ATTEMPT"
-# Set if the command removes the checkpoints, since it may yet start the job again.
-KEEP = "POLARS_SPMD_KEEP_CHECKPOINTS"
 
 # Two engines of one program are two jobs.
 _engines = itertools.count()
@@ -29,7 +27,6 @@ class JobSpec:
     resume: bool
     id: str
     record: JobRecord
-    removes_at_close: bool
 
 
 class CheckpointOptions(NamedTuple):
@@ -61,12 +58,16 @@ def job_spec(checkpoint_dir: object, resume: object, *, is_root: bool = True) ->
         return None
     location = absolute(os.fsdecode(location))
     script, *arguments = sys.argv or [""]
-    engine = next(_engines) if is_root else None  # Ranks may be threads of one process.
-    command = digest(ascii([os.path.abspath(script), arguments, engine]))
+    engine = next(_engines) if is_root else 0  # Ranks may be threads of one process.
+    # A script may have a flag of its own for this option.
+    arguments = [each for each in arguments if each.lstrip("-") != "resume"]
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
+    command = digest(ascii([os.path.abspath(script), arguments, task]))
     name, restarts = ascii(os.path.basename(script))[1:-1], _restarts()
-    record = JobRecord(name, command, restarts, is_fresh=not (resume or any(restarts.values())))
-    is_kept = KEEP in os.environ and location == os.environ.get(FOLDER)
-    return JobSpec(location, resume, new_job_id(), record, not is_kept)
+    is_fresh = not (resume or any(restarts.values()))
+    return JobSpec(
+        location, resume, new_job_id(), JobRecord(name, command, restarts, is_fresh, engine)
+    )
 
 
 def _restarts() -> dict[str, int]:

@@ -9,7 +9,7 @@ from functools import partial
 from polars_spmd.streaming.executor.checkpoints import keys
 from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
 from polars_spmd.streaming.executor.checkpoints.identity import IdentifiedQuery, key_of
-from polars_spmd.streaming.executor.checkpoints.inputs import AllGather
+from polars_spmd.streaming.executor.checkpoints.inputs import GatherValues
 from polars_spmd.streaming.executor.checkpoints.pieces import (
     PieceStore,
     SavedPiece,
@@ -86,7 +86,7 @@ class PlanCheckpoints:
         context: ExecutionContext,
         store: PieceStore,
         exchanges: Exchanges,
-        gather: AllGather,
+        gather: GatherValues,
         attempt: str,
     ) -> None:
         self._context, self._store, self._exchanges = context, store, exchanges

@@ -14,7 +14,7 @@ from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.executor.checkpoints.commits import JobCommit
 from polars_spmd.streaming.executor.checkpoints.identity import IdentifiedQuery, identify, key_of
-from polars_spmd.streaming.executor.checkpoints.inputs import find_inputs
+from polars_spmd.streaming.executor.checkpoints.inputs import contents_of, find_inputs
 from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob
 from polars_spmd.streaming.executor.checkpoints.ledger import Ledger
 from polars_spmd.streaming.executor.checkpoints.outputs import TableOutput, outputs_of
@@ -51,6 +51,7 @@ class _Skip:
     # Of the commits to tables.
     outcomes: list[Any]
     refusal: str | None
+    provenance: str
 
 
 class QueryCheckpoints:
@@ -104,13 +105,16 @@ class QueryCheckpoints:
         job, query, record = self._job, self._query, self._query.record
         self._refuse_overlap()
         record.is_irreversible = any(e.is_irreversible(record.inputs) for e in self._outputs)
+        record.contents = contents_of(record.inputs) if record.is_irreversible else {}
         record.token = token_of(job.id, record.write) if record.write else ""
-        self._runs = [SavedJob(job.folder, job.id)] * query.is_rerun
+        own = SavedJob(job.folder, job.id)
+        self._runs = [own] * query.is_rerun
         self._runs += job.earlier_runs(query.name, record.steps, record.write, self._say)
         are_sinks = all(each.kind == "Sink" for each in roots)
         only_sinks: list[str | None] = [None] * len(roots) if are_sinks else []
+        command, check = job.spec.record.command, self._context.check
         replay = Replay(
-            query, self._outputs, self._runs, self._context.check, self._say, only_sinks
+            query, self._outputs, self._runs, own, command, check, self._say, only_sinks
         )
         if not self._runs or (finished := replay.decide()) is None:
             return None
@@ -120,7 +124,11 @@ class QueryCheckpoints:
             whole_tables(find_pieces(job.folder, runs, e)) if e else None for e in then.results
         ]
         outcomes = [each.outcome() for each in self._outputs if isinstance(each, TableOutput)]
-        return _Skip(results, then.origin, outcomes, finished.refusal)
+        return _Skip(results, then.origin, outcomes, finished.refusal, self._provenance(then))
+
+    def _provenance(self, record: QueryRecord) -> str:
+        known = self._query.name, record.functions, record.provenance, sorted(record.inputs.items())
+        return key_of(known) if record.functions else ""
 
     def _refuse_overlap(self) -> None:
         folder = f"{self._job.folder}/job-"
@@ -137,7 +145,7 @@ class QueryCheckpoints:
                 results.append(SinkGroup([]))
             elif pieces := first_sound(context, self._store, tables, self._gather):
                 results.append(finish(SavedScan(self._store, pieces)))
-                results[-1].origin = skip.origin
+                results[-1].origin, results[-1].provenance = skip.origin, skip.provenance
             elif skip.refusal:
                 raise refuse(f"{skip.refusal}, and its result is not among the checkpoints")
             else:
@@ -167,7 +175,7 @@ class QueryCheckpoints:
         if plan.roots is not self._roots:
             self._follow(plan.roots)
 
-        def find() -> tuple[PlanKeys, str, str]:
+        def find() -> tuple[PlanKeys, str, str, str]:
             nonlocal commit
             attempt, record = secrets.token_hex(6), self._query.record
             found = PlanKeys.of(plan, self._query, attempt)
@@ -178,9 +186,11 @@ class QueryCheckpoints:
                     record.origin |= {redacted(u): e for u, e in inputs.origin_of(result).items()}
             commit = JobCommit(self._job, self._query.name, record, self._outputs, self._say)
             commit.begin(plan.sinks)
-            return found, attempt, record.token
+            return found, attempt, record.token, self._provenance(record)
 
-        found, attempt, token = self._from_root(find)
+        found, attempt, token, provenance = self._from_root(find)
+        for result in plan.results:
+            result.provenance = provenance
         JobCommit.use_token(plan.sinks, self._outputs, token)
         own = PlanCheckpoints(context, self._store, self._exchanges, self._gather, attempt)
         # The plan has listed its files later than the keys were made.

@@ -24,22 +24,35 @@ class JobRecord(msgspec.Struct):
     restarts: dict[str, int]
     # Whether it was to reuse nothing, and so outdates the runs before it.
     is_fresh: bool
+    # How many engines with checkpoints its program had made before.
+    engine: int = 0
 
 
 class QueryRecord(msgspec.Struct):
     """Written when a query begins, and again before and after its commit."""
 
-    # Hashes: of the releases of this package and of Polars; of the UDFs and settings; and of the
-    # rows of in-memory frames, in their order and in any. `code` is empty if it cannot be told.
+    # These are hashes: of the releases of this package and of Polars, and of the packages.
     release: str
+    packages: str
+    # Of its UDFs with all that they reach, and the settings; empty if that cannot be told.
+    functions: str
+    # Of the UDFs' code alone.
     code: str
+    # Of the rows of in-memory frames, in their order and in any. In `provenance`, a result of
+    # `execute` counts by its query, since float sums differ with the number of ranks.
     ordered_rows: str
     rows: str
-    inputs: dict[str, InputVersion]
-    # Hashes of the steps that do real work, by which a query is recognised after an edit.
+    provenance: str
+    # Of the plan without its sinks.
+    body: str
+    # Of the steps that do real work, by which a query is recognised after an edit; and their keys.
     steps: list[str]
+    keys: list[str]
+    inputs: dict[str, InputVersion]
+    # For an irreversible write: checksums of its input files, if those are small.
+    contents: dict[str, int] = {}
     # The key of each root's saved rows; `None` for a sink. Empty if those could not be reused.
-    results: list[str | None]
+    results: list[str | None] = []
     # For a result that stays on the ranks: the format of each file that its rows come from.
     origin: dict[str, str] = {}
     # A hash of its sinks' targets, and how many of the job's queries have written those before.

@@ -9,6 +9,7 @@ import msgspec
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.executor.checkpoints.identity import IdentifiedQuery, key_of
+from polars_spmd.streaming.executor.checkpoints.inputs import table_url
 from polars_spmd.streaming.executor.checkpoints.job import Say
 from polars_spmd.streaming.executor.checkpoints.outputs import FileOutput, JobOutput
 from polars_spmd.streaming.executor.checkpoints.records import QueryRecord
@@ -16,8 +17,8 @@ from polars_spmd.streaming.executor.checkpoints.saved_jobs import SavedJob
 from polars_spmd.streaming.storage.leases import Check
 
 _REMEDY = (
-    "Nothing was changed. Put back what differs, take the finished steps out of the script and "
-    "run it without resume, or restore its data and start afresh"
+    "Nothing was changed. Put back what differs; or take the finished steps out of the script, or "
+    "restore its data, and run it without resume"
 )
 
 
@@ -46,6 +47,10 @@ class Replay:
     query: IdentifiedQuery
     outputs: Sequence[JobOutput]
     runs: Sequence[SavedJob]
+    # This run itself.
+    own: SavedJob
+    # As in `JobRecord`.
+    command: str
     check: Check
     say: Say
     # `QueryRecord.results` if all its roots are sinks, or else empty.
@@ -56,23 +61,40 @@ class Replay:
     def decide(self) -> FinishedQuery | None:
         """`None` if the query has to run."""
         now, counts = self.query.record, self.query.writes
-        records = [each for run in self.runs for each in run.records]
         self._later = [
             each
-            for each in records
+            for run in self.runs
+            for each in run.records
             if each.write and each.outputs is not None and each.write != now.write
             if each.write[1] >= counts.get(each.write[0], 0)
         ]
-        named = (run.queries.get(self.query.name) for run in self.runs)
-        then = next(filter(None, named), None)
+        run = next((each for each in self.runs if each.queries.get(self.query.name)), None)
+        if run is None or (then := run.queries[self.query.name]) is None:
+            return self._for_unknown_write(now.write) if now.write else None
         if now.write is None:
-            return self._for_results(then) if then else None
-        if then is None:
-            return self._for_unknown_write(records, now.write)
-        commits = [each.has_commit(then.token, self.check) for each in self.outputs]
-        if not any(commits):
+            return self._for_results(then, is_own=self._is_own(run))
+        if not any(commits := self._commits(then.token)):
             return self._run_again(self._difference(then, self._changed_inputs(then)[0]))
+        if not self._is_own(run):
+            if self._has_written_apart_from(run, now.write[0]):
+                return None
+            if not (now.functions and now.functions == then.functions):
+                return self._for_other_jobs_commit(then)
         return self._for_commit(then, is_whole=all(commits))
+
+    def _is_own(self, run: SavedJob) -> bool:
+        """One with another command line may be another job, such as another day's."""
+        return run.record.command in (self.command, "")
+
+    def _has_written_apart_from(self, run: SavedJob, targets: str) -> bool:
+        """Then it is another job, and this one may even have overwritten that one's rows."""
+        tokens = {each.token for each in run.records}
+        return any(
+            e.write and e.write[0] == targets and e.token not in tokens for e in self.own.records
+        )
+
+    def _commits(self, token: str) -> list[bool]:
+        return [each.has_commit(token, self.check) for each in self.outputs]
 
     @property
     def _targets(self) -> str:
@@ -83,30 +105,49 @@ class Replay:
             self.say(logging.WARNING, f"saved work of this query is not reused where {difference}")
         return None
 
-    def _for_results(self, then: QueryRecord) -> FinishedQuery | None:
+    def _for_results(self, then: QueryRecord, *, is_own: bool) -> FinishedQuery | None:
         changed, overwritten = self._changed_inputs(then)
         refusal = _overwritten(overwritten)
+        if refusal and not is_own:
+            raise refuse(f"{refusal} under another command line")
         if not (difference := self._difference(then, changed)) and then.results:
             return FinishedQuery(then, refusal)
         if refusal:
             raise refuse(refusal)
         return self._run_again(difference)
 
-    def _for_unknown_write(
-        self, records: Sequence[QueryRecord], write: tuple[str, int]
-    ) -> FinishedQuery | None:
+    def _for_other_jobs_commit(self, then: QueryRecord) -> FinishedQuery | None:
+        if then.is_irreversible and not self._has_other_values(then):
+            raise refuse(
+                f"a run with another command line has committed to {self._targets} with this "
+                "query, and it cannot be told whether those were the same rows"
+            )
+        return None
+
+    def _has_other_values(self, then: QueryRecord) -> bool:
+        """Whether the same code is given other values, and so is no edit but another write."""
+        now = self.query.record
+        is_same = (now.release, now.packages, now.code) == (then.release, then.packages, then.code)
+        return (
+            is_same and bool(now.functions and then.functions) and now.functions != then.functions
+        )
+
+    def _for_unknown_write(self, write: tuple[str, int]) -> FinishedQuery | None:
         """An earlier run may have had another query in its place, or have lost its record."""
-        now, other = self.query.record, next((e for e in records if e.write == write), None)
-        tokens = [other.token] if other else [token_of(run.id, write) for run in self.runs]
-        for token in tokens:
-            commits = [each.has_commit(token, self.check) for each in self.outputs]
-            if not any(commits):
+        now = self.query.record
+        runs = [each for each in self.runs if self._is_own(each) or self.query.name in each.queries]
+        other = next((e for run in runs for e in run.records if e.write == write), None)
+        for token in [other.token] if other else [token_of(run.id, write) for run in runs]:
+            if not any(commits := self._commits(token)):
                 continue
             if other is None and now.is_irreversible and all(commits) and self.only_sinks:
-                return FinishedQuery(
-                    msgspec.structs.replace(now, token=token, results=self.only_sinks)
-                )
-            if self._has_later_write() or (now.is_irreversible and (other or now).is_irreversible):
+                found = msgspec.structs.replace(now, token=token, results=self.only_sinks)
+                return FinishedQuery(found)
+            if other and other.body == now.body and now.is_irreversible:
+                # As for a script that appends to its table once that exists.
+                same = msgspec.structs.replace(other, is_irreversible=True)
+                return self._for_commit(same, is_whole=all(commits))
+            if self._has_later_write() or now.is_irreversible:
                 raise refuse(
                     f"it has committed to {self._targets} at this point, but with another query, "
                     "and a second commit could repeat or lose rows"
@@ -120,27 +161,41 @@ class Replay:
         loss = loss or (None if then.results else "not all of its results can be saved")
         if now.release != then.release and any(then.results):
             loss = loss or "its results were saved by another release"
-        difference, done = self._difference(then, changed), f"it has committed to {self._targets}"
-        other_rows = "an in-memory frame has other rows" if now.rows != then.rows else None
+        has_other_rows = now.rows != then.rows and now.provenance != then.provenance
+        other_rows = "an in-memory frame has other rows" if has_other_rows else None
         if then.is_irreversible:
-            # The same files of the same sizes may have been fetched again. Others are new data.
-            resized = [e for e in changed if _size(now, e) != _size(then, e)]
-            if cause := loss or other_rows or (resized and _has_changed(resized)):
-                raise refuse(f"{done}, which it must not do twice, but {cause}")
-            if now.code != then.code or changed:
-                self.say(logging.WARNING, f"{done}, and does not again, although {difference}")
-            return FinishedQuery(then, f"{done}, which it must not do twice")
-        refusal = _overwritten(overwritten)
+            return self._for_irreversible(then, changed, loss or other_rows)
+        refusal, difference = _overwritten(overwritten), self._difference(then, changed)
         if self._has_later_write():
             refusal = f"to write {self._targets} again would undo what it has written there since"
         elif other_rows and then.has_replaced:
-            refusal = f"{done} already, and {other_rows} now, perhaps since it was read from there"
-        is_edited = now.code != then.code and now.release == then.release
+            refusal = (
+                f"it has overwritten {self._targets}, perhaps with rows that it had read there"
+            )
+        is_edited = now.functions != then.functions and now.release == then.release
         if not loss and not (is_edited or changed or other_rows if refusal else difference):
             return FinishedQuery(then, refusal)
         if refusal:
-            raise refuse(f"{refusal}; and the query has to run again, since {loss or difference}")
+            cause = loss or other_rows or difference
+            raise refuse(f"{refusal}; and the query has to run again, since {cause}")
         return self._run_again(loss or difference)
+
+    def _for_irreversible(
+        self, then: QueryRecord, changed: Sequence[str], obstacle: str | None
+    ) -> FinishedQuery:
+        now, done = self.query.record, f"it has committed to {self._targets}"
+        # A script may have fetched the same file again. And other writers move a table on.
+        changed = [e for e in changed if now.contents.get(e, -1) != then.contents.get(e)]
+        if files := [each for each in changed if not each.startswith(table_url(""))]:
+            obstacle = obstacle or _has_changed(files)
+        if self._has_other_values(then):
+            obstacle = obstacle or "a UDF now has other values"
+        if obstacle:
+            raise refuse(f"{done}, which it must not do twice, but {obstacle}")
+        same_order = msgspec.structs.replace(then, ordered_rows=now.ordered_rows)
+        if difference := self._difference(same_order, changed):
+            self.say(logging.WARNING, f"{done}, and does not again, although {difference}")
+        return FinishedQuery(then, f"{done}, which it must not do twice")
 
     def _has_later_write(self) -> bool:
         """Whether a later commit rests on this one, and would not notice that it is made anew."""
@@ -198,15 +253,15 @@ class Replay:
             return "another release of polars-spmd, Polars or Python has saved it"
         if changed:
             return _has_changed(changed)
-        if not now.code:
+        if not now.functions:
             return next(iter(self.query.doubts.values()))
+        if now.packages != then.packages:
+            return "the installed packages have changed"
         if now.code != then.code:
-            return "a UDF, what it uses, an installed package, a key or a setting has changed"
+            return "the code of a UDF has changed"
+        if now.functions != then.functions:
+            return "a value that a UDF uses, an encryption key or an option has changed"
         return "an in-memory frame differs" if now.ordered_rows != then.ordered_rows else None
-
-
-def _size(record: QueryRecord, url: str) -> int | None:
-    return record.inputs.get(url, (-1, ""))[0]
 
 
 def _has_changed(urls: Sequence[str]) -> str:

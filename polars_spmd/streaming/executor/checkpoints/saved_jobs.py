@@ -1,19 +1,18 @@
 """The jobs in a checkpoint folder: what each has saved, whether it runs, and its removal.
 
 A job's folder has `job.json`, an empty file in `resumes/` for each job that it has taken up, its
-lease in `leases/`, a record in `queries/` for each query, and its rows in `rows-*/`.
+lease in `leases/`, a record in `queries/` for each query, and its rows in `rows-*/`. A file in
+`outdated/` names a run that has succeeded in its place.
 """
 
 import os
 import re
 import secrets
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 
 from polars_spmd.common.caching import cached_property
-from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder, source_at
+from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
 from polars_spmd.streaming.executor.checkpoints.records import JobRecord, QueryRecord, read_record
 from polars_spmd.streaming.storage.leases import Expiry, LockHolder
 from polars_spmd.streaming.storage.objects import ObjectStore, in_parallel
@@ -65,6 +64,14 @@ class SavedJob:
         names = (os.path.basename(each).removesuffix(".json") for each in paths)
         return dict(zip(names, records, strict=True))
 
+    @cached_property
+    def is_outdated(self) -> bool:
+        """Whether another run has since done all its work, so that it must not be resumed."""
+        return bool(self._folder.names_in(f"{self.id}/outdated"))
+
+    def mark_outdated(self, by: str) -> None:
+        self._folder.write(f"{self.id}/outdated/{by}", b"", durable=True)
+
     @property
     def records(self) -> list[QueryRecord]:
         return list(filter(None, self.queries.values()))
@@ -86,37 +93,3 @@ class SavedJob:
             if not live or not waits or has_moved:
                 return bool(live)
             time.sleep(_POLL)
-
-
-def remove_jobs(
-    folder: CheckpointFolder, jobs: Sequence[SavedJob], stores: Mapping[str, Store]
-) -> list[str]:
-    """With their tokens, and those that `stores` has by URL. Returns the URLs of any that stay.
-
-    A token that another job's records name is that job's too, and is kept.
-    """
-    tokens = {url: server for job in jobs for e in job.records for url, server in e.token_files}
-    tokens |= {url: server_of(store) for url, store in stores.items()}
-    if tokens:
-        ids = {each.id for each in jobs}
-        related = ids.union(*(each.resumes for each in jobs))
-        others = (e for e in saved_jobs(folder) if e.id not in ids and related & {e.id, *e.resumes})
-        for url, _ in (file for job in others for each in job.records for file in each.token_files):
-            tokens.pop(url, None)
-    # First, since a job that had lost only its tokens would make its commits again.
-    for job in jobs:
-        folder.remove_all(f"{job.id}/queries")
-        folder.remove_all(job.id)
-    return [
-        url for url, server in tokens.items() if not _remove_token(url, server, stores.get(url))
-    ]
-
-
-def _remove_token(url: str, server: str, store: Store | None) -> bool:
-    if store is None and (found := source_at(url)) is not None:
-        store = found.store
-    with suppress(OSError):
-        if store and server_of(store) == server and os.path.basename(url).startswith(TOKEN):
-            store.remove([url.removeprefix(store.url(""))])
-            return True
-    return False

@@ -14,7 +14,7 @@ from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.value_hash import checksum
 from polars_spmd.streaming.exchange.runs import GROWTH, Runs
-from polars_spmd.streaming.executor.checkpoints.inputs import AllGather
+from polars_spmd.streaming.executor.checkpoints.inputs import GatherValues
 from polars_spmd.streaming.executor.checkpoints.pieces import PAYOFF, PieceStore, SavedPiece
 from polars_spmd.streaming.executor.checkpoints.ranges import SavedRanges, UnsavedWork
 from polars_spmd.streaming.executor.checkpoints.tables import write_table
@@ -24,7 +24,7 @@ from polars_spmd.streaming.memory.tables import (
     RowPositions,
     with_only,
 )
-from polars_spmd.streaming.operators.base import columns_of
+from polars_spmd.streaming.operators.base import Operator, columns_of
 from polars_spmd.streaming.operators.rowwise import Filter, Project
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Transform
@@ -45,7 +45,7 @@ class StepCheckpoints:
     # Of earlier runs, and not yet verified.
     pieces: Sequence[SavedPiece]
     # Good for one call.
-    gather: AllGather
+    gather: GatherValues
     # The key and attempt for its input, if another run may not get those rows in the same order.
     input_key: tuple[str, str] | None
 
@@ -177,25 +177,25 @@ class SavedRuns(Runs):
 
 
 class SavedProjection(SavedRuns):
-    """Saves only the computed columns, so the others are never copied."""
+    """Saves only the columns that call a UDF. The others are computed anew, and never copied."""
 
     def __init__(self, context: ExecutionContext, operator: Project, own: StepCheckpoints) -> None:
         super().__init__(context, operator.apply, own, by_row=operator.is_by_row)
-        self._operator, self._read = operator, sorted(columns_of(operator.expressions))
+        udfs, schema = operator.udf_columns, operator.schema
+        self._read = sorted(columns_of(udfs.values()))
+        self._helpers = {name: helper_name(f"saved {at}") for at, name in enumerate(udfs)}
+        saved = {helper: schema[name] for name, helper in self._helpers.items()}
+        source = Operator([], operator.inputs[0].schema | saved)
+        others = {name: each for name, each in operator.computed.items() if name not in udfs}
+        self._rest = Project(source, schema, others, operator.renamed | self._helpers)
 
     def _computed(self, rows: pl.DataFrame) -> tuple[pl.DataFrame, pl.DataFrame]:
         result = self.context.collect(self.step(rows.lazy()))
-        return result, with_only(result, [*self._operator.computed])
+        return result, with_only(result, [*self._helpers])
 
     def _restored(self, table: MaterializedTable, saved: pl.DataFrame, offset: int) -> pl.DataFrame:
-        rows, computed = table.read(), saved.slice(offset, table.height)
-        copies = self._operator.copies()
-        return frame_of(
-            rows.get_column(copies[name]).alias(name)
-            if name in copies
-            else computed.get_column(name)
-            for name in self._operator.schema
-        )
+        columns = saved.slice(offset, table.height).rename(self._helpers)
+        return self.context.collect(self._rest.apply(frame_of([*table.read(), *columns]).lazy()))
 
 
 class SavedFilter(SavedRuns):

@@ -9,7 +9,7 @@ from polars_spmd.common.schemas import Schema
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.common.text import listed
 from polars_spmd.streaming.exchange.movement import even_spans
-from polars_spmd.streaming.executor.checkpoints.inputs import AllGather
+from polars_spmd.streaming.executor.checkpoints.inputs import GatherValues
 from polars_spmd.streaming.executor.checkpoints.pieces import PieceStore, SavedPiece, piece_bytes
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import RowBatches, joined
@@ -63,7 +63,7 @@ def whole_tables(pieces: Sequence[SavedPiece]) -> list[SavedTable]:
 
 
 def first_sound(
-    context: ExecutionContext, store: PieceStore, tables: Sequence[SavedTable], gather: AllGather
+    context: ExecutionContext, store: PieceStore, tables: Sequence[SavedTable], gather: GatherValues
 ) -> SavedTable | None:
     """Collective."""
     for table in tables:
