@@ -76,9 +76,10 @@ class Replay:
         if not any(commits := self._commits(then.token)):
             return self._run_again(self._difference(then, self._changed_inputs(then)[0]))
         if not self._is_own(run):
-            if self._has_written_apart_from(run, now.write[0]):
-                return None
-            if not (now.functions and now.functions == then.functions):
+            apart = self._writes_apart_from(run, now.write[0])
+            if not all(each.is_irreversible for each in apart):
+                return None  # This job has overwritten that one's rows.
+            if apart or not (now.functions and now.functions == then.functions):
                 return self._for_other_jobs_commit(then)
         return self._for_commit(then, is_whole=all(commits))
 
@@ -86,12 +87,11 @@ class Replay:
         """One with another command line may be another job, such as another day's."""
         return run.record.command in (self.command, "")
 
-    def _has_written_apart_from(self, run: SavedJob, targets: str) -> bool:
-        """Then it is another job, and this one may even have overwritten that one's rows."""
+    def _writes_apart_from(self, run: SavedJob, targets: str) -> list[QueryRecord]:
+        """This job's writes to `targets` so far, without those that it has left to `run`."""
         tokens = {each.token for each in run.records}
-        return any(
-            e.write and e.write[0] == targets and e.token not in tokens for e in self.own.records
-        )
+        writes = (each for each in self.own.records if each.write and each.write[0] == targets)
+        return [each for each in writes if each.token not in tokens]
 
     def _commits(self, token: str) -> list[bool]:
         return [each.has_commit(token, self.check) for each in self.outputs]
@@ -120,7 +120,7 @@ class Replay:
         if then.is_irreversible and not self._has_other_values(then):
             raise refuse(
                 f"a run with another command line has committed to {self._targets} with this "
-                "query, and it cannot be told whether those were the same rows"
+                "query, and it cannot be told whether that was this job"
             )
         return None
 
