@@ -243,3 +243,43 @@ def test_a_table_that_the_job_has_created_is_no_error(job):
 
     assert_frame_equal(pl.read_delta(job.folder / "table").sort("id"), job.expected)
     assert job.calls == 0
+
+
+@pytest.mark.parametrize("is_same", [True, False])
+def test_an_append_from_a_file_that_was_fetched_again_goes_by_its_bytes(job, table, is_same):
+    def fetch(rows):
+        rows.write_csv(job.folder / "today.csv")
+
+    def program(engine):
+        table.append(engine, pl.scan_csv(job.folder / "today.csv"))
+
+    fetch(job.rows)
+    job.stop_after(program)
+    fetch(job.rows if is_same else job.rows.reverse())
+    if is_same:
+        job.resume(program)
+    else:
+        with pytest.raises(spmd.SPMDError, match=f"{CANNOT_RESUME}.*today.csv has changed"):
+            job.resume(program)
+    assert table.rows().height == ROWS
+
+
+def test_an_append_with_other_values_in_its_udf_is_not_taken_for_done(job, table):
+    def appending(model):
+        key = pl.col("key").map_elements(lambda _: model, pl.Int64)
+        return lambda engine: table.append(engine, pl.scan_parquet(job.input).with_columns(key))
+
+    job.stop_after(appending(1))
+    with pytest.raises(spmd.SPMDError, match=f"{CANNOT_RESUME}.*other values"):
+        job.resume(appending(2))
+
+
+def test_a_script_that_appends_once_its_table_exists_adds_its_rows_once(job):
+    def writing(mode):
+        rows, path = pl.scan_parquet(job.input), job.folder / "table"
+        return lambda engine: engine.sink_delta(rows.clone(), path, mode=mode)
+
+    job.stop_after(writing("error"))
+    job.resume(writing("append"))
+
+    assert_frame_equal(pl.read_delta(job.folder / "table").sort("id"), job.rows)

@@ -1,5 +1,6 @@
 """Saved work is reused only by the same job, and only for the same inputs and functions."""
 
+import argparse
 import dataclasses
 import functools
 import importlib
@@ -159,11 +160,21 @@ def with_an_expression(value):
     return lambda frame: frame.select(expression)
 
 
+def with_an_order(value):
+    ranks = dict.fromkeys("ab" if value == 1 else "ba")
+    return lambda row: list(ranks).index(row)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         *(with_a_model, with_a_method, with_a_factory, with_a_library_object),
-        *(with_a_cached_helper, with_an_expression, lambda value: np.poly1d([value, 1])),
+        *(
+            with_a_cached_helper,
+            with_an_expression,
+            with_an_order,
+            lambda value: np.poly1d([value, 1]),
+        ),
         lambda value: functools.partial(pow, exp=value),
     ],
 )
@@ -181,6 +192,28 @@ def test_a_log_is_no_part_of_a_udfs_identity():
     before = identity(noting)
     noting(1)
     assert identity(noting) == before
+
+
+def test_only_the_options_that_a_udf_reads_are_part_of_its_identity():
+    def reading(**given):
+        options = argparse.Namespace(**given)
+        return identity(lambda value: value * options.factor)
+
+    assert reading(factor=2, ranks=2) == reading(factor=2, ranks=3) != reading(factor=3, ranks=2)
+
+
+def test_the_command_line_is_part_of_a_udf_that_reads_it(monkeypatch):
+    def given(factor):
+        monkeypatch.setattr(sys, "argv", ["job.py", factor])
+        return identity(lambda value: value * int(sys.argv[1]))
+
+    assert given("2") == given("2") != given("3")
+
+
+@pytest.mark.parametrize("search", [lambda name: globals()[name], lambda text: eval(text)])
+def test_a_udf_that_looks_names_up_has_no_identity(search):
+    with pytest.raises(UnknownIdentity, match="may find anything"):
+        identity(search)
 
 
 def test_a_udf_with_what_cannot_be_compared_has_no_identity():
