@@ -85,6 +85,7 @@ QUERIES = {
     "column": lambda job: job.scored(),
     "filter": lambda job: pl.scan_parquet(job.input).filter(job.tripled() % 2 == 0),
     "in-memory frame": lambda job: job.rows.lazy().select(job.tripled(), k="key"),
+    "beside a mean": lambda job: job.rows.lazy().select(job.tripled() - pl.mean("key")),
     "batches": on_batches,
     "frames": on_frames,
     "before a shuffle": lambda job: job.scored().group_by("key").agg(pl.sum("score")).sort("key"),
