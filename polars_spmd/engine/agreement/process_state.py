@@ -86,7 +86,8 @@ def observe(
         settings = {name: value for name, value in settings.items() if name not in _FORMATTING}
     zones = {zone for dtype in dtypes for zone in zones_in(dtype)} if udfs else set()
     process = THIS_PROCESS if draws_random_numbers(roots) else None
-    return ObservedState(dict(settings), [_observe(udf, zones) for udf in udfs], process)
+    hashes = {udf: _observe(udf, zones) for udf in dict.fromkeys(udfs)}
+    return ObservedState(dict(settings), [hashes[udf] for udf in udfs], process)
 
 
 def draws_random_numbers(roots: Sequence[Step]) -> bool:

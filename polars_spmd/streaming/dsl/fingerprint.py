@@ -17,7 +17,13 @@ import polars as pl
 from polars_spmd.common.graph import inputs_first
 from polars_spmd.common.secrets import identity_of
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.dsl.references import KEY_PATTERN, is_polars_own, referenced, wrapped
+from polars_spmd.streaming.dsl.references import (
+    KEY_PATTERN,
+    in_each_place,
+    is_polars_own,
+    referenced,
+    wrapped,
+)
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import Step, TableScanStep
 from polars_spmd.streaming.dsl.value_hash import hash_exactly
@@ -127,11 +133,14 @@ def spread_table_in(target: Any) -> SpreadTable | None:
 
 
 def functions_of(step: Step) -> list[Any]:
-    """Its UDFs and Python sources, as Polars has wrapped them."""
+    """Its UDFs and Python sources, as Polars has wrapped them.
+
+    There is one for each use: two may have one name, so only this order says which stands where.
+    """
     if step.outline is not None:
         found = step.outline.functions
     elif step.objects:
-        found = list(referenced(msgspec.msgpack.encode(_without_secrets(step.fields))).values())
+        found = in_each_place(msgspec.msgpack.encode(_without_secrets(step.fields)))
     else:
         return []
     return [each for each in found if spread_table_in(each) is None]

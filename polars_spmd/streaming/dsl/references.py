@@ -82,6 +82,11 @@ def referenced(encoded: bytes) -> dict[bytes, Any]:
     return {key: _look_up(key.decode()) for key in KEY_PATTERN.findall(encoded)}
 
 
+def in_each_place(encoded: bytes) -> list[Any]:
+    """Those objects in order, each as often as it is referred to."""
+    return [_look_up(key.decode()) for key in KEY_PATTERN.findall(encoded)]
+
+
 def wrapped(target: Any) -> Iterator[Any]:
     """`target`, and the user's callables inside the layers that Polars wraps them in."""
     seen = set()

@@ -49,7 +49,9 @@ def udfs_of(step: Step) -> Sequence["UdfSummary"]:
         functions = functions_of(step)
         if step.known and step.kind == "Resolver":  # Credential providers are not compared.
             is_source, functions = True, [*filter(is_connection_factory, functions)]
-        _summaries[step] = [UdfSummary(each, is_source=is_source) for each in functions]
+        distinct = {id(each): each for each in functions}
+        made = {key: UdfSummary(each, is_source=is_source) for key, each in distinct.items()}
+        _summaries[step] = [made[id(each)] for each in functions]
     return _summaries[step]
 
 

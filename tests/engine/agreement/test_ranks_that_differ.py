@@ -66,6 +66,14 @@ def test_a_captured_value_that_differs_is_named():
     assert "rank_local" in message
 
 
+def test_functions_of_one_name_are_told_apart_by_their_places():
+    def query(engine):
+        a, b = (A.map_elements(adding(each), pl.Int64) for each in (1, 2))
+        return FRAME.lazy().select(a=a, b=b, best=b if engine.rank else a)
+
+    assert "`offset` differs between rank 0 and rank 1" in errors_of(query)
+
+
 @pytest.mark.parametrize(
     ("column", "expected"), [(A + 1, {None}), (pl.concat_list(A, A).list.sample(1), {THIS_PROCESS})]
 )

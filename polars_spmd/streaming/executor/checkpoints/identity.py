@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -51,6 +51,10 @@ class IdentifiedQuery:
     udf_keys: dict[Step, str] = field(default_factory=dict)
     # For a step whose rows may differ from those of a run with the same key, or has none: why.
     doubts: dict[Step, str] = field(default_factory=dict)
+    # By the `id` of the function, as Polars has wrapped it.
+    udfs: dict[int, UdfIdentity] = field(default_factory=dict)
+    # For each step that reads files or a table: their URLs.
+    scans: list[Collection[str]] = field(default_factory=list)
 
     def move_to(self, old: Sequence[Step], new: Sequence[Step]) -> None:
         """For other roots of the same query, whose steps may follow from another schema."""
@@ -100,6 +104,7 @@ def identify(
     )
     name = f"{plan}-{ordinals.of_names[0]}"
     query = IdentifiedQuery(name, record, ordinals.writes, ordinals.is_rerun, secret)
+    query.scans = [each.versions for each in of_inputs if each.versions]
     udfs, options = list[UdfIdentity](), [settings, secret]
     for step, ordinal in zip(steps, ordinals.of_names[1:], strict=True):
         own, doubts = inputs[step], (query.doubts.get(each) for each in step.inputs)
@@ -108,7 +113,7 @@ def identify(
         if step.kind == "Sink" and step.original:  # Ranks need not agree on all of these.
             options.append(fingerprint.options_of(step.original))
         try:
-            udfs += (functions := _udfs_of(step))
+            udfs += (functions := _udfs_of(step, query.udfs))
         except UnknownIdentity as reason:
             query.doubts[step] = str(reason)
             continue
@@ -140,7 +145,7 @@ def _does_work(step: Step) -> bool:
     return bool(step.kind != "Sink" and udfs_of(step)) or step.kind not in (*_LIGHT_STEPS, "Sink")
 
 
-def _udfs_of(step: Step) -> list[UdfIdentity]:
+def _udfs_of(step: Step, known: dict[int, UdfIdentity]) -> list[UdfIdentity]:
     table = fingerprint.spread_table(step)
     if table is not None and table.is_users:
         raise UnknownIdentity("it reads a table from partitioned(), which depends on the ranks")
@@ -150,7 +155,10 @@ def _udfs_of(step: Step) -> list[UdfIdentity]:
         raise UnknownIdentity("map_partitions depends on the ranks")
     if scheme_of(step) == "to":
         raise UnknownIdentity("repartition(to=) depends on the ranks")
-    return list(map(identity_of, udfs_of(step)))
+    for each in udfs_of(step):
+        if id(each.target) not in known:
+            known[id(each.target)] = identity_of(each)
+    return [known[id(each.target)] for each in udfs_of(step)]
 
 
 def _secrets_of(step: Step) -> Iterator[bytes]:

@@ -4,7 +4,7 @@ import errno
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from polars_spmd.common.errors import SPMDError
@@ -100,18 +100,20 @@ class CheckpointJob:
         path = f"{self.id}/queries/{name}.json"
         self.try_to(lambda: write_record(self.folder, path, record, durable=durable), say)
 
-    def earlier_runs(
-        self, name: str, steps: Collection[str], write: tuple[str, int] | None, say: Say
-    ) -> list[SavedJob]:
+    def earlier_runs(self, name: str, query: QueryRecord, say: Say) -> list[SavedJob]:
         """Those that this job resumes, the latest first. The first query that fits one decides."""
 
         def fits(job: SavedJob) -> bool:
             is_same_command = job.record.command == self.spec.record.command
             if name in job.queries or (is_same_command and job.record.is_fresh and not job.records):
                 return True
-            is_same_write = write is not None and any(e.write == write for e in job.records)
-            has_same_step = any(not set(steps).isdisjoint(e.steps) for e in job.records)
-            return has_same_step or (is_same_command and is_same_write)
+            has_same_files = any(
+                query.write == each.write or not query.inputs.keys().isdisjoint(each.outputs or ())
+                for each in job.records
+                if each.write
+            )
+            has_same_step = any(not set(query.steps).isdisjoint(e.steps) for e in job.records)
+            return has_same_step or (is_same_command and has_same_files)
 
         with self._lock:
             if self._others is None:

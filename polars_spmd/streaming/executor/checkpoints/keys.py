@@ -1,11 +1,13 @@
 """Finds the operators whose work may be saved, and names it by what it holds."""
 
+import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from polars_spmd.common.graph import at_or_above, count_readers
+from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.fingerprint import canonical
-from polars_spmd.streaming.dsl.references import referenced
+from polars_spmd.streaming.dsl.references import in_each_place, referenced
 from polars_spmd.streaming.executor.checkpoints.identity import IdentifiedQuery, key_of
 from polars_spmd.streaming.executor.checkpoints.pieces import can_be_saved
 from polars_spmd.streaming.operators.aggregate import Aggregate
@@ -44,7 +46,12 @@ def table_keys(operators: Sequence[Operator], query: IdentifiedQuery) -> dict[Op
         # Of those that the optimiser makes, only these are told whole by `_changes`.
         is_known = step in query.keys if step else isinstance(each, Filter | Project)
         if is_known and step not in query.doubts and all(e in keys for e in each.inputs):
-            own = step and query.keys[step], type(each).__name__, each.describe(), _changes(each)
+            own = (
+                step and query.keys[step],
+                type(each).__name__,
+                each.describe(),
+                _changes(each, query),
+            )
             keys[each] = key_of(own, each.schema, each.ordered, [keys[e] for e in each.inputs])
     unfit = pinned(operators, query) | _entangled(operators)
     return {
@@ -55,17 +62,24 @@ def table_keys(operators: Sequence[Operator], query: IdentifiedQuery) -> dict[Op
     }
 
 
-def _changes(operator: Operator) -> object:
+def _changes(operator: Operator, query: IdentifiedQuery) -> object:
     """All that the optimiser's rules may have changed in it, but for its columns and order."""
     if isinstance(operator, Source):
-        return [canonical(each.raw) for each in operator.conditions], operator.row_limit
+        return _described(operator.conditions, query), operator.row_limit
     if isinstance(operator, LogicalJoin):
         return operator.how, operator.keys
     if isinstance(operator, Project):
-        return {
-            name: canonical(each.raw) for name, each in operator.computed.items()
-        }, operator.renamed
-    return [canonical(e.raw) for e in operator.conditions] if isinstance(operator, Filter) else ()
+        return [*operator.computed], _described(operator.computed.values(), query), operator.renamed
+    return _described(operator.conditions, query) if isinstance(operator, Filter) else ()
+
+
+def _described(expressions: Iterable[Expression], query: IdentifiedQuery) -> list[object]:
+    """With the identity of the UDF in each place. One that has none is unlike any other."""
+    return [
+        [canonical(each.raw)]
+        + [query.udfs.get(id(udf)) or secrets.token_hex() for udf in in_each_place(each.encoded)]
+        for each in expressions
+    ]
 
 
 def _entangled(operators: Sequence[Operator]) -> set[Operator]:
@@ -105,7 +119,7 @@ def progress_keys(operators: Sequence[Operator], query: IdentifiedQuery) -> dict
         elif isinstance(each, Project | Filter):
             is_guarded = any(map(udf_balance.has_guarded_udf, each.expressions))
             if each.udfs and each not in may_stop and not is_guarded:
-                key = key_of("columns", query.udf_keys[step], _work_of(each))
+                key = key_of("columns", query.udf_keys[step], _work_of(each, query))
                 keys[each] = key_of(key, alike[key])  # Equal steps each draw their own numbers.
                 alike[key] += 1
         elif _calls_udf(each) and each not in must_stay:
@@ -136,11 +150,11 @@ def _stops(operator: Operator) -> bool:
     return udf_balance.is_head(operator) or udf_balance.is_stream(operator)
 
 
-def _work_of(operator: Project | Filter) -> object:
+def _work_of(operator: Project | Filter, query: IdentifiedQuery) -> object:
     saved = operator.udf_columns if isinstance(operator, Project) else None
     expressions = [*(saved.values() if saved else operator.expressions)]
     dtypes = [operator.inputs[0].schema[name] for name in sorted(columns_of(expressions))]
-    return [*(saved or ())], [canonical(each.raw) for each in expressions], dtypes
+    return [*(saved or ())], _described(expressions, query), dtypes
 
 
 def _calls_udf(operator: Operator) -> bool:

@@ -109,7 +109,7 @@ class QueryCheckpoints:
         record.token = token_of(job.id, record.write) if record.write else ""
         own = SavedJob(job.folder, job.id)
         self._runs = [own] * query.is_rerun
-        self._runs += job.earlier_runs(query.name, record.steps, record.write, self._say)
+        self._runs += job.earlier_runs(query.name, record, self._say)
         are_sinks = all(each.kind == "Sink" for each in roots)
         only_sinks: list[str | None] = [None] * len(roots) if are_sinks else []
         command, check = job.spec.record.command, self._context.check

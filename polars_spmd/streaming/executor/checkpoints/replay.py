@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.text import escaped
+from polars_spmd.streaming.executor.checkpoints.changes import FileChanges
 from polars_spmd.streaming.executor.checkpoints.identity import IdentifiedQuery, key_of
 from polars_spmd.streaming.executor.checkpoints.inputs import table_url
 from polars_spmd.streaming.executor.checkpoints.job import Say
-from polars_spmd.streaming.executor.checkpoints.outputs import FileOutput, JobOutput
+from polars_spmd.streaming.executor.checkpoints.outputs import JobOutput
 from polars_spmd.streaming.executor.checkpoints.records import QueryRecord
 from polars_spmd.streaming.executor.checkpoints.saved_jobs import SavedJob
 from polars_spmd.streaming.storage.leases import Check
@@ -55,26 +56,26 @@ class Replay:
     say: Say
     # `QueryRecord.results` if all its roots are sinks, or else empty.
     only_sinks: list[str | None]
-    # Of the commits that the earlier runs made after this point of the program.
-    _later: list[QueryRecord] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.changes = FileChanges(self.query, self.outputs, self.runs)
 
     def decide(self) -> FinishedQuery | None:
         """`None` if the query has to run."""
-        now, counts = self.query.record, self.query.writes
-        self._later = [
-            each
-            for run in self.runs
-            for each in run.records
-            if each.write and each.outputs is not None and each.write != now.write
-            if each.write[1] >= counts.get(each.write[0], 0)
-        ]
+        now = self.query.record
         run = next((each for each in self.runs if each.queries.get(self.query.name)), None)
         if run is None or (then := run.queries[self.query.name]) is None:
-            return self._for_unknown_write(now.write) if now.write else None
+            finished = self._for_unknown_write(now.write) if now.write else None
+            if finished is None and (refusal := _overwritten(self.changes.inputs_written_later())):
+                raise refuse(f"{refusal}; and the earlier run had no such query")
+            return finished
         if now.write is None:
             return self._for_results(then, is_own=self._is_own(run))
         if not any(commits := self._commits(then.token)):
-            return self._run_again(self._difference(then, self._changed_inputs(then)[0]))
+            changed, overwritten = self.changes.changed_inputs(then)
+            if refusal := _overwritten(overwritten):
+                raise refuse(refusal)
+            return self._run_again(self._difference(then, changed))
         if not self._is_own(run):
             apart = self._writes_apart_from(run, now.write[0])
             if not all(each.is_irreversible for each in apart):
@@ -106,7 +107,7 @@ class Replay:
         return None
 
     def _for_results(self, then: QueryRecord, *, is_own: bool) -> FinishedQuery | None:
-        changed, overwritten = self._changed_inputs(then)
+        changed, overwritten = self.changes.changed_inputs(then)
         refusal = _overwritten(overwritten)
         if refusal and not is_own:
             raise refuse(f"{refusal} under another command line")
@@ -147,7 +148,7 @@ class Replay:
                 # As for a script that appends to its table once that exists.
                 same = msgspec.structs.replace(other, is_irreversible=True)
                 return self._for_commit(same, is_whole=all(commits))
-            if self._has_later_write() or now.is_irreversible:
+            if self.changes.has_later_write() or now.is_irreversible:
                 raise refuse(
                     f"it has committed to {self._targets} at this point, but with another query, "
                     "and a second commit could repeat or lose rows"
@@ -155,9 +156,9 @@ class Replay:
         return None
 
     def _for_commit(self, then: QueryRecord, *, is_whole: bool) -> FinishedQuery | None:
-        now, (changed, overwritten) = self.query.record, self._changed_inputs(then, then)
+        now, (changed, overwritten) = self.query.record, self.changes.changed_inputs(then, then)
         loss = None if is_whole else "only some of its sinks have their commit"
-        loss = loss or self._lost_output(then)
+        loss = loss or self.changes.lost_output(then)
         loss = loss or (None if then.results else "not all of its results can be saved")
         if now.release != then.release and any(then.results):
             loss = loss or "its results were saved by another release"
@@ -166,7 +167,7 @@ class Replay:
         if then.is_irreversible:
             return self._for_irreversible(then, changed, loss or other_rows)
         refusal, difference = _overwritten(overwritten), self._difference(then, changed)
-        if self._has_later_write():
+        if self.changes.has_later_write():
             refusal = f"to write {self._targets} again would undo what it has written there since"
         elif other_rows and then.has_replaced:
             refusal = (
@@ -196,56 +197,6 @@ class Replay:
         if difference := self._difference(same_order, changed):
             self.say(logging.WARNING, f"{done}, and does not again, although {difference}")
         return FinishedQuery(then, f"{done}, which it must not do twice")
-
-    def _has_later_write(self) -> bool:
-        """Whether a later commit rests on this one, and would not notice that it is made anew."""
-        write = self.query.record.write
-        has_table = not all(isinstance(each, FileOutput) for each in self.outputs)
-        same = (each for each in self._later if each.write and write and each.write[0] == write[0])
-        return any(has_table or each.is_irreversible for each in same)
-
-    def _changed_inputs(self, then: QueryRecord, *own: QueryRecord) -> tuple[list[str], list[str]]:
-        """Those that others have changed, and those that the job's later commits have."""
-        now = self.query.record.inputs
-        changed = sorted(
-            e for e in now.keys() | then.inputs.keys() if now.get(e) != then.inputs.get(e)
-        )
-        ours = self._written_by([*own, *self._later], changed, now.keys() & changed)
-        return [e for e in changed if e not in ours], [e for e in changed if e in ours]
-
-    @staticmethod
-    def _written_by(
-        commits: Sequence[QueryRecord], urls: Sequence[str], existing: set[str]
-    ) -> set[str]:
-        written = {url for each in commits for url in each.outputs or ()}
-        # A record from before the commit, whose successor could not be written, lists no files.
-        unlisted = tuple(e for each in commits if each.outputs is None for e in each.targets)
-        folders = tuple(f"{e.rstrip('/')}/" for each in commits for e in each.targets)
-        return {
-            url
-            for url in urls
-            if url in written
-            or url.startswith(unlisted)
-            or (url not in existing and url.startswith(folders))
-        }
-
-    def _lost_output(self, then: QueryRecord) -> str | None:
-        files = [each for each in self.outputs if isinstance(each, FileOutput)]
-        written = then.outputs
-        if written is None:
-            written = {each.identity: (None, "") for each in files if not each.is_folder}
-        found = {url: v for each in files for url, v in each.versions_of(written).items()}
-        lost = [
-            url
-            for url, (size, version) in written.items()
-            if any(each.holds(url) for each in files)
-            if url not in found
-            or size not in (None, found[url][0])
-            or version not in ("", found[url][1])
-        ]
-        ours = self._written_by(self._later, lost, set(found))
-        lost = [each for each in lost if each not in ours]
-        return f"its output {escaped(lost[0])} has been changed or removed" if lost else None
 
     def _difference(self, then: QueryRecord, changed: Sequence[str]) -> str | None:
         now = self.query.record

@@ -86,6 +86,49 @@ def test_an_input_that_a_later_query_has_overwritten_is_not_read_again(job, thro
     assert_frame_equal(read(job.input), job.rows.with_columns(pl.col("id") + 1))
 
 
+@pytest.mark.parametrize("source", ["input.parquet", "*.parquet"])
+def test_an_edited_query_does_not_read_what_a_later_one_has_written(job, source):
+    target = job.input if source == "input.parquet" else job.folder / "more.parquet"
+
+    def counting(name):
+        def program(engine):
+            pl.scan_parquet(job.folder / source).select(pl.len().alias(name)).collect(engine=engine)
+            job.rows.lazy().head(5).sink_parquet(target, engine=engine)
+
+        return program
+
+    job.stop_after(counting("rows"))
+    with pytest.raises(spmd.SPMDError, match=f"{CANNOT_RESUME}.*went on to overwrite"):
+        job.resume(counting("count"))
+
+
+def test_a_script_may_leave_out_a_sink_whose_file_exists(job):
+    def writing(engine):
+        job.scored().sink_parquet(job.output, engine=engine)
+
+    def reading(engine):
+        return pl.scan_parquet([job.output]).collect(engine=engine)
+
+    job.stop_after(writing)
+    assert_frame_equal(job.resume(reading), job.expected)
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_the_script_finds_each_version_of_a_scratch_file(job, is_moved):
+    def program(engine):
+        found = []
+        for row in range(3):
+            pl.scan_parquet(job.input).filter(id=row).sink_parquet(job.output, engine=engine)
+            if engine.rank == 0:
+                found += pl.read_parquet(job.output)["id"].to_list()
+                if is_moved:
+                    job.output.rename(job.folder / f"{row}.parquet")
+            engine.comm.barrier()
+        return found
+
+    assert job.stop_after(program) == job.resume(program) == [0, 1, 2]
+
+
 def test_a_table_that_the_script_has_read_by_itself_is_not_updated_twice(job):
     def program(engine):
         rows = pl.read_parquet(job.input).with_columns(pl.col("id") + 1)

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import functools
 import importlib
+import math
 import os
 import shutil
 import sqlite3
@@ -115,6 +116,35 @@ def test_an_edit_of_a_udf_its_helper_or_its_global_is_noticed(job, monkeypatch, 
 
     assert_frame_equal(job.resume(lambda engine: second.clone().collect(engine=engine)), expected)
     assert (job.calls == ROWS) == (new.strip() != old)  # Moving a line changes nothing.
+
+
+def times(factor):
+    return pl.col("id").map_elements(lambda each: math.prod([each, factor]), pl.Int64)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rows, a, b, chosen: rows.with_columns(a=a, b=b, best=chosen),
+        lambda rows, a, b, chosen: rows.select((a - b) / chosen),
+        lambda rows, a, b, chosen: rows.filter((a > b) & (chosen > 0)),
+        lambda rows, a, b, chosen: rows.with_columns(
+            a.alias("x" if chosen is a else "y"), b.alias("y" if chosen is a else "x")
+        ).select("x"),
+    ],
+)
+def test_udfs_of_one_name_are_told_apart_by_their_places(job, make):
+    a, b = times(2), times(-1)
+
+    def choosing(chosen):
+        def program(engine):
+            job.rows.lazy().sort("id").collect(engine=engine)
+            return make(pl.scan_parquet(job.input), a, b, chosen).collect(engine=engine)
+
+        return program
+
+    job.stop_after(choosing(a))
+    assert_frame_equal(job.resume(choosing(b)), make(job.rows.lazy(), a, b, b).collect())
 
 
 def identity(function):
