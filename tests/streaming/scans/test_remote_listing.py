@@ -172,8 +172,8 @@ def test_rank_0_checks_the_objects_only_when_the_slowest_rank_has_read(served, m
             is_done.set()
         return allgather(context, exchange, value)
 
-    def slow(plan, context):
-        rows = execute(plan, context)
+    def slow(plan, context, *more):
+        rows = execute(plan, context, *more)
         if not context.is_root:
             assert is_done.wait(10)
             table(30, 1).write_parquet(path)

@@ -73,10 +73,10 @@ def during_the_query(monkeypatch, action, *, after_its_work=False):
     """Calls `action` once in the next query, which has listed its files and not yet committed."""
     execute, once = pipeline.execute, threading.Lock()
 
-    def interrupted(plan, context):
-        rows = execute(plan, context) if after_its_work else None
+    def interrupted(plan, context, *more):
+        rows = execute(plan, context, *more) if after_its_work else None
         if context.is_root and once.acquire(blocking=False):
             action()
-        return rows if after_its_work else execute(plan, context)
+        return rows if after_its_work else execute(plan, context, *more)
 
     monkeypatch.setattr(pipeline, "execute", interrupted)
