@@ -115,7 +115,7 @@ def main() -> int:
     add = parser.add_argument
     add("--scale", type=positive_number, default=1, help="scale factor (default: 1)")
     add("--ranks", type=count, default=2, help="MPI ranks (default: 2)")
-    add("--rounds", type=count, default=3, help="turns of each engine (default: 3)")
+    add("--rounds", type=count, default=7, help="turns of each engine (default: 7)")
     add("--worker", nargs=2, type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:

@@ -40,7 +40,6 @@ from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.executor.checkpoints.ledger import Ledger
-from polars_spmd.streaming.executor.checkpoints.query import QueryCheckpoints
 from polars_spmd.streaming.executor.execution import execute
 from polars_spmd.streaming.executor.pipeline import Admission
 from polars_spmd.streaming.gpu.context import GpuContext
@@ -371,6 +370,9 @@ class Query(Generic[T]):
         """The results, and this rank's rows of them. It adds the `threads` that it starts."""
         checkpoints = None
         if self._job is not None:
+            # Other programs should not wait for this import.
+            from polars_spmd.streaming.executor.checkpoints.query import QueryCheckpoints
+
             context = self._context(self._settings, request.optimizations, threads)
             checkpoints = QueryCheckpoints(self._job, self._ledger, context)
             call = f"{request.call} {self.options.name}"

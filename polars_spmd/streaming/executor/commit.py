@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from polars_spmd.streaming.executor.checkpoints.commits import JobCommit
 from polars_spmd.streaming.planner.logical import LogicalPlan
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.base import naming_target
 from polars_spmd.streaming.sinks.transaction import NO_LISTENER, Transaction
+
+if TYPE_CHECKING:
+    from polars_spmd.streaming.executor.checkpoints.commits import JobCommit
 
 
 @contextmanager
@@ -17,7 +20,7 @@ def committing(
     context: ExecutionContext,
     inputs: Inputs,
     transaction: Transaction,
-    job: JobCommit | None,
+    job: "JobCommit | None",
 ) -> Iterator[None]:
     """Around the plan's execution. It also checks that the input files have not changed.
 

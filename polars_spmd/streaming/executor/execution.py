@@ -8,13 +8,13 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import polars as pl
 
 from polars_spmd.common.graph import count_readers
 from polars_spmd.common.schemas import row_bytes
 from polars_spmd.streaming.exchange.distribution import Distribution, Replicated
-from polars_spmd.streaming.executor.checkpoints.stages import StageCheckpoints
 from polars_spmd.streaming.executor.metrics import PlanMetrics
 from polars_spmd.streaming.executor.scheduler import Scheduler, Task
 from polars_spmd.streaming.gpu.context import GpuContext
@@ -30,13 +30,16 @@ from polars_spmd.streaming.runtime.partitioning import SINGLE
 from polars_spmd.streaming.scans.operator import naming_damaged_files
 from polars_spmd.streaming.scans.prefetch import prefetch_small_scans
 
+if TYPE_CHECKING:
+    from polars_spmd.streaming.executor.checkpoints.stages import StageCheckpoints
+
 # A stage holds its input, its own copy and its output, and has batches on their way.
 _COPIES = 3
 _BUFFER_BYTES = 128 << 20
 
 
 def execute(
-    plan: PhysicalPlan, context: ExecutionContext, checkpoints: StageCheckpoints | None = None
+    plan: PhysicalPlan, context: ExecutionContext, checkpoints: "StageCheckpoints | None" = None
 ) -> list[pl.DataFrame]:
     """Collective. This rank's rows of each of the plan's results."""
     execution = _Execution(plan, context, checkpoints)
@@ -58,7 +61,7 @@ class _Execution:
     """What the stages of one query share."""
 
     def __init__(
-        self, plan: PhysicalPlan, context: ExecutionContext, checkpoints: StageCheckpoints | None
+        self, plan: PhysicalPlan, context: ExecutionContext, checkpoints: "StageCheckpoints | None"
     ) -> None:
         self.context, self.checkpoints = context, checkpoints
         self.metrics = PlanMetrics(plan, context)

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Generator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from polars_spmd.streaming.dsl.steps import Step
-from polars_spmd.streaming.executor.checkpoints.query import QueryCheckpoints
 from polars_spmd.streaming.executor.commit import committing
 from polars_spmd.streaming.executor.execution import execute
 from polars_spmd.streaming.operators.base import Operator
@@ -22,6 +21,9 @@ from polars_spmd.streaming.runtime.settings import Settings
 from polars_spmd.streaming.scans.inputs import Inputs
 from polars_spmd.streaming.sinks.transaction import Transaction
 
+if TYPE_CHECKING:
+    from polars_spmd.streaming.executor.checkpoints.query import QueryCheckpoints
+
 
 @dataclass(frozen=True)
 class Admission:
@@ -34,7 +36,7 @@ class Admission:
     transaction: Transaction
     # Called once this rank has computed all, and may still fail the query before its commit.
     verify: Callable[[], None] = lambda: None
-    checkpoints: QueryCheckpoints | None = None
+    checkpoints: "QueryCheckpoints | None" = None
 
 
 def pipeline(
