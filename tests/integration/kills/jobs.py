@@ -168,7 +168,8 @@ class GeneratedJob:
         query, target = self._query(source, steps)[0], self._target(at, end)
         if end == "differential":
             exec((self.folder / f"{at}.py").read_text(), namespace := {"__name__": "generated"})
-            query = namespace["query"](namespace["rows0"].lazy(), namespace["rows1"].lazy())
+            with engine.as_default():  # It may call `execute`.
+                query = namespace["query"](namespace["rows0"].lazy(), namespace["rows1"].lazy())
         if end in ("collect", "differential"):
             return query.collect(engine=engine)
         if end == "append":
