@@ -18,6 +18,9 @@ from polars_spmd.streaming.storage.store import Stamp, Target
 
 _NEW_FOLDERS = f"{RESERVED}new-folders"
 _DESCRIPTORS = "/proc/self/fd"
+# The descriptors of the latest writes that have failed.
+_retired: list[int] = []
+_MOST_RETIRED = 64
 
 
 @dataclass(frozen=True)
@@ -118,8 +121,10 @@ class LocalStaging(Staging):
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             yield f"{_DESCRIPTORS}/{descriptor}"
-        finally:
-            os.close(descriptor)
+        except BaseException:
+            _retire(descriptor)
+            raise
+        os.close(descriptor)
 
     def add_empty(self, name: str) -> None:
         local.write_file(os.path.join(self.path, name), b"")
@@ -141,6 +146,15 @@ class LocalStaging(Staging):
     def wait_until_gone(self) -> None:
         super().wait_until_gone()
         local.remove_if_empty([os.path.dirname(self.path)])  # Rank 0 does that after the lease.
+
+
+def _retire(descriptor: int) -> None:
+    """Polars may write after it has raised, and must not find another folder under that number."""
+    with suppress(OSError), open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    _retired.append(descriptor)
+    if len(_retired) > _MOST_RETIRED:
+        os.close(_retired.pop(0))
 
 
 def remove_staging_folder(path: str) -> None:
