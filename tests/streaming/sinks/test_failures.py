@@ -1,5 +1,7 @@
 """A failure on one rank leaves the earlier output, and nothing else, when any rank raises."""
 
+import contextlib
+import os
 import threading
 
 import polars as pl
@@ -8,6 +10,7 @@ import pytest
 import polars_spmd as spmd
 from polars_spmd.collectives.api.query_scope import QueryScope
 from polars_spmd.engine.spmd.query import Query
+from polars_spmd.streaming.storage.staging import LocalStaging
 from tests.streaming.sinks.support import TABLE, contents, failing_on, fails_cleanly, spread
 from tests.support.ranks import on_ranks
 
@@ -35,6 +38,27 @@ def test_one_rank_fails(tmp_path, target, rank):
         pl.exceptions.InvalidOperationError,
         f"rank {rank}",
     )
+
+
+def test_a_write_after_the_failure_lands_in_no_other_folder(tmp_path, monkeypatch):
+    @contextlib.contextmanager
+    def noting(staging, name):
+        with writing(staging, name) as folder:
+            folders.append(folder)
+            yield folder
+
+    folders, writing = [], LocalStaging.writing
+    monkeypatch.setattr(LocalStaging, "writing", noting)
+    target = pl.PartitionBy(tmp_path / "parts", key="key")
+    failing = TABLE.lazy().with_columns(pl.format("no {}", "n").cast(pl.Int64))
+    with pytest.raises(pl.exceptions.InvalidOperationError):
+        on_ranks(lambda engine: failing.sink_parquet(target, engine=engine), 1)
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(100):  # These take any descriptor that has been closed.
+            stack.callback(os.close, os.open(tmp_path, os.O_RDONLY))
+        with pytest.raises((NotADirectoryError, FileNotFoundError)):
+            os.mkdir(f"{folders[0]}/late")
 
 
 def test_another_result_of_the_query_fails(tmp_path, target):
