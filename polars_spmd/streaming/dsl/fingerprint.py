@@ -58,14 +58,14 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
     numbers = {step: number for number, step in enumerate(steps)}
     by_step = {}
     for step in steps:
-        parts: dict[str, Any] = {"step": step.kind, "options": options_of(step)}
+        parts: dict[str, Any] = {"step": step.kind, "options": canonical_options(step)}
         by_step[step] = parts
         parts["input step"] = [numbers[each] for each in step.inputs]
         if step.frame is not None and (frame_values or step.kind != "DataFrameScan"):
             hashes = hash_exactly(step.frame)
             parts["rows"] = hashes.any_order if step.kind == "DataFrameScan" else hashes.in_order
         if frame_values:
-            parts["server"] = sorted(object_stores(file_options(step)))
+            parts["server"] = sorted(_object_stores(file_options(step)))
         if step.outline is not None:
             parts["plan"] = step.outline.text.splitlines()
             # Nothing tells whether the result has a row for each of a frame's.
@@ -76,7 +76,7 @@ def parts_by_step(roots: Sequence[Step], *, frame_values: bool = False) -> dict[
     return by_step
 
 
-def options_of(step: Step) -> Any:
+def canonical_options(step: Step) -> Any:
     """A database's hold its password, so they are left out. Its operator compares them."""
     return {} if step.kind == "Resolver" else canonical(step.fields)
 
@@ -92,7 +92,7 @@ def file_options(step: Step) -> dict[str, Any]:
     return (step.original or step).fields if step.kind in ("Scan", "Sink") else {}
 
 
-def object_stores(fields: dict[str, Any]) -> Iterator[str]:
+def _object_stores(fields: dict[str, Any]) -> Iterator[str]:
     """One path can name different files on different servers."""
     for name, value in fields.items():
         if name == "cloud_options" and value and isinstance(value["config"], dict):
@@ -100,7 +100,7 @@ def object_stores(fields: dict[str, Any]) -> Iterator[str]:
             pairs = settings if isinstance(settings, list) else ()
             yield from (text for key, text in pairs if key in ("AccountName", "Endpoint"))
         elif isinstance(value, dict):
-            yield from object_stores(value)
+            yield from _object_stores(value)
 
 
 def digest(text: str) -> str:

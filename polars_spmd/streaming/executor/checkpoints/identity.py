@@ -111,7 +111,7 @@ def identify(
         if doubt := own.doubt or next(filter(None, doubts), None):
             query.doubts[step] = doubt
         if step.kind == "Sink" and step.original:  # Ranks need not agree on all of these.
-            options.append(fingerprint.options_of(step.original))
+            options.append(fingerprint.canonical_options(step.original))
         try:
             udfs += (functions := _udfs_of(step, query.udfs))
         except UnknownIdentity as reason:
