@@ -13,7 +13,7 @@ import polars as pl
 import pytest
 
 import polars_spmd as spmd
-import polars_spmd.engine.spmd.query
+from polars_spmd.engine.base import fallback_policy
 
 RANKS = 3
 plain_collect = pl.LazyFrame.collect
@@ -72,11 +72,11 @@ class Recorder:
             self._queries.append([])
             return self._ranks.collect(lf, options)
 
-        def note_fallbacks(plan, _policy):
-            self._queries[-1] = [f"{each.label}: {each.reason}" for each in plan.fallbacks]
+        def note_fallback(_policy, _warn, cause, *_):
+            self._queries[-1].append(cause.replace(" cannot be distributed", ""))
 
         pl.LazyFrame.collect = collect
-        polars_spmd.engine.spmd.query.report_fallbacks = note_fallbacks
+        fallback_policy.report_fallback = note_fallback
 
     def pytest_runtest_logstart(self, nodeid):
         self._queries = []
