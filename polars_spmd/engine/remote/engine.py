@@ -155,6 +155,13 @@ class RemoteEngine(DistributedEngine):
         values = self._queries.run(query, lambda query: query.run(packed)[1])
         return [pickle.loads(each) if isinstance(each, bytes) else each for each in values]
 
+    def local_batches(self, *_arguments: Any, **_options: Any) -> NoReturn:
+        """Raises, since a driver is no rank. The function of `run` can call its own engine's."""
+        raise SPMDError(
+            "a driver has no rows of its own. Call local_batches on the engine that run() gives "
+            "each rank's function, or read all rows here with collect_batches"
+        )
+
     def explain(self, lf: pl.LazyFrame) -> str:
         """The query's fragments, exchanges and fallbacks, as the workers plan it."""
         try:

@@ -11,7 +11,7 @@ import polars as pl
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.query_scope import open_query_scope, run_collectively
 from polars_spmd.collectives.api.scopes import reserve_op_id
-from polars_spmd.common.errors import ScopeError
+from polars_spmd.common.errors import ScopeError, SPMDError
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
 from polars_spmd.engine.base.handles import BatchOutlet, QueryHandle, SpreadResult
@@ -21,7 +21,8 @@ from polars_spmd.engine.host import resources
 from polars_spmd.engine.host.terminal import give_terminal_a_size
 from polars_spmd.engine.profiling import plan_graph
 from polars_spmd.engine.profiling.progress import ProgressOption
-from polars_spmd.engine.spmd import origins
+from polars_spmd.engine.spmd import local_batches, origins
+from polars_spmd.engine.spmd.local_batches import LocalBatchReader
 from polars_spmd.engine.spmd.query import Query, Request
 from polars_spmd.engine.spmd.runner import EngineOptions, QueryRunner
 from polars_spmd.streaming.dsl.spread_table import SpreadTable
@@ -29,6 +30,7 @@ from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.executor.checkpoints.options import CheckpointOptions
 from polars_spmd.streaming.lakehouse.request import TableWrite
 from polars_spmd.streaming.operators.cached import Execute, ExecutedTable
+from polars_spmd.streaming.operators.local_batches import LocalBatches
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
 from polars_spmd.streaming.planner.explain import explain
 from polars_spmd.streaming.runtime.records import Profile
@@ -102,6 +104,7 @@ class SPMDEngine(DistributedEngine):
             runner.unfetched,
             runner.unfinished,
         )
+        self._process = os.getpid()
 
     @property
     def name(self) -> str:
@@ -126,6 +129,12 @@ class SPMDEngine(DistributedEngine):
 
     def __repr__(self) -> str:
         return f"SPMDEngine(rank {self.rank} of {self.size})"
+
+    def __reduce__(self) -> NoReturn:
+        raise SPMDError(
+            "an SPMDEngine belongs to its rank's process, and cannot be sent to another, such as "
+            "a DataLoader's worker; use num_workers=0"
+        )
 
     def close(self) -> None:
         """Wait for this engine's background queries, then close it on all ranks.
@@ -166,6 +175,50 @@ class SPMDEngine(DistributedEngine):
             self._refuse(error)
         request = Request(
             "collect_local", [frame], pl.QueryOptFlags(), Keep, _kept, interchangeable=False
+        )
+        return self._query(request).run()
+
+    def local_batches(
+        self,
+        lf: pl.LazyFrame,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int | None = None,
+        drop_last: bool = False,
+    ) -> LocalBatchReader:
+        """An iterator over this rank's share of the rows. All ranks get as many batches.
+
+        Every rank calls it, with the same arguments, and it returns when the query has run. The
+        rows wait in memory or on disk, so reading them involves no other rank.
+
+        Args:
+            lf: The rows. Without `shuffle`, the ranks' batches in rank order make up the table.
+            batch_size: The most rows in a batch. None is empty unless there are too few rows.
+            shuffle: Whether to put the whole table into a random order first.
+            seed: Repeats that order. Without it, each call draws another.
+            drop_last: Whether to give only full batches, and to leave out the last rows.
+        """
+        local_batches.refuse_in_loader_worker(self._process)
+        try:
+            frame = require_lazy(lf)
+            batching = local_batches.checked(batch_size, shuffle, seed, drop_last)
+        except (TypeError, ValueError) as error:
+            self._refuse(error)
+
+        def reader(_name: str, results: Sequence[Any], rows: list[pl.DataFrame]) -> Any:
+            count = batching.count(results[0].total_rows, self.size)
+            return LocalBatchReader(results[0], batching, count, rows[0], self._runner)
+
+        request: Request[LocalBatchReader] = Request(
+            "local_batches",
+            [frame],
+            pl.QueryOptFlags(),
+            partial(LocalBatches, batching=batching),
+            reader,
+            interchangeable=False,
+            read=StepReader.read,
+            arguments="".join(f"{name}={value}\n" for name, value in vars(batching).items()),
         )
         return self._query(request).run()
 

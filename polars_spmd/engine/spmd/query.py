@@ -75,6 +75,8 @@ class Request(Generic[T]):
     # Whether two such calls with equal plans give values that can stand in for each other.
     interchangeable: bool = True
     read: Read = read_root
+    # The call's other arguments, which must be the same on all ranks.
+    arguments: str = ""
     # See `Admission`.
     verify: Callable[[], None] = lambda: None
     # From a driver: what profiles call the query, and the user's file and line.
@@ -192,7 +194,8 @@ class Query(Generic[T]):
         return " ".join(str(self._request.optimizations).split())
 
     def _signature(self) -> Signature:
-        steps, options, place = self._steps, self._flags + self.options.agreed, self._place
+        steps, place = self._steps, self._place
+        options = self._request.arguments + self._flags + self.options.agreed
         fallbacks = [] if self._planning.is_deferred else _fallback_labels(self._planning)
         digest = fingerprint.digest(f"{fingerprint.describe(steps)}\n{options}\n{fallbacks}")
         describe = partial(describe_query, steps, options, place)

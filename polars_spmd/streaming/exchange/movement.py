@@ -1,7 +1,7 @@
 """The ways in which operators move a table's rows between ranks. All are collective."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import polars as pl
@@ -179,15 +179,39 @@ def fetch(
     context: ExecutionContext, exchange: Exchange, source: Measured, wanted: Sequence[range]
 ) -> MaterializedTable:
     """The rows at the positions `wanted[rank]` of the whole table. Ranges may overlap."""
+    store = _send_spans(context, exchange, source, dict(enumerate(wanted)))
+    return store.take(like=source.partition.frame)
+
+
+def fetch_in_pieces(
+    context: ExecutionContext, exchange: Exchange, source: Measured, wanted: Sequence[range]
+) -> list[MaterializedTable]:
+    """`fetch`, as tables that follow each other and have rows. Those that stay are not copied."""
+    rank, like = context.rank, source.partition.frame
+    others = {other: span for other, span in enumerate(wanted) if other != rank}
+    store = _send_spans(context, exchange, source, others)
+    before, after = store.table(like, range(rank)), store.table(like, range(rank, context.size))
+    own = _within(source.spans[rank], wanted[rank])
+    pieces = [before, source.table.slice(own), after] if own else [before, after]
+    return [each for each in pieces if each.height]
+
+
+def _send_spans(
+    context: ExecutionContext, exchange: Exchange, source: Measured, wanted: Mapping[int, range]
+) -> BatchStore:
     held = source.spans[context.rank]
     store = BatchStore(context.workspace)
     with context.sending(exchange, store) as send:
-        for rank, span in enumerate(wanted):
-            start, stop = max(span.start, held.start), min(span.stop, held.stop)
-            part = range(start - held.start, stop - held.start)
+        for rank, span in wanted.items():
+            part = _within(held, span)
             for batch in context.batches(source.table.slice(part)) if part else ():
                 send(batch, [rank])
-    return store.take(like=source.partition.frame)
+    return store
+
+
+def _within(held: range, span: range) -> range:
+    """The positions of `span` that are `held`, counted from the first of those."""
+    return range(max(span.start, held.start) - held.start, min(span.stop, held.stop) - held.start)
 
 
 def spread(context: ExecutionContext, exchange: Exchange, source: Measured) -> Partition:

@@ -44,6 +44,11 @@ class Result(Operator):
     def __init__(self, source: Operator) -> None:
         super().__init__([source], source.schema)
 
+    @property
+    def may_be_saved(self) -> bool:
+        """Whether a checkpoint of its input may stand in for the whole query."""
+        return not self.is_read_as_a_stream
+
     def unaligned(self) -> list[Unaligned]:
         """The frames with another order on some ranks, whose order the result has."""
         found: list[Unaligned] = []

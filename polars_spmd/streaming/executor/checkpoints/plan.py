@@ -60,7 +60,7 @@ class PlanKeys:
         found.progress = {positions[each]: key for each, key in progress.items()}
         pinned = keys.pinned(operators, query)
         for at, result in enumerate(plan.results):
-            is_fit = not (result in pinned or query.doubts or result.is_read_as_a_stream)
+            is_fit = result.may_be_saved and not (result in pinned or query.doubts)
             if isinstance(result, Sink | SinkGroup):
                 found.results.append(None)
             elif is_fit and can_be_saved([*result.schema.values()]):
