@@ -38,7 +38,7 @@ STRATEGIES = {
     "eager": {**_SAMPLED, "spread_rows": 2, "eager_bytes": 1 << 10},
     "shared scans": {**_SAMPLED, "sharing_gain": 0, "replicated_bytes": 1 << 22},
     "listed keys": {**_SAMPLED, "join_strategy": "prune", "eager_bytes": 1 << 21},
-    "statistics": {**_SPREAD, "selection_rows": 1, "stacked_reductions": 1},
+    "statistics": {**_SPREAD, "selection_rows": 1, "drawn_rows": 0, "stacked_reductions": 1},
     "network": {**_SPREAD, "exchanges": _NETWORK},
     "unforced": {},
     # The generated queries then give their second table as a plain frame.

@@ -33,7 +33,7 @@ def expand(
 
     Polars has the last word: an expansion that it does not read as the original is refused.
     """
-    originals = [Expression(raw) for raw in raws]
+    originals = [_with_types_resolved(Expression(raw), table) for raw in raws]
     if any(map(_hides_columns, dicts_in([e.raw for e in originals if b"OfExpr" in e.encoded]))):
         raise Unsupported("a data type is taken from another expression")
     if not any(_expands(node) for each in originals for node in each.walk()):
@@ -47,6 +47,31 @@ def expand(
             raise Unsupported("a selector expands in an unknown way")
         expanded += columns
     return expanded
+
+
+def _with_types_resolved(expression: Expression, table: Callable[[], pl.LazyFrame]) -> Expression:
+    """With the type of a column in the place of `pl.dtype_of`, and a constant for its functions."""
+    if b"OfExpr" not in expression.encoded and b"DataTypeFunction" not in expression.encoded:
+        return expression
+
+    def resolved(raw: Any) -> Any:
+        match raw:
+            case {"OfExpr": {"Column": str(name)}} if name in (schema := table().collect_schema()):
+                return Expression.column(name).cast(schema[name]).fields["dtype"]
+            case {"DataTypeFunction": _} if function := resolved_inside(raw):
+                if b"OfExpr" in (constant := Expression(function)).encoded:
+                    return function
+                values = pl.select(constant.polars).to_series()
+                literal = pl.lit(values).first() if len(values) == 1 else pl.lit(values)
+                return Expression.of(literal).raw
+        return resolved_inside(raw)
+
+    def resolved_inside(raw: Any) -> Any:
+        if isinstance(raw, dict):
+            return {name: resolved(value) for name, value in raw.items()}
+        return [*map(resolved, raw)] if isinstance(raw, list) else raw
+
+    return Expression(resolved(expression.raw))
 
 
 def _hides_columns(raw: dict[str, Any]) -> bool:

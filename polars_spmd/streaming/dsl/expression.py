@@ -157,6 +157,13 @@ class Expression:
         children = self.operands if self.kind == "Eval" else self.children
         return self.with_children([each.bound_to(element) for each in children])
 
+    def with_fields_of(self, struct: "Expression") -> "Expression":
+        """With the fields of `struct` in the place of `pl.field()`."""
+        if self.kind == "Field":
+            return Expression.build(lambda x: x.struct.field(*self.fields), struct)
+        children = self.operands if self.kind == "StructEval" else self.children
+        return self.with_children([each.with_fields_of(struct) for each in children])
+
     def dtypes_inside(self, dtypes: Dtypes) -> Dtypes:
         """Resolves parts of its `evaluations`, given what resolves its operand."""
         outer = self.operands[0]
@@ -167,10 +174,7 @@ class Expression:
             if self.kind == "Eval":
                 element = Expression.build(lambda x: x.explode(empty_as_null=False), outer)
                 return node.bound_to(element)
-            if node.kind == "Field":
-                return Expression.build(lambda x: x.struct.field(*node.fields), outer)
-            children = node.operands if node.kind == "StructEval" else node.children
-            return node.with_children([*map(bound, children)])
+            return node.with_fields_of(outer)
 
         def resolve(parts: Sequence[Expression]) -> list[pl.DataType]:
             try:

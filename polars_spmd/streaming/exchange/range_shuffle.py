@@ -162,8 +162,10 @@ class RangePartitioned(Distribution):
 class Sorted(RangePartitioned):
     """The table is in the keys' order. A hot key spans several ranks, and few rows go to rank 0."""
 
-    def __init__(self, keys: Sequence[SortKey], schema: Schema, *, stable: bool) -> None:
-        super().__init__(keys, schema)
+    def __init__(
+        self, keys: Sequence[SortKey], schema: Schema, *, stable: bool, keeps_order: bool = False
+    ) -> None:
+        super().__init__(keys, schema, keeps_order=keeps_order)
         self._stable = stable
 
     def _move(self, context: ExecutionContext, partition: Partition) -> Partition:

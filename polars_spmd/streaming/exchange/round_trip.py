@@ -95,7 +95,7 @@ class RoundTrip:
         by_rank = {rank: returned.table(empty, [rank]) for rank in returned.heights}
         if not sent:
             return partition.then(MemoryTable(empty_frame(schema_of(empty))))
-        added = partial(_added, context, sent, by_rank)
+        added = partial(interleaved, context, sent, by_rank, size)
         schema = schema_of(next(iter(by_rank.values())).lazy())
         if rereads:
             sides = [partition.frame, source_of(added, schema, workspace)]
@@ -121,20 +121,20 @@ def _answers(
             yield rank, batch
 
 
-def _added(
+def interleaved(
     context: ExecutionContext,
     sent: Sequence[PartNumbers],
-    by_rank: Mapping[int, MaterializedTable],
-    columns: Sequence[str] | None,
+    answers: Mapping[int, MaterializedTable],
+    count: int,
+    columns: Sequence[str] | None = None,
 ) -> Iterator[pl.DataFrame]:
-    """The new columns, in the order of this rank's rows."""
-    height = max(_LEAST_ROWS, max(map(len, sent)) // context.size)
-    cursors = {rank: Cursor(each.batches(height)) for rank, each in by_rank.items()}
-    for ranks in sent:
+    """The answers from `count` parts, in the order of the rows that were `sent` to them."""
+    height = max(_LEAST_ROWS, max(map(len, sent), default=0) // count)
+    cursors = {part: Cursor(each.batches(height)) for part, each in answers.items()}
+    for numbers in sent:
         context.check()
-        counts = enumerate(np.bincount(ranks).tolist())
-        parts = [cursors[rank].read(count) for rank, count in counts if count]
-        rows = unsorted(joined(parts), ranks, context.size)
+        heights = enumerate(np.bincount(numbers).tolist())
+        rows = unsorted(joined([cursors[at].read(n) for at, n in heights if n]), numbers, count)
         yield rows if columns is None else with_only(rows, columns)
 
 

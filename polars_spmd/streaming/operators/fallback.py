@@ -93,3 +93,28 @@ class Fallback(OnRoot):
 
     def describe(self) -> str:
         return f"FALLBACK {self.label} on rank 0: {self.reason}"
+
+
+class RunTimeFallback:
+    """The fallback of an operator that can only tell from the data that it needs one."""
+
+    def __init__(
+        self,
+        exchanges: Exchanges,
+        operator: Operator,
+        label: str,
+        step: Callable[..., pl.LazyFrame],
+    ) -> None:
+        first = len(exchanges.declared)
+        self._on_root = OnRoot(operator.inputs, operator.schema, label, step)
+        self._gathers = [OnRootRank("all rows") for _ in operator.inputs]
+        for each in self._gathers:
+            each.declare(exchanges)
+        self._on_root.declare(exchanges)
+        exchanges.demote(first, "a fallback")
+
+    def run(self, context: ExecutionContext, reason: str, *inputs: Partition) -> Partition:
+        """Collective."""
+        context.report_fallback(self._on_root.label, reason)
+        pairs = zip(self._gathers, inputs, strict=True)
+        return self._on_root.execute(context, *(how.enforce(context, each) for how, each in pairs))

@@ -18,6 +18,9 @@ from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.runtime.partitioning import SINGLE
 
+# The exact value, in the column's type, is within any error that `approx_quantile` allows.
+APPROXIMATE = "approximate"
+
 
 @dataclass(frozen=True)
 class Quantile:
@@ -25,13 +28,22 @@ class Quantile:
 
     name: str
     fraction: float
-    # Polars' `interpolation`, or None for the median.
+    # Polars' `interpolation`, `APPROXIMATE`, or None for the median.
     method: Any
 
     def __str__(self) -> str:
         return str(self.of(column(self.name), self.fraction))
 
     def of(self, values: pl.Expr, fraction: float) -> pl.Expr:
+        if self.method == APPROXIMATE:
+            return (
+                values.drop_nulls()
+                .sort()
+                .get(
+                    ((values.count().cast(pl.Int64) - 1) * fraction + 0.5).floor().cast(pl.Int64),
+                    null_on_oob=True,
+                )
+            )
         return values.median() if self.method is None else values.quantile(fraction, self.method)
 
     def position(self, count: int) -> float:
@@ -66,7 +78,9 @@ class Quantiles(Operator):
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         table, schema = context.table(inputs[0]), self.inputs[0].schema
-        totals = np.sum(context.allgather(self._counts, _counts(context, table, schema)), axis=0)
+        any_type = {q.name for q in self.outputs.values() if q.method == APPROXIMATE}
+        own = _counts(context, table, schema, any_type)
+        totals = np.sum(context.allgather(self._counts, own), axis=0)
         counts = dict(zip(schema, totals.tolist(), strict=True))
         positions = {q: q.position(counts[q.name]) for q in self.outputs.values() if counts[q.name]}
         pairs = {q: (math.floor(at), math.ceil(at)) for q, at in positions.items()}
@@ -97,11 +111,13 @@ class Quantiles(Operator):
         return [False]
 
 
-def _counts(context: ExecutionContext, table: MaterializedTable, schema: Schema) -> list[int]:
+def _counts(
+    context: ExecutionContext, table: MaterializedTable, schema: Schema, any_type: set[str]
+) -> list[int]:
     """Values that have no quantiles, such as strings, count as nulls: Polars treats both alike."""
     counts = dict.fromkeys(schema, 0)
     ordered = [n for n, t in schema.items() if t.is_numeric() or t.is_temporal() or t == pl.Boolean]
     for batch in context.batches(table) if table.rows is None else [table.rows]:
-        for name in ordered:
+        for name in any_type.union(ordered):
             counts[name] += batch.get_column(name).count()
     return list(counts.values())

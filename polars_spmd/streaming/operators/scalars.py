@@ -45,14 +45,7 @@ class WithScalars(AddsColumns):
         return [self.inputs[0].empty.with_columns(self._outputs_given(nulls, on_gpu=True))]
 
     def _outputs_given(self, row: pl.DataFrame, on_gpu: bool) -> list[pl.Expr]:
-        dtypes = list(dict.fromkeys(row.dtypes))
-        literals = {
-            # A GPU has been asked for the form with a Series, which is the same for every value.
-            each.name: _number(each)
-            if each.dtype in _NUMBERS and not on_gpu
-            else _literal(each, dtypes.index(each.dtype))
-            for each in row
-        }
+        literals = literals_of(row, on_gpu=on_gpu)
         return named({name: e.with_columns_replaced(literals) for name, e in self.outputs.items()})
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
@@ -70,6 +63,17 @@ class WithScalars(AddsColumns):
 
     def observes_order(self) -> list[bool]:
         return [self.ordered, False]
+
+
+def literals_of(row: pl.DataFrame, *, on_gpu: bool = False) -> dict[str, Expression]:
+    dtypes = list(dict.fromkeys(row.dtypes))
+    return {
+        # A GPU has been asked for the form with a Series, which is the same for every value.
+        each.name: _number(each)
+        if each.dtype in _NUMBERS and not on_gpu
+        else _literal(each, dtypes.index(each.dtype))
+        for each in row
+    }
 
 
 def _number(value: pl.Series) -> Expression:

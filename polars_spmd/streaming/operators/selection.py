@@ -5,6 +5,7 @@ Ranks count their values on each side of them, and the search goes on among the 
 Only the counts decide, so an unlucky sample costs a round and never the answer.
 """
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,8 +14,10 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import numpy as np
+import numpy.typing as npt
 import polars as pl
 
+from polars_spmd.streaming.exchange.movement import spans_of
 from polars_spmd.streaming.memory.pool import MemoryReservation
 from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.runtime.context import ExecutionContext
@@ -26,6 +29,9 @@ _ROUNDS = 9
 _MARGIN = 3
 # Up to this many samples' worth of values are sent whole, which ends their search.
 _SAMPLES_SENT_WHOLE = 4
+# From this many searches in one column on, one pass over it narrows them all.
+_SHARING_SEARCHES = 3
+_LARGEST_SHARED_SAMPLE = 128
 _BATCH_ROWS = 1 << 20
 _WIDEST_VALUE = 16
 _T = TypeVar("_T")
@@ -45,7 +51,8 @@ class _Search:
     # Single values, as Series to keep their exact type.
     low: pl.Series | None = None
     high: pl.Series | None = None
-    # This rank's values in the interval, if there was room. Otherwise the column is read again.
+    # This rank's values in a wider interval or this one, if there was room. Otherwise the column
+    # is read again.
     held: pl.Series | None = None
     reservation: MemoryReservation | None = None
 
@@ -54,6 +61,7 @@ class Selection:
     """The exchanges of one operator's searches, which all advance together."""
 
     def __init__(self, exchanges: Exchanges) -> None:
+        self._shared = exchanges.add_minor("selection"), exchanges.add_minor("selection")
         self._rounds = [
             (exchanges.add_minor("selection"), exchanges.add_minor("selection"))
             for _ in range(_ROUNDS)
@@ -70,6 +78,7 @@ class Selection:
         searches = [_Search(name, positions, range(counts[name])) for name, positions in wanted]
         with ThreadPoolExecutor(pl.thread_pool_size(), "spmd-select") as threads:
             selector = _Selector(context, table, threads)
+            searches = selector.bracketed(searches, *self._shared)
             for exchanges in self._rounds:
                 if searches:
                     searches = selector.narrowed(
@@ -88,6 +97,77 @@ class _Selector:
         self._threads = threads
         self._empty = table.slice(range(0)).read()
         self._random = np.random.default_rng(context.rank)
+
+    def bracketed(
+        self, searches: Sequence[_Search], samples: Exchange, counts: Exchange
+    ) -> list[_Search]:
+        """Collective: a first round, in which the searches of one column share a pass over it."""
+        size = self._context.settings.selection_rows
+        by_column: defaultdict[str, list[_Search]] = defaultdict(list)
+        for search in searches:
+            by_column[search.name].append(search)
+        crowded = [
+            its
+            for its in by_column.values()
+            if len(its) >= _SHARING_SEARCHES and len(its[0].span) > size * _SAMPLES_SENT_WHOLE
+        ]
+        if not crowded:
+            return list(searches)
+
+        def sample(its: Sequence[_Search]) -> pl.Series:
+            wanted = size * min(len(its) ** 2, _LARGEST_SHARED_SAMPLE // len(crowded) + 1)
+            return self._sample(its[0], min(1 / _SAMPLES_SENT_WHOLE, wanted / len(its[0].span)))
+
+        pooled = _pooled(self._context, samples, [*map(sample, crowded)])
+        own = self._map(lambda each: self._buckets(*each), [*zip(crowded, pooled, strict=True)])
+        by_rank = self._context.allgather(counts, [(n, set(held)) for n, held, _ in own])
+        for its, (_, held, room), *others in zip(crowded, own, *by_rank, strict=True):
+            spans = spans_of(np.sum([heights for heights, _ in others], axis=0).tolist())
+            kept = set.intersection(*(numbers for _, numbers in others))
+            starts, narrower = [span.start for span in spans], by_column[its[0].name]
+            for at, search in enumerate(its):
+                number = bisect.bisect_right(starts, search.positions[0]) - 1
+                if number in kept and search.positions[-1] in (span := spans[number]):
+                    narrower[at] = replace(search, span=span, held=held[number], reservation=room)
+        return [search for its in by_column.values() for search in its]
+
+    def _buckets(
+        self, searches: Sequence[_Search], sample: pl.Series
+    ) -> tuple[npt.NDArray[np.int64], dict[int, pl.Series], MemoryReservation]:
+        """Cuts the column at all pivots: each bucket's size, and the values of those in between."""
+        workspace, sample = self._context.workspace, _sorted(sample)
+        room = workspace.reservation()
+        if sample.is_empty():
+            return np.zeros(1, np.int64), {}, room
+        pivots = zip(*(_pivots(each, sample) for each in searches), strict=True)
+        lows, highs = (pl.concat(each) for each in pivots)
+        # A bucket ends below its edge, so the value after each high pivot is one.
+        beyond = sample.extend_constant(None, 1).gather(sample.search_sorted(highs, "right"))
+        edges = pl.concat([lows, beyond.drop_nulls()]).unique().sort()
+        is_wanted = np.zeros(len(edges) + 1, bool)
+        for first, last in zip(
+            *(edges.search_sorted(e, "right") for e in (lows, highs)), strict=True
+        ):
+            is_wanted[first : last + 1] = True
+        heights = np.zeros(len(is_wanted), np.int64)
+        held: dict[int, list[pl.Series]] = {at: [] for at in np.flatnonzero(is_wanted).tolist()}
+        for batch in self._values(searches[0]):
+            values = batch.drop_nulls()
+            numbers = edges.search_sorted(values, "right").to_numpy()
+            heights += (counts := np.bincount(numbers, minlength=len(heights)))
+            if not held:
+                continue
+            rows = np.flatnonzero(is_wanted.take(numbers))
+            order = np.argsort(numbers[rows].astype(np.min_scalar_type(len(edges))), kind="stable")
+            near = values.gather(rows[order].astype(np.uint32))
+            if not workspace.keeps(room, int(near.estimated_size())):
+                held.clear()
+                room.release()
+            for parts, span in zip(
+                held.values(), spans_of(counts[is_wanted].tolist()), strict=False
+            ):
+                parts.append(near.slice(span.start, len(span)))
+        return heights, {at: self._joined(searches[0], e).rechunk() for at, e in held.items()}, room
 
     def narrowed(
         self, searches: Sequence[_Search], samples: Exchange, counts: Exchange, is_last: bool
@@ -123,11 +203,10 @@ class _Selector:
     def _values(self, search: _Search) -> Iterator[pl.Series]:
         """This rank's values in the interval, in batches. There may be nulls among them."""
         self._context.check()
-        if search.held is not None:
-            yield search.held
-            return
         height = min(_BATCH_ROWS, max(1, self._context.workspace.batch_bytes // _WIDEST_VALUE))
-        if (rows := self._table.rows) is not None and rows.height <= height:
+        if search.held is not None:
+            batches = iter([search.held])
+        elif (rows := self._table.rows) is not None and rows.height <= height:
             batches = iter([rows.get_column(search.name)])
         else:
             batches = map(pl.DataFrame.to_series, self._table.select([search.name]).batches(height))
@@ -187,11 +266,11 @@ class _Selector:
             if not (positions := [each for each in search.positions if each in span]):
                 continue
             if part == 0:
-                yield _Search(search.name, positions, span, search.low, middle.low)
+                yield replace(search, positions=positions, span=span, high=middle.low)
             elif part == 2:
                 yield replace(middle, positions=positions, span=span)
             elif part == 4:
-                yield _Search(search.name, positions, span, middle.high, search.high)
+                yield replace(search, positions=positions, span=span, low=middle.high)
             else:
                 pivot = middle.low if part == 1 else middle.high
                 assert pivot is not None

@@ -1,23 +1,67 @@
 """The operator behind `gather`, which picks the rows at given positions."""
 
+from collections.abc import Callable
+
 import polars as pl
 
 from polars_spmd.common.schemas import frame_of, only
-from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
-from polars_spmd.streaming.exchange.movement import POSITION
-from polars_spmd.streaming.memory.tables import MemoryTable
+from polars_spmd.streaming.exchange.lookup import Lookup
+from polars_spmd.streaming.memory.tables import MaterializedTable
 from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.out_of_core.stretches import Stretches
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
-_INDEX = helper_name("index")
-_POSITIONS = "the column of positions for gather"
+# Picking more than this fraction of a piece's rows is worth making it one chunk first.
+_MANY = 1 / 64
+
+
+class RowsAtPositions:
+    """Each position travels to the rank that holds its row, and the row travels back."""
+
+    def __init__(self, exchanges: Exchanges) -> None:
+        self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
+        self._lookup = Lookup(exchanges, "positions")
+
+    def run(
+        self,
+        context: ExecutionContext,
+        table: MaterializedTable,
+        positions: Callable[[int], Partition],
+    ) -> MaterializedTable:
+        """Collective. Given the table's height, `positions` has one column of them, or nulls."""
+        stretches = Stretches(context, [table])
+        by_rank = context.allgather(self._counts, ([*map(len, stretches.spans)], table.bytes))
+        heights = [height for own, _ in by_rank for height in own]
+        spans, pieces = movement.spans_of(heights), [len(own) for own, _ in by_rank]
+        starts = pl.Series([span.start for span in spans[1:]], dtype=pl.Int64)
+        first, total = sum(pieces[: context.rank]), sum(heights)
+
+        def locate(batch: pl.DataFrame) -> pl.Series:
+            wanted = batch.to_series()
+            return starts.cast(wanted.dtype).search_sorted(wanted.fill_null(0), "right")
+
+        def open_piece(piece: int, count: int) -> Callable[[pl.DataFrame], pl.DataFrame]:
+            rows = table.slice(stretches.spans[piece - first]).read()
+            rows = rows.rechunk() if count > _MANY * rows.height else rows
+
+            def picked(batch: pl.DataFrame) -> pl.DataFrame:
+                if not rows.height:  # All positions are null.
+                    return rows.clear(batch.height)
+                local = (batch.to_series() - spans[piece].start).cast(pl.get_index_type())
+                return frame_of(each.gather(local) for each in rows)
+
+            return picked
+
+        width = sum(size for _, size in by_rank) // max(total, 1)
+        empty = table.slice(range(0)).lazy()
+        return self._lookup.run(context, positions(total), pieces, locate, open_piece, empty, width)
 
 
 class Take(Operator):
-    """Each position travels to the rank that holds its row, and the row travels back."""
+    """The rows of the first input at the positions in the second."""
 
     runs_on_root_as_is = False
 
@@ -31,42 +75,32 @@ class Take(Operator):
         return "rows at given positions"
 
     def declare(self, exchanges: Exchanges) -> None:
-        self._counts = exchanges.add(Kind.ALL_GATHER, "row counts")
-        self._requests = exchanges.add(Kind.SEND, "positions to the ranks that hold their rows")
-        self._replies = exchanges.add(Kind.SEND, "those rows back, in the order asked for")
+        self._rows = RowsAtPositions(exchanges)
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         partition, positions = inputs
-        table = movement.measure(context, self._counts, partition)
-        wanted = context.materialize(positions, _POSITIONS).rows.to_series()
-        indexes = self._from_start(wanted, table.total)
-        asked = movement.with_positions(
-            context, positions.then(MemoryTable(indexes.to_frame(_INDEX)))
-        )
-        ends = pl.lit(pl.Series([span.stop for span in table.spans], dtype=pl.Int64))
-        holder = ends.search_sorted(pl.col(_INDEX).fill_null(0), side="right")
-        holder = holder.clip(upper_bound=context.size - 1)
-        routed = movement.route(context, self._requests, asked, holder, in_order=False)
-        here = context.materialize(routed, _POSITIONS)
-        local = here.rows[_INDEX] - table.spans[context.rank].start
-        source = table.table.rows
-        if source is None:
-            distinct = local.drop_nulls().unique().sort()
-            size = table.table.bytes * len(local) // table.table.height
-            _room = context.workspace.require(2 * size, "the rows that gather picks on one rank")
-            source = table.table.take(distinct.to_numpy())
-            local = local.rank("dense") - 1
-        rows = frame_of([*(series.gather(local) for series in source), here.rows[POSITION]])
-        found = Partition.of(MemoryTable(rows), positions.estimated_rows)
-        return movement.restore_order(context, self._replies, found.replace(positions=(POSITION,)))
 
-    def _from_start(self, positions: pl.Series, total: int) -> pl.Series:
-        index = pl.col(_INDEX)
+        def from_start(total: int) -> Partition:
+            given = context.table(positions)
+
+            def of(span: range) -> pl.DataFrame:
+                return self._from_start(given.slice(span).read(), total)
+
+            return positions.then(Stretches(context, [given]).map(of))
+
+        rows = self._rows.run(context, context.table(partition), from_start)
+        return Partition.of(rows, positions.estimated_rows)
+
+    def _from_start(self, positions: pl.DataFrame, total: int) -> pl.DataFrame:
+        # What Int64 cannot hold is beyond any table's end.
+        index = pl.first().cast(pl.Int64, strict=False)
         is_inside = index.is_between(-total, total, closed="left")
-        wide = positions.cast(pl.Int128).to_frame(_INDEX)
-        if not self._null_beyond_end and not wide.select(is_inside.all()).item():
+        inside = positions.select(
+            pl.when(is_inside).then(index + (index < 0) * pl.lit(total, pl.Int64))
+        )
+        if not self._null_beyond_end and inside.to_series().count() < positions.to_series().count():
             raise pl.exceptions.OutOfBoundsError("gather indices are out of bounds")
-        return wide.select(pl.when(is_inside).then(index % total).cast(pl.Int64)).to_series()
+        return inside
 
     def narrow(self, needed: set[str]) -> list[set[str]]:
         self.schema = only(self.schema, needed)

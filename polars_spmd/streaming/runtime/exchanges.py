@@ -1,7 +1,7 @@
 """The exchanges of a plan, numbered before it runs."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 class Kind(enum.Enum):
@@ -44,6 +44,16 @@ class Exchanges:
     def __init__(self, offset: int = 0) -> None:
         self.declared = [STATISTICS]
         self._offset = offset
+
+    def fork(self) -> "Exchanges":
+        """One that gives the same numbers as this one will from now on."""
+        return Exchanges(self._offset + len(self.declared) - 1)
+
+    def demote(self, first: int, purpose: str) -> None:
+        """Make the exchanges from the `first` on minor ones, as they will hardly ever run."""
+        self.declared[first:] = [
+            replace(each, purpose=purpose, is_minor=True) for each in self.declared[first:]
+        ]
 
     def add(self, kind: Kind, purpose: str) -> Exchange:
         self.declared.append(Exchange(self._offset + len(self.declared), kind, purpose))

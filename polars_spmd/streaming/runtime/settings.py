@@ -84,6 +84,8 @@ class Settings:
     partial_aggregation_rows: int = 1 << 16
     # The size of the samples by which the search for a quantile narrows down its values.
     selection_rows: int = 1 << 11
+    # Up to this many rows, rank 0 makes the draw of an unseeded `sample`, just as Polars would.
+    drawn_rows: int = 1 << 18
     # From this many like reductions of a table on, their partial results are merged as one.
     stacked_reductions: int = 8
     # A window joins its groups' totals if their partial results are this fraction of a rank's rows.

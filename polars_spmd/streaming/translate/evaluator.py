@@ -6,11 +6,18 @@ from collections.abc import Sequence, Set
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.references import referenced
+from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.scalars import WithScalars
 from polars_spmd.streaming.translate import probes, reductions, relations, windows
-from polars_spmd.streaming.translate.shapes import Shape, shape_of, split
+from polars_spmd.streaming.translate.shapes import (
+    Shape,
+    function_name,
+    require_constant_arguments,
+    shape_of,
+    split,
+)
 
 
 class Evaluator:
@@ -98,3 +105,23 @@ class Evaluator:
             table = windows.with_columns(table, computed)
         names = {expression: name for name, expression in computed.items()}
         return table, [names[e] if e.column_name is None else e.column_name for e in row_wise]
+
+    def on_columns(
+        self, source: Operator, parts: dict[str, Expression], *, paired: bool = False
+    ) -> tuple[Operator, dict[str, Expression]]:
+        """Make each part's first operand a column, and require constants for the others.
+
+        If they are `paired`, all operands become columns.
+        """
+        for part in parts.values():
+            if not paired:
+                require_constant_arguments(source, part)
+            elif any(shape_of(source, each) is not Shape.ROWS for each in part.operands):
+                raise Unsupported(f"{function_name(part)} pairs values that are not columns")
+        by_part = [part.operands[: None if paired else 1] for part in parts.values()]
+        table, names = self.columns(source, [*itertools.chain(*by_part)])
+        columns = iter(names)
+        return table, {
+            name: part.on_columns(*itertools.islice(columns, len(operands)))
+            for (name, part), operands in zip(parts.items(), by_part, strict=True)
+        }

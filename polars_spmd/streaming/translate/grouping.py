@@ -21,7 +21,8 @@ from polars_spmd.streaming.operators.temporal import TimeWindows
 from polars_spmd.streaming.translate import checks, durations
 from polars_spmd.streaming.translate.context import StepContext, by_name, choice, known
 from polars_spmd.streaming.translate.partials import Decomposer
-from polars_spmd.streaming.translate.reductions import with_functions_called
+from polars_spmd.streaming.translate.projections import select
+from polars_spmd.streaming.translate.reductions import as_one_value, with_functions_called
 
 _KEEP = {"Any": "any", "First": "first", "Last": "last", "None": "none"}
 
@@ -45,7 +46,10 @@ def translate_group_by(context: StepContext) -> Operator:
             raise Unsupported(f"{label} is followed by having")
         return _time_windows(context, label, table, key_names, values)
     if not keys:
-        raise Unsupported("it has no keys")
+        if conditions or not values:
+            raise Unsupported("it has no keys")
+        pairs = zip(values, context.schema.values(), strict=True)
+        return select(context, [as_one_value(table, *pair) for pair in pairs], keep_rows=False)
     table, expressions = with_functions_called(context.evaluator, table, [*values, *conditions])
     aggregations, results = _decomposed(context, table, expressions)
     distinct_keys = list(dict.fromkeys(key_names))

@@ -115,6 +115,21 @@ def paired(
     return Moments(partial, x, x_type), Moments(partial, y, y_type, x.count())
 
 
+def entropy(partial: Partial, x: pl.Expr, base: float, normalize: bool) -> pl.Expr:
+    """From two sums, as that of the weights can be taken out of the logarithm."""
+    x = x.cast(pl.Float64)
+    if not IS_POLARS_1:
+        total, terms = partial(x.sum()).sum(), partial(x.x_log_y(x, base=base).sum()).sum()
+        return total.log(base) - terms / total if normalize else -terms
+    # Polars 1.44 lets the signs of negative weights cancel, and gives zero for one row or no value.
+    size = x.abs() if normalize else x
+    total, terms = partial(size.sum()).sum(), partial((size * size.log(base)).sum()).sum()
+    has_both_signs = (partial(x.min()).min() < 0) & (partial(x.max()).max() > 0)
+    value = pl.when(has_both_signs).then(math.nan).otherwise(total.log(base) - terms / total)
+    is_trivial = (partial(x.len()).cast(pl.UInt64).sum() == 1) | (partial(x.count()).max() == 0)
+    return pl.when(is_trivial).then(0.0).otherwise(value if normalize else -terms)
+
+
 def _leading_bits(value: pl.Expr) -> pl.Expr:
     """The first 24 of a Float64's 53. Up to 2**29 such values of one size add up exactly."""
     return value.clip(-_WITHIN_FLOAT32, _WITHIN_FLOAT32).cast(pl.Float32).cast(pl.Float64)

@@ -1,6 +1,7 @@
 """Splits an aggregation into a partial one on each rank, and a final one that combines them."""
 
 import functools
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ _COUNTS = frozenset({"Agg.Count", "Len", "NullCount"})
 _SEES_ORDER = frozenset({"Agg.FirstNonNull", "Agg.LastNonNull", "Product"})
 _ORDER_FREE = (_COMBINED_BY_ITSELF - _SEES_ORDER) | _COUNTS | {
     "Agg.Mean", "Agg.Median", "Agg.NUnique", "Agg.Std", "Agg.Var", "Boolean.HasNulls",
-    "Boolean.IsEmpty", "Correlation", "Kurtosis", "Quantile", "Skew",
+    "Boolean.IsEmpty", "Correlation", "Entropy", "Kurtosis", "Quantile", "Skew",
 }  # fmt: skip
 _MICROSECONDS_A_DAY = 86_400_000_000
 # Of numbers, these combine alike in a whole table and in a group.
@@ -230,9 +231,25 @@ class _Splitter:
             return self._mean(x, dtype)
         if operation == "Agg.Implode" and not self._grouped:
             return partial(part.polars).explode(empty_as_null=False).implode()
+        if operation == "StringExpr.ConcatVertical" and not self._grouped:
+            count = x.count() if part.options["ignore_nulls"] else x.len()
+            texts = partial(part.polars).filter(partial(count) > 0)
+            return part.with_children([Expression.of(texts)]).polars
+        if operation == "Boolean.IsSorted" and not self._grouped:
+            return self._is_sorted(x)
         if all(each.dtype.is_numeric() or each.dtype == pl.Boolean for each in self._operands):
             return self._moment(x, dtype)
         return None
+
+    def _is_sorted(self, x: pl.Expr) -> pl.Expr:
+        """Each rank's rows are, and so are all ranks' first and last rows."""
+        ends = self._partial(x.head(1).append(x.tail(1)).implode()).explode(empty_as_null=False)
+        options = self._part.options
+        choices = ([False, True] if flag is None else [flag] for flag in options.values())
+        orders = (dict(zip(options, each, strict=True)) for each in itertools.product(*choices))
+        return pl.any_horizontal(
+            self._partial(x.is_sorted(**order)).all() & ends.is_sorted(**order) for order in orders
+        )
 
     def _mean(self, x: pl.Expr, dtype: pl.DataType) -> pl.Expr | None:
         if not _has_mean(dtype):
@@ -259,6 +276,8 @@ class _Splitter:
             if operation == "Skew":
                 return of_x.skew(bias=options)
             return of_x.kurtosis(fisher=options[0], bias=options[1])
+        if operation == "Entropy" and not self._grouped:
+            return moments.entropy(self._partial, x, **options)
         if operation != "Correlation":
             return None
         method, ddof = variant(options["method"])

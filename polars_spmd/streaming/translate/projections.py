@@ -15,7 +15,7 @@ from polars_spmd.streaming.operators.sort import Sort
 from polars_spmd.streaming.operators.take import Take
 from polars_spmd.streaming.translate import probes
 from polars_spmd.streaming.translate.context import StepContext, known
-from polars_spmd.streaming.translate.relations import sort_keys
+from polars_spmd.streaming.translate.operands import sort_keys
 from polars_spmd.streaming.translate.repartition import translate_repartition
 
 _PROJECTION_OPTIONS = "run_parallel duplicate_check maintain_dataframe_height"

@@ -1,29 +1,48 @@
 """Translates expressions that reduce the whole table to one value."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import polars as pl
 
+from polars_spmd.common.dtypes import inner_dtypes
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.operations import ROW_WISE
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.aggregate import Aggregate
+from polars_spmd.streaming.operators.approximate_distinct import ApproximateDistinct
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.distinct import Distinct
 from polars_spmd.streaming.operators.fallback import OnRoot
 from polars_spmd.streaming.operators.positional import RowIndex
-from polars_spmd.streaming.operators.quantiles import Quantile, Quantiles
+from polars_spmd.streaming.operators.quantiles import APPROXIMATE, Quantile, Quantiles
 from polars_spmd.streaming.operators.rowwise import Filter, Project
-from polars_spmd.streaming.translate import probes, relations
+from polars_spmd.streaming.translate import arguments, probes, relations
 from polars_spmd.streaming.translate.partials import Decomposer, is_separable, reduced
-from polars_spmd.streaming.translate.shapes import Shape, function_name, is_reduction, shape_of
+from polars_spmd.streaming.translate.shapes import (
+    Shape,
+    function_name,
+    has_constant_arguments,
+    is_reduction,
+    shape_of,
+)
 
 if TYPE_CHECKING:
     from polars_spmd.streaming.translate.evaluator import Evaluator
+
+
+_QUANTILES = ("Agg.Median", "ApproxQuantile", "Quantile")
+
+
+def as_one_value(source: Operator, function: Expression, dtype: pl.DataType) -> Expression:
+    """What an expression gives for one group of all rows, where it has the type `dtype`."""
+    is_list = dtype == pl.List(probes.dtype(source, function))
+    return Expression.build(pl.Expr.implode, function) if is_list else function
 
 
 def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression]) -> Operator:
@@ -35,19 +54,25 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
     tables = []
     in_one_pass = {}
     quantiles: defaultdict[Expression | None, dict[str, Expression]] = defaultdict(dict)
+    estimates: defaultdict[Expression | None, dict[str, Expression]] = defaultdict(dict)
     for name, part in parts.items():
         if not is_reduction(part):
             tables.append(relations.applied(evaluator, source, name, part))
         elif part.operation == "Product" and probes.dtype(source, part).is_float():
             tables.append(_product(evaluator, source, name, part))
-        elif part.operation in ("Agg.Median", "Quantile"):
+        elif part.operation in _QUANTILES and not has_constant_arguments(source, part):
+            tables.append(_computed_quantile(evaluator, source, name, part))
+        elif part.operation in (*_QUANTILES, "ApproxNUnique"):
             values = part.operands[0]
             is_column = values.kind == "Column" or shape_of(source, values) is Shape.ROWS
-            quantiles[None if is_column else values][name] = part
+            batches = quantiles if part.operation in _QUANTILES else estimates
+            batches[None if is_column else values][name] = part
         elif part.operation == "Correlation" and not all(
             shape_of(source, operand) is Shape.ROWS for operand in part.operands
         ):
             raise Unsupported(f"{function_name(part)} needs all rows at once")
+        elif part.operation == "Correlation" and "SpearmanRank" in part.options["method"]:
+            tables.append(_spearman(evaluator, source, name, part))
         elif special := _SPECIAL.get(part.operation):
             tables.append(special(evaluator, source, name, part))
         elif all(
@@ -59,6 +84,7 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
             table, names = evaluator.columns(source, reduced(part), keep_rows=False)
             tables.append(_aggregate(table, {name: part.on_columns(*names)}))
     tables += [_quantiles(evaluator, source, each) for each in quantiles.values()]
+    tables += [_estimates(evaluator, source, each) for each in estimates.values()]
     if in_one_pass:
         tables.append(_in_one_pass(evaluator, source, in_one_pass))
     return tables[0] if len(tables) == 1 else Zip(tables, "equal")
@@ -149,16 +175,67 @@ def _quantiles(evaluator: "Evaluator", source: Operator, parts: dict[str, Expres
     operands = [part.operands[0] for part in parts.values()]
     table, names = evaluator.columns(source, operands, keep_rows=False)
     constant = functools.cache(probes.constant)
-    outputs = {}
+    dtypes = probes.schema(source, parts)
+    outputs, schema, lists = {}, {}, {}
     for (name, part), values in zip(parts.items(), names, strict=True):
-        if part.operation == "Agg.Median":
-            outputs[name] = Quantile(values, 0.5, None)
+        fractions = constant(part.children[1]) if part.kind == "Function" else 0.5
+        # Polars 1.44 declares a number where it gives a list.
+        if not isinstance(fractions, pl.Series) or fractions.is_empty() or IS_POLARS_1:
+            outputs[name], schema[name] = _quantile(table, values, part, fractions), dtypes[name]
             continue
-        fraction = constant(part.children[1])
-        if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
-            raise Unsupported(f"{function_name(part)} does not ask for one quantile from 0 to 1")
-        outputs[name] = Quantile(values, fraction, part.options["method"].lower())
-    return Quantiles(table, outputs, probes.schema(source, parts))
+        items = {evaluator.new_name(): _quantile(table, values, part, each) for each in fractions}
+        outputs |= items
+        schema |= dict.fromkeys(items, *inner_dtypes(dtypes[name]))
+        lists[name] = Expression.of(pl.concat_list(*items))
+    row = Quantiles(table, outputs, schema)
+    return Project(row, dtypes, lists) if lists else row
+
+
+def _quantile(table: Operator, values: str, part: Expression, fraction: object) -> Quantile:
+    if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
+        raise Unsupported(f"{function_name(part)} does not ask for quantiles from 0 to 1")
+    if part.operation != "ApproxQuantile":
+        method = part.options["method"].lower() if part.kind == "Function" else None
+        return Quantile(values, fraction, method)
+    if table.schema[values].is_nested():
+        raise Unsupported(f"{function_name(part)} is on the type {table.schema[values]}")
+    return Quantile(values, fraction, APPROXIMATE)
+
+
+def _computed_quantile(
+    evaluator: "Evaluator", source: Operator, name: str, part: Expression
+) -> Operator:
+    def build(table: Operator, given: Expression) -> Operator:
+        quantile = _quantile(table, name, given, probes.constant(given.children[1]))
+        return Quantiles(table, {name: quantile}, probes.schema(source, {name: part}))
+
+    row = arguments.computed(evaluator, source, name, part, build, name)
+    row.bounded = True
+    return row
+
+
+def _estimates(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression]) -> Operator:
+    """`approx_n_unique` of operands that are equally long."""
+    operands = [part.operands[0] for part in parts.values()]
+    table, names = evaluator.columns(source, operands, keep_rows=False)
+    if any(table.schema[name].is_nested() for name in names):
+        raise Unsupported("approx_n_unique counts nested values")
+    return ApproximateDistinct(table, dict(zip(parts, names, strict=True)))
+
+
+def _spearman(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
+    """Pearson's correlation of the ranks, among the rows that have both values."""
+    table, names = evaluator.columns(source, part.operands)
+    x, y = map(column, names)
+    pairs = Filter(table, [Expression.of(x.is_not_null() & y.is_not_null())])
+    value = pl.corr(x.rank(), y.rank())
+    if part.options["method"]["SpearmanRank"] and table.schema[names[0]].is_float():
+        floats = [column(each) for each in names if table.schema[each].is_float()]
+        has_nan = pl.any_horizontal(each.is_nan() for each in floats).any()
+        value = pl.when(has_nan).then(math.nan).otherwise(value)
+    row, (result,) = evaluator.evaluate(pairs, [Expression.of(value)], keep_rows=False)
+    schema = probes.schema(source, {name: part})
+    return Project(row, schema, {name: result.cast(schema[name])})
 
 
 def _get(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:

@@ -14,7 +14,7 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Heights, Union, Zip
 from polars_spmd.streaming.operators.map_partitions import MapPartitions
-from polars_spmd.streaming.operators.positional import RowIndex
+from polars_spmd.streaming.operators.positional import RowIndex, Slice
 from polars_spmd.streaming.operators.rowwise import EachRow, Project
 from polars_spmd.streaming.translate import probes, projections
 from polars_spmd.streaming.translate.context import StepContext, by_name, known
@@ -115,7 +115,10 @@ def _unpivot(context: StepContext, options: Any) -> Operator:
     else:
         names = selected_names(arguments["on"], source.empty)
     if not names:
-        raise Unsupported("it has no columns to unpivot")
+        nulls = {
+            name: Expression.of(pl.lit(None, context.schema[name])) for name in (variable, value)
+        }
+        return Project(Slice(source, 0, 0), context.schema, nulls)
     parts = [
         {
             variable: Expression.of(pl.lit(name, pl.String)),

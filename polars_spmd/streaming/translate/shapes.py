@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import variant
 from polars_spmd.common.text import expression_text
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -22,17 +23,18 @@ class Shape(enum.IntEnum):
 
 _REDUCTIONS = frozenset(
     """
-    ArgMax ArgMin Bitwise.And Bitwise.Or Bitwise.Xor Boolean.All Boolean.Any Boolean.HasNulls
-    Boolean.IsEmpty Correlation IndexOf Kurtosis Len MaxBy MinBy NullCount Product Quantile Skew
+    ApproxNUnique ApproxQuantile ArgMax ArgMin Bitwise.And Bitwise.Or Bitwise.Xor Boolean.All
+    Boolean.Any Boolean.HasNulls Boolean.IsEmpty Boolean.IsSorted Correlation Entropy IndexOf
+    Kurtosis Len MaxBy MinBy NullCount Product Quantile Skew StringExpr.ConcatVertical
     """.split()  # noqa: SIM905
 )
 _SAME_LENGTH = frozenset(
     """
-    Boolean.IsDuplicated Boolean.IsFirstDistinct Boolean.IsLastDistinct Boolean.IsUnique CumCount
-    CumMax CumMin CumProd CumSum Diff.Ignore FillNullWithStrategy.Backward
-    FillNullWithStrategy.Forward FillNullWithStrategy.Max FillNullWithStrategy.Mean
-    FillNullWithStrategy.Min PctChange PeakMax PeakMin Rank RollingExpr RollingExprBy Shift
-    ShiftAndFill StringExpr.Strptime
+    Bin Boolean.IsDuplicated Boolean.IsFirstDistinct Boolean.IsLastDistinct Boolean.IsUnique
+    CumCount CumMax CumMin CumProd CumSum Diff.Ignore EwmMean EwmMeanBy EwmStd EwmSum EwmSumBy
+    EwmVar FillNullWithStrategy.Backward FillNullWithStrategy.Forward FillNullWithStrategy.Max
+    FillNullWithStrategy.Mean FillNullWithStrategy.Min InterpolateBy PctChange PeakMax PeakMin QCut
+    RLEID Rank RollingExpr RollingExprBy Shift ShiftAndFill StringExpr.Strptime
     """.split()  # noqa: SIM905
 )
 
@@ -45,6 +47,8 @@ def is_reduction(part: Expression) -> bool:
 
 def keeps_length(part: Expression) -> bool:
     """Whether the result is as long as the first operand."""
+    if part.kind == "Eval":
+        return variant(part.fields["variant"])[0] == "Cumulative"
     return part.operation in _SAME_LENGTH or part.operation.startswith("Interpolate.")
 
 
@@ -92,6 +96,11 @@ def split(
         if not isinstance(probes.dtype(source, members), pl.List | pl.Array):
             members = Expression.build(pl.Expr.implode, members)
             expression = expression.with_children([values, members])
+    if expression.kind == "StructEval" and (fields := _on_the_table(source, expression)):
+        outer = split(source, expression.operands[0], replace, once=once)
+        return expression.with_children(
+            [outer, *(split(source, e, replace, once=once) for e in fields)]
+        )
     by_row = probes.row_wise_operands(source, expression)
     if by_row is None:
         return replace(expression)
@@ -99,6 +108,19 @@ def split(
     return expression.with_children(
         [split(source, each, replace, once=once) if varies else each for each, varies in operands]
     )
+
+
+def _on_the_table(source: Operator, node: Expression) -> list[Expression] | None:
+    """The new fields of `struct.with_fields` as expressions on the table, if some need that."""
+    (struct,) = node.operands
+    if probes.row_wise_operands(source, node) or not struct.is_repeatable:
+        return None
+    parts = (part for each in node.evaluations for part in each.walk())
+    names = [part.fields for part in parts if part.kind == "Field"]
+    known = [[each.name] for each in getattr(probes.dtype(source, struct), "fields", ())]
+    if shape_of(source, struct) is not Shape.ROWS or not all(each in known for each in names):
+        return None
+    return [each.with_fields_of(struct) for each in node.evaluations]
 
 
 def parts_of(source: Operator, expression: Expression) -> tuple[list[Expression], bool]:
@@ -129,8 +151,12 @@ def is_single_constant(source: Operator, expression: Expression) -> bool:
     return expression.is_constant and shape_of(source, expression) is Shape.SCALAR
 
 
+def has_constant_arguments(source: Operator, part: Expression) -> bool:
+    return all(is_single_constant(source, argument) for argument in part.operands[1:])
+
+
 def require_constant_arguments(source: Operator, part: Expression) -> None:
-    if not all(is_single_constant(source, argument) for argument in part.operands[1:]):
+    if not has_constant_arguments(source, part):
         raise Unsupported(f"{function_name(part)} has an argument that is not a single constant")
 
 
@@ -138,7 +164,7 @@ def _shape_of_part(source: Operator, part: Expression) -> Shape:
     if is_reduction(part):
         return Shape.SCALAR
     if part.kind in ("Over", "Rolling"):
-        return Shape.ROWS
+        return Shape.OWN_LENGTH if part.fields.get("mapping") == "Explode" else Shape.ROWS
     if first_row_number(part) is not None or is_repeated_for_each_row(part):
         return Shape.ROWS
     if part.operation == "RollingExprBy" and shape_of(source, part.operands[1]) is Shape.ROWS:

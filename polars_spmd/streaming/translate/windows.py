@@ -11,6 +11,7 @@ from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.randomness import seeds
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
+from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.group_totals import GroupTotals
 from polars_spmd.streaming.operators.inferred_format import InferredFormat
 from polars_spmd.streaming.operators.neighbours import Cumulative, NearbyRows, NearestValues
@@ -20,15 +21,25 @@ from polars_spmd.streaming.operators.sort import RankRows, Sort
 from polars_spmd.streaming.operators.temporal import NearbyTimes
 from polars_spmd.streaming.operators.window import Window
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
-from polars_spmd.streaming.translate import checks, durations, probes, relations, shapes
+from polars_spmd.streaming.translate import (
+    arguments,
+    checks,
+    durations,
+    prefixes,
+    probes,
+    reductions,
+    shapes,
+)
+from polars_spmd.streaming.translate.cumulative import as_running
+from polars_spmd.streaming.translate.operands import sorted_by
+from polars_spmd.streaming.translate.over import order_key, partition_keys
 from polars_spmd.streaming.translate.partials import Decomposer, observes_order
+from polars_spmd.streaming.translate.prefixes import Family, Parts
 from polars_spmd.streaming.translate.shapes import function_name
 
 if TYPE_CHECKING:
     from polars_spmd.streaming.translate.evaluator import Evaluator
 
-_Parts = dict[str, Expression]
-_Family = Callable[["Evaluator", Operator, _Parts], Operator]
 
 _CUMULATIVE = ("CumCount", "CumMax", "CumMin", "CumProd", "CumSum")
 _FILLS = ("FillNullWithStrategy.Backward", "FillNullWithStrategy.Forward")
@@ -40,9 +51,9 @@ _FILL_VALUES: dict[str, Callable[[pl.Expr], pl.Expr]] = {
 _DUPLICATE_TESTS = ("IsDuplicated", "IsFirstDistinct", "IsLastDistinct", "IsUnique")
 
 
-def add_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+def add_columns(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     """`source` with a column for each part. Parts that need the same exchange use one."""
-    batches: defaultdict[tuple[_Family, Hashable], _Parts] = defaultdict(dict)
+    batches: defaultdict[tuple[Family, Hashable], Parts] = defaultdict(dict)
     for name, part in parts.items():
         batches[_family(source, part)][name] = part
     for (family, _), batch in batches.items():
@@ -50,14 +61,18 @@ def add_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Oper
     return source
 
 
-def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
+def _family(source: Operator, part: Expression) -> tuple[Family, Hashable]:
     operation = part.operation
-    if part.kind == "Function" and [*seeds(part.fields["function"])]:
+    if part.kind == "Function" and {*seeds(part.fields["function"])} - {None}:
         raise Unsupported(f"{function_name(part)} draws from one sequence of random numbers")
+    if family := prefixes.family(part):
+        return family
+    if part.kind == "Eval":
+        return _cumulative_eval, None
     if part.kind == "Over":
-        if all(shapes.is_single_constant(source, key) for key in _partition_keys(part)):
+        if all(shapes.is_single_constant(source, key) for key in partition_keys(part)):
             return _over_everything, part
-        return _over, _partition_keys(part)
+        return _over, partition_keys(part)
     if operation.removeprefix("Boolean.") in _DUPLICATE_TESTS:
         return _duplicate_tests, part.operands
     if operation in _CUMULATIVE or (operation in _FILLS and part.options is None):
@@ -76,38 +91,23 @@ def _family(source: Operator, part: Expression) -> tuple[_Family, Hashable]:
         return _filled_with_statistic, None
     if operation in ("Rolling", "RollingExprBy"):
         return _nearby_times, part.operands[1]
+    if operation == "RollingExpr" and len(part.operands) == 2:
+        return _nearby_pairs, None
+    if not shapes.has_constant_arguments(source, part):
+        return _nearby_rows_by_arguments, part
     return _nearby_rows, None
 
 
-def _on_columns(evaluator: "Evaluator", source: Operator, parts: _Parts) -> tuple[Operator, _Parts]:
-    """Make each part's first operand a column, and require constants for the others."""
-    for part in parts.values():
-        shapes.require_constant_arguments(source, part)
-    table, names = evaluator.columns(source, [part.operands[0] for part in parts.values()])
-    pairs = zip(parts.items(), names, strict=True)
-    return table, {name: part.on_columns(operand) for (name, part), operand in pairs}
-
-
-def _partition_keys(over: Expression) -> tuple[Expression, ...]:
-    return over.children[1 : 1 + len(over.fields["partition_by"])]
-
-
-def _order_key(over: Expression) -> Expression:
-    """Polars packs several keys into one, of a type that a Python schema cannot hold."""
-    key = over.children[-1]
-    return key.cast(pl.Binary()) if key.operation.startswith("RowEncode") else key
-
-
-def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    keys = _partition_keys(next(iter(parts.values())))
+def _over(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    keys = partition_keys(next(iter(parts.values())))
     table, names = evaluator.columns(source, keys)
     outputs = {}
     for name, part in parts.items():
         if part.fields["mapping"] not in ("GroupsToRows", "Join"):
-            raise Unsupported(f"{function_name(part)} reorders the rows")
+            raise Unsupported(f"the mapping of {function_name(part)} is not known")
         order: list[str] = []
         if part.fields["order_by"] is not None:
-            table, order = evaluator.columns(table, [_order_key(part)])
+            table, order = evaluator.columns(table, [order_key(part)])
         columns = [Expression.column(each) for each in [*names, *order]]
         outputs[name] = part.with_children([part.children[0], *columns])
     ordered = any(_sees_order(source, part) for part in parts.values())
@@ -118,7 +118,7 @@ def _over(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
 
 
 def _as_totals(
-    evaluator: "Evaluator", table: Operator, windows: _Parts, keys: list[str], dtypes: Schema
+    evaluator: "Evaluator", table: Operator, windows: Parts, keys: list[str], dtypes: Schema
 ) -> GroupTotals | None:
     if any(table.schema[name].is_nested() or table.schema[name] == pl.Null for name in keys):
         return None
@@ -153,27 +153,30 @@ def _ranks_by_value(source: Operator, part: Expression) -> bool:
     return bool(part.columns) and probes.is_row_wise(source, part.operands[0])
 
 
-def _over_everything(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+def _over_everything(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     """A window without keys is its function on the whole table, sorted if it has `order_by`."""
     ((name, part),) = parts.items()
-    if part.fields["mapping"] != "GroupsToRows":
-        raise Unsupported(f"{function_name(part)} has no keys to spread the rows by")
+    function = part.children[0]
+    if part.fields["mapping"] == "Join":
+        function = reductions.as_one_value(source, function, probes.dtype(source, part))
+    elif part.fields["mapping"] != "GroupsToRows":
+        raise Unsupported(f"the mapping of {function_name(part)} is not known")
     table, index = source, evaluator.new_name()
     if part.fields["order_by"] is not None:
-        table, (key,) = evaluator.columns(RowIndex(table, index), [_order_key(part)])
-        table = relations.sorted_by(table, key, part.fields["order_by"][1])
-    table, (value,) = evaluator.evaluate(table, part.children[:1])
+        table, (key,) = evaluator.columns(RowIndex(table, index), [order_key(part)])
+        table = sorted_by(table, key, part.fields["order_by"][1])
+    table, (value,) = evaluator.evaluate(table, [function])
     table = with_columns(table, {name: value})
     return Sort(table, [SortKey(index)], stable=False) if index in table.schema else table
 
 
-def with_columns(table: Operator, columns: _Parts) -> Operator:
+def with_columns(table: Operator, columns: Parts) -> Operator:
     """`table` with a column for each of these row-wise expressions."""
     return Project(table, table.schema | probes.schema(table, columns), columns)
 
 
-def _duplicate_tests(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    table, outputs = _on_columns(evaluator, source, parts)
+def _duplicate_tests(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    table, outputs = evaluator.on_columns(source, parts)
     keys = list(next(iter(outputs.values())).columns)
     if isinstance(dtype := table.schema[keys[0]], pl.Struct) and dtype.fields:
         # For Polars 1.44, a null struct is a duplicate of one whose fields are all null.
@@ -188,7 +191,7 @@ def _runs_backward(part: Expression) -> bool:
     return part.operation == _FILLS[0] if part.operation in _FILLS else part.options["reverse"]
 
 
-def _running(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+def _running(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     backward = _runs_backward(next(iter(parts.values())))
     dtypes = probes.schema(source, parts)
     narrow = {}  # The types of the results that are computed in a wider one.
@@ -206,7 +209,7 @@ def _running(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operato
             # A sum would wrap in silence, where the cast back raises.
             narrow[name], dtypes[name] = dtype, pl.UInt64()
     uniform = {name: _in_result_type(part, dtypes[name], backward) for name, part in parts.items()}
-    table, outputs = _on_columns(evaluator, source, uniform)
+    table, outputs = evaluator.on_columns(source, uniform)
     # A rank's own product may overflow, or round, where that of all rows so far does not.
     products = (name for name, part in parts.items() if part.operation == "CumProd")
     in_turn = not all(dtypes[name].is_integer() for name in products)
@@ -226,18 +229,35 @@ def _in_result_type(part: Expression, dtype: pl.DataType, backward: bool) -> Exp
     return part
 
 
-def _inferred_format(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    table, outputs = _on_columns(evaluator, source, parts)
+def _inferred_format(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    table, outputs = evaluator.on_columns(source, parts)
     return InferredFormat(table, outputs, probes.schema(table, outputs))
 
 
-def _interpolation(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    table, outputs = _on_columns(evaluator, source, parts)
+def _interpolation(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    table, outputs = evaluator.on_columns(source, parts)
     return NearestValues(table, outputs, probes.schema(table, outputs), 0, 0)
 
 
-def _nearby_rows(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    table, outputs = _on_columns(evaluator, source, parts)
+def _nearby_rows(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    return _with_nearby_rows(*evaluator.on_columns(source, parts))
+
+
+def _nearby_pairs(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    return _with_nearby_rows(*evaluator.on_columns(source, parts, paired=True))
+
+
+def _nearby_rows_by_arguments(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    ((name, part),) = parts.items()
+
+    def build(table: Operator, given: Expression) -> Operator:
+        return _with_nearby_rows(table, {name: given})
+
+    values = arguments.computed(evaluator, source, name, part, build, evaluator.new_name())
+    return Zip([source, Project.keeping(values, [name])], "equal")
+
+
+def _with_nearby_rows(table: Operator, outputs: Parts) -> Operator:
     before, after = zip(*map(_reach, outputs.values()), strict=True)
     return NearbyRows(table, outputs, probes.schema(table, outputs), max(before), max(after))
 
@@ -245,7 +265,8 @@ def _nearby_rows(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Ope
 def _reach(part: Expression) -> tuple[int, int]:
     """How many rows before and after its own a value can depend on."""
     if part.operation in ("Shift", "ShiftAndFill", "Diff.Ignore", "PctChange"):
-        distance = probes.integer(part.children[1])
+        is_null = probes.constant(part.children[1]) is None  # Then so is the result.
+        distance = 0 if is_null else probes.integer(part.children[1])
         return max(distance, 0), max(-distance, 0)
     if part.operation in _FILLS:
         return (0, part.options) if _runs_backward(part) else (part.options, 0)
@@ -256,7 +277,7 @@ def _reach(part: Expression) -> tuple[int, int]:
     return 1, 1
 
 
-def _nearby_times(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+def _nearby_times(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     table, (index,) = evaluator.columns(source, [next(iter(parts.values())).operands[1]])
     outputs, reaches = {}, []
     for name, part in parts.items():
@@ -272,15 +293,15 @@ def _nearby_times(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Op
     return NearbyTimes(table, outputs, probes.schema(table, outputs), index, max(reaches))
 
 
-def _rank(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    table, outputs = _on_columns(evaluator, source, parts)
+def _rank(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    table, outputs = evaluator.on_columns(source, parts)
     (part,) = outputs.values()
     options = part.options["options"]
     key = SortKey(min(part.columns), options["descending"])
     return RankRows(table, outputs, probes.schema(table, outputs), key, options["method"].lower())
 
 
-def _row_number(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+def _row_number(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     ((name, part),) = parts.items()
     index = evaluator.new_name()
     number = pl.col(index).cast(pl.Int64) + shapes.first_row_number(part)
@@ -288,12 +309,12 @@ def _row_number(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Oper
     return with_columns(RowIndex(source, index), {name: typed})
 
 
-def _repeated(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
+def _repeated(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     return with_columns(source, {name: part.children[0] for name, part in parts.items()})
 
 
-def _filled_with_statistic(evaluator: "Evaluator", source: Operator, parts: _Parts) -> Operator:
-    table, outputs = _on_columns(evaluator, source, parts)
+def _filled_with_statistic(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    table, outputs = evaluator.on_columns(source, parts)
     filled = []
     for part in outputs.values():
         statistic, name = _FILL_VALUES[part.operation], min(part.columns)
@@ -303,4 +324,10 @@ def _filled_with_statistic(evaluator: "Evaluator", source: Operator, parts: _Par
             raise Unsupported(f"{function_name(part)} is on the type {dtype}")
         filled.append(Expression.of(column(name).fill_null(statistic(column(name)).cast(dtype))))
     table, values = evaluator.evaluate(table, filled)
+    return with_columns(table, dict(zip(outputs, values, strict=True)))
+
+
+def _cumulative_eval(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    table, outputs = evaluator.on_columns(source, parts)
+    table, values = evaluator.evaluate(table, [as_running(table, e) for e in outputs.values()])
     return with_columns(table, dict(zip(outputs, values, strict=True)))

@@ -1,0 +1,207 @@
+"""`ewm_mean`, `ewm_sum`, `ewm_var` and `ewm_std` as prefix functions.
+
+A result is a moment of the values so far, each with a weight. Polars gives that of a stretch's own
+values, and the earlier rows are mixed in for as long as their weight has not underflowed.
+"""
+
+import math
+import sys
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import polars as pl
+
+from polars_spmd.common.polars_compat import IS_POLARS_1
+from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.operators.prefix_scan import PrefixFunction
+
+_Floats = npt.NDArray[np.float64]
+# Rows that are mixed at a time, so that the intermediate arrays stay in the cache.
+_BLOCK = 1 << 14
+# Below this power of the largest float, no weighted sum of squares overflows.
+_MODERATE = 0.4
+
+
+class _EwmState(NamedTuple):
+    """After each of some values. A sum stands in the place of the mean."""
+
+    mean: _Floats
+    weight: _Floats
+    # The part of the weight that the stretch's first value has.
+    first_weight: _Floats
+    # Without a correction for bias.
+    variance: _Floats
+    # The sum of the products of two different values' weights, over the squared weight.
+    pairs: _Floats
+
+    def at(self, rows: slice) -> "_EwmState":
+        return _EwmState(*(each[rows] for each in self))
+
+
+@dataclass(frozen=True)
+class _EwmSummary:
+    count: int
+    # The nulls before the first value, and after the last.
+    leading: int
+    trailing: int
+    first: float = math.nan
+    # After the last value.
+    state: _EwmState | None = None
+
+
+class Ewm(PrefixFunction[_EwmSummary]):
+    """Of a column of Float32 or Float64."""
+
+    def __init__(self, expression: Expression, dtype: pl.DataType) -> None:
+        super().__init__(expression, dtype)
+        options = expression.options["options"]
+        self._kind = expression.operation.removeprefix("Ewm")
+        self._alpha, self._ignores_nulls = options["alpha"], options["ignore_nulls"]
+        self._adjusts = options["adjust"] or self._kind == "Sum"
+        self._has_variance = self._kind in ("Std", "Var")
+        self._corrects_bias = self._has_variance and not options["bias"]
+        self._least = options["min_periods" if IS_POLARS_1 else "min_samples"]
+        floats = np.finfo(np.float32 if dtype == pl.Float32 else np.float64)
+        self._moderate = float(floats.max) ** _MODERATE
+        self._decay = float(1 - floats.dtype.type(self._alpha))
+        tiny = float(floats.smallest_subnormal)
+        # After so many values, the weight of all before them has underflowed.
+        self._reach = sys.maxsize
+        if self._decay < 1:
+            self._reach = 2 + int(math.log(tiny) / math.log(max(self._decay, tiny)))
+
+    def summary(self, *operands: pl.Series) -> _EwmSummary:
+        (values,) = operands
+        if not (count := values.count()):
+            return _EwmSummary(0, len(values), len(values))
+        leading = _rows_with(values, 1) - 1
+        trailing = _rows_with(values, 1, from_end=True) - 1
+        values = values.slice(leading, len(values) - leading - trailing)
+        is_cut = count > self._reach and self._is_moderate(values)
+        last = values.tail(_rows_with(values, self._reach, from_end=True)) if is_cut else values
+        state = _EwmState(*(each[-1:].copy() for each in self._states(last)))
+        if is_cut:
+            state.first_weight[:] = 0
+        return _EwmSummary(count, leading, trailing, values[0], state)
+
+    def _is_moderate(self, values: pl.Series) -> bool:
+        """Whether no value can have made all later results infinite or NaN."""
+        ends: list[Any] = [values.nan_min(), values.nan_max()]
+        return all(abs(each) < self._moderate for each in ends)
+
+    def merge(self, earlier: _EwmSummary, later: _EwmSummary) -> _EwmSummary:
+        if later.state is None:
+            return replace(earlier, trailing=earlier.trailing + later.trailing)
+        if earlier.state is None:
+            return later
+        state = self._mixed(earlier, later.leading, later.first, later.state)
+        return replace(later, count=earlier.count + later.count, state=state)
+
+    def values(self, before: _EwmSummary | None, _: object, *operands: pl.Series) -> pl.Series:
+        (values,) = operands
+        if before is None or before.state is None or not values.count():
+            return self.plain(values)
+        head = values
+        if all(np.isfinite(each).all() for each in before.state):
+            head = values.head(_rows_with(values, max(self._reach, self._least)))
+        leading = _rows_with(head, 1) - 1
+        own, first, results = self._states(head), head[leading], np.empty(len(head))
+        missing = max(0, self._least - before.count)
+        is_defined = (head.is_not_null() & (head.cum_count() >= missing)).to_numpy()
+        for start in range(0, len(head), _BLOCK):
+            rows = slice(start, start + _BLOCK)
+            mixed = self._mixed(before, leading, first, own.at(rows))
+            results[rows], has_result = self._result(mixed)
+            is_defined[rows] &= has_result
+        corrected = pl.Series(values.name, results).set(pl.Series(~is_defined), None)
+        corrected = corrected.cast(values.dtype)
+        if len(head) == len(values):
+            return corrected
+        return corrected.append(self.plain(values).slice(len(head)))
+
+    def _states(self, values: pl.Series) -> _EwmState:
+        """As if no row came before. Polars' own kernels give the weights too."""
+        x, dtype = pl.col("x"), values.dtype
+        options: dict[str, Any] = {"alpha": self._alpha, "ignore_nulls": self._ignores_nulls}
+        moments = {**options, "adjust": self._adjusts}
+
+        def in_place_of_values(stand_in: pl.Expr) -> pl.Expr:
+            return pl.when(x.is_not_null()).then(stand_in.cast(dtype))
+
+        is_first = in_place_of_values(x.cum_count() == 1)
+        parts = {"mean": x.ewm_sum(**options) if self._kind == "Sum" else x.ewm_mean(**moments)}
+        if self._adjusts:
+            parts["weight"] = in_place_of_values(x.is_not_null()).ewm_sum(**options)
+            parts["first_weight"] = is_first.ewm_sum(**options)
+        else:  # The weights add up to one.
+            parts["first_weight"] = is_first.ewm_mean(**moments)
+        if self._has_variance:
+            parts["variance"] = x.ewm_var(**moments, bias=True)
+        if self._corrects_bias:  # The correction shows in any values that vary.
+            varied = in_place_of_values(x.cum_count() & 1)
+            ratio = varied.ewm_var(**moments, bias=True) / varied.ewm_var(**moments, bias=False)
+            parts["pairs"] = ratio.fill_null(0) / 2
+        columns = values.rechunk().to_frame("x").select(**parts).cast(pl.Float64)
+        ones = np.broadcast_to(1.0, len(values))
+        return _EwmState(
+            *(columns[n].to_numpy() if n in parts else ones for n in _EwmState._fields)
+        )
+
+    @np.errstate(all="ignore")
+    def _mixed(self, before: _EwmSummary, leading: int, first: float, own: _EwmState) -> _EwmState:
+        """The states of a stretch that begins with `leading` nulls and `first`, after `before`."""
+        earlier = before.state
+        assert earlier is not None
+        decay = self._decay ** (1 if self._ignores_nulls else before.trailing + leading + 1)
+        # Infinity and NaN never fade.
+        lasting = 1 if self._decay else math.nan
+        if self._kind == "Sum":
+            factor = own.first_weight * decay if np.isfinite(earlier.mean) else lasting
+            return own._replace(mean=own.mean + earlier.mean * factor)
+        decayed = earlier.weight * decay
+        if self._adjusts:
+            added, taken = own.first_weight * decayed, np.zeros(1)
+        else:  # The first value has had the earlier ones' weight.
+            added = taken = own.first_weight * (decayed / (decayed + self._alpha))
+        weight = own.weight + (added - taken)
+        to_earlier, to_first = earlier.mean - own.mean, first - own.mean
+        shift = (added * to_earlier - taken * to_first) / weight
+        mean = np.where(np.isfinite(own.mean), own.mean + shift, own.mean)
+        if not np.isfinite(earlier.mean):
+            mean = shift = mean * math.nan
+        mixed = own._replace(mean=mean, weight=weight)
+        if self._has_variance:
+            squares = own.weight * (own.variance + shift**2) + added * (to_earlier - shift) ** 2
+            squares -= taken * (to_first - shift) ** 2
+            squares += earlier.variance * (added if np.isfinite(earlier.variance) else lasting)
+            mixed = mixed._replace(variance=np.maximum(squares, 0) / weight)
+        if self._corrects_bias:
+            pairs = own.pairs * own.weight**2 + earlier.pairs * added**2
+            pairs += (added - taken) * (own.weight - own.first_weight)
+            mixed = mixed._replace(pairs=(pairs + added * (own.first_weight - taken)) / weight**2)
+        return mixed
+
+    @np.errstate(all="ignore")
+    def _result(self, state: _EwmState) -> tuple[_Floats, npt.NDArray[np.bool_] | bool]:
+        """The values, and which of them are not null."""
+        if not self._has_variance:
+            return state.mean, True
+        correction = 2 * state.pairs if self._corrects_bias else np.ones(1)
+        if IS_POLARS_1:  # It subtracts the squared weights, which loses a small correction.
+            correction = 1 - (1 - correction)
+        variance = state.variance / correction
+        return np.sqrt(variance) if self._kind == "Std" else variance, correction > 0
+
+
+def _rows_with(values: pl.Series, count: int, *, from_end: bool = False) -> int:
+    """How many rows hold the first or last `count` values that are not null; or else all."""
+    if values.count() < count:
+        return len(values)
+    end, height = values.tail if from_end else values.head, count
+    while end(height).count() < count:
+        height *= 2
+    near = end(height)
+    present = near.is_not_null().arg_true()
+    return int(len(near) - present[-count] if from_end else present[count - 1] + 1)
