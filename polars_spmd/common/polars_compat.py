@@ -191,6 +191,10 @@ def is_inside_sink_delta() -> bool:
     return (pl.LazyFrame.__module__, "LazyFrame.sink_delta") in _callers()
 
 
+def is_inside_describe() -> bool:
+    return (pl.LazyFrame.__module__, "LazyFrame.describe") in _callers()
+
+
 def is_inside_eager_method() -> bool:
     """A few, such as `describe` and `sql`, collect without the flag that marks eager work."""
     for module, _ in _callers():

@@ -303,6 +303,9 @@ class DistributedEngine(pl.Engine):
     ) -> "polars_compat.QueryResult":
         if is_local_work(self, optimizations):
             return lf.execute(engine="in-memory", optimizations=optimizations)
+        if polars_compat.is_inside_describe():  # Polars 1.44 reads this result by itself.
+            row = lf.collect(engine=self, optimizations=optimizations)
+            return row.lazy().execute(engine="in-memory")
         return self._execute(lf, optimizations)
 
     def _sink(

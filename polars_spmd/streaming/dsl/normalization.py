@@ -56,7 +56,7 @@ def settle_order(document: Document, node: PlanNode) -> None:
         case "Filter":
             _filter(Expression(fields["predicate"]))
         case "HStack":
-            # `cast` of a mapping, and the end of `update`: both only replace columns that exist.
+            # `cast` of a mapping, `describe` and the end of `update` only replace columns that exist.
             if len(fields["exprs"]) > 1 and all(map(_replaces, map(Expression, fields["exprs"]))):
                 _sort(fields["exprs"])
         case "Join":
@@ -77,6 +77,8 @@ def _sort_names(raws: list[Any]) -> None:
 def _replaces(expression: Expression) -> bool:
     if expression.kind == "Cast":
         return expression.children[0].kind in ("Column", "Selector")
+    if expression.kind == "Sort":
+        return expression.children[0].kind == "Column"
     is_named = expression.kind == "Alias"
     return is_named and f"{expression.fields[1]}{_UPDATE_SUFFIX}".encode() in expression.encoded
 

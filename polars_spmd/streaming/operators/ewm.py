@@ -31,6 +31,8 @@ class _EwmState(NamedTuple):
     weight: _Floats
     # The part of the weight that the stretch's first value has.
     first_weight: _Floats
+    # The mean less the first value, to more digits than a subtraction would leave.
+    drift: _Floats
     # Without a correction for bias.
     variance: _Floats
     # The sum of the products of two different values' weights, over the squared weight.
@@ -137,6 +139,7 @@ class Ewm(PrefixFunction[_EwmSummary]):
             parts["first_weight"] = is_first.ewm_sum(**options)
         else:  # The weights add up to one.
             parts["first_weight"] = is_first.ewm_mean(**moments)
+            parts["drift"] = (x - x.first(ignore_nulls=True)).ewm_mean(**moments)
         if self._has_variance:
             parts["variance"] = x.ewm_var(**moments, bias=True)
         if self._corrects_bias:  # The correction shows in any values that vary.
@@ -163,10 +166,11 @@ class Ewm(PrefixFunction[_EwmSummary]):
         decayed = earlier.weight * decay
         if self._adjusts:
             added, taken = own.first_weight * decayed, np.zeros(1)
+            to_earlier, to_first = earlier.mean - own.mean, np.zeros(1)
         else:  # The first value has had the earlier ones' weight.
             added = taken = own.first_weight * (decayed / (decayed + self._alpha))
+            to_earlier, to_first = earlier.mean - first - own.drift, -own.drift
         weight = own.weight + (added - taken)
-        to_earlier, to_first = earlier.mean - own.mean, first - own.mean
         shift = (added * to_earlier - taken * to_first) / weight
         mean = np.where(np.isfinite(own.mean), own.mean + shift, own.mean)
         if not np.isfinite(earlier.mean):
