@@ -56,7 +56,7 @@ def settle_order(document: Document, node: PlanNode) -> None:
         case "Filter":
             _filter(Expression(fields["predicate"]))
         case "HStack":
-            # `cast` of a mapping, `describe` and the end of `update` only replace columns that exist.
+            # `cast` of a mapping, `describe` and the end of `update` only replace columns.
             if len(fields["exprs"]) > 1 and all(map(_replaces, map(Expression, fields["exprs"]))):
                 _sort(fields["exprs"])
         case "Join":
