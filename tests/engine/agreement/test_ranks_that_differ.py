@@ -194,7 +194,7 @@ LOOKUP = pl.LazyFrame({"b": [*"xyz"], "c": [1, 2, 3]})
         lambda rows: rows,
         lambda rows: rows.select(A * 2),
         lambda rows: rows.select(A.sum().over("b"), share=A / A.sum()),
-        lambda rows: rows.select(A.ewm_mean(span=2)),
+        lambda rows: rows.select(A.rank("random", seed=1)),
         lambda rows: rows.join(LOOKUP, on="b", how="left", maintain_order="left"),
         lambda rows: rows.filter(A >= 0).with_row_index(),
     ],

@@ -35,14 +35,14 @@ def test_warnings_and_a_failed_cast_are_printed_once_at_the_users_line():
         with spmd.SPMDEngine() as engine:
             texts = ["1", "x" if engine.rank == 2 else "2"]
             table = engine.partitioned(pl.DataFrame({"text": texts, "n": [1, 2]}))
-            falls_back = table.select(pl.col("n").ewm_mean(alpha=0.5))
+            falls_back = table.select(pl.col("n").rank("random", seed=1))
             with warnings.catch_warnings(record=True) as caught:
                 falls_back.collect(engine=engine)
             assert [each.category for each in caught] == [spmd.FallbackWarning]
 
             falls_back.collect(engine=engine)
             with warnings.catch_warnings(action="default" if engine.rank == 3 else "ignore"):
-                table.select(pl.col("n").ewm_std(alpha=0.5)).collect(engine=engine)
+                table.select(pl.col("n").rank("random", seed=2)).collect(engine=engine)
             table.sort("n").join_asof(table.sort("n"), on="n", by="text").collect(engine=engine)
 
             table.select(pl.col("text").cast(pl.Int8)).collect(engine=engine)
@@ -206,7 +206,7 @@ def test_names_are_shown_as_text(tmp_path, caplog):
     path = tmp_path / f"{ODD}.parquet"
     pl.DataFrame({ODD: [1.0, 2.0]}).write_parquet(path)
     column, table = pl.col(ODD), pl.scan_parquet(path, glob=False)
-    query = table.sort(ODD).group_by(ODD).agg(n=column.sum()).select(column.ewm_mean(alpha=0.5))
+    query = table.sort(ODD).group_by(ODD).agg(n=column.sum()).select(column.rank("random", seed=1))
 
     def work(engine):
         with spmd.collective_id_scope(engine.comm, ODD):

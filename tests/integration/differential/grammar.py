@@ -6,6 +6,8 @@ choice. Only the `rounded` symbols may depend on the order of float additions, a
 computed from their results.
 """
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
+
 _RULES = {
     "number": """
         <number column>
@@ -34,6 +36,10 @@ _RULES = {
         !<number>.rolling_{sum|min|max|median}(<window>)
         !pl.int_range(pl.len())
         !<literal>
+        !<value>.rle_id()
+        !<number>.{shuffle(1)|shift(<boolean>.sum() % 3)|shift(fill_value=pl.len().clip(0, 9))}
+        !<integer column>.cumulative_eval(pl.element().{first|last|count|max|n_unique}())
+        <number column>.sort(nulls_last=<flag>).search_sorted(<number column>, '{left|right}')
         (<number> {+|-} {pl.Series([2])|pl.int_range(1, 2)|pl.repeat(1, pl.len())})
         !<number column>.{sum|max|cum_sum}().over(<literal>)
         !<number column>.{cum_sum()|shift()|first()}.over(<keys>, <order>)
@@ -76,6 +82,8 @@ _RULES = {
         <list column>.list.{first()|reverse()|eval(pl.element().is_null())}
         <struct column>.struct.field('p')
         <scalar>.over(<keys>)
+        <finite column>.qcut({2|[0.25, 0.5]}, allow_duplicates=True).cast(pl.String)
+        !pl.struct(p=<number>).struct.with_fields(q=pl.field('p').{shift|max|cum_count}())
         <flat column>.fill_null(strategy='{min|max}')
         pl.int_ranges(<integer column> % 3)
         $<column>.sort().over(<column>, mapping_strategy='join')
@@ -116,6 +124,10 @@ _RULES = {
         <flat column>.{unique()|drop_nulls()|filter(<boolean>)}.{min|max}()
         <boolean>.{any|all}(ignore_nulls=<flag>)
         <column>.has_nulls()
+        # An estimate is only compared with the count.
+        <integer column>.pipe(lambda x: (x.approx_n_unique() + 9) / (x.n_unique() + 9)).round()
+        !<flat column>.shift(0).is_sorted(descending=<flag>)
+        !$<text column>.cast(pl.String).str.join('-', ignore_nulls=<flag>)
         <bag>.sort().{first|last}()
         $<bag>.sort().implode()
         <boolean>.bitwise_{and|or|xor}()
@@ -137,6 +149,7 @@ _RULES = {
         <value>.{top_k|bottom_k}({1|3})
         <column>.value_counts(name='n')
         <list column>.explode(empty_as_null=<flag>)
+        <number>.pipe(lambda x: x.{top_k_by|bottom_k_by}(x, 3))
         <sequence>
     """,
     # Of any length, in a determined order.
@@ -153,6 +166,10 @@ _RULES = {
         !<column>.gather(<constants>, null_on_oob=True)
         !$<value>.filter(<literal> > 0)
         !<boolean>.arg_true()
+        !<value>.{rle()|sample(fraction=0.5, seed=1)}
+        !<column>.sample(pl.len(), with_replacement=True, seed=2)
+        !<number>.{extend_constant(1, 2)|head(pl.len() // 2)|reshape((-1, 1))}
+        <finite column>.hist({bin_count=3|[0, 1, 3]}, include_breakpoint=<flag>)
         !<column>.gather({[0, 0]|[2, -1, 1]}, null_on_oob=True)
         !<number>.append({<number>|<number scalar>})
         !<list column>.explode(empty_as_null=<flag>)
@@ -174,6 +191,9 @@ _RULES = {
         <number column>.mean()
         <number>.{mean()|std()|var()|std(0)|var(2)}
         <boolean>.mean()
+        <finite column>.{skew()|kurtosis()|abs().add(1).entropy()}
+        pl.{cov|corr}(<finite column>, <finite column>)
+        pl.corr(<finite column>, <finite column>, method='spearman')
         <number>.filter(<boolean>).mean()
         (<number>.sum() / pl.len())
         <number column>.clip(0, 2).product()
@@ -189,6 +209,11 @@ _RULES = {
         !<number>.rolling_mean(<window>)
         !<finite column>.interpolate('{linear|nearest}')
         !<finite column>.rolling_var(<window>)
+        !pl.rolling_{cov|corr}(<finite column>, pl.int_range(pl.len()), window_size=4)
+        !<number>.cast(pl.Float64).ewm_{mean|var|std}(<decay>, adjust=<flag>, min_samples={1|3})
+        !<number>.cast(pl.Float64).ewm_sum(<decay>)
+        !<number>.cast(pl.Float64).ewm_{mean|sum}_by(<times>, half_life='2i')
+        !<number>.cast(pl.Float64).interpolate_by(<times>)
         !<finite column>.{pct_change()|clip(0, 2).cum_prod()}
     """,
     "key": """
@@ -223,9 +248,21 @@ _RULES = {
     # Flat, because Polars breaks ties between nested values in no fixed order.
     "order": "order_by=<flat column>, descending=<flag>, nulls_last=<flag>",
     "window": "{1|2|3|6}, min_samples={1|None}, center=<flag>",
+    "decay": "alpha={0.5|0.05}, ignore_nulls=<flag>",
+    "times": "{pl.int_range(pl.len())|<integer column>.fill_null(0).rank('ordinal')}",
     "offset": "{1|1|2|5|0|-1|-3|-30|30}",
     "flag": "{False|True}",
 }
+
+if not IS_POLARS_1:
+    _RULES["number"] += """
+        <number>.bin_{intervals|quantiles}({2|3}, labels=False, right_closed=<flag>)
+        !<number>.bin_ranks({3|[0.25, 0.9]}, labels=False)
+    """
+    _RULES["number scalar"] += """
+        <number>.quantile([0.5, 1.0]).list.first()
+        $<number>.approx_quantile({0.0|0.3|1.0})
+    """
 
 RULES = {
     symbol: [line for line in map(str.strip, lines.splitlines()) if line and line[0] != "#"]

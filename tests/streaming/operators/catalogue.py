@@ -1,11 +1,13 @@
 """An example of each operator, named as in the tables of `docs/reference/operators.md`."""
 
+import warnings
 from datetime import datetime, timedelta
 
 import polars as pl
 import polars.selectors as cs
 
 import polars_spmd as spmd
+from polars_spmd.common.polars_compat import IS_POLARS_1
 
 c = pl.col
 
@@ -43,6 +45,11 @@ def other(t):
 
 def joins(*hows, **options):
     return [in_row_order(lambda t, how=how: t.join(other(t), how=how, **options)) for how in hows]
+
+
+def terciles(values):
+    with warnings.catch_warnings(action="ignore"):
+        return values.qcut(3).cast(pl.String)
 
 
 ALL_JOINS = ("inner", "left", "right", "full", "semi", "anti")
@@ -102,7 +109,7 @@ DISTRIBUTED = {
     "cov": [select(pl.cov("x", "y"))],
     "skew": [select(c("y").skew())],
     "kurtosis": [select(c("y").kurtosis())],
-    "corr": [select(pl.corr("x", "y"))],
+    "corr": [select(pl.corr("x", "y"), pl.corr("x", "y", method="spearman"))],
     "median": [select(c("x").median(), c("y").median(), c("t").median()), pl.LazyFrame.median],
     "quantile": [
         select(*(c("y").quantile(q, method) for q in (0, 0.3, 0.625, 1)))
@@ -113,6 +120,7 @@ DISTRIBUTED = {
         in_row_order(lambda t: t.group_by("k").agg(c("x").sum() / c("y").max(), n=pl.len())),
         lambda t: t.group_by(c("x") % 2, maintain_order=True).agg(c("x").max().alias("most")),
         lambda t: t.group_by("k", maintain_order=True).agg(pl.all().last(), m=c("y").median()),
+        lambda t: t.group_by().agg("x", c("y").max(), pl.len()),
         in_row_order(lambda t: t.group_by("k").having(pl.len() > 2).agg(c("x").cum_sum())),
     ],
     "map_groups": [
@@ -133,7 +141,8 @@ DISTRIBUTED = {
     "over": [
         select(c("x").sum().over("k"), c("x").shift().over("k", order_by="y"), c("row")),
         select(pl.when(c("x") > c("x").mean().over(c("row") % 2)).then(c("y").rank().over("k"))),
-        select(c("x").cum_sum().over(order_by="y")),
+        select(c("x").cum_sum().over(order_by="y"), c("x").over(1, mapping_strategy="join")),
+        select(c("x").over("k", mapping_strategy="explode")),
         lambda t: t.filter(pl.len().over("k") > 2).sort(c("y").max().over("k"), "row"),
     ],
     "is_duplicated": [select(c("x").is_duplicated(), c("x").is_unique())],
@@ -206,7 +215,10 @@ DISTRIBUTED = {
         lambda t: pl.concat([t.select("row", "x"), t.tail(4).select("row", "y")], how="align"),
         select(c("x").append(c("row"))),
     ],
-    "unpivot": [in_row_order(lambda t: t.unpivot(["x", "y"], index="row"))],
+    "unpivot": [
+        in_row_order(lambda t: t.unpivot(["x", "y"], index="row")),
+        lambda t: t.unpivot(cs.binary(), index="row"),
+    ],
     "cum_sum": [
         select(c("x").cast(pl.Int8).cum_sum(reverse=back), c("y").cum_prod(reverse=back))
         for back in (False, True)
@@ -233,21 +245,32 @@ DISTRIBUTED = {
         lambda t: t.group_by_dynamic("t", every="5h", start_by="datapoint").agg("row"),
         in_row_order(lambda t: t.group_by_dynamic("t", every="1d", group_by="k").agg("row")),
     ],
+    "entropy": [select(c("y").abs().entropy())],
+    "is_sorted": [select(c("t").is_sorted(), c("x").is_sorted())],
+    "str.join": [select(c("k").str.join("-"))],
+    "approx_n_unique": [select(c("k").approx_n_unique())],
+    "hist": [select(c("y").hist(bin_count=3, include_breakpoint=True))],
+    "qcut": [select(terciles(c("y")))],
+    "bin_*": [] if IS_POLARS_1 else [select(c("x").bin_ranks(3, labels=False))],
+    "ewm_*": [select(c("y").ewm_mean(alpha=0.5), c("x").ewm_std(span=3, adjust=False))],
+    "ewm_*_by": [select(c("y").ewm_mean_by("t", half_life="5h"))],
+    "interpolate_by": [select(c("x").interpolate_by(c("row") * 5 % 14))],
+    "rle": [select(c("t").rle())],
+    "rle_id": [select(c("x").rle_id())],
+    "cumulative_eval": [select(c("x").cumulative_eval(pl.element().sum()))],
+    "search_sorted": each(c("row").search_sorted(5), c("row").search_sorted(c("x"))),
+    "sample": [select(c("x").sample(5, seed=1), c("k").sample(5, seed=1))],
+    "shuffle": [lambda t: t.select(pl.all().shuffle(1))],
+    "reshape": [select(c("x").reshape((-1, 7)))],
 }
 
 FALLS_BACK = {
-    "ewm_mean": [select(c("y").ewm_mean(alpha=0.5))],
-    "sample": [select(c("x").sample(5, seed=1))],
-    "search_sorted": [select(c("row").search_sorted(5))],
     "fold": [
         select(pl.fold(0, lambda total, more: total + more, ["x", "row"], return_dtype=pl.Int64))
     ],
     "to_physical": [select(c("k").cast(pl.Categorical).to_physical().n_unique())],
-    "struct.with_fields": [select(pl.struct("x").struct.with_fields(pl.field("x").cum_sum()))],
-    "cumulative_eval": [select(c("x").cumulative_eval(pl.element().sum()))],
+    "cumulative_eval": [select(c("x").cumulative_eval(pl.element().median()))],
     "map_batches": [select(c("x").map_batches(pl.Series.cum_sum, pl.Int64))],
     "LazyFrame.map_batches": [lambda t: t.map_batches(pl.DataFrame.reverse)],
-    'over(mapping_strategy="explode")': [
-        select(c("x").over("k", mapping_strategy="explode").sort())
-    ],
+    'rank("random", seed=...)': [select(c("x").rank("random", seed=1))],
 }

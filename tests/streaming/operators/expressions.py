@@ -68,13 +68,18 @@ _DISTRIBUTED = {
     shift(2) shift(-1,fill_value=0) shrink_dtype sign slice(2,7) sort sort_by(row%3,row) std sub(1)
     sum tail(7) to_physical top_k(3).sort() truediv(2) truncdiv(2) unique(maintain_order=True)
     unique_counts upper_bound value_counts().sort() var where(b) xor(1) over(row%2)
+    approx_n_unique approx_quantile(0.5) bin_intervals(2,labels=False)
+    bin_quantiles([0.5],labels=False) bin_ranks([0.5],labels=False) bottom_k_by(row,3).sort()
+    cumulative_eval(it.sum()) diff(1,"drop") entropy extend_constant(1,2) hist([0,4,9])
+    interpolate_by(t) is_sorted qcut(2,allow_duplicates=True) reshape((-1,1)) rle rle_id
+    sample(2,seed=1) shuffle(1) top_k_by(row,3).sort()
     """,
     "x.sum().": 'over(pl.Series([0,1]*6)) over(pl.int_range(12).alias("r")%3)',
     "x.max().": 'rolling(t,period="9d")',
     "x.cum_sum().": "over(order_by=pl.Series([1,0]*6)) over(pl.lit(2).alias('c'))",
     "x.head(1).": "item",
     "row.": """
-    kurtosis skew
+    kurtosis search_sorted(5) skew
     rolling_kurtosis(4) rolling_map(pl.Series.sum,2) rolling_max(2) rolling_mean(2)
     rolling_median(2) rolling_min(2) rolling_quantile(0.3) rolling_rank(2) rolling_skew(3)
     rolling_std(2) rolling_sum(2) rolling_var(2) rolling_max_by(t,"9d") rolling_mean_by(t,"9d")
@@ -85,7 +90,8 @@ _DISTRIBUTED = {
     arccos arccosh arcsin arcsinh arctan arctanh cbrt ceil cos cosh cot cum_prod degrees drop_nans
     erf erfc exp fill_nan(0.0) floor is_close(0.5) is_finite is_infinite is_nan is_not_nan log(2)
     log10 log1p nan_max nan_min product radians round(1) round_sig_figs(1) sin sinh sqrt tan tanh
-    truncate(1) x_log_y(2)
+    truncate(1) x_log_y(2) ewm_mean(alpha=0.5) ewm_mean_by(t,half_life="1d") ewm_std(alpha=0.5)
+    ewm_sum(alpha=0.5) ewm_sum_by(t,half_life="1d") ewm_var(alpha=0.5)
     """,
     "b.": "all any arg_true not_",
     "l.": "explode(empty_as_null=True) flatten",
@@ -143,7 +149,7 @@ _DISTRIBUTED = {
     pad_end(4) pad_start(4) replace("b","x") replace_all("b","x") replace_many(["a","c"],["x","y"])
     reverse slice(1,2) split("b") split_exact("b",1) splitn("b",2) starts_with("a") strip_chars("a")
     strip_chars_end("b") strip_chars_start("a") strip_prefix("a") strip_suffix("b") tail(1)
-    to_lowercase to_titlecase to_uppercase zfill(4) explode
+    to_lowercase to_titlecase to_uppercase zfill(4) explode concat join("-")
     """,
     "(x+64).str.": "from_code_point",
     "digits.str.": "to_decimal(scale=1) to_integer(base=10)",
@@ -154,11 +160,14 @@ _DISTRIBUTED = {
     "json.str.": 'json_decode(pl.Struct({"p":pl.Int64})) json_path_match("$.p")',
     "st.struct.": """
     drop(["q"]) eval(pl.field("p")+1) field("p") json_encode rename_fields(["u","v"])
-    with_fields(pl.field("p")+x)
+    with_fields(pl.field("p")+x) with_fields(pl.field("p").cum_sum()) with_fields(n=pl.len())
+    with_fields(x.max())
     """,
     "pl.struct(x).struct.": "unnest",
     "pl.": """
-    corr(x,y) cov(x,y)
+    approx_n_unique("x") corr(x,y) corr(x,y,method="spearman") cov(x,y)
+    dtype_of("x").default_value() rolling_corr(x,y,window_size=3) rolling_cov(x,y,window_size=3)
+    struct_with_fields({"p":pl.Int8}).default_value()
     all("b") all_horizontal(b,x>2) any("b") any_horizontal(b,x>2) arange(0,5) arctan2(y,x)
     arctan2d(y,x) arg_sort_by(-row) arg_where(b) business_day_count(date(2026,1,1),at.dt.date())
     coalesce(x,0) col("x") concat_arr(x,row) concat_list(x,1) concat_str(s,x) count("x")
@@ -180,34 +189,17 @@ _DISTRIBUTED = {
 # Outside a group.
 _FALLS_BACK = {
     "x.": """
-    agg_groups().over(k,mapping_strategy="join")
-    approx_n_unique approx_quantile(0.5) bin_intervals(2,labels=False)
-    bin_quantiles([0.5],labels=False) bin_ranks([0.5],labels=False) bottom_k_by(row,3).sort()
-    cumulative_eval(it.sum()) diff(1,"drop") entropy extend_constant(1,2) hist([0,4,9])
-    inspect("") interpolate_by(t) is_sorted map_batches(pl.Series.cum_sum,pl.Int64)
-    pipe_with_dtype(running_sum) qcut(2,allow_duplicates=True) rank("random",seed=1)
-    reshape((-1,1)) rle rle_id sample(2,seed=1) shuffle(1) top_k_by(row,3).sort()
+    agg_groups().over(k,mapping_strategy="join") cumulative_eval(it.median()) inspect("")
+    map_batches(pl.Series.cum_sum,pl.Int64) pipe_with_dtype(running_sum) rank("random",seed=1)
     """,
-    "y.": """
-    ewm_mean(alpha=0.5) ewm_mean_by(t,half_life="1d") ewm_std(alpha=0.5) ewm_sum(alpha=0.5)
-    ewm_sum_by(t,half_life="1d") ewm_var(alpha=0.5)
-    """,
-    "row.": "search_sorted(5)",
     "(row%2).": 'rolling_rank(5,"random",seed=1)',
     "enum.cat.": "get_categories",
-    "s.str.": 'concat join("-")',
     "pl.concat_list(day).list.": "eval(it.str.to_date(strict=False))",
     "pl.concat_list(cat).list.": "eval(it.to_physical())",
-    "st.struct.": """
-    with_fields(pl.field("p").cum_sum()) with_fields(n=pl.len()) with_fields(x.max())
-    """,
     "pl.": """
-    approx_n_unique("x") cum_fold(0,add,[x,row]) cum_reduce(add,[x,row])
-    dtype_of("x").default_value() fold(0,add,[x,row],return_dtype=pl.Int64)
-    groups("x").over(k,mapping_strategy="join")
-    map_groups([x,y],added,pl.Float64) pipe_with_dtype([x],first_input) reduce(add,[x,row])
-    struct_with_fields({"p":pl.Int8}).default_value() rolling_corr(x,y,window_size=3)
-    rolling_cov(x,y,window_size=3)
+    cum_fold(0,add,[x,row]) cum_reduce(add,[x,row]) fold(0,add,[x,row],return_dtype=pl.Int64)
+    groups("x").over(k,mapping_strategy="join") map_groups([x,y],added,pl.Float64)
+    pipe_with_dtype([x],first_input) reduce(add,[x,row])
     """,
 }
 

@@ -54,7 +54,7 @@ MOVE = {
     "reverse": lambda t: t.reverse(),
     "concat": lambda t: pl.concat([t, t]),
     "unpivot": lambda t: t.unpivot(["key", "id"], index="was", value_name="cell"),
-    "fallback": lambda t: t.with_columns(VALUE.ewm_mean(alpha=0.5)),
+    "fallback": lambda t: t.with_columns(VALUE.rank("random", seed=1)),
 }
 
 

@@ -112,7 +112,7 @@ def test_each_reader_draws_its_own_random_rows_unless_they_are_cached():
 
 
 def test_explain_is_local_and_names_exchanges_and_fallbacks():
-    query = FACTS.lazy().group_by("k").agg(c("x").sum()).select(c("x").ewm_mean(alpha=0.5))
+    query = FACTS.lazy().group_by("k").agg(c("x").sum()).select(c("x").rank("random", seed=1))
     text, *_ = on_ranks(lambda engine: engine.explain(query) if engine.rank == 0 else None)
     assert "fragment 0" in text
     assert "shuffle: partial results by k" in text
@@ -120,10 +120,10 @@ def test_explain_is_local_and_names_exchanges_and_fallbacks():
 
 
 def test_a_fallback_warns_in_the_users_code():
-    query = FACTS.lazy().select(c("x").ewm_mean(alpha=0.5))
+    query = FACTS.lazy().select(c("x").rank("random", seed=1))
     with (
         spmd.SPMDEngine() as engine,
-        pytest.warns(spmd.FallbackWarning, match="ewm_mean") as caught,
+        pytest.warns(spmd.FallbackWarning, match="rank") as caught,
     ):
         assert_frame_equal(query.collect(engine=engine), query.collect())
     assert [warning.filename for warning in caught] == [__file__]
@@ -138,7 +138,7 @@ def test_a_refused_fallback_reads_no_data():
 
 
 def test_rows_are_spread_again_after_a_fallback():
-    query = FACTS.lazy().select(c("x").ewm_mean(alpha=0.5))
+    query = FACTS.lazy().select(c("x").rank("random", seed=1))
     heights = on_ranks(lambda engine: engine.collect_local(query).height, fallback="silent")
     assert heights == [30, 30, 30]
 
