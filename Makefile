@@ -40,7 +40,7 @@ test-ray: $(READY)
 # Too large for the lock files. Without it, `make test` skips these tests.
 test-torch: $(READY)
 	$(VENV)/bin/pip install --quiet --no-compile torch==2.13.0
-	$(VENV)/bin/pytest tests/collectives/algorithms/tensors $(ARGS)
+	$(VENV)/bin/pytest tests/collectives/algorithms/tensors tests/integration/training $(ARGS)
 
 # The folder of PostgreSQL's server programs: Debian's if they are there, or else conda-forge's.
 CONDA_POSTGRES := $(CURDIR)/.venv-postgres

@@ -15,6 +15,7 @@ import polars as pl
 
 from polars_spmd.collectives.api.communicator import Communicator, derive, endpoint_of
 from polars_spmd.collectives.bootstrap import forks, rank_process
+from polars_spmd.collectives.bootstrap.launchers import TORCHRUN, Launch
 from polars_spmd.collectives.bootstrap.uncaught import end_job_on_crash_until
 from polars_spmd.collectives.progress.endpoint import Endpoint
 from polars_spmd.collectives.progress.operation import Operation
@@ -38,8 +39,8 @@ _MPI_JOB = "polars_spmd.collectives.bootstrap.mpi_job"
 if rank_process.is_launched():
     rank_process.claim()
 _launch = rank_process.own_launch()
-_IS_AN_MPI_RANK = _launch is not None and _launch.is_mpi and _launch.may_have_peers
-if _IS_AN_MPI_RANK:
+_IS_A_RANK = _launch is not None and _launch.can_join and _launch.may_have_peers
+if _IS_A_RANK and _launch and _launch.is_mpi:
     end_job_on_crash_until(lambda: _MPI_JOB in sys.modules and _import_mpi_job().has_connected())
 
 
@@ -122,7 +123,7 @@ def _after_fork() -> None:
     """The child is no rank, and the threads that served the rank's communicators are gone."""
     global _launched_ranks
     _launched_ranks = _LaunchedRanks()
-    if _IS_AN_MPI_RANK or _MPI_JOB in sys.modules:
+    if _IS_A_RANK or _MPI_JOB in sys.modules:
         forks.exit_without_mpi()
 
 
@@ -130,12 +131,18 @@ os.register_at_fork(after_in_child=_after_fork)
 
 
 def _join_launched_ranks(timeout: float | None) -> Endpoint:
-    if not rank_process.is_launched():
+    launch = rank_process.own_launch()
+    if launch is None or not launch.may_have_peers:
         _warn_if_below_a_wrapper()
         return Endpoint(ProgressThread(connect_threads(1)[0], _settings, "alone"))
-    _check_that_mpi_can_join()
-    mpi_job = _import_mpi_job()
-    base: Endpoint = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
+    if launch.launcher is TORCHRUN:
+        from polars_spmd.collectives.bootstrap import torchrun_job  # It imports this module.
+
+        base = torchrun_job.connect(launch, timeout, _settings)
+    else:
+        _check_that_mpi_can_join(launch)
+        mpi_job = _import_mpi_job()
+        base = mpi_job.connect(mpi_job.launched_world(), timeout, _settings)
     compare_versions(base, timeout)
     return base
 
@@ -145,21 +152,19 @@ def _warn_if_below_a_wrapper() -> None:
     if rank is not None and not rank.has_joined and not rank_process.is_told_to_be_alone():
         warnings.warn(
             f"this process works alone, as rank 0 of 1: the launcher's rank is process {rank.pid} "
-            "above it, which imported polars_spmd first. If that is only a wrapper, leave out its "
-            f"import. {rank_process.WAY_TO_BE_ALONE}",
+            "above it, which imported polars_spmd first, or torch under torchrun. If that is only "
+            f"a wrapper, leave out its import. {rank_process.WAY_TO_BE_ALONE}",
             RuntimeWarning,
             stacklevel=1,
         )
 
 
-def _check_that_mpi_can_join() -> None:
-    launch = rank_process.own_launch()
-    assert launch is not None
+def _check_that_mpi_can_join(launch: Launch) -> None:
     if not launch.is_mpi:
         raise SPMDError(
             f"this process is one of {launch.size or 'several'} that were started by "
             f"{launch.launcher.name}, and polars_spmd cannot join those into ranks. Start the job "
-            f"with `polars-spmd run`, mpirun or srun. {rank_process.WAY_TO_BE_ALONE}"
+            f"with `polars-spmd run`, mpirun, srun or torchrun. {rank_process.WAY_TO_BE_ALONE}"
         )
     needs_socket = "PMI_FD" in os.environ and "PMIX_RANK" not in os.environ
     if needs_socket and "mpi4py.MPI" not in sys.modules and not rank_process.launcher_socket():

@@ -70,6 +70,10 @@ class Launch:
         return self.launcher.kind is not LauncherKind.WITHOUT_MPI
 
     @property
+    def can_join(self) -> bool:
+        return self.is_mpi or self.launcher is TORCHRUN
+
+    @property
     def may_have_peers(self) -> bool:
         """Only MPI can tell if the launcher gives no size."""
         return self.least_size > 1 or (self.size is None and self.is_mpi)
@@ -100,9 +104,10 @@ _PMI = Launcher(
 )
 PMIX = Launcher("a PMIx launcher", LauncherKind.SCHEDULER, "PMIX_RANK")
 _TORCH = ("RANK LOCAL_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE LOCAL_SIZE")
+TORCHRUN = Launcher("torchrun", LauncherKind.WITHOUT_MPI, *_TORCH, mark="TORCHELASTIC_RUN_ID")
 # DeepSpeed's, for one. MPI programs also set these themselves, for `torch.distributed`.
 _LIKE_TORCHRUN = Launcher(
-    "torchrun, or another launcher that sets RANK and WORLD_SIZE",
+    "a launcher that sets RANK and WORLD_SIZE",
     LauncherKind.WITHOUT_MPI,
     *_TORCH,
     mark="RANK LOCAL_RANK",
@@ -134,21 +139,28 @@ _LAUNCHERS = (
     Launcher("Cray's aprun", LauncherKind.SCHEDULER, "ALPS_APP_PE"),
     _PMI,
     PMIX,
-    Launcher("torchrun", LauncherKind.WITHOUT_MPI, *_TORCH, mark="TORCHELASTIC_RUN_ID"),
+    TORCHRUN,
     Launcher("rapidsmpf's rrun", LauncherKind.WITHOUT_MPI, "RRUN_RANK", "RRUN_NRANKS"),
     _standard("horovodrun", LauncherKind.WITHOUT_MPI, "HOROVOD"),
     _LIKE_TORCHRUN,
     Launcher("PBS's pbsdsh", LauncherKind.WITHOUT_MPI, "PBS_VNODENUM PBS_NODENUM"),
     Launcher("LSF's blaunch", LauncherKind.WITHOUT_MPI, "LSF_PM_TASKID", first_rank=1),
 )
-_JOB_IDS = "PMI_FD PMI_PORT PMIX_NAMESPACE SLURM_STEP_ID FLUX_JOB_ID PALS_APID TORCHELASTIC_RUN_ID"
+# torchrun's ID is often "none", but the path of its error file is new for every rank.
+_JOB_IDS = (
+    "PMI_FD PMI_PORT PMIX_NAMESPACE SLURM_STEP_ID FLUX_JOB_ID PALS_APID "
+    "TORCHELASTIC_RUN_ID TORCHELASTIC_ERROR_FILE"
+)
 _INTERACTIVE_STEP = str(0xFFFFFFFA)
 # A shell or an interpreter that was given options at most, and no command.
 _PROMPT = re.compile(r"(.*/)?-?(\w*sh|tmux|screen|i?python[\d.]*)\0(-(-[\w-]+|[abd-z]+)\0)*")
 
 
 def find_launch(environment: Environment, *, only_mpi: bool = False) -> Launch | None:
-    """The innermost launcher's, since a process also inherits the variables of those around it."""
+    """The innermost launcher's, since a process also inherits the variables of those around it.
+
+    The variables do not show that an MPI launcher runs inside torchrun: `only_mpi` has to say so.
+    """
     found = [each for each in _launches(environment) if each.launcher.is_in(environment)]
     of_kind = {
         kind: [each for each in found if each.launcher.kind is kind] for kind in LauncherKind
@@ -158,22 +170,25 @@ def find_launch(environment: Environment, *, only_mpi: bool = False) -> Launch |
         key=lambda each: (each.least_size, each.size is not None),
         default=None,
     )
-    for other in () if only_mpi else of_kind[LauncherKind.WITHOUT_MPI]:
+    others = [] if only_mpi else of_kind[LauncherKind.WITHOUT_MPI]
+    for other in others:
         if other.may_have_peers and (mpi is None or _is_inside(other, mpi)):
             return other
-    return mpi
+    return next((each for each in others if each.launcher is TORCHRUN), mpi)
 
 
 def _is_inside(other: Launch, mpi: Launch) -> bool:
     """Equal sizes mean one set of processes, which MPI may be able to connect."""
+    if other.launcher is TORCHRUN:
+        return True
     if other.launcher is _LIKE_TORCHRUN:
         return mpi.size is not None and other.least_size > mpi.size
     return other.size is not None and other.size != mpi.size
 
 
-def on_this_host(environment: Environment) -> tuple[int | None, int]:
+def on_this_host(environment: Environment, *, only_mpi: bool = False) -> tuple[int | None, int]:
     """The local rank and size. Launchers often leave them to the scheduler that they run in."""
-    launch = find_launch(environment)
+    launch = find_launch(environment, only_mpi=only_mpi)
     launches = [launch] if launch else []
     if launch is None or launch.is_mpi:
         launches += [each for each in _launches(environment) if each.is_mpi]

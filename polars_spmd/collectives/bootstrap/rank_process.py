@@ -1,10 +1,13 @@
 """Finds out from the environment whether this process is a rank, and which. Needs no MPI.
 
 A wrapper script above the rank has its variables too, and so has any program that the rank runs.
-The first process to import this package, or mpi4py, is the rank, and leaves a note for those below.
+The first process to import this package, or mpi4py, or under torchrun torch, is the rank, and
+leaves a note for those below.
 """
 
+import functools
 import hashlib
+import multiprocessing
 import os
 import secrets
 import stat
@@ -47,10 +50,28 @@ def own_launch() -> launchers.Launch | None:
     """`None` if no launcher has started this process as a rank."""
     if is_told_to_be_alone() or is_a_worker() or rank_above() is not None:
         return None
-    launch = launchers.find_launch(os.environ, only_mpi=is_supervised())
-    if launch is not None and launch.is_mpi and launch.may_have_peers:
+    launch = launchers.find_launch(os.environ, only_mpi=_is_mpi_innermost())
+    if launch is not None and launch.can_join and launch.may_have_peers:
         return launch
     return _launch_that_mpi_knows() or launch
+
+
+def _is_mpi_innermost() -> bool:
+    if is_supervised():
+        return True
+    if not launchers.TORCHRUN.is_in(os.environ):
+        return False
+    mpi = launchers.find_launch(os.environ, only_mpi=True)
+    return mpi is not None and mpi != _mpi_launch_of_launcher(os.getpid())
+
+
+@functools.cache
+def _mpi_launch_of_launcher(_pid: int) -> launchers.Launch | None:
+    """A torchrun that runs as a task of srun or mpirun has that task's variables itself."""
+    with suppress(psutil.Error, OSError):
+        theirs = psutil.Process(launcher_process()).environ()
+        return launchers.find_launch(theirs, only_mpi=True)
+    return None
 
 
 def _launch_that_mpi_knows() -> launchers.Launch | None:
@@ -89,11 +110,15 @@ def is_launched() -> bool:
 
 def ranks_on_this_host() -> int:
     """How many of the job's ranks share this host; 1 without a launcher."""
-    return 1 if is_a_worker() else launchers.on_this_host(os.environ)[1]
+    return 1 if is_a_worker() else _on_this_host()[1]
 
 
 def rank_on_this_host() -> int | None:
-    return None if is_a_worker() else launchers.on_this_host(os.environ)[0]
+    return None if is_a_worker() else _on_this_host()[0]
+
+
+def _on_this_host() -> tuple[int | None, int]:
+    return launchers.on_this_host(os.environ, only_mpi=_is_mpi_innermost())
 
 
 def drop_mpi_settings() -> None:
@@ -115,6 +140,9 @@ def claim(*, has_joined: bool = False) -> None:
     pid, has_joined = os.getpid(), has_joined or "mpi4py.MPI" in sys.modules
     if not has_joined and (above := next(filter(_runs_mpi, ancestors_in_this_rank()), None)):
         pid, has_joined = above, True
+    elif (launch := own_launch()) and launch.launcher is launchers.TORCHRUN:
+        for above in filter(_is_torch_program, ancestors_in_this_rank()):
+            pid, has_joined = above, False
     note = RankProcess(pid, int(has_joined), launcher_socket(), _digest())
     os.environ[NOTE] = " ".join(map(str, note))
 
@@ -167,6 +195,15 @@ def _runs_mpi(pid: int) -> bool:
             if theirs != socket:
                 return False
         return b"/mpi4py/MPI." in Path(f"/proc/{pid}/maps").read_bytes()
+    return False
+
+
+def _is_torch_program(pid: int) -> bool:
+    """It may import this package only later, or only in its DataLoader's workers."""
+    if (parent := multiprocessing.parent_process()) and parent.pid == pid:
+        return True
+    with suppress(OSError):
+        return b"/libtorch_python." in Path(f"/proc/{pid}/maps").read_bytes()
     return False
 
 

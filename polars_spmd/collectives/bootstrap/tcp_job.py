@@ -53,20 +53,7 @@ class Listener:
         until the communicator and all made from it are closed or abandoned.
         """
         timeout = launch.valid_timeout(timeout)
-        contacts = [Contact(*contact) for contact in contacts]
-        if not 0 <= operator.index(rank) < len(contacts) or contacts[rank] != self.contact:
-            raise ValueError(f"contacts[{rank}] must be this listener's contact, {self.contact!r}")
-        if not isinstance(secret, bytes) or not secret:
-            raise ValueError("the secret must be bytes, such as secrets.token_bytes(32) gives")
-        if not self._claim.acquire(blocking=False):
-            raise SPMDError("this listener is closed or in use; make a new one for each group")
-        try:
-            handshakes = Handshakes(self._server, rank, contacts, secret, name)
-            sockets = handshakes.run(timeout, lambda: self._is_closed)
-            transport = TCPTransport(rank, sockets, self._server, contacts)
-        except BaseException:
-            self._server.close()
-            raise
+        transport = self.transport(rank, contacts, secret, name, timeout)
         progress = ProgressThread(transport, launch._settings, name)
         progress.post(progress.node.leave_when_all_closed)
         if progress.is_inline:
@@ -83,6 +70,30 @@ class Listener:
             launch.abandon(comm, error)
             raise
         return comm
+
+    def transport(
+        self,
+        rank: int,
+        contacts: Sequence[Contact],
+        secret: bytes,
+        name: str,
+        timeout: float | None,
+    ) -> TCPTransport:
+        """Like `connect`, for a caller that runs the progress thread itself."""
+        contacts = [Contact(*contact) for contact in contacts]
+        if not 0 <= operator.index(rank) < len(contacts) or contacts[rank] != self.contact:
+            raise ValueError(f"contacts[{rank}] must be this listener's contact, {self.contact!r}")
+        if not isinstance(secret, bytes) or not secret:
+            raise ValueError("the secret must be bytes, such as secrets.token_bytes(32) gives")
+        if not self._claim.acquire(blocking=False):
+            raise SPMDError("this listener is closed or in use; make a new one for each group")
+        try:
+            handshakes = Handshakes(self._server, rank, contacts, secret, name)
+            sockets = handshakes.run(timeout, lambda: self._is_closed)
+            return TCPTransport(rank, sockets, self._server, contacts)
+        except BaseException:
+            self._server.close()
+            raise
 
     def close(self) -> None:
         """Free the port, and end a `connect` that waits. Once connected, this does nothing."""

@@ -12,7 +12,7 @@ from contextlib import ExitStack, suppress
 
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.bootstrap.launch import world
-from polars_spmd.collectives.bootstrap.rank_process import is_launched, launched_rank
+from polars_spmd.collectives.bootstrap.rank_process import is_launched, launched_rank, own_launch
 from polars_spmd.common.errors import CollectiveTimeoutError, CommandError, SPMDError
 from polars_spmd.common.sizes import show_size
 from polars_spmd.engine.cli.hosts import Finding, HostReport, RankResources, by_host, own_resources
@@ -64,8 +64,11 @@ def _examine_job() -> list[Finding]:
     findings = []
     if resources is not None:
         _say_versions()
-        name, version = sys.modules["mpi4py.MPI"].get_vendor()
-        _say("MPI", f"{name} {'.'.join(map(str, version))}, {comm.size} ranks")
+        if (launch := own_launch()) and not launch.is_mpi:
+            _say("Job", f"{launch.launcher.name}, {comm.size} ranks over TCP")
+        else:
+            name, version = sys.modules["mpi4py.MPI"].get_vendor()
+            _say("MPI", f"{name} {'.'.join(map(str, version))}, {comm.size} ranks")
         _say("Bandwidth", str(links))
         findings += _examine_hosts(resources)
         if links.between_hosts is not None and links.between_hosts < _SLOW_LINK:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import polars as pl
 
 from polars_spmd.collectives.bootstrap import rank_process
-from polars_spmd.collectives.bootstrap.launchers import SRUN, first_count
+from polars_spmd.collectives.bootstrap.launchers import SRUN, TORCHRUN, first_count
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.engine.host.capacity import cpus_of, usable_bytes, usable_cores
 
@@ -36,7 +36,12 @@ def divide_cores() -> int | None:
 def _granted_by_srun() -> float | None:
     """Under an mpirun in a Slurm job these variables describe other tasks than the ranks."""
     launch = rank_process.own_launch()
-    if launch is None or launch.launcher is not SRUN or not launch.may_have_peers:
+    if launch is None or not launch.may_have_peers:
+        return None
+    if launch.launcher is TORCHRUN and SRUN.is_in(os.environ):  # It is itself the task.
+        per_task = first_count(os.environ, "SLURM_CPUS_PER_TASK")
+        return per_task and per_task / rank_process.ranks_on_this_host()
+    if launch.launcher is not SRUN:
         return None
     on_node = first_count(os.environ, "SLURM_CPUS_ON_NODE")
     per_rank = on_node / rank_process.ranks_on_this_host() if on_node else None

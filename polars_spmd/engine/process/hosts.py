@@ -1,17 +1,13 @@
 """Starts workers on other hosts. MPI's launcher starts a keeper for each rank, which calls back."""
 
-import ipaddress
 import itertools
 import os
-import socket
 import threading
 from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import psutil
-
+from polars_spmd.collectives.bootstrap.addresses import address_towards
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.engine.launcher.mpiexec import find_launcher
 from polars_spmd.engine.launcher.placement import Placement
@@ -37,7 +33,7 @@ class LauncherStarter:
         self._launch = launcher.command(
             placement.ranks, hosts=placement.hosts, variables=[main.SETTINGS, *_library_paths()]
         )
-        self._address, self._ports = address or _own_address(placement.hosts), ports
+        self._address, self._ports = address or address_towards(placement.hosts), ports
         self._environment, self._import_path = worker_environment(is_local=False), import_path()
         if threads is not None:
             self._environment |= dict.fromkeys(children.THREAD_VARIABLES, str(threads))
@@ -212,18 +208,3 @@ class RemoteWorker:
 def _library_paths() -> list[str]:
     """Python itself may need them to start."""
     return [name for name in ("LD_LIBRARY_PATH", "PYTHONHOME") if name in os.environ]
-
-
-def _own_address(hosts: Iterable[str]) -> str:
-    """This host's address on the way to the others, or else the one that its name has."""
-    found = []
-    for host in (*hosts, socket.gethostname()):
-        # Connecting a datagram socket only looks up the route.
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.connect((host, 1))
-            found.append(probe.getsockname()[0])
-            if not ipaddress.ip_address(found[-1]).is_loopback:
-                break
-    interfaces = itertools.chain(*psutil.net_if_addrs().values())
-    found += [each.address for each in interfaces if each.family == socket.AF_INET]
-    return str(next((a for a in found if not ipaddress.ip_address(a).is_loopback), "127.0.0.1"))

@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Callable
 
+from polars_spmd.collectives.bootstrap import launched_job
+from polars_spmd.collectives.bootstrap.launchers import first_count
 from polars_spmd.collectives.bootstrap.uncaught import call_when_uncaught
 from polars_spmd.common.at_exit import after_the_job
 from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob
@@ -18,11 +20,12 @@ _due_at_exit: set["JobEnd"] = set()
 @functools.cache
 def _watch_exit() -> None:
     def end_all() -> None:
-        for each in _due_at_exit.copy():
+        for each in () if launched_job.has_other_rank_crashed() else _due_at_exit.copy():
             each.at_exit()
 
     call_when_uncaught(lambda _: _due_at_exit.clear())
     after_the_job(end_all)
+    launched_job.outlast_others_if(lambda: bool(_due_at_exit))
 
 
 class JobEnd:
@@ -53,7 +56,7 @@ class JobEnd:
         if self._is_closed or sys.exception() is not None:
             return
         self._is_closed = True
-        if ATTEMPT not in os.environ:
+        if ATTEMPT not in os.environ and not first_count(os.environ, "TORCHELASTIC_MAX_RESTARTS"):
             finish()
         else:  # If the script is started again, it must still find its tokens.
             self._job = CheckpointJob(self._job.spec, self._job.token_stores)

@@ -50,6 +50,7 @@ def four(prefix):
         (f"{ONE_TASK} {TORCHRUN} PMIX_RANK=0", "torchrun", False),
         (f"{ONE_TASK} {TORCH} LOCAL_SIZE=3", "RANK and WORLD_SIZE", False),
         (f"PMI_RANK=0 PMI_SIZE=2 MPI_LOCALNRANKS=1 {TORCHRUN}", "torchrun", False),
+        (f"{SRUN} SLURM_PROCID=2 {TORCHRUN}", "torchrun", False),
         (f"PMI_RANK=0 PMI_SIZE=1 {SRUN}", "srun", True),
         (f"{PTY} {HYDRA}", "MPICH", True),
         (f"{PTY} {SRUN}", "srun", True),
@@ -77,6 +78,7 @@ def test_the_second_of_three_ranks_on_a_host(text, name, is_mpi):
         f"{PTY} PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0",
         f"{SRUN} SLURM_PROCID=0 SLURM_STEP_ID=4294967290",
         "RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none",
+        f"{SRUN} RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none",
         "WORLD_SIZE=8",
         "RANK=captain",
         "PBS_NODENUM=0 PBS_TASKNUM=1 LSF_PM_TASKID=1 FLUX_URI=local",
@@ -102,7 +104,6 @@ def test_task_0_with_a_terminal_is_a_rank_unless_it_is_a_shell(command, is_rank)
 @pytest.mark.parametrize(
     ("text", "name"),
     [
-        (TORCHRUN, "3 that were started by torchrun"),
         ("RANK=0 WORLD_SIZE=3", "RANK and WORLD_SIZE"),
         ("RRUN_RANK=0 RRUN_NRANKS=3", "rrun"),
         (f"{SRUN} RRUN_RANK=2 RRUN_NRANKS=6", "rrun"),

@@ -1,0 +1,116 @@
+"""Passes the addresses of torchrun's ranks, and their secret, around through a key-value store.
+
+    rank 0:     roster     = its round, and the members so far
+    each other: ROUND/RANK = itself, as a member
+
+The store outlives a restart, and the nodes do not agree on the number of restarts. So rank 0 draws
+a new round, under which nothing is stale, and a rank trusts only a roster that has its own nonce.
+"""
+
+import hmac
+import os
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import psutil
+
+from polars_spmd.collectives.bootstrap import rank_process
+from polars_spmd.collectives.bootstrap.launchers import Launch
+from polars_spmd.collectives.protocol.config import ProtocolConfig
+from polars_spmd.collectives.transports.tcp_handshake import Contact
+from polars_spmd.common.errors import CollectiveTimeoutError, RankLostError
+from polars_spmd.common.logs import log_for
+from polars_spmd.common.text import show_ranks
+
+# Set by users on all nodes, so that access to the store is not enough to join.
+SECRET = "POLARS_SPMD_SECRET"
+
+_ROSTER = "roster"
+# A pause is this fraction of the wait so far, within these bounds in seconds.
+_PAUSE_FRACTION, _MIN_PAUSE, _MAX_PAUSE = 1 / 16, 0.005, 1.0
+
+
+class _Member(msgspec.Struct, array_like=True):
+    nonce: str
+    contact: Contact
+
+
+class _Roster(msgspec.Struct):
+    round: str
+    secret: bytes
+    # By rank.
+    members: list[_Member | None]
+
+
+def meet(
+    store: Any,
+    launch: Launch,
+    contact: Contact,
+    timeout: float | None,
+    settings: ProtocolConfig,
+) -> tuple[list[Contact], bytes]:
+    """Wait for all ranks, and return their contacts and secret."""
+    rank, own = launch.rank or 0, _Member(secrets.token_hex(16), contact)
+    roster = _Roster(own.nonce, secrets.token_bytes(32), [own, *[None] * (launch.least_size - 1)])
+    started, is_logged = time.monotonic(), False
+    while True:
+        waited = time.monotonic() - started
+        # Looked at first: a rank may well exit once it is on a complete roster.
+        has_lost_one = waited > settings.abort_grace and _has_local_rank_exited(launch)
+        seen = _lead(store, roster) if rank == 0 else _follow(store, rank, own)
+        absent = [0] if seen is None else [at for at, e in enumerate(seen.members) if e is None]
+        if seen is not None and not absent:
+            secret = hmac.digest(seen.secret, os.fsencode(os.environ.get(SECRET, "")), "sha256")
+            return [each.contact for each in seen.members if each], secret
+        wanted = f"{show_ranks(absent)} to create an engine or call world()"
+        if has_lost_one:
+            raise RankLostError(f"a rank of this node has exited during the wait for {wanted}")
+        if timeout is not None and waited > timeout:
+            raise CollectiveTimeoutError(f"timed out after {timeout:g} s waiting for {wanted}")
+        if waited > settings.late_after and not is_logged and (rank == 0 or seen is None):
+            is_logged = True
+            log_for(rank).warning("rank %d has waited %.0f s for %s", rank, waited, wanted)
+        time.sleep(min(max(waited * _PAUSE_FRACTION, _MIN_PAUSE), _MAX_PAUSE))
+
+
+def _lead(store: Any, roster: _Roster) -> _Roster:
+    """All are read anew, since a rank that was restarted alone replaces its entry."""
+    for rank in range(1, len(roster.members)):
+        roster.members[rank] = _read(store, f"{roster.round}/{rank}", _Member)
+    _write(store, _ROSTER, roster)
+    return roster
+
+
+def _follow(store: Any, rank: int, own: _Member) -> _Roster | None:
+    """`None` until rank 0 has listed this rank."""
+    roster: _Roster | None = _read(store, _ROSTER, _Roster)
+    if roster is None or roster.members[rank : rank + 1] == [own]:
+        return roster
+    _write(store, f"{roster.round}/{rank}", own)
+    return None
+
+
+def _read(store: Any, key: str, kind: type) -> Any:
+    """`get` alone would wait for the key, where no signal interrupts it."""
+    return msgspec.msgpack.decode(store.get(key), type=kind) if store.check([key]) else None
+
+
+def _write(store: Any, key: str, value: msgspec.Struct) -> None:
+    """Only a change, since a file keeps all that was ever written."""
+    encoded = msgspec.msgpack.encode(value)
+    if not store.check([key]) or store.get(key) != encoded:
+        store.set(key, encoded)
+
+
+def _has_local_rank_exited(launch: Launch) -> bool:
+    """torchrun ends the others for a rank that fails, but not for one that exits with status 0."""
+    with suppress(psutil.Error):
+        agent = psutil.Process(rank_process.launcher_process())
+        names = {os.path.basename(word) for word in agent.cmdline()}
+        if not names.isdisjoint(("torchrun", "torch.distributed.run")):
+            ranks = [each for each in agent.children() if each.status() != psutil.STATUS_ZOMBIE]
+            return len(ranks) < (launch.local_size or 1)
+    return False
