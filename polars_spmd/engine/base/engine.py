@@ -14,7 +14,7 @@ import polars as pl
 from polars_spmd.common import polars_compat
 from polars_spmd.engine.base import affinity, handles
 from polars_spmd.engine.base.affinity import is_local_work
-from polars_spmd.engine.base.handles import BatchOutlet, QueryHandle
+from polars_spmd.engine.base.handles import QueryHandle
 from polars_spmd.engine.base.options import require_lazy
 from polars_spmd.engine.base.query_options import NO_OPTIONS, SAME_PRIORITY
 from polars_spmd.engine.base.sinks import SinkCall
@@ -24,6 +24,7 @@ from polars_spmd.engine.profiling import plan_graph, trace
 from polars_spmd.engine.profiling.table import profile_table
 from polars_spmd.streaming.lakehouse import calls
 from polars_spmd.streaming.lakehouse.request import TableWrite
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 from polars_spmd.streaming.runtime.records import Profile
 
 if TYPE_CHECKING:
@@ -60,8 +61,9 @@ class DistributedEngine(pl.Engine):
 
     @abstractmethod
     def _start_batches(
-        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: BatchOutlet
-    ) -> QueryHandle: ...
+        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool
+    ) -> tuple[BatchQueue, QueryHandle]:
+        """Start a query that fills a queue."""
 
     @abstractmethod
     def _execute(self, lf: pl.LazyFrame, flags: pl.QueryOptFlags) -> handles.SpreadResult: ...
@@ -295,8 +297,8 @@ class DistributedEngine(pl.Engine):
             self._refuse(TypeError(f"chunk_size must be an integer, not {chunk_size!r}"))
         if chunk_size is not None and chunk_size < 1:
             self._refuse(ValueError(f"chunk_size must be at least 1, not {chunk_size}"))
-        start = partial(self._start_batches, lf, optimizations, maintain_order)
-        return handles.BatchReader(lf, start, chunk_size)
+        started = self._start_batches(lf, optimizations, maintain_order)
+        return handles.BatchReader(lf, *started, chunk_size)
 
     def execute(
         self, lf: pl.LazyFrame, *, optimizations: pl.QueryOptFlags

@@ -13,6 +13,7 @@ import polars as pl
 
 from polars_spmd.common import polars_compat
 from polars_spmd.common.waiting import SLICE, wait_interruptibly
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 
 
 def wait_for(outcome: Future[Any]) -> None:
@@ -135,38 +136,21 @@ def gevent_result(start: Callable[[], QueryHandle]) -> Any:
     return result
 
 
-class BatchOutlet:
-    """Queues batches for a `BatchReader`, without keeping it alive."""
-
-    def __init__(self, arrived: queue.SimpleQueue[pl.DataFrame | None]) -> None:
-        self._arrived = weakref.ref(arrived)
-
-    def __call__(self, batch: pl.DataFrame | None) -> None:
-        if (arrived := self._arrived()) is not None:
-            arrived.put(batch)
-
-    def unread(self) -> int | None:
-        """How many batches wait; `None` once the reader has been dropped."""
-        arrived = self._arrived()
-        return None if arrived is None else arrived.qsize()
-
-
 class BatchReader:
     """The result of `collect_batches`. Dropping it discards the batches on this rank alone."""
 
     def __init__(
         self,
         frame: pl.LazyFrame,
-        start: Callable[[BatchOutlet], QueryHandle],
+        arrived: BatchQueue,
+        running: QueryHandle,
         chunk_size: int | None,
     ) -> None:
+        """The `running` query fills `arrived`."""
         self._frame = frame
-        # Without a bound, so that a rank that stops reading never holds up the others.
-        arrived: queue.SimpleQueue[pl.DataFrame | None] = queue.SimpleQueue()
-        put = BatchOutlet(arrived)
-        running = start(put)
-        running.outcome.add_done_callback(lambda _: put(None))
+        running.outcome.add_done_callback(lambda _: arrived.end())
         batches = _until_done(arrived, running)
+        weakref.finalize(self, arrived.discard).atexit = False
         self._batches = batches if chunk_size is None else _in_chunks(batches, chunk_size)
 
     def __iter__(self) -> "BatchReader":
@@ -184,9 +168,7 @@ class BatchReader:
         return reader.__arrow_c_stream__(requested_schema)
 
 
-def _until_done(
-    arrived: queue.SimpleQueue[pl.DataFrame | None], running: QueryHandle
-) -> Iterator[pl.DataFrame]:
+def _until_done(arrived: BatchQueue, running: QueryHandle) -> Iterator[pl.DataFrame]:
     with running.cancelled_on_interrupt():
         while True:
             try:
@@ -195,8 +177,7 @@ def _until_done(
                 continue
             if batch is None:
                 break
-            if batch.height:
-                yield batch
+            yield batch
     running.outcome.result()
 
 

@@ -37,6 +37,7 @@ from polars_spmd.engine.remote.tables import RemoteTable, showing_remote_tables,
 from polars_spmd.engine.remote.worker_pool import PoolConfig, WorkerPool
 from polars_spmd.engine.spmd.engine import SPMDEngine
 from polars_spmd.engine.spmd.job_end import JobEnd
+from polars_spmd.engine.spmd.memory_options import drivers_memory_pool
 from polars_spmd.engine.spmd.runner import EngineOptions
 from polars_spmd.streaming.dsl.held_frames import holding_large_frames
 from polars_spmd.streaming.dsl.portable import PortablePlans, large_frame_behind
@@ -46,6 +47,7 @@ from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob
 from polars_spmd.streaming.executor.checkpoints.options import job_spec
 from polars_spmd.streaming.lakehouse.request import TableWrite
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 from polars_spmd.streaming.memory.tables import joined
 from polars_spmd.streaming.runtime.records import Profile
 from polars_spmd.streaming.translate.sink_steps import TABLES
@@ -100,6 +102,7 @@ class RemoteEngine(DistributedEngine):
         self._pool: WorkerPool = WorkerPool(open_backend(needs_gpu), config)
         self._queries: RunningQueries = RunningQueries(self._pool, chosen.progress, self._warning)
         self._unfetched, self._unfinished = self._queries.unfetched, self._queries.unfinished
+        self._memory = drivers_memory_pool(chosen.memory_limit, chosen.spill_dir, int(ranks))
         self._job_end = JobEnd(CheckpointJob(job), self._pool.ledger) if job else None
         self._patches: ExitStack = ExitStack()
         self._patches.enter_context(holding_large_frames())
@@ -251,9 +254,10 @@ class RemoteEngine(DistributedEngine):
         self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool
     ) -> Generator[pl.DataFrame]:
         query = self._new_query()
-        start = partial(self._start_batches, lf, flags, in_order, query=query)
         try:
-            yield from handles.BatchReader(lf, start, None)
+            yield from handles.BatchReader(
+                lf, *self._start_batches(lf, flags, in_order, query), None
+            )
         finally:
             query.cancel()
 
@@ -262,23 +266,25 @@ class RemoteEngine(DistributedEngine):
         lf: pl.LazyFrame,
         flags: pl.QueryOptFlags,
         in_order: bool,
-        outlet: handles.BatchOutlet,
         query: RemoteQuery | None = None,
-    ) -> handles.QueryHandle:
+    ) -> tuple[BatchQueue, handles.QueryHandle]:
         query = query or self._new_query()
+        batches = BatchQueue(self._memory, self._query_options.memory_limit)
 
         def take(batch: pl.DataFrame) -> bool:
-            outlet(batch)
+            batches.add(0, batch)
             # A reader sets the pace, unless that could keep the query it waits for from starting.
-            while (outlet.unread() or 0) > _BATCHES_AHEAD and not query.keeps_others_waiting:
+            while batches.unread > _BATCHES_AHEAD and not query.keeps_others_waiting:
                 query.check()
                 if self._queries.is_closing:
                     raise QueryCancelledError("the engine was closed before the batches were read")
                 time.sleep(_SECONDS_BETWEEN_CHECKS)
-            return outlet.unread() is None
+            return batches.is_discarded
 
         sink = lf.sink_batches(take, maintain_order=in_order, lazy=True, engine="streaming")
-        return self._queries.start(query, self._collecting("collect_batches", [sink], flags))
+        return batches, self._queries.start(
+            query, self._collecting("collect_batches", [sink], flags)
+        )
 
     def _collecting(
         self,

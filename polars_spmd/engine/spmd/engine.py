@@ -14,7 +14,7 @@ from polars_spmd.collectives.api.scopes import reserve_op_id
 from polars_spmd.common.errors import ScopeError, SPMDError
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
-from polars_spmd.engine.base.handles import BatchOutlet, QueryHandle, SpreadResult
+from polars_spmd.engine.base.handles import QueryHandle, SpreadResult
 from polars_spmd.engine.base.options import DEFAULT_TIMEOUT, require_lazy
 from polars_spmd.engine.base.sinks import SinkCall, refuse_delta_from_batches
 from polars_spmd.engine.host import resources
@@ -29,6 +29,7 @@ from polars_spmd.streaming.dsl.spread_table import SpreadTable
 from polars_spmd.streaming.dsl.steps import StepReader
 from polars_spmd.streaming.executor.checkpoints.options import CheckpointOptions
 from polars_spmd.streaming.lakehouse.request import TableWrite
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 from polars_spmd.streaming.operators.cached import Execute, ExecutedTable
 from polars_spmd.streaming.operators.local_batches import LocalBatches
 from polars_spmd.streaming.operators.results import Batches, Collect, Keep, Result
@@ -238,12 +239,13 @@ class SPMDEngine(DistributedEngine):
         return self._submit(Request(call, lfs, flags, Collect, _ANSWERS[call]))
 
     def _start_batches(
-        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool, outlet: BatchOutlet
-    ) -> QueryHandle:
-        finish = partial(Batches, consume=outlet)
+        self, lf: pl.LazyFrame, flags: pl.QueryOptFlags, in_order: bool
+    ) -> tuple[BatchQueue, QueryHandle]:
+        batches = BatchQueue(self._runner.pool, self._query_options.memory_limit)
+        finish = partial(Batches, batches=batches)
         # Read like any inner step, a sink is refused.
         request = Request("collect_batches", [lf], flags, finish, _only, read=StepReader.read)
-        return self._submit(request)
+        return batches, self._submit(request)
 
     def _submit(self, request: Request[Any]) -> QueryHandle:
         query = self._query(request)

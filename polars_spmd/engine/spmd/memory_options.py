@@ -69,6 +69,14 @@ def agree_on_memory_pool(options: Sequence[MemoryOptions], rank: int) -> tuple[M
     return MemoryPool(limits[rank], options[rank].spill_dir), int(min(limits) * SMALL_TABLE)
 
 
+def drivers_memory_pool(memory_limit: object, spill_dir: object, ranks: int) -> MemoryPool:
+    """For batches that wait on a driver. It goes by the workers' options, which they check."""
+    own = read_options(memory_limit, spill_dir)
+    is_here = os.path.isdir(own.spill_dir) or os.access(os.path.dirname(own.spill_dir), os.W_OK)
+    limit = own.limit or int(own.host_bytes * _DEFAULT_FRACTION / ranks)
+    return MemoryPool(limit, own.spill_dir if is_here else _temporary_folder())
+
+
 def _temporary_folder() -> str:
     try:
         return tempfile.gettempdir()

@@ -1,7 +1,6 @@
 """The last operator of a plan, which says where the result goes."""
 
 import itertools
-from collections.abc import Callable
 from types import MappingProxyType
 
 import polars as pl
@@ -10,6 +9,7 @@ from polars_spmd.common.graph import inputs_first
 from polars_spmd.streaming.dsl.spread_table import SourceFiles, Unaligned, refuse_misaligned
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.distribution import Replicated, Strategies
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 from polars_spmd.streaming.memory.tables import MemoryTable
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.positional import Reverse, RowIndex
@@ -118,9 +118,9 @@ class Batches(Result):
 
     is_read_as_a_stream = True
 
-    def __init__(self, source: Operator, consume: Callable[[pl.DataFrame], None]) -> None:
+    def __init__(self, source: Operator, batches: BatchQueue) -> None:
         super().__init__(source)
-        self._consume = consume
+        self._batches = batches
 
     def describe(self) -> str:
         return "result on every rank, in batches"
@@ -131,13 +131,8 @@ class Batches(Result):
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         (partition,) = inputs
-        everyone, heights = range(context.size), []
-
-        def consume(batch: pl.DataFrame) -> None:
-            heights.append(batch.height)
-            self._consume(batch)
-
-        with context.sending(self._early, lambda _, batch: consume(batch)) as send:
+        everyone = range(context.size)
+        with context.sending(self._early, self._batches) as send:
             if context.is_root:
                 context.stream(partition, lambda batch: send(batch, everyone))
                 partition = partition.then(self.empty)
@@ -145,6 +140,6 @@ class Batches(Result):
                 partition = context.hold(partition)
         if not partition.on_root:
             for batch in context.batches(movement.replicate(context, self._late, partition)):
-                consume(batch)
-        refuse_misaligned(self.unaligned(), sum(heights))
+                self._batches.add(0, batch)
+        refuse_misaligned(self.unaligned(), self._batches.heights.total())
         return partition.then(MemoryTable(pl.DataFrame()))

@@ -15,6 +15,7 @@ from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.common.sizes import bytes_of
 from polars_spmd.streaming.dsl.batch_steps import visiting, waiting_for
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.tables import MaterializedTable, MemoryTable, RowBatches
 from polars_spmd.streaming.memory.workspace import Workspace
@@ -290,7 +291,7 @@ class ExecutionContext:
     def sending(
         self,
         exchange: Exchange,
-        into: BatchStore | Deliver,
+        into: BatchStore | BatchQueue | Deliver,
         *,
         may_wait: bool = False,
         to_all: bool = False,
@@ -304,7 +305,7 @@ class ExecutionContext:
         room = self.settings.gather_bytes
         step = self.recorder.exchange(exchange)
         step.rows = step.bytes = step.sent_rows = step.sent_bytes = 0
-        if not isinstance(into, BatchStore):
+        if not isinstance(into, BatchStore | BatchQueue):
 
             def deliver(source: int, batch: pl.DataFrame) -> None:
                 step.count(batch.height, bytes_of(batch))
@@ -319,8 +320,10 @@ class ExecutionContext:
             return
         into.count_spill = step.count_spill
         intake = Intake(into, self.workspace, self._scope.fail)
+        # A queue has a reader already, so no frame may wait for the end.
+        waiting_room = room if isinstance(into, BatchStore) else None
         stream = intake.exchange = self._scope.exchange(
-            exchange.index, intake.deliver, room, to_all=to_all
+            exchange.index, intake.deliver, waiting_room, to_all=to_all
         )
         try:
             yield self._counted(intake.send, step)

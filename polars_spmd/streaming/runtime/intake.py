@@ -9,6 +9,7 @@ import polars as pl
 from polars_spmd.collectives.algorithms.all_to_all import AllToAll
 from polars_spmd.common.errors import QueryAborted
 from polars_spmd.common.sizes import bytes_of
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 from polars_spmd.streaming.memory.batch_store import BatchStore
 from polars_spmd.streaming.memory.workspace import Workspace
 
@@ -21,7 +22,10 @@ class Intake:
     """Once the store needs the disk, a thread writes to it. While that is behind, senders wait."""
 
     def __init__(
-        self, store: BatchStore, workspace: Workspace, fail: Callable[[BaseException], None]
+        self,
+        store: BatchStore | BatchQueue,
+        workspace: Workspace,
+        fail: Callable[[BaseException], None],
     ) -> None:
         self.exchange: AllToAll | None = None
         self._store = store

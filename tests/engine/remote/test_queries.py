@@ -16,11 +16,12 @@ from polars.testing import assert_frame_equal
 import polars_spmd as spmd
 from benchmarks.tpch.answers import assert_same_answer
 from benchmarks.tpch.queries import QUERIES
-from polars_spmd.engine.base import handles
 from polars_spmd.engine.profiling import progress
 from polars_spmd.engine.remote.messages import SLOTS
 from polars_spmd.engine.remote.packing import pack
+from polars_spmd.engine.remote.query import RemoteQuery
 from polars_spmd.streaming.dsl.portable import PortablePlans
+from polars_spmd.streaming.memory.batch_queue import BatchQueue
 from tests.engine.remote.support import gated, on_worker, wait_until, workers_of
 from tests.integration.tpch.conftest import dataset  # noqa: F401
 
@@ -270,20 +271,37 @@ def test_batches(engine, table, rows):
 
 
 def test_an_unread_iterator_pauses_its_query_and_a_dropped_one_ends_it(engine, table, monkeypatch):
-    outlets, original = [], handles.BatchOutlet.__call__
-    monkeypatch.setattr(
-        handles.BatchOutlet,
-        "__call__",
-        lambda self, batch: outlets.append(self) or original(self, batch),
-    )
+    added, original = [], BatchQueue.add
+    monkeypatch.setattr(BatchQueue, "add", lambda *call: added.append(call) or original(*call))
     monkeypatch.setattr("polars_spmd.engine.remote.engine._BATCHES_AHEAD", 0)
     reader = table.collect_batches(engine=engine)
-    wait_until(lambda: len(outlets) == 1)
+    wait_until(lambda: len(added) == 1)
     assert table.select(pl.len()).collect(engine=engine).item() == 30_000
-    assert len(outlets) == 1
+    assert len(added) == 1
     del reader
     wait_until(lambda: not engine._queries._running)
-    assert len(outlets) == 2  # The last call says that the query is over.
+    assert len(added) == 1
+
+
+def test_batches_spill_on_the_driver_if_their_query_cannot_pause(engine, table, rows, monkeypatch):
+    monkeypatch.setattr("polars_spmd.engine.remote.engine._BATCHES_AHEAD", 0)
+    monkeypatch.setattr(RemoteQuery, "keeps_others_waiting", True)
+    pool = engine._memory
+    before = pool.statistics().spilled
+    reader = table.collect_batches(engine=engine.with_options(memory_limit="1MiB"))
+    wait_until(lambda: not engine._queries._running)
+    assert pool.statistics().spilled > before
+    assert_frame_equal(pl.concat(reader), rows)
+    assert (pool.statistics().used, pool.statistics().open_files) == (0, 0)
+
+
+def test_local_batches_are_for_the_function_of_run(engine, table, rows):
+    with pytest.raises(spmd.SPMDError, match=r"engine that run\(\) gives"):
+        engine.local_batches(table, 4000)
+    held = table.execute(engine=engine).lazy()
+    by_rank = engine.run(lambda rank, lf: [*rank.local_batches(lf, 4000)], held)
+    assert [[*map(len, each)] for each in by_rank] == [[4000, 4000, 2000]] * 3
+    assert_frame_equal(pl.concat(map(pl.concat, by_rank)), rows)
 
 
 def tables_held(engine):
