@@ -27,10 +27,34 @@ class FileChanges:
 
     def has_later_write(self) -> bool:
         """Whether a later commit rests on this one, and would not notice that it is made anew."""
-        write = self._query.record.write
+        if self.repeats_table_overwrites():
+            return False
         has_table = not all(isinstance(each, FileOutput) for each in self._outputs)
-        same = (each for each in self._later if each.write and write and each.write[0] == write[0])
-        return any(has_table or each.is_irreversible for each in same)
+        return any(has_table or each.is_irreversible for each in self._later_to_same_targets())
+
+    def is_table_overwritten_later(self) -> bool:
+        return any(each.replaces_tables for each in self._later_to_same_targets())
+
+    def repeats_table_overwrites(self) -> bool:
+        """Whether the job overwrites these tables again, and all those writes can be made anew."""
+        same = self._later_to_same_targets()
+        tables = {url for each in same for url in each.targets}
+        others = (each for each in self._later if each not in same)
+        writes = [self._query.record, *same]
+        return (
+            bool(same)
+            and all(each.replaces_tables for each in writes)
+            and all(tables.isdisjoint(each.targets) for each in others)
+            and self._can_repeat(writes)
+        )
+
+    def _later_to_same_targets(self) -> list[QueryRecord]:
+        write = self._query.record.write
+        return [each for each in self._later if each.write and write and each.write[0] == write[0]]
+
+    def _can_repeat(self, writes: Iterable[QueryRecord]) -> bool:
+        written = {url for each in self._later for url in each.outputs or ()}
+        return all(not each.is_irreversible and written.isdisjoint(each.inputs) for each in writes)
 
     def changed_inputs(self, then: QueryRecord, *own: QueryRecord) -> tuple[list[str], list[str]]:
         """Those that others have changed, and those that the job's later commits have."""
@@ -82,12 +106,9 @@ class FileChanges:
         def are_among(urls: Iterable[str]) -> bool:
             return any(each.holds(url) for url in urls for each in files)
 
-        written = {url for each in self._later for url in each.outputs or ()}
         writes = [self._query.record, *(each for each in self._later if are_among(each.targets))]
         is_read = any(are_among(each.inputs) for run in self._runs for each in run.records)
-        return not is_read and all(
-            not each.is_irreversible and written.isdisjoint(each.inputs) for each in writes
-        )
+        return not is_read and self._can_repeat(writes)
 
     def inputs_written_later(self) -> list[str]:
         """For a query with no record, whose inputs may not be those that it should have found."""

@@ -105,6 +105,9 @@ class QueryCheckpoints:
         job, query, record = self._job, self._query, self._query.record
         self._refuse_overlap()
         record.is_irreversible = any(e.is_irreversible(record.inputs) for e in self._outputs)
+        record.replaces_tables = bool(self._outputs) and all(
+            isinstance(each, TableOutput) and each.write.replaces_all for each in self._outputs
+        )
         record.contents = contents_of(record.inputs) if record.is_irreversible else {}
         record.token = token_of(job.id, record.write) if record.write else ""
         own = SavedJob(job.folder, job.id)

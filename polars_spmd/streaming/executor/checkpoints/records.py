@@ -62,6 +62,8 @@ class QueryRecord(msgspec.Struct):
     targets: list[str] = []
     # Whether running it again would add its rows or its change a second time.
     is_irreversible: bool = False
+    # Whether its sinks are all tables, whose every row it replaces.
+    replaces_tables: bool = False
     # The URL and server of each token file.
     token_files: list[tuple[str, str]] = []
     # From just before the commit: the files and tables that it writes, and later their versions.

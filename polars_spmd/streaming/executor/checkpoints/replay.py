@@ -82,7 +82,22 @@ class Replay:
                 return None  # This job has overwritten that one's rows.
             if apart or not (now.functions and now.functions == then.functions):
                 return self._for_other_jobs_commit(then)
-        return self._for_commit(then, is_whole=all(commits))
+        finished = self._for_commit(then, is_whole=all(commits), loss=self._lost_table(run))
+        if finished and self.changes.is_table_overwritten_later():
+            self.say(
+                logging.WARNING,
+                f"this write to {self._targets} is skipped, and the job had gone on to overwrite "
+                "that. A script that now reads the table without the engine gets the later rows",
+            )
+        return finished
+
+    def _lost_table(self, run: SavedJob) -> str | None:
+        """The script may read a table between two overwrites, so it gets each version again."""
+        assert self.query.record.write is not None
+        apart = self._writes_apart_from(run, self.query.record.write[0])
+        if self.changes.repeats_table_overwrites() or any(each.replaces_tables for each in apart):
+            return f"its output {self._targets} has been overwritten since"
+        return None
 
     def _is_own(self, run: SavedJob) -> bool:
         """One with another command line may be another job, such as another day's."""
@@ -155,9 +170,11 @@ class Replay:
                 )
         return None
 
-    def _for_commit(self, then: QueryRecord, *, is_whole: bool) -> FinishedQuery | None:
+    def _for_commit(
+        self, then: QueryRecord, *, is_whole: bool, loss: str | None = None
+    ) -> FinishedQuery | None:
         now, (changed, overwritten) = self.query.record, self.changes.changed_inputs(then, then)
-        loss = None if is_whole else "only some of its sinks have their commit"
+        loss = loss if is_whole else "only some of its sinks have their commit"
         loss = loss or self.changes.lost_output(then)
         loss = loss or (None if then.results else "not all of its results can be saved")
         if now.release != then.release and any(then.results):

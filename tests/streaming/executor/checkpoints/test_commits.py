@@ -261,6 +261,39 @@ def test_an_overwrite_is_not_made_again_under_a_later_append(job, table):
     assert table.rows().height == 5 + ROWS
 
 
+@pytest.mark.parametrize("second_run_stops_after", [1, 2, 3])
+def test_the_script_finds_each_version_of_a_table(job, table, second_run_stops_after):
+    def versions(engine, count=3):
+        found = []
+        for row in range(count):
+            table.overwrite(engine, pl.scan_parquet(job.input).filter(id=row))
+            found += table.rows()["id"].to_list()
+            engine.comm.barrier()
+        return found
+
+    def program(engine):
+        return versions(engine), table.scan().collect(engine=engine)["id"].item()
+
+    assert job.stop_after(program) == ([0, 1, 2], 2)
+    found = job.stop_after(lambda engine: versions(engine, second_run_stops_after), resume=True)
+    assert found == [*range(second_run_stops_after)]
+    assert job.resume(program) == ([0, 1, 2], 2)
+
+
+def test_overwrites_under_a_later_append_are_skipped_with_a_warning(job, table, caplog):
+    def program(engine):
+        for row in range(2):
+            table.overwrite(engine, pl.scan_parquet(job.input).filter(id=row))
+        table.append(engine, pl.scan_parquet(job.input).filter(id=2))
+
+    job.stop_after(program)
+    commits = table.commits()
+    job.resume(program)
+
+    assert (table.commits(), table.rows()["id"].sort().to_list()) == (commits, [1, 2])
+    assert caplog.text.count("reads the table without the engine gets the later rows") == 1
+
+
 def test_a_table_is_updated_in_place_once_and_overwritten_anew_from_a_new_input(job, table):
     def update(engine):
         table.overwrite(engine, table.scan().with_columns(pl.col("id") + 1))
