@@ -97,7 +97,9 @@ class AllToAll:
             self._max_backlog = min(self._max_backlog, room // 8)
         self.frame_bytes = window // 2
         self._arrivals = ArrivalQueue(operation, self.frame_bytes)
+        # Any thread changes the reasons, and the progress thread follows them.
         self._reasons_to_pause: set[str] = set()
+        self._is_paused = False
 
         self._is_direct = channel.link.hierarchy.is_flat and operation.size <= options.direct_ranks
         self._may_wait = room is not None
@@ -148,7 +150,7 @@ class AllToAll:
     def pause_senders(self, is_paused: bool) -> None:
         """Make other ranks wait once their credit is spent, or let them go on. Never blocks."""
         if self._operation.size > 1:
-            self._operation.progress.queue(self._pause, "receiver", is_paused)
+            self._pause("receiver", is_paused)
 
     def finish(self) -> None:
         """Say that this rank has sent everything, and wait until all ranks' frames are here."""
@@ -183,10 +185,13 @@ class AllToAll:
                 self._arrivals.put(
                     partial(self._unpack, source, tag, payload),
                     compression.original_size(tag, payload),
-                    partial(self._operation.progress.queue, self._pause, "inbox"),
+                    partial(self._pause, "inbox"),
                 )
         except BaseException as error:
             self._operation.fail(error)
+        # Now, or the packets that were polled with this one would all renew their credit first.
+        if self._reasons_to_pause:
+            self._apply_pause()
         if not self._is_direct:
             self._count_arrival()
 
@@ -222,9 +227,15 @@ class AllToAll:
                 self._deliver(source, value)
 
     def _pause(self, reason: str, is_paused: bool) -> None:
-        reasons, operation = self._reasons_to_pause, self._operation
+        reasons = self._reasons_to_pause
         (reasons.add if is_paused else reasons.discard)(reason)
-        operation.channel.streams.pause(operation.key, self._index, bool(reasons))
+        self._operation.progress.queue(self._apply_pause)
+
+    def _apply_pause(self) -> None:
+        operation, is_paused = self._operation, bool(self._reasons_to_pause)
+        if is_paused != self._is_paused:
+            self._is_paused = is_paused
+            operation.channel.streams.pause(operation.key, self._index, is_paused)
 
     def _others(self, ranks: Iterable[int]) -> list[int]:
         return [rank for rank in ranks if rank != self._operation.rank]

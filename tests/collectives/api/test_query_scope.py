@@ -301,6 +301,31 @@ def test_an_exchange_that_a_receiver_holds_up_delays_no_other(small_windows, hin
     small_windows(body)
 
 
+def test_the_frame_at_which_a_receiver_pauses_renews_no_credit(tune):
+    tune(window_bytes=1, min_window_bytes=20_000)
+
+    def body(scope):
+        owed = []
+
+        def deliver(source, _frame):
+            stream.pause_senders(True)
+            operation = scope._operation
+            inflow = operation.channel.streams._flows[operation.key].incoming[0, source]
+            operation.progress.queue(lambda: owed.append(inflow.owed))
+
+        stream = scope.exchange(0, deliver)
+        scope.allgather(1, None)
+        if scope.rank == 0:
+            stream.send(numbers(1000), [1])
+        else:
+            eventually(lambda: owed)
+            assert owed[0] >= 8000
+        scope.allgather(2, None)
+        stream.finish()
+
+    spmd.run_threads(lambda comm: run_query(comm, body), 2)
+
+
 def is_out_of_credit(scope, index, peer):
     operation = scope._operation
     outflow = operation.channel.streams._flows[operation.key].outgoing.get((index, peer))
