@@ -159,6 +159,27 @@ def test_a_rank_that_has_ended_fails_collectives_but_delivers(one_node):
     assert one_node[1]["received"] == ["last words"]
 
 
+def test_a_child_that_imports_the_package_first_is_no_rank_and_mpirun_starts_a_job(tmp_path):
+    """Without a log folder, in which the ranks would meet."""
+    source = f"""
+        import os, subprocess, sys
+        import torch
+
+        code = "import os, polars_spmd; os.write(1, b'%d' % polars_spmd.world().size)"
+        child, sizes = [sys.executable, "-c", code], []
+        if os.environ["RANK"] == "1":
+            sizes += map(subprocess.check_output, (child, {find_launcher().command(3)} + child))
+        import polars_spmd
+        if gathered := polars_spmd.world().gather(sizes):
+            print(gathered)
+    """
+    command = [f"--log-dir={os.devnull}", write_script(tmp_path, source)]
+    job = torchrun(command, tmp_path, env={"TMPDIR": str(tmp_path)})
+    assert job.stdout == "[[], [b'1', b'333']]\n"
+    assert job.stderr.count("RuntimeWarning: this process works alone") == 1
+    assert not [*tmp_path.glob("polars-spmd-*")]
+
+
 def test_every_way_to_end_early_fails_the_job_and_a_restart_joins_again(tmp_path):
     source = """
         if attempt == 0 and rank == 1:
