@@ -11,9 +11,8 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 def torchrun(arguments, folder, *, ranks=2, before=(), env=None, **options):
     """One node of a job, with its logs in `folder`. The words `before` start torchrun itself."""
     command = [*before, *TORCHRUN, f"--nproc-per-node={ranks}", f"--log-dir={folder}/logs"]
-    return run_command(
-        [*command, *arguments], env={"TORCH_CPP_LOG_LEVEL": "ERROR", **(env or {})}, **options
-    )
+    env = {"TORCH_CPP_LOG_LEVEL": "ERROR", "HOME": str(folder), **(env or {})}
+    return run_command([*command, *arguments], env=env, **options)
 
 
 def free_port():

@@ -19,14 +19,13 @@ import psutil
 
 from polars_spmd.collectives.bootstrap import rank_process
 from polars_spmd.collectives.bootstrap.launchers import Launch
+from polars_spmd.collectives.bootstrap.torchrun_store import is_one_node
+from polars_spmd.collectives.bootstrap.user_secret import REMEDY, user_secret
 from polars_spmd.collectives.protocol.config import ProtocolConfig
 from polars_spmd.collectives.transports.tcp_handshake import Contact
-from polars_spmd.common.errors import CollectiveTimeoutError, RankLostError
+from polars_spmd.common.errors import CollectiveTimeoutError, RankLostError, SPMDError
 from polars_spmd.common.logs import log_for
 from polars_spmd.common.text import show_ranks
-
-# Set by users on all nodes, so that access to the store is not enough to join.
-SECRET = "POLARS_SPMD_SECRET"
 
 _ROSTER = "roster"
 # A pause is this fraction of the wait so far, within these bounds in seconds.
@@ -36,6 +35,8 @@ _PAUSE_FRACTION, _MIN_PAUSE, _MAX_PAUSE = 1 / 16, 0.005, 1.0
 class _Member(msgspec.Struct, array_like=True):
     nonce: str
     contact: Contact
+    # Tells ranks with different secrets so at once. It is their handshake that keeps others out.
+    proof: bytes
 
 
 class _Roster(msgspec.Struct):
@@ -53,7 +54,8 @@ def meet(
     settings: ProtocolConfig,
 ) -> tuple[list[Contact], bytes]:
     """Wait for all ranks, and return their contacts and secret."""
-    rank, own = launch.rank or 0, _Member(secrets.token_hex(16), contact)
+    key, nonce = b"" if is_one_node(launch) else user_secret(), secrets.token_hex(16)
+    rank, own = launch.rank or 0, _Member(nonce, contact, _proof(key, nonce))
     roster = _Roster(own.nonce, secrets.token_bytes(32), [own, *[None] * (launch.least_size - 1)])
     started, is_logged = time.monotonic(), False
     while True:
@@ -63,8 +65,12 @@ def meet(
         seen = _lead(store, roster) if rank == 0 else _follow(store, rank, own)
         absent = [0] if seen is None else [at for at, e in enumerate(seen.members) if e is None]
         if seen is not None and not absent:
-            secret = hmac.digest(seen.secret, os.fsencode(os.environ.get(SECRET, "")), "sha256")
-            return [each.contact for each in seen.members if each], secret
+            members = [each for each in seen.members if each]
+            if others := [n for n, e in enumerate(members) if e.proof != _proof(key, e.nonce)]:
+                raise SPMDError(
+                    f"rank {rank} has another secret than {show_ranks(others)}. {REMEDY}"
+                )
+            return [each.contact for each in members], hmac.digest(seen.secret, key, "sha256")
         wanted = f"{show_ranks(absent)} to create an engine or call world()"
         if has_lost_one:
             raise RankLostError(f"a rank of this node has exited during the wait for {wanted}")
@@ -74,6 +80,10 @@ def meet(
             is_logged = True
             log_for(rank).warning("rank %d has waited %.0f s for %s", rank, waited, wanted)
         time.sleep(min(max(waited * _PAUSE_FRACTION, _MIN_PAUSE), _MAX_PAUSE))
+
+
+def _proof(key: bytes, nonce: str) -> bytes:
+    return hmac.digest(key, f"member {nonce}".encode(), "sha256")
 
 
 def _lead(store: Any, roster: _Roster) -> _Roster:

@@ -33,13 +33,13 @@ _LONGEST_WAIT = 30 * 24 * 3600.0
 _hosted: list[Any] = []
 
 
-def _is_one_node(launch: Launch) -> bool:
+def is_one_node(launch: Launch) -> bool:
     return launch.local_size == launch.size
 
 
 def own_address(launch: Launch) -> str:
     """The address on which this rank listens."""
-    if _is_one_node(launch):
+    if is_one_node(launch):
         return "127.0.0.1"
     if interface := os.environ.get(_INTERFACE, "").partition(",")[0]:
         addresses = psutil.net_if_addrs().get(interface, [])
@@ -66,7 +66,7 @@ def store_of(launch: Launch, timeout: float | None) -> Iterator[Any]:
             f"to join them. Install 'polars-spmd[torch]' ({error})"
         ) from error
     try:
-        if _is_one_node(launch):
+        if is_one_node(launch):
             yield distributed.FileStore(str(_private_folder() / "store"))
         else:
             yield distributed.PrefixStore("polars_spmd", _tcp_store(distributed, launch, timeout))
@@ -80,7 +80,7 @@ def store_of(launch: Launch, timeout: float | None) -> Iterator[Any]:
 
 def remove_store(launch: Launch) -> None:
     """Once all ranks are connected."""
-    if _is_one_node(launch):
+    if is_one_node(launch):
         shutil.rmtree(_private_folder(), ignore_errors=True)
 
 

@@ -257,6 +257,10 @@ class EachRow(RowWise):
     def copies(self) -> dict[str, str]:
         return {name: name for name in self.schema if name in self._untouched}
 
+    def defines_order(self, inputs_do: Sequence[bool]) -> bool:
+        """The elements of one list have an order, even if the rows have none."""
+        return inputs_do[0] or self.multiplies_rows
+
     def narrow(self, needed: set[str]) -> list[set[str]]:
         dropped = self._untouched - needed
         self.schema = only(self.schema, self.schema.keys() - dropped)

@@ -70,7 +70,7 @@ class SearchSorted(Operator):
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
         column, elements = movement.measure_eagerly(context, self._sizes, inputs[0]), inputs[1]
         if column.whole is not None:
-            places = self._places(context.table(column.whole).read().to_series())
+            places = self._places(context.table(column.whole).read().to_series().rechunk())
             return self._answered(context, elements, places)
         stretches = Stretches(context, [column.table])
 
@@ -94,7 +94,7 @@ class SearchSorted(Operator):
             return numbers.gather(batch.select(self._places(lasts)).to_series()).head(batch.height)
 
         def open_piece(piece: int, _count: int) -> Callable[[pl.DataFrame], pl.DataFrame]:
-            own = values(stretches.spans[piece - first]).drop_nulls()
+            own = values(stretches.spans[piece - first]).drop_nulls().rechunk()
             place = self._places(own) + pl.lit(starts[piece], index_type())
             place = pl.when(pl.first().is_not_null()).then(place).otherwise(null_place)
             return lambda batch: batch.select(place.cast(index_type()))

@@ -6,14 +6,12 @@ from collections.abc import Sequence, Set
 from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.references import referenced
-from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.scalars import WithScalars
 from polars_spmd.streaming.translate import probes, reductions, relations, windows
 from polars_spmd.streaming.translate.shapes import (
     Shape,
-    function_name,
     require_constant_arguments,
     shape_of,
     split,
@@ -116,8 +114,6 @@ class Evaluator:
         for part in parts.values():
             if not paired:
                 require_constant_arguments(source, part)
-            elif any(shape_of(source, each) is not Shape.ROWS for each in part.operands):
-                raise Unsupported(f"{function_name(part)} pairs values that are not columns")
         by_part = [part.operands[: None if paired else 1] for part in parts.values()]
         table, names = self.columns(source, [*itertools.chain(*by_part)])
         columns = iter(names)

@@ -68,15 +68,18 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
             batches = quantiles if part.operation in _QUANTILES else estimates
             batches[None if is_column else values][name] = part
         elif part.operation == "Correlation" and not all(
-            shape_of(source, operand) is Shape.ROWS for operand in part.operands
+            each.reads_rows and shape_of(source, each) is not Shape.SCALAR for each in part.operands
         ):
-            raise Unsupported(f"{function_name(part)} needs all rows at once")
+            raise Unsupported(
+                f"{function_name(part)} pairs a column with a constant or single value"
+            )
         elif part.operation == "Correlation" and "SpearmanRank" in part.options["method"]:
             tables.append(_spearman(evaluator, source, name, part))
         elif special := _SPECIAL.get(part.operation):
             tables.append(special(evaluator, source, name, part))
         elif all(
-            is_separable(source, operand) or shape_of(source, operand) is Shape.ROWS
+            (is_separable(source, operand) and len(reduced(part)) == 1)
+            or shape_of(source, operand) is Shape.ROWS
             for operand in reduced(part)
         ):
             in_one_pass[name] = part
@@ -225,7 +228,7 @@ def _estimates(evaluator: "Evaluator", source: Operator, parts: dict[str, Expres
 
 def _spearman(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
     """Pearson's correlation of the ranks, among the rows that have both values."""
-    table, names = evaluator.columns(source, part.operands)
+    table, names = evaluator.columns(source, part.operands, keep_rows=False)
     x, y = map(column, names)
     pairs = Filter(table, [Expression.of(x.is_not_null() & y.is_not_null())])
     value = pl.corr(x.rank(), y.rank())

@@ -13,7 +13,7 @@ from polars_spmd.streaming.operators.fallback import OnRoot
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.search_sorted import SearchSorted
 from polars_spmd.streaming.operators.take import Take
-from polars_spmd.streaming.translate import arguments, over, probes, shapes
+from polars_spmd.streaming.translate import arguments, nearby, over, probes, shapes
 from polars_spmd.streaming.translate.operands import TRANSLATORS, Operands
 from polars_spmd.streaming.translate.shapes import Shape, function_name, shape_of
 
@@ -57,11 +57,7 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
     if part.operation in ("Append", "ConcatExpr"):
         return Union([_selected(evaluator, source, each, schema) for each in part.operands])
     if part.operation == "ExtendConstant":
-        values = part.operands[0]
-        none = Expression.of(pl.lit(pl.Series(dtype=probes.dtype(source, values))))
-        pieces = values, part.with_children([none])
-        if not shapes.has_constant_arguments(source, part):
-            pieces = values, Expression.build(pl.repeat, *part.operands[1:])
+        pieces = part.operands[0], Expression.build(pl.repeat, *part.operands[1:])
         return Union([_selected(evaluator, source, each, schema) for each in pieces])
     if part.operation == "SearchSorted":
         return _search_sorted(evaluator, source, name, part)
@@ -76,6 +72,13 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
     if part.operation not in TRANSLATORS and not shapes.keeps_length(part):
         raise Unsupported(f"{function_name(part)} needs all rows at once")
 
+    if part.operation in nearby.SHIFTS and not shapes.has_constant_arguments(source, part):
+        return nearby.by_arguments(evaluator, source, name, part)
+    if shapes.pairs_rows(part):
+        if any(shape_of(source, each) is Shape.SCALAR for each in part.operands):
+            raise Unsupported(f"{function_name(part)} pairs a column with a single value")
+        table, names = evaluator.columns(source, part.operands, keep_rows=False)
+        return _selected(evaluator, table, part.on_columns(*names), schema)
     by = part.operands[_KEYS.get(part.operation, len(part.operands)) :]
     operands = [*(each.operands[0] for each in parts.values()), *by]
     table, names = evaluator.columns(source, operands, keep_rows=False)

@@ -52,6 +52,12 @@ def keeps_length(part: Expression) -> bool:
     return part.operation in _SAME_LENGTH or part.operation.startswith("Interpolate.")
 
 
+def pairs_rows(part: Expression) -> bool:
+    """Whether it takes the values of two operands row by row, and the earlier rows' too."""
+    is_rolling_pair = part.operation == "RollingExpr" and len(part.operands) == 2
+    return is_rolling_pair or part.operation in ("EwmMeanBy", "EwmSumBy", "InterpolateBy")
+
+
 def first_row_number(part: Expression) -> int | None:
     """The `n` of `pl.int_range(n, pl.len() + n)`."""
     if part.operation != "Range.IntRange" or part.options["step"] != 1:
@@ -169,7 +175,8 @@ def _shape_of_part(source: Operator, part: Expression) -> Shape:
         return Shape.ROWS
     if part.operation == "RollingExprBy" and shape_of(source, part.operands[1]) is Shape.ROWS:
         return Shape.ROWS
-    if keeps_length(part) and shape_of(source, part.operands[0]) is Shape.ROWS:
+    columns = part.operands[: 2 if pairs_rows(part) else 1]
+    if keeps_length(part) and all(shape_of(source, each) is Shape.ROWS for each in columns):
         return Shape.ROWS
     return Shape.OWN_LENGTH
 

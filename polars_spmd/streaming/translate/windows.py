@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -14,7 +14,7 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.group_totals import GroupTotals
 from polars_spmd.streaming.operators.inferred_format import InferredFormat
-from polars_spmd.streaming.operators.neighbours import Cumulative, NearbyRows, NearestValues
+from polars_spmd.streaming.operators.neighbours import Cumulative, NearestValues
 from polars_spmd.streaming.operators.positional import RowIndex
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.sort import RankRows, Sort
@@ -22,9 +22,9 @@ from polars_spmd.streaming.operators.temporal import NearbyTimes
 from polars_spmd.streaming.operators.window import Window
 from polars_spmd.streaming.out_of_core.key_ranges import SortKey
 from polars_spmd.streaming.translate import (
-    arguments,
     checks,
     durations,
+    nearby,
     prefixes,
     probes,
     reductions,
@@ -91,9 +91,9 @@ def _family(source: Operator, part: Expression) -> tuple[Family, Hashable]:
         return _filled_with_statistic, None
     if operation in ("Rolling", "RollingExprBy"):
         return _nearby_times, part.operands[1]
-    if operation == "RollingExpr" and len(part.operands) == 2:
+    if shapes.pairs_rows(part):
         return _nearby_pairs, None
-    if not shapes.has_constant_arguments(source, part):
+    if operation in nearby.SHIFTS and not shapes.has_constant_arguments(source, part):
         return _nearby_rows_by_arguments, part
     return _nearby_rows, None
 
@@ -240,41 +240,17 @@ def _interpolation(evaluator: "Evaluator", source: Operator, parts: Parts) -> Op
 
 
 def _nearby_rows(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
-    return _with_nearby_rows(*evaluator.on_columns(source, parts))
+    return nearby.with_nearby_rows(*evaluator.on_columns(source, parts))
 
 
 def _nearby_pairs(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
-    return _with_nearby_rows(*evaluator.on_columns(source, parts, paired=True))
+    return nearby.with_nearby_rows(*evaluator.on_columns(source, parts, paired=True))
 
 
 def _nearby_rows_by_arguments(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     ((name, part),) = parts.items()
-
-    def build(table: Operator, given: Expression) -> Operator:
-        return _with_nearby_rows(table, {name: given})
-
-    values = arguments.computed(evaluator, source, name, part, build, evaluator.new_name())
-    return Zip([source, Project.keeping(values, [name])], "equal")
-
-
-def _with_nearby_rows(table: Operator, outputs: Parts) -> Operator:
-    before, after = zip(*map(_reach, outputs.values()), strict=True)
-    return NearbyRows(table, outputs, probes.schema(table, outputs), max(before), max(after))
-
-
-def _reach(part: Expression) -> tuple[int, int]:
-    """How many rows before and after its own a value can depend on."""
-    if part.operation in ("Shift", "ShiftAndFill", "Diff.Ignore", "PctChange"):
-        is_null = probes.constant(part.children[1]) is None  # Then so is the result.
-        distance = 0 if is_null else probes.integer(part.children[1])
-        return max(distance, 0), max(-distance, 0)
-    if part.operation in _FILLS:
-        return (0, part.options) if _runs_backward(part) else (part.options, 0)
-    if part.operation == "RollingExpr":
-        options: dict[str, Any] = part.options["options"]
-        return options["window_size"], options["window_size"] if options["center"] else 0
-    assert part.operation in ("PeakMax", "PeakMin")
-    return 1, 1
+    values = nearby.by_arguments(evaluator, source, name, part)
+    return Zip([source, values], "equal")
 
 
 def _nearby_times(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:

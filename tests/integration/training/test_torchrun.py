@@ -284,10 +284,9 @@ def test_nodes_need_the_same_secret_and_rank_0_may_host_the_store(tmp_path):
     source = """
         import torch.distributed as dist
 
-        launch._settings = launch.ProtocolConfig(lost_after=2.0)
-        os.environ["POLARS_SPMD_SECRET"] = f"of rank {rank}"
+        os.environ["HOME"] += f"/of rank {rank}"
+        os.mkdir(os.environ["HOME"])
         refusal = error_of(spmd.world)
-        launch._settings = launch.ProtocolConfig()
         os.environ["POLARS_SPMD_SECRET"] = "shared"
         engine = spmd.SPMDEngine()
         dist.init_process_group("gloo")
@@ -309,5 +308,5 @@ def test_nodes_need_the_same_secret_and_rank_0_may_host_the_store(tmp_path):
 
     found = findings_of(*together(node(0), node(1)))
     assert (found["rank"], found["sums"]) == ([0, 1], [3, 3])
-    assert found["refusal"][0].startswith("CollectiveTimeoutError")
-    assert "has another secret" in found["refusal"][1]
+    assert all("has another secret" in e and "POLARS_SPMD_SECRET" in e for e in found["refusal"])
+    assert (tmp_path / "of rank 0" / ".polars-spmd-secret").stat().st_mode & 0o777 == 0o600

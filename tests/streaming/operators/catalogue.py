@@ -255,7 +255,7 @@ DISTRIBUTED = {
     "ewm_*": [select(c("y").ewm_mean(alpha=0.5), c("x").ewm_std(span=3, adjust=False))],
     "ewm_*_by": [select(c("y").ewm_mean_by("t", half_life="5h"))],
     "interpolate_by": [select(c("x").interpolate_by(c("row") * 5 % 14))],
-    "rle": [select(c("t").rle())],
+    "rle": [lambda t: t.sort("t").select(c("t").rle())],
     "rle_id": [select(c("x").rle_id())],
     "cumulative_eval": [select(c("x").cumulative_eval(pl.element().sum()))],
     "search_sorted": each(c("row").search_sorted(5), c("row").search_sorted(c("x"))),

@@ -69,6 +69,7 @@ def _by_time():
         yield values.ewm_sum_by(k, half_life="2i")
         yield values.interpolate_by(t)
         yield values.interpolate_by(when)
+    yield x.reverse().interpolate_by(t)
     yield y.cast(pl.Float32).ewm_mean_by(t.dt.date(), half_life="1d")
 
 
@@ -108,6 +109,8 @@ def _reductions():
         if not IS_POLARS_1:
             yield values.quantile([0.1, 0.25, 0.5, 1], "linear")
     yield pl.corr(odd, k, method="spearman", propagate_nans=True)
+    yield pl.corr(x.shuffle(1), y)
+    yield pl.corr(up.filter(k > 0), y.filter(k > 0), method="spearman")
     yield x.quantile(k.max().fill_null(0) / 4)
     for values in (x, y, k, odd.abs()):
         yield values.entropy()
@@ -172,6 +175,8 @@ ALONE = {
         k.diff(2, "drop"),
         x.diff(-1, "drop"),
         k.extend_constant(7, 2),
+        x.extend_constant(1, 2),
+        x.drop_nulls().shift(k.max()),
         x.extend_constant(x.max(), pl.len()),
         pl.concat([k, up]),
         up.top_k_by([k, up], 4, reverse=[True, False]).sort(),
