@@ -83,7 +83,7 @@ _RULES = {
         <struct column>.struct.field('p')
         <scalar>.over(<keys>)
         <finite column>.qcut({2|[0.25, 0.5]}, allow_duplicates=True).cast(pl.String)
-        !pl.struct(p=<number>).struct.with_fields(q=pl.field('p').{shift|max|cum_count}())
+        !pl.struct(p=<number column>).struct.with_fields(q=pl.field('p').{shift|max|cum_count}())
         <flat column>.fill_null(strategy='{min|max}')
         pl.int_ranges(<integer column> % 3)
         $<column>.sort().over(<column>, mapping_strategy='join')

@@ -263,3 +263,13 @@ def test_a_join_with_a_scan_whose_files_are_all_ruled_out(tmp_path):
     table = pl.scan_parquet(tmp_path)
     query = table.filter(c("part") < 0).join(table, on="id", how="semi")
     assert check(lambda: query, strategies=["by range"]).shape == (0, 2)
+
+
+def test_a_list_s_elements_keep_their_order_although_its_row_has_none():
+    table = cut(pl.DataFrame({"l": [[9, 0, 7, 3, 5, 1]] * 3}), 1, 1)
+
+    def query(rows):
+        elements = rows.unique().explode("l", empty_as_null=True)
+        return elements.group_by("l", maintain_order=True).len()
+
+    assert check(query, table)["l"].to_list() == [9, 0, 7, 3, 5, 1]
