@@ -16,7 +16,10 @@ from polars_spmd.common.dtypes import holds, inner_dtypes, with_inner, with_stri
 Compression = Literal["uncompressed", "lz4"]
 
 # The commonest types, known at a glance to need nothing special: the checks run for every batch.
-_PLAIN_TYPES = {pl.Int32, pl.Int64, pl.Float64, pl.Decimal, pl.String, pl.Date, pl.Datetime}
+_PLAIN_TYPES = {
+    *(pl.Int32, pl.Int64, pl.UInt32, pl.Float32, pl.Float64, pl.Decimal),
+    *(pl.String, pl.Date, pl.Datetime),
+}
 # A mark that no stream starts with, and the length of the pickled dtypes.
 _PREAMBLE = struct.Struct("<4sQ")
 _MARK = b"type"

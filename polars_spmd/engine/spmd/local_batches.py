@@ -23,7 +23,8 @@ from polars_spmd.streaming.operators.local_batches import Batching, LocalBatches
 # Small batches are prepared many at a time, up to this size, and cut apart as they are read.
 _MOST_BLOCK_BYTES = 8 << 20
 # The caller has one, and the next is there as it was read and as it is handed out.
-_COPIES = 3
+_BLOCKS_IN_HAND = 3
+_PIECES_IN_HAND = 2
 _IN_A_WORKER = (
     "local_batches cannot be used in another process than the rank's, such as a DataLoader's "
     "worker, where each worker would give all the rank's rows. Use num_workers=0; the next batch "
@@ -31,7 +32,7 @@ _IN_A_WORKER = (
 )
 
 # Rows, and the height of the batches to cut them into.
-_Block = tuple[pl.DataFrame, int]
+_Prepared = tuple[pl.DataFrame, int]
 
 
 def checked(batch_size: Any, shuffle: Any, seed: Any, drop_last: Any) -> Batching:
@@ -80,14 +81,14 @@ class LocalBatchReader:
         height, size = sum(each.height for each in tables), sum(each.bytes for each in tables)
         width = max(1, size // max(1, height))
         block_rows = max(1, min(workspace.batch_bytes, _MOST_BLOCK_BYTES) // width)
-        in_hand = min(size, width * max(block_rows, batching.batch_size))
+        in_hand = _BLOCKS_IN_HAND * min(size, width * max(block_rows, batching.batch_size))
         if result.is_shuffled:
-            in_hand += max((each.bytes for each in tables), default=0)
+            in_hand += _PIECES_IN_HAND * max((each.bytes for each in tables), default=0)
         pieces = deque[CachedTable]()
         while tables:
             pieces.appendleft(runner.cache.add(tables.pop(), workspace))
         room = MemoryReservation(MemoryConsumer(runner.pool))
-        room.grow_by_what_is_free(0, _COPIES * in_hand)
+        room.grow_by_what_is_free(0, in_hand)
         rows = _shuffled_rows(pieces) if result.is_shuffled else _rows(pieces, block_rows)
         blocks = _blocks(Cursor(rows), batching.heights(height, count), block_rows, empty)
         self._batches = _batches(_Prefetcher(blocks), room)
@@ -121,12 +122,12 @@ def _rows(pieces: deque[CachedTable], height: int) -> Iterator[pl.DataFrame]:
 
 def _shuffled_rows(pieces: deque[CachedTable]) -> Iterator[pl.DataFrame]:
     while pieces:
-        yield in_new_order(pieces.popleft().table.read())
+        yield in_new_order(pieces.popleft().table)
 
 
 def _blocks(
     rows: Cursor, heights: Iterable[tuple[int, int]], block_rows: int, empty: pl.DataFrame
-) -> Iterator[_Block]:
+) -> Iterator[_Prepared]:
     for height, count in heights:
         if not height:
             yield empty, 0
@@ -142,15 +143,15 @@ def _blocks(
 class _Prefetcher:
     """An iterator that has a thread compute the next block. The thread ends when it is dropped."""
 
-    def __init__(self, blocks: Iterator[_Block]) -> None:
+    def __init__(self, blocks: Iterator[_Prepared]) -> None:
         self._blocks = blocks
         self._thread = ThreadPoolExecutor(1, "spmd-prefetch")
         self._next = self._start()
 
-    def _start(self) -> Future[_Block | None]:
+    def _start(self) -> Future[_Prepared | None]:
         return self._thread.submit(next, self._blocks, None)
 
-    def __iter__(self) -> Iterator[_Block]:
+    def __iter__(self) -> Iterator[_Prepared]:
         while True:
             wait_for(self._next)
             if (block := self._next.result()) is None:
@@ -159,7 +160,7 @@ class _Prefetcher:
             yield block
 
 
-def _batches(blocks: Iterable[_Block], room: MemoryReservation) -> Iterator[pl.DataFrame]:
+def _batches(blocks: Iterable[_Prepared], room: MemoryReservation) -> Iterator[pl.DataFrame]:
     for rows, height in blocks:
         yield from rows.iter_slices(height) if height else [rows]
     room.release()

@@ -121,10 +121,11 @@ class GpuContext(ExecutionContext):
         consume: Callable[[pl.DataFrame], None],
         *,
         in_order: bool = True,
+        scale: int = 1,
     ) -> None:
         if not self._is_for_device(partition):
             with self.on_cpu():
-                return super().stream(partition, consume, in_order=in_order)
+                return super().stream(partition, consume, in_order=in_order, scale=scale)
 
         def in_batches(rows: pl.DataFrame) -> None:
             for batch in self.batches(MemoryTable(rows)):

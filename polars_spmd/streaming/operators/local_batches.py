@@ -119,7 +119,7 @@ class LocalBatches(Result):
             return pl.DataFrame()
         own = None
         if self.pieces:
-            row = self.pieces[0].read()
-            own = compacted(random_shuffle.in_new_order(row) if self.is_shuffled else row)
+            (row,) = self.pieces
+            own = compacted(random_shuffle.in_new_order(row) if self.is_shuffled else row.read())
         rows: pl.DataFrame = context.allgather(self._types, own)[-1]
         return rows.clear()

@@ -41,14 +41,19 @@ def piece_cost(height: float, size: float) -> int:
 
 
 def count_buckets(workspace: Workspace, cost: int) -> int:
-    """For rows whose `piece_cost` is about `cost`. More than it takes, where they come cheap."""
+    """For rows whose `piece_cost` is about `cost`."""
+    room = min(workspace.limit * LARGEST_PIECE, workspace.device_room or workspace.limit)
+    return count_parts(workspace, cost / (_AIM * room))
+
+
+def count_parts(workspace: Workspace, needed: float) -> int:
+    """More than are `needed` where they come cheap, and fewer if they would be tiny on disk."""
     if workspace.always_spill:
         return _FORCED
-    room = min(workspace.limit * LARGEST_PIECE, workspace.device_room or workspace.limit)
     waiting = most_waiting_bytes(workspace)
     cheap = max(_FEWEST, min(waiting // PART_BYTES, _MOST_UNNEEDED))
     affordable = max(_FEWEST, min(waiting // _SMALLEST_PART_BYTES, _MOST))
-    return max(cheap, min(int(cost / (_AIM * room)) + 1, affordable))
+    return max(cheap, min(int(needed) + 1, affordable))
 
 
 class Bucketing:

@@ -65,10 +65,13 @@ def most_waiting_bytes(workspace: Workspace) -> int:
 class Divider:
     """Divides many batches at once, since small parts are slow to write and to read."""
 
-    def __init__(self, workspace: Workspace, numbering: Numbering, count: int) -> None:
+    def __init__(
+        self, workspace: Workspace, numbering: Numbering, count: int, most_waiting: int = 0
+    ) -> None:
         self._numbering = numbering
         self._dtype = np.min_scalar_type(count - 1)
-        wanted = min(most_waiting_bytes(workspace), max(_MOST_WAITING_BYTES, count * PART_BYTES))
+        most_waiting = most_waiting or most_waiting_bytes(workspace)
+        wanted = min(most_waiting, max(_MOST_WAITING_BYTES, count * PART_BYTES))
         self._room = workspace.reserve(2 * wanted)
         self._enough = wanted if self._room else min(wanted, 3 * workspace.batch_bytes)
         self._waiting: defaultdict[int, list[pl.DataFrame]] = defaultdict(list)

@@ -226,8 +226,12 @@ class ExecutionContext:
         consume: Callable[[pl.DataFrame], None],
         *,
         in_order: bool = True,
+        scale: int = 1,
     ) -> None:
-        """Hand the partition to `consume` in batches, as they are computed."""
+        """Hand the partition to `consume` in batches, as they are computed.
+
+        Those may take `scale` times the usual part of the memory limit.
+        """
         table = partition.table
         if table is None and not self._streams(partition):
             table = MemoryTable(self._output(partition, self.stoppable(partition)))
@@ -251,7 +255,7 @@ class ExecutionContext:
             count = self.recorder.output_counter()
             partition.frame.sink_batches(
                 take,
-                chunk_size=self._batch_rows(row_bytes(schema_of(partition.frame))),
+                chunk_size=self._batch_rows(row_bytes(schema_of(partition.frame)) // scale),
                 maintain_order=in_order,
                 engine="streaming",
                 optimizations=self._optimizations,
@@ -295,14 +299,16 @@ class ExecutionContext:
         *,
         may_wait: bool = False,
         to_all: bool = False,
+        scale: int = 1,
     ) -> Iterator[Send]:
         """Send frames inside the block; when it ends, all frames for this rank have arrived.
 
         Small frames may leave only then, if they are for a store or a function that `may_wait`.
         With `to_all`, every frame goes to all ranks, and crosses the network once for each host.
+        Its buffers may take `scale` times the usual part of the memory limit, on all ranks alike.
         """
         # The part of the lowest memory limit that tables leave free.
-        room = self.settings.gather_bytes
+        room = self.settings.gather_bytes * scale
         step = self.recorder.exchange(exchange)
         step.rows = step.bytes = step.sent_rows = step.sent_bytes = 0
         if not isinstance(into, BatchStore | BatchQueue):

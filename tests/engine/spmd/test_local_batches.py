@@ -13,6 +13,7 @@ from polars import col
 from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
+from polars_spmd.streaming.exchange import random_shuffle
 from polars_spmd.streaming.exchange.permutation import Permutation
 from polars_spmd.streaming.memory.spill_file import SpillFile
 from tests.collectives.support import eventually, wait_for
@@ -91,6 +92,7 @@ def test_columns_of_all_kinds_keep_their_values(strategy, options):
         category=col("row").cast(pl.String).cast(pl.Categorical),
         struct=pl.struct("k", "l"),
         array=pl.concat_arr("row", "row"),
+        **{"^a pattern$": col("row")},
     )
     parts = cut(table, 0, 9, 0)
     got = batches_of(parts, 2, lambda t: t.sort("row", descending=True), strategy, **options)
@@ -160,6 +162,20 @@ def test_a_seed_repeats_the_order_of_rows_that_come_in_any(query):
     # Equal rows are spread like any others.
     values = first.to_series()
     assert (values == values.shift()).mean() < 0.25
+
+
+def test_a_scan_that_changes_between_counting_and_reading_is_refused(tmp_path, monkeypatch):
+    NUMBERS.write_parquet(tmp_path / "numbers.parquet")
+    shuffle = random_shuffle.shuffle
+
+    for change in (lambda rows: rows.head(100), lambda rows: pl.concat([rows, rows])):
+
+        def changed(context, exchange, partition, *rest, change=change):
+            return shuffle(context, exchange, partition.then(change(partition.frame)), *rest)
+
+        monkeypatch.setattr(random_shuffle, "shuffle", changed)
+        with pytest.raises(spmd.SPMDError, match="has changed while it was read"):
+            rows_on(1, lambda _: pl.scan_parquet(tmp_path / "numbers.parquet"))
 
 
 def test_without_a_seed_each_call_draws_anew():
