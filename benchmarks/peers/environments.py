@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.folders import KEPT, REPOSITORY
 
 # Where a peer's package has another name.
-_PACKAGES = {"sail": "pysail"}
+_PACKAGES = {"sail": "pysail", "ray_data": "ray"}
 
 
 def ensure_environment(peer: str) -> Path:

@@ -5,7 +5,7 @@ import sys
 import polars as pl
 import pytest
 
-from benchmarks import memory, scaling, sharing, shuffle
+from benchmarks import batches, memory, scaling, sharing, shuffle
 from benchmarks.harness.command import both_sides, comparison_parser
 from benchmarks.harness.comparison import compare
 from benchmarks.harness.job import Contender
@@ -120,6 +120,11 @@ def test_memory(dataset, tmp_path):
     rows.write_parquet(last.with_stem("later"))
     with pytest.raises(AssertionError, match="not sorted"):
         memory.check_output(output, expected, is_sorted=True)
+
+
+def test_batches(tmp_path):
+    epoch = batches.on_ranks(TWO_RANKS, batches.ensure_table(1000, tmp_path), batches.SHUFFLED, 64)
+    assert (epoch.rows, epoch.id_sum, epoch.spilled) == (1000, sum(range(1000)), 0)
 
 
 def test_hot_key(tmp_path, monkeypatch, capsys):
