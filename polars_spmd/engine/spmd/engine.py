@@ -11,7 +11,7 @@ import polars as pl
 from polars_spmd.collectives.api.communicator import Communicator
 from polars_spmd.collectives.api.query_scope import open_query_scope, run_collectively
 from polars_spmd.collectives.api.scopes import reserve_op_id
-from polars_spmd.common.errors import ScopeError, SPMDError
+from polars_spmd.common.errors import ScopeError
 from polars_spmd.engine.base.engine import DistributedEngine
 from polars_spmd.engine.base.fallback_policy import FallbackPolicy
 from polars_spmd.engine.base.handles import QueryHandle, SpreadResult
@@ -130,12 +130,6 @@ class SPMDEngine(DistributedEngine):
 
     def __repr__(self) -> str:
         return f"SPMDEngine(rank {self.rank} of {self.size})"
-
-    def __reduce__(self) -> NoReturn:
-        raise SPMDError(
-            "an SPMDEngine belongs to its rank's process, and cannot be sent to another, such as "
-            "a DataLoader's worker; use num_workers=0"
-        )
 
     def close(self) -> None:
         """Wait for this engine's background queries, then close it on all ranks.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, get_args
 
 import polars as pl
 
@@ -135,6 +135,12 @@ class QueryRunner:
         except BaseException as error:
             self.abandon(error)
             raise
+
+    def __reduce__(self) -> NoReturn:
+        raise SPMDError(
+            "an SPMDEngine belongs to its rank's process, and cannot be sent to another, such as "
+            "a DataLoader's worker; use num_workers=0"
+        )
 
     def track(self, running: QueryHandle, frames: Sequence[pl.LazyFrame], query_id: str) -> None:
         """`close` waits for this background query, and raises if a sink in `frames` has failed."""

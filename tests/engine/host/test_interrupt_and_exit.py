@@ -36,7 +36,7 @@ def test_ctrl_c_on_one_rank_stops_the_query_on_all_and_the_engine_goes_on(ranks)
 
         def is_waiting():
             frame = sys._current_frames()[threading.main_thread().ident]
-            return frame.f_code.co_name in ("wait", "_until_done", "select")
+            return frame.f_code.co_name in ("wait", "get", "select")
 
         def press_when_waiting():
             # Another rank may hear of the Ctrl-C before its source starts, and never wait again.
