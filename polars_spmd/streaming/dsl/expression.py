@@ -330,5 +330,8 @@ def _replaced(raw: Any, path: _Path, value: Any) -> Any:
 
 def column(name: str) -> pl.Expr:
     """`pl.col`, for a name that may look like a pattern."""
-    is_pattern = name == "*" or name.startswith("^")
-    return Expression.column(name).polars if is_pattern else pl.col(name)
+    return Expression.column(name).polars if is_pattern(name) else pl.col(name)
+
+
+def is_pattern(name: str) -> bool:
+    return name == "*" or name.startswith("^")

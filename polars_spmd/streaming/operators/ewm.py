@@ -1,7 +1,7 @@
 """`ewm_mean`, `ewm_sum`, `ewm_var` and `ewm_std` as prefix functions.
 
 A result is a moment of the values so far, each with a weight. Polars gives that of a stretch's own
-values, and the earlier rows are mixed in for as long as their weight has not underflowed.
+values, and the earlier rows are mixed in for as long as they show in it.
 """
 
 import math
@@ -22,6 +22,8 @@ _Floats = npt.NDArray[np.float64]
 _BLOCK = 1 << 14
 # Below this power of the largest float, no weighted sum of squares overflows.
 _MODERATE = 0.4
+_NEGLIGIBLE = 1e-24
+_LAST = slice(-1, None)
 
 
 class _EwmState(NamedTuple):
@@ -69,10 +71,14 @@ class Ewm(PrefixFunction[_EwmSummary]):
         self._moderate = float(floats.max) ** _MODERATE
         self._decay = float(1 - floats.dtype.type(self._alpha))
         tiny = float(floats.smallest_subnormal)
-        # After so many values, the weight of all before them has underflowed.
-        self._reach = sys.maxsize
-        if self._decay < 1:
-            self._reach = 2 + int(math.log(tiny) / math.log(max(self._decay, tiny)))
+
+        def values_until(weight: float) -> int:
+            rate = math.log(max(self._decay, tiny))
+            return 2 + int(math.log(weight) / rate) if rate else sys.maxsize
+
+        # After so many values, the weight of all before them has underflowed. Unless those were far
+        # larger, they stop showing in the result much sooner.
+        self._reach, self._usual_reach = values_until(tiny), values_until(_NEGLIGIBLE)
 
     def summary(self, *operands: pl.Series) -> _EwmSummary:
         (values,) = operands
@@ -81,17 +87,34 @@ class Ewm(PrefixFunction[_EwmSummary]):
         leading = _rows_with(values, 1) - 1
         trailing = _rows_with(values, 1, from_end=True) - 1
         values = values.slice(leading, len(values) - leading - trailing)
-        is_cut = count > self._reach and self._is_moderate(values)
-        last = values.tail(_rows_with(values, self._reach, from_end=True)) if is_cut else values
-        state = _EwmState(*(each[-1:].copy() for each in self._states(last)))
-        if is_cut:
-            state.first_weight[:] = 0
-        return _EwmSummary(count, leading, trailing, values[0], state)
+        state = self._last_state(values) if count > self._reach else None
+        state = state or self._states(values).at(_LAST)
+        return _EwmSummary(count, leading, trailing, values[0], _EwmState(*map(np.copy, state)))
 
-    def _is_moderate(self, values: pl.Series) -> bool:
-        """Whether no value can have made all later results infinite or NaN."""
-        ends: list[Any] = [values.nan_min(), values.nan_max()]
-        return all(abs(each) < self._moderate for each in ends)
+    def _last_state(self, values: pl.Series) -> _EwmState | None:
+        """From the last values alone, unless one may have made all results infinite or NaN."""
+        ends: list[Any] = [values.min(), values.max()]
+        largest = np.abs(ends).max(keepdims=True)
+        if not largest < self._moderate or math.isnan(values.sum()):
+            return None
+        weight = np.array([1 / self._alpha if self._adjusts else 1])
+        mean = largest * weight if self._kind == "Sum" else largest
+        worst = _EwmSummary(
+            1, 0, 0, state=_EwmState(mean, weight, weight, mean, largest**2, weight / weight)
+        )
+        for reach in (self._usual_reach, self._reach):
+            last = values.tail(_rows_with(values, reach, from_end=True))
+            state = self._states(last).at(_LAST)
+            if self._is_forgotten(worst, 0, last[0], state):
+                break
+        return state._replace(first_weight=np.zeros(1))
+
+    def _is_forgotten(
+        self, before: _EwmSummary, leading: int, first: float, own: _EwmState
+    ) -> bool:
+        """Whether `before` changes no digit of this state. Then it changes none of a later one."""
+        mixed = self._mixed(before, leading, first, own)
+        return np.allclose(mixed, own, rtol=1e-15, atol=0)
 
     def merge(self, earlier: _EwmSummary, later: _EwmSummary) -> _EwmSummary:
         if later.state is None:
@@ -105,11 +128,16 @@ class Ewm(PrefixFunction[_EwmSummary]):
         (values,) = operands
         if before is None or before.state is None or not values.count():
             return self.plain(values)
-        head = values
-        if all(np.isfinite(each).all() for each in before.state):
-            head = values.head(_rows_with(values, max(self._reach, self._least)))
-        leading = _rows_with(head, 1) - 1
-        own, first, results = self._states(head), head[leading], np.empty(len(head))
+        leading = _rows_with(values, 1) - 1
+        first, reaches = values[leading], [self._usual_reach, self._reach]
+        for reach in reaches if np.isfinite(before.state).all() else [len(values)]:
+            head = values.head(_rows_with(values, max(reach, self._least)))
+            own = self._states(head)
+            if len(head) == len(values) or self._is_forgotten(
+                before, leading, first, own.at(_LAST)
+            ):
+                break
+        results = np.empty(len(head))
         missing = max(0, self._least - before.count)
         is_defined = (head.is_not_null() & (head.cum_count() >= missing)).to_numpy()
         for start in range(0, len(head), _BLOCK):

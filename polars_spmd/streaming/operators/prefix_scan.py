@@ -79,7 +79,13 @@ def scanned(
     def summaries(span: range) -> list[Any]:
         context.pause()
         rows = read.slice(span).read()
-        return [f.summary(*f.operands(rows)) if span else None for f in functions.values()]
+        is_last = context.rank == context.size - 1 and span == stretches.spans[-1]
+        return [
+            each.summary(*each.operands(rows))
+            if span and (each.looks_ahead or not is_last)
+            else None
+            for each in functions.values()
+        ]
 
     with context.recorder.computing(None):
         own = [*map(summaries, stretches.spans)]

@@ -20,7 +20,8 @@ class _RunSummary(NamedTuple):
     first: pl.Series
     last: pl.Series
     runs: int
-    first_length: int
+    # Only `rle` needs it.
+    first_length: int = 0
 
 
 def _is_one_run(last: pl.Series, first: pl.Series) -> bool:
@@ -32,10 +33,8 @@ class RunNumbers(PrefixFunction[_RunSummary]):
 
     def summary(self, *operands: pl.Series) -> _RunSummary:
         (values,) = operands
-        runs, first_length = 1, len(values)
-        if len(values) > 1 and (changes := values.slice(1).ne_missing(values.head(-1))).any():
-            runs, first_length = 1 + int(changes.sum()), 1 + (changes.arg_max() or 0)
-        return _RunSummary(values.gather([0]), values.gather([-1]), runs, first_length)
+        changes = values.slice(1).ne_missing(values.head(-1)).sum() if len(values) > 1 else 0
+        return _RunSummary(values.gather([0]), values.gather([-1]), 1 + int(changes))
 
     def merge(self, earlier: _RunSummary, later: _RunSummary) -> _RunSummary:
         goes_on, first_length = _is_one_run(earlier.last, later.first), earlier.first_length
@@ -57,22 +56,27 @@ class RunNumbers(PrefixFunction[_RunSummary]):
 
 
 class _WholeRuns(RunNumbers):
-    """`rle`. A run belongs to the stretch in which it begins."""
+    """Joins the runs that each rank has found. A run belongs to the stretch in which it begins."""
 
     looks_ahead = True
+
+    def summary(self, *operands: pl.Series) -> _RunSummary:
+        lengths, values = operands[0].struct.unnest()
+        return _RunSummary(values.gather([0]), values.gather([-1]), len(values), lengths[0])
 
     def values(
         self, before: _RunSummary | None, after: _RunSummary | None, *operands: pl.Series
     ) -> pl.Series:
-        (values,) = operands
-        runs = self.plain(values.rechunk())  # Polars panics on a batch of several chunks.
+        (runs,) = operands
+        lengths, values = runs.struct.unnest()
         if before and _is_one_run(before.last, values):
             runs = runs.slice(1)
         if runs.is_empty() or not after or not _is_one_run(values, after.first):
             return runs
-        lengths, last = runs.tail(1).struct.unnest()
-        check_count(length := lengths.item() + after.first_length, "the length of a run")
-        longer = pl.Series(lengths.name, [length], lengths.dtype).to_frame().hstack([last])
+        check_count(length := lengths[-1] + after.first_length, "the length of a run")
+        longer = (
+            pl.Series(lengths.name, [length], lengths.dtype).to_frame().hstack([values.tail(1)])
+        )
         return runs.head(-1).append(longer.to_struct())
 
 
@@ -87,12 +91,17 @@ class RunLengths(Operator):
         return f"prefix scan {assigned(self._outputs)}"
 
     def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        # Polars panics on a batch of several chunks.
         return visiting(frames[0], pl.DataFrame.rechunk).select(named(self._outputs))
 
     def declare(self, exchanges: Exchanges) -> None:
         self._ends = exchanges.add(Kind.ALL_GATHER, "each rank's first and last run")
 
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        functions = {name: _WholeRuns(e, self.schema[name]) for name, e in self._outputs.items()}
-        runs = scanned(context, self._ends, context.table(inputs[0]), functions, keeps_rows=False)
+        own = context.table(inputs[0].then(self.apply(inputs[0].frame)))
+        functions = {
+            name: _WholeRuns(each.on_columns(name), self.schema[name])
+            for name, each in self._outputs.items()
+        }
+        runs = scanned(context, self._ends, own, functions, keeps_rows=False)
         return inputs[0].then(runs).without_keys()

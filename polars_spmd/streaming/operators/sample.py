@@ -165,7 +165,7 @@ class RandomRows(Operator):
         store = BatchStore(context.workspace)
         for piece in pieces:
             context.pause()
-            store.add(0, random_shuffle.in_new_order(piece.read()))
+            store.add(0, random_shuffle.in_new_order(piece))
         return store.take(like=self.empty)
 
     def estimate_rows(self, *input_rows: float) -> float:

@@ -30,7 +30,7 @@ _MARGIN = 3
 # Up to this many samples' worth of values are sent whole, which ends their search.
 _SAMPLES_SENT_WHOLE = 4
 # From this many searches in one column on, one pass over it narrows them all.
-_SHARING_SEARCHES = 3
+_SHARING_SEARCHES = 4
 _LARGEST_SHARED_SAMPLE = 128
 _BATCH_ROWS = 1 << 20
 _WIDEST_VALUE = 16

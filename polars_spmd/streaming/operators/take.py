@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import polars as pl
 
-from polars_spmd.common.schemas import frame_of, only
+from polars_spmd.common.schemas import only
 from polars_spmd.streaming.exchange import movement
 from polars_spmd.streaming.exchange.lookup import Lookup
 from polars_spmd.streaming.memory.tables import MaterializedTable
@@ -51,7 +51,7 @@ class RowsAtPositions:
                 if not rows.height:  # All positions are null.
                     return rows.clear(batch.height)
                 local = (batch.to_series() - spans[piece].start).cast(pl.get_index_type())
-                return frame_of(each.gather(local) for each in rows)
+                return rows[local]
 
             return picked
 

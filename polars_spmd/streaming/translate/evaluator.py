@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence, Set
 
-from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.expression import Expression, is_pattern
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.dsl.references import referenced
 from polars_spmd.streaming.operators.base import Operator
@@ -94,15 +94,18 @@ class Evaluator:
     def columns(
         self, source: Operator, expressions: Sequence[Expression], *, keep_rows: bool = True
     ) -> tuple[Operator, list[str]]:
-        """As `evaluate`, but each expression becomes a column of the table."""
-        if expressions and all(each.kind == "Column" for each in expressions):
+        """As `evaluate`, but each expression becomes a column of the table.
+
+        None has a name such as `^a$`, which the methods of a Series would take for a pattern.
+        """
+        if expressions and all(e.kind == "Column" and _is_usable(e) for e in expressions):
             return source, [each.fields for each in expressions]
         table, row_wise = self.evaluate(source, expressions, keep_rows=keep_rows)
-        computed = {self.new_name(): e for e in dict.fromkeys(row_wise) if e.column_name is None}
+        computed = {self.new_name(): e for e in dict.fromkeys(row_wise) if not _is_usable(e)}
         if computed:
             table = windows.with_columns(table, computed)
         names = {expression: name for name, expression in computed.items()}
-        return table, [names[e] if e.column_name is None else e.column_name for e in row_wise]
+        return table, [names.get(each) or str(each.column_name) for each in row_wise]
 
     def on_columns(
         self, source: Operator, parts: dict[str, Expression], *, paired: bool = False
@@ -121,3 +124,7 @@ class Evaluator:
             name: part.on_columns(*itertools.islice(columns, len(operands)))
             for (name, part), operands in zip(parts.items(), by_part, strict=True)
         }
+
+
+def _is_usable(expression: Expression) -> bool:
+    return expression.column_name is not None and not is_pattern(expression.column_name)

@@ -14,7 +14,6 @@ from polars_spmd.common.polars_compat import IS_POLARS_1
 # Notes a reduction that each rank computes, and gives the column of their results.
 Partial = Callable[[pl.Expr], pl.Expr]
 
-_WITHIN_FLOAT32 = 1e38
 _EPSILON = sys.float_info.epsilon
 # Float64 has enough bits to spare that a sum of these hardly rounds.
 _NARROW = (
@@ -38,9 +37,10 @@ class Moments:
     def _deviation(self) -> pl.Expr:
         """How far each rank's mean lies from that of all values."""
         count = self.count
+        sums = self._partial(self.values.sum())
+        rounded = sums / count - sums.sum() / self.total
         if self._dtype in _NARROW:
-            sums = self._partial(self.values.sum())
-            return sums / count - sums.sum() / self.total
+            return rounded
         # Rounding hides how large means differ. So each value is split into its leading bits and
         # the rest, and the two are summed apart.
         leading = self._partial(_leading_bits(self.values).sum())
@@ -48,7 +48,8 @@ class Moments:
         # Measured from one rank's, so that equal means differ by exactly zero.
         origin = _leading_bits(pl.when(count > 0).then(leading / count)).first(ignore_nulls=True)
         offset = (leading - count * origin) / count + (rest - rest.first(ignore_nulls=True))
-        return offset - (count * offset).sum() / self.total
+        exact = offset - (count * offset).sum() / self.total
+        return exact.fill_nan(rounded)  # Values beyond Float32 have no such leading bits.
 
     def _variances(self) -> pl.Expr:
         """Null for a rank without values, which every sum then leaves out."""
@@ -132,4 +133,4 @@ def entropy(partial: Partial, x: pl.Expr, base: float, normalize: bool) -> pl.Ex
 
 def _leading_bits(value: pl.Expr) -> pl.Expr:
     """The first 24 of a Float64's 53. Up to 2**29 such values of one size add up exactly."""
-    return value.clip(-_WITHIN_FLOAT32, _WITHIN_FLOAT32).cast(pl.Float32).cast(pl.Float64)
+    return value.cast(pl.Float32).cast(pl.Float64)

@@ -8,9 +8,22 @@ import numpy as np
 import polars as pl
 
 from polars_spmd.common.polars_compat import IS_POLARS_1
+from polars_spmd.common.schemas import frame_of
+from polars_spmd.streaming.dsl.expression import column
 
 # `x` has nulls, `odd` also NaN and infinity, and `k` many ties. `t` and `up` are sorted.
-x, y, odd, k, s, t, up, when = map(pl.col, ["x", "y", "odd", "k", "s", "t", "up", "when"])
+# Polars takes some of the names for patterns, unless they are given in this way.
+NAMES = {
+    "x": "x",
+    "y": "y",
+    "odd": "^odd$",
+    "k": "k",
+    "s": "*",
+    "t": "^t$",
+    "up": "",
+    "when": "when",
+}
+x, y, odd, k, s, t, up, when = map(column, NAMES.values())
 it = pl.element()
 
 
@@ -42,9 +55,7 @@ def table(height, seed):
         "up": (hours, pl.Int64),
         "when": (random.integers(0, height + 1, height), pl.Int32),
     }
-    return pl.DataFrame(
-        {name: pl.Series(values, dtype=dtype) for name, (values, dtype) in columns.items()}
-    )
+    return frame_of(pl.Series(NAMES[name], *each) for name, each in columns.items())
 
 
 def _ewm():
@@ -136,6 +147,7 @@ TOGETHER = {
         *(each.rle_id() for each in (k, odd, s.cast(pl.Categorical), pl.struct(k, s), k.is_null())),
         pl.rolling_corr(x, y, window_size=4),
         pl.rolling_cov(x, up, window_size=5, min_samples=2),
+        odd.interpolate() + odd.rank() + up.rolling_sum_by(t, "5h"),
         x.shift(k.max()),
         s.shift(-2, fill_value=s.min()),
         k.diff(pl.len().cast(pl.Int64) // -3),

@@ -8,7 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal, assert_series_equal
 
 import polars_spmd as spmd
-from tests.streaming.operators.modelling import ALONE, TOGETHER, table
+from tests.streaming.operators.modelling import ALONE, NAMES, TOGETHER, table
 from tests.support.ranks import check, cut, on_ranks
 
 pytestmark = [pytest.mark.filterwarnings("ignore::DeprecationWarning"), pytest.mark.timeout(120)]
@@ -83,7 +83,7 @@ def test_moments_far_from_zero_have_as_many_digits_as_in_plain_polars(moment):
 def test_ewm_over_shares_that_are_empty_or_begin_with_nulls_or_have_nothing_else():
     shares = [[None, None], [], [None, 1.0, None], [None], [], [None, None, 4.0, 2.0], [8.0]]
     parts = [pl.DataFrame({"x": each}, {"x": pl.Float64}) for each in shares]
-    rows = pl.concat(parts).with_columns(k=x.cast(pl.Int64), odd=x)
+    rows = pl.concat(parts).with_columns(x.alias(NAMES["odd"]), k=x.cast(pl.Int64))
     compare(QUERIES["ewm"], rows.with_columns(y=x), [*map(len, parts[:-1])], "by size")
 
 
@@ -188,7 +188,7 @@ def test_bad_input_raises_what_it_does_in_plain_polars(function, error):
 
 @pytest.mark.parametrize("heights", [(), (1, 0), (0, 9, 1, 0, 20, 7)])
 def test_describe_with_the_engine_as_the_default(heights):
-    rows = table(60, seed=1)
+    rows = table(60, seed=1).rename(dict(zip(NAMES.values(), NAMES, strict=True)))
     parts = cut(rows, *heights)
 
     def work(engine):
