@@ -35,7 +35,7 @@ _TIMED_VALUES = (pl.Float32, pl.Float64, pl.Int32, pl.Int64, pl.UInt32, pl.UInt6
 def family(part: Expression) -> tuple[Family, Hashable] | None:
     """What adds its column, and what the parts that share the operator have in common."""
     if part.operation in _BY_TIME:
-        return _by_time, (_BY_TIME[part.operation], part.operands[1])
+        return _by_time, (part.operation == "InterpolateBy", part.operands[1])
     if part.operation.startswith("Ewm"):
         return _ewm, None
     if part.operation == "RLEID":
