@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import polars as pl
-import polars.selectors as cs
 
 from polars_spmd.common.schemas import empty_frame
 from polars_spmd.streaming.dsl.expression import Expression, column
@@ -37,7 +36,9 @@ class WithArguments(Operator):
         That needs no strategy, and has the same exchanges whatever the literals are.
         """
         self._name, self._function, self._build = name, function, build
-        row = empty_frame(arguments.schema).clear(1).with_columns(cs.numeric().fill_null(0))
+        row = (
+            empty_frame(arguments.schema).clear(1).with_columns(pl.selectors.numeric().fill_null(0))
+        )
         self._example = build(self._given(row))
         super().__init__([source, arguments], self._example.schema)
         self.multiplies_rows = self._example.multiplies_rows
