@@ -67,9 +67,10 @@ class Ewm(PrefixFunction[_EwmSummary]):
         self._has_variance = self._kind in ("Std", "Var")
         self._corrects_bias = self._has_variance and not options["bias"]
         self._least = options["min_periods" if IS_POLARS_1 else "min_samples"]
-        floats = np.finfo(np.float32 if dtype == pl.Float32 else np.float64)
+        self._float = np.float32 if dtype == pl.Float32 else np.float64
+        floats = np.finfo(self._float)
         self._moderate = float(floats.max) ** _MODERATE
-        self._decay = float(1 - floats.dtype.type(self._alpha))
+        self._decay = float(1 - self._float(self._alpha))
         tiny = float(floats.smallest_subnormal)
 
         def values_until(weight: float) -> int:
@@ -199,7 +200,7 @@ class Ewm(PrefixFunction[_EwmSummary]):
             added = taken = own.first_weight * (decayed / (decayed + self._alpha))
             to_earlier, to_first = earlier.mean - first - own.drift, -own.drift
         weight = own.weight + (added - taken)
-        shift = (added * to_earlier - taken * to_first) / weight
+        shift = added / weight * to_earlier - taken / weight * to_first
         mean = np.where(np.isfinite(own.mean), own.mean + shift, own.mean)
         if not np.isfinite(earlier.mean):
             mean = shift = mean * math.nan
@@ -223,7 +224,8 @@ class Ewm(PrefixFunction[_EwmSummary]):
         correction = 2 * state.pairs if self._corrects_bias else np.ones(1)
         if IS_POLARS_1:  # It subtracts the squared weights, which loses a small correction.
             correction = 1 - (1 - correction)
-        variance = state.variance / correction
+        correction = correction.astype(self._float)  # After a long gap it underflows, as in Polars.
+        variance = state.variance * (1 / correction)
         return np.sqrt(variance) if self._kind == "Std" else variance, correction > 0
 
 

@@ -81,8 +81,9 @@ class RandomRows(Operator):
         total = sum(map(sum, heights))
         size = self._size(total)
         if is_seeded or size is None or total <= context.settings.drawn_rows:
-            del stretches
-            rows = self._rows.run(context, table, lambda _: self._positions(context, total, size))
+            del stretches  # The draw may need its room.
+            positions = self._positions(context, total, size)
+            rows = self._rows.run(context, table, lambda _: positions)
         else:
             rows = self._drawn_by_all(context, table, stretches, heights, size)
         return Partition.of(rows, size or 0)
@@ -92,9 +93,11 @@ class RandomRows(Operator):
         check_count(total, "a sample with a seed")
         positions = MemoryTable(pl.Series(dtype=index_type()).to_frame())
         if context.is_root:
-            is_sparse = (size or 0) < _FEW * total and total > context.settings.drawn_rows
-            count = 2 * (size or 0) + (0 if is_sparse else total)
-            room = context.workspace.require(count * _BYTES_OF_POSITION, _DRAW, _REMEDY)
+            is_sparse, room = False, None
+            if total > context.settings.drawn_rows:
+                is_sparse = (size or 0) < _FEW * total
+                count = 2 * (size or 0) + (0 if is_sparse else total)
+                room = context.workspace.require(count * _BYTES_OF_POSITION, _DRAW, _REMEDY)
             drawn = self._sparse(total) if is_sparse else self._of(_range(total))
             positions = MemoryTable(drawn.to_frame(""), room)
         on_root = Partition.of(positions, size or 0, SINGLE)

@@ -6,11 +6,13 @@ Only the counts decide, so an unlucky sample costs a round and never the answer.
 """
 
 import bisect
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -124,11 +126,14 @@ class _Selector:
         for its, (_, held, room), *others in zip(crowded, own, *by_rank, strict=True):
             spans = spans_of(np.sum([heights for heights, _ in others], axis=0).tolist())
             kept = set.intersection(*(numbers for _, numbers in others))
-            starts, narrower = [span.start for span in spans], by_column[its[0].name]
-            for at, search in enumerate(its):
-                number = bisect.bisect_right(starts, search.positions[0]) - 1
-                if number in kept and search.positions[-1] in (span := spans[number]):
-                    narrower[at] = replace(search, span=span, held=held[number], reservation=room)
+            bucket_of = partial(bisect.bisect_right, [span.stop for span in spans])
+            narrower = by_column[its[0].name] = []
+            for search in its:
+                for at, positions in itertools.groupby(search.positions, bucket_of):
+                    part = replace(search, positions=[*positions])
+                    if at in kept:
+                        part = replace(part, span=spans[at], held=held[at], reservation=room)
+                    narrower.append(part)
         return [search for its in by_column.values() for search in its]
 
     def _buckets(
@@ -175,6 +180,7 @@ class _Selector:
         """Collective: one round. Returns the searches that go on."""
         size = self._context.settings.selection_rows
         most = math.inf if is_last else size * _SAMPLES_SENT_WHOLE
+        searches = _merged(searches, most)
         rates = [1 if len(each.span) <= most else size / len(each.span) for each in searches]
         pooled = _pooled(self._context, samples, [*map(self._sample, searches, rates)])
         unsampled, split = [], []
@@ -275,6 +281,17 @@ class _Selector:
                 pivot = middle.low if part == 1 else middle.high
                 assert pivot is not None
                 self.found.update({(search.name, each): pivot for each in positions})
+
+
+def _merged(searches: Sequence[_Search], most: float) -> list[_Search]:
+    """One search for each interval of at most so many values, which is then sent only once."""
+    alike: defaultdict[object, list[_Search]] = defaultdict(list)
+    for at, search in enumerate(searches):
+        alike[(search.name, search.span) if len(search.span) <= most else at].append(search)
+    return [
+        replace(its[0], positions=[at for each in its for at in each.positions])
+        for its in alike.values()
+    ]
 
 
 def _sorted(values: pl.Series) -> pl.Series:

@@ -35,6 +35,8 @@ def exploded(evaluator: "Evaluator", source: Operator, name: str, part: Expressi
     """`over(mapping_strategy="explode")`: each group's values, in the order of their first rows."""
     if all(shapes.is_single_constant(source, key) for key in partition_keys(part)):
         raise Unsupported(f"{shapes.function_name(part)} has no keys to spread the rows by")
+    if not part.children[0].reads_rows:  # Polars may drop the window around it.
+        raise Unsupported(f"{shapes.function_name(part)} is a window of a constant")
     table, keys = evaluator.columns(source, partition_keys(part))
     keys, first = list(dict.fromkeys(keys)), evaluator.new_name()
     table = RowIndex(table, index := evaluator.new_name())

@@ -78,6 +78,10 @@ def _ewm(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
 
 def _by_time(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     typed = _in_result_types(source, parts, _TIMED_VALUES.__contains__)
+    for name, part in typed.items():
+        values, times = part.operands
+        if part.operation != "InterpolateBy" and probes.dtype(source, times) == pl.UInt64:
+            typed[name] = part.with_children([values, times.cast(pl.Int64(), strict=False)])
     table, outputs = evaluator.on_columns(source, typed, paired=True)
     first = next(iter(outputs.values()))
     by = first.operands[1].fields

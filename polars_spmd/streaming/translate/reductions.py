@@ -228,17 +228,38 @@ def _estimates(evaluator: "Evaluator", source: Operator, parts: dict[str, Expres
 
 def _spearman(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
     """Pearson's correlation of the ranks, among the rows that have both values."""
-    table, names = evaluator.columns(source, part.operands, keep_rows=False)
+    table, names = evaluator.columns(source, _in_one_type(source, part), keep_rows=False)
     x, y = map(column, names)
     pairs = Filter(table, [Expression.of(x.is_not_null() & y.is_not_null())])
     value = pl.corr(x.rank(), y.rank())
+    if IS_POLARS_1:
+        value = value.fill_null(math.nan)
     if part.options["method"]["SpearmanRank"] and table.schema[names[0]].is_float():
-        floats = [column(each) for each in names if table.schema[each].is_float()]
-        has_nan = pl.any_horizontal(each.is_nan() for each in floats).any()
-        value = pl.when(has_nan).then(math.nan).otherwise(value)
+        value = pl.when((x.is_nan() | y.is_nan()).any()).then(math.nan).otherwise(value)
     row, (result,) = evaluator.evaluate(pairs, [Expression.of(value)], keep_rows=False)
     schema = probes.schema(source, {name: part})
     return Project(row, schema, {name: result.cast(schema[name])})
+
+
+def _in_one_type(source: Operator, part: Expression) -> list[Expression]:
+    """The operands of a correlation, cast to their supertype, in which values may tie."""
+    first, second = dtypes = probes.dtypes(source, part.operands)
+    numbers = [each.is_numeric() or each == pl.Boolean for each in dtypes]
+    is_known = all(
+        is_number or e.is_temporal() for is_number, e in zip(numbers, dtypes, strict=True)
+    )
+    # Polars 1.44 declares a narrow float where it gives a Float64.
+    is_misdeclared = IS_POLARS_1 and probes.dtype(source, part) != pl.Float64
+    if is_misdeclared or not (first == second or (is_known and any(numbers))):
+        raise Unsupported(f"{function_name(part)} is on the types {first} and {second}")
+    if first == second:
+        return [*part.operands]
+    pairs = zip(part.operands, numbers, strict=True)
+    operands = [
+        e if is_number else Expression.build(pl.Expr.to_physical, e) for e, is_number in pairs
+    ]
+    common = probes.dtype(source, Expression.build(pl.coalesce, *operands))
+    return [each.cast(common) for each in operands]
 
 
 def _get(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:

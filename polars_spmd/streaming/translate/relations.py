@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING
 
 import polars as pl
 
+from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.unsupported import Unsupported
 from polars_spmd.streaming.operators.base import Operator
-from polars_spmd.streaming.operators.concat import Union
+from polars_spmd.streaming.operators.concat import Union, Zip
 from polars_spmd.streaming.operators.fallback import OnRoot
 from polars_spmd.streaming.operators.rowwise import Project
 from polars_spmd.streaming.operators.search_sorted import SearchSorted
@@ -57,7 +58,8 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
     if part.operation in ("Append", "ConcatExpr"):
         return Union([_selected(evaluator, source, each, schema) for each in part.operands])
     if part.operation == "ExtendConstant":
-        pieces = part.operands[0], Expression.build(pl.repeat, *part.operands[1:])
+        added = Expression.build(pl.repeat, *part.operands[1:]).cast(schema[name], strict=False)
+        pieces = part.operands[0], added
         return Union([_selected(evaluator, source, each, schema) for each in pieces])
     if part.operation == "SearchSorted":
         return _search_sorted(evaluator, source, name, part)
@@ -75,10 +77,7 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
     if part.operation in nearby.SHIFTS and not shapes.has_constant_arguments(source, part):
         return nearby.by_arguments(evaluator, source, name, part)
     if shapes.pairs_rows(part):
-        if any(shape_of(source, each) is Shape.SCALAR for each in part.operands):
-            raise Unsupported(f"{function_name(part)} pairs a column with a single value")
-        table, names = evaluator.columns(source, part.operands, keep_rows=False)
-        return _selected(evaluator, table, part.on_columns(*names), schema)
+        return _paired(evaluator, source, name, part)
     by = part.operands[_KEYS.get(part.operation, len(part.operands)) :]
     operands = [*(each.operands[0] for each in parts.values()), *by]
     table, names = evaluator.columns(source, operands, keep_rows=False)
@@ -107,6 +106,20 @@ def gathered(evaluator: "Evaluator", source: Operator, name: str, part: Expressi
     if not positions.schema[name].is_integer():
         raise Unsupported(f"{function_name(part)} has positions that are not integers")
     return Take(values, positions, null_beyond_end=part.fields["null_on_oob"])
+
+
+def _paired(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
+    if any(shape_of(source, each) is Shape.SCALAR for each in part.operands):
+        raise Unsupported(f"{function_name(part)} pairs a column with a single value")
+    operands = {evaluator.new_name(): each for each in part.operands}
+    sides = [
+        _selected(evaluator, source, e, probes.schema(source, {n: e})) for n, e in operands.items()
+    ]
+    repeats = part.operation == "RollingExpr" and not IS_POLARS_1
+    table = Zip(sides, "repeat single rows" if repeats else "equal")
+    return _selected(
+        evaluator, table, part.on_columns(*operands), probes.schema(source, {name: part})
+    )
 
 
 def _search_sorted(

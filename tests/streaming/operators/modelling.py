@@ -69,6 +69,7 @@ def _ewm():
                 if not (IS_POLARS_1 and alpha == 0.999999):  # Its correction is all rounding there.
                     yield values.ewm_std(**options, adjust=adjust)
     yield y.cast(pl.Float32).ewm_var(span=5)
+    yield (y * 1e307).ewm_mean(span=900)
     yield (k > 1).ewm_mean(span=5)
 
 
@@ -81,6 +82,7 @@ def _by_time():
         yield values.interpolate_by(t)
         yield values.interpolate_by(when)
     yield x.reverse().interpolate_by(t)
+    yield x.ewm_mean_by(up.cast(pl.UInt64) + (2**63 - 40), half_life="9i")
     yield y.cast(pl.Float32).ewm_mean_by(t.dt.date(), half_life="1d")
 
 
@@ -96,6 +98,7 @@ def _bins():
         yield values.bin_quantiles(5, labels=False, include_intervals=True)
         yield values.bin_quantiles([0, 0.5], labels=["a", "b", "c"], right_closed=True)
     yield x.bin_quantiles(1, labels=False)
+    yield x.bin_quantiles(100, labels=False)
     for values in (odd, k, s, s.cast(pl.Categorical), k > 1):
         yield values.bin_ranks(5, labels=False)
         yield values.bin_ranks([0, 0.5, 1], labels=[*"abcd"], include_intervals=True)
@@ -120,6 +123,10 @@ def _reductions():
         if not IS_POLARS_1:
             yield values.quantile([0.1, 0.25, 0.5, 1], "linear")
     yield pl.corr(odd, k, method="spearman", propagate_nans=True)
+    yield pl.corr(up, odd.fill_null(math.nan), method="spearman", propagate_nans=True)
+    yield pl.corr(up + 2**60, t, method="spearman")
+    yield pl.corr(up + 2**56, y, method="spearman")
+    yield pl.corr(x.filter(x > 99), y.filter(x > 99), method="spearman")
     yield pl.corr(x.shuffle(1), y)
     yield pl.corr(up.filter(k > 0), y.filter(k > 0), method="spearman")
     yield x.quantile(k.max().fill_null(0) / 4)
@@ -188,6 +195,7 @@ ALONE = {
         x.diff(-1, "drop"),
         k.extend_constant(7, 2),
         x.extend_constant(1, 2),
+        k.cast(pl.Int8).extend_constant(300, 2),
         x.drop_nulls().shift(k.max()),
         x.extend_constant(x.max(), pl.len()),
         pl.concat([k, up]),

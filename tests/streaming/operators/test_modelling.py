@@ -161,6 +161,16 @@ def test_a_seeded_shuffle_beyond_the_memory_limit_names_the_remedy():
         on_parts(x.shuffle(1).first(), [many] * 2, memory_limit="64MiB")
 
 
+def test_a_draw_beside_other_work_under_a_low_memory_limit():
+    rows = pl.DataFrame({"x": np.arange(150_000.0), "y": np.arange(150_000) % 7})
+
+    def query(table):
+        running = x.cum_sum().over(y, mapping_strategy="explode")
+        return table.sort(y, x).select(x.shuffle(3), y=running, z=x.shuffle().sum())
+
+    check(query, cut(rows, 50_000, 50_000), strategies=["unforced"], memory_limit="8MiB")
+
+
 def test_search_sorted_in_a_column_that_is_not_sorted_is_a_fallback():
     parts = cut(pl.DataFrame({"x": [1, 5, 9, 2, 3, 4]}), 3)
     with pytest.raises(spmd.FallbackError, match="not sorted"):
@@ -172,6 +182,7 @@ def test_search_sorted_in_a_column_that_is_not_sorted_is_a_fallback():
     ("function", "error"),
     [
         (x.interpolate_by(y), pl.exceptions.InvalidOperationError),
+        (x.interpolate_by(y.head(1)), pl.exceptions.PolarsError),
         (x.reshape((-1, 4)), pl.exceptions.InvalidOperationError),
         (x.quantile(x.max()), pl.exceptions.ComputeError),
         (x.hist([2.0, 1.0]), pl.exceptions.ComputeError),
