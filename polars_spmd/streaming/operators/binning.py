@@ -22,6 +22,8 @@ from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 
 _Counts = npt.NDArray[np.int64]
+# Larger intermediate columns would each take fresh memory from the system.
+_BLOCK_ROWS = 1 << 18
 
 
 def extremes(values: pl.Series) -> pl.Series:
@@ -141,14 +143,24 @@ class _RankBins(_QuantileBins):
             self._cuts = [int(each * count) + (each * count % 1 >= 0.5) for each in self._spec]
         return [[each] for each in self._cuts if each < count]
 
-    def _located(self, values: pl.Series) -> tuple[pl.Series, pl.Series, _Counts]:
+    def _located(self, values: pl.Series) -> tuple[npt.NDArray[np.uint32], _Counts, _Counts]:
         """Each value's first break that is not below it, the rows that tie, and counts of both."""
-        numbers = self._breaks.search_sorted(values, "left")
-        tied = (values == self._breaks.extend_constant(None, 1).gather(numbers)).arg_true()
-        present = numbers.filter(values.is_not_null()) if values.has_nulls() else numbers
-        size = len(self._breaks) + 1
-        counts = [np.bincount(each.to_numpy(), minlength=size) for each in (present, numbers[tied])]
-        return numbers, tied, np.array(counts)
+        numbers, tied = np.empty(len(values), np.uint32), []
+        counts, ends = (
+            np.zeros((2, len(self._breaks) + 1), np.int64),
+            self._breaks.extend_constant(None, 1),
+        )
+        for start in range(0, len(values), _BLOCK_ROWS):
+            block = values.slice(start, _BLOCK_ROWS)
+            found = self._breaks.search_sorted(block, "left")
+            ties = (block == ends.gather(found)).arg_true()
+            present = found.filter(block.is_not_null()) if block.has_nulls() else found
+            counts += [
+                np.bincount(e.to_numpy(), minlength=len(ends)) for e in (present, found[ties])
+            ]
+            numbers[start : start + len(block)] = found.to_numpy()
+            tied.append(start + ties.to_numpy().astype(np.int64))
+        return numbers, np.concatenate(tied), counts
 
     def summary(self, *operands: pl.Series) -> _Counts:
         self._stretches += 1
@@ -161,14 +173,13 @@ class _RankBins(_QuantileBins):
 
     def values(self, before: Any, after: Any, *operands: pl.Series) -> pl.Series:
         (values,) = operands
-        numbers, tied, own = self._only or self._located(values)
+        bins, tied, own = self._only or self._located(values)
         up_to_break, ties = np.sum([e for e in (before, own, after) if e is not None], axis=0)
         first_ranks = up_to_break.cumsum() - ties + (0 if before is None else before[1])
         # Sorted by their breaks, the tied rows have consecutive ranks.
-        tied = tied[np.argsort(numbers[tied].shrink_dtype().to_numpy(), kind="stable")]
+        tied = tied[np.argsort(bins[tied].astype(np.min_scalar_type(len(ties))), kind="stable")]
         ranks = np.arange(len(tied)) + np.repeat(first_ranks - (own[1].cumsum() - own[1]), own[1])
-        bins = numbers.to_numpy().copy()
-        bins[tied.to_numpy()] = np.searchsorted(self._cuts, ranks, "right")
+        bins[tied] = np.searchsorted(self._cuts, ranks, "right")
         numbers = pl.Series(bins, dtype=pl.UInt32)
         if values.has_nulls():
             numbers = numbers.set(values.is_null(), None)

@@ -72,7 +72,7 @@ def scanned(
     *,
     keeps_rows: bool,
 ) -> MaterializedTable:
-    """Collective. The functions' results, with `keeps_rows` beside the table's columns."""
+    """Collective. The functions' results, with `keeps_rows` beside the table's other columns."""
     stretches = Stretches(context, [table])
     read = table.select(sorted(columns_of(each.expression for each in functions.values())))
 
@@ -104,7 +104,8 @@ def scanned(
             operands = function.operands(rows)
             values = function.values(*others[span], *operands) if span else function.no_values
             columns.append(values.alias(name))
-        return rows.hstack(columns) if keeps_rows else frame_of(columns)
+        kept = [each for each in rows if keeps_rows and each.name not in functions]
+        return frame_of([*kept, *columns])
 
     with context.recorder.computing(None):
         return stretches.map(results)

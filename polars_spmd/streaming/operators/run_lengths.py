@@ -7,7 +7,7 @@ import polars as pl
 from polars_spmd.common.schemas import Schema
 from polars_spmd.streaming.dsl.batch_steps import visiting
 from polars_spmd.streaming.dsl.expression import Expression
-from polars_spmd.streaming.operators.base import Operator, assigned, named
+from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, named
 from polars_spmd.streaming.operators.prefix_scan import PrefixFunction, scanned
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
@@ -28,35 +28,35 @@ def _is_one_run(last: pl.Series, first: pl.Series) -> bool:
     return bool(pl.concat([last.tail(1), first.head(1)], rechunk=True).rle_id()[1] == 0)
 
 
-class RunNumbers(PrefixFunction[_RunSummary]):
-    """`rle_id`."""
-
-    def summary(self, *operands: pl.Series) -> _RunSummary:
-        (values,) = operands
-        changes = values.slice(1).ne_missing(values.head(-1)).sum() if len(values) > 1 else 0
-        return _RunSummary(values.gather([0]), values.gather([-1]), 1 + int(changes))
+class _AcrossRanks(PrefixFunction[_RunSummary]):
+    """Mends the result that Polars has given for each rank's rows alone, as they streamed in."""
 
     def merge(self, earlier: _RunSummary, later: _RunSummary) -> _RunSummary:
         goes_on, first_length = _is_one_run(earlier.last, later.first), earlier.first_length
         if goes_on and earlier.runs == 1:
             first_length += later.first_length
-        return _RunSummary(
-            earlier.first, later.last, earlier.runs + later.runs - goes_on, first_length
-        )
+        runs = earlier.runs + later.runs - goes_on
+        return _RunSummary(earlier.first, later.last, runs, first_length)
 
-    def values(
-        self, before: _RunSummary | None, after: _RunSummary | None, *operands: pl.Series
-    ) -> pl.Series:
-        numbers = self.plain(*operands)
+
+class _Renumbered(_AcrossRanks):
+    """Its operands are the values, and the numbers of their runs on this rank."""
+
+    def summary(self, *operands: pl.Series) -> _RunSummary:
+        values, numbers = operands
+        return _RunSummary(values.gather([0]), values.gather([-1]), numbers[-1] - numbers[0] + 1)
+
+    def values(self, before: _RunSummary | None, _: object, *operands: pl.Series) -> pl.Series:
+        values, numbers = operands
         if before is None:
             return numbers
-        offset = before.runs - _is_one_run(before.last, *operands)
+        offset = before.runs - _is_one_run(before.last, values) - numbers[0]
         check_count(offset + numbers[-1], "rle_id()")
         return numbers + pl.Series([offset], dtype=self.dtype)
 
 
-class _WholeRuns(RunNumbers):
-    """Joins the runs that each rank has found. A run belongs to the stretch in which it begins."""
+class _WholeRuns(_AcrossRanks):
+    """Its operand is this rank's runs. One that goes on belongs to the stretch where it begins."""
 
     looks_ahead = True
 
@@ -78,6 +78,26 @@ class _WholeRuns(RunNumbers):
             pl.Series(lengths.name, [length], lengths.dtype).to_frame().hstack([values.tail(1)])
         )
         return runs.head(-1).append(longer.to_struct())
+
+
+class RunNumbers(AddsColumns):
+    """`rle_id` of columns."""
+
+    def describe(self) -> str:
+        return f"prefix scan {assigned(self.outputs)}"
+
+    def declare(self, exchanges: Exchanges) -> None:
+        self._ends = exchanges.add(Kind.ALL_GATHER, "each rank's first and last run")
+
+    def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
+        own = context.table(inputs[0].then(self.apply(inputs[0].frame)))
+        functions = {
+            name: _Renumbered(
+                each.with_inputs([*each.operands, Expression.column(name)]), self.schema[name]
+            )
+            for name, each in self.outputs.items()
+        }
+        return inputs[0].then(scanned(context, self._ends, own, functions, keeps_rows=True))
 
 
 class RunLengths(Operator):

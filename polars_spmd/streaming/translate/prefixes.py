@@ -39,7 +39,7 @@ def family(part: Expression) -> tuple[Family, Hashable] | None:
     if part.operation.startswith("Ewm"):
         return _ewm, None
     if part.operation == "RLEID":
-        return _scan_with(RunNumbers), None
+        return _run_numbers, None
     if part.operation in ("Bin", "QCut"):
         return _scan_with(EqualWidthBins) if kind_of(part) == "Intervals" else _binning, None
     return None
@@ -52,6 +52,10 @@ def _scan_with(function: type[PrefixFunction[Any]]) -> Family:
         return PrefixScan(table, outputs, probes.schema(source, parts), function)
 
     return add
+
+
+def _run_numbers(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
+    return RunNumbers(*evaluator.on_columns(source, parts), probes.schema(source, parts))
 
 
 def _in_type(part: Expression, dtype: pl.DataType) -> Expression:
