@@ -23,6 +23,8 @@ _BLOCK = 1 << 14
 # Below this power of the largest float, no weighted sum of squares overflows.
 _MODERATE = 0.4
 _NEGLIGIBLE = 1e-24
+# With the columns that it is computed from.
+_BYTES_OF_STATE = 100
 _LAST = slice(-1, None)
 
 
@@ -80,6 +82,10 @@ class Ewm(PrefixFunction[_EwmSummary]):
         # After so many values, the weight of all before them has underflowed. Unless those were far
         # larger, they stop showing in the result much sooner.
         self._reach, self._usual_reach = values_until(tiny), values_until(_NEGLIGIBLE)
+
+    def working_bytes(self, height: int) -> int:
+        mixed = min(height, self._usual_reach)
+        return mixed * _BYTES_OF_STATE if mixed > _BLOCK else 0
 
     def summary(self, *operands: pl.Series) -> _EwmSummary:
         (values,) = operands

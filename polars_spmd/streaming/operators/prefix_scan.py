@@ -39,6 +39,10 @@ class PrefixFunction(Generic[_S]):
     def no_values(self) -> pl.Series:
         return pl.Series(dtype=self.dtype)
 
+    def working_bytes(self, height: int) -> int:
+        """What it needs for so many rows, if that is far more than its operands and result."""
+        return 0
+
     def operands(self, rows: pl.DataFrame) -> list[pl.Series]:
         return [rows.get_column(each.fields) for each in self.expression.operands]
 
@@ -73,7 +77,8 @@ def scanned(
     keeps_rows: bool,
 ) -> MaterializedTable:
     """Collective. The functions' results, with `keeps_rows` beside the table's other columns."""
-    stretches = Stretches(context, [table])
+    extra_bytes = max(each.working_bytes(table.height) for each in functions.values())
+    stretches = Stretches(context, [table], extra_bytes=extra_bytes)
     read = table.select(sorted(columns_of(each.expression for each in functions.values())))
 
     def summaries(span: range) -> list[Any]:

@@ -16,7 +16,7 @@ _FORCED_STRETCHES = 3
 class Stretches:
     """Spans of positions that cover some tables, and that each fit in memory.
 
-    There is at least one, and only one if the tables are in memory and fit any GPU.
+    There is at least one, and only one if the tables are in memory, fit any GPU, and leave room.
     """
 
     def __init__(
@@ -24,17 +24,25 @@ class Stretches:
         context: ExecutionContext,
         tables: Sequence[MaterializedTable],
         height: int | None = None,
+        extra_bytes: int = 0,
     ) -> None:
-        """`height` is the number of positions, if not the tallest table's."""
+        """`height` is the number of positions, if not the tallest table's.
+
+        A step that needs more than the usual copies gives the `extra_bytes` for all positions.
+        """
         self._workspace = context.workspace
         if height is None:
             height = max((table.height for table in tables), default=0)
         count = 1
         room = context.workspace.device_room
         is_beyond_device = room is not None and _COPIES * sum(t.bytes for t in tables) > room
-        if is_beyond_device or any(table.rows is None for table in tables):
+        is_whole = not is_beyond_device and all(table.rows is not None for table in tables)
+        if is_whole and extra_bytes:
+            self._extra_room = context.workspace.reserve(extra_bytes)
+            is_whole = self._extra_room is not None
+        if not is_whole:
             self._room = context.workspace.reserve_piece()
-            count += _COPIES * sum(table.bytes for table in tables) // self._room.bytes
+            count += (_COPIES * sum(t.bytes for t in tables) + extra_bytes) // self._room.bytes
             count = _FORCED_STRETCHES if self._workspace.always_spill else count
             count = max(1, min(height, count))
         self.spans = [

@@ -1,15 +1,11 @@
 """Translates expressions that reduce the whole table to one value."""
 
-import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import polars as pl
 
-from polars_spmd.common.dtypes import inner_dtypes
-from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression, column
 from polars_spmd.streaming.dsl.operations import ROW_WISE
 from polars_spmd.streaming.dsl.unsupported import Unsupported
@@ -20,9 +16,8 @@ from polars_spmd.streaming.operators.concat import Zip
 from polars_spmd.streaming.operators.distinct import Distinct
 from polars_spmd.streaming.operators.fallback import OnRoot
 from polars_spmd.streaming.operators.positional import RowIndex
-from polars_spmd.streaming.operators.quantiles import APPROXIMATE, Quantile, Quantiles
 from polars_spmd.streaming.operators.rowwise import Filter, Project
-from polars_spmd.streaming.translate import arguments, probes, relations
+from polars_spmd.streaming.translate import correlations, probes, quantiles, relations
 from polars_spmd.streaming.translate.partials import Decomposer, is_separable, reduced
 from polars_spmd.streaming.translate.shapes import (
     Shape,
@@ -53,7 +48,7 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
         return OnRoot([], {name: pl.Boolean()}, "one row", lambda: row, bounded=True)
     tables = []
     in_one_pass = {}
-    quantiles: defaultdict[Expression | None, dict[str, Expression]] = defaultdict(dict)
+    selections: defaultdict[Expression | None, dict[str, Expression]] = defaultdict(dict)
     estimates: defaultdict[Expression | None, dict[str, Expression]] = defaultdict(dict)
     for name, part in parts.items():
         if not is_reduction(part):
@@ -61,11 +56,11 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
         elif part.operation == "Product" and probes.dtype(source, part).is_float():
             tables.append(_product(evaluator, source, name, part))
         elif part.operation in _QUANTILES and not has_constant_arguments(source, part):
-            tables.append(_computed_quantile(evaluator, source, name, part))
+            tables.append(quantiles.by_argument(evaluator, source, name, part))
         elif part.operation in (*_QUANTILES, "ApproxNUnique"):
             values = part.operands[0]
             is_column = values.kind == "Column" or shape_of(source, values) is Shape.ROWS
-            batches = quantiles if part.operation in _QUANTILES else estimates
+            batches = selections if part.operation in _QUANTILES else estimates
             batches[None if is_column else values][name] = part
         elif part.operation == "Correlation" and not all(
             each.reads_rows and shape_of(source, each) is not Shape.SCALAR for each in part.operands
@@ -74,7 +69,7 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
                 f"{function_name(part)} pairs a column with a constant or single value"
             )
         elif part.operation == "Correlation" and "SpearmanRank" in part.options["method"]:
-            tables.append(_spearman(evaluator, source, name, part))
+            tables.append(correlations.spearman(evaluator, source, name, part))
         elif special := _SPECIAL.get(part.operation):
             tables.append(special(evaluator, source, name, part))
         elif all(
@@ -86,7 +81,7 @@ def one_row(evaluator: "Evaluator", source: Operator, parts: dict[str, Expressio
         else:
             table, names = evaluator.columns(source, reduced(part), keep_rows=False)
             tables.append(_aggregate(table, {name: part.on_columns(*names)}))
-    tables += [_quantiles(evaluator, source, each) for each in quantiles.values()]
+    tables += [quantiles.in_one_selection(evaluator, source, each) for each in selections.values()]
     tables += [_estimates(evaluator, source, each) for each in estimates.values()]
     if in_one_pass:
         tables.append(_in_one_pass(evaluator, source, in_one_pass))
@@ -173,50 +168,6 @@ def _at_best(evaluator: "Evaluator", source: Operator, name: str, part: Expressi
     return _aggregate(best_rows, {name: Expression.of(column(value).first())})
 
 
-def _quantiles(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression]) -> Operator:
-    """Of operands that are equally long."""
-    operands = [part.operands[0] for part in parts.values()]
-    table, names = evaluator.columns(source, operands, keep_rows=False)
-    constant = functools.cache(probes.constant)
-    dtypes = probes.schema(source, parts)
-    outputs, schema, lists = {}, {}, {}
-    for (name, part), values in zip(parts.items(), names, strict=True):
-        fractions = constant(part.children[1]) if part.kind == "Function" else 0.5
-        # Polars 1.44 declares a number where it gives a list.
-        if not isinstance(fractions, pl.Series) or fractions.is_empty() or IS_POLARS_1:
-            outputs[name], schema[name] = _quantile(table, values, part, fractions), dtypes[name]
-            continue
-        items = {evaluator.new_name(): _quantile(table, values, part, each) for each in fractions}
-        outputs |= items
-        schema |= dict.fromkeys(items, *inner_dtypes(dtypes[name]))
-        lists[name] = Expression.of(pl.concat_list(*items))
-    row = Quantiles(table, outputs, schema)
-    return Project(row, dtypes, lists) if lists else row
-
-
-def _quantile(table: Operator, values: str, part: Expression, fraction: object) -> Quantile:
-    if not isinstance(fraction, int | float) or not 0 <= fraction <= 1:
-        raise Unsupported(f"{function_name(part)} does not ask for quantiles from 0 to 1")
-    if part.operation != "ApproxQuantile":
-        method = part.options["method"].lower() if part.kind == "Function" else None
-        return Quantile(values, fraction, method)
-    if table.schema[values].is_nested():
-        raise Unsupported(f"{function_name(part)} is on the type {table.schema[values]}")
-    return Quantile(values, fraction, APPROXIMATE)
-
-
-def _computed_quantile(
-    evaluator: "Evaluator", source: Operator, name: str, part: Expression
-) -> Operator:
-    def build(table: Operator, given: Expression) -> Operator:
-        quantile = _quantile(table, name, given, probes.constant(given.children[1]))
-        return Quantiles(table, {name: quantile}, probes.schema(source, {name: part}))
-
-    row = arguments.computed(evaluator, source, name, part, build, name)
-    row.bounded = True
-    return row
-
-
 def _estimates(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression]) -> Operator:
     """`approx_n_unique` of operands that are equally long."""
     operands = [part.operands[0] for part in parts.values()]
@@ -224,42 +175,6 @@ def _estimates(evaluator: "Evaluator", source: Operator, parts: dict[str, Expres
     if any(table.schema[name].is_nested() for name in names):
         raise Unsupported("approx_n_unique counts nested values")
     return ApproximateDistinct(table, dict(zip(parts, names, strict=True)))
-
-
-def _spearman(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:
-    """Pearson's correlation of the ranks, among the rows that have both values."""
-    table, names = evaluator.columns(source, _in_one_type(source, part), keep_rows=False)
-    x, y = map(column, names)
-    pairs = Filter(table, [Expression.of(x.is_not_null() & y.is_not_null())])
-    value = pl.corr(x.rank(), y.rank())
-    if IS_POLARS_1:
-        value = value.fill_null(math.nan)
-    if part.options["method"]["SpearmanRank"] and table.schema[names[0]].is_float():
-        value = pl.when((x.is_nan() | y.is_nan()).any()).then(math.nan).otherwise(value)
-    row, (result,) = evaluator.evaluate(pairs, [Expression.of(value)], keep_rows=False)
-    schema = probes.schema(source, {name: part})
-    return Project(row, schema, {name: result.cast(schema[name])})
-
-
-def _in_one_type(source: Operator, part: Expression) -> list[Expression]:
-    """The operands of a correlation, cast to their supertype, in which values may tie."""
-    first, second = dtypes = probes.dtypes(source, part.operands)
-    numbers = [each.is_numeric() or each == pl.Boolean for each in dtypes]
-    is_known = all(
-        is_number or e.is_temporal() for is_number, e in zip(numbers, dtypes, strict=True)
-    )
-    # Polars 1.44 declares a narrow float where it gives a Float64.
-    is_misdeclared = IS_POLARS_1 and probes.dtype(source, part) != pl.Float64
-    if is_misdeclared or not (first == second or (is_known and any(numbers))):
-        raise Unsupported(f"{function_name(part)} is on the types {first} and {second}")
-    if first == second:
-        return [*part.operands]
-    pairs = zip(part.operands, numbers, strict=True)
-    operands = [
-        e if is_number else Expression.build(pl.Expr.to_physical, e) for e, is_number in pairs
-    ]
-    common = probes.dtype(source, Expression.build(pl.coalesce, *operands))
-    return [each.cast(common) for each in operands]
 
 
 def _get(evaluator: "Evaluator", source: Operator, name: str, part: Expression) -> Operator:

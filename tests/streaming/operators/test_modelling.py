@@ -8,6 +8,7 @@ import pytest
 from polars.testing import assert_frame_equal, assert_series_equal
 
 import polars_spmd as spmd
+from polars_spmd.streaming.operators.ewm import Ewm
 from tests.streaming.operators.modelling import ALONE, NAMES, TOGETHER, table
 from tests.support.ranks import check, cut, on_ranks
 
@@ -94,6 +95,19 @@ def test_ewm_keeps_what_has_not_decayed_after_many_rows():
     functions = (pl.Expr.ewm_mean, pl.Expr.ewm_sum, pl.Expr.ewm_std)
     query = named(each(values, alpha=0.5) for each in functions for values in (x, y))
     compare([query], pl.DataFrame(columns), (2000, 2000), "by size")
+
+
+def test_a_slowly_decaying_ewm_is_computed_in_stretches_that_fit(monkeypatch):
+    heights, states = [], Ewm._states
+    monkeypatch.setattr(Ewm, "_states", lambda f, x: heights.append(len(x)) or states(f, x))
+    rows = pl.DataFrame({"x": np.random.default_rng(3).normal(size=400_000)})
+    check(
+        lambda t: t.select(x.ewm_std(span=1e6)),
+        cut(rows, 200_000),
+        memory_limit="16MiB",
+        strategies=["by size"],
+    )
+    assert 0 < max(heights) < 100_000
 
 
 def test_the_ewm_of_a_constant_is_exactly_that():
