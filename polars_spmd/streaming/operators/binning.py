@@ -218,7 +218,7 @@ class Binning(AddsColumns):
         own = np.zeros((3, len(names)), np.int64)
         own[2] = table.height
         cut = columns_of(each for each in self.outputs.values() if kind_of(each) == "QCut")
-        for batch in context.batches(read) if read.rows is None else [read.rows]:
+        for batch in context.whole_or_batches(read):
             own[0] += [each.count() for each in batch]
             own[1] += [int(each.is_nan().sum()) if each.name in cut else 0 for each in batch]
         totals = np.sum(context.allgather(self._counts, own), axis=0).tolist()

@@ -45,8 +45,7 @@ class Histogram(Operator):
         counting = values.function({"Hist": options}, *(each.raw for each in bins)).polars
 
         def batches() -> Iterator[pl.Series]:
-            frames = context.batches(table) if table.rows is None else [table.rows]
-            return map(pl.DataFrame.to_series, frames)
+            return map(pl.DataFrame.to_series, context.whole_or_batches(table))
 
         def counted(*parts: pl.Series) -> npt.NDArray[np.int64]:
             counts = pl.concat(parts).to_frame().select(counting).to_series()

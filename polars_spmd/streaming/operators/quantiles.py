@@ -117,7 +117,7 @@ def _counts(
     """Values that have no quantiles, such as strings, count as nulls: Polars treats both alike."""
     counts = dict.fromkeys(schema, 0)
     ordered = [n for n, t in schema.items() if t.is_numeric() or t.is_temporal() or t == pl.Boolean]
-    for batch in context.batches(table) if table.rows is None else [table.rows]:
+    for batch in context.whole_or_batches(table):
         for name in any_type.union(ordered):
             counts[name] += batch.get_column(name).count()
     return list(counts.values())

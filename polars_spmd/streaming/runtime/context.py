@@ -3,7 +3,7 @@
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
@@ -269,6 +269,10 @@ class ExecutionContext:
         for batch in table.batches(height):
             self.pause()
             yield batch
+
+    def whole_or_batches(self, table: MaterializedTable) -> Iterable[pl.DataFrame]:
+        """One frame if the table is in memory, and otherwise its batches."""
+        return self.batches(table) if table.rows is None else [table.rows]
 
     def _batch_rows(self, width: int) -> int:
         # A shuffle cuts a batch into a frame for each rank, and those must not become tiny.
