@@ -191,7 +191,7 @@ def fetch_in_pieces(
     others = {other: span for other, span in enumerate(wanted) if other != rank}
     store = _send_spans(context, exchange, source, others)
     before, after = store.table(like, range(rank)), store.table(like, range(rank, context.size))
-    own = _within(source.spans[rank], wanted[rank])
+    own = within(source.spans[rank], wanted[rank])
     pieces = [before, source.table.slice(own), after] if own else [before, after]
     return [each for each in pieces if each.height]
 
@@ -203,13 +203,13 @@ def _send_spans(
     store = BatchStore(context.workspace)
     with context.sending(exchange, store) as send:
         for rank, span in wanted.items():
-            part = _within(held, span)
+            part = within(held, span)
             for batch in context.batches(source.table.slice(part)) if part else ():
                 send(batch, [rank])
     return store
 
 
-def _within(held: range, span: range) -> range:
+def within(held: range, span: range) -> range:
     """The positions of `span` that are `held`, counted from the first of those."""
     return range(max(span.start, held.start) - held.start, min(span.stop, held.stop) - held.start)
 

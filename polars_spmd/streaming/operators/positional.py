@@ -56,9 +56,8 @@ class Slice(Operator):
             partition = partition.then(frame.head(reach) if self.offset >= 0 else frame.tail(reach))
         table = movement.measure(context, self._counts, partition)
         start = self.offset if self.offset >= 0 else table.total + self.offset
-        held = table.spans[context.rank]
-        first, stop = max(start, held.start), min(start + self.length, held.stop)
-        own = table.table.slice(range(first - held.start, max(first, stop) - held.start))
+        wanted = range(start, start + self.length)
+        own = table.table.slice(movement.within(table.spans[context.rank], wanted))
         return partition.then(own).replace(estimated_rows=self.estimate_rows(table.total))
 
     def estimate_rows(self, *input_rows: float) -> float:
