@@ -159,6 +159,12 @@ class Project(RowWise):
         schema = only(source.schema, names)
         return source if len(schema) == len(source.schema) else Project(source, schema)
 
+    @staticmethod
+    def renaming(source: Operator, renamed: dict[str, str]) -> Operator:
+        """Only these columns. Each new name maps to the old one."""
+        schema = {new: source.schema[old] for new, old in renamed.items()}
+        return Project(source, schema, {}, renamed)
+
     def describe(self, label: Callable[[str], str] = str) -> str:
         """Computed columns come first, so that a long list is not cut off before them."""
 

@@ -40,5 +40,4 @@ def computed(
 
 def _selected(evaluator: "Evaluator", source: Operator, outputs: dict[str, Expression]) -> Operator:
     table, names = evaluator.columns(source, [*outputs.values()], keep_rows=False)
-    renamed = dict(zip(outputs, names, strict=True))
-    return Project(table, {new: table.schema[old] for new, old in renamed.items()}, {}, renamed)
+    return Project.renaming(table, dict(zip(outputs, names, strict=True)))

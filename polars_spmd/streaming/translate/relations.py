@@ -86,8 +86,7 @@ def _table(evaluator: "Evaluator", source: Operator, parts: dict[str, Expression
         return _selected(evaluator, table, part.on_columns(names[0]), schema)
     # Under names of their own, as the operator may change one and still need another.
     keys = [evaluator.new_name() for _ in by]
-    renamed = dict(zip([*parts, *keys], names, strict=True))
-    table = Project(table, {new: table.schema[old] for new, old in renamed.items()}, {}, renamed)
+    table = Project.renaming(table, dict(zip([*parts, *keys], names, strict=True)))
     result = TRANSLATORS[part.operation](Operands(evaluator, table, part, name, keys))
     return Project(result, schema)
 
