@@ -54,7 +54,7 @@ class BatchQueue:
             if self.unread and not any(holds(each, pl.Object) for each in batch.dtypes):
                 return False
             room.grow_by_what_is_free(size, size)
-        self._put(slot, batch, (batch, room))
+        self._put(slot, batch.height, size, (batch, room))
         return True
 
     def add(self, slot: int, batch: pl.DataFrame) -> None:
@@ -63,9 +63,10 @@ class BatchQueue:
         if (file := self._writing()) is None:
             file = SpillFile(self._pool, self._compression)
             self._writing = weakref.ref(file)
-        extent = file.write(batch, bytes_of(batch))
+        size = bytes_of(batch)
+        extent = file.write(batch, size)
         self.count_spill(extent.length)
-        self._put(slot, batch, (file, extent))
+        self._put(slot, batch.height, size, (file, extent))
 
     def end(self) -> None:
         self._entries.put(None)
@@ -89,10 +90,10 @@ class BatchQueue:
             while True:
                 self._entries.get_nowait()
 
-    def _put(self, slot: int, batch: pl.DataFrame, entry: _Entry) -> None:
-        self.heights[slot] += batch.height
-        self.sizes[slot] += bytes_of(batch)
-        if batch.height:
+    def _put(self, slot: int, height: int, size: int, entry: _Entry) -> None:
+        self.heights[slot] += height
+        self.sizes[slot] += size
+        if height:
             self._entries.put(entry)
         if self.is_discarded:
             self.discard()
