@@ -51,13 +51,18 @@ class DataFileWriter:
         folder_for: Callable[[pl.DataFrame], str],
     ) -> None:
         """The columns `keys` are not stored."""
-        sinks = [self._sink(each, keys, folder_for) for each in inputs]
         begun = len(self._keys)
-        run_sink(self._context, pl.collect_all(sinks, lazy=True) if sinks[1:] else sinks[0])
+        with self._folder.writing() as url:
+            sinks = [self._sink(url, each, keys, folder_for) for each in inputs]
+            run_sink(self._context, pl.collect_all(sinks, lazy=True) if sinks[1:] else sinks[0])
         self._folder.begin_sync([*self._keys][begun:])
 
     def _sink(
-        self, given: SinkInput, keys: Sequence[str], folder_for: Callable[[pl.DataFrame], str]
+        self,
+        url: str,
+        given: SinkInput,
+        keys: Sequence[str],
+        folder_for: Callable[[pl.DataFrame], str],
     ) -> pl.LazyFrame:
         keys = keys if given.keys is None else ()
         rows = given.rows.lazy().select(map(column, [*self._layout.file_schema.names, *keys]))
@@ -75,7 +80,7 @@ class DataFileWriter:
                     self._sizes[by_file[each.path.rpartition("/")[2]]] = each.num_bytes
 
         parts = pl.PartitionBy(
-            self._folder.url,
+            url,
             file_path_provider=name_for,
             key=[*keys] or None,
             include_key=False if keys else None,
@@ -126,6 +131,7 @@ class DataFileWriter:
 
         options = self._options.copy()
         options.update(statistics=_ONLY_NULL_COUNTS, sinked_paths_callback=note)
-        sink: Any = self._scan(name).sink_parquet(self._folder.file(copy).path, **options)
-        run_sink(self._context, sink)
+        with self._folder.writing() as url:
+            sink: Any = self._scan(name).sink_parquet(f"{url}/{copy}", **options)
+            run_sink(self._context, sink)
         return copy

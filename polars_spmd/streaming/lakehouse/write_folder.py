@@ -2,9 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import polars as pl
 
@@ -18,6 +19,7 @@ from polars_spmd.streaming.storage.credentials import CloudOptions
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import EVERYTHING, local_path, upwards
+from polars_spmd.streaming.storage.revocable import revocable
 from polars_spmd.streaming.storage.store import Store
 
 
@@ -55,6 +57,16 @@ class WriteFolder:
     @property
     def is_seen(self) -> bool:
         return not self.is_local or os.path.isdir(self._path)
+
+    @contextmanager
+    def writing(self) -> Iterator[str]:
+        """Its URL for a sink, which can make no local file there once the block has raised."""
+        if not self.is_local:
+            yield self.url
+            return
+        # From the root, as a rank that has failed may remove the folder under the others.
+        with revocable(os.sep) as root:
+            yield root.rstrip(os.sep) + str(Path(self._path).absolute())
 
     def new_name(self, folder: str, rank: int) -> str:
         return f"{folder}{self._prefix}{rank:05}-{next(self._numbers):05}.parquet"

@@ -14,13 +14,10 @@ from polars_spmd.streaming.storage.leases import Expiry, LockHolder, polling
 from polars_spmd.streaming.storage.local import LOCAL
 from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_prefix
 from polars_spmd.streaming.storage.paths import FOLDER, GUARD, HINT, RESERVED, slot_of, upwards
+from polars_spmd.streaming.storage.revocable import revocable
 from polars_spmd.streaming.storage.store import Stamp, Target
 
 _NEW_FOLDERS = f"{RESERVED}new-folders"
-_DESCRIPTORS = "/proc/self/fd"
-# The descriptors of the latest writes that have failed.
-_retired: list[int] = []
-_MOST_RETIRED = 64
 
 
 @dataclass(frozen=True)
@@ -114,17 +111,9 @@ class LocalStaging(Staging):
     @contextmanager
     def writing(self, name: str) -> Iterator[str]:
         os.mkdir(folder := os.path.join(self.path, name))
-        if not os.path.isdir(_DESCRIPTORS):
-            yield folder
-            return
         # Polars makes missing folders as it writes, but cannot under one that has been removed.
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            yield f"{_DESCRIPTORS}/{descriptor}"
-        except BaseException:
-            _retire(descriptor)
-            raise
-        os.close(descriptor)
+        with revocable(folder) as path:
+            yield path
 
     def add_empty(self, name: str) -> None:
         local.write_file(os.path.join(self.path, name), b"")
@@ -146,15 +135,6 @@ class LocalStaging(Staging):
     def wait_until_gone(self) -> None:
         super().wait_until_gone()
         local.remove_if_empty([os.path.dirname(self.path)])  # Rank 0 does that after the lease.
-
-
-def _retire(descriptor: int) -> None:
-    """Polars may write after it has raised, and must not find another folder under that number."""
-    with suppress(OSError), open(os.devnull, "rb") as nothing:
-        os.dup2(nothing.fileno(), descriptor, inheritable=False)
-    _retired.append(descriptor)
-    if len(_retired) > _MOST_RETIRED:
-        os.close(_retired.pop(0))
 
 
 def remove_staging_folder(path: str) -> None:
