@@ -1,7 +1,9 @@
 """A slow UDF that counts its calls in a file and fails on request, and jobs that call it."""
 
 import os
+import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
@@ -30,6 +32,18 @@ def save_everything(patch):
     patch(WriteSpeed, "seconds_for", lambda _self, _size: 0.0)
     patch(stages, "_LEAST_SECONDS", -1e9)
     patch(stages, "_LEAST_SECONDS_OF_SCAN", -1e9)
+
+
+@contextmanager
+def awaiting_queries():
+    """A UDF may run on after its query has failed, and its calls would count for the next run."""
+    before = set(threading.enumerate())
+    try:
+        yield
+    finally:
+        for thread in set(threading.enumerate()) - before:
+            if thread.name.startswith("query "):
+                thread.join(60)
 
 
 class Job:
@@ -79,7 +93,7 @@ class Job:
 
     def interrupt(self, program, ranks=3, *, after=int(0.8 * ROWS), **options):
         """By an error after so many calls of the UDF."""
-        with pytest.raises(ZeroDivisionError):
+        with pytest.raises(ZeroDivisionError), awaiting_queries():
             self.run(program, ranks, fails_after=after, **options)
 
     def stop_after(self, program, ranks=3, **options):

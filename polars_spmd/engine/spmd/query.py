@@ -39,6 +39,7 @@ from polars_spmd.engine.spmd.random_seed import draw_apart
 from polars_spmd.engine.spmd.runner import QueryRunner
 from polars_spmd.streaming.dsl import fingerprint
 from polars_spmd.streaming.dsl.steps import Step
+from polars_spmd.streaming.executor.checkpoints.gate import WriteGate
 from polars_spmd.streaming.executor.checkpoints.ledger import Ledger
 from polars_spmd.streaming.executor.execution import execute
 from polars_spmd.streaming.executor.pipeline import Admission
@@ -102,6 +103,7 @@ class Query(Generic[T]):
         self._row_orders = runner.row_orders
         self._history = runner.history
         self._job, self._ledger = runner.job, request.ledger or runner.ledger
+        self._checkpoint_gate = WriteGate()
         self._identity: QueryIdentity | None = None
         self._place = request.location or place_in_the_program()
         self._warn = warning_at_caller()
@@ -326,6 +328,7 @@ class Query(Generic[T]):
             self._workspace.remove_files()
             for name in _HOLDING_ROWS:
                 vars(self).pop(name, None)
+            self._checkpoint_gate.close()
 
     def _execute(self, observations: list[Any], deliver: Callable[[T], None]) -> None:
         """Work on another thread, so that a failure or Ctrl-C does not have to wait for Polars."""
@@ -377,7 +380,7 @@ class Query(Generic[T]):
             from polars_spmd.streaming.executor.checkpoints.query import QueryCheckpoints
 
             context = self._context(self._settings, request.optimizations, threads)
-            checkpoints = QueryCheckpoints(self._job, self._ledger, context)
+            checkpoints = QueryCheckpoints(self._job, self._checkpoint_gate, self._ledger, context)
             call = f"{request.call} {self.options.name}"
             query = call, planning.steps, request.finish, self._polars_settings
             if (saved := checkpoints.finished_plan(*query)) is not None:

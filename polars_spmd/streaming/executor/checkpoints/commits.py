@@ -3,7 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
+from polars_spmd.streaming.executor.checkpoints.gate import WriteGate
 from polars_spmd.streaming.executor.checkpoints.inputs import table_url
 from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob, Say
 from polars_spmd.streaming.executor.checkpoints.outputs import FileOutput, JobOutput, TableOutput
@@ -20,6 +22,7 @@ class JobCommit:
     """On rank 0. The token says whether the commit was made; the record only what it was."""
 
     job: CheckpointJob
+    gate: WriteGate
     name: str
     record: QueryRecord
     outputs: Sequence[JobOutput]
@@ -43,6 +46,10 @@ class JobCommit:
                 if isinstance(sink, StagedSink) and sink.origin_step is output.step:
                     yield output, sink
 
+    def _note(self, *, durable: bool = False) -> None:
+        note = partial(self.job.note, self.name, self.record, self.say, durable=durable)
+        self.gate.let_through(note)
+
     def _note_token_files(self) -> None:
         self.record.token_files = []
         for each in self._files:
@@ -58,7 +65,7 @@ class JobCommit:
         if len(sinks) > len(self.outputs):  # A stream has to be written again.
             record.results = []
         self._note_token_files()
-        self.job.note(self.name, record, self.say)
+        self._note()
 
     def prepare(self, sinks: Sequence[Sink], transaction: Transaction) -> None:
         """Once the sinks have named their files."""
@@ -73,18 +80,18 @@ class JobCommit:
                 record.results = []
         for output in {each.token_path(record.token): each for each in self._files}.values():
             output.add_token(transaction, record.token)
-        self.job.note(self.name, record, self.say, durable=True)
+        self._note(durable=True)
 
     def committed(self) -> None:
         if self._files and self.record.outputs:
             with suppress(OSError):  # The versions only refine the check of the outputs.
                 for each in self._files:
                     self.record.outputs |= each.versions_of(self.record.outputs)
-                self.job.note(self.name, self.record, self.say)
+                self._note()
 
     def repeat(self) -> None:
         """For a query that an earlier run has finished: the program still hears of its files."""
         self._note_token_files()
-        self.job.note(self.name, self.record, self.say)
+        self._note()
         for output, written in zip(self._files, self.record.reports, strict=False):
             output.report(written)

@@ -96,9 +96,9 @@ class CheckpointJob:
             return False
         return True
 
-    def note(self, name: str, record: QueryRecord, say: Say, *, durable: bool = False) -> None:
+    def note(self, name: str, record: QueryRecord, say: Say, *, durable: bool = False) -> bool:
         path = f"{self.id}/queries/{name}.json"
-        self.try_to(lambda: write_record(self.folder, path, record, durable=durable), say)
+        return self.try_to(lambda: write_record(self.folder, path, record, durable=durable), say)
 
     def earlier_runs(self, name: str, query: QueryRecord, say: Say) -> list[SavedJob]:
         """Those that this job resumes, the latest first. The first query that fits one decides."""

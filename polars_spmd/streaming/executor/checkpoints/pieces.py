@@ -8,6 +8,7 @@ import time
 import zlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import polars as pl
@@ -16,6 +17,7 @@ from polars_spmd.collectives.serialization.frame_encoding import needs_stand_in,
 from polars_spmd.common.dtypes import holds
 from polars_spmd.common.errors import SPMDError
 from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
+from polars_spmd.streaming.executor.checkpoints.gate import WriteGate
 from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob, Say
 from polars_spmd.streaming.runtime.context import ExecutionContext
 
@@ -64,8 +66,8 @@ def find_pieces(folder: CheckpointFolder, jobs: Iterable[str], key: str) -> list
 class PieceStore:
     """Writes and reads one query's pieces on one rank. With a `secret` they are encrypted."""
 
-    def __init__(self, job: CheckpointJob, secret: bytes | None, say: Say) -> None:
-        self._job, self._secret, self.say = job, secret, say
+    def __init__(self, job: CheckpointJob, gate: WriteGate, secret: bytes | None, say: Say) -> None:
+        self._job, self.gate, self._secret, self.say = job, gate, secret, say
         self.speed = job.folder.speed
         # The time that UDFs have taken for the work that is now saved.
         self.saved_seconds = 0.0
@@ -101,7 +103,8 @@ class PieceStore:
             nonce, suffix = os.urandom(_NONCE_BYTES), ".arrow.aes"
             content = nonce + self._cipher().encrypt(nonce, content, None)
         path = f"{self._job.id}/{stem}-{_checksum(stem, content)}{suffix}"
-        if is_written := self._job.try_to(lambda: self._job.folder.write(path, content), self.say):
+        write = partial(self._job.folder.write, path, content)
+        if is_written := self.gate.let_through(lambda: self._job.try_to(write, self.say)):
             self.speed.count(len(content), time.monotonic() - began)
         return is_written
 

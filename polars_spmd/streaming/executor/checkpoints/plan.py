@@ -133,11 +133,16 @@ class PlanCheckpoints:
     @contextmanager
     def saving(self, plan: LogicalPlan) -> Iterator[StageCheckpoints]:
         """Collective: around the final plan's run. What has ended is saved even if it fails."""
+        self._store.gate.flushes.add(self._flush)
         try:
             yield self._attach(plan)
         finally:
-            for each in self._unsaved:
-                each.close()
+            self._flush()
+            self._store.gate.flushes.remove(self._flush)
+
+    def _flush(self) -> None:
+        for each in self._unsaved:
+            each.close()
 
     def _attach(self, plan: LogicalPlan) -> StageCheckpoints:
         context, operators, exchanges = self._context, plan.operators, self._exchanges

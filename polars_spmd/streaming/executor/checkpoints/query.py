@@ -13,6 +13,7 @@ from polars_spmd.common.secrets import redacted
 from polars_spmd.common.text import escaped
 from polars_spmd.streaming.dsl.steps import Step
 from polars_spmd.streaming.executor.checkpoints.commits import JobCommit
+from polars_spmd.streaming.executor.checkpoints.gate import WriteGate
 from polars_spmd.streaming.executor.checkpoints.identity import IdentifiedQuery, identify, key_of
 from polars_spmd.streaming.executor.checkpoints.inputs import contents_of, find_inputs
 from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob
@@ -61,8 +62,10 @@ class QueryCheckpoints:
     _query: IdentifiedQuery
     _finished: QueryRecord
 
-    def __init__(self, job: CheckpointJob, ledger: Ledger, context: ExecutionContext) -> None:
-        self._job, self._ledger, self._context = job, ledger, context
+    def __init__(
+        self, job: CheckpointJob, gate: WriteGate, ledger: Ledger, context: ExecutionContext
+    ) -> None:
+        self._job, self._gate, self._ledger, self._context = job, gate, ledger, context
         self._exchanges = Exchanges(CHECKPOINTS)
         self._runs: list[SavedJob] = []
         self._files: list[InputFile] = []
@@ -98,7 +101,7 @@ class QueryCheckpoints:
             return self._query.secret, self._decide(roots)
 
         secret, skip = self._from_root(decide)
-        self._store = PieceStore(self._job, secret, self._say)
+        self._store = PieceStore(self._job, self._gate, secret, self._say)
         return self._skipping(skip, finish) if skip else None
 
     def _decide(self, roots: Sequence[Step]) -> _Skip | None:
@@ -158,11 +161,12 @@ class QueryCheckpoints:
             output.target.finish(outcome)
         if context.is_root:
             self._say(logging.INFO, "an earlier run has finished this query, so it is skipped")
-            JobCommit(
-                self._job, self._query.name, self._finished, self._outputs, self._say
-            ).repeat()
+            self._commit_of(self._finished).repeat()
         context.recorder.note("finished by an earlier run")
         return LogicalPlan(results, context.settings, [])
+
+    def _commit_of(self, record: QueryRecord) -> JobCommit:
+        return JobCommit(self._job, self._gate, self._query.name, record, self._outputs, self._say)
 
     def _follow(self, roots: Sequence[Step]) -> None:
         """Planning has read the steps anew, since the files have changed while it listed them."""
@@ -187,7 +191,7 @@ class QueryCheckpoints:
             for result in plan.results:
                 if result.needs_origin and result.schema:
                     record.origin |= {redacted(u): e for u, e in inputs.origin_of(result).items()}
-            commit = JobCommit(self._job, self._query.name, record, self._outputs, self._say)
+            commit = self._commit_of(record)
             commit.begin(plan.sinks)
             return found, attempt, record.token, self._provenance(record)
 

@@ -9,9 +9,11 @@ from polars.testing import assert_frame_equal
 
 import polars_spmd as spmd
 from polars_spmd.engine.cli import main
+from polars_spmd.streaming.executor.checkpoints import gate, ranges
 from polars_spmd.streaming.executor.checkpoints.folder import CheckpointFolder
 from polars_spmd.streaming.executor.checkpoints.job import CheckpointJob
-from tests.support.checkpoints import ROWS, Job
+from polars_spmd.streaming.executor.checkpoints.saved_runs import SavedProjection
+from tests.support.checkpoints import ROWS, Job, awaiting_queries
 
 pytestmark = pytest.mark.usefixtures("free_writes")
 
@@ -39,6 +41,54 @@ def test_a_job_neither_reuses_nor_removes_a_dead_jobs_files(job, other):
     assert job.calls <= 0.35 * ROWS
     assert_frame_equal(pl.read_parquet(job.output), pl.read_parquet(other.output))
     assert job.leftovers() == []
+
+
+def test_a_failed_query_saves_before_its_error_and_never_after(job, monkeypatch):
+    computed, engines, may_go_on = SavedProjection._computed, [], threading.Event()
+
+    def held_up(runs, rows):
+        result = computed(runs, rows)
+        if ROWS // 2 in rows["id"]:
+            engines[0].cancel("held up")
+            may_go_on.wait(60)
+        return result
+
+    def program(engine):
+        engines.append(engine)
+        sinking(job)(engine.with_options(name="held up"))
+
+    monkeypatch.setattr(ranges, "_FRACTION", 2)  # Nothing is due until the query ends.
+    monkeypatch.setattr(SavedProjection, "_computed", held_up)
+    with awaiting_queries():
+        with pytest.raises(spmd.QueryCancelledError):
+            job.run(program, 1)
+        saved = job.pieces()
+        may_go_on.set()
+
+    assert job.pieces() == saved
+    assert 0.4 * ROWS < sum(pl.read_ipc(each).height for each in saved) <= 0.5 * ROWS
+
+
+def test_a_stalled_checkpoint_does_not_hold_up_an_error_for_long(job, monkeypatch):
+    write, engines, may_go_on = CheckpointFolder.write, [], threading.Event()
+
+    def stalling(folder, path, *arguments, **options):
+        if ".arrow" in path:
+            engines[0].cancel("stalled")
+            may_go_on.wait(60)
+        write(folder, path, *arguments, **options)
+
+    def program(engine):
+        engines.append(engine)
+        sinking(job)(engine.with_options(name="stalled"))
+
+    monkeypatch.setattr(gate, "DEADLINE", 0.05)
+    monkeypatch.setattr(CheckpointFolder, "write", stalling)
+    with awaiting_queries():
+        with pytest.raises(spmd.QueryCancelledError):
+            job.run(program, 1)
+        assert job.pieces() == []
+        may_go_on.set()
 
 
 def test_a_running_job_is_neither_resumed_nor_removed(job, capsys):
