@@ -1,7 +1,8 @@
 """`ewm_mean`, `ewm_sum`, `ewm_var` and `ewm_std` as prefix functions.
 
 A result is a moment of the values so far, each with a weight. Polars gives that of a stretch's own
-values, and the earlier rows are mixed in for as long as they show in it.
+values, and the earlier rows are mixed in for as long as they show in it. Where that is long,
+`ewm_blocks` takes as many rows as it can.
 """
 
 import math
@@ -13,13 +14,18 @@ import numpy as np
 import numpy.typing as npt
 import polars as pl
 
+from polars_spmd.common.buffers import allocate
 from polars_spmd.common.polars_compat import IS_POLARS_1
 from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.operators.ewm_blocks import (
+    BLOCK,
+    EwmBlocks,
+    Floats,
+    Moments,
+    decays_slowly,
+)
 from polars_spmd.streaming.operators.prefix_scan import PrefixFunction
 
-_Floats = npt.NDArray[np.float64]
-# Rows that are mixed at a time, so that the intermediate arrays stay in the cache.
-_BLOCK = 1 << 14
 # Below this power of the largest float, no weighted sum of squares overflows.
 _MODERATE = 0.4
 _NEGLIGIBLE = 1e-24
@@ -29,18 +35,20 @@ _LAST = slice(-1, None)
 
 
 class _EwmState(NamedTuple):
-    """After each of some values. A sum stands in the place of the mean."""
+    """The `Moments` after each of some values, and what it takes to mix earlier rows in."""
 
-    mean: _Floats
-    weight: _Floats
+    mean: Floats
+    weight: Floats
     # The part of the weight that the stretch's first value has.
-    first_weight: _Floats
+    first_weight: Floats
     # The mean less the first value, to more digits than a subtraction would leave.
-    drift: _Floats
-    # Without a correction for bias.
-    variance: _Floats
-    # The sum of the products of two different values' weights, over the squared weight.
-    pairs: _Floats
+    drift: Floats
+    variance: Floats
+    pairs: Floats
+
+    @property
+    def moments(self) -> Moments:
+        return Moments(self.mean, self.weight, self.variance, self.pairs)
 
     def at(self, rows: slice) -> "_EwmState":
         return _EwmState(*(each[rows] for each in self))
@@ -82,10 +90,13 @@ class Ewm(PrefixFunction[_EwmSummary]):
         # After so many values, the weight of all before them has underflowed. Unless those were far
         # larger, they stop showing in the result much sooner.
         self._reach, self._usual_reach = values_until(tiny), values_until(_NEGLIGIBLE)
+        self._blocks = None
+        if self._adjusts and dtype == pl.Float64 and decays_slowly(self._decay):
+            self._blocks = EwmBlocks(self._kind, self._decay, ignores_nulls=self._ignores_nulls)
 
     def working_bytes(self, height: int) -> int:
         mixed = min(height, self._usual_reach)
-        return mixed * _BYTES_OF_STATE if mixed > _BLOCK else 0
+        return mixed * _BYTES_OF_STATE if mixed > BLOCK else 0
 
     def summary(self, *operands: pl.Series) -> _EwmSummary:
         (values,) = operands
@@ -95,7 +106,7 @@ class Ewm(PrefixFunction[_EwmSummary]):
         trailing = _rows_with(values, 1, from_end=True) - 1
         values = values.slice(leading, len(values) - leading - trailing)
         state = self._last_state(values) if count > self._reach else None
-        state = state or self._states(values).at(_LAST)
+        state = state or self._last_in_blocks(values) or self._states(values).at(_LAST)
         return _EwmSummary(count, leading, trailing, values[0], _EwmState(*map(np.copy, state)))
 
     def _last_state(self, values: pl.Series) -> _EwmState | None:
@@ -116,6 +127,18 @@ class Ewm(PrefixFunction[_EwmSummary]):
                 break
         return state._replace(first_weight=np.zeros(1))
 
+    def _last_in_blocks(self, values: pl.Series) -> _EwmState | None:
+        """They begin and end with a value."""
+        if self._blocks is None or len(values) <= BLOCK:
+            return None
+        head = values.head(_rows_with(values, BLOCK))
+        start, rest = self._states(head).at(_LAST), values.slice(len(head))
+        done, moments = self._blocks.advance(start.moments, rest)
+        if done < len(rest):
+            return None
+        decay = self._decay ** (rest.count() if self._ignores_nulls else done)
+        return start._replace(first_weight=start.first_weight * decay, **moments._asdict())
+
     def _is_forgotten(
         self, before: _EwmSummary, leading: int, first: float, own: _EwmState
     ) -> bool:
@@ -135,6 +158,24 @@ class Ewm(PrefixFunction[_EwmSummary]):
         (values,) = operands
         if before is None or before.state is None or not values.count():
             return self.plain(values)
+        if self._blocks is None or before.count < self._least:
+            return self._mixed_values(before, values)
+        results = np.frombuffer(allocate(8 * len(values)), np.float64)
+
+        def put(rows: slice, moments: Moments) -> None:
+            results[rows] = self._result(moments)[0]
+
+        start = self._blocks.decayed(before.state.moments, before.trailing)
+        done, moments = self._blocks.advance(start, values, put)
+        if not done:
+            return self._mixed_values(before, values)
+        head = pl.Series(values.name, results[:done]).set(values.head(done).is_null(), None)
+        before = replace(before, trailing=0, state=before.state._replace(**moments._asdict()))
+        rest = values.slice(done)
+        return head.append(self._mixed_values(before, rest) if rest.count() else rest)
+
+    def _mixed_values(self, before: _EwmSummary, values: pl.Series) -> pl.Series:
+        assert before.state is not None
         leading = _rows_with(values, 1) - 1
         first, reaches = values[leading], [self._usual_reach, self._reach]
         for reach in reaches if np.isfinite(before.state).all() else [len(values)]:
@@ -147,10 +188,10 @@ class Ewm(PrefixFunction[_EwmSummary]):
         results = np.empty(len(head))
         missing = max(0, self._least - before.count)
         is_defined = (head.is_not_null() & (head.cum_count() >= missing)).to_numpy()
-        for start in range(0, len(head), _BLOCK):
-            rows = slice(start, start + _BLOCK)
+        for start in range(0, len(head), BLOCK):
+            rows = slice(start, start + BLOCK)
             mixed = self._mixed(before, leading, first, own.at(rows))
-            results[rows], has_result = self._result(mixed)
+            results[rows], has_result = self._result(mixed.moments)
             is_defined[rows] &= has_result
         corrected = pl.Series(values.name, results).set(pl.Series(~is_defined), None)
         corrected = corrected.cast(values.dtype)
@@ -215,6 +256,8 @@ class Ewm(PrefixFunction[_EwmSummary]):
             squares = own.weight * (own.variance + shift**2) + added * (to_earlier - shift) ** 2
             squares -= taken * (to_first - shift) ** 2
             squares += earlier.variance * (added if np.isfinite(earlier.variance) else lasting)
+            if not np.isnan(earlier.variance * lasting):  # A square that overflows stays infinite.
+                squares[np.isnan(squares) & np.isfinite(mean) & ~np.isnan(own.variance)] = math.inf
             mixed = mixed._replace(variance=np.maximum(squares, 0) / weight)
         if self._corrects_bias:
             pairs = own.pairs * own.weight**2 + earlier.pairs * added**2
@@ -223,7 +266,7 @@ class Ewm(PrefixFunction[_EwmSummary]):
         return mixed
 
     @np.errstate(all="ignore")
-    def _result(self, state: _EwmState) -> tuple[_Floats, npt.NDArray[np.bool_] | bool]:
+    def _result(self, state: Moments) -> tuple[Floats, npt.NDArray[np.bool_] | bool]:
         """The values, and which of them are not null."""
         if not self._has_variance:
             return state.mean, True

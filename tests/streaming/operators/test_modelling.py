@@ -9,6 +9,7 @@ from polars.testing import assert_frame_equal, assert_series_equal
 
 import polars_spmd as spmd
 from polars_spmd.streaming.operators.ewm import Ewm
+from polars_spmd.streaming.operators.ewm_blocks import EwmBlocks
 from tests.streaming.operators.modelling import ALONE, NAMES, TOGETHER, table
 from tests.support.ranks import check, cut, on_ranks
 
@@ -102,12 +103,46 @@ def test_a_slowly_decaying_ewm_is_computed_in_stretches_that_fit(monkeypatch):
     monkeypatch.setattr(Ewm, "_states", lambda f, x: heights.append(len(x)) or states(f, x))
     rows = pl.DataFrame({"x": np.random.default_rng(3).normal(size=400_000)})
     check(
-        lambda t: t.select(x.ewm_std(span=1e6)),
+        lambda t: t.select(x.ewm_std(span=1e6, adjust=False)),
         cut(rows, 200_000),
         memory_limit="16MiB",
         strategies=["by size"],
     )
     assert 0 < max(heights) < 100_000
+
+
+def long_series():
+    """Shares of 70,000 rows, in the second of which something happens."""
+    random, at = np.random.default_rng(4), pl.int_range(pl.len())
+    noise = pl.Series("x", random.normal(size=210_000))
+    sparse = pl.when(pl.Series(random.random(len(noise)) < 0.7)).then(x)
+
+    def with_one(value):
+        return pl.when(at == 110_000).then(value).otherwise(sparse)
+
+    return noise.to_frame().select(
+        x,
+        nulls=sparse,
+        constant=sparse * 0 + 0.1,
+        step=sparse + 1e6 * (at > 100_000),
+        late=pl.when(at > 69_990).then(sparse),
+        gap=pl.when(~at.is_between(60_000, 125_000)).then(sparse),
+        ending=pl.when(at < 100_000).then(sparse),
+        thin=pl.when(at % 9000 == 0).then(x),
+        **{str(each): with_one(each) for each in (1e12, 1e200, math.inf, math.nan)},
+    )
+
+
+@pytest.mark.parametrize("ignore_nulls", [False, True])
+@pytest.mark.parametrize(("span", "least"), [(25_000, 1), (1e6, 1), (1e6, 60_000), (1e18, 1)])
+def test_a_slowly_decaying_ewm_is_continued_in_blocks(monkeypatch, span, least, ignore_nulls):
+    taken, advance = [], EwmBlocks.advance
+    monkeypatch.setattr(EwmBlocks, "advance", lambda *a: taken.append(advance(*a)) or taken[-1])
+    options = {"span": span, "min_samples": least, "ignore_nulls": ignore_nulls}
+    rows, every = long_series(), pl.all()
+    queries = [each(**options) for each in (every.ewm_mean, every.ewm_sum, every.ewm_std)]
+    compare([*queries, every.ewm_var(**options, bias=True)], rows, (70_000, 0, 70_000), "by size")
+    assert max(done for done, _ in taken) == 70_000
 
 
 def test_the_ewm_of_a_constant_is_exactly_that():
