@@ -1,12 +1,15 @@
 """`rle` and `rle_id`. A run of equal values may span any number of ranks."""
 
+import functools
 from typing import NamedTuple
 
 import polars as pl
 
-from polars_spmd.common.schemas import Schema
+from polars_spmd.common.schemas import Schema, only
 from polars_spmd.streaming.dsl.batch_steps import visiting
-from polars_spmd.streaming.dsl.expression import Expression
+from polars_spmd.streaming.dsl.expression import Expression, column
+from polars_spmd.streaming.memory.batch_store import BatchStore
+from polars_spmd.streaming.memory.tables import with_only
 from polars_spmd.streaming.operators.base import AddsColumns, Operator, assigned, named
 from polars_spmd.streaming.operators.prefix_scan import PrefixFunction, scanned
 from polars_spmd.streaming.runtime.context import ExecutionContext
@@ -28,37 +31,21 @@ def _is_one_run(last: pl.Series, first: pl.Series) -> bool:
     return bool(pl.concat([last.tail(1), first.head(1)], rechunk=True).rle_id()[1] == 0)
 
 
-class _AcrossRanks(PrefixFunction[_RunSummary]):
-    """Mends the result that Polars has given for each rank's rows alone, as they streamed in."""
-
-    def merge(self, earlier: _RunSummary, later: _RunSummary) -> _RunSummary:
-        goes_on, first_length = _is_one_run(earlier.last, later.first), earlier.first_length
-        if goes_on and earlier.runs == 1:
-            first_length += later.first_length
-        runs = earlier.runs + later.runs - goes_on
-        return _RunSummary(earlier.first, later.last, runs, first_length)
+def _merged(earlier: _RunSummary, later: _RunSummary) -> _RunSummary:
+    goes_on, first_length = _is_one_run(earlier.last, later.first), earlier.first_length
+    if goes_on and earlier.runs == 1:
+        first_length += later.first_length
+    runs = earlier.runs + later.runs - goes_on
+    return _RunSummary(earlier.first, later.last, runs, first_length)
 
 
-class _Renumbered(_AcrossRanks):
-    """Its operands are the values, and the numbers of their runs on this rank."""
-
-    def summary(self, *operands: pl.Series) -> _RunSummary:
-        values, numbers = operands
-        return _RunSummary(values.gather([0]), values.gather([-1]), numbers[-1] - numbers[0] + 1)
-
-    def values(self, before: _RunSummary | None, _: object, *operands: pl.Series) -> pl.Series:
-        values, numbers = operands
-        if before is None:
-            return numbers
-        offset = before.runs - _is_one_run(before.last, values) - numbers[0]
-        check_count(offset + numbers[-1], "rle_id()")
-        return numbers + pl.Series([offset], dtype=self.dtype)
-
-
-class _WholeRuns(_AcrossRanks):
+class _WholeRuns(PrefixFunction[_RunSummary]):
     """Its operand is this rank's runs. One that goes on belongs to the stretch where it begins."""
 
     looks_ahead = True
+
+    def merge(self, earlier: _RunSummary, later: _RunSummary) -> _RunSummary:
+        return _merged(earlier, later)
 
     def summary(self, *operands: pl.Series) -> _RunSummary:
         lengths, values = operands[0].struct.unnest()
@@ -89,15 +76,39 @@ class RunNumbers(AddsColumns):
     def declare(self, exchanges: Exchanges) -> None:
         self._ends = exchanges.add(Kind.ALL_GATHER, "each rank's first and last run")
 
+    def narrow(self, needed: set[str]) -> list[set[str]]:
+        """Operands that nothing else reads are not held."""
+        reads = super().narrow(needed)
+        if self.outputs:
+            self.schema = only(self.schema, needed)
+        return reads
+
+    def apply(self, *frames: pl.LazyFrame) -> pl.LazyFrame:
+        return super().apply(*frames).select(map(column, self.schema))
+
     def execute(self, context: ExecutionContext, *inputs: Partition) -> Partition:
-        own = context.table(inputs[0].then(self.apply(inputs[0].frame)))
-        functions = {
-            name: _Renumbered(
-                each.with_inputs([*each.operands, Expression.column(name)]), self.schema[name]
-            )
-            for name, each in self.outputs.items()
-        }
-        return inputs[0].then(scanned(context, self._ends, own, functions, keeps_rows=True))
+        (partition,) = inputs
+        store, own = BatchStore(context.workspace), dict[str, _RunSummary]()
+
+        def keep(batch: pl.DataFrame) -> None:
+            for name, each in self.outputs.items() if batch.height else ():
+                values = batch.get_column(each.operands[0].fields)
+                first = own[name].first if name in own else values.gather([0])
+                own[name] = _RunSummary(first, values.gather([-1]), batch[name][-1] + 1)
+            store.add(0, with_only(batch, [*self.schema]))
+
+        context.stream(partition.then(super().apply(partition.frame)), keep)
+        table = store.take(like=self.apply(partition.frame))
+        earlier = [*filter(None, context.allgather(self._ends, own)[: context.rank])]
+        result = partition.then(table).with_keys_renamed({name: name for name in self.schema})
+        if not (own and earlier):
+            return result
+        numbers = []
+        for name, summary in own.items():
+            runs = functools.reduce(_merged, [*(each[name] for each in earlier), summary]).runs
+            check_count(runs - 1, "rle_id()")
+            numbers.append(column(name) + pl.lit(runs - summary.runs, self.schema[name]))
+        return result.then(result.frame.with_columns(numbers))
 
 
 class RunLengths(Operator):

@@ -257,3 +257,15 @@ def test_describe_with_the_engine_as_the_default(heights):
 
     for result in on_ranks(work, len(parts), "statistics"):
         assert_frame_equal(result, rows.describe())
+
+
+@pytest.mark.parametrize("kept", [[], ["y"], ["x", "y"]])
+def test_rle_id_of_rows_that_were_shuffled_by_a_column_that_it_drops(kept):
+    rows = pl.select(x=pl.int_range(90) // 7, y=pl.int_range(90) % 4)
+
+    def query(t):
+        groups = t.group_by("x").agg(y.sum()).sort("x")
+        numbered = groups.select(*kept, run=(x // 5).rle_id(), own=x.rle_id())
+        return numbered.group_by("run").agg(pl.all().sum()).sort("run")
+
+    check(query, cut(rows, 0, 31, 0, 2), strategies=["shuffle", "spill", "by range"])
