@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from polars_spmd.collectives.serialization.partitioning import bucket
+from polars_spmd.common.errors import SPMDError
 from polars_spmd.common.schemas import row_bytes, schema_of
 from polars_spmd.streaming.dsl.helper_columns import helper_name
 from polars_spmd.streaming.exchange import movement
@@ -52,7 +53,15 @@ class _ScannedRows:
     bytes: int
 
     def batches(self, height: int) -> Iterator[pl.DataFrame]:
-        return iter(self.frame.collect_batches(chunk_size=height, engine="streaming"))
+        rows = 0
+        for batch in self.frame.collect_batches(chunk_size=height, engine="streaming"):
+            rows += batch.height
+            yield batch
+        if rows != self.height:  # After a panic, the batches end without an error.
+            raise SPMDError(
+                f"a scan gave {rows:,} of its {self.height:,} rows. Its files have changed while "
+                "they were read, or Polars has panicked and printed why"
+            )
 
 
 def _in_runs(

@@ -256,3 +256,20 @@ def test_the_log_and_the_profile_say_what_was_reused(job, caplog):
     assert reused in caplog.text
     assert "saved rows reused" in caplog.text  # In the summary, which progress shows too.
     assert profile["strategy"].str.contains(reused).any()
+
+
+def test_a_scan_that_ends_early_is_an_error(job, monkeypatch):
+    """Polars' `collect_batches` ends without one after a panic."""
+    collect_batches = pl.LazyFrame.collect_batches
+    monkeypatch.setattr(
+        pl.LazyFrame,
+        "collect_batches",
+        lambda rows, **options: collect_batches(rows.head(7), **options),
+    )
+    with pytest.raises(spmd.SPMDError, match="gave 7 of its 400 rows"):
+        job.run(
+            lambda e: job.scored().sink_parquet(job.output, engine=e),
+            1,
+            settings={"gather_bytes": 1},
+        )
+    assert not job.output.exists()
