@@ -71,6 +71,9 @@ class Bucket:
             names = sorted(name for name in self._keys if name.startswith(prefix))
             return {name.removeprefix(prefix): self._keys[name].value for name in names}
 
+    def unfinished_uploads(self):
+        return len(self._server.backend.get_bucket(self._name).multiparts)
+
     def restore(self, contents):
         with self._server.lock:
             for name in list(self._keys):

@@ -14,7 +14,7 @@ from polars_spmd.streaming.lakehouse.write_folder import WriteFolder
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.scans.files import map_requests
 from polars_spmd.streaming.scans.footers import footer_of
-from polars_spmd.streaming.sinks.base import run_sink
+from polars_spmd.streaming.sinks.sink_run import SinkRun
 
 _FOOTERS_AT_ONCE = 64
 _ONLY_NULL_COUNTS = {"min": False, "max": False, "distinct_count": False, "null_count": True}
@@ -52,13 +52,15 @@ class DataFileWriter:
     ) -> None:
         """The columns `keys` are not stored."""
         begun = len(self._keys)
+        run = SinkRun(self._context, uploads=not self._folder.is_local)
         with self._folder.writing() as url:
-            sinks = [self._sink(url, each, keys, folder_for) for each in inputs]
-            run_sink(self._context, pl.collect_all(sinks, lazy=True) if sinks[1:] else sinks[0])
+            sinks = [self._sink(run, url, each, keys, folder_for) for each in inputs]
+            run.run(pl.collect_all(sinks, lazy=True) if sinks[1:] else sinks[0])
         self._folder.begin_sync([*self._keys][begun:])
 
     def _sink(
         self,
+        run: SinkRun,
         url: str,
         given: SinkInput,
         keys: Sequence[str],
@@ -70,7 +72,10 @@ class DataFileWriter:
 
         def name_for(part: pl.FileProviderArgs) -> str:
             values = part.partition_keys if given.keys is None else given.keys
-            name = self._folder.new_name(folder_for(values), self._context.rank)
+            folder = ""
+            with run.deferring_errors():
+                folder = folder_for(values)
+            name = self._folder.new_name(folder, self._context.rank)
             self._keys[name], by_file[name.rpartition("/")[2]] = values, name
             return name
 
@@ -86,6 +91,7 @@ class DataFileWriter:
             include_key=False if keys else None,
             approximate_bytes_per_file=self._layout.bytes_per_file,
         )
+        rows = run.input(rows)
         sink: pl.LazyFrame = rows.sink_parquet(parts, sinked_paths_callback=note, **self._options)
         return sink
 
@@ -131,7 +137,8 @@ class DataFileWriter:
 
         options = self._options.copy()
         options.update(statistics=_ONLY_NULL_COUNTS, sinked_paths_callback=note)
+        run = SinkRun(self._context, uploads=not self._folder.is_local)
         with self._folder.writing() as url:
-            sink: Any = self._scan(name).sink_parquet(f"{url}/{copy}", **options)
-            run_sink(self._context, sink)
+            sink: Any = run.input(self._scan(name)).sink_parquet(f"{url}/{copy}", **options)
+            run.run(sink)
         return copy

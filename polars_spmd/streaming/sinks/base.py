@@ -1,4 +1,4 @@
-"""The base class of sinks, and how they run Polars' own sink."""
+"""The base class of sinks, and what they hand to Polars' own sink."""
 
 import errno
 import re
@@ -89,14 +89,6 @@ def rows_of(context: ExecutionContext, partition: Partition) -> pl.LazyFrame:
     if partition.rows is None and context.settings.local_engine == "streaming":
         return context.stoppable(partition)
     return context.hold(partition).frame
-
-
-def run_sink(context: ExecutionContext, sink: pl.LazyFrame) -> None:
-    if context.settings.local_engine == "streaming":
-        context.collect(sink)
-    else:  # Only the streaming engine writes without holding all rows.
-        context.check()
-        sink.collect(engine="streaming")
 
 
 @contextmanager

@@ -32,9 +32,10 @@ from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.exchanges import Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.scans.files import digest
-from polars_spmd.streaming.sinks.base import rows_of, run_sink
+from polars_spmd.streaming.sinks.base import rows_of
 from polars_spmd.streaming.sinks.earlier_parts import check_provided_paths, part_name, surplus_parts
 from polars_spmd.streaming.sinks.kept_files import KeptFiles
+from polars_spmd.streaming.sinks.sink_run import SinkRun
 from polars_spmd.streaming.sinks.staged import StagedSink
 from polars_spmd.streaming.sinks.targets import PartsTarget
 from polars_spmd.streaming.storage.local import LOCAL, os_error
@@ -150,7 +151,8 @@ class PartitionedSink(StagedSink):
                     "system that all ranks share, or object storage; a single file needs neither"
                 ) from None
             for rows in self._few_partitions_at_a_time(context, partition):
-                run_sink(context, self._target.redirect(rows, directory, written.extend, naming))
+                sink = SinkRun(context, uploads=self.staging.is_remote)
+                sink.run(self._target.redirect(sink.input(rows), directory, written.extend, naming))
         for each in sorted(written, key=lambda each: each.path):
             name = each.path.removeprefix(f"{directory}/")
             part = _Part(f"{own}/{name}", each.num_rows, each.num_bytes, keys.get(name))

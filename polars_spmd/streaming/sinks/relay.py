@@ -20,7 +20,8 @@ from polars_spmd.streaming.operators.base import Operator
 from polars_spmd.streaming.runtime.context import ROOT, ExecutionContext, Send
 from polars_spmd.streaming.runtime.exchanges import Exchange, Exchanges, Kind
 from polars_spmd.streaming.runtime.partition import Partition
-from polars_spmd.streaming.sinks.base import Sink, rows_of, run_sink
+from polars_spmd.streaming.sinks.base import Sink, rows_of
+from polars_spmd.streaming.sinks.sink_run import SinkRun
 from polars_spmd.streaming.sinks.targets import Attach
 
 BATCHES_IN_FLIGHT = 4
@@ -53,13 +54,22 @@ class StreamSink(Sink):
 
 
 def write_on_root(
-    context: ExecutionContext, exchange: Exchange, partition: Partition, attach: Attach
+    context: ExecutionContext,
+    exchange: Exchange,
+    partition: Partition,
+    attach: Attach,
+    *,
+    uploads: bool = False,
 ) -> None:
-    """Run the sink over the whole table, in order. Its input ends only when every rank's has."""
+    """Run the sink over the whole table, in order. See `SinkRun` for `uploads`.
+
+    Otherwise its input ends only when every rank's has.
+    """
+    sink = SinkRun(context, uploads=uploads)
     if context.size == 1 or partition.on_root or not partition.frame.collect_schema():
         whole = partition if context.size == 1 else movement.gather(context, exchange, partition)
         if context.is_root:
-            run_sink(context, attach(rows_of(context, whole)))
+            sink.run(attach(sink.input(rows_of(context, whole))))
         return
     inboxes: list[_Inbox] = [queue.SimpleQueue() for _ in range(context.size)]
     with context.sending(exchange, lambda source, frame: inboxes[source].put(frame)) as send:
@@ -68,7 +78,7 @@ def write_on_root(
             return
         collector = _Collector(context, send, inboxes)
         others = register_io_source(collector.batches, schema=partition.frame.collect_schema())
-        run_sink(context, attach(pl.concat([rows_of(context, partition), others])))
+        sink.run(attach(sink.input(pl.concat([rows_of(context, partition), others]))))
         collector.close()
 
 

@@ -38,6 +38,10 @@ class Staging(ABC):
             return LocalStaging(target, _make_folder(target, holder), holder)
         return ObjectStaging(target, f"{staging_prefix(target)}/{holder.token}", holder)
 
+    @property
+    def is_remote(self) -> bool:
+        return self.target.store != LOCAL
+
     @abstractmethod
     def open(self) -> None:
         """Before any file is staged. Even if it fails, call `remove`."""
@@ -214,7 +218,7 @@ class ObjectStaging(Staging):
         try:
             yield self._store.url(f"{self.path}/{name}")
         except BaseException:
-            with suppress(OSError):  # Polars completes its uploads even when their input fails.
+            with suppress(OSError):
                 self._store.remove([*self._store.list_all(f"{self.path}/{name}"), flag])
             raise
         self._store.remove([flag])
