@@ -111,8 +111,7 @@ class Ewm(PrefixFunction[_EwmSummary]):
 
     def _last_state(self, values: pl.Series) -> _EwmState | None:
         """From the last values alone, unless one may have made all results infinite or NaN."""
-        ends: list[Any] = [values.min(), values.max()]
-        largest = np.abs(ends).max(keepdims=True)
+        largest = _largest(values)
         if not largest < self._moderate or math.isnan(values.sum()):
             return None
         weight = np.array([1 / self._alpha if self._adjusts else 1])
@@ -201,6 +200,9 @@ class Ewm(PrefixFunction[_EwmSummary]):
 
     def _states(self, values: pl.Series) -> _EwmState:
         """As if no row came before. Polars' own kernels give the weights too."""
+        if not self._adjusts and values.dtype == pl.Float32 and _largest(values) < self._moderate:
+            # Taking the first value's weight out again magnifies the rounding.
+            values = values.cast(pl.Float64)
         x, dtype = pl.col("x"), values.dtype
         options: dict[str, Any] = {"alpha": self._alpha, "ignore_nulls": self._ignores_nulls}
         moments = {**options, "adjust": self._adjusts}
@@ -276,6 +278,13 @@ class Ewm(PrefixFunction[_EwmSummary]):
         correction = correction.astype(self._float)  # After a long gap it underflows, as in Polars.
         variance = state.variance * (1 / correction)
         return np.sqrt(variance) if self._kind == "Std" else variance, correction > 0
+
+
+def _largest(values: pl.Series) -> Floats:
+    """In magnitude, as an array of one."""
+    ends: list[Any] = [values.min(), values.max()]
+    largest: Floats = np.abs(ends).max(keepdims=True)
+    return largest
 
 
 def _rows_with(values: pl.Series, count: int, *, from_end: bool = False) -> int:

@@ -28,6 +28,8 @@ _BY_TIME: dict[str, type[PrefixFunction[Any]]] = {
     "EwmSumBy": EwmByTime,
     "InterpolateBy": InterpolationByTime,
 }
+# With adjust=False, a rank would lose the digits of a slower decay.
+_LEAST_ALPHA = 1e-9
 # What those take. Polars refuses the others, or rounds Float16 so that every earlier value shows.
 _TIMED_VALUES = (pl.Float32, pl.Float64, pl.Int32, pl.Int64, pl.UInt32, pl.UInt64)
 
@@ -74,8 +76,9 @@ def _in_result_types(source: Operator, parts: Parts, takes: Callable[[pl.DataTyp
 
 def _ewm(evaluator: "Evaluator", source: Operator, parts: Parts) -> Operator:
     for part in parts.values():
-        if not 0 < part.options["options"]["alpha"] <= 1:
-            raise Unsupported(f"the weights of {function_name(part)} do not decay")
+        options = part.options["options"]
+        if not (0 if options["adjust"] else _LEAST_ALPHA) < options["alpha"] <= 1:
+            raise Unsupported(f"the weights of {function_name(part)} hardly decay")
     typed = _in_result_types(source, parts, lambda each: each.is_numeric() or each == pl.Boolean)
     return _scan_with(Ewm)(evaluator, source, typed)
 

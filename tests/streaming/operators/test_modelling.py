@@ -145,6 +145,19 @@ def test_a_slowly_decaying_ewm_is_continued_in_blocks(monkeypatch, span, least, 
     assert max(done for done, _ in taken) == 70_000
 
 
+@pytest.mark.parametrize(
+    ("dtype", "span"), [(pl.Float32, 2e4), (pl.Float32, 1e6), (pl.Float64, 1e15)]
+)
+def test_an_unadjusted_ewm_with_an_outlier_in_a_ranks_first_row(dtype, span):
+    values = pl.Series("x", 1 + np.random.default_rng(0).random(200_000), dtype)
+    rows = values.scatter(100_000, 1e4).to_frame()
+    for function in (x.ewm_mean, x.ewm_std):
+        query = function(span=span, adjust=False)
+        result = on_parts(query, cut(rows, 100_000), fallback="silent" if span > 1e9 else "raise")
+        # Polars' own Float32 result drifts by over half a percent.
+        assert_series_equal(result, rows.select(query).to_series(), rel_tol=1e-2)
+
+
 def test_the_ewm_of_a_constant_is_exactly_that():
     rows = pl.DataFrame({"x": [0.1] * 50, "y": range(50)})
     for function in (x.ewm_mean(span=7), x.ewm_mean_by(y, half_life="3i"), x.ewm_var(span=7) + 0.1):
