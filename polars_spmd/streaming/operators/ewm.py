@@ -20,8 +20,8 @@ from polars_spmd.streaming.dsl.expression import Expression
 from polars_spmd.streaming.operators.ewm_blocks import (
     BLOCK,
     EwmBlocks,
+    EwmMoments,
     Floats,
-    Moments,
     decays_slowly,
 )
 from polars_spmd.streaming.operators.prefix_scan import PrefixFunction
@@ -35,7 +35,7 @@ _LAST = slice(-1, None)
 
 
 class _EwmState(NamedTuple):
-    """The `Moments` after each of some values, and what it takes to mix earlier rows in."""
+    """The `EwmMoments` after each of some values, and what it takes to mix earlier rows in."""
 
     mean: Floats
     weight: Floats
@@ -47,8 +47,8 @@ class _EwmState(NamedTuple):
     pairs: Floats
 
     @property
-    def moments(self) -> Moments:
-        return Moments(self.mean, self.weight, self.variance, self.pairs)
+    def moments(self) -> EwmMoments:
+        return EwmMoments(self.mean, self.weight, self.variance, self.pairs)
 
     def at(self, rows: slice) -> "_EwmState":
         return _EwmState(*(each[rows] for each in self))
@@ -161,7 +161,7 @@ class Ewm(PrefixFunction[_EwmSummary]):
             return self._mixed_values(before, values)
         results = np.frombuffer(allocate(8 * len(values)), np.float64)
 
-        def put(rows: slice, moments: Moments) -> None:
+        def put(rows: slice, moments: EwmMoments) -> None:
             results[rows] = self._result(moments)[0]
 
         start = self._blocks.decayed(before.state.moments, before.trailing)
@@ -268,7 +268,7 @@ class Ewm(PrefixFunction[_EwmSummary]):
         return mixed
 
     @np.errstate(all="ignore")
-    def _result(self, state: Moments) -> tuple[Floats, npt.NDArray[np.bool_] | bool]:
+    def _result(self, state: EwmMoments) -> tuple[Floats, npt.NDArray[np.bool_] | bool]:
         """The values, and which of them are not null."""
         if not self._has_variance:
             return state.mean, True

@@ -25,7 +25,7 @@ _MOST_GROWTH = 16
 _LARGEST = 1e100
 
 
-class Moments(NamedTuple):
+class EwmMoments(NamedTuple):
     """After each of some rows. A sum stands in the place of the mean."""
 
     mean: Floats
@@ -47,7 +47,7 @@ class EwmBlocks:
         self._kind, self._decay, self._ignores_nulls = kind, decay, ignores_nulls
         self._growth = decay ** -np.arange(BLOCK + 1.0)
 
-    def decayed(self, moments: Moments, nulls: int) -> Moments:
+    def decayed(self, moments: EwmMoments, nulls: int) -> EwmMoments:
         factor = 1 if self._ignores_nulls else self._decay**nulls
         if self._kind == "Sum":
             return moments._replace(mean=moments.mean * factor)
@@ -55,10 +55,10 @@ class EwmBlocks:
 
     def advance(
         self,
-        moments: Moments,
+        moments: EwmMoments,
         values: pl.Series,
-        on_block: Callable[[slice, Moments], None] | None = None,
-    ) -> tuple[int, Moments]:
+        on_block: Callable[[slice, EwmMoments], None] | None = None,
+    ) -> tuple[int, EwmMoments]:
         """How many rows it can take without losing digits, and the moments after those.
 
         `on_block` gets the moments after each row, but for their weights.
@@ -66,7 +66,7 @@ class EwmBlocks:
         done, add_up = 0, _running_sums if on_block else _sums
         for numbers, is_value in _blocks_of(values):
             each, growth = self._after(moments, numbers, is_value, add_up)
-            last = Moments(*(column[-1:] for column in each))
+            last = EwmMoments(*(column[-1:] for column in each))
             least = max(_MOST_GROWTH, last.weight[0] / _MOST_GROWTH)
             is_outweighed = self._kind != "Sum" and moments.weight[0] < least
             if is_outweighed or not np.abs(last).max() < _LARGEST:
@@ -78,8 +78,8 @@ class EwmBlocks:
 
     @np.errstate(all="ignore")
     def _after(
-        self, before: Moments, numbers: Floats, is_value: _Mask | None, add_up: _AddUp
-    ) -> tuple[Moments, float]:
+        self, before: EwmMoments, numbers: Floats, is_value: _Mask | None, add_up: _AddUp
+    ) -> tuple[EwmMoments, float]:
         """With the factor by which the last weight is too large."""
         weights = growth = self._growth[1 : len(numbers) + 1]
         if is_value is not None:
