@@ -52,7 +52,7 @@ class DataFileWriter:
     ) -> None:
         """The columns `keys` are not stored."""
         begun = len(self._keys)
-        run = SinkRun(self._context, uploads=not self._folder.is_local)
+        run = SinkRun(self._context, self._folder.uploads)
         with self._folder.writing() as url:
             sinks = [self._sink(run, url, each, keys, folder_for) for each in inputs]
             run.run(pl.collect_all(sinks, lazy=True) if sinks[1:] else sinks[0])
@@ -137,7 +137,7 @@ class DataFileWriter:
 
         options = self._options.copy()
         options.update(statistics=_ONLY_NULL_COUNTS, sinked_paths_callback=note)
-        run = SinkRun(self._context, uploads=not self._folder.is_local)
+        run = SinkRun(self._context, self._folder.uploads)
         with self._folder.writing() as url:
             sink: Any = run.input(self._scan(name)).sink_parquet(f"{url}/{copy}", **options)
             run.run(sink)

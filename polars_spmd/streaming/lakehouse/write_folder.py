@@ -21,6 +21,7 @@ from polars_spmd.streaming.storage.objects import ObjectStore
 from polars_spmd.streaming.storage.paths import EVERYTHING, local_path, upwards
 from polars_spmd.streaming.storage.revocable import revocable
 from polars_spmd.streaming.storage.store import Store
+from polars_spmd.streaming.storage.uploads import Uploads
 
 
 class WriteFolder:
@@ -57,6 +58,10 @@ class WriteFolder:
     @property
     def is_seen(self) -> bool:
         return not self.is_local or os.path.isdir(self._path)
+
+    @property
+    def uploads(self) -> Uploads | None:
+        return Uploads(self._store, self._path) if isinstance(self._store, ObjectStore) else None
 
     @contextmanager
     def writing(self) -> Iterator[str]:

@@ -151,7 +151,7 @@ class PartitionedSink(StagedSink):
                     "system that all ranks share, or object storage; a single file needs neither"
                 ) from None
             for rows in self._few_partitions_at_a_time(context, partition):
-                sink = SinkRun(context, uploads=self.staging.is_remote)
+                sink = SinkRun(context, self.staging.uploads(own))
                 sink.run(self._target.redirect(sink.input(rows), directory, written.extend, naming))
         for each in sorted(written, key=lambda each: each.path):
             name = each.path.removeprefix(f"{directory}/")

@@ -23,6 +23,7 @@ from polars_spmd.streaming.runtime.partition import Partition
 from polars_spmd.streaming.sinks.base import Sink, rows_of
 from polars_spmd.streaming.sinks.sink_run import SinkRun
 from polars_spmd.streaming.sinks.targets import Attach
+from polars_spmd.streaming.storage.uploads import Uploads
 
 BATCHES_IN_FLIGHT = 4
 # A rank computes this far ahead of its turn, so that the ranks do not work one after the other.
@@ -58,14 +59,13 @@ def write_on_root(
     exchange: Exchange,
     partition: Partition,
     attach: Attach,
-    *,
-    uploads: bool = False,
+    uploads: Uploads | None = None,
 ) -> None:
-    """Run the sink over the whole table, in order. See `SinkRun` for `uploads`.
+    """Run the sink over the whole table, in order.
 
-    Otherwise its input ends only when every rank's has.
+    Unless it makes `uploads` (see `SinkRun`), its input ends only when every rank's has.
     """
-    sink = SinkRun(context, uploads=uploads)
+    sink = SinkRun(context, uploads)
     if context.size == 1 or partition.on_root or not partition.frame.collect_schema():
         whole = partition if context.size == 1 else movement.gather(context, exchange, partition)
         if context.is_root:

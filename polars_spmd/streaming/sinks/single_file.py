@@ -70,8 +70,8 @@ class FileSink(StagedSink):
             def attach(rows: pl.LazyFrame) -> pl.LazyFrame:
                 return self._target.redirect(rows, path, written.extend, None)
 
-            uploads = is_staging and self.staging.is_remote
-            write_on_root(context, self._rows, partition, attach, uploads=uploads)
+            uploads = self.staging.uploads(self.name) if is_staging else None
+            write_on_root(context, self._rows, partition, attach, uploads)
         self.written = [replace(each, path=self._target.path) for each in written]
         if is_staging:
             choice = {self._file_name: f"{self.name}/{_STAGED_NAME}"}

@@ -1,4 +1,4 @@
-"""Runs Polars' own sinks on a rank, so that no upload is under way when they raise."""
+"""Runs Polars' own sinks on a rank, and lets their uploads end before an error is raised."""
 
 import contextvars
 import math
@@ -14,6 +14,7 @@ from polars_spmd.common.schemas import schema_of
 from polars_spmd.streaming.memory.tables import source_of, with_only
 from polars_spmd.streaming.runtime.context import ExecutionContext
 from polars_spmd.streaming.runtime.partition import Partition
+from polars_spmd.streaming.storage.uploads import Uploads
 
 _BATCHES_AHEAD = 2
 
@@ -25,9 +26,10 @@ class SinkRun:
     and can be removed. They must be files that no reader sees before a commit.
     """
 
-    def __init__(self, context: ExecutionContext, *, uploads: bool) -> None:
+    def __init__(self, context: ExecutionContext, uploads: Uploads | None) -> None:
+        self._context, self._uploads = context, uploads
         # With a GPU, the sink would hold the device that its input needs.
-        self._context, self._defers = context, uploads and context.settings.device is None
+        self._defers = uploads is not None and context.settings.device is None
         self._errors: list[BaseException] = []
         self._rooms: list[threading.Semaphore] = []
         self._has_ended = False
@@ -83,17 +85,28 @@ class SinkRun:
         ready.put(None)
 
     def run(self, sink: pl.LazyFrame) -> None:
-        context = self._context
+        self._context.check()
         try:
-            if context.settings.local_engine == "streaming":
-                context.collect(sink)
-            else:  # Only the streaming engine writes without holding all rows.
-                context.check()
-                sink.collect(engine="streaming")
+            self._collect(sink)
+        except BaseException:  # Of the sink itself, such as a refused request.
+            self._end_inputs()
+            if self._uploads is not None:
+                self._uploads.wait()
+            raise
+        else:
             if self._errors:
                 raise self._errors[0]
         finally:
-            self._has_ended = True
+            self._end_inputs()
             self._errors.clear()  # Their tracebacks hold rows.
-            for room in self._rooms:
-                room.release()
+
+    def _collect(self, sink: pl.LazyFrame) -> None:
+        if self._context.settings.local_engine == "streaming":
+            self._context.collect(sink)
+        else:  # Only the streaming engine writes without holding all rows.
+            sink.collect(engine="streaming")
+
+    def _end_inputs(self) -> None:
+        self._has_ended = True
+        for room in self._rooms:
+            room.release()

@@ -16,6 +16,7 @@ from polars_spmd.streaming.storage.objects import LEASE, ObjectStore, staging_pr
 from polars_spmd.streaming.storage.paths import FOLDER, GUARD, HINT, RESERVED, slot_of, upwards
 from polars_spmd.streaming.storage.revocable import revocable
 from polars_spmd.streaming.storage.store import Stamp, Target
+from polars_spmd.streaming.storage.uploads import Uploads
 
 _NEW_FOLDERS = f"{RESERVED}new-folders"
 
@@ -38,9 +39,10 @@ class Staging(ABC):
             return LocalStaging(target, _make_folder(target, holder), holder)
         return ObjectStaging(target, f"{staging_prefix(target)}/{holder.token}", holder)
 
-    @property
-    def is_remote(self) -> bool:
-        return self.target.store != LOCAL
+    def uploads(self, name: str) -> Uploads | None:
+        """Of `writing(name)`, in object storage."""
+        store = self.target.store
+        return Uploads(store, f"{self.path}/{name}") if isinstance(store, ObjectStore) else None
 
     @abstractmethod
     def open(self) -> None:

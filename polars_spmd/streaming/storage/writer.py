@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from polars_spmd.common.errors import SPMDError
-from polars_spmd.streaming.storage import commit
+from polars_spmd.streaming.storage import commit, uploads
 from polars_spmd.streaming.storage.journal import Change, Decision, Journal, markers_for
 from polars_spmd.streaming.storage.leases import Check, LockHolder, LockLease, polling
 from polars_spmd.streaming.storage.local import LOCAL
@@ -25,8 +25,6 @@ from polars_spmd.streaming.storage.store import Listing, Target
 # goes. All paths are relative.
 Choose = Callable[[Collection[str], Collection[str]], Mapping[str, str | None]]
 
-# Seconds that a failed query's uploads get to stop.
-_UPLOAD_GRACE = 10.0
 _LOCK_REFUSALS = 12
 
 # The thread that runs each commit's callbacks. A sink that one starts must not wait for it.
@@ -216,7 +214,7 @@ class Writer:
             staging.remove()
 
     def _wait_for_uploads(self) -> None:
-        deadline = time.monotonic() + _UPLOAD_GRACE
+        deadline = time.monotonic() + uploads.GRACE
         for target, output in self._outputs.items():
             with suppress(OSError):
                 for _ in polling(lambda: None, target):

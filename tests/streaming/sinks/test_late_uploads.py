@@ -29,7 +29,7 @@ def test_uploads_end_before_the_error(target, error, tmp_path, bucket, s3, monke
             held.add(path)
             has_begun.set()
             has_raised.wait(0.3)
-            held.remove(path)
+            held.discard(path)
 
     def batches(*_):
         for _ in range(500):
@@ -55,3 +55,35 @@ def test_uploads_end_before_the_error(target, error, tmp_path, bucket, s3, monke
     has_raised.set()
 
     assert (unfinished, bucket.contents(), bucket.unfinished_uploads()) == (set(), before, 0)
+
+
+@pytest.mark.parametrize("target", ["delta", "parts"])
+def test_a_refused_upload_waits_for_the_others(target, tmp_path, bucket, s3):
+    has_raised, held, numbers = threading.Event(), set(), {}
+
+    def refuse_one(method, path):
+        if method == "PUT" and re.search(r"\.parquet|-part$", path):
+            with s3.lock:
+                number = numbers.setdefault(path, len(numbers))
+            if number == 3:  # Also when Polars tries again.
+                return 403
+            held.add(path)
+            has_raised.wait(0.3)
+            held.discard(path)
+        return None
+
+    def write(engine):
+        if target == "delta":
+            return table.append(engine, rows.lazy())
+        parts = pl.PartitionBy(f"{bucket.url}/t", key="part")
+        return rows.lazy().sink_parquet(parts, engine=engine, **bucket.access)
+
+    rows = pl.DataFrame({"id": range(5), "part": range(5)})
+    table = target == "delta" and FORMATS[target](tmp_path, bucket).create(rows, "part")
+    before, s3.intercept = bucket.contents(), refuse_one
+    with pytest.raises(Exception, match=r"403|ermission"):
+        on_ranks(write, 1)
+    unfinished = held.copy()
+    has_raised.set()
+
+    assert (unfinished, bucket.contents()) == (set(), before)
