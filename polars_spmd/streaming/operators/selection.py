@@ -157,14 +157,14 @@ class _Selector:
         heights = np.zeros(len(is_wanted), np.int64)
         held: dict[int, list[pl.Series]] = {at: [] for at in np.flatnonzero(is_wanted).tolist()}
         for batch in self._values(searches[0]):
-            values = batch.drop_nulls()
+            values = batch.drop_nulls().rechunk()  # A gather across chunks is far slower.
             numbers = edges.search_sorted(values, "right").to_numpy()
             heights += (counts := np.bincount(numbers, minlength=len(heights)))
             if not held:
                 continue
             rows = np.flatnonzero(is_wanted.take(numbers))
             order = np.argsort(numbers[rows].astype(np.min_scalar_type(len(edges))), kind="stable")
-            near = values.gather(rows[order].astype(np.uint32))
+            near = values[pl.Series(rows[order].astype(np.uint32))]
             if not workspace.keeps(room, int(near.estimated_size())):
                 held.clear()
                 room.release()
