@@ -100,16 +100,17 @@ class RunningQueries:
             query.cancel()
             wait([outcome], _CANCEL_GRACE)
 
+        running = handles.QueryHandle(outcome, query.cancel, interrupt, lambda: query.is_dismissed)
         self._running[outcome] = query
         try:
             if listed:
                 self.unfinished.add(query)
-            start_query_thread(complete, query.cancel, "remote query")
+            with running.cancelled_on_interrupt():  # Or else it would run on without a handle.
+                start_query_thread(complete, query.cancel, "remote query")
         except RuntimeError:  # The system has no more threads.
             del self._running[outcome]
             self.unfinished.remove(query)
             raise
-        running = handles.QueryHandle(outcome, query.cancel, interrupt, lambda: query.is_dismissed)
         self.unfetched.watch(running, frames)
         return running
 

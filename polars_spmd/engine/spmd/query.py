@@ -248,8 +248,10 @@ class Query(Generic[T]):
                     raise
                 outcome.set_exception(error)
 
-        planners.submit(partial(self._enter, start), is_lowest=self._cpu.is_lowest)
-        return QueryHandle(outcome, self.cancel, self.interrupt, lambda: self.is_dismissed)
+        running = QueryHandle(outcome, self.cancel, self.interrupt, lambda: self.is_dismissed)
+        with running.cancelled_on_interrupt():  # Or else it would run on without a handle.
+            planners.submit(partial(self._enter, start), is_lowest=self._cpu.is_lowest)
+        return running
 
     def _start_thread(self, work: Callable[..., None], *arguments: Any) -> threading.Thread:
         def stop() -> None:

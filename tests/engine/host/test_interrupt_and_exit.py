@@ -73,6 +73,29 @@ def test_ctrl_c_on_one_rank_stops_the_query_on_all_and_the_engine_goes_on(ranks)
     )
 
 
+def test_ctrl_c_while_a_background_query_is_started_stops_it():
+    run(
+        """
+        from polars_spmd.engine.spmd.planners import Planners
+
+        endless, submit = Endless(engine), Planners.submit
+
+        def interrupted(*arguments, **options):
+            submit(*arguments, **options)
+            endless.started.wait()
+            raise KeyboardInterrupt
+
+        Planners.submit = interrupted
+        with pytest.raises(KeyboardInterrupt):
+            endless.query.collect(engine=engine, background=True)
+        endless.wait_until_stopped()
+        assert_usable(engine)
+        engine.close()
+        """,
+        1,
+    )
+
+
 def test_ctrl_c_that_is_not_caught_ends_the_job():
     body = """
         with engine:

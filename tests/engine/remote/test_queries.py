@@ -17,6 +17,7 @@ import polars_spmd as spmd
 from benchmarks.tpch.answers import assert_same_answer
 from benchmarks.tpch.queries import QUERIES
 from polars_spmd.engine.profiling import progress
+from polars_spmd.engine.remote import running_queries
 from polars_spmd.engine.remote.messages import SLOTS
 from polars_spmd.engine.remote.packing import pack
 from polars_spmd.engine.remote.query import RemoteQuery
@@ -135,6 +136,22 @@ def test_ctrl_c_stops_the_query_and_spares_the_workers(engine, table, tmp_path):
     (tmp_path / "open").touch()
     assert_frame_equal(totals(table).collect(engine=engine), totals(table).collect())
     assert workers_of(engine) == workers
+
+
+def test_ctrl_c_while_a_query_is_started_stops_it(engine, table, tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.setattr(running_queries, "start_query_thread", start)
+        start(*arguments)
+        wait_until((tmp_path / "reached").exists)
+        raise KeyboardInterrupt
+
+    start = running_queries.start_query_thread
+    monkeypatch.setattr(running_queries, "start_query_thread", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        gated(table, tmp_path).collect(engine=engine)
+    wait_until(lambda: not engine._queries._running)
+    (tmp_path / "open").touch()
+    assert_frame_equal(totals(table).collect(engine=engine), totals(table).collect())
 
 
 def test_an_error_keeps_its_type_and_names_its_rank(engine, table):
