@@ -30,6 +30,8 @@ from polars_spmd.common.text import show_ranks
 _ROSTER = "roster"
 # A pause is this fraction of the wait so far, within these bounds in seconds.
 _PAUSE_FRACTION, _MIN_PAUSE, _MAX_PAUSE = 1 / 16, 0.005, 1.0
+# Seconds that rank 0 waits for the others to read a roster that it refuses.
+_LONGEST_REFUSAL = 10.0
 
 
 class _Member(msgspec.Struct, array_like=True):
@@ -67,6 +69,7 @@ def meet(
         if seen is not None and not absent:
             members = [each for each in seen.members if each]
             if others := [n for n, e in enumerate(members) if e.proof != _proof(key, e.nonce)]:
+                _acknowledge_refusal(store, seen, rank)
                 raise SPMDError(
                     f"rank {rank} has another secret than {show_ranks(others)}. {REMEDY}"
                 )
@@ -101,6 +104,17 @@ def _follow(store: Any, rank: int, own: _Member) -> _Roster | None:
         return roster
     _write(store, f"{roster.round}/{rank}", own)
     return None
+
+
+def _acknowledge_refusal(store: Any, roster: _Roster, rank: int) -> None:
+    """Rank 0 goes last, or its exit or its next round could keep the cause from the others."""
+    keys = [f"{roster.round}/{each}/refused" for each in range(1, len(roster.members))]
+    if rank:
+        store.set(keys[rank - 1], b"")
+        return
+    deadline = time.monotonic() + _LONGEST_REFUSAL
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(_MIN_PAUSE)
 
 
 def _read(store: Any, key: str, kind: type) -> Any:

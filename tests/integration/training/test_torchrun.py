@@ -283,7 +283,10 @@ def test_nodes_need_the_same_secret_and_rank_0_may_host_the_store(tmp_path):
     """Inside srun, which numbers as many tasks in another order."""
     source = """
         import torch.distributed as dist
+        from polars_spmd.collectives.bootstrap import torchrun_rendezvous
 
+        if rank:  # It then hears of the refusal long after rank 0 could have tried again.
+            torchrun_rendezvous._MIN_PAUSE = 0.5
         os.environ["HOME"] += f"/of rank {rank}"
         os.mkdir(os.environ["HOME"])
         refusal = error_of(spmd.world)
