@@ -98,12 +98,13 @@ def test_ewm_keeps_what_has_not_decayed_after_many_rows():
     compare([query], pl.DataFrame(columns), (2000, 2000), "by size")
 
 
-def test_a_slowly_decaying_ewm_is_computed_in_stretches_that_fit(monkeypatch):
+@pytest.mark.parametrize("adjust", [True, False])
+def test_a_slowly_decaying_ewm_is_computed_in_stretches_that_fit(monkeypatch, adjust):
     heights, states = [], Ewm._states
     monkeypatch.setattr(Ewm, "_states", lambda f, x: heights.append(len(x)) or states(f, x))
     rows = pl.DataFrame({"x": np.random.default_rng(3).normal(size=400_000)})
     check(
-        lambda t: t.select(x.ewm_std(span=1e6, adjust=False)),
+        lambda t: t.select(x.ewm_std(span=1e6, adjust=adjust)),
         cut(rows, 200_000),
         memory_limit="16MiB",
         strategies=["by size"],
